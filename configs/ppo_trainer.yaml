@@ -1,0 +1,387 @@
+# Every key and its default. Generated from configs/schema by `python -m configs.generate`.
+_target_: configs.schema.Config
+
+data:
+  _target_: configs.schema.DataConfig
+  # A .parquet, .jsonl or .json file, or a list of them
+  train_files: []
+  # Likewise, for validation
+  val_files: []
+  # Prompts per step; an epoch's incomplete last batch is left out
+  train_batch_size: 1024
+  # Validation prompts in flight at once; null: all
+  val_batch_size: null
+  # Row cap: a random subset if shuffle is on, else the first rows
+  train_max_samples: -1
+  # Likewise, for validation; -1: no cap
+  val_max_samples: -1
+  # Tokens, counted after the chat template
+  max_prompt_length: 512
+  # Tokens, the stop token included
+  max_response_length: 512
+  # Drop and count the rows over max_prompt_length
+  filter_overlong_prompts: false
+  # A longer prompt keeps its tail (left), head (right) or ends (middle) [error, left, right, middle]
+  truncation: "error"
+  # The column that holds the messages
+  prompt_key: "prompt"
+  # The column that picks the scorer and names validation metrics
+  reward_fn_key: "data_source"
+  # Reshuffle the training rows every epoch
+  shuffle: true
+  # Seed of the shuffle and of the row caps
+  seed: ${trainer.seed}
+  # Passed to the chat template
+  apply_chat_template_kwargs: {}
+
+actor_rollout_ref:
+  _target_: configs.schema.ActorRolloutRefConfig
+  # Seconds that a device waits for the others, on gloo too
+  nccl_timeout: 600
+
+  model:
+    _target_: configs.schema.PolicyModelConfig
+    # Hugging Face model id or folder
+    path: ""
+    # Run code that comes with the model or its tokenizer
+    trust_remote_code: false
+    # Values that replace those of the model's config.json
+    override_config: {}
+    # Recompute each layer in the backward pass, to save memory
+    enable_gradient_checkpointing: true
+    # Pack sequences in a prefix tree; false runs them one at a time
+    use_remove_padding: true
+    # Hugging Face id or folder of the tokenizer
+    tokenizer_path: ${actor_rollout_ref.model.path}
+    # Jinja text that replaces the tokenizer's template
+    custom_chat_template: null
+
+  actor:
+    _target_: configs.schema.ActorConfig
+    # Prompts per optimizer step; the last may have fewer
+    ppo_mini_batch_size: 256
+    # Passes over each step's batch
+    ppo_epochs: 1
+    # Shuffle the prompts before each pass cuts its mini-batches
+    shuffle: false
+    # Seed of that shuffle
+    data_loader_seed: ${trainer.seed}
+    # Cut micro-batches by the token budget
+    use_dynamic_bsz: true
+    # The token budget; a shared token counts once
+    ppo_max_token_len_per_gpu: 16384
+    # Limit on the sequences in a micro-batch
+    ppo_micro_batch_size_per_gpu: null
+    # How token losses add up over a mini-batch [token-mean, token-sum, seq-mean-token-sum, seq-mean-token-mean, seq-
+    # mean-token-sum-norm]
+    loss_agg_mode: "token-mean"
+    # Divisor of seq-mean-token-sum-norm
+    loss_scale_factor: ${actor_rollout_ref.rollout.response_length}
+
+    optim:
+      _target_: configs.schema.OptimizerConfig
+      # AdamW's learning rate
+      lr: 1e-06
+      # AdamW's decay rates
+      betas: [0.9, 0.999]
+      # Applied to every parameter
+      weight_decay: 0.01
+      # Limit on the global gradient norm
+      clip_grad: 1.0
+      # The rate after the warm-up [constant, cosine]
+      lr_scheduler_type: "constant"
+      # Training steps of linear warm-up from 0; if not positive, the ratio decides
+      lr_warmup_steps: -1
+      # Warm-up as a share of all steps
+      lr_warmup_steps_ratio: 0.0
+      # The cosine's floor, as a share of lr
+      min_lr_ratio: 0.0
+      # Periods of the cosine over the run
+      num_cycles: 0.5
+
+    checkpoint:
+      _target_: configs.schema.CheckpointConfig
+      # extra is the schedule's position; add hf_model for Hugging Face weights
+      save_contents: ["model", "optimizer", "extra"]
+      # What a resume restores
+      load_contents: ${actor_rollout_ref.actor.checkpoint.save_contents}
+    # Both clip ranges at once
+    clip_ratio: 0.2
+    # The ratio is clipped below at 1 - this
+    clip_ratio_low: ${actor_rollout_ref.actor.clip_ratio}
+    # The ratio is clipped above at 1 + this
+    clip_ratio_high: ${actor_rollout_ref.actor.clip_ratio}
+    # Dual clip: bound on the ratio where the advantage is negative
+    clip_ratio_c: 3.0
+    # Weight of the entropy bonus
+    entropy_coeff: 0.0
+    # Add the KL to the reference to the loss
+    use_kl_loss: false
+    # Its weight
+    kl_loss_coef: 0.001
+    # Its estimator; a + takes the gradient of k2 [kl, k1, abs, mse, k2, low_var_kl, k3, kl+, k1+, abs+, mse+, k2+,
+    # low_var_kl+, k3+]
+    kl_loss_type: "low_var_kl"
+    # Run no pass for rows that cannot add to the gradient
+    skip_zero_advantage: true
+
+    policy_loss:
+      _target_: configs.schema.PolicyLossConfig
+      # PPO's clipped loss, with the dual clip [vanilla]
+      loss_mode: "vanilla"
+
+    fsdp_config:
+      _target_: configs.schema.ShardingConfig
+      # Park the weights in host memory between phases
+      param_offload: false
+      # Park the optimizer's state in host memory between phases
+      optimizer_offload: false
+
+  ref:
+    _target_: configs.schema.ReferenceConfig
+    # Cut the log-prob pass by the token budget
+    log_prob_use_dynamic_bsz: ${actor_rollout_ref.actor.use_dynamic_bsz}
+    # Its token budget
+    log_prob_max_token_len_per_gpu: ${actor_rollout_ref.actor.ppo_max_token_len_per_gpu}
+    # Its limit on sequences
+    log_prob_micro_batch_size_per_gpu: ${actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu}
+
+    fsdp_config:
+      _target_: configs.schema.FrozenShardingConfig
+      # Park the weights in host memory between phases
+      param_offload: false
+
+  rollout:
+    _target_: configs.schema.RolloutConfig
+    # Responses per prompt
+    n: 1
+    # 0 is greedy
+    temperature: 1.0
+    # Keep the k likeliest tokens; -1 or 0: all
+    top_k: -1
+    # Keep the likeliest tokens that add up to this
+    top_p: 1.0
+    # false is greedy whatever the temperature; null: the temperature decides
+    do_sample: null
+    # Cut the log-prob pass by the token budget
+    log_prob_use_dynamic_bsz: ${actor_rollout_ref.actor.use_dynamic_bsz}
+    # Its token budget
+    log_prob_max_token_len_per_gpu: ${actor_rollout_ref.actor.ppo_max_token_len_per_gpu}
+    # Its limit on sequences
+    log_prob_micro_batch_size_per_gpu: ${actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu}
+    # The engine that generates [embedded]
+    name: "embedded"
+    # Each request's seed follows from this, the step and the row
+    seed: ${trainer.seed}
+    # On the tokens of prompt and response; 1 is off
+    repetition_penalty: 1.0
+    # Generate up to the length limit
+    ignore_eos: false
+    # Limit on a prompt; the smaller of this and the data limit holds
+    prompt_length: ${data.max_prompt_length}
+    # Limit on a response
+    response_length: ${data.max_response_length}
+    # Limit on both together; null: the model's position limit
+    max_model_len: null
+    # Responses that one replica decodes at once
+    max_num_seqs: 256
+    # Prompt tokens that one replica prefills at once
+    max_num_batched_tokens: 8192
+    # The embedded engine runs one replica per device
+    tensor_model_parallel_size: 1
+    # Likewise
+    data_parallel_size: 1
+    # Likewise
+    pipeline_model_parallel_size: 1
+
+    val_kwargs:
+      _target_: configs.schema.SamplingConfig
+      # Responses per prompt
+      n: 1
+      # 0 is greedy
+      temperature: 0.0
+      # Keep the k likeliest tokens; -1 or 0: all
+      top_k: -1
+      # Keep the likeliest tokens that add up to this
+      top_p: 1.0
+      # false is greedy whatever the temperature; null: the temperature decides
+      do_sample: null
+
+    agent:
+      _target_: configs.schema.AgentConfig
+      # Agent processes; null: one per 8 cores, from 1 to 8
+      num_workers: null
+
+critic:
+  _target_: configs.schema.CriticConfig
+  # Prompts per optimizer step; the last may have fewer
+  ppo_mini_batch_size: ${actor_rollout_ref.actor.ppo_mini_batch_size}
+  # Passes over each step's batch
+  ppo_epochs: ${actor_rollout_ref.actor.ppo_epochs}
+  # Shuffle the prompts before each pass cuts its mini-batches
+  shuffle: ${actor_rollout_ref.actor.shuffle}
+  # Seed of that shuffle
+  data_loader_seed: ${actor_rollout_ref.actor.data_loader_seed}
+  # Cut micro-batches by the token budget
+  use_dynamic_bsz: ${actor_rollout_ref.actor.use_dynamic_bsz}
+  # The token budget; a shared token counts once
+  ppo_max_token_len_per_gpu: 32768
+  # Limit on the sequences in a micro-batch
+  ppo_micro_batch_size_per_gpu: ${actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu}
+  # How token losses add up over a mini-batch [token-mean, token-sum, seq-mean-token-sum, seq-mean-token-mean, seq-mean-
+  # token-sum-norm]
+  loss_agg_mode: ${actor_rollout_ref.actor.loss_agg_mode}
+  # Divisor of seq-mean-token-sum-norm
+  loss_scale_factor: ${actor_rollout_ref.actor.loss_scale_factor}
+
+  optim:
+    _target_: configs.schema.OptimizerConfig
+    # AdamW's learning rate
+    lr: 1e-05
+    # AdamW's decay rates
+    betas: [0.9, 0.999]
+    # Applied to every parameter
+    weight_decay: 0.01
+    # Limit on the global gradient norm
+    clip_grad: 1.0
+    # The rate after the warm-up [constant, cosine]
+    lr_scheduler_type: "constant"
+    # Training steps of linear warm-up from 0; if not positive, the ratio decides
+    lr_warmup_steps: -1
+    # Warm-up as a share of all steps
+    lr_warmup_steps_ratio: 0.0
+    # The cosine's floor, as a share of lr
+    min_lr_ratio: 0.0
+    # Periods of the cosine over the run
+    num_cycles: 0.5
+
+  checkpoint:
+    _target_: configs.schema.CheckpointConfig
+    # extra is the schedule's position; add hf_model for Hugging Face weights
+    save_contents: ["model", "optimizer", "extra"]
+    # What a resume restores
+    load_contents: ${critic.checkpoint.save_contents}
+  # null: on exactly when algorithm.adv_estimator is gae
+  enable: null
+  # How far a value may move from the one before the update
+  cliprange_value: 0.5
+
+  model:
+    _target_: configs.schema.ModelConfig
+    # Hugging Face model id or folder
+    path: ${actor_rollout_ref.model.path}
+    # Run code that comes with the model or its tokenizer
+    trust_remote_code: ${actor_rollout_ref.model.trust_remote_code}
+    # Values that replace those of the model's config.json
+    override_config: {}
+    # Recompute each layer in the backward pass, to save memory
+    enable_gradient_checkpointing: true
+    # Pack sequences in a prefix tree; false runs them one at a time
+    use_remove_padding: true
+
+  fsdp:
+    _target_: configs.schema.ShardingConfig
+    # Park the weights in host memory between phases
+    param_offload: false
+    # Park the optimizer's state in host memory between phases
+    optimizer_offload: false
+
+algorithm:
+  _target_: configs.schema.AlgorithmConfig
+  # gae is PPO with a critic [gae, grpo]
+  adv_estimator: "gae"
+  # GAE's discount
+  gamma: 1.0
+  # GAE's lambda
+  lam: 1.0
+  # false is Dr. GRPO
+  norm_adv_by_std_in_grpo: true
+  # Subtract the KL to the reference from each token's reward
+  use_kl_in_reward: false
+  # Its estimator [kl, k1, abs, mse, k2, low_var_kl, k3, kl+, k1+, abs+, mse+, k2+, low_var_kl+, k3+]
+  kl_penalty: "kl"
+
+  kl_ctrl:
+    _target_: configs.schema.KLControlConfig
+    # adaptive steers the coefficient towards target_kl [fixed, adaptive]
+    type: "fixed"
+    # Weight of the KL penalty in the reward
+    kl_coef: 0.001
+    # The mean KL per token to steer towards
+    target_kl: 0.1
+    # Responses over which the coefficient moves by at most 20%
+    horizon: 10000
+
+reward:
+  _target_: configs.schema.RewardConfig
+  # Scoring processes; null: one per 2 cores, from 1 to 8
+  num_workers: null
+  # Seconds that scoring one sample may take
+  timeout: 300.0
+
+  custom_reward_function:
+    _target_: configs.schema.RewardFunctionConfig
+    # A Python file, file://... or pkg://dotted.module; null: the built-in scorers
+    path: null
+    # The function in it
+    name: "compute_score"
+    # Further keyword arguments for it
+    reward_kwargs: {}
+
+trainer:
+  _target_: configs.schema.TrainerConfig
+  # Names the run's folder and the wandb project
+  project_name: "lockstep"
+  # Names the run's folder and the wandb run
+  experiment_name: "run"
+  # The run's folder: checkpoints and metrics.jsonl
+  default_local_dir: checkpoints/${trainer.project_name}/${trainer.experiment_name}
+  # The default of every other seed
+  seed: 42
+  # auto: cuda if there is a GPU [auto, cuda, cpu]
+  device: "auto"
+  # Of compute; auto: bf16 if the hardware has it. Master weights are fp32 [auto, fp32, bf16]
+  precision: "auto"
+  # Nodes in the pool
+  nnodes: 1
+  # Devices per node; null: all GPUs, or one CPU process
+  n_gpus_per_node: null
+  # Seconds to wait for devices that are in use
+  placement_timeout: 60.0
+  # Passes over the training rows
+  total_epochs: 30
+  # Training ends at this limit or the epochs'
+  total_training_steps: null
+  # The actor updates from this step on; steps count from 1
+  critic_warmup: 0
+  # Validate before the first step
+  val_before_train: true
+  # Validate, and stop
+  val_only: false
+  # If positive, validate at its multiples and at the last step
+  test_freq: -1
+  # If positive, save at its multiples and at the last step
+  save_freq: -1
+  # auto: the folder's latest checkpoint [auto, disable, resume_path]
+  resume_mode: "auto"
+  # A global_step_N folder, for resume_mode=resume_path
+  resume_from_path: null
+  # null: all
+  max_actor_ckpt_to_keep: null
+  # null: all
+  max_critic_ckpt_to_keep: null
+  # One name or a list
+  logger: ["console"]
+  # Validation samples shown in wandb and TensorBoard
+  log_val_generations: 10
+  # Folder for each step's samples, as <step>.jsonl
+  rollout_data_dir: null
+  # Folder for each validation's samples, as <step>.jsonl
+  validation_data_dir: null
+  # Add token ids, mask and rollout log-probs to both dumps
+  dump_token_ids: false
+
+ray_kwargs:
+  _target_: configs.schema.RayConfig
+  # Passed to ray.init
+  ray_init: {"num_cpus": null}

@@ -1,0 +1,129 @@
+"""The whole config as frozen dataclasses. After a change here, run `python -m configs.generate`."""
+
+from dataclasses import dataclass, field
+
+from configs.schema.data import DataConfig
+from configs.schema.models import (
+    ActorConfig,
+    CheckpointConfig,
+    CriticConfig,
+    FrozenShardingConfig,
+    ModelConfig,
+    OptimizerConfig,
+    PassLimits,
+    PolicyLossConfig,
+    PolicyModelConfig,
+    ReferenceConfig,
+    ShardingConfig,
+    UpdateConfig,
+)
+from configs.schema.reward import RewardConfig, RewardFunctionConfig
+from configs.schema.rollout import AgentConfig, RolloutConfig, SamplingConfig
+from configs.schema.setting import setting
+from configs.schema.trainer import AlgorithmConfig, KLControlConfig, RayConfig, TrainerConfig
+
+
+@dataclass(frozen=True)
+class ActorRolloutRefConfig:
+    nccl_timeout: int = setting(600, "Seconds that a device waits for the others, on gloo too", at_least=1)
+    model: PolicyModelConfig = field(default_factory=PolicyModelConfig)
+    actor: ActorConfig = field(default_factory=ActorConfig)
+    ref: ReferenceConfig = field(default_factory=ReferenceConfig)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+
+
+@dataclass(frozen=True)
+class Config:
+    data: DataConfig = field(default_factory=DataConfig)
+    actor_rollout_ref: ActorRolloutRefConfig = field(default_factory=ActorRolloutRefConfig)
+    critic: CriticConfig = field(default_factory=CriticConfig)
+    algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
+    reward: RewardConfig = field(default_factory=RewardConfig)
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    ray_kwargs: RayConfig = field(default_factory=RayConfig)
+
+    @property
+    def uses_critic(self) -> bool:
+        return self.algorithm.adv_estimator == "gae" if self.critic.enable is None else self.critic.enable
+
+    @property
+    def uses_reference(self) -> bool:
+        return self.actor_rollout_ref.actor.use_kl_loss or self.algorithm.use_kl_in_reward
+
+
+_MODEL, _ACTOR = "actor_rollout_ref.model", "actor_rollout_ref.actor"
+_REF, _ROLLOUT = "actor_rollout_ref.ref", "actor_rollout_ref.rollout"
+
+# Keys whose default is taken from other keys. Setting one to null also gives that default.
+DERIVED_DEFAULTS: dict[str, str] = {
+    "trainer.default_local_dir": "checkpoints/${trainer.project_name}/${trainer.experiment_name}",
+    **{
+        follower: f"${{{leader}}}"
+        for follower, leader in [
+            ("data.seed", "trainer.seed"),
+            (f"{_MODEL}.tokenizer_path", f"{_MODEL}.path"),
+            (f"{_ACTOR}.data_loader_seed", "trainer.seed"),
+            (f"{_ACTOR}.clip_ratio_low", f"{_ACTOR}.clip_ratio"),
+            (f"{_ACTOR}.clip_ratio_high", f"{_ACTOR}.clip_ratio"),
+            (f"{_ACTOR}.loss_scale_factor", f"{_ROLLOUT}.response_length"),
+            (f"{_ROLLOUT}.seed", "trainer.seed"),
+            (f"{_ROLLOUT}.prompt_length", "data.max_prompt_length"),
+            (f"{_ROLLOUT}.response_length", "data.max_response_length"),
+            *[
+                (f"{role}.checkpoint.load_contents", f"{role}.checkpoint.save_contents")
+                for role in (_ACTOR, "critic")
+            ],
+            *[
+                (f"{section}.log_prob_{name}", f"{_ACTOR}.{actor_name}")
+                for section in (_REF, _ROLLOUT)
+                for name, actor_name in [
+                    ("use_dynamic_bsz", "use_dynamic_bsz"),
+                    ("max_token_len_per_gpu", "ppo_max_token_len_per_gpu"),
+                    ("micro_batch_size_per_gpu", "ppo_micro_batch_size_per_gpu"),
+                ]
+            ],
+            *[(f"critic.model.{name}", f"{_MODEL}.{name}") for name in ("path", "trust_remote_code")],
+            *[
+                (f"critic.{name}", f"{_ACTOR}.{name}")
+                for name in (
+                    "ppo_mini_batch_size",
+                    "ppo_epochs",
+                    "shuffle",
+                    "data_loader_seed",
+                    "use_dynamic_bsz",
+                    "ppo_micro_batch_size_per_gpu",
+                    "loss_agg_mode",
+                    "loss_scale_factor",
+                )
+            ],
+        ]
+    },
+}
+
+__all__ = [
+    "DERIVED_DEFAULTS",
+    "ActorConfig",
+    "ActorRolloutRefConfig",
+    "AgentConfig",
+    "AlgorithmConfig",
+    "CheckpointConfig",
+    "Config",
+    "CriticConfig",
+    "DataConfig",
+    "FrozenShardingConfig",
+    "KLControlConfig",
+    "ModelConfig",
+    "OptimizerConfig",
+    "PassLimits",
+    "PolicyLossConfig",
+    "PolicyModelConfig",
+    "RayConfig",
+    "ReferenceConfig",
+    "RewardConfig",
+    "RewardFunctionConfig",
+    "RolloutConfig",
+    "SamplingConfig",
+    "ShardingConfig",
+    "TrainerConfig",
+    "UpdateConfig",
+]

@@ -1,0 +1,28 @@
+"""The `data` section."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from configs.schema.setting import setting
+
+Truncation = Literal["error", "left", "right", "middle"]
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    train_files: tuple[str, ...] = setting((), "A .parquet, .jsonl or .json file, or a list of them")
+    val_files: tuple[str, ...] = setting((), "Likewise, for validation")
+    train_batch_size: int = setting(1024, "Prompts per step; an epoch's incomplete last batch is left out", at_least=1)
+    val_batch_size: int | None = setting(None, "Validation prompts in flight at once; null: all", at_least=1)
+    train_max_samples: int = setting(-1, "Row cap: a random subset if shuffle is on, else the first rows", at_least=-1)
+    val_max_samples: int = setting(-1, "Likewise, for validation; -1: no cap", at_least=-1)
+    max_prompt_length: int = setting(512, "Tokens, counted after the chat template", at_least=1)
+    max_response_length: int = setting(512, "Tokens, the stop token included", at_least=1)
+    filter_overlong_prompts: bool = setting(False, "Drop and count the rows over max_prompt_length")
+    truncation: Truncation = setting("error", "A longer prompt keeps its tail (left), head (right) or ends (middle)")
+    prompt_key: str = setting("prompt", "The column that holds the messages")
+    reward_fn_key: str = setting("data_source", "The column that picks the scorer and names validation metrics")
+    shuffle: bool = setting(True, "Reshuffle the training rows every epoch")
+    seed: int = setting(42, "Seed of the shuffle and of the row caps", at_least=0)
+    apply_chat_template_kwargs: Mapping[str, Any] = setting({}, "Passed to the chat template")

@@ -1,0 +1,140 @@
+"""The sections of the three roles: actor, reference and critic."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from configs.schema.setting import setting
+
+AggregationMode = Literal[
+    "token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
+]
+KLEstimator = Literal[
+    "kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3", "kl+", "k1+", "abs+", "mse+", "k2+", "low_var_kl+", "k3+"
+]
+CheckpointContent = Literal["model", "optimizer", "extra", "hf_model"]
+
+
+@dataclass(frozen=True)
+class PassLimits:
+    """What one device takes in one forward pass. None means no limit."""
+
+    tokens: int | None
+    rows: int | None
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    path: str = setting("", "Hugging Face model id or folder")
+    trust_remote_code: bool = setting(False, "Run code that comes with the model or its tokenizer")
+    override_config: Mapping[str, Any] = setting({}, "Values that replace those of the model's config.json")
+    enable_gradient_checkpointing: bool = setting(True, "Recompute each layer in the backward pass, to save memory")
+    use_remove_padding: bool = setting(True, "Pack sequences in a prefix tree; false runs them one at a time")
+
+
+@dataclass(frozen=True)
+class PolicyModelConfig(ModelConfig):
+    tokenizer_path: str = setting("", "Hugging Face id or folder of the tokenizer")
+    custom_chat_template: str | None = setting(None, "Jinja text that replaces the tokenizer's template")
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    lr: float = setting(1e-6, "AdamW's learning rate", at_least=0)
+    betas: tuple[float, float] = setting((0.9, 0.999), "AdamW's decay rates", at_least=0, below=1)
+    weight_decay: float = setting(0.01, "Applied to every parameter", at_least=0)
+    clip_grad: float = setting(1.0, "Limit on the global gradient norm", above=0)
+    lr_scheduler_type: Literal["constant", "cosine"] = setting("constant", "The rate after the warm-up")
+    lr_warmup_steps: int = setting(-1, "Training steps of linear warm-up from 0; if not positive, the ratio decides")
+    lr_warmup_steps_ratio: float = setting(0.0, "Warm-up as a share of all steps", at_least=0, at_most=1)
+    min_lr_ratio: float = setting(0.0, "The cosine's floor, as a share of lr", at_least=0, at_most=1)
+    num_cycles: float = setting(0.5, "Periods of the cosine over the run", above=0)
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    save_contents: tuple[CheckpointContent, ...] = setting(
+        ("model", "optimizer", "extra"), "extra is the schedule's position; add hf_model for Hugging Face weights"
+    )
+    load_contents: tuple[CheckpointContent, ...] = setting(("model", "optimizer", "extra"), "What a resume restores")
+
+
+@dataclass(frozen=True)
+class FrozenShardingConfig:
+    param_offload: bool = setting(False, "Park the weights in host memory between phases")
+
+
+@dataclass(frozen=True)
+class ShardingConfig(FrozenShardingConfig):
+    optimizer_offload: bool = setting(False, "Park the optimizer's state in host memory between phases")
+
+
+@dataclass(frozen=True)
+class UpdateConfig:
+    """What the actor's and the critic's updates have in common."""
+
+    ppo_mini_batch_size: int = setting(256, "Prompts per optimizer step; the last may have fewer", at_least=1)
+    ppo_epochs: int = setting(1, "Passes over each step's batch", at_least=1)
+    shuffle: bool = setting(False, "Shuffle the prompts before each pass cuts its mini-batches")
+    data_loader_seed: int = setting(42, "Seed of that shuffle", at_least=0)
+    use_dynamic_bsz: bool = setting(True, "Cut micro-batches by the token budget")
+    ppo_max_token_len_per_gpu: int = setting(16384, "The token budget; a shared token counts once", at_least=1)
+    ppo_micro_batch_size_per_gpu: int | None = setting(None, "Limit on the sequences in a micro-batch", at_least=1)
+    loss_agg_mode: AggregationMode = setting("token-mean", "How token losses add up over a mini-batch")
+    loss_scale_factor: int = setting(512, "Divisor of seq-mean-token-sum-norm", at_least=1)
+    optim: OptimizerConfig = OptimizerConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+
+    @property
+    def pass_limits(self) -> PassLimits:
+        tokens = self.ppo_max_token_len_per_gpu if self.use_dynamic_bsz else None
+        return PassLimits(tokens, self.ppo_micro_batch_size_per_gpu)
+
+
+@dataclass(frozen=True)
+class LogProbPassConfig:
+    """Micro-batching of a forward pass that only computes log-probs."""
+
+    log_prob_use_dynamic_bsz: bool = setting(True, "Cut the log-prob pass by the token budget")
+    log_prob_max_token_len_per_gpu: int = setting(16384, "Its token budget", at_least=1)
+    log_prob_micro_batch_size_per_gpu: int | None = setting(None, "Its limit on sequences", at_least=1)
+
+    @property
+    def pass_limits(self) -> PassLimits:
+        tokens = self.log_prob_max_token_len_per_gpu if self.log_prob_use_dynamic_bsz else None
+        return PassLimits(tokens, self.log_prob_micro_batch_size_per_gpu)
+
+
+@dataclass(frozen=True)
+class PolicyLossConfig:
+    loss_mode: Literal["vanilla"] = setting("vanilla", "PPO's clipped loss, with the dual clip")
+
+
+@dataclass(frozen=True)
+class ActorConfig(UpdateConfig):
+    clip_ratio: float = setting(0.2, "Both clip ranges at once", at_least=0)
+    clip_ratio_low: float = setting(0.2, "The ratio is clipped below at 1 - this", at_least=0)
+    clip_ratio_high: float = setting(0.2, "The ratio is clipped above at 1 + this", at_least=0)
+    clip_ratio_c: float = setting(3.0, "Dual clip: bound on the ratio where the advantage is negative", above=1)
+    entropy_coeff: float = setting(0.0, "Weight of the entropy bonus")
+    use_kl_loss: bool = setting(False, "Add the KL to the reference to the loss")
+    kl_loss_coef: float = setting(0.001, "Its weight", at_least=0)
+    kl_loss_type: KLEstimator = setting("low_var_kl", "Its estimator; a + takes the gradient of k2")
+    skip_zero_advantage: bool = setting(True, "Run no pass for rows that cannot add to the gradient")
+    policy_loss: PolicyLossConfig = PolicyLossConfig()
+    fsdp_config: ShardingConfig = ShardingConfig()
+
+
+@dataclass(frozen=True)
+class ReferenceConfig(LogProbPassConfig):
+    fsdp_config: FrozenShardingConfig = FrozenShardingConfig()
+
+
+@dataclass(frozen=True)
+class CriticConfig(UpdateConfig):
+    ppo_max_token_len_per_gpu: int = setting(32768, "The token budget; a shared token counts once", at_least=1)
+    optim: OptimizerConfig = OptimizerConfig(lr=1e-5)
+    enable: bool | None = setting(None, "null: on exactly when algorithm.adv_estimator is gae")
+    cliprange_value: float = setting(0.5, "How far a value may move from the one before the update", at_least=0)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    fsdp: ShardingConfig = ShardingConfig()

@@ -1,0 +1,63 @@
+"""How a key is declared. The YAML defaults, `--help` and the range checks all come from these declarations."""
+
+import copy
+import dataclasses
+import typing
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class About:
+    doc: str = ""
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    below: float | None = None
+
+
+def setting(default: T, doc: str, **bounds: float) -> T:
+    metadata = {"about": About(doc, **bounds)}
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True)
+class Key:
+    name: str
+    path: str
+    type: Any
+    default: Any
+    about: About
+
+    @property
+    def is_section(self) -> bool:
+        return dataclasses.is_dataclass(self.type)
+
+    @property
+    def is_free_form(self) -> bool:
+        """Whether the user chooses the keys below this one."""
+        return typing.get_origin(self.type) is Mapping
+
+
+def keys_of(section: Any, path: str = "") -> Iterator[Key]:
+    """The direct keys of a section, given as an instance that holds the defaults."""
+    for field in dataclasses.fields(section):
+        key_path = f"{path}.{field.name}" if path else field.name
+        yield Key(field.name, key_path, field.type, getattr(section, field.name), field.metadata.get("about", About()))
+
+
+def walk(section: Any, path: str = "") -> Iterator[Key]:
+    """Every key below a section, each subsection before its own keys."""
+    for key in keys_of(section, path):
+        yield key
+        if key.is_section:
+            yield from walk(key.default, key.path)
+
+
+def target_of(section: Any) -> str:
+    return f"configs.schema.{type(section).__name__}"
