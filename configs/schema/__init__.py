@@ -69,10 +69,7 @@ DERIVED_DEFAULTS: dict[str, str] = {
             (f"{_ROLLOUT}.seed", "trainer.seed"),
             (f"{_ROLLOUT}.prompt_length", "data.max_prompt_length"),
             (f"{_ROLLOUT}.response_length", "data.max_response_length"),
-            *[
-                (f"{role}.checkpoint.load_contents", f"{role}.checkpoint.save_contents")
-                for role in (_ACTOR, "critic")
-            ],
+            *[(f"{role}.checkpoint.load_contents", f"{role}.checkpoint.save_contents") for role in (_ACTOR, "critic")],
             *[
                 (f"{section}.log_prob_{name}", f"{_ACTOR}.{actor_name}")
                 for section in (_REF, _ROLLOUT)

@@ -1,0 +1,56 @@
+"""What a scorer is given, and what it must give back."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The keyword arguments of verl's `compute_score`."""
+
+    data_source: str
+    solution_str: str
+    ground_truth: Any
+    extra_info: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Score:
+    value: float
+    extras: dict[str, Any] = field(default_factory=dict)  # Plain JSON values.
+
+
+@dataclass(frozen=True)
+class ScoreFailure:
+    reason: str  # Continues "The reward function ...".
+
+
+def read_result(result: Any) -> Score | ScoreFailure:
+    """A number, or a dict with `score`. True and False are an accuracy; other numbers need not be one."""
+    plain = to_json_value(result)
+    if isinstance(plain, dict) and "score" not in plain:
+        return ScoreFailure(f"returned a dict with the keys {list(plain)}. It needs the key 'score'.")
+    value = plain["score"] if isinstance(plain, dict) else plain
+    if not isinstance(value, int | float):
+        return ScoreFailure(f"returned {result!r:.200}. The score must be a finite number.")
+    return Score(float(value), plain if isinstance(plain, dict) else {"acc": value} if isinstance(value, bool) else {})
+
+
+def to_json_value(value: Any) -> Any:
+    """NumPy and torch values become plain ones, NaN and infinity null, and anything else its text."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return float(value) if math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {str(key): to_json_value(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [to_json_value(item) for item in value]
+    return str(value)

@@ -1,0 +1,1 @@
+"""From prompts to sessions: trajectories, engines and the agent loop."""

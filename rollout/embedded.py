@@ -1,0 +1,36 @@
+"""The embedded engine: one replica on each of the actor's devices."""
+
+import asyncio
+from dataclasses import dataclass
+
+from configs.schema import RolloutConfig
+from workers.cluster.pool import Hosted, Pool
+from workers.decoding.replica import Replica
+from workers.decoding.requests import Generation, Request
+from workers.training.shard import TrainedShard
+
+
+@dataclass(frozen=True)
+class EmbeddedClient:
+    replicas: Hosted[Replica]
+
+    async def generate(self, request: Request) -> Generation:
+        # A group stays on one replica, which computes its prompt once.
+        return await self.replicas.submit(request.group % self.replicas.size, Replica.submit, request)
+
+
+class EmbeddedEngine:
+    def __init__(self, pool: Pool, actor: Hosted[TrainedShard], config: RolloutConfig) -> None:
+        self._replicas = pool.host("engine", Replica, actor.resident, config)
+        self.client = EmbeddedClient(self._replicas)
+
+    def sync_weights(self) -> None:
+        self._replicas.call(Replica.load_weights)
+
+    async def serve(self, groups: int, samples: int) -> None:
+        size = self._replicas.size
+        expected = [len(range(rank, groups, size)) * samples for rank in range(size)]
+        await asyncio.gather(*self._replicas.start(Replica.serve, expected))
+
+    def sleep(self) -> None:
+        self._replicas.call(Replica.release)

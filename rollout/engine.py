@@ -1,0 +1,27 @@
+"""What the agent loop and the trainer need from an inference engine."""
+
+from typing import Protocol
+
+from workers.decoding.requests import Generation, Request
+
+
+class EngineClient(Protocol):
+    """Tokens in, tokens out. It is pickled and sent to every agent worker."""
+
+    async def generate(self, request: Request) -> Generation: ...
+
+
+class Engine(Protocol):
+    """The driver's handle."""
+
+    @property
+    def client(self) -> EngineClient: ...
+
+    def sync_weights(self) -> None:
+        """Wakes the engine with the actor's current weights."""
+
+    async def serve(self, groups: int, samples: int) -> None:
+        """Runs beside a batch of `groups x samples` sessions, and raises if the engine fails."""
+
+    def sleep(self) -> None:
+        """Frees the engine's memory for training."""

@@ -1,0 +1,65 @@
+"""Rows of data, and the one way from their messages to token ids."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from configs.errors import LockstepError, summarize
+from configs.schema.data import Truncation
+
+
+@dataclass(frozen=True)
+class Row:
+    origin: str  # File and line or row, for messages.
+    messages: list[dict[str, Any]]
+    data_source: str
+    ground_truth: Any
+    extra_info: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A row as drawn for one step or one validation."""
+
+    uid: str
+    row: Row
+
+
+@dataclass(frozen=True)
+class PromptFormat:
+    max_length: int
+    truncation: Truncation
+    template_kwargs: Mapping[str, Any]
+
+
+class PromptRenderer:
+    """The length filter and the agents both use it, so they cannot disagree."""
+
+    def __init__(self, tokenizer: Any, prompt_format: PromptFormat) -> None:
+        self.tokenizer, self.format = tokenizer, prompt_format
+
+    def whole_ids(self, row: Row) -> list[int]:
+        try:
+            if self.tokenizer.chat_template is None:
+                ids = self.tokenizer.encode("\n\n".join(message["content"] for message in row.messages), verbose=False)
+            else:
+                options = {"add_generation_prompt": True, **self.format.template_kwargs}
+                text = self.tokenizer.apply_chat_template(row.messages, tokenize=False, **options)
+                ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise LockstepError(f"{row.origin}: the chat template cannot render it. {summarize(error)}") from None
+        if not ids:
+            raise LockstepError(f"{row.origin}: the prompt has no tokens. Give it some text, or remove the row.")
+        return list(ids)
+
+    def ids(self, row: Row) -> list[int]:
+        ids, limit = self.whole_ids(row), self.format.max_length
+        if len(ids) <= limit:
+            return ids
+        if self.format.truncation == "error":
+            raise LockstepError(
+                f"{row.origin}: the prompt has {len(ids)} tokens, and the limit is {limit}. Raise "
+                "data.max_prompt_length, set data.filter_overlong_prompts=true, or choose a data.truncation."
+            )
+        head = {"left": 0, "right": limit, "middle": limit // 2}[self.format.truncation]
+        return ids[:head] + ids[len(ids) - (limit - head) :]

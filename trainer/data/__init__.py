@@ -1,0 +1,1 @@
+"""Rows: reading files, checking them, and drawing batches."""

@@ -1,0 +1,28 @@
+"""Writes that are whole or absent, even after a crash."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from configs.errors import LockstepError
+
+
+def write_atomically(path: Path, pieces: Iterable[str]) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        # A lone surrogate in a user's text becomes its JSON escape.
+        with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(pieces)
+        flush_to_disk(partial)
+        partial.replace(path)
+        flush_to_disk(path.parent)
+    except OSError as error:
+        raise LockstepError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

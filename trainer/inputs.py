@@ -1,0 +1,103 @@
+"""Reads and checks everything that a run is given, before Ray starts or any weights load."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from configs.errors import LockstepError
+from configs.schema import Config, SamplingConfig
+from reward.functions import BUILT_IN
+from rollout.agent_loop import GenerationPlan
+from rollout.prompts import PromptFormat, PromptRenderer, Row
+from trainer.data.rows import fit_to_length, load_rows
+from workers.decoding.requests import Sampling
+from workers.model import files
+
+logger = logging.getLogger("lockstep")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    renderer: PromptRenderer
+    train_rows: list[Row]
+    val_rows: list[Row]
+    train_plan: GenerationPlan
+    val_plan: GenerationPlan
+
+
+def load_inputs(config: Config) -> Inputs:
+    data, model, rollout = config.data, config.actor_rollout_ref.model, config.actor_rollout_ref.rollout
+    train_rows, val_rows = [] if config.trainer.val_only else load_rows(data, "train"), load_rows(data, "val")
+    if config.reward.custom_reward_function.path is None:
+        _check_scorers([*train_rows, *val_rows])
+    _make_folders(config)
+
+    model_config, tokenizer = files.load_model_config(model, "actor_rollout_ref.model"), files.load_tokenizer(model)
+    model_configs = [model_config]
+    if config.uses_critic and not config.trainer.val_only:
+        model_configs.append(files.load_critic_config(config.critic, model, model_config, tokenizer))
+    if tokenizer.chat_template is None:
+        logger.warning(
+            "The tokenizer has no chat template, so a prompt is the text of its messages. "
+            "To use one, set actor_rollout_ref.model.custom_chat_template."
+        )
+    prompt_length = min(data.max_prompt_length, rollout.prompt_length)
+    context = _context_length(config, model_configs, prompt_length + rollout.response_length)
+    prompt_format = PromptFormat(min(prompt_length, context - 1), data.truncation, data.apply_chat_template_kwargs)
+    renderer = PromptRenderer(tokenizer, prompt_format)
+    train_rows = fit_to_length(train_rows, renderer, data.filter_overlong_prompts, "train")
+    val_rows = fit_to_length(val_rows, renderer, data.filter_overlong_prompts, "val")
+    if train_rows and len(train_rows) < data.train_batch_size:
+        raise LockstepError(
+            f"data.train_batch_size={data.train_batch_size}, but there are {len(train_rows)} training rows. Lower it."
+        )
+    stop_ids = () if rollout.ignore_eos else files.eos_ids(model, model_config, tokenizer)
+
+    def plan(options: SamplingConfig) -> GenerationPlan:
+        temperature, penalty = options.sampling_temperature, rollout.repetition_penalty
+        sampling = Sampling(temperature, options.top_k, options.top_p, penalty, stop_ids)
+        return GenerationPlan(options.n, sampling, rollout.response_length, context, rollout.seed)
+
+    return Inputs(renderer, train_rows, val_rows, plan(rollout), plan(rollout.val_kwargs))
+
+
+def _check_scorers(rows: list[Row]) -> None:
+    for row in rows:
+        if row.data_source not in BUILT_IN:
+            raise LockstepError(
+                f"{row.origin}: no built-in scorer covers the data source {row.data_source!r} "
+                f"(there is one for {', '.join(BUILT_IN)}). Set reward.custom_reward_function.path."
+            )
+        if row.ground_truth is None:
+            raise LockstepError(f"{row.origin}: reward_model.ground_truth is null, and the built-in scorer needs it.")
+
+
+def _make_folders(config: Config) -> None:
+    for key, folder in [
+        ("default_local_dir", config.trainer.default_local_dir),
+        ("rollout_data_dir", config.trainer.rollout_data_dir),
+        ("validation_data_dir", config.trainer.validation_data_dir),
+    ]:
+        try:
+            if folder is not None:
+                Path(folder).expanduser().mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise LockstepError(f"trainer.{key}: cannot make the folder {folder}: {error.strerror}.") from None
+
+
+def _context_length(config: Config, model_configs: list[Any], wanted: int) -> int:
+    """The most tokens that a prompt and its response can have together."""
+    asked = config.actor_rollout_ref.rollout.max_model_len
+    positions = min(filter(None, map(files.position_limit, model_configs)), default=None)
+    if asked and positions and asked > positions:
+        raise LockstepError(
+            f"actor_rollout_ref.rollout.max_model_len={asked}, but the model has {positions} positions."
+        )
+    context = min(asked or positions or wanted, wanted)
+    if context < wanted:
+        logger.warning(
+            f"The prompt and response limits add up to {wanted} tokens, but the context holds {context}. "
+            f"A prompt may have at most {context - 1}, and a response ends where the context does."
+        )
+    return context

@@ -1,0 +1,67 @@
+"""Builds a run's parts in the order that shows mistakes soonest, and takes them down however the run ends."""
+
+import asyncio
+import contextlib
+import logging
+
+from configs.schema import Config
+from reward.pool import ScorerPool
+from rollout.agent_loop import AgentPool
+from rollout.embedded import EmbeddedEngine
+from trainer.checkpoints import Checkpoints
+from trainer.collect import Collector
+from trainer.data.stream import PromptStream
+from trainer.fit import Trainer
+from trainer.import_guard import WORKER_HOOK
+from trainer.inputs import load_inputs
+from trainer.learner import Learner
+from trainer.tracking.trackers import open_trackers
+from workers.cluster.cores import default_worker_count
+from workers.cluster.pool import Pool
+from workers.cluster.runtime import ray_runtime
+from workers.model.files import pad_id_of
+from workers.training.roles import Roles, RoleSpec
+
+logger = logging.getLogger("lockstep")
+
+
+def run(config: Config) -> None:
+    inputs, checkpoints = load_inputs(config), Checkpoints(config)
+    start, rollout = checkpoints.start, config.actor_rollout_ref.rollout
+    prompts = PromptStream(inputs.train_rows, config.data, start.data)
+    last_step = start.step if config.trainer.val_only else _last_step(config, start.step, prompts)
+    if last_step == start.step and not config.trainer.val_only:
+        return
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(ray_runtime(config.ray_kwargs.ray_init, WORKER_HOOK))
+        pool = Pool(config.trainer, config.actor_rollout_ref.nccl_timeout)
+        stack.callback(pool.close)
+        scorers, agents = ScorerPool(config.reward), AgentPool(rollout.agent.num_workers or default_worker_count(8))
+        scorers.prepare()
+        agents.prepare(config.actor_rollout_ref.model, inputs.renderer.format)
+        pool.connect()
+
+        spec = RoleSpec(config, inputs.train_plan.context_length, pad_id_of(inputs.renderer.tokenizer))
+        roles = Roles.start(pool, spec)
+        checkpoints.restore(roles)
+        engine = EmbeddedEngine(pool, roles.actor.shards, rollout)
+        collector = Collector(engine, agents, scorers, stack.enter_context(asyncio.Runner()))
+        learner = Learner(config, roles, start.learner, last_step)
+        trackers = stack.enter_context(open_trackers(config, start.step, last_step))
+        Trainer(config, inputs, prompts, roles, engine, collector, learner, checkpoints, trackers, last_step).fit()
+    logger.info("Done. The results are in %s.", config.trainer.default_local_dir)
+
+
+def _last_step(config: Config, steps_done: int, prompts: PromptStream) -> int:
+    trainer = config.trainer
+    last, limit = steps_done + prompts.batches_left(trainer.total_epochs), f"total_epochs={trainer.total_epochs}"
+    if trainer.total_training_steps is not None and trainer.total_training_steps <= last:
+        last, limit = trainer.total_training_steps, f"total_training_steps={trainer.total_training_steps}"
+    if last <= steps_done:
+        logger.warning(
+            f"Nothing to train: the checkpoint is at step {steps_done}, and trainer.{limit} is reached. "
+            "Raise that limit to go on, or change trainer.experiment_name to start afresh."
+        )
+        return steps_done
+    logger.info("Training steps %d to %d, the limit set by trainer.%s.", steps_done + 1, last, limit)
+    return last

@@ -1,0 +1,1 @@
+"""What a run reports: metrics, dumps and trackers."""

@@ -1,0 +1,55 @@
+"""`metrics.jsonl`, and beside it `run.json` with the config and the version of both formats."""
+
+import itertools
+import json
+import logging
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from reward.score import to_json_value
+from trainer.durable import write_atomically
+from trainer.tracking.step_log import StepLog
+
+logger = logging.getLogger("lockstep")
+
+FORMAT_VERSION = 1
+
+
+class MetricsFile:
+    """A training run's file has each step once. A validation-only run just appends to it."""
+
+    def __init__(self, folder: Path, settings: dict[str, Any], first_step: int, append_only: bool) -> None:
+        self._path, self._first_step = folder / "metrics.jsonl", None if append_only else first_step
+        if not (append_only and (folder / "run.json").exists()):
+            description = {"format_version": FORMAT_VERSION, "config": to_json_value(settings)}
+            write_atomically(folder / "run.json", [json.dumps(description, indent=2), "\n"])
+        if not append_only and self._path.exists():
+            self._drop_steps_after(first_step or -1)
+
+    def log(self, log: StepLog, samples: Sequence[dict[str, Any]]) -> None:
+        line = {"step": log.step, "data": to_json_value(log.metrics)}
+        if log.step == self._first_step and (lines := self._read()) and lines[-1]["step"] == log.step:
+            lines[-1]["data"] |= line["data"]  # A resumed run validates at a step that is already here.
+            write_atomically(self._path, (json.dumps(line) + "\n" for line in lines))
+            return
+        with self._path.open("a") as file:
+            file.write(json.dumps(line) + "\n")
+
+    def close(self, failed: bool) -> None:
+        """Nothing stays open between steps."""
+
+    def _read(self) -> list[dict[str, Any]]:
+        text = self._path.read_text() if self._path.exists() else ""
+        return [json.loads(line) for line in text.split("\n")[:-1] if line.endswith("}}")]  # A crash can cut a line.
+
+    def _drop_steps_after(self, step: int) -> None:
+        lines = self._read()
+        kept = [line for line in lines if line["step"] <= step]
+        if len(kept) < len(lines):
+            names = (self._path.with_name(f"metrics.{number}.jsonl") for number in itertools.count(1))
+            backup = next(name for name in names if not name.exists())
+            shutil.copyfile(self._path, backup)
+            logger.info("This run repeats steps that are in metrics.jsonl. The old file is kept as %s.", backup)
+        write_atomically(self._path, (json.dumps(line) + "\n" for line in kept))

@@ -1,0 +1,129 @@
+"""A training step's metrics, under verl's names. A statistic of nothing is left out, and is never NaN."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from trainer.advantages import episode_sums
+from trainer.collect import SINGLE_TURN, ScoredSession
+from trainer.experience import Experience
+from trainer.tracking.step_log import Metrics
+from workers.batch import Floats, TokenBatch
+from workers.training.roles import PassResult
+
+
+def spread(name: str, values: ArrayLike) -> Metrics:
+    array = np.asarray(values, np.float64)
+    return {f"{name}/mean": array.mean(), f"{name}/max": array.max(), f"{name}/min": array.min()} if array.size else {}
+
+
+def session_metrics(sessions: Sequence[ScoredSession], prompt_limit: int, response_limit: int) -> Metrics:
+    trajectories = [trajectory for scored in sessions for trajectory in scored.session.trajectories]
+    prompts = np.array([len(trajectory.prompt_ids) for trajectory in trajectories])
+    responses = np.array([len(trajectory.response_ids) for trajectory in trajectories])
+    metrics = {"response/aborted_ratio": (responses == 0).mean(), **spread("training/num_turns", [SINGLE_TURN])}
+    for name, lengths, limit in [
+        ("prompt_length", prompts, prompt_limit),
+        ("response_length", responses, response_limit),
+        ("response_length_non_aborted", responses[responses > 0], response_limit),
+    ]:
+        if len(lengths):
+            metrics |= {**spread(name, lengths), f"{name}/clip_ratio": (lengths >= limit).mean()}
+    extras = defaultdict(list)
+    for scored in sessions:
+        for key, value in scored.score.extras.items():
+            if isinstance(value, int | float):
+                extras[key].append(value)
+    return metrics | {f"reward_extra/{key}/mean": float(np.mean(values)) for key, values in extras.items()}
+
+
+def reward_metrics(
+    experience: Experience, rewards: Floats, advantages: Floats, returns: Floats, values: Floats | None
+) -> Metrics:
+    metrics = {
+        **spread("critic/score", experience.scores[experience.acted]),
+        **spread("critic/rewards", episode_sums(rewards, experience.action_offsets)[experience.acted]),
+        **spread("critic/advantages", advantages),
+        **spread("critic/returns", returns),
+    }
+    if values is not None:
+        metrics |= spread("critic/values", values)
+        if len(values) > 1:
+            metrics["critic/vf_explained_var"] = 1 - (returns - values).var(ddof=1) / (returns.var(ddof=1) + 1e-5)
+    return metrics
+
+
+def policy_metrics(experience: Experience, log_probs: Floats, entropy: Floats) -> Metrics:
+    """Entropy, and how far the engine is from the trainer, over the actions that the actor ran."""
+    ran = ~np.isnan(log_probs)
+    metrics = {"actor/entropy": entropy[ran].mean(dtype=np.float64)} if ran.any() else {}
+    compared = ran & ~np.isnan(experience.rollout_log_probs)
+    metrics["training/rollout_probs_diff_valid"] = int(compared.any())
+    if not compared.any():
+        return metrics
+    ours, theirs = log_probs[compared].astype(np.float64), experience.rollout_log_probs[compared].astype(np.float64)
+    gaps = np.abs(np.exp(ours) - np.exp(theirs))
+    metrics |= {
+        "training/rollout_probs_diff_max": gaps.max(),
+        "training/rollout_probs_diff_mean": gaps.mean(),
+        "training/rollout_probs_diff_std": gaps.std(ddof=int(len(gaps) > 1)),
+    }
+    if np.ptp(np.exp(ours)) and np.ptp(np.exp(theirs)):
+        metrics["training/rollout_actor_probs_pearson_corr"] = np.corrcoef(np.exp(ours), np.exp(theirs))[0, 1]
+    rows = np.repeat(np.arange(len(experience.batch)), experience.batch.action_counts)[compared]
+    return metrics | {f"rollout_corr/{name}": value for name, value in _mismatch(ours, theirs, rows).items()}
+
+
+def _mismatch(ours: Floats, theirs: Floats, rows: NDArray[Any]) -> Metrics:
+    _, row, counts = np.unique(rows, return_inverse=True, return_counts=True)
+    our_log_ppl, their_log_ppl = -np.bincount(row, ours) / counts, -np.bincount(row, theirs) / counts
+    log_ratio, log_ppl_gap = ours - theirs, our_log_ppl - their_log_ppl
+    return {
+        "kl": -log_ratio.mean(),
+        "k3_kl": (np.expm1(log_ratio) - log_ratio).mean(),
+        "training_ppl": np.exp(our_log_ppl).mean(),
+        "training_log_ppl": our_log_ppl.mean(),
+        "rollout_ppl": np.exp(their_log_ppl).mean(),
+        "rollout_log_ppl": their_log_ppl.mean(),
+        "log_ppl_diff": log_ppl_gap.mean(),
+        "log_ppl_abs_diff": np.abs(log_ppl_gap).mean(),
+        "log_ppl_diff_max": log_ppl_gap.max(),
+        "log_ppl_diff_min": log_ppl_gap.min(),
+        "ppl_ratio": np.exp(log_ppl_gap).mean(),
+        "chi2_token": np.expm1(2 * log_ratio.clip(-20, 20)).mean(),
+        "chi2_seq": np.expm1(2 * np.bincount(row, log_ratio).clip(-20, 20)).mean(),
+    }
+
+
+def balance_metrics(batch: TokenBatch, ran: NDArray[np.bool_], epochs: int, results: Sequence[PassResult]) -> Metrics:
+    """Tokens per rank: of the rows dealt out in order and unshared, and (balanced) as one epoch really ran them."""
+    if not ran.any():
+        return {}
+    balanced = np.sum([result.tokens_per_rank for result in results], axis=0) / epochs
+    plain = np.array([part.sum() for part in np.array_split(np.diff(batch.offsets)[ran], len(balanced))])
+    metrics = {"min": plain.min(), "max": plain.max(), "minmax_diff": np.ptp(plain), "mean": plain.mean()}
+    metrics |= {"balanced_min": balanced.min(), "balanced_max": balanced.max()}
+    return {f"global_seqlen/{name}": value for name, value in metrics.items()}
+
+
+def speed_metrics(timings: Metrics, sessions: Sequence[ScoredSession], devices: int) -> Metrics:
+    trajectories = [trajectory for scored in sessions for trajectory in scored.session.trajectories]
+    generated = sum(len(trajectory.response_ids) for trajectory in trajectories)
+    total, seconds = (
+        generated + sum(len(trajectory.prompt_ids) for trajectory in trajectories),
+        timings["timing_s/step"],
+    )
+    metrics = {
+        "perf/total_num_tokens": total,
+        "perf/time_per_step": seconds,
+        "perf/throughput": total / seconds / devices,
+    }
+    for phase in ("gen", "ref", "values", "adv", "update_critic", "update_actor"):
+        if f"timing_s/{phase}" in timings:
+            # With no response tokens no phase has read anything, not even the prompts.
+            tokens = generated if phase == "gen" or not generated else total
+            metrics[f"timing_per_token_ms/{phase}"] = timings[f"timing_s/{phase}"] * 1000 / tokens if tokens else 0.0
+    return metrics

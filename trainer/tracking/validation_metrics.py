@@ -1,0 +1,93 @@
+"""Validation statistics: computed over each prompt's N responses, then averaged over the prompts."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from trainer.collect import SINGLE_TURN, ScoredSession
+from trainer.tracking.step_log import Metrics
+from trainer.tracking.training_metrics import spread
+from workers.batch import Floats, Ints
+
+_DRAWS = 1000
+_HEADLINES = ("mean", "best", "maj", "pass")
+
+
+def validation_metrics(sessions: Sequence[ScoredSession]) -> Metrics:
+    """A session counts once, with the score of its final output."""
+    by_source: dict[str, dict[str, list[dict[str, Any]]]] = defaultdict(lambda: defaultdict(list))
+    for scored in sessions:
+        variables = {("extra_reward" if key == "reward" else key): value for key, value in scored.score.extras.items()}
+        by_source[scored.row.data_source][scored.session.id.uid].append({**variables, "reward": scored.score.value})
+    metrics = spread("val-aux/num_turns", [SINGLE_TURN])
+    for source, prompts in by_source.items():
+        metrics |= _source_metrics(source, list(prompts.values()))
+    return metrics
+
+
+def _source_metrics(source: str, prompts: list[list[dict[str, Any]]]) -> Metrics:
+    names = {name for group in prompts for sample in group for name, value in sample.items() if _is_number(value)}
+    core, largest = "acc" if "acc" in names else "reward", max(map(len, prompts))
+    metrics = {}
+    for name in sorted(names - {"pred"}):
+        series = defaultdict(list)
+        for group in prompts:
+            if present := [sample for sample in group if _is_number(sample.get(name))]:
+                values = np.array([sample[name] for sample in present], np.float64)
+                votes = [sample.get("pred") for sample in present] if any("pred" in s for s in present) else None
+                for statistic, value in _statistics(values, votes, len(group), with_pass=name == core).items():
+                    series[statistic].append(value)
+        for statistic, per_prompt in series.items():
+            kind, _, size = statistic.partition("/")[0].partition("@")
+            section = "val-core" if name == core and kind in _HEADLINES and int(size) == largest else "val-aux"
+            metrics[f"{section}/{source}/{name}/{statistic}"] = float(np.mean(per_prompt))
+    return metrics
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float)
+
+
+def _statistics(values: Floats, votes: list[Any] | None, responses: int, with_pass: bool) -> Metrics:
+    """`values` may be fewer than `responses` where some samples lack the variable. The names keep `responses`."""
+    statistics = {f"mean@{responses}": float(values.mean())}
+    if responses == 1:
+        return statistics
+    statistics[f"std@{responses}"] = float(values.std())
+    sizes = [*(2**power for power in range(1, math.ceil(math.log2(responses)))), responses]
+    for size in sizes:
+        draws = _bootstrap_draws(len(values), size)
+        samples = {"best": values[draws].max(1), "worst": values[draws].min(1)}
+        if votes is not None:
+            samples["maj"] = values[_majority(draws, votes)]
+        for kind, sample in samples.items():
+            statistics |= {f"{kind}@{size}/mean": float(sample.mean()), f"{kind}@{size}/std": float(sample.std())}
+    if with_pass:
+        statistics |= {f"pass@{size}": pass_at_k(values, min(size, len(values))) for size in [1, *sizes]}
+    return statistics
+
+
+def pass_at_k(values: Floats, k: int) -> float:
+    """The mean, over all subsets of k responses, of the best. For zeros and ones it is the unbiased pass@k."""
+    subsets = math.comb(len(values), k)
+    return sum(value * (math.comb(below, k - 1) / subsets) for below, value in enumerate(np.sort(values).tolist()))
+
+
+@functools.cache
+def _bootstrap_draws(count: int, size: int) -> Ints:
+    """verl's draws, with replacement, but from a generator of their own."""
+    return np.random.RandomState(42).choice(count, (_DRAWS, size))
+
+
+def _majority(draws: Ints, votes: list[Any]) -> Ints:
+    """For each draw, its first response that has the commonest vote."""
+    numbers: dict[str, int] = {}
+    drawn = np.array([numbers.setdefault(repr(vote), len(numbers)) for vote in votes])[draws]
+    each_draw = np.arange(len(draws))
+    tallies = np.zeros((len(draws), len(numbers)), np.int64)
+    np.add.at(tallies, (each_draw[:, None], drawn), 1)
+    return draws[each_draw, np.take_along_axis(tallies, drawn, 1).argmax(1)]

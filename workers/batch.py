@@ -1,0 +1,89 @@
+"""Sequences of tokens, stored in columns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.integer]
+Floats = NDArray[np.floating]
+
+
+def offsets_of(counts: Sequence[int] | Ints) -> Ints:
+    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+
+
+def _ranges(offsets: Ints, rows: Ints) -> Ints:
+    """The indices `offsets[row]:offsets[row + 1]` of all the rows, end to end."""
+    counts = offsets[rows + 1] - offsets[rows]
+    starts = offsets_of(counts)
+    return np.arange(starts[-1]) + np.repeat(offsets[rows] - starts[:-1], counts)
+
+
+@dataclass(frozen=True)
+class TokenBatch:
+    """Rows of prompt and response, end to end, without padding.
+
+    An *action* is a token that the policy sampled and that carries loss. Log-probs, values, rewards and advantages
+    are flat arrays with one entry per action, so no number exists for a masked token and none can leak into a loss.
+    """
+
+    tokens: Ints
+    is_action: NDArray[np.bool_]
+    offsets: Ints  # Row i is tokens[offsets[i]:offsets[i + 1]].
+    groups: Ints  # Rows of one prompt have the same number.
+
+    @classmethod
+    def from_rows(
+        cls,
+        prompts: Sequence[Sequence[int]],
+        responses: Sequence[Sequence[int]],
+        masks: Sequence[Sequence[int]],
+        groups: Sequence[int],
+    ) -> "TokenBatch":
+        offsets = offsets_of([len(prompt) + len(response) for prompt, response in zip(prompts, responses, strict=True)])
+        tokens, is_action = np.empty(offsets[-1], np.int32), np.zeros(offsets[-1], np.bool_)
+        for row, (prompt, response, mask) in enumerate(zip(prompts, responses, masks, strict=True)):
+            if not len(prompt):
+                raise ValueError("a row needs a prompt: its first action is predicted from the token before it")
+            start, middle, end = offsets[row], offsets[row] + len(prompt), offsets[row + 1]
+            tokens[start:middle], tokens[middle:end], is_action[middle:end] = prompt, response, mask
+        return cls(tokens, is_action, offsets, np.asarray(groups, np.int64))
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    @cached_property
+    def action_offsets(self) -> Ints:
+        return np.searchsorted(np.flatnonzero(self.is_action), self.offsets)
+
+    @cached_property
+    def action_counts(self) -> Ints:
+        return np.diff(self.action_offsets)
+
+    @property
+    def num_actions(self) -> int:
+        return int(self.action_offsets[-1])
+
+    def action_positions(self, row: int) -> Ints:
+        return np.flatnonzero(self.is_action[self.offsets[row] : self.offsets[row + 1]])
+
+    def inputs(self, row: int) -> Ints:
+        """What the model must read for a row: every token before its last action."""
+        positions = self.action_positions(row)
+        start = self.offsets[row]
+        return self.tokens[start : start + (positions[-1] if len(positions) else 0)]
+
+    def actions_of(self, rows: Ints) -> Ints:
+        """Where these rows' entries are in a per-action array."""
+        return _ranges(self.action_offsets, rows)
+
+    def sum_per_row(self, per_action: Floats) -> Floats:
+        return np.bincount(np.repeat(np.arange(len(self)), self.action_counts), per_action, len(self))
+
+    def select(self, rows: Ints) -> "TokenBatch":
+        index = _ranges(self.offsets, rows)
+        offsets = offsets_of(np.diff(self.offsets)[rows])
+        return TokenBatch(self.tokens[index], self.is_action[index], offsets, self.groups[rows])

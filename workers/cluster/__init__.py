@@ -1,0 +1,1 @@
+"""Ray: starting it, placing pools of devices, and calling the objects that they host."""

@@ -1,0 +1,68 @@
+"""One device of a pool, as the objects on it see it."""
+
+import os
+import socket
+import sys
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from configs.schema.trainer import Precision
+
+LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+
+
+@dataclass(frozen=True)
+class Device:
+    torch_device: torch.device
+    dtype: torch.dtype  # Of compute.
+    mesh: DeviceMesh
+
+    @property
+    def rank(self) -> int:
+        return self.mesh.get_local_rank()
+
+    @property
+    def world_size(self) -> int:
+        return self.mesh.size()
+
+    def release_memory(self) -> None:
+        if self.torch_device.type == "cuda":
+            torch.cuda.empty_cache()
+
+
+def open_store(host: str, timeout: timedelta) -> dist.TCPStore:
+    """A rendezvous on a free port of one address. Left to itself, TCPStore listens on every interface."""
+    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        host, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+def join_group(store: dist.TCPStore, rank: int, world_size: int, device_type: str) -> DeviceMesh:
+    if store.host.startswith("127."):
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, LOOPBACK_INTERFACE)
+    if device_type == "cuda":
+        torch.cuda.set_device(0)  # Ray shows each worker only its own GPU.
+    backend = "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=store.timeout)
+    return init_device_mesh(device_type, (world_size,))
+
+
+def has_fast_bf16(device_type: str) -> bool:
+    """Without instructions for it, bf16 is many times slower than fp32."""
+    if device_type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def agree_on_dtype(precision: Precision, device_type: str) -> torch.dtype:
+    """`auto` is bf16 only if every device of the group has it."""
+    use_bf16 = torch.tensor(int(has_fast_bf16(device_type) if precision == "auto" else precision == "bf16"))
+    dist.all_reduce(use_bf16, dist.ReduceOp.MIN)
+    return torch.bfloat16 if use_bf16 else torch.float32

@@ -1,0 +1,70 @@
+"""The Ray actor that owns one device and hosts every object that shares it."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import ray
+import torch
+import torch.distributed as dist
+
+from configs.schema.trainer import Precision
+from workers.cluster.cores import usable_cores
+from workers.cluster.device import Device, agree_on_dtype, join_group, open_store
+
+
+@dataclass(frozen=True)
+class GroupSpec:
+    world_size: int
+    devices_per_node: int
+    device_type: str
+    precision: Precision
+    timeout: timedelta
+
+
+@dataclass(frozen=True)
+class Resident:
+    """As an argument, stands for the object of that name on the same device."""
+
+    name: str
+
+
+class DeviceHost:
+    """All compute runs in order on one thread, which leaves the event loop free to take generation requests."""
+
+    def __init__(self, rank: int, spec: GroupSpec) -> None:
+        self._rank, self._spec = rank, spec
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="compute")
+        self._store: dist.TCPStore | None = None
+        self._residents: dict[str, Any] = {}
+
+    async def open_rendezvous(self) -> tuple[str, int]:
+        self._store = open_store(ray.util.get_node_ip_address(), self._spec.timeout)
+        return self._store.host, self._store.port
+
+    async def join(self, host: str, port: int) -> None:
+        self._residents["device"] = await self.run(self._join, host, port)
+
+    async def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        return await asyncio.wrap_future(self._thread.submit(functools.partial(function, *self._resolved(args))))
+
+    async def host(self, name: str, factory: Callable[..., Any], *args: Any) -> None:
+        self._residents[name] = await self.run(factory, *args)
+
+    async def submit(self, function: Callable[..., Future[Any]], *args: Any) -> Any:
+        """For a thread-safe function that only queues work and returns its future."""
+        return await asyncio.wrap_future(function(*self._resolved(args)))
+
+    def _resolved(self, args: tuple[Any, ...]) -> list[Any]:
+        return [self._residents[arg.name] if isinstance(arg, Resident) else arg for arg in args]
+
+    def _join(self, host: str, port: int) -> Device:
+        spec = self._spec
+        torch.set_num_threads(max(1, usable_cores() // spec.devices_per_node))
+        store = self._store or dist.TCPStore(host, port, timeout=spec.timeout)
+        mesh = join_group(store, self._rank, spec.world_size, spec.device_type)
+        return Device(torch.device(spec.device_type), agree_on_dtype(spec.precision, spec.device_type), mesh)

@@ -1,0 +1,1 @@
+"""The embedded engine's replica: scheduling, caches and sampling on one device."""

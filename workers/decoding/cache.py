@@ -1,0 +1,57 @@
+"""Keys and values in slots, one slot per prompt or per response."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_LENGTH_STEP = 64
+
+
+class SlotCache:
+    """Per layer, a tensor of [key or value, slots, heads, length, head size]. It grows on demand.
+
+    Slots in use are always the first ones, so attention reads a plain slice.
+    """
+
+    def __init__(self) -> None:
+        self._layers: list[Tensor] = []
+        self._slots = self._length = 0
+
+    def reserve(self, slots: int, length: int) -> None:
+        if slots > self._slots:
+            self._slots = max(slots, self._slots * 5 // 4)
+        if length > self._length:
+            self._length = max(length + _LENGTH_STEP, self._length * 5 // 4)
+        for index, old in enumerate(self._layers):
+            _, old_slots, heads, old_length, size = old.shape
+            if (old_slots, old_length) != (self._slots, self._length):
+                self._layers[index] = old.new_zeros(2, self._slots, heads, self._length, size)
+                self._layers[index][:, :old_slots, :, :old_length] = old
+
+    def write(self, layer: int, slots: Tensor, offsets: Tensor, key: Tensor, value: Tensor) -> None:
+        """Stores [tokens, heads, head size], each token at its slot and offset."""
+        if layer == len(self._layers):
+            # Zeros, because unused places are masked by adding to their scores, which would not hide a NaN.
+            self._layers.append(key.new_zeros(2, self._slots, key.shape[1], self._length, key.shape[2]))
+        keys, values = self._layers[layer]
+        keys[slots, :, offsets], values[slots, :, offsets] = key, value
+
+    def read(self, layer: int, slots: int, length: int) -> tuple[Tensor, Tensor]:
+        keys, values = self._layers[layer][:, :slots, :, :length]
+        return keys, values
+
+    def keep(self, order: Sequence[int], length: int) -> None:
+        """Slot i takes the first `length` entries of slot order[i]."""
+        moves = [(new, old) for new, old in enumerate(order) if new != old]
+        if moves and length:
+            targets, sources = torch.tensor(moves, device=self._layers[0].device).T
+            for layer in self._layers:
+                layer[:, targets, :, :length] = layer[:, sources, :, :length]
+
+
+def compacted(in_use: Sequence[bool]) -> list[int]:
+    """The slots in use, in the order that moves fewest of them: the last ones fill the gaps."""
+    count = sum(in_use)
+    fillers = iter([slot for slot in range(count, len(in_use)) if in_use[slot]])
+    return [slot if in_use[slot] else next(fillers) for slot in range(count)]

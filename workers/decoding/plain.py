@@ -1,0 +1,53 @@
+"""Decoding with the model's own forward and cache, one sequence at a time, for models that cannot be packed."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+# What models and versions of transformers call their cache, in the output and as an argument.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+
+
+@dataclass
+class _Sequence:
+    tokens: list[int]
+    cached: int = 0
+    cache: dict[str, Any] = field(default_factory=dict)
+
+
+class PlainDecoder:
+    def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
+        self._model, self._device = model, device
+        self._sequences: list[_Sequence] = []
+
+    def start(self, prompts: Sequence[Sequence[int]], counts: Sequence[int]) -> Tensor:
+        logits = []
+        for prompt, count in zip(prompts, counts, strict=True):
+            sequence = _Sequence(list(prompt))
+            logits += [self._next_logits(sequence)] * count
+            self._sequences += [sequence, *(copy.deepcopy(sequence) for _ in range(count - 1))]
+        return torch.stack(logits)
+
+    def advance(self, tokens: Sequence[int]) -> Tensor:
+        for sequence, token in zip(self._sequences, tokens, strict=True):
+            sequence.tokens.append(token)
+        return torch.stack([self._next_logits(sequence) for sequence in self._sequences])
+
+    def keep(self, order: Sequence[int]) -> None:
+        self._sequences = [self._sequences[index] for index in order]
+
+    def _next_logits(self, sequence: _Sequence) -> Tensor:
+        unread = torch.tensor([sequence.tokens[sequence.cached :]], device=self._device)
+        positions = torch.arange(sequence.cached, len(sequence.tokens), device=self._device)[None]
+        output = self._model(
+            input_ids=unread, position_ids=positions, use_cache=True, logits_to_keep=1, **sequence.cache
+        )
+        # A model that returns no cache reads the whole sequence again.
+        if name := next((name for name in _CACHE_NAMES if name in output.keys()), None):  # noqa: SIM118
+            sequence.cache, sequence.cached = {name: output[name]}, len(sequence.tokens)
+        return cast(Tensor, output.logits[0, -1].float())

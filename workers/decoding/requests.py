@@ -1,0 +1,36 @@
+"""What an engine is asked, and what it answers."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Applied in this order: repetition penalty, temperature, top-k, top-p."""
+
+    temperature: float = 1.0  # 0 is greedy.
+    top_k: int = -1  # Off unless positive.
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    stop_ids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt_ids: tuple[int, ...]
+    sampling: Sampling
+    max_new_tokens: int
+    seed: int
+    group: int = 0  # The prompt's place in its batch. It picks the replica, and with `sample` the order of admission.
+    sample: int = 0
+
+
+@dataclass(frozen=True)
+class Generation:
+    """The stop token is included. Log-probs are of the distribution that was sampled; if greedy, at temperature 1."""
+
+    token_ids: list[int]
+    log_probs: list[float]
+    finish_reason: FinishReason

@@ -1,0 +1,80 @@
+"""Draws tokens by Gumbel-max, with noise that depends only on the request's seed and the token's position.
+
+A draw changes only if rounding noise exceeds the gap between the two best candidates, so different batches and
+layouts sample the same tokens. The draw has two levels, first a block of the vocabulary and then a token in it. That
+is the same distribution, for a few hundred noise values instead of one per token of the vocabulary.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from workers.decoding.requests import Sampling
+
+_BLOCK = 256
+_LIKELY_NUCLEUS = 1024
+
+
+def penalize_repeats(logits: Tensor, seen: Sequence[int], penalty: float) -> None:
+    """In place, on one row."""
+    index = torch.tensor(seen, device=logits.device)
+    scores = logits[index]
+    logits[index] = torch.where(scores > 0, scores / penalty, scores * penalty)
+
+
+def sample(logits: Tensor, sampling: Sampling, seeds: Sequence[int], positions: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """A token for each row of fp32 logits, and its log-prob."""
+    if sampling.temperature == 0:
+        log_probs, tokens = logits.log_softmax(-1).max(-1)
+        return tokens, log_probs
+    if sampling.temperature != 1:
+        logits = logits / sampling.temperature
+    if 0 < sampling.top_k < logits.shape[1]:
+        logits = _keep_from(logits, logits.topk(sampling.top_k).values[:, -1:])
+    if sampling.top_p < 1:
+        logits = _keep_from(logits, _nucleus_floor(logits, sampling.top_p))
+    probabilities = logits.softmax(-1)
+    if spare := -logits.shape[1] % _BLOCK:
+        probabilities = functional.pad(probabilities, (0, spare))
+    blocks = probabilities.view(len(logits), -1, _BLOCK)
+    noise = torch.from_numpy(_gumbel_noise(seeds, positions, _BLOCK + blocks.shape[1])).to(logits.device)
+    block = (blocks.sum(-1).log() + noise[:, _BLOCK:]).argmax(-1)
+    inside = blocks[torch.arange(len(logits), device=logits.device), block].log()
+    offset = (inside + noise[:, :_BLOCK]).argmax(-1)
+    return block * _BLOCK + offset, inside.gather(1, offset[:, None])[:, 0]
+
+
+def _keep_from(logits: Tensor, floor: Tensor) -> Tensor:
+    return logits.masked_fill(logits < floor, -math.inf)
+
+
+def _nucleus_floor(logits: Tensor, top_p: float) -> Tensor:
+    """The lowest logit of the smallest set of likeliest tokens whose probability reaches top_p."""
+    normalizer = logits.logsumexp(-1, keepdim=True)
+    for count in (min(_LIKELY_NUCLEUS, logits.shape[1]), logits.shape[1]):  # A full sort is rarely needed.
+        best = logits.topk(count).values
+        mass = (best - normalizer).exp().cumsum(-1)
+        if bool((mass[:, -1] >= top_p).all()):
+            break
+    return best.gather(1, (mass < top_p).sum(-1, keepdim=True).clamp(max=count - 1))
+
+
+def _mix(state: NDArray[Any]) -> NDArray[Any]:
+    """SplitMix64's output function."""
+    state = state + np.uint64(0x9E3779B97F4A7C15)
+    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return state ^ (state >> np.uint64(31))
+
+
+def _gumbel_noise(seeds: Sequence[int], positions: Sequence[int], width: int) -> NDArray[np.float32]:
+    keys = _mix(_mix(np.array(seeds, np.uint64)) ^ np.array(positions, np.uint64))
+    bits = _mix(keys[:, None] ^ _mix(np.arange(width, dtype=np.uint64)))
+    uniform = ((bits >> np.uint64(12)) + 0.5) / 2.0**52
+    return (-np.log(-np.log(uniform))).astype(np.float32)

@@ -1,0 +1,127 @@
+"""Decoding that computes and stores each prompt once, however many responses it has."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from workers.batch import Ints
+from workers.decoding.cache import SlotCache, compacted
+from workers.model.attention import attend_block, bias_of, merge_block, packed_hidden_states
+from workers.model.head import OutputHead
+from workers.model.packing import to_device, tree_layout
+from workers.prefix_tree import PrefixTree, build_tree
+
+
+class SharedPromptDecoder:
+    def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
+        self._backbone, self._head = cast(PreTrainedModel, model.base_model), OutputHead.of(model)
+        self.device = device
+        self.prompts, self.responses = SlotCache(), SlotCache()
+        self.prompt_lengths: Ints = np.empty(0, np.int64)  # Per prompt slot.
+        self.prompt_slots: Ints = np.empty(0, np.int64)  # Per response.
+        self.response_lengths: Ints = np.empty(0, np.int64)
+
+    def start(self, prompts: Sequence[Sequence[int]], counts: Sequence[int]) -> Tensor:
+        tree, first_slot = build_tree([np.array(prompt) for prompt in prompts]), len(self.prompt_lengths)
+        self.prompt_lengths = np.concatenate([self.prompt_lengths, [len(prompt) for prompt in prompts]])
+        self.prompt_slots = np.concatenate([self.prompt_slots, np.repeat(first_slot + np.arange(len(prompts)), counts)])
+        self.response_lengths = np.concatenate([self.response_lengths, np.zeros(sum(counts), np.int64)])
+        self.prompts.reserve(len(self.prompt_lengths), int(self.prompt_lengths.max()))
+        tokens, positions = to_device(tree.tokens, self.device), to_device(tree.positions, self.device)
+        hidden = packed_hidden_states(self._backbone, tokens, positions, _Prefill(self, tree, first_slot))
+        logits = self._head.logits(hidden[[int(path[-1]) for path in tree.paths]])
+        return logits.repeat_interleave(torch.tensor(counts, device=self.device), dim=0)
+
+    def advance(self, tokens: Sequence[int]) -> Tensor:
+        positions = to_device(self.prompt_lengths[self.prompt_slots] + self.response_lengths, self.device)
+        self.responses.reserve(len(tokens), int(self.response_lengths.max()) + 1)
+        hidden = packed_hidden_states(self._backbone, torch.tensor(tokens, device=self.device), positions, _Step(self))
+        self.response_lengths += 1
+        return self._head.logits(hidden)
+
+    def keep(self, order: Sequence[int]) -> None:
+        self.prompt_slots, self.response_lengths = self.prompt_slots[list(order)], self.response_lengths[list(order)]
+        # A response that has only its first token has nothing in the cache, and may lie beyond its slots.
+        self.responses.keep(
+            [old if self.response_lengths[new] else new for new, old in enumerate(order)],
+            int(self.response_lengths.max(initial=0)),
+        )
+        prompt_order = compacted(np.isin(np.arange(len(self.prompt_lengths)), self.prompt_slots).tolist())
+        new_slots = np.zeros(len(self.prompt_lengths), np.int64)
+        new_slots[prompt_order] = np.arange(len(prompt_order))
+        self.prompt_slots, self.prompt_lengths = new_slots[self.prompt_slots], self.prompt_lengths[prompt_order]
+        self.prompts.keep(prompt_order, int(self.prompt_lengths.max(initial=0)))
+
+
+class _Prefill:
+    """Attends over the tree of new prompts, and copies each prompt's keys and values into its slot."""
+
+    def __init__(self, decoder: SharedPromptDecoder, tree: PrefixTree, first_slot: int) -> None:
+        self._cache, self._layout, self._layer = decoder.prompts, tree_layout(tree, decoder.device), 0
+        index = np.concatenate(tree.paths)
+        slots = np.repeat(first_slot + np.arange(len(tree.paths)), [len(path) for path in tree.paths])
+        self._index, self._slots, self._offsets = (
+            to_device(array, decoder.device) for array in (index, slots, tree.positions[index])
+        )
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        keys, values = (tensor[0].transpose(0, 1)[self._index] for tensor in (key, value))
+        self._cache.write(self._layer, self._slots, self._offsets, keys, values)
+        self._layer += 1
+        return self._layout.attend(query, key, value, scale, window)
+
+
+class _Step:
+    """One new token per response. It attends to its own tokens and to its prompt separately, and merges the two.
+
+    All the queries that read one prompt form one block, so the prompt's keys are read once per group.
+    """
+
+    def __init__(self, decoder: SharedPromptDecoder) -> None:
+        self._decoder, self._layer = decoder, 0
+        slots = decoder.prompt_slots
+        by_slot = np.argsort(slots, kind="stable")
+        seats = np.empty_like(slots)  # Each response's place among those of its prompt.
+        seats[by_slot] = np.arange(len(slots)) - np.searchsorted(slots[by_slot], slots[by_slot])
+        seated = np.zeros((len(decoder.prompt_lengths), seats.max() + 1), np.int64)  # Spare seats repeat response 0.
+        seated[slots, seats] = np.arange(len(slots))
+        self._rows, self._slots, self._seats, self._seated, self._own_lengths, self._prompt_lengths = (
+            to_device(array, decoder.device)
+            for array in (np.arange(len(slots)), slots, seats, seated, decoder.response_lengths, decoder.prompt_lengths)
+        )
+        self._own_width, self._prompt_width = int(decoder.response_lengths.max()) + 1, int(decoder.prompt_lengths.max())
+        self._biases: dict[tuple[int | None, int], tuple[Tensor, Tensor]] = {}
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        decoder, layer = self._decoder, self._layer
+        self._layer += 1
+        (_, heads, rows, size), kv_heads, (prompts, seats) = query.shape, key.shape[1], self._seated.shape
+        repeats = heads // kv_heads
+        if (window, repeats) not in self._biases:
+            self._biases[window, repeats] = self._make_biases(window, repeats, query.dtype)
+        own_bias, prompt_bias = self._biases[window, repeats]
+
+        decoder.responses.write(layer, self._rows, self._own_lengths, key[0].transpose(0, 1), value[0].transpose(0, 1))
+        queries = query[0].transpose(0, 1).reshape(rows, kv_heads, repeats, size)
+        output, lse = attend_block(queries, *decoder.responses.read(layer, rows, self._own_width), scale, own_bias)
+
+        grouped = queries[self._seated].transpose(1, 2).reshape(prompts, kv_heads, seats * repeats, size)
+        shared = attend_block(grouped, *decoder.prompts.read(layer, prompts, self._prompt_width), scale, prompt_bias)
+        output = output.float()
+        merge_block(output, lse, *(part.unflatten(2, (seats, repeats))[self._slots, :, self._seats] for part in shared))
+        return output.to(query.dtype).reshape(1, rows, heads, size).transpose(1, 2)
+
+    def _make_biases(self, window: int | None, repeats: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        device = self._decoder.device
+        own_distances = self._own_lengths[:, None] - torch.arange(self._own_width, device=device)
+        to_prompt_end = self._prompt_lengths[:, None, None] - torch.arange(self._prompt_width, device=device)
+        sees_own, sees_prompt = own_distances >= 0, to_prompt_end > 0
+        if window is not None:
+            sees_own &= own_distances < window
+            within = to_prompt_end + self._own_lengths[self._seated][:, :, None] < window
+            sees_prompt = (sees_prompt & within).repeat_interleave(repeats, dim=1)
+        return bias_of(sees_own, dtype)[:, None, None], bias_of(sees_prompt, dtype)[:, None]

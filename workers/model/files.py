@@ -1,0 +1,112 @@
+"""Reads a model's small files: config, tokenizer and stop tokens. No weights, so mistakes show in seconds."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, cast
+
+from transformers import (
+    MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
+    AutoConfig,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+)
+
+from configs.errors import LockstepError, summarize
+from configs.schema import CriticConfig, ModelConfig, PolicyModelConfig
+
+
+@contextlib.contextmanager
+def reading(key: str, path: str, what: str) -> Iterator[str]:
+    """Yields the path to load from, and turns a failure to load into a message that names the key."""
+    expanded = Path(path).expanduser()
+    is_hub_id = path.count("/") <= 1 and not path.startswith(("/", ".", "~"))
+    if not expanded.is_dir() and not is_hub_id:
+        raise LockstepError(f"{key}: there is no folder {expanded}. Give a model folder or a Hugging Face id.")
+    try:
+        yield str(expanded) if expanded.is_dir() else path
+    except LockstepError:
+        raise
+    except Exception as error:
+        hint = "" if expanded.is_dir() else " It is not a folder here, so check the id and your access to the hub."
+        raise LockstepError(f"{key}: cannot load {what} of {path}.{hint}\n{summarize(error)}") from None
+
+
+def load_model_config(settings: ModelConfig, section: str) -> PreTrainedConfig:
+    with reading(f"{section}.path", settings.path, "the config") as path:
+        config = AutoConfig.from_pretrained(path, trust_remote_code=settings.trust_remote_code)
+    _override(config, settings.override_config, f"{section}.override_config")
+    return cast(PreTrainedConfig, config)
+
+
+def _override(config: PreTrainedConfig, values: Mapping[str, Any], key: str) -> None:
+    for name, value in values.items():
+        if not hasattr(config, name):
+            raise LockstepError(f"{key}.{name}: a {config.model_type} config has no such field. Remove it.")
+        current = getattr(config, name)
+        if isinstance(current, PreTrainedConfig):
+            _override(current, value, f"{key}.{name}")
+            continue
+        try:
+            setattr(config, name, {**current, **value} if isinstance(current, dict) else value)
+        except Exception as error:
+            raise LockstepError(f"{key}.{name} cannot be {value!r}. {summarize(error)}") from None
+
+
+def load_tokenizer(settings: PolicyModelConfig) -> PreTrainedTokenizerBase:
+    key = "actor_rollout_ref.model." + ("path" if settings.tokenizer_path == settings.path else "tokenizer_path")
+    with reading(key, settings.tokenizer_path, "the tokenizer") as path:
+        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=settings.trust_remote_code)
+    # Without tokenizer files, transformers makes a tokenizer of special tokens only.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise LockstepError(f"{key}: {path} has no tokenizer. Set actor_rollout_ref.model.tokenizer_path.")
+    if settings.custom_chat_template is not None:
+        tokenizer.chat_template = settings.custom_chat_template
+    return cast(PreTrainedTokenizerBase, tokenizer)
+
+
+def pad_id_of(tokenizer: PreTrainedTokenizerBase) -> int:
+    return cast(int | None, tokenizer.pad_token_id) or 0
+
+
+def position_limit(config: PreTrainedConfig) -> int | None:
+    text_config = config.get_text_config()
+    limit = getattr(text_config, "max_position_embeddings", None)
+    rope = getattr(text_config, "rope_parameters", None) or {}
+    if limit and rope.get("rope_type") == "yarn":
+        return max(limit, int(rope.get("original_max_position_embeddings", limit) * (rope.get("factor") or 1)))
+    return limit
+
+
+def eos_ids(settings: ModelConfig, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
+    """Every id that the tokenizer, the model's config or its generation config names as an end."""
+    named: list[Any] = [tokenizer.eos_token_id, getattr(config.get_text_config(), "eos_token_id", None)]
+    key = "actor_rollout_ref.model.path"
+    with reading(key, settings.path, "the generation config") as path, contextlib.suppress(OSError):  # It is optional.
+        named.append(GenerationConfig.from_pretrained(path).eos_token_id)
+    ids = {token for entry in named for token in (entry if isinstance(entry, list) else [entry]) if token is not None}
+    return tuple(sorted(token for token in ids if token < config.get_text_config().vocab_size))
+
+
+def load_critic_config(
+    critic: CriticConfig, actor: PolicyModelConfig, actor_config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
+) -> PreTrainedConfig:
+    """Also checks that the critic can read the actor's token ids, and can be exported if that is asked for."""
+    config, path = load_model_config(critic.model, "critic.model"), critic.model.path
+    if "hf_model" in critic.checkpoint.save_contents and type(config) not in MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:
+        raise LockstepError(
+            f"critic.checkpoint.save_contents: transformers has no token classifier for {config.model_type} "
+            "to export the critic as. Remove hf_model."
+        )
+    if path == actor.path:
+        return config
+    fits = config.get_text_config().vocab_size >= actor_config.get_text_config().vocab_size
+    with contextlib.suppress(LockstepError):  # A critic need not come with a tokenizer.
+        own = load_tokenizer(dataclasses.replace(actor, tokenizer_path=path)).get_vocab()
+        fits &= all(own.get(token) == index for token, index in tokenizer.get_vocab().items())
+    if not fits:
+        raise LockstepError(f"critic.model.path: {path} has another vocabulary than the actor, whose ids it must read.")
+    return config

@@ -1,0 +1,68 @@
+"""The policy and the critic: a `transformers` model, read only at the positions that predict an action."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, cast
+
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import PreTrainedModel
+
+from workers.model.attention import packed_hidden_states
+from workers.model.head import OutputHead
+from workers.model.packing import PackedBatch
+
+
+class ActionOutputs(NamedTuple):
+    """One number per action."""
+
+    scores: Tensor  # The policy's log-probs, or the critic's values.
+    entropy: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class FastPaths:
+    """Which shortcuts give the model's own results. Without `packing`, a pass holds one sequence."""
+
+    packing: bool
+    chunked_head: bool
+    why_not: str = ""
+
+
+class Network(nn.Module):
+    def __init__(self, model: PreTrainedModel, fast_paths: FastPaths) -> None:
+        super().__init__()
+        self.model, self.fast_paths = model, fast_paths
+
+    def source_states(self, batch: PackedBatch) -> Tensor:
+        backbone = cast(PreTrainedModel, self.model.base_model)
+        if self.fast_paths.packing:
+            return packed_hidden_states(backbone, batch.tokens, batch.positions, batch.layout)[batch.sources]
+        return cast(Tensor, backbone(input_ids=batch.tokens[None], use_cache=False)[0][0, batch.sources])
+
+
+class PolicyNetwork(Network):
+    def __init__(self, model: PreTrainedModel, fast_paths: FastPaths, temperature: float, with_entropy: bool) -> None:
+        super().__init__(model, fast_paths)
+        self.temperature, self.with_entropy = temperature, with_entropy
+
+    def forward(self, batch: PackedBatch) -> ActionOutputs:
+        if self.fast_paths.chunked_head:
+            states = self.source_states(batch)
+            head = OutputHead.of(self.model)
+            log_probs, entropy = head.log_probs(states, batch.targets, self.temperature, self.with_entropy)
+        else:
+            logits = self.model(input_ids=batch.tokens[None], use_cache=False).logits[0, batch.sources]
+            every = (logits.float() / self.temperature).log_softmax(-1)
+            log_probs, entropy = every.gather(1, batch.targets[:, None])[:, 0], -(every.exp() * every).sum(-1)
+        return ActionOutputs(log_probs, entropy if self.with_entropy else None)
+
+
+class ValueNetwork(Network):
+    def __init__(self, backbone: PreTrainedModel, fast_paths: FastPaths, score: nn.Linear) -> None:
+        super().__init__(backbone, fast_paths)
+        self.score = score
+
+    def forward(self, batch: PackedBatch) -> ActionOutputs:
+        # In fp32 whatever the precision: bf16 values are too coarse to subtract from one another.
+        states = self.source_states(batch).float()
+        return ActionOutputs(functional.linear(states, self.score.weight.float(), self.score.bias.float())[:, 0])

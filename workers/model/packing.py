@@ -1,0 +1,44 @@
+"""One micro-batch as the model reads it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workers.batch import Ints, TokenBatch
+from workers.model.attention import Layout
+from workers.model.flex_tree import FlexTreeLayout
+from workers.model.tiled_tree import TiledTreeLayout
+from workers.prefix_tree import PrefixTree, build_tree
+
+
+@dataclass(frozen=True)
+class PackedBatch:
+    tokens: Tensor
+    positions: Tensor
+    layout: Layout
+    sources: Tensor  # For each action, the packed token whose hidden state predicts it.
+    targets: Tensor  # For each action, its id.
+
+
+def to_device(array: Ints, device: torch.device) -> Tensor:
+    return torch.tensor(array, dtype=torch.int64, device=device)
+
+
+def tree_layout(tree: PrefixTree, device: torch.device) -> Layout:
+    return TiledTreeLayout(tree) if device.type == "cpu" else FlexTreeLayout(tree, device)
+
+
+def pack(batch: TokenBatch, pad_id: int, device: torch.device) -> PackedBatch:
+    """A batch with no actions becomes one pad token without loss, so its device still joins the pass's collectives."""
+    rows = range(len(batch))
+    tree = build_tree([batch.inputs(row) for row in rows] if batch.num_actions else [np.array([pad_id])])
+    sources = [tree.paths[row][batch.action_positions(row) - 1] for row in rows if batch.action_counts[row]]
+    return PackedBatch(
+        tokens=to_device(tree.tokens, device),
+        positions=to_device(tree.positions, device),
+        layout=tree_layout(tree, device),
+        sources=to_device(np.concatenate([np.empty(0, np.int64), *sources]), device),
+        targets=to_device(batch.tokens[batch.is_action], device),
+    )

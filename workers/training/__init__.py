@@ -1,0 +1,1 @@
+"""Training: micro-batching, losses, sharded models and their checkpoints."""

@@ -1,0 +1,156 @@
+"""The driver's handles on the actor, the reference and the critic. Each call runs on all of the pool's devices."""
+
+import dataclasses
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from configs.schema import Config, PassLimits, UpdateConfig
+from workers.batch import Floats, Ints, TokenBatch
+from workers.cluster.device import Device
+from workers.cluster.pool import Hosted, Pool
+from workers.model.loading import load_critic, load_policy
+from workers.training import storage
+from workers.training.losses import Objective
+from workers.training.planning import plan_passes
+from workers.training.shard import ModelShard, RankReport, TrainedShard
+
+logger = logging.getLogger("lockstep")
+
+Shard = TypeVar("Shard", bound=ModelShard)
+
+
+@dataclass(frozen=True)
+class PassResult:
+    actions: Ints  # The batch's actions that ran, in the order of `scores` and `entropy`.
+    scores: Floats
+    entropy: Floats | None
+    tokens_per_rank: Ints
+    metrics: dict[str, float]
+
+
+class Role(Generic[Shard]):
+    def __init__(self, shards: Hosted[Shard]) -> None:
+        self.shards = shards
+        fast_paths = shards.call(ModelShard.fast_paths)[0]
+        self._packs = fast_paths.packing
+        if not self._packs:
+            logger.info("The %s takes the plain path, one sequence at a time: %s.", shards.name, fast_paths.why_not)
+
+    def forward(self, batch: TokenBatch, rows: Ints, limits: PassLimits) -> PassResult:
+        """Log-probs or values, without gradients."""
+        plan, tokens_per_rank = self._plan(batch, rows, limits)
+        reports = self.shards.scatter(ModelShard.forward, [[batch.select(part) for part in rank] for rank in plan])
+        return _gather(batch, plan, tokens_per_rank, reports)
+
+    def rest(self) -> None:
+        self.shards.call(lambda shard: shard.rest())
+
+    def _plan(self, batch: TokenBatch, rows: Ints, limits: PassLimits) -> tuple[list[list[Ints]], Ints]:
+        limits = limits if self._packs else dataclasses.replace(limits, rows=1)
+        plan = plan_passes(batch, rows, limits, self.shards.size)
+        tokens_per_rank = np.array([sum(bundle.tokens for bundle in rank) for rank in plan])
+        return [[np.array(bundle.rows, np.int64) for bundle in rank] for rank in plan], tokens_per_rank
+
+
+class TrainedRole(Role[TrainedShard]):
+    def __init__(self, shards: Hosted[TrainedShard], config: UpdateConfig) -> None:
+        super().__init__(shards)
+        self.config = config
+
+    def update(self, batch: TokenBatch, rows: Ints, objective: Objective, learning_rate: float) -> PassResult:
+        """One optimizer step on these rows. The objective's arrays cover the whole batch."""
+        plan, tokens_per_rank = self._plan(batch, rows, self.config.pass_limits)
+        work = [[(batch.select(part), objective.select(batch.actions_of(part))) for part in rank] for rank in plan]
+        reports = self.shards.scatter(TrainedShard.update, work, learning_rate)
+        result = _gather(batch, plan, tokens_per_rank, reports)
+        result.metrics["grad_norm"] = reports[0].grad_norm
+        return result
+
+    def peak_memory(self) -> dict[str, float]:
+        peaks = self.shards.call(TrainedShard.peak_memory)
+        return {name: max(rank[name] for rank in peaks) for name in peaks[0]}
+
+    def save(self, folder: Path, export_weights: bool) -> None:
+        self.shards.call(storage.save_state, folder, self.config.checkpoint.save_contents)
+        self.shards.call(storage.export_model, folder / "huggingface", export_weights)
+        self.rest()
+
+    def load(self, folder: Path, contents: Collection[str]) -> None:
+        self.shards.call(storage.load_state, folder, contents)
+        self.rest()
+
+
+def _gather(batch: TokenBatch, plan: list[list[Ints]], tokens_per_rank: Ints, reports: list[RankReport]) -> PassResult:
+    actions = batch.actions_of(np.concatenate([np.empty(0, np.int64), *(part for rank in plan for part in rank)]))
+    entropies = [report.entropy for report in reports if report.entropy is not None]
+    metrics = {name: sum(report.weighted_sums[name] for report in reports) for name in reports[0].weighted_sums}
+    for name in reports[0].plain_sums:
+        metrics[name] = sum(report.plain_sums[name] for report in reports) / len(actions)
+    scores = np.concatenate([report.scores for report in reports])
+    return PassResult(actions, scores, np.concatenate(entropies) if entropies else None, tokens_per_rank, metrics)
+
+
+@dataclass(frozen=True)
+class RoleSpec:
+    """What a device needs to build a role."""
+
+    config: Config
+    max_length: int
+    pad_id: int
+
+    @property
+    def temperature(self) -> float:
+        # Greedy decoding has no temperature to divide by.
+        return self.config.actor_rollout_ref.rollout.sampling_temperature or 1.0
+
+
+def build_actor(device: Device, spec: RoleSpec) -> TrainedShard:
+    model, actor = spec.config.actor_rollout_ref.model, spec.config.actor_rollout_ref.actor
+    network = load_policy(model, spec.max_length, spec.temperature, with_entropy=True)
+    recompute = model.enable_gradient_checkpointing
+    return TrainedShard(device, network, actor.fsdp_config, spec.pad_id, actor.optim, recompute)
+
+
+def build_reference(device: Device, spec: RoleSpec) -> ModelShard:
+    roles = spec.config.actor_rollout_ref
+    network = load_policy(roles.model, spec.max_length, spec.temperature, with_entropy=False)
+    for parameter in network.requires_grad_(False).parameters():
+        parameter.data = parameter.data.to(device.dtype)  # It never updates, so it needs no master copy.
+    return ModelShard(device, network, roles.ref.fsdp_config, spec.pad_id)
+
+
+def build_critic(device: Device, spec: RoleSpec) -> TrainedShard:
+    critic = spec.config.critic
+    network = load_critic(critic.model, spec.max_length)
+    recompute = critic.model.enable_gradient_checkpointing
+    return TrainedShard(device, network, critic.fsdp, spec.pad_id, critic.optim, recompute)
+
+
+@dataclass(frozen=True)
+class Roles:
+    actor: TrainedRole
+    reference: Role[ModelShard] | None
+    critic: TrainedRole | None
+
+    @classmethod
+    def start(cls, pool: Pool, spec: RoleSpec) -> "Roles":
+        config, trains = spec.config, not spec.config.trainer.val_only
+        reference, critic = None, None
+        actor = TrainedRole(pool.host("actor", build_actor, spec), config.actor_rollout_ref.actor)
+        actor.rest()
+        if trains and config.uses_reference:
+            reference = Role(pool.host("reference", build_reference, spec))
+            reference.rest()
+        if trains and config.uses_critic:
+            critic = TrainedRole(pool.host("critic", build_critic, spec), config.critic)
+            critic.rest()
+        return cls(actor, reference, critic)
+
+    @property
+    def trained(self) -> dict[str, TrainedRole]:
+        return {"actor": self.actor, **({"critic": self.critic} if self.critic else {})}
