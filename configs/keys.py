@@ -22,7 +22,9 @@ def is_known(path: str) -> bool:
     for old, new in OLD_SPELLINGS.items():
         if f"{path}.".startswith(f"{old}."):
             path = new + path.removeprefix(old)
-    return path in KEYS or any(key.is_free_form and path.startswith(f"{key.path}.") for key in KEYS.values())
+    return path.removesuffix("._target_") in KEYS or any(
+        key.is_free_form and path.startswith(f"{key.path}.") for key in KEYS.values()
+    )
 
 
 def describe_unknown(path: str) -> str:

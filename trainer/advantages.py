@@ -6,12 +6,7 @@ discounted nor able to cut off a return.
 
 import numpy as np
 
-from workers.batch import Floats, Ints
-
-
-def episode_sums(per_action: Floats, offsets: Ints) -> Floats:
-    episodes = len(offsets) - 1
-    return np.bincount(np.repeat(np.arange(episodes), np.diff(offsets)), per_action, episodes)
+from workers.batch import Floats, Ints, segment_sums
 
 
 def gae(rewards: Floats, values: Floats, offsets: Ints, gamma: float, lam: float) -> tuple[Floats, Floats]:
@@ -39,7 +34,7 @@ def grpo(rewards: Floats, offsets: Ints, groups: Ints, divide_by_std: bool) -> F
     """Episodes without actions stay out of their group's baseline. A group of one has mean 0 and deviation 1."""
     lengths = np.diff(offsets)
     acted = lengths > 0
-    totals = episode_sums(rewards, offsets)[acted]
+    totals = segment_sums(rewards, offsets)[acted]
     _, firsts, group, sizes = np.unique(groups[acted], return_index=True, return_inverse=True, return_counts=True)
     # Measured from one member, equal rewards give exactly 0. Their mean need not equal them in floating point.
     shifted = totals - totals[firsts][group]

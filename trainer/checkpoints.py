@@ -114,10 +114,8 @@ class Checkpoints:
         if config.trainer.val_only:
             return {"actor": {"model"}}
         roles = {"actor": config.actor_rollout_ref.actor, **({"critic": config.critic} if config.uses_critic else {})}
-        contents: dict[str, set[str]] = {}
-        for name, role in roles.items():
-            contents[name] = {*role.checkpoint.load_contents, "model"} - {"hf_model"}  # Resuming always takes weights.
-        return contents
+        # Resuming always takes the weights, and never from the export.
+        return {name: {"model", *role.checkpoint.load_contents} - {"hf_model"} for name, role in roles.items()}
 
     def _read_progress(self, folder: Path) -> Progress:
         try:

@@ -45,7 +45,7 @@ class _OldPolicy:
 def mini_batches(batch: TokenBatch, config: UpdateConfig, step: int) -> list[Ints]:
     """The rows of each optimizer step, over all epochs. Groups stay whole, and the layout plays no part."""
     groups, size = int(batch.groups.max()) + 1, config.ppo_mini_batch_size
-    result = []
+    result: list[Ints] = []
     for epoch in range(config.ppo_epochs):
         order = np.arange(groups)
         if config.shuffle:
@@ -83,8 +83,8 @@ class Learner:
         log.add(training_metrics.policy_metrics(experience, old.log_probs, old.entropy))
 
     def _compute_old(self, batch: TokenBatch, rows: Ints, old: _OldPolicy, log: StepLog) -> None:
-        with log.timed("old_log_prob"):
-            if len(rows):
+        if len(rows):
+            with log.timed("old_log_prob"):
                 old.record(self._roles.actor.forward(batch, rows, self._config.actor_rollout_ref.rollout.pass_limits))
 
     def _kl_penalty(self, batch: TokenBatch, log_probs: Floats, ref_log_probs: Floats, log: StepLog) -> Floats:

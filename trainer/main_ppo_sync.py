@@ -21,7 +21,7 @@ logger = logging.getLogger("lockstep")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_intermixed_args(argv)
+    arguments = parse_arguments(argv)
     _log_to_stderr()
     try:
         tree = compose_tree(arguments.overrides, arguments.config_path, arguments.config_name)
@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
+def parse_arguments(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m trainer.main_ppo_sync",
         description=__doc__,
@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--config-name", "-cn", default=DEFAULT_NAME, help="a YAML file there, or recipes/NAME")
     parser.add_argument("--cfg", "-c", choices=["job"], help="print the composed config and stop")
     parser.add_argument("--resolve", action="store_true", help="with --cfg: fill in ${...} references")
-    return parser
+    return parser.parse_intermixed_args(argv)
 
 
 class _LevelPrefix(logging.Formatter):

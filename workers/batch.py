@@ -15,6 +15,12 @@ def offsets_of(counts: Sequence[int] | Ints) -> Ints:
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
 
+def segment_sums(values: Floats, offsets: Ints) -> Floats:
+    """The sum of each `values[offsets[i]:offsets[i + 1]]`, in fp64. An empty one is 0."""
+    segments = len(offsets) - 1
+    return np.bincount(np.repeat(np.arange(segments), np.diff(offsets)), values, segments).astype(np.float64)
+
+
 def _ranges(offsets: Ints, rows: Ints) -> Ints:
     """The indices `offsets[row]:offsets[row + 1]` of all the rows, end to end."""
     counts = offsets[rows + 1] - offsets[rows]
@@ -81,7 +87,7 @@ class TokenBatch:
         return _ranges(self.action_offsets, rows)
 
     def sum_per_row(self, per_action: Floats) -> Floats:
-        return np.bincount(np.repeat(np.arange(len(self)), self.action_counts), per_action, len(self))
+        return segment_sums(per_action, self.action_offsets)
 
     def select(self, rows: Ints) -> "TokenBatch":
         index = _ranges(self.offsets, rows)

@@ -33,8 +33,8 @@ reward:
 
 trainer:
   experiment_name: arithmetic_ppo
-  total_training_steps: 15
-  test_freq: 5
+  total_training_steps: 12
+  test_freq: 6
   save_freq: ${trainer.total_training_steps}
   max_actor_ckpt_to_keep: 1
   max_critic_ckpt_to_keep: 1

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from trainer.advantages import episode_sums
 from trainer.collect import SINGLE_TURN, ScoredSession
 from trainer.experience import Experience
 from trainer.tracking.step_log import Metrics
-from workers.batch import Floats, TokenBatch
+from workers.batch import Floats, TokenBatch, segment_sums
 from workers.training.roles import PassResult
 
 
@@ -45,7 +44,7 @@ def reward_metrics(
 ) -> Metrics:
     metrics = {
         **spread("critic/score", experience.scores[experience.acted]),
-        **spread("critic/rewards", episode_sums(rewards, experience.action_offsets)[experience.acted]),
+        **spread("critic/rewards", segment_sums(rewards, experience.action_offsets)[experience.acted]),
         **spread("critic/advantages", advantages),
         **spread("critic/returns", returns),
     }

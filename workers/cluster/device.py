@@ -43,14 +43,14 @@ def open_store(host: str, timeout: timedelta) -> dist.TCPStore:
     )
 
 
-def join_group(store: dist.TCPStore, rank: int, world_size: int, device_type: str) -> DeviceMesh:
-    if store.host.startswith("127."):
+def join_group(store: dist.Store, rank: int, world_size: int, device_type: str, timeout: timedelta) -> DeviceMesh:
+    if isinstance(store, dist.FileStore):  # All ranks are on this node.
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, LOOPBACK_INTERFACE)
     if device_type == "cuda":
         torch.cuda.set_device(0)  # Ray shows each worker only its own GPU.
     backend = "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=store.timeout)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
     return init_device_mesh(device_type, (world_size,))
 
 

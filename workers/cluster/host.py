@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -15,6 +16,8 @@ import torch.distributed as dist
 from configs.schema.trainer import Precision
 from workers.cluster.cores import usable_cores
 from workers.cluster.device import Device, agree_on_dtype, join_group, open_store
+
+Rendezvous = Path | tuple[str, int]
 
 
 @dataclass(frozen=True)
@@ -42,12 +45,16 @@ class DeviceHost:
         self._store: dist.TCPStore | None = None
         self._residents: dict[str, Any] = {}
 
-    async def open_rendezvous(self) -> tuple[str, int]:
+    async def open_rendezvous(self) -> Rendezvous:
+        # On one node a file will do. A TCPStore would ask DNS for the name of each client, even on loopback.
+        if self._spec.world_size == self._spec.devices_per_node:
+            context = ray.get_runtime_context()
+            return Path(context.get_temp_dir(), context.get_session_name(), f"rendezvous-{context.get_actor_id()}")
         self._store = open_store(ray.util.get_node_ip_address(), self._spec.timeout)
         return self._store.host, self._store.port
 
-    async def join(self, host: str, port: int) -> None:
-        self._residents["device"] = await self.run(self._join, host, port)
+    async def join(self, rendezvous: Rendezvous) -> None:
+        self._residents["device"] = await self.run(self._join, rendezvous)
 
     async def run(self, function: Callable[..., Any], *args: Any) -> Any:
         return await asyncio.wrap_future(self._thread.submit(functools.partial(function, *self._resolved(args))))
@@ -62,9 +69,13 @@ class DeviceHost:
     def _resolved(self, args: tuple[Any, ...]) -> list[Any]:
         return [self._residents[arg.name] if isinstance(arg, Resident) else arg for arg in args]
 
-    def _join(self, host: str, port: int) -> Device:
+    def _join(self, rendezvous: Rendezvous) -> Device:
         spec = self._spec
         torch.set_num_threads(max(1, usable_cores() // spec.devices_per_node))
-        store = self._store or dist.TCPStore(host, port, timeout=spec.timeout)
-        mesh = join_group(store, self._rank, spec.world_size, spec.device_type)
+        store: dist.Store
+        if isinstance(rendezvous, Path):
+            store = dist.FileStore(str(rendezvous), spec.world_size)
+        else:
+            store = self._store or dist.TCPStore(*rendezvous, timeout=spec.timeout)
+        mesh = join_group(store, self._rank, spec.world_size, spec.device_type, spec.timeout)
         return Device(torch.device(spec.device_type), agree_on_dtype(spec.precision, spec.device_type), mesh)

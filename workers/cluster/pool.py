@@ -90,8 +90,8 @@ class Pool:
 
     def connect(self) -> None:
         hosts = self.devices.hosts
-        [address] = wait_all([hosts[0].open_rendezvous.remote()], "the start of the devices")
-        wait_all([host.join.remote(*address) for host in hosts], "the start of the devices")
+        [rendezvous] = wait_all([hosts[0].open_rendezvous.remote()], "the start of the devices")
+        wait_all([host.join.remote(rendezvous) for host in hosts], "the start of the devices")
         dtype = self.devices.call(lambda device: str(device.dtype).removeprefix("torch."))[0]
         logger.info("Using %d %s device(s), computing in %s.", self.size, self.device_type, dtype)
 

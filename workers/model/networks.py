@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 from torch import Tensor, nn
-from torch.nn import functional
 from transformers import PreTrainedModel
 
 from workers.model.attention import packed_hidden_states
@@ -17,6 +16,9 @@ class ActionOutputs(NamedTuple):
 
     scores: Tensor  # The policy's log-probs, or the critic's values.
     entropy: Tensor | None = None
+
+    def detached(self) -> "ActionOutputs":
+        return ActionOutputs(self.scores.detach(), None if self.entropy is None else self.entropy.detach())
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class PolicyNetwork(Network):
         else:
             logits = self.model(input_ids=batch.tokens[None], use_cache=False).logits[0, batch.sources]
             every = (logits.float() / self.temperature).log_softmax(-1)
-            log_probs, entropy = every.gather(1, batch.targets[:, None])[:, 0], -(every.exp() * every).sum(-1)
+            log_probs, entropy = every.gather(1, batch.targets[:, None]).sum(1), -(every.exp() * every).sum(-1)
         return ActionOutputs(log_probs, entropy if self.with_entropy else None)
 
 
@@ -65,4 +67,4 @@ class ValueNetwork(Network):
     def forward(self, batch: PackedBatch) -> ActionOutputs:
         # In fp32 whatever the precision: bf16 values are too coarse to subtract from one another.
         states = self.source_states(batch).float()
-        return ActionOutputs(functional.linear(states, self.score.weight.float(), self.score.bias.float())[:, 0])
+        return ActionOutputs(states @ self.score.weight[0].float() + self.score.bias.float())

@@ -35,7 +35,9 @@ class TiledTreeLayout:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         if window not in self._tiles:
             self._tiles[window] = list(_tiles(self._tree, window))
-        return cast(Tensor, _TiledAttention.apply(query, key, value, scale, self._tiles[window], self._positions))
+        # In fp32 whatever the precision: on tiles this small the bf16 kernel is the slower one.
+        inputs = (tensor.float() for tensor in (query, key, value))
+        return cast(Tensor, _TiledAttention.apply(*inputs, scale, self._tiles[window], self._positions).to(value.dtype))
 
 
 def _tiles(tree: PrefixTree, window: int | None) -> Iterator[_Tile]:
@@ -54,11 +56,11 @@ def _tiles(tree: PrefixTree, window: int | None) -> Iterator[_Tile]:
                     yield _Tile(queries, keys, window)
 
 
-def _bias(tile: _Tile, positions: Tensor, dtype: torch.dtype) -> Tensor | None:
+def _bias(tile: _Tile, positions: Tensor) -> Tensor | None:
     if tile.window is None:
         return None
     distances = positions[tile.queries, None] - positions[tile.keys]
-    return bias_of((distances >= 0) & (distances < tile.window), dtype)
+    return bias_of((distances >= 0) & (distances < tile.window), torch.float32)
 
 
 class _TiledAttention(torch.autograd.Function):
@@ -66,13 +68,12 @@ class _TiledAttention(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, tiles: list[_Tile], positions: Tensor
     ) -> Tensor:
-        output = torch.zeros_like(query, dtype=torch.float32)
+        output = torch.zeros_like(query)
         lse = torch.full(query.shape[:-1], HIDDEN)
         for tile in tiles:
-            queries, keys, bias = tile.queries, tile.keys, _bias(tile, positions, query.dtype)
+            queries, keys, bias = tile.queries, tile.keys, _bias(tile, positions)
             block = attend_block(query[:, :, queries], key[:, :, keys], value[:, :, keys], scale, bias, bias is None)
             merge_block(output[:, :, queries], lse[:, :, queries], *block)
-        output = output.to(query.dtype)
         ctx.save_for_backward(query, key, value, output, lse, positions)
         ctx.scale, ctx.tiles = scale, tiles
         return output
@@ -80,9 +81,9 @@ class _TiledAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, lse, positions = ctx.saved_tensors
-        grads = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in (query, key, value)]
+        grads = [torch.zeros_like(tensor) for tensor in (query, key, value)]
         for tile in ctx.tiles:
-            queries, keys, bias = tile.queries, tile.keys, _bias(tile, positions, query.dtype)
+            queries, keys, bias = tile.queries, tile.keys, _bias(tile, positions)
             # Given the merged output and log-sum-exp, the kernel returns this tile's exact share of each gradient.
             shares = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 grad_outputs[0][:, :, queries],
@@ -98,4 +99,4 @@ class _TiledAttention(torch.autograd.Function):
             )
             for grad, span, share in zip(grads, (queries, keys, keys), shares, strict=True):
                 grad[:, :, span].add_(share)
-        return *(grad.to(query.dtype) for grad in grads), None, None, None
+        return *grads, None, None, None

@@ -15,7 +15,7 @@ from workers.prefix_tree import depth_first
 @dataclass
 class Bundle:
     rows: list[int] = field(default_factory=list)
-    tokens: int = 0  # A token that rows of one group share counts once.
+    tokens: int = 0  # At most: it leaves out sharing between groups, and between pieces of a split group.
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,9 @@ def plan_passes(batch: TokenBatch, rows: Ints, limits: PassLimits, world_size: i
     # Finer pieces balance better but repeat more prompts, so try a few sizes.
     piece_sizes = [max_tokens]
     if world_size > 1:
-        piece_sizes += [size for parts in (1, 2, 4) if (size := math.ceil(total / world_size / parts)) < max_tokens]
+        prompt = max(row.shared for group in groups for row in group)  # Every piece needs its own copy.
+        sizes = [prompt + total // (world_size * parts) for parts in (1, 2, 4, 8)]
+        piece_sizes += [size for size in sizes if size < max_tokens]
     plans = [_pack(list(_pieces(groups, size, max_rows)), max_tokens, max_rows, world_size) for size in piece_sizes]
     return min(plans, key=_duration)
 

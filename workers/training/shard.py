@@ -115,7 +115,7 @@ class TrainedShard(ModelShard):
                 weighted_sums[name] += (term.detach().double() * weights).sum()
             for name, term in terms.averaged.items():
                 plain_sums[name] += term.detach().double().sum()
-            all_outputs.append(ActionOutputs(*(None if part is None else part.detach() for part in outputs)))
+            all_outputs.append(outputs.detached())
         report = _report(all_outputs)
         report.grad_norm = self._step(learning_rate)
         report.weighted_sums = {name: float(total) for name, total in weighted_sums.items()}

@@ -1,0 +1,34 @@
+"""Prints a run's first and last validation result, and where its files are. It takes the run's own arguments."""
+
+import json
+from pathlib import Path
+
+from configs.compose import load_config
+from trainer.main_ppo_sync import parse_arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    config = load_config(arguments.overrides, arguments.config_path, arguments.config_name)
+    folder = Path(config.trainer.default_local_dir).expanduser().absolute()
+    if arguments.cfg or not (folder / "metrics.jsonl").exists():
+        return
+    series: dict[str, list[tuple[int, float]]] = {}
+    for line in map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()):
+        for name, value in line["data"].items():
+            if name.startswith("val-core/") and "/mean@" in name:
+                series.setdefault(name, []).append((line["step"], value))
+    print()
+    for name, points in series.items():
+        (first_step, first), (last_step, last) = points[0], points[-1]
+        what, style = ("accuracy", ".1%") if "/acc/" in name else ("reward", ".3f")
+        after = f", {last:{style}} after (step {last_step})" if len(points) > 1 else ""
+        print(f"Validation {what}: {first:{style}} before (step {first_step}){after}  [{name}]")
+    print(f"Results: {folder}")
+    exports = folder.glob("global_step_*/actor/huggingface/*.safetensors")
+    if latest := max(exports, key=lambda path: path.stat().st_mtime, default=None):
+        print(f"Model:   {latest.parent}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""The slow tier: SmolLM2-135M-Instruct, downloaded from the Hugging Face hub."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.command import read_lines, read_metrics, read_wandb, run_command, wandb_history
+from tests.support.models import load_plain
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[2]
+GSM8K = ROOT.parent / "shared/data/gsm8k"
+
+
+def test_the_quickstart_gains_30_points(tmp_path):
+    output = subprocess.run([ROOT / "scripts/quickstart"], cwd=tmp_path, capture_output=True, text=True, check=True)
+    before, after = re.search(r"Validation accuracy: ([\d.]+)% before .*, ([\d.]+)% after", output.stdout).groups()
+    assert float(after) - float(before) >= 30
+    assert load_plain(re.search(r"Model: +(.*)", output.stdout)[1]).config.num_hidden_layers == 30
+
+
+@pytest.mark.skipif(not GSM8K.is_dir(), reason="the GSM8K parquet files are not beside the checkout")
+def test_gsm8k_validates_trains_dumps_logs_saves_and_resumes(tmp_path):
+    settings = {
+        "model.path": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "data.train_files": GSM8K / "train.parquet",
+        "data.val_files": GSM8K / "test.parquet",
+        "data.val_max_samples": 8,
+        "data.train_batch_size": 4,
+        "data.max_prompt_length": 160,
+        "data.filter_overlong_prompts": True,
+        "data.max_response_length": 48,
+        "rollout.n": 2,
+        "actor.entropy_coeff": 0.001,  # This model rarely solves one, and the step should still move it.
+        "trainer.precision": "fp32",
+        "trainer.logger": "[console,wandb]",
+        "trainer.test_freq": 1,
+        "trainer.save_freq": 1,
+        "trainer.max_actor_ckpt_to_keep": 1,
+        "trainer.max_critic_ckpt_to_keep": 1,
+        "trainer.default_local_dir": tmp_path,
+        "trainer.rollout_data_dir": tmp_path / "rollouts",
+        "trainer.validation_data_dir": tmp_path / "validation",
+    }
+    assert re.search(
+        r"dropped \d+ of 7473", run_command(tmp_path, {**settings, "trainer.total_training_steps": 1}).output
+    )
+    assert "Resumed from" in run_command(tmp_path, {**settings, "trainer.total_training_steps": 2}).output
+    metrics, history = read_metrics(tmp_path), wandb_history(read_wandb(tmp_path))
+    assert list(metrics) == [0, 1, 2]
+    assert metrics[2]["actor/grad_norm"] > 0 and metrics[2]["training/rollout_probs_diff_max"] < 1e-3
+    assert history[2]["val-core/openai/gsm8k/acc/mean@1"] == metrics[2]["val-core/openai/gsm8k/acc/mean@1"]
+    assert len(read_lines(tmp_path / "rollouts/2.jsonl")) == len(read_lines(tmp_path / "validation/2.jsonl")) == 8
+    assert load_plain(tmp_path / "global_step_2/actor/huggingface").config.tie_word_embeddings

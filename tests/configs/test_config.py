@@ -1,0 +1,188 @@
+import dataclasses
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import hydra
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from omegaconf import OmegaConf
+
+from configs.checks import check_config
+from configs.compose import compose_tree, load_config
+from configs.errors import LockstepError
+from configs.generate import DEFAULTS_FILE, render_defaults
+from configs.keys import KEYS
+from configs.schema import Config, PassLimits
+from tests.support.sessions import config_with
+
+ROOT = Path(__file__).parents[2]
+RUNNABLE = {"model.path": "m", "data.train_files": "t.jsonl"}
+
+
+def test_the_yaml_is_what_the_schema_generates_and_means_the_same():
+    assert DEFAULTS_FILE.read_text() == render_defaults(), "run: python -m configs.generate"
+    assert load_config() == Config()
+
+
+def test_every_section_instantiates_alone_and_is_frozen():
+    tree = compose_tree([], None, "ppo_trainer")
+    for key in KEYS.values():
+        if key.is_section:
+            section = hydra.utils.instantiate(OmegaConf.select(tree, key.path))
+            assert type(section) is key.type
+            with pytest.raises(dataclasses.FrozenInstanceError):
+                section.anything = 1
+
+
+def test_every_key_is_read_somewhere():
+    files = [path for package in ("reward", "rollout", "trainer", "workers") for path in (ROOT / package).rglob("*.py")]
+    source = "\n".join(path.read_text() for path in [*files, *(ROOT / "configs").rglob("*.py")])
+    # These act through other keys' defaults, or have one allowed value.
+    indirect = {"clip_ratio", "max_response_length", "policy_loss", "loss_mode"}
+    assert {key.name for key in KEYS.values() if not re.search(rf"\.{key.name}\b", source)} <= indirect
+
+
+@pytest.mark.parametrize("recipe", sorted(path.stem for path in (ROOT / "configs/recipes").glob("*.yaml")))
+def test_recipes_pass_the_checks(recipe, caplog):
+    check_config(load_config(config_name=f"recipes/{recipe}"))
+    assert not caplog.messages
+
+
+def test_keys_follow_the_ones_that_they_default_to():
+    config = config_with(
+        {"trainer.seed": 7, "data.seed": None, "model.path": "m", "actor.clip_ratio": 0.3, "actor.clip_ratio_high": 0.4}
+    )
+    roles = config.actor_rollout_ref
+    assert config.data.seed == roles.rollout.seed == roles.actor.data_loader_seed == config.critic.data_loader_seed == 7
+    assert config.critic.model.path == roles.model.tokenizer_path == "m"
+    assert (roles.actor.clip_ratio_low, roles.actor.clip_ratio_high) == (0.3, 0.4)
+    assert config_with({"actor.ppo_max_token_len_per_gpu": 9}).critic.pass_limits == PassLimits(32768, None)
+    by_rows = config_with({"actor.use_dynamic_bsz": False, "actor.ppo_micro_batch_size_per_gpu": 4})
+    assert by_rows.critic.pass_limits == by_rows.actor_rollout_ref.ref.pass_limits == PassLimits(None, 4)
+
+
+def test_overrides_as_verl_scripts_write_them():
+    config = load_config(
+        [
+            "data.train_files=['a b.parquet', 'c.parquet']",
+            "data.val_files=v.parquet",
+            "data.shuffle=False",
+            "+trainer.total_epochs=2",
+            "trainer.total_epochs=3",
+            "trainer.logger=wandb",
+            "trainer.experiment_name=2024",
+            "+data.apply_chat_template_kwargs.enable_thinking=False",
+            "ray_kwargs.ray_init.runtime_env.env_vars.A=b",
+        ]
+    )
+    assert (config.data.train_files, config.data.val_files) == (("a b.parquet", "c.parquet"), ("v.parquet",))
+    assert (config.data.shuffle, config.trainer.total_epochs, config.trainer.logger) == (False, 3, ("wandb",))
+    assert config.trainer.default_local_dir == "checkpoints/lockstep/2024"
+    assert config.data.apply_chat_template_kwargs == {"enable_thinking": False}
+    assert config.ray_kwargs.ray_init["runtime_env"] == {"env_vars": {"A": "b"}}
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("trainer.totl_epochs=1", "unknown key trainer.totl_epochs. Did you mean trainer.total_epochs?"),
+        ("+trainer.totl_epochs=1", "Did you mean trainer.total_epochs?"),
+        ("++actor_rollout_ref.actor.lr=1", "Did you mean actor_rollout_ref.actor.optim.lr?"),
+        ("trainer={sead: 1}", "unknown key trainer.sead. Did you mean trainer.seed?"),
+        ("trainer.precision=fp16", "trainer.precision must be one of auto, fp32, bf16, but got 'fp16'."),
+        ("data.train_batch_size=0", "data.train_batch_size must be at least 1"),
+        ("data.train_batch_size=1.5", "must be a whole number"),
+        ("data.train_batch_size=true", "must be a whole number"),
+        ("data.shuffle=yes", "must be true or false"),
+        ("critic.optim.lr=nan", "must be a number"),
+        ("critic.optim.betas=[0.9]", "must be a list of 2 values"),
+        ("critic=3", "critic is a section"),
+        ("data._target_=os.system", "data._target_ must be configs.schema.DataConfig"),
+        ("trainer.seed=${nowhere}", "cannot be resolved"),
+        ("trainer.seed=1,2", "gives several values"),
+        ("trainer.seed", "cannot read the override"),
+    ],
+)
+def test_a_bad_override_is_named(override, message):
+    with pytest.raises(LockstepError, match=re.escape(message)):
+        load_config([override])
+
+
+def test_all_bad_values_are_reported_at_once_and_each_once():
+    with pytest.raises(LockstepError) as error:
+        load_config(["trainer.seed=-1", "algorithm.gamma=2"])
+    assert [line.split()[0] for line in str(error.value).splitlines()] == ["algorithm.gamma", "trainer.seed"]
+
+
+@given(
+    st.sampled_from(sorted(KEYS)), st.text(max_size=8) | st.sampled_from(["null", "[]", "{}", "???", "inf", "[[1]]"])
+)
+def test_any_override_gives_a_config_or_a_plain_error(key, text):
+    try:
+        assert isinstance(load_config([f"{key}={text}"]), Config)
+    except LockstepError as error:
+        assert str(error)
+
+
+def test_an_older_spelling_acts_unless_it_disagrees():
+    config = load_config(["custom_reward_function.path=a.py", "+custom_reward_function.reward_kwargs.x=1"])
+    assert dataclasses.astuple(config.reward.custom_reward_function) == ("a.py", "compute_score", {"x": 1})
+    with pytest.raises(LockstepError, match="they disagree"):
+        load_config(["custom_reward_function.path=a.py", "reward.custom_reward_function.path=b.py"])
+
+
+@pytest.mark.parametrize("inherits", ["", "defaults: [ppo_trainer, _self_]\n"])
+def test_a_users_yaml_with_or_without_inheriting(inherits, tmp_path, monkeypatch):
+    (tmp_path / "conf").mkdir()
+    (tmp_path / "conf/mine.yaml").write_text(inherits + "trainer: {seed: 5}\ncritic: {optim: {lr: 1e-3}}\n")
+    monkeypatch.chdir(tmp_path)
+    config = load_config(["data.shuffle=false"], "conf", "mine.yaml")
+    assert (config.data.seed, config.critic.optim.lr, config.data.shuffle) == (5, 1e-3, False)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("trainer: {sed: 5}", "Did you mean trainer.seed"), ("a: [", r"not valid YAML.*mine.yaml"), (None, "mine")],
+)
+def test_a_bad_yaml_is_named(text, message, tmp_path):
+    if text:
+        (tmp_path / "mine.yaml").write_text(text)
+    with pytest.raises(LockstepError, match=message):
+        load_config([], str(tmp_path), "mine")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model.path": "''"}, "actor_rollout_ref.model.path is not set"),
+        ({"trainer.test_freq": 1}, "data.val_files is not set"),
+        ({"critic.enable": False}, "needs a critic"),
+        ({"rollout.tensor_model_parallel_size": 2}, "one replica per device"),
+        ({"actor.use_dynamic_bsz": False}, "actor.ppo_micro_batch_size_per_gpu must be set"),
+        ({"rollout.val_kwargs.do_sample": True}, "val_kwargs.temperature is 0"),
+        ({"trainer.resume_from_path": "x"}, "go together"),
+    ],
+)
+def test_settings_that_contradict_each_other(settings, message):
+    with pytest.raises(LockstepError, match=message):
+        check_config(config_with({**RUNNABLE, **settings}))
+
+
+def test_grpo_with_one_sample_gets_a_warning(caplog):
+    check_config(config_with({**RUNNABLE, "algorithm.adv_estimator": "grpo"}))
+    assert "has no baseline" in caplog.text
+
+
+def test_help_and_cfg_need_neither_torch_nor_ray(tmp_path):
+    def output(*arguments):
+        command = [sys.executable, "-X", "importtime", "-m", "trainer.main_ppo_sync", *arguments]
+        process = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+        assert not re.search(r"\| +(torch|ray|wandb)$", process.stderr, re.MULTILINE)
+        return process.stdout
+
+    assert "ppo_mini_batch_size: 256" in output("--help")
+    assert OmegaConf.create(output("trainer.seed=3", "--cfg", "job", "--resolve")).data.seed == 3
+    assert not list(tmp_path.iterdir())

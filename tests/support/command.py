@@ -1,0 +1,156 @@
+"""Runs the real command, and reads what it left."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed.checkpoint as dcp
+
+from tests.support.sessions import overrides
+
+REWARD = """
+import numpy as np
+
+def compute_score(data_source, solution_str, ground_truth, extra_info):
+    if ground_truth == "flat":
+        return {"score": 0.1}
+    vowels = sum(letter in "aeiou" for letter in solution_str)
+    return {"score": np.float32(vowels - 0.1 * len(solution_str)), "acc": np.bool_(vowels > 0), "pred": str(vowels)}
+"""
+
+
+def write_rows(path, count, source="toy"):
+    rows = [
+        {
+            "prompt": [{"role": "user", "content": f"row {index}" + " x" * (index % 3)}],
+            "data_source": source,
+            "reward_model": {"ground_truth": "flat" if index == 1 else str(index)},
+            "extra_info": {"index": index},
+        }
+        for index in range(count)
+    ]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def toy_settings(folder, model, rows=5):
+    (folder / "my_reward.py").write_text(REWARD)
+    return {
+        "model.path": model,
+        "data.train_files": write_rows(folder / "train.jsonl", rows),
+        "data.train_batch_size": rows,
+        "data.max_prompt_length": 40,
+        "data.max_response_length": 14,
+        "rollout.n": 3,
+        "reward.custom_reward_function.path": folder / "my_reward.py",
+        "trainer.device": "cpu",
+        "trainer.precision": "fp32",
+        "trainer.default_local_dir": folder / "run",
+        "trainer.rollout_data_dir": folder / "rollouts",
+        "trainer.dump_token_ids": True,
+    }
+
+
+@dataclass
+class Finished:
+    code: int
+    output: str
+
+    def assert_refused(self, *fragments):
+        assert self.code == 1, self.output
+        for fragment in fragments:
+            assert str(fragment) in self.output
+        assert "Traceback" not in self.output and "ray::" not in self.output, self.output
+
+
+def run_command(folder, settings, *flags, check=True, launcher=("-m", "trainer.main_ppo_sync"), wrapper=(), **env):
+    """Also checks that no process of the run outlives it."""
+    mark = uuid.uuid4().hex
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    # Ray renames its processes by overwriting their environment, unless told not to.
+    environment |= {"LOCKSTEP_TEST_RUN": mark, "SPT_NOENV": "1", "OMP_WAIT_POLICY": "PASSIVE", **env}
+    process = subprocess.run(
+        [*wrapper, sys.executable, *launcher, *flags, *overrides(settings)],
+        cwd=folder,
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=1800,
+    )
+    assert not check or process.returncode == 0, process.stdout
+    deadline = time.monotonic() + 30
+    while (left := _marked_processes(mark)) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    assert not left, f"left behind: {left}"
+    return Finished(process.returncode, process.stdout)
+
+
+def _marked_processes(mark):
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get("LOCKSTEP_TEST_RUN") == mark:
+                found.append(process.cmdline())
+    return found
+
+
+def read_lines(path):
+    def refuse(constant):
+        raise AssertionError(f"{constant} in {path}")
+
+    with Path(path).open() as file:
+        return [json.loads(line, parse_constant=refuse) for line in file]
+
+
+def read_metrics(run_folder):
+    lines = read_lines(run_folder / "metrics.jsonl")
+    assert all(line.keys() == {"step", "data"} for line in lines)
+    assert len({line["step"] for line in lines}) == len(lines)
+    return {line["step"]: line["data"] for line in lines}
+
+
+def read_tensors(folder):
+    """A Distributed Checkpoint, whole."""
+    described = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    tensors = {name: torch.empty(entry.size, dtype=entry.properties.dtype) for name, entry in described.items()}
+    with warnings.catch_warnings(action="ignore"):
+        dcp.load(tensors, checkpoint_id=folder, no_dist=True)
+    return tensors
+
+
+def read_wandb(run_folder):
+    """The records of the latest offline run."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    # The file is a LevelDB log: after a header, blocks of 32 KiB that hold fragments of records.
+    data, at, records, pending = max(run_folder.glob("wandb/offline-run-*/*.wandb")).read_bytes(), 7, [], b""
+    while at + 7 <= len(data):
+        if -at % 32768 in range(1, 7):
+            at += -at % 32768
+            continue
+        length, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
+        pending += data[at + 7 : at + 7 + length]
+        at += 7 + length
+        if kind in (1, 4):  # A whole record, or the last fragment of one.
+            records.append(Record.FromString(pending))
+            pending = b""
+    return records
+
+
+def wandb_history(records):
+    history = {}
+    for record in records:
+        if record.HasField("history"):
+            items = {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in record.history.item}
+            history[items["_step"]] = items
+    return history

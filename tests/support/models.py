@@ -1,0 +1,79 @@
+"""Real architectures, shrunk and with random weights, and a tokenizer of single characters."""
+
+import string
+
+import torch
+import transformers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+
+SPECIAL = ["<pad>", "<end>", "<start>", "<stop>", "<unk>"]
+VOCABULARY = [*SPECIAL, *string.ascii_lowercase, *string.digits, *" \n#+-?:{}"]
+EOS_IDS = [1, 3]
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<start>{{ message.role }}\n{{ message.content }}"
+    "{% for call in message.tool_calls or [] %}{{ call.function.arguments | tojson }}{% endfor %}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}<start>{{ speaker | default('assistant') }}\n{% endif %}"
+)
+
+_SIZES = {
+    "vocab_size": len(VOCABULARY),
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 32768,
+}
+_IDS = {"initializer_range": 0.15, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2}
+
+ARCHITECTURES = {
+    "llama": ("llama", {**_SIZES, "tie_word_embeddings": True, "attention_dropout": 0.5}),
+    "qwen2": ("qwen2", {**_SIZES, "vocab_size": len(VOCABULARY) + 64}),
+    "qwen3": ("qwen3", {**_SIZES, "head_dim": 16}),
+    "gpt2": ("gpt2", {"vocab_size": len(VOCABULARY), "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64}),
+    "mistral": ("mistral", {**_SIZES, "sliding_window": 5}),
+    "gemma3": (
+        "gemma3_text",
+        {
+            **_SIZES,
+            "head_dim": 8,
+            "sliding_window": 6,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "final_logit_softcapping": 3.0,
+        },
+    ),
+    "granite": ("granite", {**_SIZES, "logits_scaling": 4.0, "attention_multiplier": 0.2}),
+    "mixtral": ("mixtral", {**_SIZES, "num_local_experts": 4, "router_jitter_noise": 0.3}),
+    # These cannot be packed: convolutions between the attention layers, and a cap on attention scores.
+    "lfm2": ("lfm2", {**_SIZES, "layer_types": ["conv", "full_attention"], "block_multiple_of": 8}),
+    "gemma2": ("gemma2", {**_SIZES, "head_dim": 8, "sliding_window": 6}),
+}
+PLAIN = {"lfm2", "gemma2"}
+
+
+def tiny_tokenizer():
+    backend = Tokenizer(models.WordLevel({token: index for index, token in enumerate(VOCABULARY)}, "<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
+    backend.decoder = decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="<end>")
+    tokenizer.add_tokens(SPECIAL, special_tokens=True)
+    tokenizer.chat_template = CHAT_TEMPLATE
+    return tokenizer
+
+
+def tiny_config(name, **changes):
+    model_type, options = ARCHITECTURES[name]
+    return transformers.AutoConfig.for_model(model_type, **{**options, **_IDS, **changes})
+
+
+def save_tiny_model(name, folder):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config(name))
+    # Defaults that must never reach the engine, and a second end-of-sequence id that must.
+    model.generation_config.update(do_sample=True, repetition_penalty=1.3, top_k=2, eos_token_id=EOS_IDS)
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+
+
+def load_plain(folder, kind=transformers.AutoModelForCausalLM):
+    return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()

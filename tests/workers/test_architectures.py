@@ -1,0 +1,192 @@
+"""Each kind of model against its own plain forward: training, decoding and export."""
+
+import dataclasses
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from configs.errors import LockstepError
+from tests.support import plain
+from tests.support.models import ARCHITECTURES, EOS_IDS, PLAIN, load_plain, tiny_config
+from tests.support.ranks import gradients as gradients_of
+from tests.support.sessions import config_with
+from workers.batch import TokenBatch
+from workers.decoding.replica import Replica
+from workers.decoding.requests import Request, Sampling
+from workers.model import attention, head
+from workers.model.loading import load_critic
+from workers.model.packing import pack
+from workers.model.selfcheck import choose_fast_paths
+from workers.training import storage
+from workers.training.losses import PolicyObjective
+from workers.training.roles import RoleSpec, build_actor, build_critic
+
+PROMPTS = [[2, 9, 8, 7, 6, 5, 11, 12]] * 3 + [[2, 9, 8, 20]] * 2
+RESPONSES = [[10, 11, 12, 13, 14, 15, 16, 17, 1], [10, 11, 30], [21], [5, 6, 7, 8, 9], [5, 6, 7, 8, 9]]
+MASKS = [[1] * 9, [1] * 3, [1], [1, 0, 0, 0, 1], [1, 1, 1, 0, 0]]
+BATCH = TokenBatch.from_rows(PROMPTS, RESPONSES, MASKS, [0, 0, 0, 1, 1])
+
+
+def spec_of(folder, **settings):
+    return RoleSpec(config_with({"model.path": folder, "rollout.temperature": 0.7, **settings}), 64, pad_id=0)
+
+
+def update(actor, spec, advantages, rate=1e-3):
+    objective = PolicyObjective(np.ones(len(advantages)), spec.config.actor_rollout_ref.actor, advantages, None, None)
+    parts = [np.arange(5)] if actor.fast_paths().packing else np.arange(5)[:, None]
+    return actor.update([(BATCH.select(rows), objective.select(BATCH.actions_of(rows))) for rows in parts], rate)
+
+
+def plain_gradients(model, advantages):
+    padded = plain.Padded.of(PROMPTS, RESPONSES, MASKS)
+    log_probs, entropy = (part[padded.mask > 0] for part in plain.log_probs_and_entropy(model, padded, 0.7))
+    (-log_probs * torch.tensor(advantages) - 0.1 * entropy).sum().backward()
+    return log_probs.detach(), entropy.detach(), {name: tensor.grad for name, tensor in model.named_parameters()}
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_gradients_equal_the_plain_ones_and_the_export_is_the_trained_model(
+    name, tiny_model, device, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(head._CHUNK_LOGITS, "cpu", 400)
+    spec = spec_of(tiny_model(name), **{"actor.entropy_coeff": 0.1, "actor.optim.clip_grad": 1e9})
+    actor, advantages = build_actor(device, spec), np.linspace(-1, 2, BATCH.num_actions)
+    assert actor.fast_paths().packing == (name not in PLAIN), actor.fast_paths()
+    assert actor.fast_paths().chunked_head
+
+    report = update(actor, spec, advantages)
+    log_probs, entropy, gradients = plain_gradients(load_plain(tiny_model(name)), advantages)
+    np.testing.assert_allclose(report.scores, log_probs, atol=1e-4)
+    np.testing.assert_allclose(report.entropy, entropy, atol=1e-4)
+    plain.assert_tensors_agree(gradients_of(actor), gradients)
+
+    storage.export_model(actor, tmp_path, with_weights=True)
+    exported = load_plain(tmp_path)
+    trained = np.concatenate([actor.forward([BATCH.select(np.array([row]))]).scores for row in range(5)])
+    np.testing.assert_allclose(trained, plain_gradients(exported, advantages)[0], atol=1e-4)
+    assert np.abs(trained - report.scores).max() > 1e-2
+    is_tied = exported.get_output_embeddings().weight is exported.get_input_embeddings().weight
+    assert is_tied == exported.config.tie_word_embeddings
+    assert exported.generation_config.eos_token_id == EOS_IDS
+    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path).dtype == torch.float32
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_the_engine_follows_the_updated_model_while_responses_come_and_go(name, tiny_model, device, tmp_path):
+    spec = spec_of(tiny_model(name), **{"rollout.max_num_seqs": 5, "rollout.max_num_batched_tokens": 10})
+    actor = build_actor(device, spec)
+    replica = Replica(device, actor, spec.config.actor_rollout_ref.rollout)
+    replica.load_weights()
+    replica.release()
+    update(actor, spec, np.ones(BATCH.num_actions), rate=1e-2)
+    replica.load_weights()
+    storage.export_model(actor, tmp_path, with_weights=True)
+
+    prompts = [(2, 9, 8, *range(10, 10 + extra)) for extra in (0, 9, 3, 14, 1) for _ in range(1 + extra % 4)]
+    sampling = Sampling(temperature=0.7, stop_ids=(1, 3, 5))
+    requests = [Request(prompt, sampling, 1 + 7 * seed % 19, seed, seed) for seed, prompt in enumerate(prompts)]
+    futures = [replica.submit(request) for request in requests]
+    replica.serve(len(requests))
+    generations = [future.result(0) for future in futures]
+
+    padded = plain.Padded.of(prompts, [generation.token_ids for generation in generations])
+    expected = plain.log_probs_and_entropy(load_plain(tmp_path), padded, 0.7)[0][padded.mask > 0].detach()
+    np.testing.assert_allclose(np.concatenate([each.log_probs for each in generations]), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "lfm2"])
+def test_a_critic_starts_at_zero(name, tiny_model, device):
+    critic = build_critic(device, spec_of(tiny_model(name)))
+    assert critic.forward([BATCH.select(np.array([0]))]).scores.tolist() == [0.0] * 9
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_classifier_brings_its_head_and_is_exported_with_it(name, device, tmp_path):
+    kind = transformers.AutoModelForTokenClassification
+    model = kind.from_config(tiny_config(name, num_labels=1)).eval()
+    model.save_pretrained(tmp_path / "in")
+    critic = build_critic(device, spec_of(tmp_path / "in"))
+    storage.export_model(critic, tmp_path / "out", with_weights=True)
+    padded = plain.Padded.of(PROMPTS, RESPONSES, MASKS)
+    for source in (model, load_plain(tmp_path / "out", kind)):
+        expected = plain.values_of(source, padded)[padded.mask > 0].detach()
+        np.testing.assert_allclose(critic.forward([BATCH]).scores, expected, atol=1e-5)
+
+
+def test_a_classifier_with_two_labels_is_no_critic(tmp_path):
+    transformers.AutoModelForSequenceClassification.from_config(tiny_config("llama")).save_pretrained(tmp_path)
+    with pytest.raises(LockstepError, match=r"critic.model.path.*2 labels"):
+        load_critic(spec_of(tmp_path).config.critic.model, 64)
+
+
+def test_missing_weights_are_refused_and_not_made_up(device, tmp_path):
+    transformers.AutoModelForCausalLM.from_config(tiny_config("qwen3")).save_pretrained(tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    del weights["lm_head.weight"]
+    save_file(weights, tmp_path / "model.safetensors")
+    with pytest.raises(LockstepError, match=r"lacks 1 of the model's weights, such as lm_head.weight"):
+        build_actor(device, spec_of(tmp_path))
+
+
+def test_bf16_compute_keeps_fp32_master_weights_and_about_the_same_gradient(tiny_model, device):
+    spec = spec_of(tiny_model(), **{"actor.entropy_coeff": 0.1, "actor.optim.clip_grad": 1e9})
+    bf16, advantages = dataclasses.replace(device, dtype=torch.bfloat16), np.linspace(-1, 2, BATCH.num_actions)
+    actor = build_actor(bf16, spec)
+    report = update(actor, spec, advantages)
+    log_probs, _, gradients = plain_gradients(load_plain(tiny_model()), advantages)
+    assert 1e-4 < np.abs(report.scores - log_probs.numpy()).max() < 0.1
+    plain.assert_tensors_agree(gradients_of(actor), gradients, 0.08)
+    assert {parameter.dtype for parameter in actor.network.parameters()} == {torch.float32}
+    Replica(bf16, actor, spec.config.actor_rollout_ref.rollout).load_weights()
+    assert {parameter.dtype for parameter in actor.skeleton.parameters()} == {torch.bfloat16}
+
+
+def test_the_check_catches_a_cap_that_the_head_does_not_know(tiny_model, device, monkeypatch):
+    known = head.OutputHead.of
+    monkeypatch.setattr(head.OutputHead, "of", lambda model: dataclasses.replace(known(model), cap=None))
+    spec = spec_of(tiny_model("gemma2"), **{"actor.entropy_coeff": 0.1, "actor.optim.clip_grad": 1e9})
+    actor, advantages = build_actor(device, spec), np.ones(BATCH.num_actions)
+    assert not actor.fast_paths().chunked_head and "logits" in actor.fast_paths().why_not
+    update(actor, spec, advantages)
+    plain.assert_tensors_agree(gradients_of(actor), plain_gradients(load_plain(tiny_model("gemma2")), advantages)[2])
+
+
+def test_the_check_catches_a_missed_window_that_is_longer_than_its_sample(monkeypatch):
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config("mistral", sliding_window=4096)).eval()
+    monkeypatch.setattr(attention, "_window_of", lambda layer: None)
+    assert "hidden states differ" in choose_fast_paths(model, True, 8192).why_not
+    assert model.config.sliding_window == 4096 and model.config._attn_implementation == "sdpa"
+
+
+def test_a_micro_batch_without_actions_is_one_pad_token_without_loss():
+    packed = pack(TokenBatch.from_rows([[5, 6]], [[]], [[]], [0]), pad_id=7, device=torch.device("cpu"))
+    assert packed.tokens.tolist() == [7] and not len(packed.targets) and not len(packed.sources)
+
+
+def test_gradient_checkpointing_saves_activations(tiny_model, device):
+    def saved_bytes(enabled):
+        spec = spec_of(tiny_model(), **{"model.enable_gradient_checkpointing": enabled})
+        actor, sizes = build_actor(device, spec), []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: sizes.append(tensor.nbytes) or tensor, lambda x: x
+        ):
+            update(actor, spec, np.ones(BATCH.num_actions))
+        return sum(sizes)
+
+    assert saved_bytes(True) < saved_bytes(False) / 3
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_memory_grows_linearly_up_to_32000_tokens(name, tiny_model):
+    def megabytes(length):
+        command = [sys.executable, "-m", "tests.support.peak_memory", str(tiny_model(name)), str(length)]
+        return float(subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()[-1])
+
+    short, long = megabytes(8000), megabytes(32000)
+    # Four times the length. One boolean mask of 32,000 squared alone would take 1,000 MB.
+    assert long < 5 * short and long < 600, (short, long)

@@ -1,0 +1,122 @@
+import dataclasses
+import random
+
+import pytest
+import torch
+import transformers
+
+from configs.errors import LockstepError
+from tests.support.models import load_plain
+from tests.support.sessions import config_with
+from workers.decoding.replica import Replica
+from workers.decoding.requests import Generation, Request, Sampling
+from workers.decoding.sampler import sample
+from workers.training.roles import RoleSpec, build_actor
+
+PROMPT = (2, 9, 8, 7)
+
+
+@pytest.fixture
+def actor(tiny_model, device):
+    return build_actor(device, RoleSpec(config_with({"model.path": tiny_model()}), 256, 0))
+
+
+def generate(actor, requests, **limits):
+    replica = Replica(actor.device, actor, dataclasses.replace(config_with({}).actor_rollout_ref.rollout, **limits))
+    replica.load_weights()
+    futures = [replica.submit(request) for request in requests]
+    replica.serve(len(requests))
+    return [future.result(0) for future in futures]
+
+
+def many_requests():
+    sampling = Sampling(stop_ids=(1,))
+    return [
+        Request((*PROMPT, *[10 + group] * group), sampling, 90, group * 10 + index, group, index)
+        for group in range(4)
+        for index in range(3)
+    ]
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [Sampling(), Sampling(0.6), Sampling(top_k=5), Sampling(top_p=0.7), Sampling(1.5, top_k=40, top_p=0.9)],
+    ids=str,
+)
+def test_draws_and_log_probs_follow_the_distribution_that_transformers_defines(sampling):
+    torch.manual_seed(0)
+    logits, draws = torch.randn(1, 1300) * 3, 12000
+    scores = logits / sampling.temperature
+    if sampling.top_k > 0:
+        scores = transformers.TopKLogitsWarper(sampling.top_k)(None, scores)
+    expected = transformers.TopPLogitsWarper(sampling.top_p)(None, scores).softmax(-1)[0]
+    # Half the draws vary the seed, and half the position.
+    seeds, positions = [*range(draws // 2), *[7] * (draws // 2)], [*[0] * (draws // 2), *range(1, draws // 2 + 1)]
+    tokens, log_probs = sample(logits.expand(draws, -1), sampling, seeds, positions)
+    torch.testing.assert_close(log_probs, expected[tokens].log(), atol=1e-4, rtol=0)
+    counts, means = torch.bincount(tokens, minlength=1300), expected * draws
+    assert ((counts - means).abs() <= 5 * means.sqrt() + 3).all()
+
+
+def test_a_wide_nucleus_is_found_beyond_the_likeliest_tokens():
+    logits = torch.linspace(0, -0.1, 4000)[None]
+    tokens, _ = sample(logits.expand(3000, -1), Sampling(top_p=0.5), range(3000), [0] * 3000)
+    assert 1900 < tokens.max() < int((logits.softmax(-1).cumsum(-1) < 0.5).sum()) + 1
+
+
+def test_draws_survive_rounding_noise():
+    torch.manual_seed(0)
+    logits, seeds = torch.randn(200, 50_000), range(200)
+    noisy = logits + torch.randn_like(logits) * 1e-5
+    assert torch.equal(sample(logits, Sampling(), seeds, seeds)[0], sample(noisy, Sampling(), seeds, seeds)[0])
+
+
+def test_tokens_do_not_depend_on_what_shares_the_batch(actor):
+    together, in_pairs = generate(actor, many_requests()), generate(actor, many_requests(), max_num_seqs=2)
+    assert [each.token_ids for each in together] == [each.token_ids for each in in_pairs]
+    assert len({tuple(each.token_ids) for each in together}) == 12
+    assert {each.finish_reason for each in together} == {"stop", "length"}
+    for one, other in zip(together, in_pairs, strict=True):
+        assert one.log_probs == pytest.approx(other.log_probs, abs=1e-4)
+
+
+def test_the_order_of_arrival_changes_no_bit(actor):
+    requests, order = many_requests(), random.Random(0).sample(range(12), 12)
+    expected = generate(actor, requests, max_num_seqs=7)
+    assert generate(actor, [requests[index] for index in order], max_num_seqs=7) == [expected[index] for index in order]
+
+
+def test_a_prompt_is_computed_once_and_finished_responses_not_at_all(actor):
+    tokens_read = []
+    actor.skeleton.get_input_embeddings().register_forward_hook(lambda _, ids, __: tokens_read.append(ids[0].numel()))
+    generate(actor, [Request(PROMPT, Sampling(), length, length) for length in (1, 2, 4, 4)])
+    assert tokens_read == [4, 3, 2, 2]
+
+
+@pytest.mark.parametrize("penalty", [1.0, 1.8])
+def test_greedy_decoding_equals_generate_with_our_penalty_and_not_the_models(penalty, actor, tiny_model):
+    [ours] = generate(actor, [Request(PROMPT, Sampling(0, repetition_penalty=penalty), 20, 0)])
+    model = load_plain(tiny_model())
+    model.generation_config.eos_token_id = None
+    theirs = model.generate(torch.tensor([PROMPT]), do_sample=False, repetition_penalty=penalty, max_new_tokens=20)
+    assert ours.token_ids == theirs[0, len(PROMPT) :].tolist()
+
+
+def test_a_stop_token_on_the_last_allowed_place_is_a_stop_and_no_budget_is_no_tokens(actor):
+    [free] = generate(actor, [Request(PROMPT, Sampling(), 3, 5)])
+    stopping = Sampling(stop_ids=(free.token_ids[-1],))
+    stopped, empty = generate(actor, [Request(PROMPT, stopping, 3, 5), Request(PROMPT, stopping, 0, 5)])
+    assert (free.finish_reason, stopped.finish_reason, stopped.token_ids) == ("length", "stop", free.token_ids)
+    assert empty == Generation([], [], "length")
+
+
+def test_on_one_fp32_device_the_engine_holds_no_copy_of_the_weights(actor):
+    generate(actor, [])
+    addresses = [parameter.to_local().data_ptr() for parameter in actor.network.parameters()]
+    assert [parameter.data_ptr() for parameter in actor.skeleton.parameters()] == addresses
+
+
+def test_a_diverged_model_is_an_error_and_not_noise(actor):
+    next(actor.network.parameters()).data.fill_(torch.nan)
+    with pytest.raises(LockstepError, match="logits are not finite"):
+        generate(actor, many_requests())

@@ -1,0 +1,90 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from configs.schema import ActorConfig, CriticConfig, OptimizerConfig
+from tests.support import plain
+from workers.model import head
+from workers.model.networks import ActionOutputs
+from workers.training.losses import PolicyObjective, ValueObjective, kl_estimate
+from workers.training.schedule import learning_rate
+
+
+def assert_same_value_and_gradient(ours, theirs, *inputs):
+    gradients = [torch.autograd.grad(loss.sum(), inputs, retain_graph=True) for loss in (ours, theirs)]
+    torch.testing.assert_close((ours, gradients[0]), (theirs, gradients[1]), atol=1e-5, rtol=1e-4)
+
+
+def random_arrays(count):
+    return np.random.default_rng(0).normal(size=(count, 300)).astype(np.float32)
+
+
+def test_the_policy_loss_with_all_three_clips():
+    new, old, advantages = random_arrays(3)
+    log_probs = torch.tensor(new, requires_grad=True)
+    config = ActorConfig(clip_ratio_low=0.1, clip_ratio_high=0.3, clip_ratio_c=2.0)
+    terms = PolicyObjective(np.ones(300), config, advantages, old, None).terms(ActionOutputs(log_probs))
+    expected = plain.policy_losses(log_probs, torch.tensor(old), torch.tensor(advantages), 0.1, 0.3, 2.0)
+    assert_same_value_and_gradient(terms.weighted["loss"], expected, log_probs)
+    ratio = np.exp(new - old)
+    assert terms.averaged["pg_clipfrac"].tolist() == np.where(advantages > 0, ratio > 1.3, ratio < 0.9).tolist()
+    assert terms.averaged["pg_clipfrac_lower"].tolist() == ((advantages < 0) & (ratio > 2)).tolist()
+    np.testing.assert_allclose(terms.averaged["ppo_kl"].detach(), old - new)
+
+
+def test_the_clipped_value_loss():
+    new, old, returns = random_arrays(3)
+    values = torch.tensor(new, requires_grad=True)
+    terms = ValueObjective(np.ones(300), CriticConfig(cliprange_value=0.4), returns, old).terms(ActionOutputs(values))
+    expected = plain.value_losses(values, torch.tensor(old), torch.tensor(returns), 0.4)
+    assert_same_value_and_gradient(terms.weighted["loss"], expected, values)
+
+
+@pytest.mark.parametrize(
+    ("names", "formula"),
+    [
+        (["kl", "k1"], lambda x: x),
+        (["abs"], abs),
+        (["mse", "k2"], lambda x: x * x / 2),
+        (["low_var_kl", "k3"], lambda x: min(math.exp(-x) + x - 1, 10)),
+    ],
+)
+def test_kl_estimators_and_their_straight_through_forms(names, formula):
+    gaps = [-30.0, -1.5, 0.0, 0.25, 4.0]
+    for name in names:
+        log_probs = torch.tensor(gaps, requires_grad=True)
+        for estimator in (name, f"{name}+"):
+            estimate = kl_estimate(log_probs, torch.zeros(5), estimator)
+            assert estimate.tolist() == pytest.approx([formula(gap) for gap in gaps], abs=1e-6)
+        assert torch.autograd.grad(estimate.sum(), log_probs)[0].tolist() == gaps
+
+
+@pytest.mark.parametrize(("scale", "cap"), [(1.0, None), (0.5, 2.0)])
+def test_the_chunked_head_equals_a_whole_one(scale, cap, monkeypatch):
+    monkeypatch.setitem(head._CHUNK_LOGITS, "cpu", 90)
+    torch.manual_seed(0)
+    hidden, weight, bias = (torch.randn(shape, requires_grad=True) for shape in [(11, 6), (30, 6), (30,)])
+    targets, mix = torch.randint(30, (11,)), torch.randn(2, 11)
+    logits = (hidden @ weight.T + bias) * scale
+    whole = torch.distributions.Categorical(logits=(logits if cap is None else cap * torch.tanh(logits / cap)) / 0.6)
+    ours = torch.stack(head.OutputHead(weight, bias, scale, cap).log_probs(hidden, targets, 0.6, with_entropy=True))
+    theirs = torch.stack([whole.log_prob(targets), whole.entropy()])
+    assert_same_value_and_gradient(ours * mix, theirs * mix, hidden, weight, bias)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [2, 2, 2, 2, 2, 2]),
+        ({"lr_warmup_steps": 4, "lr_warmup_steps_ratio": 0.1}, [0, 0.5, 1, 1.5, 2, 2]),
+        ({"lr_warmup_steps_ratio": 0.4}, [0, 1, 2, 2, 2, 2]),
+        (
+            {"lr_warmup_steps": 2, "lr_scheduler_type": "cosine", "min_lr_ratio": 0.5},
+            [0, 1, 2, 1.5 + 0.5**1.5, 1.5, 1.5 - 0.5**1.5],
+        ),
+    ],
+)
+def test_schedules(settings, expected):
+    assert [learning_rate(OptimizerConfig(lr=2, **settings), step, 6) for step in range(6)] == pytest.approx(expected)

@@ -1,0 +1,67 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from configs.schema import PassLimits
+from workers.batch import TokenBatch
+from workers.prefix_tree import tree_size
+from workers.training.planning import plan_passes
+
+tokens = st.lists(st.integers(0, 2), max_size=9)
+groups = st.lists(st.tuples(tokens.filter(bool), st.lists(tokens, min_size=1, max_size=5)), min_size=1, max_size=6)
+
+
+def batch_of(groups):
+    rows = [(prompt, response, number) for number, (prompt, responses) in enumerate(groups) for response in responses]
+    prompts, responses, numbers = zip(*rows, strict=True)
+    return TokenBatch.from_rows(prompts, responses, [[1] * len(response) for response in responses], numbers)
+
+
+def even_groups(count, prompt_length, samples, response_length):
+    responses = [[sample] * response_length for sample in range(samples)]
+    return batch_of([([100 + group] * prompt_length, responses) for group in range(count)])
+
+
+def plan(batch, tokens, rows, ranks):
+    return plan_passes(batch, np.arange(len(batch)), PassLimits(tokens, rows), ranks)
+
+
+@given(groups, st.none() | st.integers(1, 40), st.none() | st.integers(1, 4), st.integers(1, 4))
+def test_every_row_with_an_action_runs_once_within_the_limits(groups, max_tokens, max_rows, ranks):
+    batch = batch_of(groups)
+    passes = plan(batch, max_tokens, max_rows, ranks)
+    bundles = [bundle for rank in passes for bundle in rank]
+    assert len(passes) == ranks and len({len(rank) for rank in passes}) == 1
+    assert sorted(row for bundle in bundles for row in bundle.rows) == np.flatnonzero(batch.action_counts).tolist()
+    assert all(any(bundle.rows for bundle in together) for together in zip(*passes, strict=True))
+    for bundle in bundles:
+        inputs = [batch.inputs(row) for row in bundle.rows]
+        assert len(bundle.rows) <= (max_rows or len(batch))
+        assert tree_size(inputs) <= bundle.tokens
+        if max_tokens and bundle.tokens > max_tokens:  # Only a sequence that is itself too long excuses that.
+            assert bundle.tokens <= max(map(len, inputs)) + max_tokens and max(map(len, inputs)) >= max_tokens
+
+
+@given(groups, st.data())
+def test_selecting_rows_keeps_tokens_and_actions_aligned(groups, data):
+    batch = batch_of(groups)
+    rows = np.array(data.draw(st.permutations(range(len(batch))))[: data.draw(st.integers(0, len(batch)))], int)
+    part = batch.select(rows)
+    assert part.tokens[part.is_action].tolist() == batch.tokens[batch.is_action][batch.actions_of(rows)].tolist()
+    assert [part.inputs(row).tolist() for row in range(len(part))] == [batch.inputs(row).tolist() for row in rows]
+
+
+def test_groups_that_fit_stay_whole():
+    batch = even_groups(4, prompt_length=50, samples=4, response_length=11)
+    for rank in plan(batch, 100, None, 2):
+        assert [(bundle.tokens, len(set(batch.groups[bundle.rows]))) for bundle in rank] == [(90, 1), (90, 1)]
+
+
+def test_one_group_is_split_to_keep_every_rank_busy():
+    passes = plan(even_groups(1, prompt_length=10, samples=8, response_length=101), 10_000, None, 4)
+    assert [[bundle.tokens for bundle in rank] for rank in passes] == [[210]] * 4
+
+
+def test_a_prompt_over_the_budget_is_not_repeated_for_each_response():
+    [passes] = plan(even_groups(1, prompt_length=500, samples=8, response_length=11), 100, None, 1)
+    assert [bundle.tokens for bundle in passes] == [580]

@@ -1,0 +1,123 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.attention.flex_attention import flex_attention
+
+from workers.model import flex_tree, tiled_tree
+from workers.model.attention import attend_block, attend_block_by_products, bias_of
+from workers.prefix_tree import build_tree, tree_size
+
+# Few distinct tokens, so that prefixes, duplicates and whole-sequence overlaps are common.
+sequence_lists = st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=12), min_size=1, max_size=8)
+windows = st.none() | st.integers(1, 6)
+
+
+def tree_of(sequences):
+    return build_tree([np.array(sequence, np.int32) for sequence in sequences])
+
+
+def dense_mask(tree, window):
+    """Who sees whom, from the sequences' own paths."""
+    visible = torch.zeros(len(tree.tokens), len(tree.tokens), dtype=torch.bool)
+    for path in tree.paths:
+        for position, token in enumerate(path):
+            visible[token, path[max(0, position + 1 - (window or len(path))) : position + 1]] = True
+    return visible
+
+
+def attention_inputs(tree, size=8, device="cpu"):
+    torch.manual_seed(0)
+    return [torch.randn(1, heads, len(tree.tokens), size, device=device, requires_grad=True) for heads in (4, 2, 2)]
+
+
+def dense_attention(query, key, value, visible):
+    scores = query @ key.repeat_interleave(2, 1).mT * 0.4
+    return scores.masked_fill(~visible.to(query.device), -torch.inf).softmax(-1) @ value.repeat_interleave(2, 1)
+
+
+def assert_equals_dense(layout, tree, window, inputs, tolerance=1e-4):
+    ours, theirs = layout.attend(*inputs, 0.4, window), dense_attention(*inputs, dense_mask(tree, window))
+    direction = torch.randn_like(theirs)
+    torch.testing.assert_close(
+        [ours, *torch.autograd.grad(ours, inputs, direction)],
+        [theirs, *torch.autograd.grad(theirs, inputs, direction)],
+        atol=tolerance,
+        rtol=tolerance,
+    )
+
+
+def long_tree(seed):
+    rng = np.random.default_rng(seed)
+    prompts = [rng.integers(50, size=rng.integers(1, 420)) for _ in range(2)]
+    return tree_of([[*prompt, *rng.integers(50, size=rng.integers(300))] for prompt in prompts for _ in range(3)])
+
+
+@given(sequence_lists)
+def test_each_distinct_prefix_is_packed_once_at_its_true_position(sequences):
+    tree = tree_of(sequences)
+    prefixes = {tuple(sequence[:end]) for sequence in sequences for end in range(1, len(sequence) + 1)}
+    assert len(tree.tokens) == len(prefixes) == tree_size([np.array(sequence) for sequence in sequences])
+    for sequence, path in zip(sequences, tree.paths, strict=True):
+        assert tree.tokens[path].tolist() == sequence
+        assert tree.positions[path].tolist() == list(range(len(sequence)))
+
+
+@given(sequence_lists, windows)
+def test_tiled_attention_and_its_gradients_equal_dense_attention(sequences, window):
+    tree = tree_of(sequences)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tiled_tree, "WINDOW_TILE", 3)
+        assert_equals_dense(tiled_tree.TiledTreeLayout(tree), tree, window, attention_inputs(tree))
+
+
+@pytest.mark.parametrize("window", [None, 300])
+def test_tiled_attention_holds_past_the_kernels_own_block_size(window):
+    tree = tree_of([[*range(700), *range(start, start + 400)] for start in (1000, 2000)])
+    assert_equals_dense(tiled_tree.TiledTreeLayout(tree), tree, window, attention_inputs(tree))
+
+
+@pytest.mark.parametrize("window", [None, 40, 300])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_cuda_block_mask_shows_exactly_the_ancestors(seed, window):
+    tree = long_tree(seed)
+    mask, size = flex_tree.block_mask(tree, window, torch.device("cpu")), len(tree.tokens)
+    index = torch.arange(mask.seq_lengths[0])
+
+    def tokens_of(counts, indices):
+        blocks = torch.zeros(indices.shape[2:], dtype=torch.bool)
+        for row, count in enumerate(counts[0, 0]):
+            blocks[row, indices[0, 0, row, :count].long()] = True
+        return blocks.repeat_interleave(flex_tree.BLOCK, 0).repeat_interleave(flex_tree.BLOCK, 1)
+
+    # As the kernel reads it: full blocks unmasked, partial ones through the mask function, the rest skipped.
+    partial = tokens_of(mask.kv_num_blocks, mask.kv_indices) & mask.mask_mod(0, 0, index[:, None], index)
+    shown = tokens_of(mask.full_kv_num_blocks, mask.full_kv_indices) | partial
+    assert torch.equal(shown[:size, :size], dense_mask(tree, window))
+    assert not shown[:size, size:].any() and shown.any(1).all()
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+def test_the_cuda_layout_gives_dense_attention_through_the_uncompiled_kernel(monkeypatch):
+    monkeypatch.setattr(flex_tree, "_kernel", lambda: flex_attention)
+    tree = long_tree(0)
+    inputs = [tensor.detach() for tensor in attention_inputs(tree)]
+    ours = flex_tree.FlexTreeLayout(tree, torch.device("cpu")).attend(*inputs, 0.4, 200)
+    torch.testing.assert_close(ours, dense_attention(*inputs, dense_mask(tree, 200)), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("window", [None, 200])
+def test_the_cuda_layout_equals_dense_attention_on_a_gpu(window):
+    for seed in range(3):
+        tree = long_tree(seed)
+        layout = flex_tree.FlexTreeLayout(tree, torch.device("cuda"))
+        assert_equals_dense(layout, tree, window, attention_inputs(tree, 64, "cuda"), tolerance=1e-2)
+
+
+def test_the_gpus_decoding_attention_equals_the_cpus():
+    query, key, value = torch.randn(3, 2, 4, 8), torch.randn(3, 2, 7, 8), torch.randn(3, 2, 7, 8)
+    bias = bias_of(torch.arange(7) < torch.tensor([7, 1, 4])[:, None, None, None], torch.float32)
+    arguments = (query, key, value, 0.4, bias)
+    torch.testing.assert_close(attend_block_by_products(*arguments), attend_block(*arguments))
