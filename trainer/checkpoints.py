@@ -11,6 +11,7 @@ from typing import Any
 
 from configs.errors import LockstepError, summarize
 from configs.schema import Config
+from configs.schema.models import CheckpointContent
 from trainer.data.stream import DataPosition
 from trainer.durable import flush_to_disk, write_atomically
 from trainer.learner import LearnerState
@@ -109,7 +110,7 @@ class Checkpoints:
             return None
         return self._folder(int(step))
 
-    def _contents_to_load(self) -> dict[str, set[str]]:
+    def _contents_to_load(self) -> dict[str, set[CheckpointContent]]:
         config = self._config
         if config.trainer.val_only:
             return {"actor": {"model"}}

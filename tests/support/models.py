@@ -6,9 +6,9 @@ import torch
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-SPECIAL = ["<pad>", "<end>", "<start>", "<stop>", "<unk>"]
+SPECIAL = ["<pad>", "<end>", "<start>", "<unk>", "<stop>"]
 VOCABULARY = [*SPECIAL, *string.ascii_lowercase, *string.digits, *" \n#+-?:{}"]
-EOS_IDS = [1, 3]
+EOS_IDS = [1, 4]
 CHAT_TEMPLATE = (
     "{% for message in messages %}<start>{{ message.role }}\n{{ message.content }}"
     "{% for call in message.tool_calls or [] %}{{ call.function.arguments | tojson }}{% endfor %}<end>\n{% endfor %}"

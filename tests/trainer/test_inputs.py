@@ -155,7 +155,7 @@ def test_without_a_chat_template_the_prompt_is_its_text(inputs_of, tiny_model, t
 def test_sampling_settings_and_every_eos_id_reach_the_plans(inputs_of, tiny_model):
     inputs = inputs_of([row()], **{"rollout.top_p": 0.5, "rollout.val_kwargs.n": 4, "model.path": tiny_model("gpt2")})
     train, val = inputs.train_plan, inputs.val_plan
-    assert (train.sampling.stop_ids, train.sampling.top_p, train.sampling.repetition_penalty) == ((1, 3), 0.5, 1.0)
+    assert (train.sampling.stop_ids, train.sampling.top_p, train.sampling.repetition_penalty) == ((1, 4), 0.5, 1.0)
     assert (val.samples, val.sampling.temperature, val.sampling.top_p, val.context_length) == (4, 0.0, 1.0, 64)
     assert inputs_of([row()], **{"rollout.ignore_eos": True}).train_plan.sampling.stop_ids == ()
 
