@@ -4,7 +4,8 @@ import logging
 from collections.abc import Iterator
 
 from configs.errors import LockstepError
-from configs.schema import Config, UpdateConfig
+from configs.schema import Config, DisaggregationConfig, RolloutConfig, ServerConfig, UpdateConfig
+from configs.schema.setting import keys_of
 
 logger = logging.getLogger("lockstep")
 
@@ -12,7 +13,11 @@ _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 
 
 def check_config(config: Config) -> None:
-    problems = [*_input_problems(config), *_rollout_problems(config), *_update_problems(config)]
+    problems = [
+        *_input_problems(config),
+        *_engine_problems(config.actor_rollout_ref.rollout),
+        *_update_problems(config),
+    ]
     if problems:
         raise LockstepError("\n".join(problems))
     for warning in _warnings(config):
@@ -40,18 +45,31 @@ def _input_problems(config: Config) -> Iterator[str]:
         yield "reward.custom_reward_function has a name or reward_kwargs but no path. Set its path."
 
 
-def _rollout_problems(config: Config) -> Iterator[str]:
-    rollout = config.actor_rollout_ref.rollout
-    for name, size in [
-        ("tensor_model_parallel_size", rollout.tensor_model_parallel_size),
-        ("data_parallel_size", rollout.data_parallel_size),
-        ("pipeline_model_parallel_size", rollout.pipeline_model_parallel_size),
-    ]:
-        if size != 1:
-            yield f"{_ROLLOUT}.{name}={size}, but the embedded engine runs one replica per device. Set it to 1."
+def _changed_keys(section: object, defaults: object) -> list[str]:
+    return [key.name for key in keys_of(defaults) if getattr(section, key.name) != key.default]
+
+
+def _engine_problems(rollout: RolloutConfig) -> Iterator[str]:
+    if rollout.name == "embedded" and rollout.devices_per_replica != 1:
+        yield (
+            f"{_ROLLOUT}: tensor_model_parallel_size x data_parallel_size x pipeline_model_parallel_size is "
+            f"{rollout.devices_per_replica}, but the embedded engine runs one replica per device. "
+            f"Set them to 1, or set {_ROLLOUT}.name to vllm or sglang."
+        )
+    if rollout.name == "embedded":
+        for name in sorted({"dtype", "quantization"}.intersection(_changed_keys(rollout, ServerConfig()))):
+            yield f"{_ROLLOUT}.{name} is for vllm and sglang. The embedded engine follows trainer.precision."
+    if rollout.mtp and (rollout.mtp.get("enable") or rollout.mtp.get("enable_rollout")):
+        yield f"{_ROLLOUT}.mtp is not supported: the actor has no draft head to keep the server's in step. Use null."
+    for name in _changed_keys(rollout.disaggregation, DisaggregationConfig()):
+        yield f"{_ROLLOUT}.disaggregation.{name} is not supported: every server prefills and decodes. Remove it."
+    if rollout.name == "sglang" and rollout.repetition_penalty > 2:
+        yield f"{_ROLLOUT}.repetition_penalty must be at most 2 on sglang."
     for path, sampling in [(_ROLLOUT, rollout), (f"{_ROLLOUT}.val_kwargs", rollout.val_kwargs)]:
         if sampling.do_sample and sampling.temperature == 0:
             yield f"{path}.do_sample is true, but {path}.temperature is 0, which is greedy. Set a temperature."
+        if rollout.name == "vllm" and 0 < sampling.sampling_temperature < 0.01:
+            yield f"{path}.temperature must be 0 or at least 0.01 on vllm, which would quietly raise it."
 
 
 def _update_problems(config: Config) -> Iterator[str]:
@@ -73,6 +91,8 @@ def _update_problems(config: Config) -> Iterator[str]:
 
 def _warnings(config: Config) -> Iterator[str]:
     rollout, trainer = config.actor_rollout_ref.rollout, config.trainer
+    if rollout.name == "embedded" and (unused := _changed_keys(rollout, ServerConfig())):
+        yield f"These keys of {_ROLLOUT} are for vllm and sglang, and do nothing on embedded: {', '.join(unused)}."
     if rollout.val_kwargs.n > 1 and rollout.val_kwargs.sampling_temperature == 0:
         yield f"Validation is greedy, so its n responses are all the same. Set {_ROLLOUT}.val_kwargs.temperature."
     if trainer.val_only:

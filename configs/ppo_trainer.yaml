@@ -169,7 +169,62 @@ actor_rollout_ref:
     log_prob_max_token_len_per_gpu: ${actor_rollout_ref.actor.ppo_max_token_len_per_gpu}
     # Its limit on sequences
     log_prob_micro_batch_size_per_gpu: ${actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu}
-    # The engine that generates [embedded]
+    # The interpreter that has the engine; null: the trainer's
+    server_python: null
+    # Seconds that a server may go without progress
+    server_timeout: 600.0
+    # Limit on the mean gap to the actor's log-probs after a sync
+    max_log_prob_gap: 0.1
+    # auto follows trainer.precision [auto, float32, bfloat16, float16]
+    dtype: "auto"
+    # The engine's name of a method, such as fp8
+    quantization: null
+    # auto: random weights until the first sync; with quantization, the files
+    load_format: "auto"
+    # The server's share of each GPU's memory
+    gpu_memory_utilization: 0.5
+    # Release that memory during training
+    free_cache_engine: true
+    # No CUDA graphs
+    enforce_eager: false
+    # Prefill a long prompt in several steps
+    enable_chunked_prefill: true
+    # Compute a shared prefix once
+    enable_prefix_caching: true
+    # Speculative decoding is not built; enabling it is refused
+    mtp: null
+
+    engine_kwargs:
+      _target_: configs.schema.EngineKwargsConfig
+      # Further flags of `vllm serve`, as name: value
+      vllm: {}
+      # Further flags of SGLang's server, as name: value
+      sglang: {}
+
+    checkpoint_engine:
+      _target_: configs.schema.WeightSyncConfig
+      # auto: ipc on GPUs, gloo on CPUs [auto, ipc, nccl, gloo, folder]
+      backend: "auto"
+      # Weights sent at a time
+      update_weights_bucket_megabytes: 2048.0
+
+    disaggregation:
+      _target_: configs.schema.DisaggregationConfig
+      # Separate prefill and decode servers are not built; other values here are refused
+      enabled: false
+      # Likewise
+      prefill_replicas: 1
+      # Likewise
+      decode_replicas: 1
+      # Likewise
+      decode_tensor_model_parallel_size: null
+      # Likewise
+      transfer_backend: "nixl"
+      # Likewise
+      bootstrap_port: null
+      # Likewise
+      ib_device: null
+    # The engine that generates [embedded, vllm, sglang]
     name: "embedded"
     # Each request's seed follows from this, the step and the row
     seed: ${trainer.seed}
@@ -187,7 +242,7 @@ actor_rollout_ref:
     max_num_seqs: 256
     # Prompt tokens that one replica prefills at once
     max_num_batched_tokens: 8192
-    # The embedded engine runs one replica per device
+    # A server replica takes the product of these three sizes in devices
     tensor_model_parallel_size: 1
     # Likewise
     data_parallel_size: 1

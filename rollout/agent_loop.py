@@ -11,6 +11,7 @@ from configs.schema import PolicyModelConfig
 from rollout.engine import EngineClient
 from rollout.prompts import Prompt, PromptFormat, PromptRenderer
 from rollout.trajectory import Session, SessionId, Trajectory
+from workers.cluster.pool import UNBOUNDED_CALLS
 from workers.cluster.waiting import wait_all
 from workers.decoding.requests import Request, Sampling
 from workers.model.files import load_tokenizer
@@ -61,7 +62,7 @@ class AgentPool:
     def __init__(self, size: int) -> None:
         actor: Any = ray.remote(AgentWorker)
         # They mostly wait, so they claim no CPU, and every group of a batch is in flight at once.
-        self._workers = [actor.options(num_cpus=0, max_concurrency=10_000_000).remote() for _ in range(size)]
+        self._workers = [actor.options(num_cpus=0, max_concurrency=UNBOUNDED_CALLS).remote() for _ in range(size)]
 
     def prepare(self, model: PolicyModelConfig, prompt_format: PromptFormat) -> None:
         wait_all([worker.prepare.remote(model, prompt_format) for worker in self._workers], "the agent workers' start")

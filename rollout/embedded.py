@@ -1,6 +1,7 @@
 """The embedded engine: one replica on each of the actor's devices."""
 
 import asyncio
+import contextlib
 from dataclasses import dataclass
 
 from configs.schema import RolloutConfig
@@ -13,16 +14,19 @@ from workers.training.shard import TrainedShard
 @dataclass(frozen=True)
 class EmbeddedClient:
     replicas: Hosted[Replica]
+    rank: int
 
     async def generate(self, request: Request) -> Generation:
-        # A group stays on one replica, which computes its prompt once.
-        return await self.replicas.submit(request.group % self.replicas.size, Replica.submit, request)
+        return await self.replicas.submit(self.rank, Replica.submit, request)
 
 
 class EmbeddedEngine:
     def __init__(self, pool: Pool, actor: Hosted[TrainedShard], config: RolloutConfig) -> None:
         self._replicas = pool.host("engine", Replica, actor.resident, config)
-        self.client = EmbeddedClient(self._replicas)
+
+    def lease(self, group: int, samples: int) -> contextlib.AbstractAsyncContextManager[EmbeddedClient]:
+        # Not by load: what shares a batch must follow from the data alone, or the bits would vary between runs.
+        return contextlib.nullcontext(EmbeddedClient(self._replicas, group % self._replicas.size))
 
     def sync_weights(self) -> None:
         self._replicas.call(Replica.load_weights)
@@ -31,6 +35,9 @@ class EmbeddedEngine:
         size = self._replicas.size
         expected = [len(range(rank, groups, size)) * samples for rank in range(size)]
         await asyncio.gather(*self._replicas.start(Replica.serve, expected))
+
+    def abort(self) -> None:
+        self._replicas.interrupt(Replica.abort)
 
     def sleep(self) -> None:
         self._replicas.call(Replica.release)

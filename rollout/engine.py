@@ -1,12 +1,13 @@
 """What the agent loop and the trainer need from an inference engine."""
 
+from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
 from workers.decoding.requests import Generation, Request
 
 
 class EngineClient(Protocol):
-    """Tokens in, tokens out. It is pickled and sent to every agent worker."""
+    """Tokens in, tokens out. It is pickled and sent to an agent worker."""
 
     async def generate(self, request: Request) -> Generation: ...
 
@@ -14,14 +15,17 @@ class EngineClient(Protocol):
 class Engine(Protocol):
     """The driver's handle."""
 
-    @property
-    def client(self) -> EngineClient: ...
+    def lease(self, group: int, samples: int) -> AbstractAsyncContextManager[EngineClient]:
+        """A replica for one prompt's sessions. They keep it for all their turns, which share its prefix cache."""
 
     def sync_weights(self) -> None:
         """Wakes the engine with the actor's current weights."""
 
     async def serve(self, groups: int, samples: int) -> None:
         """Runs beside a batch of `groups x samples` sessions, and raises if the engine fails."""
+
+    def abort(self) -> None:
+        """Ends the running requests. Each keeps the tokens that it has."""
 
     def sleep(self) -> None:
         """Frees the engine's memory for training."""

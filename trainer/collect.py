@@ -50,7 +50,8 @@ class Collector:
 
         async def run_group(group: int, prompt: Prompt) -> list[ScoredSession]:
             nonlocal generated
-            sessions = await self._agents.run_group(self._engine.client, prompt, group, plan)
+            async with self._engine.lease(group, plan.samples) as client:
+                sessions = await self._agents.run_group(client, prompt, group, plan)
             generated = time.perf_counter()
             async with asyncio.TaskGroup() as scoring:
                 scored = [scoring.create_task(self._score(prompt.row, session)) for session in sessions]

@@ -24,6 +24,7 @@ class Inputs:
     val_rows: list[Row]
     train_plan: GenerationPlan
     val_plan: GenerationPlan
+    vocabulary_size: int
 
 
 def load_inputs(config: Config) -> Inputs:
@@ -59,7 +60,8 @@ def load_inputs(config: Config) -> Inputs:
         sampling = Sampling(temperature, options.top_k, options.top_p, penalty, stop_ids)
         return GenerationPlan(options.n, sampling, rollout.response_length, context, rollout.seed)
 
-    return Inputs(renderer, train_rows, val_rows, plan(rollout), plan(rollout.val_kwargs))
+    vocabulary_size = model_config.get_text_config().vocab_size
+    return Inputs(renderer, train_rows, val_rows, plan(rollout), plan(rollout.val_kwargs), vocabulary_size)
 
 
 def _check_scorers(rows: list[Row]) -> None:

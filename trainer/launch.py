@@ -3,17 +3,22 @@
 import asyncio
 import contextlib
 import logging
+from pathlib import Path
 
 from configs.schema import Config
 from reward.pool import ScorerPool
 from rollout.agent_loop import AgentPool
 from rollout.embedded import EmbeddedEngine
+from rollout.engine import Engine
+from rollout.servers.dialect import ServerSpec
+from rollout.servers.engine import ServerEngine
+from rollout.servers.fleet import Fleet
 from trainer.checkpoints import Checkpoints
 from trainer.collect import Collector
 from trainer.data.stream import PromptStream
 from trainer.fit import Trainer
 from trainer.import_guard import WORKER_HOOK
-from trainer.inputs import load_inputs
+from trainer.inputs import Inputs, load_inputs
 from trainer.learner import Learner
 from trainer.tracking.trackers import open_trackers
 from workers.cluster.cores import default_worker_count
@@ -39,17 +44,30 @@ def run(config: Config) -> None:
         scorers, agents = ScorerPool(config.reward), AgentPool(rollout.agent.num_workers or default_worker_count(8))
         scorers.prepare()
         agents.prepare(config.actor_rollout_ref.model, inputs.renderer.format)
-        pool.connect()
-
-        spec = RoleSpec(config, inputs.train_plan.context_length, pad_id_of(inputs.renderer.tokenizer))
-        roles = Roles.start(pool, spec)
+        roles, engine = start_models(config, inputs, pool, stack)
         checkpoints.restore(roles)
-        engine = EmbeddedEngine(pool, roles.actor.shards, rollout)
         collector = Collector(engine, agents, scorers, stack.enter_context(asyncio.Runner()))
         learner = Learner(config, roles, start.learner, last_step)
         trackers = stack.enter_context(open_trackers(config, start.step, last_step))
         Trainer(config, inputs, prompts, roles, engine, collector, learner, checkpoints, trackers, last_step).fit()
     logger.info("Done. The results are in %s.", config.trainer.default_local_dir)
+
+
+def start_models(config: Config, inputs: Inputs, pool: Pool, stack: contextlib.ExitStack) -> tuple[Roles, Engine]:
+    """The engine has no weights until its first sync."""
+    model, rollout = config.actor_rollout_ref.model, config.actor_rollout_ref.rollout
+    compute_dtype, context = pool.connect(), inputs.train_plan.context_length
+    role_spec = RoleSpec(config, context, pad_id_of(inputs.renderer.tokenizer))
+    if rollout.name == "embedded":
+        roles = Roles.start(pool, role_spec)
+        return roles, EmbeddedEngine(pool, roles.actor.shards, rollout)
+    dtype = compute_dtype if rollout.dtype == "auto" else rollout.dtype
+    spec = ServerSpec(rollout, model, context, inputs.vocabulary_size, dtype, pool.device_type)
+    fleet = Fleet(pool, spec, Path(config.trainer.default_local_dir).expanduser().absolute() / "servers")
+    stack.callback(fleet.close)
+    fleet.start()
+    roles = Roles.start(pool, role_spec)
+    return roles, ServerEngine(fleet, roles.actor, inputs.renderer.ids((inputs.train_rows or inputs.val_rows)[0]))
 
 
 def _last_step(config: Config, steps_done: int, prompts: PromptStream) -> int:

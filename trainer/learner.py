@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from configs.schema import Config, PassLimits, UpdateConfig
+from configs.schema import Config, UpdateConfig
 from trainer import advantages
 from trainer.experience import Experience
 from trainer.tracking import training_metrics
 from trainer.tracking.step_log import StepLog
 from workers.batch import Floats, Ints, TokenBatch
 from workers.training.losses import PolicyObjective, ValueObjective, kl_estimate, row_weights
-from workers.training.roles import PassResult, Role, Roles, TrainedRole
+from workers.training.roles import PassResult, Roles, TrainedRole
 from workers.training.schedule import learning_rate
-from workers.training.shard import ModelShard
 
 logger = logging.getLogger("lockstep")
 
@@ -64,10 +64,10 @@ class Learner:
         rewards, ref_log_probs, values = experience.action_scores(), None, None
         if roles.reference:
             with log.timed("ref"):
-                ref_log_probs = _scores(roles.reference, batch, config.actor_rollout_ref.ref.pass_limits)
+                ref_log_probs = roles.reference.scores(batch, config.actor_rollout_ref.ref.pass_limits)
         if roles.critic:
             with log.timed("values"):
-                values = _scores(roles.critic, batch, config.critic.pass_limits)
+                values = roles.critic.scores(batch, config.critic.pass_limits)
         if config.algorithm.use_kl_in_reward and ref_log_probs is not None:
             self._compute_old(batch, np.arange(len(batch)), old, log)
             roles.actor.rest()
@@ -77,7 +77,13 @@ class Learner:
         if roles.critic and values is not None:
             with log.timed("update_critic"):
                 self._update_critic(roles.critic, batch, returns, values, log)
-        if log.step >= config.trainer.critic_warmup:
+        actor_updates = log.step >= config.trainer.critic_warmup
+        if not (actor_updates and self._rows_to_run(batch, action_advantages).any()) and np.isnan(old.log_probs).any():
+            # No row needs the actor. One group's pass keeps watch on the engine all the same.
+            watched = batch.groups == batch.groups[batch.action_counts.argmax()]
+            self._compute_old(batch, np.flatnonzero(watched), old, log)
+            roles.actor.rest()
+        if actor_updates:
             self._update_actor(batch, action_advantages, ref_log_probs, old, log)
         log.add(training_metrics.reward_metrics(experience, rewards, action_advantages, returns, values))
         log.add(training_metrics.policy_metrics(experience, old.log_probs, old.entropy))
@@ -115,13 +121,17 @@ class Learner:
 
         self._optimize(critic, batch, mini_batches(batch, critic.config, log.step), update, log)
 
+    def _rows_to_run(self, batch: TokenBatch, action_advantages: Floats) -> NDArray[np.bool_]:
+        config = self._config.actor_rollout_ref.actor
+        if config.skip_zero_advantage and not config.use_kl_loss and not config.entropy_coeff:
+            return np.not_equal(batch.sum_per_row(np.abs(action_advantages)), 0)
+        return batch.action_counts > 0
+
     def _update_actor(
         self, batch: TokenBatch, action_advantages: Floats, ref_log_probs: Floats | None, old: _OldPolicy, log: StepLog
     ) -> None:
         actor, config = self._roles.actor, self._config.actor_rollout_ref.actor
-        runs = batch.action_counts > 0
-        if config.skip_zero_advantage and not config.use_kl_loss and not config.entropy_coeff:
-            runs = batch.sum_per_row(np.abs(action_advantages)) != 0
+        runs = self._rows_to_run(batch, action_advantages)
         updates = mini_batches(batch, config, log.step)
         is_known = not np.isnan(old.log_probs).any()
         if not is_known:  # The first update computes its own rows' old log-probs, since the weights are still old.
@@ -173,14 +183,6 @@ class Learner:
         log.add({**_means(applied), "lr": rate, "skipped_updates": len(updates) - len(applied)}, prefix=f"{name}/")
         log.add(role.peak_memory(), prefix=f"{name}/perf/")
         return results
-
-
-def _scores(role: Role[ModelShard] | TrainedRole, batch: TokenBatch, limits: PassLimits) -> Floats:
-    result = role.forward(batch, np.arange(len(batch)), limits)
-    role.rest()
-    scores = np.empty(batch.num_actions, np.float32)
-    scores[result.actions] = result.scores
-    return scores
 
 
 def _means(records: Iterable[dict[str, float]]) -> dict[str, float]:

@@ -18,7 +18,15 @@ from configs.schema.models import (
     UpdateConfig,
 )
 from configs.schema.reward import RewardConfig, RewardFunctionConfig
-from configs.schema.rollout import AgentConfig, RolloutConfig, SamplingConfig
+from configs.schema.rollout import (
+    AgentConfig,
+    DisaggregationConfig,
+    EngineKwargsConfig,
+    RolloutConfig,
+    SamplingConfig,
+    ServerConfig,
+    WeightSyncConfig,
+)
 from configs.schema.setting import setting
 from configs.schema.trainer import AlgorithmConfig, KLControlConfig, RayConfig, TrainerConfig
 
@@ -107,6 +115,8 @@ __all__ = [
     "Config",
     "CriticConfig",
     "DataConfig",
+    "DisaggregationConfig",
+    "EngineKwargsConfig",
     "FrozenShardingConfig",
     "KLControlConfig",
     "ModelConfig",
@@ -120,7 +130,9 @@ __all__ = [
     "RewardFunctionConfig",
     "RolloutConfig",
     "SamplingConfig",
+    "ServerConfig",
     "ShardingConfig",
     "TrainerConfig",
     "UpdateConfig",
+    "WeightSyncConfig",
 ]

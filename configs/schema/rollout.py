@@ -1,7 +1,8 @@
 """The `actor_rollout_ref.rollout` section."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from configs.schema.models import LogProbPassConfig
 from configs.schema.setting import setting
@@ -26,8 +27,52 @@ class AgentConfig:
 
 
 @dataclass(frozen=True)
-class RolloutConfig(LogProbPassConfig, SamplingConfig):
-    name: Literal["embedded"] = setting("embedded", "The engine that generates")
+class EngineKwargsConfig:
+    vllm: Mapping[str, Any] = setting({}, "Further flags of `vllm serve`, as name: value")
+    sglang: Mapping[str, Any] = setting({}, "Further flags of SGLang's server, as name: value")
+
+
+@dataclass(frozen=True)
+class WeightSyncConfig:
+    backend: Literal["auto", "ipc", "nccl", "gloo", "folder"] = setting("auto", "auto: ipc on GPUs, gloo on CPUs")
+    update_weights_bucket_megabytes: float = setting(2048.0, "Weights sent at a time", above=0)
+
+
+@dataclass(frozen=True)
+class DisaggregationConfig:
+    enabled: bool = setting(False, "Separate prefill and decode servers are not built; other values here are refused")
+    prefill_replicas: int = setting(1, "Likewise")
+    decode_replicas: int = setting(1, "Likewise")
+    decode_tensor_model_parallel_size: int | None = setting(None, "Likewise")
+    transfer_backend: str = setting("nixl", "Likewise")
+    bootstrap_port: int | None = setting(None, "Likewise")
+    ib_device: str | None = setting(None, "Likewise")
+
+
+@dataclass(frozen=True)
+class ServerConfig:
+    """The keys that only vLLM and SGLang have."""
+
+    server_python: str | None = setting(None, "The interpreter that has the engine; null: the trainer's")
+    server_timeout: float = setting(600.0, "Seconds that a server may go without progress", above=0)
+    max_log_prob_gap: float = setting(0.1, "Limit on the mean gap to the actor's log-probs after a sync", above=0)
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting("auto", "auto follows trainer.precision")
+    quantization: str | None = setting(None, "The engine's name of a method, such as fp8")
+    load_format: str = setting("auto", "auto: random weights until the first sync; with quantization, the files")
+    gpu_memory_utilization: float = setting(0.5, "The server's share of each GPU's memory", above=0, at_most=1)
+    free_cache_engine: bool = setting(True, "Release that memory during training")
+    enforce_eager: bool = setting(False, "No CUDA graphs")
+    enable_chunked_prefill: bool = setting(True, "Prefill a long prompt in several steps")
+    enable_prefix_caching: bool = setting(True, "Compute a shared prefix once")
+    mtp: Mapping[str, Any] | None = setting(None, "Speculative decoding is not built; enabling it is refused")
+    engine_kwargs: EngineKwargsConfig = field(default_factory=EngineKwargsConfig)
+    checkpoint_engine: WeightSyncConfig = WeightSyncConfig()
+    disaggregation: DisaggregationConfig = DisaggregationConfig()
+
+
+@dataclass(frozen=True)
+class RolloutConfig(ServerConfig, LogProbPassConfig, SamplingConfig):
+    name: Literal["embedded", "vllm", "sglang"] = setting("embedded", "The engine that generates")
     seed: int = setting(42, "Each request's seed follows from this, the step and the row", at_least=0)
     repetition_penalty: float = setting(1.0, "On the tokens of prompt and response; 1 is off", above=0)
     ignore_eos: bool = setting(False, "Generate up to the length limit")
@@ -36,8 +81,19 @@ class RolloutConfig(LogProbPassConfig, SamplingConfig):
     max_model_len: int | None = setting(None, "Limit on both together; null: the model's position limit", at_least=2)
     max_num_seqs: int = setting(256, "Responses that one replica decodes at once", at_least=1)
     max_num_batched_tokens: int = setting(8192, "Prompt tokens that one replica prefills at once", at_least=1)
-    tensor_model_parallel_size: int = setting(1, "The embedded engine runs one replica per device", at_least=1)
+    tensor_model_parallel_size: int = setting(
+        1, "A server replica takes the product of these three sizes in devices", at_least=1
+    )
     data_parallel_size: int = setting(1, "Likewise", at_least=1)
     pipeline_model_parallel_size: int = setting(1, "Likewise", at_least=1)
     val_kwargs: SamplingConfig = SamplingConfig(temperature=0.0)
     agent: AgentConfig = AgentConfig()
+
+    @property
+    def devices_per_replica(self) -> int:
+        return self.tensor_model_parallel_size * self.data_parallel_size * self.pipeline_model_parallel_size
+
+    @property
+    def log_prob_temperature(self) -> float:
+        """Greedy decoding has no temperature to divide by."""
+        return self.sampling_temperature or 1.0

@@ -41,7 +41,7 @@ class Key:
     @property
     def is_free_form(self) -> bool:
         """Whether the user chooses the keys below this one."""
-        return typing.get_origin(self.type) is Mapping
+        return any(typing.get_origin(kind) is Mapping for kind in (self.type, *typing.get_args(self.type)))
 
 
 def keys_of(section: Any, path: str = "") -> Iterator[Key]:

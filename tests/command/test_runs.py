@@ -68,7 +68,7 @@ sys.exit(main())
 """
 
 ABORTS_REQUESTS = """
-import sys
+import contextlib, sys
 from trainer.main_ppo_sync import main
 from rollout import embedded
 from workers.decoding.requests import Generation
@@ -81,14 +81,15 @@ class AbortingClient:
         generation = await self.client.generate(request)
         return Generation([], [], "abort") if self.everything or request.sample == 1 else generation
 
-sync_weights, syncs = embedded.EmbeddedEngine.sync_weights, []
+lease, leases = embedded.EmbeddedEngine.lease, []
 
-def sync_and_abort(engine):
-    sync_weights(engine)
-    syncs.append(engine.client)
-    engine.client = AbortingClient(syncs[0], everything=len(syncs) > 1)
+@contextlib.asynccontextmanager
+async def aborting_lease(engine, group, samples):
+    leases.append(samples)
+    async with lease(engine, group, samples) as client:
+        yield AbortingClient(client, everything=len(leases) > 2)  # The first is validation's.
 
-embedded.EmbeddedEngine.sync_weights = sync_and_abort
+embedded.EmbeddedEngine.lease = aborting_lease
 sys.exit(main())
 """
 

@@ -44,6 +44,8 @@ ARCHITECTURES = {
     ),
     "granite": ("granite", {**_SIZES, "logits_scaling": 4.0, "attention_multiplier": 0.2}),
     "mixtral": ("mixtral", {**_SIZES, "num_local_experts": 4, "router_jitter_noise": 0.3}),
+    # The servers' attention kernels need heads of 32 or more.
+    "served": ("llama", {**_SIZES, "hidden_size": 128, "max_position_embeddings": 4096, "tie_word_embeddings": True}),
     # These cannot be packed: convolutions between the attention layers, and a cap on attention scores.
     "lfm2": ("lfm2", {**_SIZES, "layer_types": ["conv", "full_attention"], "block_multiple_of": 8}),
     "gemma2": ("gemma2", {**_SIZES, "head_dim": 8, "sliding_window": 6}),

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -36,6 +37,12 @@ class Resident:
     name: str
 
 
+def scratch_folder() -> Path:
+    """Ray's session folder on this node."""
+    context = ray.get_runtime_context()
+    return Path(context.get_temp_dir(), context.get_session_name())
+
+
 class DeviceHost:
     """All compute runs in order on one thread, which leaves the event loop free to take generation requests."""
 
@@ -48,8 +55,7 @@ class DeviceHost:
     async def open_rendezvous(self) -> Rendezvous:
         # On one node a file will do. A TCPStore would ask DNS for the name of each client, even on loopback.
         if self._spec.world_size == self._spec.devices_per_node:
-            context = ray.get_runtime_context()
-            return Path(context.get_temp_dir(), context.get_session_name(), f"rendezvous-{context.get_actor_id()}")
+            return scratch_folder() / f"rendezvous-{uuid.uuid4().hex}"
         self._store = open_store(ray.util.get_node_ip_address(), self._spec.timeout)
         return self._store.host, self._store.port
 
@@ -61,6 +67,9 @@ class DeviceHost:
 
     async def host(self, name: str, factory: Callable[..., Any], *args: Any) -> None:
         self._residents[name] = await self.run(factory, *args)
+
+    async def run_now(self, function: Callable[..., None], *args: Any) -> None:
+        function(*self._resolved(args))
 
     async def submit(self, function: Callable[..., Future[Any]], *args: Any) -> Any:
         """For a thread-safe function that only queues work and returns its future."""

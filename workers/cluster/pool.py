@@ -25,7 +25,7 @@ R = TypeVar("R")
 T = TypeVar("T")
 
 # Every request of a step is an open call, and the engine starts only when all have come.
-_UNBOUNDED_CALLS = 10_000_000
+UNBOUNDED_CALLS = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,10 @@ class Hosted(Generic[T]):
         pairs = zip(self.hosts, per_rank, strict=True)
         return [host.run.remote(function, self.resident, own, *args) for host, own in pairs]
 
+    def interrupt(self, function: Callable[[T], None]) -> None:
+        """Runs a thread-safe function at once, beside whatever the devices are computing."""
+        wait_all([host.run_now.remote(function, self.resident) for host in self.hosts], self._describe(function))
+
     async def submit(self, rank: int, function: Callable[[T, A], Future[R]], argument: A) -> R:
         result: R = await self.hosts[rank].submit.remote(function, self.resident, argument)
         return result
@@ -81,19 +85,21 @@ class Pool:
             actor.options(
                 num_cpus=int(resource == "CPU"),
                 num_gpus=int(resource == "GPU"),
-                max_concurrency=_UNBOUNDED_CALLS,
+                max_concurrency=UNBOUNDED_CALLS,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, rank // self.devices_per_node),
             ).remote(rank, spec)
             for rank in range(self.size)
         ]
         self.devices: Hosted[Device] = Hosted("device", hosts)
 
-    def connect(self) -> None:
+    def connect(self) -> str:
+        """Returns the name of the compute dtype."""
         hosts = self.devices.hosts
         [rendezvous] = wait_all([hosts[0].open_rendezvous.remote()], "the start of the devices")
         wait_all([host.join.remote(rendezvous) for host in hosts], "the start of the devices")
         dtype = self.devices.call(lambda device: str(device.dtype).removeprefix("torch."))[0]
         logger.info("Using %d %s device(s), computing in %s.", self.size, self.device_type, dtype)
+        return dtype
 
     def host(self, name: str, factory: Callable[Concatenate[Device, P], T], *args: P.args, **_: P.kwargs) -> Hosted[T]:
         hosts = self.devices.hosts

@@ -1,7 +1,9 @@
 """One replica of the embedded engine: a continuous-batching loop on the actor's device."""
 
+import itertools
 import math
 import queue
+import threading
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -44,12 +46,14 @@ class _Response:
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
 
-    def finish_if_complete(self) -> bool:
+    def finish_if_complete(self, aborted: bool = False) -> bool:
         reason: FinishReason
         if self.token_ids and self.token_ids[-1] in self.request.sampling.stop_ids:
             reason = "stop"
         elif len(self.token_ids) >= self.request.max_new_tokens:
             reason = "length"
+        elif aborted:
+            reason = "abort"
         else:
             return False
         self.future.set_result(Generation(self.token_ids, self.log_probs, reason))
@@ -61,6 +65,7 @@ class Replica:
         self._device, self._actor, self._config = device, actor, config
         self._model = actor.skeleton.to(device.torch_device)
         self._inbox: queue.SimpleQueue[_Response] = queue.SimpleQueue()
+        self._aborted = threading.Event()
 
     def load_weights(self) -> None:
         """Takes the actor's weights. Where they are whole and of the compute precision, their memory is shared."""
@@ -80,6 +85,10 @@ class Replica:
         self._inbox.put(response)
         return response.future
 
+    def abort(self) -> None:
+        """Ends the requests that are being served, each with the tokens that it has. May be called from any thread."""
+        self._aborted.set()
+
     @torch.no_grad()
     def serve(self, expected: int) -> None:
         """Answers the next `expected` requests.
@@ -87,6 +96,7 @@ class Replica:
         Rounding depends on what shares a batch. So decoding starts when all have come, and admits them in a fixed
         order: the order of arrival changes nothing.
         """
+        self._aborted.clear()
         arrived = sorted(
             self._receive(expected), key=lambda response: (response.request.group, response.request.sample)
         )
@@ -94,7 +104,7 @@ class Replica:
         decoder_class = SharedPromptDecoder if self._actor.fast_paths().packing else PlainDecoder
         decoder: Decoder = decoder_class(self._model, self._device.torch_device)
         running: list[_Response] = []
-        while waiting or running:
+        while (waiting or running) and not self._aborted.is_set():
             if admitted := self._admit(waiting, len(running)):
                 prompts = [group[0].request.prompt_ids for group in admitted]
                 extended = [response for group in admitted for response in group]
@@ -106,6 +116,8 @@ class Replica:
             if len(order) < len(running):
                 decoder.keep(order)
                 running = [running[index] for index in order]
+        for response in itertools.chain(running, *waiting):
+            response.finish_if_complete(aborted=True)
 
     def _receive(self, expected: int) -> list[_Response]:
         arrived: list[_Response] = []

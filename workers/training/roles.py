@@ -47,6 +47,14 @@ class Role(Generic[Shard]):
         reports = self.shards.scatter(ModelShard.forward, [[batch.select(part) for part in rank] for rank in plan])
         return _gather(batch, plan, tokens_per_rank, reports)
 
+    def scores(self, batch: TokenBatch, limits: PassLimits) -> Floats:
+        """`forward` on the whole batch as a phase of its own, in the order of the batch's actions."""
+        result = self.forward(batch, np.arange(len(batch)), limits)
+        self.rest()
+        scores = np.empty(batch.num_actions, np.float32)
+        scores[result.actions] = result.scores
+        return scores
+
     def rest(self) -> None:
         self.shards.call(lambda shard: shard.rest())
 
@@ -103,22 +111,18 @@ class RoleSpec:
     max_length: int
     pad_id: int
 
-    @property
-    def temperature(self) -> float:
-        # Greedy decoding has no temperature to divide by.
-        return self.config.actor_rollout_ref.rollout.sampling_temperature or 1.0
-
 
 def build_actor(device: Device, spec: RoleSpec) -> TrainedShard:
-    model, actor = spec.config.actor_rollout_ref.model, spec.config.actor_rollout_ref.actor
-    network = load_policy(model, spec.max_length, spec.temperature, with_entropy=True)
+    roles = spec.config.actor_rollout_ref
+    model, actor = roles.model, roles.actor
+    network = load_policy(model, spec.max_length, roles.rollout.log_prob_temperature, with_entropy=True)
     recompute = model.enable_gradient_checkpointing
     return TrainedShard(device, network, actor.fsdp_config, spec.pad_id, actor.optim, recompute)
 
 
 def build_reference(device: Device, spec: RoleSpec) -> ModelShard:
     roles = spec.config.actor_rollout_ref
-    network = load_policy(roles.model, spec.max_length, spec.temperature, with_entropy=False)
+    network = load_policy(roles.model, spec.max_length, roles.rollout.log_prob_temperature, with_entropy=False)
     for parameter in network.requires_grad_(False).parameters():
         parameter.data = parameter.data.to(device.dtype)  # It never updates, so it needs no master copy.
     return ModelShard(device, network, roles.ref.fsdp_config, spec.pad_id)

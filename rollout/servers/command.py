@@ -1,0 +1,67 @@
+"""Turns the settings into a server's command line and environment."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from configs.errors import LockstepError
+from configs.schema import RolloutConfig
+from rollout.servers.cpu import adapt_to_cpu
+from rollout.servers.dialect import Dialect, ServerSpec
+from rollout.servers.sglang import SGLang
+from rollout.servers.vllm import VLLM
+from workers.cluster.device import LOOPBACK_INTERFACE
+
+DIALECTS: dict[str, Dialect] = {"vllm": VLLM(), "sglang": SGLang()}
+
+
+def server_python(config: RolloutConfig) -> str:
+    return str(Path(config.server_python).expanduser()) if config.server_python else sys.executable
+
+
+def users_flags(config: RolloutConfig) -> dict[str, Any]:
+    given = config.engine_kwargs.vllm if config.name == "vllm" else config.engine_kwargs.sglang
+    flags = {name.replace("_", "-"): value for name, value in given.items() if value is not None}
+    if clashes := sorted(flags.keys() & DIALECTS[config.name].reserved_flags):
+        raise LockstepError(
+            f"actor_rollout_ref.rollout.engine_kwargs.{config.name} cannot set {', '.join(clashes)}: "
+            "Lockstep's results or the server's safety depend on it. Remove it."
+        )
+    return flags
+
+
+def server_command(spec: ServerSpec, port: int, scratch: Path, threads: int) -> tuple[list[str], dict[str, str]]:
+    """The environment holds only what is added to the launching process's."""
+    dialect, python = DIALECTS[spec.config.name], server_python(spec.config)
+    launch = dialect.launch(spec, port, scratch)
+    if spec.device_type == "cpu":
+        adapt_to_cpu(launch, spec, threads)
+    flags = launch.flags | users_flags(spec.config)
+    words = [word for name, value in flags.items() for word in _words(name, value, dialect.negation_prefix)]
+    # Another interpreter must not see the packages of this one.
+    inherited = [] if spec.config.server_python else os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    environment = {
+        **launch.environment,
+        "PYTHONPATH": os.pathsep.join([*map(str, launch.python_path), *filter(None, inherited)]),
+        "PYTHONSAFEPATH": "1",  # Keeps the user's working directory off the server's path.
+        "PYTHONUNBUFFERED": "1",
+        "PATH": os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", os.defpath)]),
+        "DO_NOT_TRACK": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
+        "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
+    }
+    return [python, *launch.program, *words], environment
+
+
+def _words(name: str, value: Any, negation_prefix: str | None) -> Iterator[str]:
+    if value is None or (value is False and negation_prefix is None):
+        return
+    yield f"--{negation_prefix}{name}" if value is False else f"--{name}"
+    if isinstance(value, dict):
+        yield json.dumps(value)
+    elif not isinstance(value, bool):
+        yield from map(str, value if isinstance(value, list) else [value])

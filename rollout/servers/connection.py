@@ -1,0 +1,144 @@
+"""HTTP to one server: checked generation, control calls, retries, and a time limit on lack of progress."""
+
+import asyncio
+import json
+import math
+import time
+from collections.abc import Coroutine, Sequence
+from typing import Any, TypeVar, cast
+
+import aiohttp
+
+from rollout.servers.dialect import Call, Dialect, ServerSpec
+from workers.decoding.requests import FinishReason, Generation, Request
+
+T = TypeVar("T")
+
+_RETRY_PAUSES = (0.2, 1.0, 3.0)
+_BUSY = (429, 502, 503)
+
+
+class ServerFault(Exception):
+    """Its text continues the server's name."""
+
+
+class _Transient(Exception):
+    pass
+
+
+class Connection:
+    def __init__(self, url: str, key: str, dialect: Dialect, spec: ServerSpec) -> None:
+        self._dialect, self._spec = dialect, spec
+        self._session = aiohttp.ClientSession(
+            url,
+            headers={"Authorization": f"Bearer {key}"},
+            # The router bounds concurrency. Idle connections close before the server's 5 s would race a request.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+            timeout=aiohttp.ClientTimeout(total=None),
+            read_bufsize=2**22,
+        )
+        self._last_progress = time.monotonic()
+
+    async def is_healthy(self) -> bool:
+        try:
+            async with self._session.get("/health", timeout=aiohttp.ClientTimeout(total=5)) as response:
+                return response.ok
+        except (aiohttp.ClientError, TimeoutError):
+            return False
+
+    async def control(self, calls: Sequence[Call]) -> None:
+        """These change the server's state, so they are never retried."""
+        for call in calls:
+            await self._while_progressing(self._control(call), call.route)
+
+    async def generate(self, request: Request, weight_version: str) -> Generation:
+        """A request changes nothing and has its seed, so one that was cut off or turned away is sent again."""
+        self._check_request(request)
+        if request.max_new_tokens == 0:
+            return Generation([], [], "length")
+        pauses = list(_RETRY_PAUSES)
+        while True:
+            try:
+                generation, versions = await self._while_progressing(self._stream(request), "generation")
+                break
+            except (aiohttp.ClientError, _Transient) as error:
+                if not pauses:
+                    raise ServerFault(f"failed a request {len(_RETRY_PAUSES) + 1} times: {error}") from None
+                await asyncio.sleep(pauses.pop(0))
+        if generation.token_ids and versions != {weight_version}:
+            raise ServerFault(f"is stale: it answered with weight versions {sorted(versions)}, not {weight_version}")
+        if problem := _reply_problem(request, generation, self._spec.vocabulary_size):
+            raise ServerFault(f"gave a reply that cannot be trained on: {problem}")
+        return generation
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    def _check_request(self, request: Request) -> None:
+        """An id outside the vocabulary can end a server, and one would cut a long request short without a word."""
+        ids, spec = request.prompt_ids, self._spec
+        if not ids or min(ids) < 0 or max(ids) >= spec.vocabulary_size:
+            raise ServerFault(f"was not sent a prompt that is empty or has ids outside 0..{spec.vocabulary_size - 1}")
+        if (length := len(ids) + request.max_new_tokens) > spec.context_length:
+            raise ServerFault(f"was not sent a request of {length} tokens: its context holds {spec.context_length}")
+
+    async def _while_progressing(self, work: Coroutine[Any, Any, T], what: str) -> T:
+        """Any reply from the server counts as progress, so a request may wait in its queue for as long as it takes."""
+        task, started, limit = asyncio.ensure_future(work), time.monotonic(), self._spec.config.server_timeout
+        try:
+            while (left := max(started, self._last_progress) + limit - time.monotonic()) > 0:
+                if (await asyncio.wait([task], timeout=left))[0]:
+                    return task.result()
+            raise ServerFault(f"made no progress on {what} for {limit:g} s (actor_rollout_ref.rollout.server_timeout)")
+        finally:
+            task.cancel()
+
+    async def _control(self, call: Call) -> None:
+        try:
+            async with self._session.post(call.route, json=call.body) as response:
+                text = await response.text()
+        except aiohttp.ClientError as error:
+            raise ServerFault(f"did not answer {call.route}: {error}") from None
+        # Some routes report a failure with status 200.
+        if not response.ok or (text.startswith("{") and json.loads(text).get("success") is False):
+            raise ServerFault(f"refused {call.route} with status {response.status}: {text[:500]}")
+
+    async def _stream(self, request: Request) -> tuple[Generation, set[str]]:
+        call = self._dialect.generate(request, self._spec.config)
+        token_ids, log_probs, versions, finish_reason = [], [], set(), None
+        async with self._session.post(call.route, json=call.body, headers=call.headers) as response:
+            if not response.ok:
+                fault = _Transient if response.status in _BUSY else ServerFault
+                raise fault(f"refused a request with status {response.status}: {(await response.text())[:500]}")
+            async for line in response.content:
+                if not line.startswith(b"data: {"):
+                    continue
+                self._last_progress, event = time.monotonic(), json.loads(line[6:])
+                if "error" in event:
+                    raise ServerFault(f"failed a request: {str(event['error'])[:500]}")
+                chunk = self._dialect.read_chunk(event)
+                token_ids += chunk.token_ids
+                log_probs += chunk.log_probs
+                versions |= chunk.weight_versions
+                finish_reason = chunk.finish_reason or finish_reason
+        if finish_reason is None:
+            raise _Transient("the reply ended early")
+        return Generation(token_ids, log_probs, cast(FinishReason, finish_reason)), versions
+
+
+def _reply_problem(request: Request, reply: Generation, vocabulary_size: int) -> str | None:
+    ids, stop_ids = reply.token_ids, set(request.sampling.stop_ids)
+    if len(reply.log_probs) != len(ids) or not all(
+        value is not None and math.isfinite(value) for value in reply.log_probs
+    ):
+        return f"its {len(ids)} tokens do not each have a finite log-prob"
+    if not all(0 <= token < vocabulary_size for token in ids):
+        return "it has an id outside the vocabulary"
+    if len(ids) > request.max_new_tokens or stop_ids.intersection(ids[:-1]):
+        return "it went on past its limit or a stop token"
+    stopped, full = bool(ids) and ids[-1] in stop_ids, len(ids) == request.max_new_tokens
+    if not {"stop": stopped, "length": full, "abort": True}.get(reply.finish_reason):
+        return (
+            f"it ended with {reply.finish_reason!r} after {len(ids)} of {request.max_new_tokens} tokens, on {ids[-1:]}"
+        )
+    return None

@@ -1,0 +1,35 @@
+"""Everything that it takes to run the servers on a CPU, with `plugins/cpu/`. The GPU path uses none of it."""
+
+import os
+
+from rollout.servers.dialect import PLUGINS, Launch, ServerSpec
+
+
+def adapt_to_cpu(launch: Launch, spec: ServerSpec, threads: int) -> None:
+    config = spec.config
+    launch.python_path.append(PLUGINS / "cpu" / f"{config.name}_path")
+    launch.environment["OMP_NUM_THREADS"] = str(threads)
+    if config.name == "vllm":
+        launch.flags |= {
+            "enforce-eager": True,
+            "enable-sleep-mode": None,  # Sleeping still answers, and frees nothing.
+            "gpu-memory-utilization": 0.05,  # Only checked against free memory: the next flag sizes the cache.
+            "kv-cache-memory-bytes": "1G",
+            "worker-extension-cls": "lockstep_vllm_cpu.WorkerExtension",
+            "weight-transfer-config": {"backend": "lockstep_cpu"},
+        }
+        launch.environment |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCH_COMPILE_DISABLE": "1"}
+        return
+    launch.flags |= {
+        "device": "cpu",
+        "attention-backend": "torch_native",
+        "enable-memory-saver": None,
+        "mem-fraction-static": None,
+        "max-total-tokens": max(8192, 2 * spec.context_length),
+    }
+    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+    launch.environment |= {
+        "TORCHDYNAMO_DISABLE": "1",
+        "SGLANG_NCCL_SO_PATH": "none",
+        "SGLANG_CPU_OMP_THREADS_BIND": "|".join([cores] * config.devices_per_replica),
+    }

@@ -1,0 +1,88 @@
+"""What differs between the servers: their flags, their routes and the shape of their replies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from configs.schema import ModelConfig, RolloutConfig
+from rollout.servers.plugins.lockstep_transport import Ticket
+from workers.decoding.requests import Request
+
+PLUGINS = Path(__file__).with_name("plugins")
+
+# Tokens per streamed chunk. Replies are streamed so that a working server can be told from a stuck one.
+STREAM_INTERVAL = 16
+
+
+@dataclass(frozen=True)
+class ServerSpec:
+    config: RolloutConfig
+    model: ModelConfig
+    context_length: int
+    vocabulary_size: int
+    dtype: str
+    device_type: str
+
+
+@dataclass
+class Launch:
+    """Flags are by name without the dashes. A flag of None is left out."""
+
+    program: list[str]
+    flags: dict[str, Any]
+    environment: dict[str, str]
+    python_path: list[Path] = field(default_factory=lambda: [PLUGINS])
+
+
+@dataclass(frozen=True)
+class Call:
+    route: str
+    body: Any = None
+    headers: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    token_ids: list[int]
+    log_probs: list[float]
+    finish_reason: str | None
+    weight_versions: set[str]
+
+
+class Dialect(Protocol):
+    key_variable: str
+    # Flags that the run's results or safety rest on. `engine_kwargs` may not set them.
+    reserved_flags: frozenset[str]
+    negation_prefix: str | None  # How a flag is turned off, if it can be.
+
+    def devices_per_server(self, config: RolloutConfig) -> int: ...
+
+    def launch(self, spec: ServerSpec, port: int, scratch: Path) -> Launch: ...
+
+    def generate(self, request: Request, config: RolloutConfig) -> Call: ...
+
+    def read_chunk(self, event: dict[str, Any]) -> Chunk: ...
+
+    def abort(self) -> list[Call]: ...
+
+    def sleep(self) -> list[Call]: ...
+
+    def begin_update(self, asleep: bool) -> list[Call]:
+        """Takes back the weights' memory only."""
+
+    def load_bucket(self, tickets: Sequence[Ticket]) -> list[Call]:
+        """One ticket per worker, in the order of their devices."""
+
+    def finish_update(self, version: str, asleep: bool) -> list[Call]:
+        """Labels the weights, takes back the rest of the memory, and clears the prefix cache."""
+
+
+def load_format(config: RolloutConfig) -> str:
+    """Starting from random weights is quick, and makes a sync that misses a tensor show at once."""
+    return "dummy" if config.load_format == "auto" and not config.quantization else config.load_format
+
+
+def model_location(model: ModelConfig) -> str:
+    folder = Path(model.path).expanduser()
+    return str(folder.absolute()) if folder.is_dir() else model.path

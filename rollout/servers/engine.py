@@ -1,0 +1,89 @@
+"""The engine that generates on a fleet of servers."""
+
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from configs.errors import LockstepError
+from rollout.servers.fleet import Fleet
+from rollout.servers.router import Router
+from rollout.servers.sync import WeightSync
+from workers.batch import TokenBatch
+from workers.cluster.waiting import wait_all
+from workers.decoding.requests import Generation, Request, Sampling
+from workers.training.roles import TrainedRole
+
+logger = logging.getLogger("lockstep")
+
+# The first sync shows a server that differs from the actor. The second shows one that does not follow it.
+_CHECKED_SYNCS = 2
+_PROBES, _PROBE_TOKENS = 8, 16
+
+
+@dataclass(frozen=True)
+class ServerClient:
+    server: Any
+    weight_version: str
+
+    async def generate(self, request: Request) -> Generation:
+        generation: Generation = await self.server.generate.remote(request, self.weight_version)
+        return generation
+
+
+class ServerEngine:
+    def __init__(self, fleet: Fleet, actor: TrainedRole, probe_prompt: Sequence[int]) -> None:
+        self._fleet, self._actor, self._config = fleet, actor, fleet.spec.config
+        self._probe_prompt = tuple(probe_prompt[: max(1, fleet.spec.context_length - _PROBE_TOKENS)])
+        self._sync, self._syncs = WeightSync(fleet, actor), 0
+        copies = len(fleet.ranks[0]) * self._config.data_parallel_size // self._config.devices_per_replica
+        # Twice what a server runs at once, so that its queue does not run dry between groups.
+        self._router = Router(len(fleet.servers), 2 * self._config.max_num_seqs * copies)
+
+    def sync_weights(self) -> None:
+        self._syncs += 1
+        self._sync.run(str(self._syncs))
+        if self._syncs <= _CHECKED_SYNCS:
+            self.check_log_probs()
+
+    @contextlib.asynccontextmanager
+    async def lease(self, group: int, samples: int) -> AsyncIterator[ServerClient]:
+        async with self._router.lease(samples) as index:
+            yield ServerClient(self._fleet.servers[index], str(self._syncs))
+
+    async def serve(self, groups: int, samples: int) -> None:
+        """Servers run by themselves."""
+
+    def abort(self) -> None:
+        self._fleet.tell_all(self._fleet.dialect.abort())
+
+    def sleep(self) -> None:
+        self._fleet.sleep()
+
+    def check_log_probs(self) -> None:
+        """Samples from each server without top-k or top-p, where all engines' log-probs mean what the actor's do."""
+        config, prompt, servers = self._config, self._probe_prompt, self._fleet.servers
+        length = min(_PROBE_TOKENS, self._fleet.spec.context_length - len(prompt))
+        requests = [
+            Request(prompt, Sampling(config.log_prob_temperature), length, seed, seed) for seed in range(_PROBES)
+        ]
+        calls = [server.generate.remote(request, str(self._syncs)) for server in servers for request in requests]
+        replies: list[Generation] = wait_all(calls, "the servers' log-prob check")
+        responses, count = [reply.token_ids for reply in replies], len(replies)
+        batch = TokenBatch.from_rows([prompt] * count, responses, [[1] * len(ids) for ids in responses], [0] * count)
+        differences = np.abs(
+            self._actor.scores(batch, config.pass_limits) - np.concatenate([r.log_probs for r in replies])
+        )
+        gaps = [float(part.mean()) for part in np.split(differences, batch.action_offsets[_PROBES:-1:_PROBES])]
+        worst = int(np.argmax(gaps))
+        if not gaps[worst] <= config.max_log_prob_gap:
+            raise LockstepError(
+                f"After weight sync {self._syncs}, the log-probs of {config.name} server {worst} differ from the "
+                f"actor's by {gaps[worst]:.3g} on average, so it does not hold the actor's model. See its log in "
+                f"{self._fleet.logs}. If quantization or precision explains the gap, raise "
+                f"actor_rollout_ref.rollout.max_log_prob_gap (now {config.max_log_prob_gap:g})."
+            )
+        logger.info("After weight sync %d, server and actor log-probs differ by %.2g.", self._syncs, gaps[worst])

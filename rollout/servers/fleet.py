@@ -1,0 +1,113 @@
+"""Places the servers on a pool's devices, starts them and stops them."""
+
+import contextlib
+import logging
+import secrets
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from configs.errors import LockstepError
+from configs.schema import RolloutConfig
+from rollout.servers.command import DIALECTS, users_flags
+from rollout.servers.dialect import Call, ServerSpec
+from rollout.servers.server import Server
+from workers.cluster.device import Device
+from workers.cluster.pool import UNBOUNDED_CALLS, Pool
+from workers.cluster.waiting import wait_all
+
+logger = logging.getLogger("lockstep")
+
+_PROGRESS_SECONDS = 20
+
+
+def place_servers(config: RolloutConfig, nodes: int, devices_per_node: int) -> list[range]:
+    """The pool's ranks whose devices each server shares. A replica stays within a node."""
+    replica, server = config.devices_per_replica, DIALECTS[config.name].devices_per_server(config)
+    used = devices_per_node // replica * replica
+    if not used:
+        raise LockstepError(
+            f"One {config.name} replica needs {replica} devices (tensor_model_parallel_size x data_parallel_size x "
+            f"pipeline_model_parallel_size under actor_rollout_ref.rollout), but the pool has {devices_per_node} on "
+            "a node (trainer.n_gpus_per_node). Lower those sizes, or use more devices."
+        )
+    if used < devices_per_node:
+        logger.warning("Replicas of %d devices leave %d per node idle in generation.", replica, devices_per_node - used)
+    firsts = [node * devices_per_node + first for node in range(nodes) for first in range(0, used, server)]
+    return [range(first, first + server) for first in firsts]
+
+
+def choose_transport(backend: str, device_type: str, devices_per_node: int) -> str:
+    usable = ["gloo", "folder"] if device_type == "cpu" else ["ipc", "folder"] + ["nccl"] * (devices_per_node > 1)
+    if backend not in ("auto", *usable):
+        raise LockstepError(
+            f"actor_rollout_ref.rollout.checkpoint_engine.backend={backend} cannot work on {devices_per_node} "
+            f"{device_type} device(s) per node. Use auto, {' or '.join(usable)}."
+        )
+    return usable[0] if backend == "auto" else backend
+
+
+def _whereabouts(device: Device) -> tuple[str, list[str]]:
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_accelerator_ids()["GPU"]
+
+
+class Fleet:
+    def __init__(self, pool: Pool, spec: ServerSpec, logs: Path) -> None:
+        self.pool, self.spec, self.dialect, self.logs = pool, spec, DIALECTS[spec.config.name], logs
+        self.ranks = place_servers(spec.config, pool.size // pool.devices_per_node, pool.devices_per_node)
+        self.transport = choose_transport(
+            spec.config.checkpoint_engine.backend, pool.device_type, pool.devices_per_node
+        )
+        users_flags(spec.config)  # Refuses reserved ones now, before anything starts.
+        self.servers: list[Any] = []
+        self.asleep = False
+
+    def start(self) -> None:
+        """Call before the roles load: a server sizes its cache by the memory that is free."""
+        places, key = self.pool.devices.call(_whereabouts), secrets.token_urlsafe(32)
+        name, actor, launches = self.spec.config.name, ray.remote(Server), []
+        logger.info("Starting %d %s server(s). Their logs are in %s.", len(self.ranks), name, self.logs)
+        for index, ranks in enumerate(self.ranks):
+            beside = NodeAffinitySchedulingStrategy(places[ranks[0]][0], soft=False)
+            server: Any = actor.options(
+                num_cpus=0, max_concurrency=UNBOUNDED_CALLS, scheduling_strategy=beside
+            ).remote()
+            self.servers.append(server)
+            gpus, log = [gpu for rank in ranks for gpu in places[rank][1]], self.logs / f"{name}-{index}.log"
+            launches.append(server.launch.remote(self.spec, log, key, gpus, self.pool.devices_per_node))
+        wait_all(launches, "the servers' launch")
+        self._wait_until_ready()
+        self.sleep()
+
+    def sleep(self) -> None:
+        if self.spec.config.free_cache_engine and not self.asleep:
+            self.tell_all(self.dialect.sleep())
+            self.asleep = True
+
+    def tell_all(self, calls: Sequence[Call]) -> None:
+        self.tell_each([calls] * len(self.servers))
+
+    def tell_each(self, calls: Sequence[Sequence[Call]]) -> None:
+        pending = [server.control.remote(own) for server, own in zip(self.servers, calls, strict=True)]
+        wait_all(pending, f"the servers' {calls[0][-1].route}")
+
+    def close(self) -> None:
+        with contextlib.suppress(LockstepError):  # A dead actor's server has ended with it.
+            wait_all([server.stop.remote() for server in self.servers], "the servers' stop")
+
+    def _wait_until_ready(self) -> None:
+        started = reported = time.monotonic()
+        while True:
+            statuses = wait_all([server.startup_status.remote() for server in self.servers], "the servers' start")
+            if not (starting := [status for status in statuses if status is not None]):
+                logger.info("The servers are ready after %.0f s.", time.monotonic() - started)
+                return
+            if time.monotonic() - reported > _PROGRESS_SECONDS:
+                reported = time.monotonic()
+                logger.info("%d still starting after %.0f s: %.160s", len(starting), reported - started, starting[0])
+            time.sleep(0.5)

@@ -1,0 +1,57 @@
+"""A server's operating-system process, which cannot outlive its owner."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+# The server gets a process group of its own, with a watcher in it that reads a pipe from the owner. However the
+# owner ends, the pipe closes and the watcher ends the group. The watcher is a grandchild because Ray kills a worker's
+# direct children, and nothing below them.
+_WATCHED = """
+exec 3<&0 </dev/null
+(trap '' TERM; cat <&3 >/dev/null; kill -TERM 0; sleep 3; kill -KILL 0) &
+exec "$@" 3<&-
+"""
+_TAIL_BYTES = 6000
+_CONTROL_CHARACTERS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f]")
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+class ServerProcess:
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
+        self.log = log
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("ab") as output:
+            self._log_start = output.tell()  # A resumed run adds to the earlier log.
+            self._process = subprocess.Popen(
+                ["sh", "-c", _WATCHED, "sh", *command],
+                env={**os.environ, **environment},
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._process.poll()
+
+    def log_tail(self, lines: int) -> str:
+        with self.log.open("rb") as file:
+            file.seek(max(self._log_start, self.log.stat().st_size - _TAIL_BYTES))
+            text = file.read().decode(errors="replace").replace("\r", "\n")
+        return "\n".join([line for line in _CONTROL_CHARACTERS.sub("", text).split("\n") if line.strip()][-lines:])
+
+    def stop(self) -> None:
+        self._process.communicate()  # Closes the pipe, and waits for the watcher to act.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)

@@ -1,0 +1,31 @@
+"""Chooses a server for each group of sessions."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+
+class Router:
+    """Groups are served first come, first served. One waits here, not in a server's queue, until some server has room.
+
+    So a server whose answers were short takes more of the work. All calls must come from one event loop.
+    """
+
+    def __init__(self, servers: int, capacity: int) -> None:
+        self._loads, self._capacity = [0] * servers, capacity
+        self._turn, self._freed = asyncio.Lock(), asyncio.Event()
+
+    @contextlib.asynccontextmanager
+    async def lease(self, sessions: int) -> AsyncIterator[int]:
+        """The least-loaded server. An idle one takes a group of any size."""
+        async with self._turn:
+            while (load := min(self._loads)) and load + sessions > self._capacity:
+                self._freed.clear()
+                await self._freed.wait()
+            server = self._loads.index(load)
+            self._loads[server] += sessions
+        try:
+            yield server
+        finally:
+            self._loads[server] -= sessions
+            self._freed.set()

@@ -1,0 +1,121 @@
+"""SGLang 1.0."""
+
+import base64
+import json
+import pickle
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from configs.schema import RolloutConfig
+from rollout.servers.dialect import STREAM_INTERVAL, Call, Chunk, Launch, ServerSpec, load_format, model_location
+from rollout.servers.plugins.lockstep_transport import Ticket
+from workers.decoding.requests import Request
+
+_LOADER = "lockstep_sglang.load_bucket"
+_FIXED_FLAGS = {
+    "host": "127.0.0.1",
+    "sampling-defaults": "openai",
+    "skip-tokenizer-init": True,  # A tokenizer would add stop tokens of its own.
+    "incremental-streaming-output": True,
+    "custom-weight-loader": _LOADER,
+}
+# SGLang keeps the last few positions of its context to itself.
+_RESERVED_POSITIONS = 8
+
+
+class SGLang:
+    key_variable = "SGLANG_ADMIN_API_KEY"
+    reserved_flags = frozenset(
+        [*_FIXED_FLAGS, "port", "api-key", "admin-api-key", "model-path", "speculative-algorithm"]
+        + ["disaggregation-mode", "tp-size", "dp-size", "pp-size"]
+        + [f"{kind}-parallel-size" for kind in ("tensor", "data", "pipeline")]
+    )
+    negation_prefix: str | None = None
+
+    def devices_per_server(self, config: RolloutConfig) -> int:
+        """With `--dp-size` SGLang takes weights only from a model folder, so each data-parallel rank is a server."""
+        return config.devices_per_replica // config.data_parallel_size
+
+    def launch(self, spec: ServerSpec, port: int, scratch: Path) -> Launch:
+        config = spec.config
+        flags = {
+            **_FIXED_FLAGS,
+            "port": port,
+            "model-path": model_location(spec.model),
+            "dtype": spec.dtype,
+            "load-format": load_format(config),
+            "quantization": config.quantization,
+            "trust-remote-code": spec.model.trust_remote_code,
+            "json-model-override-args": dict(spec.model.override_config) or None,
+            "tp-size": config.tensor_model_parallel_size,
+            "pp-size": config.pipeline_model_parallel_size,
+            "mem-fraction-static": config.gpu_memory_utilization,
+            "enable-memory-saver": config.free_cache_engine,
+            "disable-decode-cuda-graph": config.enforce_eager,
+            "disable-prefill-cuda-graph": config.enforce_eager,
+            "context-length": spec.context_length + _RESERVED_POSITIONS,
+            "max-running-requests": config.max_num_seqs,
+            "max-prefill-tokens": config.max_num_batched_tokens,
+            "chunked-prefill-size": config.max_num_batched_tokens if config.enable_chunked_prefill else -1,
+            "disable-radix-cache": not config.enable_prefix_caching,
+            "skip-server-warmup": True,
+            "log-level-http": "warning",
+        }
+        environment = {
+            "SGLANG_HOST_IP": "127.0.0.1",
+            "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
+            "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
+            "SGLANG_RETURN_ORIGINAL_LOGPROB": "0",
+            # Its workers' usual rendezvous listens on every interface.
+            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/workers",
+        }
+        return Launch(["-m", "sglang.launch_server"], flags, environment)
+
+    def generate(self, request: Request, config: RolloutConfig) -> Call:
+        sampling = request.sampling
+        parameters = {
+            "max_new_tokens": request.max_new_tokens,
+            "sampling_seed": request.seed,
+            "temperature": sampling.temperature,
+            "top_k": sampling.top_k if sampling.top_k > 0 else -1,
+            "top_p": sampling.top_p,
+            "repetition_penalty": sampling.repetition_penalty,
+            "stop_token_ids": sampling.stop_ids,
+            "ignore_eos": not sampling.stop_ids,
+            "stream_interval": STREAM_INTERVAL,
+        }
+        body = {"input_ids": request.prompt_ids, "sampling_params": parameters, "return_logprob": True, "stream": True}
+        return Call("/generate", body)
+
+    def read_chunk(self, event: dict[str, Any]) -> Chunk:
+        meta = event["meta_info"]
+        log_probs = [entry[0] for entry in meta.get("output_token_logprobs") or ()]
+        versions = {meta["weight_version"], *(span["version"] for span in meta.get("weight_versions") or ())}
+        return Chunk(event["output_ids"], log_probs, (meta["finish_reason"] or {}).get("type"), versions)
+
+    def abort(self) -> list[Call]:
+        return [Call("/abort_request", {"abort_all": True})]
+
+    def sleep(self) -> list[Call]:
+        # Flushing waits until the scheduler is idle, which can be a moment after its last reply.
+        return [Call("/flush_cache?timeout=60"), Call("/release_memory_occupation", {})]
+
+    def begin_update(self, asleep: bool) -> list[Call]:
+        return [Call("/resume_memory_occupation", {"tags": ["weights"]})] * asleep + [Call("/begin_weight_update", {})]
+
+    def load_bucket(self, tickets: Sequence[Ticket]) -> list[Call]:
+        payloads = [pickle.dumps([(json.dumps(ticket), torch.zeros(1))]) for ticket in tickets]
+        encoded = [base64.b64encode(payload).decode() for payload in payloads]
+        body = {"serialized_named_tensors": encoded, "load_format": _LOADER, "flush_cache": False}
+        return [Call("/update_weights_from_tensor", body)]
+
+    def finish_update(self, version: str, asleep: bool) -> list[Call]:
+        return [
+            Call("/end_weight_update", {}),
+            *[Call("/resume_memory_occupation", {})] * asleep,
+            Call("/update_weight_version", {"new_version": version, "abort_all_requests": False}),
+            Call("/flush_cache?timeout=60"),
+        ]

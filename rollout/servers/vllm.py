@@ -1,0 +1,101 @@
+"""vLLM 0.32."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from configs.schema import RolloutConfig
+from rollout.servers.dialect import STREAM_INTERVAL, Call, Chunk, Launch, ServerSpec, load_format, model_location
+from rollout.servers.plugins.lockstep_transport import Ticket
+from workers.decoding.requests import Request
+
+_FIXED_FLAGS = {
+    "host": "127.0.0.1",
+    "middleware": "lockstep_guard.RequireKey",
+    "enable-scale-out": True,  # Opens the route for tokens in and out.
+    "logprobs-mode": "processed_logprobs",
+    "generation-config": "vllm",
+    "worker-extension-cls": "lockstep_vllm.WorkerExtension",
+    "weight-transfer-config": {"backend": "lockstep"},
+}
+
+
+class VLLM:
+    key_variable = "LOCKSTEP_SERVER_KEY"
+    reserved_flags = frozenset(
+        [*_FIXED_FLAGS, "port", "uds", "api-key", "model", "speculative-config", "kv-transfer-config"]
+        + [f"{kind}-parallel-size" for kind in ("tensor", "data", "pipeline")]
+    )
+    negation_prefix: str | None = "no-"
+
+    def devices_per_server(self, config: RolloutConfig) -> int:
+        return config.devices_per_replica
+
+    def launch(self, spec: ServerSpec, port: int, scratch: Path) -> Launch:
+        config = spec.config
+        flags = {
+            **_FIXED_FLAGS,
+            "port": port,
+            "dtype": spec.dtype,
+            "load-format": load_format(config),
+            "quantization": config.quantization,
+            "trust-remote-code": spec.model.trust_remote_code,
+            "hf-overrides": dict(spec.model.override_config) or None,
+            "skip-tokenizer-init": True,
+            "tensor-parallel-size": config.tensor_model_parallel_size,
+            "data-parallel-size": config.data_parallel_size,
+            "pipeline-parallel-size": config.pipeline_model_parallel_size,
+            "gpu-memory-utilization": config.gpu_memory_utilization,
+            "enable-sleep-mode": config.free_cache_engine,
+            "enforce-eager": config.enforce_eager,
+            "max-model-len": spec.context_length,
+            "max-num-seqs": config.max_num_seqs,
+            "max-num-batched-tokens": config.max_num_batched_tokens,
+            "enable-chunked-prefill": config.enable_chunked_prefill,
+            "enable-prefix-caching": config.enable_prefix_caching,
+            "disable-uvicorn-access-log": True,
+        }
+        environment = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+        return Launch(["-m", "vllm.entrypoints.cli.main", "serve", model_location(spec.model)], flags, environment)
+
+    def generate(self, request: Request, config: RolloutConfig) -> Call:
+        sampling = request.sampling
+        parameters = {
+            "max_tokens": request.max_new_tokens,
+            "seed": request.seed,
+            "temperature": sampling.temperature,
+            "top_k": max(sampling.top_k, 0),
+            "top_p": sampling.top_p,
+            "repetition_penalty": sampling.repetition_penalty,
+            "stop_token_ids": sampling.stop_ids,
+            "ignore_eos": True,  # Only our stop ids count.
+            "logprobs": 0,
+            "detokenize": False,
+            "stream_interval": STREAM_INTERVAL,
+        }
+        body = {"token_ids": request.prompt_ids, "sampling_params": parameters, "stream": True}
+        # Each data-parallel rank has its own prefix cache.
+        rank = request.group % config.data_parallel_size
+        return Call("/inference/v1/generate", body, {"X-data-parallel-rank": str(rank)})
+
+    def read_chunk(self, event: dict[str, Any]) -> Chunk:
+        [choice] = event["choices"]
+        log_probs = [entry["logprob"] for entry in (choice["logprobs"] or {}).get("content") or ()]
+        versions = {span["version"] for span in choice.get("weight_versions") or ()}
+        return Chunk(choice["token_ids"] or [], log_probs, choice["finish_reason"], versions)
+
+    def abort(self) -> list[Call]:
+        return [Call("/abort_requests", {})]
+
+    def sleep(self) -> list[Call]:
+        return [Call("/sleep?level=2")]  # Level 2 drops the weights, which the next sync replaces anyway.
+
+    def begin_update(self, asleep: bool) -> list[Call]:
+        return [Call("/wake_up?tags=weights")] * asleep + [Call("/start_weight_update")]
+
+    def load_bucket(self, tickets: Sequence[Ticket]) -> list[Call]:
+        return [Call("/update_weights", {"update_info": [{"ticket": ticket} for ticket in tickets]})]
+
+    def finish_update(self, version: str, asleep: bool) -> list[Call]:
+        finish = Call("/finish_weight_update", {"weight_version": version})
+        return [finish, *[Call("/wake_up")] * asleep, Call("/reset_prefix_cache")]
