@@ -1,4 +1,5 @@
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -42,3 +43,20 @@ def device(tmp_path_factory):
 def local_ray():
     with ray_runtime({"runtime_env": {"env_vars": {"PYTHONPATH": str(Path(__file__).parents[1])}}}):
         yield
+
+
+def pytest_addoption(parser):
+    parser.addoption("--engines", action="store_true", help="also test real vLLM and SGLang servers, installing them")
+
+
+@pytest.fixture(scope="session")
+def server_python(request):
+    """The interpreter of the named engine's CPU environment."""
+
+    def python(engine):
+        if not request.config.getoption("--engines"):
+            pytest.skip("needs real vLLM and SGLang servers: scripts/test --engines")
+        install = [Path(__file__).parents[1] / "scripts/install_engine", engine, "--cpu"]
+        return subprocess.run(install, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+
+    return python

@@ -1,5 +1,9 @@
 """Functions that tests run on a worker's shard."""
 
+import re
+
+import torch
+
 from workers.training.shard import whole
 
 
@@ -11,3 +15,11 @@ def gradients(shard):
     """After one update without clipping, AdamW's momentum is a tenth of the gradient."""
     parameters = shard.network.model.named_parameters()
     return {name: whole(shard.optimizer.state[parameter]["exp_avg"]) * 10 for name, parameter in parameters}
+
+
+def add_noise(shard, pattern, size):
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in shard.network.named_parameters():
+        if re.search(pattern, name):
+            local = parameter.detach().to_local()
+            local += size * torch.randn(local.shape, generator=generator)

@@ -132,6 +132,7 @@ def test_critic_warm_up_holds_the_actor_and_its_schedule_back(start):
     learner, _ = start({"trainer.critic_warmup": 3, **warm_up})
     steps = [learn(learner, SESSIONS, step) for step in (1, 2, 3, 4)]
     assert [metrics.get("actor/lr") for metrics in steps] == [None, None, 0, 0.5e-6]
+    assert all("actor/entropy" in metrics for metrics in steps)
     assert [metrics["critic/lr"] for metrics in steps] == [0, 0.5e-5, 1e-5, 1e-5]
 
 

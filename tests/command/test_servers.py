@@ -1,0 +1,85 @@
+"""Training on real servers, through the real command."""
+
+import re
+import sys
+
+import pytest
+
+from tests.support.command import read_metrics, run_command, toy_settings
+
+ENGINES = ["vllm", "sglang"]
+GRPO = {"algorithm.adv_estimator": "grpo", "trainer.total_training_steps": 3}
+TINY = {"actor.optim.lr": 1e-2, "rollout.checkpoint_engine.update_weights_bucket_megabytes": 0.1}
+SMOL = {"model.path": "HuggingFaceTB/SmolLM2-135M-Instruct", "data.train_batch_size": 2, "actor.optim.lr": 1e-4}
+
+
+def train(folder, model, engine, python, settings):
+    server = {"rollout.name": engine, "rollout.server_python": python}
+    # The KL term makes every row run, so that the mismatch metrics cover them all.
+    settings = {**toy_settings(folder, model), **GRPO, "actor.use_kl_loss": True, **server, **settings}
+    return run_command(folder, settings).output
+
+
+def assert_servers_followed(folder, steps):
+    metrics = read_metrics(folder / "run")
+    assert list(metrics) == list(range(1, steps + 1))
+    for step in metrics.values():
+        assert step["rollout_corr/log_ppl_abs_diff"] < 1e-3 and step["training/rollout_probs_diff_max"] < 1e-3
+    assert metrics[steps]["actor/kl_loss"] > 0.01, "the model should have moved far enough for stale weights to show"
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_tiny_model_trains(engine, server_python, tiny_model, tmp_path):
+    output = train(tmp_path, tiny_model("served"), engine, server_python(engine), {**TINY, "rollout.temperature": 0.7})
+    assert_servers_followed(tmp_path, 3)
+    assert (tmp_path / f"run/servers/{engine}-0.log").stat().st_size and output.count("After weight sync") == 2
+
+
+@pytest.mark.engine
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("parallel", ["replicas", "tensor", "pipeline", "data"])
+def test_layouts_on_two_devices(parallel, engine, server_python, tiny_model, tmp_path):
+    layout = {} if parallel == "replicas" else {f"rollout.{parallel}{'_model' * (parallel != 'data')}_parallel_size": 2}
+    train(
+        tmp_path, tiny_model("served"), engine, server_python(engine), {**TINY, **layout, "trainer.n_gpus_per_node": 2}
+    )
+    assert_servers_followed(tmp_path, 3)
+    servers = 2 if parallel == "replicas" or (engine, parallel) == ("sglang", "data") else 1
+    assert len(list(tmp_path.glob("run/servers/*.log"))) == servers
+
+
+@pytest.mark.engine
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ENGINES)
+def test_smollm2_is_followed_through_three_steps_and_a_resume(engine, server_python, tmp_path):
+    settings = {**SMOL, "trainer.save_freq": 3, "trainer.max_actor_ckpt_to_keep": 1}
+    train(tmp_path, None, engine, server_python(engine), settings)
+    assert_servers_followed(tmp_path, 3)
+    resumed = train(tmp_path, None, engine, server_python(engine), {**settings, "trainer.total_training_steps": 4})
+    assert "Resumed from" in resumed
+    assert_servers_followed(tmp_path, 4)
+
+
+@pytest.mark.engine
+@pytest.mark.slow
+def test_healthy_bf16_passes_the_default_check(server_python, tmp_path):
+    settings = {**SMOL, "trainer.precision": "bf16", "trainer.total_training_steps": 1}
+    output = train(tmp_path, None, "vllm", server_python("vllm"), settings)
+    assert all(
+        float(gap) > 0.005 for gap in re.search(r"(?s)differ by (\S+)\.\n.*differ by (\S+)\.\n", output).groups()
+    )
+
+
+def test_a_missing_engine_gives_the_install_command(tiny_model, tmp_path):
+    settings = {**toy_settings(tmp_path, tiny_model()), "rollout.name": "sglang"}
+    run_command(tmp_path, settings, check=False).assert_refused(sys.executable, "scripts/install_engine sglang")
+
+
+def test_a_server_that_fails_to_start_gives_the_end_of_its_log(tiny_model, tmp_path):
+    broken = tmp_path / "python"
+    broken.write_text('#!/bin/sh\n[ "$1" = -c ] && exit 0\nsleep 600 &\necho "no kernel for this GPU"\nexit 3\n')
+    broken.chmod(0o755)
+    settings = {**toy_settings(tmp_path, tiny_model()), "rollout.name": "vllm", "rollout.server_python": broken}
+    run_command(tmp_path, settings, check=False).assert_refused("exited with code 3", "vllm-0.log:\nno kernel for this")

@@ -1,0 +1,133 @@
+"""The client against a fake server that injects faults, and the router."""
+
+import asyncio
+import json
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer as FakeServer
+from hypothesis import given
+from hypothesis import strategies as st
+
+from configs.schema import ModelConfig, RolloutConfig
+from rollout.servers import connection
+from rollout.servers.connection import Connection, ServerFault
+from rollout.servers.dialect import Call, ServerSpec
+from rollout.servers.router import Router
+from rollout.servers.sglang import SGLang
+from workers.decoding.requests import Generation, Request, Sampling
+
+REQUEST = Request((5, 6), Sampling(stop_ids=(1,)), 3, 0)
+
+
+def chunk(ids, finish=None, log_probs=None, version="7"):
+    entries = [[value, None, None] for value in ([-0.5] * len(ids) if log_probs is None else log_probs)]
+    meta = {"output_token_logprobs": entries, "finish_reason": finish and {"type": finish}, "weight_version": version}
+    return {"output_ids": ids, "meta_info": meta}
+
+
+def against(scripts, use=lambda client: client.generate(REQUEST, "7"), timeout=60.0):
+    """Each script answers one request: a status, or a list of chunks and pauses."""
+
+    async def answer(request):
+        script = scripts.pop(0)
+        if isinstance(script, int | dict):
+            return web.json_response(script, status=script if isinstance(script, int) else 200)
+        response = web.StreamResponse()
+        await response.prepare(request)
+        for step in script:
+            await (
+                response.write(f"data: {json.dumps(step)}\n\n".encode())
+                if isinstance(step, dict)
+                else asyncio.sleep(step)
+            )
+        return response
+
+    async def run():
+        app = web.Application()
+        app.router.add_post("/{route}", answer)
+        async with FakeServer(app, host="127.0.0.1") as server:
+            spec = ServerSpec(RolloutConfig(server_timeout=timeout), ModelConfig(), 100, 50, "float32", "cpu")
+            client = Connection(str(server.make_url("")), "key", SGLang(), spec)
+            try:
+                return await use(client)
+            finally:
+                await client.close()
+
+    return asyncio.run(run())
+
+
+def test_a_busy_or_cut_off_request_is_sent_again_from_its_start(monkeypatch):
+    monkeypatch.setattr(connection, "_RETRY_PAUSES", (0, 0, 0))
+    assert against([503, [chunk([9])], [chunk([8]), chunk([1], "stop")]]) == Generation([8, 1], [-0.5] * 2, "stop")
+    with pytest.raises(ServerFault, match="4 times"):
+        against([503] * 4)
+
+
+def test_a_refused_request_and_a_failed_control_call_are_not_sent_again():
+    with pytest.raises(ServerFault, match="status 400"):
+        against([400])
+    for reply in (503, {"success": False}):
+        with pytest.raises(ServerFault, match="refused /flush"):
+            against([reply], lambda client: client.control([Call("/flush")]))
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [
+        (chunk([8, 9], "length"), "'length' after 2 of 3 tokens"),
+        (chunk([8, 9], "stop"), "'stop' after 2"),
+        (chunk([8, 9, 9, 9], "length"), "past its limit"),
+        (chunk([1, 9, 9], "length"), "or a stop token"),
+        (chunk([8, 50, 1], "stop"), "outside the vocabulary"),
+        (chunk([8, 1], "stop", [-1.0]), "finite log-prob"),
+        (chunk([8, 1], "stop", [-1.0, None]), "finite log-prob"),
+        (chunk([8, 1], "stop", version="6"), "is stale"),
+        ({"error": {"message": "too long"}}, "too long"),
+    ],
+)
+def test_a_reply_that_breaks_the_contract_is_an_error(reply, message):
+    with pytest.raises(ServerFault, match=message):
+        against([[reply]])
+
+
+def test_an_abort_may_have_no_tokens():
+    assert against([[chunk([], "abort")]]) == Generation([], [], "abort")
+
+
+def test_a_request_that_does_not_fit_is_never_sent():
+    with pytest.raises(ServerFault, match="101 tokens: its context holds 100"):
+        against([], lambda client: client.generate(Request((5,) * 98, Sampling(), 3, 0), "7"))
+
+
+def test_the_time_limit_measures_the_servers_progress_and_not_a_requests_wait():
+    long_answer = [*[step for _ in range(30) for step in (0.1, chunk([8]))], chunk([1], "stop")]
+    request = Request((5,), Sampling(stop_ids=(1,)), 40, 0)
+
+    def both(client):
+        return asyncio.gather(client.generate(request, "7"), client.generate(request, "7"))
+
+    replies = against([long_answer, [3.0, chunk([1], "stop")]], both, timeout=2)
+    assert sorted(len(reply.token_ids) for reply in replies) == [1, 31]
+    with pytest.raises(ServerFault, match=r"no progress on generation for 0\.3 s"):
+        against([[chunk([8]), 30]], timeout=0.3)
+
+
+@given(st.integers(1, 4), st.integers(1, 8), st.lists(st.tuples(st.integers(1, 10), st.integers(0, 9)), max_size=20))
+def test_groups_go_in_order_to_the_least_loaded_server_within_its_capacity(servers, capacity, groups):
+    router, loads, order = Router(servers, capacity), [0] * servers, []
+
+    async def group(number, sessions, duration):
+        async with router.lease(sessions) as server:
+            assert loads[server] == min(loads) and (not loads[server] or loads[server] + sessions <= capacity)
+            loads[server] += sessions
+            order.append(number)
+            for _ in range(duration):
+                await asyncio.sleep(0)
+            loads[server] -= sessions
+
+    async def run():
+        await asyncio.wait_for(asyncio.gather(*(group(number, *each) for number, each in enumerate(groups))), 30)
+
+    asyncio.run(run())
+    assert order == list(range(len(groups)))

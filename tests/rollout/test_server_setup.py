@@ -1,0 +1,204 @@
+"""Placement, command lines, processes and weight transports."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from configs.checks import check_config
+from configs.errors import LockstepError
+from rollout.servers.command import server_command
+from rollout.servers.dialect import ServerSpec
+from rollout.servers.fleet import choose_transport, place_servers
+from rollout.servers.plugins.lockstep_transport import Sender, receive
+from rollout.servers.sync import sender_of
+from tests.support.sessions import config_with
+from workers.training.buckets import weight_buckets
+from workers.training.roles import RoleSpec, build_actor
+
+
+def roles_config(**rollout):
+    settings = {"model.path": "org/model", "data.train_files": "t.jsonl"}
+    config = config_with(settings | {f"rollout.{name}": value for name, value in rollout.items()})
+    check_config(config)
+    return config.actor_rollout_ref
+
+
+def gpu_command(scratch, **rollout):
+    roles = roles_config(**rollout)
+    return server_command(ServerSpec(roles.rollout, roles.model, 700, 50, "bfloat16", "cuda"), 8123, scratch, 1)
+
+
+def test_as_many_replicas_as_the_pool_holds(caplog):
+    sizes = {"tensor_model_parallel_size": 2, "data_parallel_size": 2}
+    assert place_servers(roles_config(name="vllm", **sizes).rollout, 2, 5) == [range(4), range(5, 9)]
+    assert "leave 1 per node idle" in caplog.text
+    assert place_servers(roles_config(name="sglang", **sizes).rollout, 1, 4) == [range(2), range(2, 4)]
+    with pytest.raises(LockstepError, match=r"needs 8 devices .* the pool has 4"):
+        place_servers(roles_config(name="vllm", pipeline_model_parallel_size=2, **sizes).rollout, 1, 4)
+
+
+def test_transports_and_who_feeds_whom():
+    assert (choose_transport("auto", "cuda", 1), choose_transport("auto", "cpu", 1)) == ("ipc", "gloo")
+    for backend, device_type in [("nccl", "cuda"), ("ipc", "cpu")]:
+        with pytest.raises(LockstepError, match=f"backend={backend} cannot work"):
+            choose_transport(backend, device_type, 1)
+    assert [sender_of(rank, "ipc", 3) for rank in range(6)] == [0, 1, 2, 3, 4, 5]
+    assert [sender_of(rank, "nccl", 3) for rank in range(6)] == [1, 2, 0, 4, 5, 3]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"name": "sglang", "mtp.enable": True}, "rollout.mtp is not supported"),
+        ({"name": "sglang", "disaggregation.prefill_replicas": 2}, "disaggregation.prefill_replicas is not supported"),
+        ({"name": "vllm", "engine_kwargs.vllm.host": "example.org"}, "engine_kwargs.vllm cannot set host"),
+        ({"name": "vllm", "temperature": 0.001}, "at least 0.01"),
+        ({"quantization": "fp8"}, "quantization is for vllm and sglang"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(settings, message, tmp_path):
+    with pytest.raises(LockstepError, match=message):
+        gpu_command(tmp_path, **settings)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_the_gpu_path_has_no_cpu_workaround_and_sends_no_statistics(engine, tmp_path):
+    command, environment = gpu_command(tmp_path, name=engine, mtp=None, server_python="python")
+    assert "cpu" not in " ".join([*command, *environment]).lower() and "plugins/cpu" not in environment["PYTHONPATH"]
+    assert environment["DO_NOT_TRACK"] == "1"
+
+
+PARSERS = {
+    "vllm": """
+from vllm.entrypoints.cli.serve import make_arg_parser
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+parser, skip = make_arg_parser(FlexibleArgumentParser()), 4
+""",
+    "sglang": """
+from sglang.srt.server_args import ServerArgs
+parser, skip = argparse.ArgumentParser(allow_abbrev=False), 3
+ServerArgs.add_cli_args(parser)
+""",
+}
+CHANGED = {
+    "gpu_memory_utilization": 0.7,
+    "quantization": "fp8",
+    "max_num_seqs": 9,
+    "max_num_batched_tokens": 999,
+    "enable_prefix_caching": False,
+    "enable_chunked_prefill": False,
+    "enforce_eager": True,
+    "free_cache_engine": False,
+    "tensor_model_parallel_size": 2,
+    "pipeline_model_parallel_size": 3,
+    "data_parallel_size": 4,
+    "engine_kwargs.vllm.kv_cache_dtype": "fp8_e4m3",
+    "engine_kwargs.sglang.kv_cache_dtype": "fp8_e4m3",
+}
+# By the engine's name of a setting: its value by default, and with CHANGED.
+PARSED = {
+    "vllm": {
+        "gpu_memory_utilization": (0.5, 0.7),
+        "max_model_len": (700, 700),
+        "max_num_seqs": (256, 9),
+        "max_num_batched_tokens": (8192, 999),
+        "enable_prefix_caching": (True, False),
+        "enable_chunked_prefill": (True, False),
+        "enforce_eager": (False, True),
+        "enable_sleep_mode": (True, False),
+        "tensor_parallel_size": (1, 2),
+        "pipeline_parallel_size": (1, 3),
+        "data_parallel_size": (1, 4),
+    },
+    "sglang": {
+        "mem_fraction_static": (0.5, 0.7),
+        "context_length": (708, 708),
+        "max_running_requests": (256, 9),
+        "max_prefill_tokens": (8192, 999),
+        "disable_radix_cache": (False, True),
+        "chunked_prefill_size": (8192, -1),
+        "disable_decode_cuda_graph": (False, True),
+        "enable_memory_saver": (True, False),
+        "tp_size": (1, 2),
+        "pp_size": (1, 3),
+    },
+}
+COMMON = {
+    "dtype": ("bfloat16", "bfloat16"),
+    "quantization": (None, "fp8"),
+    "load_format": ("dummy", "auto"),
+    "kv_cache_dtype": ("auto", "fp8_e4m3"),
+    "host": ("127.0.0.1", "127.0.0.1"),
+}
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("engine", PARSERS)
+def test_the_engines_own_parser_reads_our_gpu_command_lines(engine, server_python, tmp_path):
+    python, expected = server_python(engine), PARSED[engine] | COMMON
+    commands = [gpu_command(tmp_path, name=engine, **settings)[0] for settings in ({}, CHANGED)]
+    program = f"""import argparse, json, sys
+{PARSERS[engine]}
+parsed = [parser.parse_args(command[skip:]) for command in json.loads(sys.argv[1])]
+print(json.dumps({{name: [getattr(each, name) for each in parsed] for name in sys.argv[2:]}}))"""
+    roles = roles_config(name=engine, server_python=python)
+    _, environment = server_command(ServerSpec(roles.rollout, roles.model, 700, 50, "float32", "cpu"), 0, tmp_path, 1)
+    process = subprocess.run(
+        [python, "-c", program, json.dumps(commands), *expected],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
+    assert process.returncode == 0, process.stderr
+    assert json.loads(process.stdout.splitlines()[-1]) == {name: list(values) for name, values in expected.items()}
+
+
+def test_a_server_and_its_children_die_with_a_killed_owner(tmp_path):
+    program = f"""
+import pathlib, time
+from rollout.servers.process import ServerProcess
+server = ServerProcess(["sh", "-c", "trap '' TERM; sleep 600 & echo up; wait"], {{}}, pathlib.Path("{tmp_path}/log"))
+while not server.log_tail(1):
+    time.sleep(0.05)
+print(flush=True)
+time.sleep(600)"""
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as owner:
+        owner.stdout.readline()
+        family = psutil.Process(owner.pid).children(recursive=True)
+        owner.kill()
+    assert len(family) >= 3
+
+    def alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + 30
+    while any(map(alive, family)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not any(map(alive, family))
+
+
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+@pytest.mark.parametrize("transport", ["gloo", "folder"])
+def test_buckets_deliver_the_tensors_of_the_models_files(transport, name, tiny_model, device, tmp_path):
+    actor = build_actor(device, RoleSpec(config_with({"model.path": tiny_model(name)}), 64, 0))
+    sender, received, sizes = Sender(transport, tmp_path / "channel", 60), {}, []
+    with ThreadPoolExecutor(1) as server:
+        for bucket in weight_buckets(actor, torch.bfloat16, 5000):
+            ticket = json.loads(json.dumps(sender.offer(bucket)))
+            received |= server.submit(receive, ticket, torch.device("cpu")).result(60)
+            sender.release()
+            sizes.append(sum(tensor.nbytes for _, tensor in bucket))
+    stored = {name: tensor.bfloat16() for name, tensor in load_file(tiny_model(name) / "model.safetensors").items()}
+    torch.testing.assert_close(received, stored, atol=0, rtol=0)
+    assert len(sizes) > 3 and max(sizes) <= 5000
