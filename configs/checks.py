@@ -1,9 +1,12 @@
 """Checks that span several keys. They need no files, models or devices."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from operator import attrgetter
+from pathlib import Path
 
 from configs.errors import LockstepError
+from configs.keys import KEYS
 from configs.schema import Config, DisaggregationConfig, RolloutConfig, ServerConfig, UpdateConfig
 from configs.schema.setting import keys_of
 
@@ -28,6 +31,10 @@ def _input_problems(config: Config) -> Iterator[str]:
     trainer, data, function = config.trainer, config.data, config.reward.custom_reward_function
     if not config.actor_rollout_ref.model.path:
         yield "actor_rollout_ref.model.path is not set. Give a Hugging Face model id or folder."
+    if (template := config.actor_rollout_ref.model.custom_chat_template) is not None and "messages" not in template:
+        yield "actor_rollout_ref.model.custom_chat_template never reads messages. Give the Jinja text, not a path."
+    if not isinstance(config.ray_kwargs.ray_init.get("runtime_env") or {}, Mapping):
+        yield "ray_kwargs.ray_init.runtime_env must be a mapping, such as {env_vars: {NAME: value}}."
     if not data.train_files and not trainer.val_only:
         yield "data.train_files is not set. Give a .parquet, .jsonl or .json file, or a list of them."
     if not data.val_files and (trainer.val_only or trainer.test_freq > 0 or trainer.validation_data_dir):
@@ -37,7 +44,10 @@ def _input_problems(config: Config) -> Iterator[str]:
             yield f"data.{name}=0 leaves no rows. Use -1 for all of them."
     if (trainer.resume_mode == "resume_path") != (trainer.resume_from_path is not None):
         yield "trainer.resume_mode=resume_path and trainer.resume_from_path go together. Set both or neither."
-    if trainer.rollout_data_dir and trainer.rollout_data_dir == trainer.validation_data_dir:
+    dumps = [
+        Path(name).expanduser().resolve() for name in (trainer.rollout_data_dir, trainer.validation_data_dir) if name
+    ]
+    if len(set(dumps)) < len(dumps):
         yield "trainer.rollout_data_dir and trainer.validation_data_dir must differ: both write <step>.jsonl."
     if trainer.dump_token_ids and not (trainer.rollout_data_dir or trainer.validation_data_dir):
         yield "trainer.dump_token_ids needs trainer.rollout_data_dir or trainer.validation_data_dir."
@@ -89,10 +99,27 @@ def _update_problems(config: Config) -> Iterator[str]:
             break  # The later ones default to the first.
 
 
+def _idle_keys(config: Config) -> Iterator[str]:
+    """Keys that were set, but belong to something that is off."""
+    actor, rollout, algorithm = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout, config.algorithm
+    is_gae, is_greedy = algorithm.adv_estimator == "gae", rollout.val_kwargs.sampling_temperature == 0
+    for is_off, reason, prefixes in [
+        (rollout.name == "embedded", "the engine is embedded", [key.path for key in keys_of(ServerConfig(), _ROLLOUT)]),
+        (not actor.use_kl_loss, "use_kl_loss is false", [f"{_ACTOR}.kl_loss_"]),
+        (not algorithm.use_kl_in_reward, "use_kl_in_reward is false", ["algorithm.kl_"]),
+        (not is_gae, "the estimator is not gae", ["algorithm.gamma", "algorithm.lam"]),
+        (is_gae, "the estimator is not grpo", ["algorithm.norm_adv_by_std_in_grpo"]),
+        (not config.uses_critic, "there is no critic", ["critic.optim.", "critic.cliprange_value"]),
+        (is_greedy, "validation is greedy", [f"{_ROLLOUT}.val_kwargs.top_"]),
+    ]:
+        keys = [key for key in KEYS.values() if not key.is_section and key.path.startswith(tuple(prefixes))]
+        if is_off and (changed := [key.path for key in keys if attrgetter(key.path)(config) != key.default]):
+            yield f"No effect, because {reason}: {', '.join(changed)}."
+
+
 def _warnings(config: Config) -> Iterator[str]:
     rollout, trainer = config.actor_rollout_ref.rollout, config.trainer
-    if rollout.name == "embedded" and (unused := _changed_keys(rollout, ServerConfig())):
-        yield f"These keys of {_ROLLOUT} are for vllm and sglang, and do nothing on embedded: {', '.join(unused)}."
+    yield from _idle_keys(config)
     if rollout.val_kwargs.n > 1 and rollout.val_kwargs.sampling_temperature == 0:
         yield f"Validation is greedy, so its n responses are all the same. Set {_ROLLOUT}.val_kwargs.temperature."
     if trainer.val_only:

@@ -48,6 +48,10 @@ def compose_tree(overrides: Sequence[str], config_path: str | None, config_name:
         with hydra.initialize_config_dir(str(folder), version_base="1.3"):
             composed = hydra.compose(config_name, _checked_overrides(overrides, folder))
         tree = to_plain(composed, resolve=False)
+        for key in KEYS.values():  # A section left empty in YAML is null.
+            section, name = _locate(tree, key.path)
+            if key.is_section and name in section and section[name] is None:
+                del section[name]
         _translate_old_spellings(tree)
         # Merging over the defaults lets a user's YAML hold only what it changes.
         merged = cast(DictConfig, OmegaConf.merge(OmegaConf.load(DEFAULTS_FILE), tree))
@@ -105,7 +109,8 @@ def _translate_old_spellings(tree: dict[str, Any]) -> None:
         *parents, new_name = new.split(".")
         section = tree
         for parent in parents:
-            section = section.setdefault(parent, {})
+            if not isinstance(section := section.setdefault(parent, {}), dict):
+                raise LockstepError(f"{parent} is a section, but got {section!r}. Set the keys inside it.")
         if section.get(new_name, value) not in (value, KEYS[new].default):
             raise LockstepError(f"{old} is an older spelling of {new}, and they disagree. Set only the second.")
         section[new_name] = value

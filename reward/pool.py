@@ -20,7 +20,7 @@ _GRACE_SECONDS = 2.0
 
 
 def _overran(timeout: float) -> ScoreFailure:
-    return ScoreFailure(f"did not return within reward.timeout={timeout:g} s.")
+    return ScoreFailure(f"did not return within reward.timeout={timeout:g} s.", may_be_a_neighbours=True)
 
 
 class ScoreWorker:
@@ -41,7 +41,7 @@ class ScoreWorker:
         try:
             # Configured reward_kwargs win a clash of names.
             outcome = self._function(**{**vars(sample), **self._function.keywords})
-        except (Exception, SystemExit) as error:
+        except BaseException as error:  # Also an exit or a cancellation, which would lose the whole call.
             outcome = ScoreFailure(f"raised:\n{user_traceback(error)}")
         return self._loop.create_task(_finish(outcome, self._timeout))
 
@@ -52,7 +52,7 @@ async def _finish(outcome: Any, timeout: float) -> Score | ScoreFailure:
         try:
             async with asyncio.timeout(timeout) as limit:
                 outcome = await outcome
-        except Exception as error:
+        except BaseException as error:
             return _overran(timeout) if limit.expired() else ScoreFailure(f"raised:\n{user_traceback(error)}")
     return outcome if isinstance(outcome, ScoreFailure) else read_result(outcome)
 
@@ -83,7 +83,12 @@ class ScorerPool:
         worker = await self._idle.get()
         if batch := [self._pending.popleft() for _ in range(min(self._batch_size, len(self._pending)))]:
             outcomes, worker = await self._run(worker, [sample for sample, _ in batch])
-            for (_, future), outcome in zip(batch, outcomes, strict=True):
+            suspects = [isinstance(each, ScoreFailure) and each.may_be_a_neighbours for each in outcomes]
+            if any(suspects):  # An async function that blocks makes a batch take the sum of its samples' times.
+                self._batch_size = max(1, min(self._batch_size, len(batch) // 2))
+            for (own, future), outcome, suspect in zip(batch, outcomes, suspects, strict=True):
+                if suspect and len(batch) > 1:
+                    [outcome], worker = await self._run(worker, [own])
                 future.set_result(outcome)
         self._idle.put_nowait(worker)
         return await result
@@ -96,7 +101,9 @@ class ScorerPool:
         except TimeoutError:
             failure = _overran(self._config.timeout)
         except RayActorError:
-            failure = ScoreFailure("ended its process: a crash, an exit, or too little memory.")
+            failure = ScoreFailure(
+                "ended its process: a crash, an exit, or too little memory.", may_be_a_neighbours=True
+            )
         ray.kill(worker)
         worker, loaded = self._start_worker()
         with plain_errors("the import of the reward function"):

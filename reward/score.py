@@ -26,6 +26,7 @@ class Score:
 @dataclass(frozen=True)
 class ScoreFailure:
     reason: str  # Continues "The reward function ...".
+    may_be_a_neighbours: bool = False  # A delay or a crash hits every sample that shares the process.
 
 
 def read_result(result: Any) -> Score | ScoreFailure:

@@ -30,6 +30,8 @@ class PromptFormat:
     max_length: int
     truncation: Truncation
     template_kwargs: Mapping[str, Any]
+    vocabulary_size: int
+    limit_key: str  # The setting that max_length comes from.
 
 
 class PromptRenderer:
@@ -50,6 +52,11 @@ class PromptRenderer:
             raise LockstepError(f"{row.origin}: the chat template cannot render it. {summarize(error)}") from None
         if not ids:
             raise LockstepError(f"{row.origin}: the prompt has no tokens. Give it some text, or remove the row.")
+        if max(ids) >= self.format.vocabulary_size:
+            raise LockstepError(
+                f"{row.origin}: the prompt has the token id {max(ids)}, but the model has "
+                f"{self.format.vocabulary_size} embeddings. Check actor_rollout_ref.model.tokenizer_path."
+            )
         return list(ids)
 
     def ids(self, row: Row) -> list[int]:
@@ -59,7 +66,7 @@ class PromptRenderer:
         if self.format.truncation == "error":
             raise LockstepError(
                 f"{row.origin}: the prompt has {len(ids)} tokens, and the limit is {limit}. Raise "
-                "data.max_prompt_length, set data.filter_overlong_prompts=true, or choose a data.truncation."
+                f"{self.format.limit_key}, set data.filter_overlong_prompts=true, or choose a data.truncation."
             )
         head = {"left": 0, "right": limit, "middle": limit // 2}[self.format.truncation]
         return ids[:head] + ids[len(ids) - (limit - head) :]

@@ -68,7 +68,8 @@ class Collector:
 
     async def _score(self, row: Row, session: Session) -> ScoredSession:
         extra_info = {**row.extra_info, "num_turns": SINGLE_TURN, "rollout_reward_scores": {}}
-        extra_info.setdefault("stop_reason", session.stop_reason)
+        if extra_info.get("stop_reason") is None:
+            extra_info["stop_reason"] = session.stop_reason
         outcome = await self._scorers.score(Sample(row.data_source, session.answer, row.ground_truth, extra_info))
         return ScoredSession(row, session, require_score(outcome, row.origin))
 

@@ -21,6 +21,10 @@ from trainer.tracking.validation_metrics import validation_metrics
 from workers.training.roles import Roles
 
 
+def is_due(step: int, frequency: int, last_step: int) -> bool:
+    return frequency > 0 and (step % frequency == 0 or step == last_step)
+
+
 @dataclass
 class Trainer:
     config: Config
@@ -33,11 +37,12 @@ class Trainer:
     checkpoints: Checkpoints
     trackers: Sequence[Tracker]
     last_step: int
+    validate_first: bool
 
     def fit(self) -> None:
         settings, log = self.config.trainer, StepLog(self.checkpoints.start.step)
         self.engine.sync_weights()
-        if settings.val_only or (settings.val_before_train and self.inputs.val_rows):
+        if self.validate_first:
             self._publish(log, [], self._validate(log))
         for step in range(log.step + 1, self.last_step + 1):
             log = StepLog(step)
@@ -45,16 +50,17 @@ class Trainer:
                 sessions = self._roll_out(log)
                 self.engine.sleep()
                 self.learner.learn(Experience.of(sessions), log)
-                if self._is_due(step, settings.save_freq):
+                if is_due(step, settings.save_freq, self.last_step):
                     self._save(log)
                 with log.timed("update_weights"):
                     self.engine.sync_weights()
             log.add(speed_metrics(log.metrics, sessions, self.roles.actor.shards.size))
-            validated = self._validate(log) if self._is_due(step, settings.test_freq) else []
-            self._publish(log, sessions, validated)
-
-    def _is_due(self, step: int, frequency: int) -> bool:
-        return frequency > 0 and (step % frequency == 0 or step == self.last_step)
+            validated = []
+            try:
+                if is_due(step, settings.test_freq, self.last_step):
+                    validated = self._validate(log)
+            finally:  # A resume starts after this step, so its records must not depend on validation.
+                self._publish(log, sessions, validated)
 
     def _roll_out(self, log: StepLog) -> list[ScoredSession]:
         plan = self.inputs.train_plan

@@ -24,7 +24,6 @@ class Inputs:
     val_rows: list[Row]
     train_plan: GenerationPlan
     val_plan: GenerationPlan
-    vocabulary_size: int
 
 
 def load_inputs(config: Config) -> Inputs:
@@ -45,7 +44,15 @@ def load_inputs(config: Config) -> Inputs:
         )
     prompt_length = min(data.max_prompt_length, rollout.prompt_length)
     context = _context_length(config, model_configs, prompt_length + rollout.response_length)
-    prompt_format = PromptFormat(min(prompt_length, context - 1), data.truncation, data.apply_chat_template_kwargs)
+    limits = {
+        "data.max_prompt_length": data.max_prompt_length,
+        "actor_rollout_ref.rollout.prompt_length": rollout.prompt_length,
+        "actor_rollout_ref.rollout.max_model_len (if the model allows)": context - 1,
+    }
+    limit_key, vocabulary_size = min(limits, key=limits.__getitem__), model_config.get_text_config().vocab_size
+    prompt_format = PromptFormat(
+        limits[limit_key], data.truncation, data.apply_chat_template_kwargs, vocabulary_size, limit_key
+    )
     renderer = PromptRenderer(tokenizer, prompt_format)
     train_rows = fit_to_length(train_rows, renderer, data.filter_overlong_prompts, "train")
     val_rows = fit_to_length(val_rows, renderer, data.filter_overlong_prompts, "val")
@@ -60,8 +67,7 @@ def load_inputs(config: Config) -> Inputs:
         sampling = Sampling(temperature, options.top_k, options.top_p, penalty, stop_ids)
         return GenerationPlan(options.n, sampling, rollout.response_length, context, rollout.seed)
 
-    vocabulary_size = model_config.get_text_config().vocab_size
-    return Inputs(renderer, train_rows, val_rows, plan(rollout), plan(rollout.val_kwargs), vocabulary_size)
+    return Inputs(renderer, train_rows, val_rows, plan(rollout), plan(rollout.val_kwargs))
 
 
 def _check_scorers(rows: list[Row]) -> None:

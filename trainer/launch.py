@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import logging
+import signal
+import sys
 from pathlib import Path
 
 from configs.schema import Config
@@ -16,10 +18,11 @@ from rollout.servers.fleet import Fleet
 from trainer.checkpoints import Checkpoints
 from trainer.collect import Collector
 from trainer.data.stream import PromptStream
-from trainer.fit import Trainer
+from trainer.fit import Trainer, is_due
 from trainer.import_guard import WORKER_HOOK
 from trainer.inputs import Inputs, load_inputs
 from trainer.learner import Learner
+from trainer.tracking.metrics_file import has_validation
 from trainer.tracking.trackers import open_trackers
 from workers.cluster.cores import default_worker_count
 from workers.cluster.pool import Pool
@@ -35,10 +38,18 @@ def run(config: Config) -> None:
     start, rollout = checkpoints.start, config.actor_rollout_ref.rollout
     prompts = PromptStream(inputs.train_rows, config.data, start.data)
     last_step = start.step if config.trainer.val_only else _last_step(config, start.step, prompts)
-    if last_step == start.step and not config.trainer.val_only:
+    settings, folder = config.trainer, Path(config.trainer.default_local_dir).expanduser()
+    # An earlier run may have saved this step and then ended before its validation did.
+    owed = (
+        start.step > 0 and is_due(start.step, settings.test_freq, last_step) and not has_validation(folder, start.step)
+    )
+    wanted = settings.val_before_train and bool(inputs.val_rows) and last_step > start.step
+    validate_first = settings.val_only or wanted or owed
+    if last_step == start.step and not validate_first:
         return
     with contextlib.ExitStack() as stack:
         stack.enter_context(ray_runtime(config.ray_kwargs.ray_init, WORKER_HOOK))
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # Ray's own handler prints a native stack trace.
         pool = Pool(config.trainer, config.actor_rollout_ref.nccl_timeout)
         stack.callback(pool.close)
         scorers, agents = ScorerPool(config.reward), AgentPool(rollout.agent.num_workers or default_worker_count(8))
@@ -49,7 +60,9 @@ def run(config: Config) -> None:
         collector = Collector(engine, agents, scorers, stack.enter_context(asyncio.Runner()))
         learner = Learner(config, roles, start.learner, last_step)
         trackers = stack.enter_context(open_trackers(config, start.step, last_step))
-        Trainer(config, inputs, prompts, roles, engine, collector, learner, checkpoints, trackers, last_step).fit()
+        Trainer(
+            config, inputs, prompts, roles, engine, collector, learner, checkpoints, trackers, last_step, validate_first
+        ).fit()
     logger.info("Done. The results are in %s.", config.trainer.default_local_dir)
 
 
@@ -62,7 +75,7 @@ def start_models(config: Config, inputs: Inputs, pool: Pool, stack: contextlib.E
         roles = Roles.start(pool, role_spec)
         return roles, EmbeddedEngine(pool, roles.actor.shards, rollout)
     dtype = compute_dtype if rollout.dtype == "auto" else rollout.dtype
-    spec = ServerSpec(rollout, model, context, inputs.vocabulary_size, dtype, pool.device_type)
+    spec = ServerSpec(rollout, model, context, inputs.renderer.format.vocabulary_size, dtype, pool.device_type)
     fleet = Fleet(pool, spec, Path(config.trainer.default_local_dir).expanduser().absolute() / "servers")
     stack.callback(fleet.close)
     fleet.start()

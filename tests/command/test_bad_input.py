@@ -5,7 +5,7 @@ import pytest
 from tests.support.command import run_command, toy_settings
 
 FAULTY = """
-import os, psutil
+import os, psutil, time
 
 def raises(ground_truth, **others):
     return 1 / (ground_truth != "3")
@@ -16,6 +16,13 @@ def returns_nan(ground_truth, **others):
 def spins(ground_truth, **others):
     while ground_truth == "3":
         pass
+    return 1.0
+
+def terminates_the_driver(**others):
+    if not os.path.exists("sent"):
+        open("sent", "w").close()
+        next(each for each in psutil.Process().parents() if "trainer.main_ppo_sync" in each.cmdline()).terminate()
+    time.sleep(1)
     return 1.0
 
 def kills_the_device(**others):
@@ -55,3 +62,15 @@ def test_a_faulty_reward(name, fragments, tiny_model, tmp_path):
     function = {"reward.custom_reward_function.path": "faulty.py", "reward.custom_reward_function.name": name}
     settings = {**toy_settings(tmp_path, tiny_model()), **function, "reward.timeout": 2}
     run_command(tmp_path, settings, check=False).assert_refused(*fragments)
+
+
+def test_sigterm_ends_the_run_without_a_stack_trace(tiny_model, tmp_path):
+    (tmp_path / "faulty.py").write_text(FAULTY)
+    function = {
+        "reward.custom_reward_function.path": "faulty.py",
+        "reward.custom_reward_function.name": "terminates_the_driver",
+    }
+    finished = run_command(tmp_path, {**toy_settings(tmp_path, tiny_model()), **function}, check=False)
+    assert finished.code == 143 and "PC: @" not in finished.output and "Traceback" not in finished.output, (
+        finished.output
+    )

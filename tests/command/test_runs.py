@@ -213,6 +213,20 @@ def test_val_only_on_two_devices_generates_with_the_saved_actor(whole_run, tiny_
     ]
 
 
+def test_a_failed_validation_loses_no_step_and_is_made_up_for(tiny_model, tmp_path):
+    settings = {
+        **settings_in(tmp_path, tiny_model()),
+        "trainer.total_training_steps": 1,
+        "trainer.val_before_train": False,
+    }
+    (tmp_path / "reward.py").write_text(SHADOWING_REWARD.replace('ground_truth == "4"', "None"))
+    run_command(tmp_path, settings, check=False).assert_refused("val.jsonl, line")
+    assert len(read_lines(tmp_path / "rollouts/1.jsonl")) == 6
+    (tmp_path / "reward.py").write_text(SHADOWING_REWARD)
+    run_command(tmp_path, settings)
+    assert read_metrics(tmp_path / "run")[1].keys() >= {"actor/loss", "val-core/held/out/acc/mean@1"}
+
+
 def test_aborted_requests_crash_nothing_even_when_all_are(tiny_model, tmp_path):
     settings = {**toy_settings(tmp_path, tiny_model(), rows=1), "rollout.n": 4, "actor.use_kl_loss": True}
     settings |= {"trainer.total_epochs": 2, "trainer.save_freq": 1, "data.val_files": settings["data.train_files"]}

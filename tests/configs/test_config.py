@@ -138,7 +138,9 @@ def test_an_older_spelling_acts_unless_it_disagrees():
 @pytest.mark.parametrize("inherits", ["", "defaults: [ppo_trainer, _self_]\n"])
 def test_a_users_yaml_with_or_without_inheriting(inherits, tmp_path, monkeypatch):
     (tmp_path / "conf").mkdir()
-    (tmp_path / "conf/mine.yaml").write_text(inherits + "trainer: {seed: 5}\ncritic: {optim: {lr: 1e-3}}\n")
+    (tmp_path / "conf/mine.yaml").write_text(
+        inherits + "reward:\ncustom_reward_function: {path: a.py}\ntrainer: {seed: 5}\ncritic: {optim: {lr: 1e-3}}\n"
+    )
     monkeypatch.chdir(tmp_path)
     config = load_config(["data.shuffle=false"], "conf", "mine.yaml")
     assert (config.data.seed, config.critic.optim.lr, config.data.shuffle) == (5, 1e-3, False)
@@ -160,6 +162,9 @@ def test_a_bad_yaml_is_named(text, message, tmp_path):
     [
         ({"model.path": "''"}, "actor_rollout_ref.model.path is not set"),
         ({"trainer.test_freq": 1}, "data.val_files is not set"),
+        ({"trainer.rollout_data_dir": "a", "trainer.validation_data_dir": "./a/"}, "must differ"),
+        ({"model.custom_chat_template": "chat.jinja"}, "never reads messages"),
+        ({"ray_kwargs.ray_init.runtime_env": "env.yaml"}, "runtime_env must be a mapping"),
         ({"critic.enable": False}, "needs a critic"),
         ({"rollout.tensor_model_parallel_size": 2}, "one replica per device"),
         ({"actor.use_dynamic_bsz": False}, "actor.ppo_micro_batch_size_per_gpu must be set"),
@@ -170,6 +175,16 @@ def test_a_bad_yaml_is_named(text, message, tmp_path):
 def test_settings_that_contradict_each_other(settings, message):
     with pytest.raises(LockstepError, match=message):
         check_config(config_with({**RUNNABLE, **settings}))
+
+
+def test_a_key_of_something_that_is_off_is_listed(caplog):
+    check_config(
+        config_with({**RUNNABLE, "actor.kl_loss_coef": 0.1, "rollout.enforce_eager": True, "algorithm.lam": 0.9})
+    )
+    assert [message.rpartition(" ")[2] for message in caplog.messages if message.startswith("No effect")] == [
+        "actor_rollout_ref.rollout.enforce_eager.",
+        "actor_rollout_ref.actor.kl_loss_coef.",
+    ]
 
 
 def test_grpo_with_one_sample_gets_a_warning(caplog):

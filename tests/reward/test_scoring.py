@@ -14,7 +14,7 @@ from reward.pool import ScorerPool
 from reward.score import Sample, Score, ScoreFailure, read_result
 
 FUNCTIONS = """
-import asyncio, os, signal, sys
+import asyncio, os, signal, sys, time
 from sibling import BONUS
 
 def plain(data_source, solution_str, ground_truth, extra_info, scale=1):
@@ -27,6 +27,14 @@ def plain(data_source, solution_str, ground_truth, extra_info, scale=1):
     if solution_str == "crash":
         os._exit(1)
     return {"score": scale * int(solution_str) + BONUS, "truth": ground_truth, "torch": "torch" in sys.modules}
+
+async def blocking(solution_str, **others):
+    time.sleep(0.6)
+    if solution_str == "cancel":
+        raise asyncio.CancelledError
+    if solution_str == "crash":
+        os._exit(1)
+    return int(solution_str)
 
 waiting = []
 
@@ -76,6 +84,12 @@ def test_a_stuck_or_crashed_call_is_ended_and_the_others_are_scored(score_all, t
     while psutil.pid_exists(pid) and time.monotonic() < deadline:
         time.sleep(0.1)
     assert not psutil.pid_exists(pid)
+
+
+def test_an_async_sample_is_not_blamed_for_its_neighbours(score_all):
+    assert score_all("blocking", "12345678", timeout=2) == [Score(float(number)) for number in range(1, 9)]
+    first, crashed, cancelled = score_all("blocking", ["1", "crash", "cancel"])
+    assert first == Score(1.0) and "ended its process" in crashed.reason and "CancelledError" in cancelled.reason
 
 
 def test_an_exception_shows_the_users_frames_only(score_all):

@@ -9,12 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from configs.errors import LockstepError
-from configs.schema import DataConfig
+from configs.schema import DataConfig, ModelConfig
 from tests.support.models import tiny_config
 from tests.support.sessions import config_with
 from trainer.data.rows import load_rows
 from trainer.data.stream import DataPosition, PromptStream
 from trainer.inputs import load_inputs
+from workers.model.files import load_model_config
 
 
 def row(text="hi", **columns):
@@ -96,6 +97,9 @@ def test_an_unusable_row_stops_the_start_with_its_file_and_line(bad, message, in
         ({"data.train_batch_size": 3}, "data.train_batch_size=3, but there are 2 training rows"),
         ({"model.override_config.hiden_size": 3}, "override_config.hiden_size: a llama config has no such field"),
         ({"model.custom_chat_template": "'{{ 1 / 0 }}'"}, "line 1: the chat template cannot render it"),
+        ({"rollout.prompt_length": 5}, "Raise actor_rollout_ref.rollout.prompt_length"),
+        ({"rollout.max_model_len": 5}, "Raise actor_rollout_ref.rollout.max_model_len"),
+        ({"model.override_config.vocab_size": 20}, "line 1: the prompt has the token id .* has 20 embeddings"),
         ({"rollout.max_model_len": 10**6}, "the model has 32768 positions"),
         ({"trainer.rollout_data_dir": "/dev/null/x"}, "trainer.rollout_data_dir: cannot make the folder"),
         ({"data.max_prompt_length": 2, "data.filter_overlong_prompts": True}, "every prompt is over 2 tokens"),
@@ -120,6 +124,15 @@ def test_an_unreadable_file_is_named(name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(LockstepError, match=f"(?=.*{re.escape(name)})(?=.*{message})"):
         load_rows(DataConfig(train_files=(str(tmp_path / name),)), "train")
+
+
+def test_overrides_reach_the_fields_that_a_config_derives(tmp_path):
+    tiny_config("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 5e5}).save_pretrained(tmp_path)
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}
+    changes = {"rope_scaling": yarn, "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+    config = load_model_config(ModelConfig(str(tmp_path), override_config=changes), "model")
+    assert (config.rope_parameters["rope_type"], config.rope_parameters["rope_theta"]) == ("yarn", 5e5)
+    assert (config.layer_types, config.sliding_window) == (["full_attention", "sliding_attention"], 4)
 
 
 def test_a_critic_must_know_the_actors_tokens(inputs_of, tmp_path):

@@ -32,7 +32,7 @@ def test_pass_at_k_is_the_share_of_subsets_with_a_success(outcomes, data):
 
 
 def test_bootstrap_statistics_equal_a_plain_loop_and_leave_the_global_generator_alone():
-    accuracies, predictions = [1, 0, 0, 1, 0], ["7", "3", "3", "7", None]
+    accuracies, predictions = [1, 0, 0, 1, 0], ["7", "3", "3", "7", "9"]
     pairs = enumerate(zip(accuracies, predictions, strict=True))
     state = np.random.get_state()[1].copy()
     metrics = validation_metrics([scored("a", i, 0.5, extras={"acc": acc, "pred": pred}) for i, (acc, pred) in pairs])
@@ -50,6 +50,12 @@ def test_bootstrap_statistics_equal_a_plain_loop_and_leave_the_global_generator_
     assert metrics["val-core/toy/acc/mean@5"] == metrics["val-aux/toy/acc/pass@1"] == 0.4
     assert metrics["val-aux/toy/acc/std@5"] == pytest.approx(math.sqrt(0.24))
     assert (metrics["val-core/toy/acc/pass@5"], metrics["val-aux/toy/reward/mean@5"]) == (1, 0.5)
+
+
+def test_a_sample_without_a_prediction_has_no_vote():
+    extras = [{"acc": True, "pred": "5"}] * 3 + [{"acc": False}] * 5
+    metrics = validation_metrics([scored("a", index, 0, extras=each) for index, each in enumerate(extras)])
+    assert metrics["val-core/toy/acc/maj@8/mean"] == 1
 
 
 def test_sources_are_kept_apart_and_each_has_its_core_variable():

@@ -118,6 +118,20 @@ def test_a_classifier_brings_its_head_and_is_exported_with_it(name, device, tmp_
         np.testing.assert_allclose(critic.forward([BATCH]).scores, expected, atol=1e-5)
 
 
+def test_a_critic_finds_the_backbone_where_base_model_is_the_whole_model(device, tmp_path):
+    sizes = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "head_dim": 8}
+    sizes |= {"num_key_value_heads": 2, "intermediate_size": 32, "intermediate_size_mlp": 32, "num_local_experts": 2}
+    transformers.Llama4ForCausalLM(transformers.Llama4TextConfig(**sizes)).save_pretrained(tmp_path)
+    assert build_critic(device, spec_of(tmp_path)).forward([BATCH.select(np.array([2]))]).scores.tolist() == [0.0]
+
+
+def test_a_model_that_cannot_run_in_bf16_names_the_setting(device, tmp_path):
+    config = transformers.XGLMConfig(vocab_size=50, d_model=32, ffn_dim=32, num_layers=1, attention_heads=4)
+    transformers.XGLMForCausalLM(config).save_pretrained(tmp_path)
+    with pytest.raises(LockstepError, match=r"trainer\.precision=fp32"):
+        build_actor(dataclasses.replace(device, dtype=torch.bfloat16), spec_of(tmp_path))
+
+
 def test_a_classifier_with_two_labels_is_no_critic(tmp_path):
     transformers.AutoModelForSequenceClassification.from_config(tiny_config("llama")).save_pretrained(tmp_path)
     with pytest.raises(LockstepError, match=r"critic.model.path.*2 labels"):

@@ -84,7 +84,9 @@ def fit_to_length(rows: Sequence[Row], renderer: PromptRenderer, drop_overlong: 
     if not drop_overlong:
         renderer.ids(overlong[0])  # Raises, unless truncation is allowed.
     elif len(overlong) == len(rows):
-        raise LockstepError(f"data.{split}_files: every prompt is over {limit} tokens. Raise data.max_prompt_length.")
+        raise LockstepError(
+            f"data.{split}_files: every prompt is over {limit} tokens. Raise {renderer.format.limit_key}."
+        )
     action = "dropped" if drop_overlong else f"truncated ({renderer.format.truncation})"
     examples = "; ".join(row.origin for row in overlong[:3]) + ("; ..." if len(overlong) > 3 else "")
     logger.warning(

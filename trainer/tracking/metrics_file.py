@@ -17,6 +17,15 @@ logger = logging.getLogger("lockstep")
 FORMAT_VERSION = 1
 
 
+def _read(path: Path) -> list[dict[str, Any]]:
+    text = path.read_text() if path.exists() else ""
+    return [json.loads(line) for line in text.split("\n")[:-1] if line.endswith("}}")]  # A crash can cut a line.
+
+
+def has_validation(folder: Path, step: int) -> bool:
+    return any(line["step"] == step and "timing_s/testing" in line["data"] for line in _read(folder / "metrics.jsonl"))
+
+
 class MetricsFile:
     """A training run's file has each step once. A validation-only run just appends to it."""
 
@@ -30,7 +39,7 @@ class MetricsFile:
 
     def log(self, log: StepLog, samples: Sequence[dict[str, Any]]) -> None:
         line = {"step": log.step, "data": to_json_value(log.metrics)}
-        if log.step == self._first_step and (lines := self._read()) and lines[-1]["step"] == log.step:
+        if log.step == self._first_step and (lines := _read(self._path)) and lines[-1]["step"] == log.step:
             lines[-1]["data"] |= line["data"]  # A resumed run validates at a step that is already here.
             write_atomically(self._path, (json.dumps(line) + "\n" for line in lines))
             return
@@ -40,12 +49,8 @@ class MetricsFile:
     def close(self, failed: bool) -> None:
         """Nothing stays open between steps."""
 
-    def _read(self) -> list[dict[str, Any]]:
-        text = self._path.read_text() if self._path.exists() else ""
-        return [json.loads(line) for line in text.split("\n")[:-1] if line.endswith("}}")]  # A crash can cut a line.
-
     def _drop_steps_after(self, step: int) -> None:
-        lines = self._read()
+        lines = _read(self._path)
         kept = [line for line in lines if line["step"] <= step]
         if len(kept) < len(lines):
             names = (self._path.with_name(f"metrics.{number}.jsonl") for number in itertools.count(1))

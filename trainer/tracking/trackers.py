@@ -58,7 +58,10 @@ class TensorBoardTracker:
         from torch.utils.tensorboard import SummaryWriter
 
         default = Path("tensorboard_log", config.project_name, config.experiment_name)
-        self._writer = SummaryWriter(os.environ.get("TENSORBOARD_DIR") or str(default))
+        try:
+            self._writer = SummaryWriter(os.environ.get("TENSORBOARD_DIR") or str(default))
+        except OSError as error:
+            raise LockstepError(f"TensorBoard cannot write there. Set TENSORBOARD_DIR. {summarize(error)}") from None
 
     def log(self, log: StepLog, samples: Sequence[dict[str, Any]]) -> None:
         for name, value in log.metrics.items():

@@ -38,7 +38,7 @@ def _source_metrics(source: str, prompts: list[list[dict[str, Any]]]) -> Metrics
         for group in prompts:
             if present := [sample for sample in group if _is_number(sample.get(name))]:
                 values = np.array([sample[name] for sample in present], np.float64)
-                votes = [sample.get("pred") for sample in present] if any("pred" in s for s in present) else None
+                votes = [sample.get("pred") for sample in present]
                 for statistic, value in _statistics(values, votes, len(group), with_pass=name == core).items():
                     series[statistic].append(value)
         for statistic, per_prompt in series.items():
@@ -52,18 +52,20 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float)
 
 
-def _statistics(values: Floats, votes: list[Any] | None, responses: int, with_pass: bool) -> Metrics:
+def _statistics(values: Floats, votes: list[Any], responses: int, with_pass: bool) -> Metrics:
     """`values` may be fewer than `responses` where some samples lack the variable. The names keep `responses`."""
     statistics = {f"mean@{responses}": float(values.mean())}
     if responses == 1:
         return statistics
     statistics[f"std@{responses}"] = float(values.std())
     sizes = [*(2**power for power in range(1, math.ceil(math.log2(responses)))), responses]
+    voters = [index for index, vote in enumerate(votes) if vote is not None]
     for size in sizes:
         draws = _bootstrap_draws(len(values), size)
         samples = {"best": values[draws].max(1), "worst": values[draws].min(1)}
-        if votes is not None:
-            samples["maj"] = values[_majority(draws, votes)]
+        if voters:
+            majority = _majority(_bootstrap_draws(len(voters), size), [votes[index] for index in voters])
+            samples["maj"] = values[voters][majority]
         for kind, sample in samples.items():
             statistics |= {f"{kind}@{size}/mean": float(sample.mean()), f"{kind}@{size}/std": float(sample.std())}
     if with_pass:

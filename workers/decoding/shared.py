@@ -1,7 +1,6 @@
 """Decoding that computes and stores each prompt once, however many responses it has."""
 
 from collections.abc import Sequence
-from typing import cast
 
 import numpy as np
 import torch
@@ -10,7 +9,7 @@ from transformers import PreTrainedModel
 
 from workers.batch import Ints
 from workers.decoding.cache import SlotCache, compacted
-from workers.model.attention import attend_block, bias_of, merge_block, packed_hidden_states
+from workers.model.attention import attend_block, backbone_of, bias_of, merge_block, packed_hidden_states
 from workers.model.head import OutputHead
 from workers.model.packing import to_device, tree_layout
 from workers.prefix_tree import PrefixTree, build_tree
@@ -18,7 +17,7 @@ from workers.prefix_tree import PrefixTree, build_tree
 
 class SharedPromptDecoder:
     def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
-        self._backbone, self._head = cast(PreTrainedModel, model.base_model), OutputHead.of(model)
+        self._backbone, self._head = backbone_of(model), OutputHead.of(model)
         self.device = device
         self.prompts, self.responses = SlotCache(), SlotCache()
         self.prompt_lengths: Ints = np.empty(0, np.int64)  # Per prompt slot.

@@ -21,6 +21,13 @@ class Layout(Protocol):
         """Called once per layer. Inputs and output are [1, heads, tokens, head size]."""
 
 
+def backbone_of(model: PreTrainedModel) -> PreTrainedModel:
+    """The model without its head. For a few classes `base_model` is the whole model."""
+    if model.base_model is model and model.get_output_embeddings() is not None:
+        return next(child for child in model.children() if isinstance(child, PreTrainedModel))
+    return cast(PreTrainedModel, model.base_model)
+
+
 def packed_hidden_states(backbone: PreTrainedModel, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
     output = backbone(input_ids=tokens[None], position_ids=positions[None], use_cache=False, lockstep_layout=layout)
     return cast(Tensor, output[0][0])

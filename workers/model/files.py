@@ -38,22 +38,36 @@ def reading(key: str, path: str, what: str) -> Iterator[str]:
 def load_model_config(settings: ModelConfig, section: str) -> PreTrainedConfig:
     with reading(f"{section}.path", settings.path, "the config") as path:
         config = AutoConfig.from_pretrained(path, trust_remote_code=settings.trust_remote_code)
-    _override(config, settings.override_config, f"{section}.override_config")
+        if settings.override_config:
+            # Built anew from the edited file, since a config derives some fields from others as it is built.
+            stored = PreTrainedConfig.get_config_dict(path)[0]
+            edited = _edited(stored, settings.override_config, config, f"{section}.override_config")
+            try:
+                config = type(config).from_dict(edited)
+            except Exception as error:
+                raise LockstepError(f"{section}.override_config gives no valid config. {summarize(error)}") from None
     return cast(PreTrainedConfig, config)
 
 
-def _override(config: PreTrainedConfig, values: Mapping[str, Any], key: str) -> None:
+def _edited(stored: dict[str, Any], values: Mapping[str, Any], config: PreTrainedConfig, key: str) -> dict[str, Any]:
+    edited = dict(stored)
+    if values.keys() & {"num_hidden_layers", "use_sliding_window", "max_window_layers"}:
+        edited.pop("layer_types", None)
     for name, value in values.items():
-        if not hasattr(config, name):
+        if not hasattr(config, name) and name not in stored:
             raise LockstepError(f"{key}.{name}: a {config.model_type} config has no such field. Remove it.")
-        current = getattr(config, name)
+        current = getattr(config, name, None)
         if isinstance(current, PreTrainedConfig):
-            _override(current, value, f"{key}.{name}")
-            continue
-        try:
-            setattr(config, name, {**current, **value} if isinstance(current, dict) else value)
-        except Exception as error:
-            raise LockstepError(f"{key}.{name} cannot be {value!r}. {summarize(error)}") from None
+            edited[name] = _edited(stored.get(name) or {}, value, current, f"{key}.{name}")
+        elif name in ("rope_scaling", "rope_parameters") and isinstance(value, Mapping):  # Two names of one field.
+            given = {"rope_type" if field == "type" else field: item for field, item in value.items()}
+            edited.pop("rope_scaling", None)
+            edited["rope_parameters"] = {**(current or {}), **given}
+        elif name == "rope_theta" and "rope_parameters" in edited:
+            edited["rope_parameters"] = {**edited["rope_parameters"], name: value}
+        else:
+            edited[name] = value
+    return edited
 
 
 def load_tokenizer(settings: PolicyModelConfig) -> PreTrainedTokenizerBase:

@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from configs.errors import LockstepError
 from configs.schema import ModelConfig
+from workers.model.attention import backbone_of
 from workers.model.files import load_model_config, reading
 from workers.model.networks import PolicyNetwork, ValueNetwork
 from workers.model.selfcheck import choose_fast_paths
@@ -39,7 +40,7 @@ def load_critic(settings: ModelConfig, max_length: int) -> ValueNetwork:
     score = nn.Linear(own_head.in_features, 1)
     score.weight.data = own_head.weight.data if classifier else torch.zeros_like(score.weight)
     score.bias.data = own_head.bias.data if classifier and own_head.bias is not None else torch.zeros(1)
-    backbone = cast(PreTrainedModel, model.base_model)
+    backbone = backbone_of(model)
     return ValueNetwork(backbone, choose_fast_paths(backbone, settings.use_remove_padding, max_length), score)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from workers.model.attention import packed_hidden_states
+from workers.model.attention import backbone_of, packed_hidden_states
 from workers.model.head import OutputHead
 from workers.model.packing import PackedBatch
 
@@ -36,7 +36,7 @@ class Network(nn.Module):
         self.model, self.fast_paths = model, fast_paths
 
     def source_states(self, batch: PackedBatch) -> Tensor:
-        backbone = cast(PreTrainedModel, self.model.base_model)
+        backbone = backbone_of(self.model)
         if self.fast_paths.packing:
             return packed_hidden_states(backbone, batch.tokens, batch.positions, batch.layout)[batch.sources]
         return cast(Tensor, backbone(input_ids=batch.tokens[None], use_cache=False)[0][0, batch.sources])

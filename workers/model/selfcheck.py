@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from configs.errors import summarize
-from workers.model.attention import PACKED_ATTENTION, packed_hidden_states
+from workers.model.attention import PACKED_ATTENTION, backbone_of, packed_hidden_states
 from workers.model.head import OutputHead
 from workers.model.networks import FastPaths
 from workers.model.tiled_tree import TiledTreeLayout
@@ -56,7 +56,7 @@ def _require_close(ours: Tensor, theirs: Tensor, what: str) -> None:
 
 def _check_head(model: PreTrainedModel) -> None:
     tokens = torch.from_numpy(_sample_sequences(model)[-1])[None]
-    hidden = model.base_model(input_ids=tokens, use_cache=False)[0][0]
+    hidden = backbone_of(model)(input_ids=tokens, use_cache=False)[0][0]
     head = OutputHead.of(model)
     # A cap shows only on large logits, so both sides get a magnified input.
     gain = 100 / float((hidden @ head.weight.T).abs().max())
@@ -66,7 +66,7 @@ def _check_head(model: PreTrainedModel) -> None:
 
 
 def _check_packing(model: PreTrainedModel, max_length: int) -> None:
-    config, backbone = model.config.get_text_config(), cast(PreTrainedModel, model.base_model)
+    config, backbone = model.config.get_text_config(), backbone_of(model)
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         raise NotImplementedError(f"it has {' and '.join(sorted(others))} layers")
     rope = getattr(config, "rope_parameters", None) or {}

@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from configs.errors import LockstepError, summarize
 from configs.schema import FrozenShardingConfig, OptimizerConfig, ShardingConfig
 from workers.batch import Floats, TokenBatch
 from workers.cluster.device import Device
@@ -47,6 +48,19 @@ class ModelShard:
         for module in [*_layers(network), network]:
             fully_shard(module, mesh=device.mesh, mp_policy=policy)
         self._parked = False
+        if device.dtype != torch.float32:
+            self._check_precision()
+
+    def _check_precision(self) -> None:
+        """A few older models mix fp32 buffers into their activations."""
+        try:
+            self.forward([TokenBatch.from_rows([], [], [], [])])
+        except RuntimeError as error:
+            if "BFloat16" not in str(error) and "dtype" not in str(error):
+                raise
+            raise LockstepError(
+                f"This model cannot run in bf16. Set trainer.precision=fp32. {summarize(error)}"
+            ) from None
 
     def fast_paths(self) -> FastPaths:
         return self.network.fast_paths

@@ -1,0 +1,32 @@
+import asyncio
+import contextlib
+import dataclasses
+from types import SimpleNamespace
+
+from reward.score import Score
+from tests.support.sessions import scored
+from trainer.collect import Collector
+from trainer.data.stream import as_prompts
+
+
+def test_a_group_is_scored_while_another_is_still_generating():
+    """The second group's generation is held up until the first has its score."""
+    sample, first_scored, stop_reasons = scored("a", 0, 0), asyncio.Event(), []
+
+    async def run_group(client, prompt, group, plan):
+        if group:
+            await asyncio.wait_for(first_scored.wait(), 30)
+        return [sample.session]
+
+    async def score(request):
+        first_scored.set()
+        stop_reasons.append(request.extra_info["stop_reason"])
+        return Score(1.0)
+
+    engine = SimpleNamespace(lease=lambda *_: contextlib.nullcontext(), serve=lambda *_: asyncio.sleep(0))
+    rows = [dataclasses.replace(sample.row, extra_info={"stop_reason": own}) for own in (None, "the row's")]
+    with asyncio.Runner() as runner:
+        collector = Collector(engine, SimpleNamespace(run_group=run_group), SimpleNamespace(score=score), runner)
+        collected = collector.collect(as_prompts(rows, "1"), SimpleNamespace(samples=1))
+    assert [session.score.value for session in collected.sessions] == [1.0, 1.0]
+    assert stop_reasons == ["completed", "the row's"]
