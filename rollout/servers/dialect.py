@@ -24,6 +24,11 @@ class ServerSpec:
     dtype: str
     device_type: str
 
+    @property
+    def unties_head(self) -> bool:
+        """Some of SGLang's models look for a tied head on the first pipeline stage. So the last gets its own copy."""
+        return self.config.name == "sglang" and self.config.pipeline_model_parallel_size > 1
+
 
 @dataclass
 class Launch:

@@ -40,7 +40,7 @@ class SGLang:
         return config.devices_per_replica // config.data_parallel_size
 
     def launch(self, spec: ServerSpec, port: int, scratch: Path) -> Launch:
-        config = spec.config
+        config, untied = spec.config, {"tie_word_embeddings": False} if spec.unties_head else {}
         flags = {
             **_FIXED_FLAGS,
             "port": port,
@@ -49,7 +49,7 @@ class SGLang:
             "load-format": load_format(config),
             "quantization": config.quantization,
             "trust-remote-code": spec.model.trust_remote_code,
-            "json-model-override-args": dict(spec.model.override_config) or None,
+            "json-model-override-args": {**spec.model.override_config, **untied} or None,
             "tp-size": config.tensor_model_parallel_size,
             "pp-size": config.pipeline_model_parallel_size,
             "mem-fraction-static": config.gpu_memory_utilization,

@@ -37,7 +37,7 @@ class _RankStream:
             self._sender.release()
         if self._buckets is None:
             size = self._spec.config.checkpoint_engine.update_weights_bucket_megabytes * 2**20
-            self._buckets = weight_buckets(self._actor, getattr(torch, self._spec.dtype), size)
+            self._buckets = weight_buckets(self._actor, getattr(torch, self._spec.dtype), size, self._spec.unties_head)
         if (bucket := next(self._buckets, None)) is None:
             self._buckets = None
         return self._sender.offer(bucket) if self._sender and bucket else None

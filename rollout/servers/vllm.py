@@ -44,6 +44,7 @@ class VLLM:
             "skip-tokenizer-init": True,
             "tensor-parallel-size": config.tensor_model_parallel_size,
             "data-parallel-size": config.data_parallel_size,
+            "api-server-count": 1,  # An abort reaches only the requests of the one that it is sent to.
             "pipeline-parallel-size": config.pipeline_model_parallel_size,
             "gpu-memory-utilization": config.gpu_memory_utilization,
             "enable-sleep-mode": config.free_cache_engine,

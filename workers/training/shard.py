@@ -72,10 +72,10 @@ class ModelShard:
         cast(FSDPModule, self.network).reshard()  # Otherwise only a backward pass frees the root's group.
         return _report(outputs)
 
-    def whole_weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """The model's parameters one at a time, a tied one once. Every rank must take them all."""
+    def whole_weights(self, dtype: torch.dtype, repeat_tied: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """The model's parameters one at a time. Every rank must take them all."""
         self.wake()
-        for name, parameter in self.network.model.named_parameters():
+        for name, parameter in self.network.model.named_parameters(remove_duplicate=not repeat_tied):
             yield name, whole(parameter.detach().to(dtype))
 
     def wake(self) -> None:

@@ -1,9 +1,10 @@
-"""The weight receiver, with what vLLM's CPU build needs on top."""
+"""What vLLM's CPU build needs on top of the weight receiver."""
 
 from typing import Any
 
 from lockstep_vllm import BucketReceiver
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+from vllm.v1.worker.cpu_worker import CPUWorker
 
 
 class CpuBucketReceiver(BucketReceiver):
@@ -23,4 +24,15 @@ class WorkerExtension:
     """Naming this class makes every worker import the module, which registers the backend."""
 
 
+def _warm_up(worker: Any, original: Any = CPUWorker.compile_or_warm_up_model) -> Any:
+    """Eager mode skips the warm-up run, which is what makes the buffer between pipeline stages."""
+    runner = worker.model_runner
+    if worker.parallel_config.pipeline_parallel_size > 1:
+        runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
+            runner.max_num_tokens, worker.model_config.dtype, runner.device
+        )
+    return original(worker)
+
+
+CPUWorker.compile_or_warm_up_model = _warm_up
 WeightTransferEngineFactory.register_engine("lockstep_cpu", CpuBucketReceiver)
