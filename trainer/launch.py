@@ -38,13 +38,7 @@ def run(config: Config) -> None:
     start, rollout = checkpoints.start, config.actor_rollout_ref.rollout
     prompts = PromptStream(inputs.train_rows, config.data, start.data)
     last_step = start.step if config.trainer.val_only else _last_step(config, start.step, prompts)
-    settings, folder = config.trainer, Path(config.trainer.default_local_dir).expanduser()
-    # An earlier run may have saved this step and then ended before its validation did.
-    owed = (
-        start.step > 0 and is_due(start.step, settings.test_freq, last_step) and not has_validation(folder, start.step)
-    )
-    wanted = settings.val_before_train and bool(inputs.val_rows) and last_step > start.step
-    validate_first = settings.val_only or wanted or owed
+    validate_first = _validates_first(config, start.step, last_step)
     if last_step == start.step and not validate_first:
         return
     with contextlib.ExitStack() as stack:
@@ -81,6 +75,15 @@ def start_models(config: Config, inputs: Inputs, pool: Pool, stack: contextlib.E
     fleet.start()
     roles = Roles.start(pool, role_spec)
     return roles, ServerEngine(fleet, roles.actor, inputs.renderer.ids((inputs.train_rows or inputs.val_rows)[0]))
+
+
+def _validates_first(config: Config, steps_done: int, last_step: int) -> bool:
+    trainer = config.trainer
+    if trainer.val_only or (trainer.val_before_train and config.data.val_files and last_step > steps_done):
+        return True
+    # An earlier run may have saved this step and then ended before its validation did.
+    was_due = steps_done > 0 and is_due(steps_done, trainer.test_freq, last_step)
+    return was_due and not has_validation(Path(trainer.default_local_dir).expanduser(), steps_done)
 
 
 def _last_step(config: Config, steps_done: int, prompts: PromptStream) -> int:

@@ -23,6 +23,7 @@ def adapt_to_cpu(launch: Launch, spec: ServerSpec, threads: int) -> None:
     launch.flags |= {
         "device": "cpu",
         "attention-backend": "torch_native",
+        "sleep-on-idle": True,  # An idle scheduler would spin on the cores that training needs.
         "enable-memory-saver": None,
         "mem-fraction-static": None,
         "max-total-tokens": max(8192, 2 * spec.context_length),
