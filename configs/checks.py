@@ -73,6 +73,8 @@ def _engine_problems(rollout: RolloutConfig) -> Iterator[str]:
         yield f"{_ROLLOUT}.mtp is not supported: the actor has no draft head to keep the server's in step. Use null."
     for name in _changed_keys(rollout.disaggregation, DisaggregationConfig()):
         yield f"{_ROLLOUT}.disaggregation.{name} is not supported: every server prefills and decodes. Remove it."
+    if rollout.name == "sglang" and rollout.quantization:
+        yield f"{_ROLLOUT}.quantization is not supported on sglang, whose quantized layers cannot take new weights."
     if rollout.name == "sglang" and rollout.repetition_penalty > 2:
         yield f"{_ROLLOUT}.repetition_penalty must be at most 2 on sglang."
     for path, sampling in [(_ROLLOUT, rollout), (f"{_ROLLOUT}.val_kwargs", rollout.val_kwargs)]:

@@ -177,7 +177,7 @@ actor_rollout_ref:
     max_log_prob_gap: 0.1
     # auto follows trainer.precision [auto, float32, bfloat16, float16]
     dtype: "auto"
-    # The engine's name of a method, such as fp8
+    # vLLM's name of a method, such as fp8
     quantization: null
     # auto: random weights until the first sync; with quantization, the files
     load_format: "auto"

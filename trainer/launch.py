@@ -74,7 +74,10 @@ def start_models(config: Config, inputs: Inputs, pool: Pool, stack: contextlib.E
     stack.callback(fleet.close)
     fleet.start()
     roles = Roles.start(pool, role_spec)
-    return roles, ServerEngine(fleet, roles.actor, inputs.renderer.ids((inputs.train_rows or inputs.val_rows)[0]))
+    probe_prompt = inputs.renderer.ids((inputs.train_rows or inputs.val_rows)[0])
+    return roles, ServerEngine(
+        fleet, roles.actor, probe_prompt, config.actor_rollout_ref.actor.fsdp_config.param_offload
+    )
 
 
 def _validates_first(config: Config, steps_done: int, last_step: int) -> bool:

@@ -57,7 +57,7 @@ class ServerConfig:
     server_timeout: float = setting(600.0, "Seconds that a server may go without progress", above=0)
     max_log_prob_gap: float = setting(0.1, "Limit on the mean gap to the actor's log-probs after a sync", above=0)
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting("auto", "auto follows trainer.precision")
-    quantization: str | None = setting(None, "The engine's name of a method, such as fp8")
+    quantization: str | None = setting(None, "vLLM's name of a method, such as fp8")
     load_format: str = setting("auto", "auto: random weights until the first sync; with quantization, the files")
     gpu_memory_utilization: float = setting(0.5, "The server's share of each GPU's memory", above=0, at_most=1)
     free_cache_engine: bool = setting(True, "Release that memory during training")

@@ -54,6 +54,13 @@ def server_command(spec: ServerSpec, port: int, scratch: Path, threads: int) -> 
         "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
         "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
     }
+    for name in {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"} & os.environ.keys():
+        # The allocators that let a server release its memory refuse this option.
+        options = os.environ[name].split(",")
+        environment[name] = ",".join(option for option in options if "expandable_segments" not in option)
+    if spec.config.checkpoint_engine.backend == "nccl":
+        # Both ends of a group must agree on it, and SGLang turns it off unless it is set.
+        environment["NCCL_CUMEM_ENABLE"] = os.environ.get("NCCL_CUMEM_ENABLE", "1")
     return [python, *launch.program, *words], environment
 
 

@@ -35,9 +35,10 @@ class ServerClient:
 
 
 class ServerEngine:
-    def __init__(self, fleet: Fleet, actor: TrainedRole, probe_prompt: Sequence[int]) -> None:
+    def __init__(self, fleet: Fleet, actor: TrainedRole, probe_prompt: Sequence[int], actor_offloads: bool) -> None:
         self._fleet, self._actor, self._config = fleet, actor, fleet.spec.config
         self._probe_prompt = tuple(probe_prompt[: max(1, fleet.spec.context_length - _PROBE_TOKENS)])
+        self._take_turns = actor_offloads and self._config.free_cache_engine
         self._sync, self._syncs = WeightSync(fleet, actor), 0
         copies = len(fleet.ranks[0]) * self._config.data_parallel_size // self._config.devices_per_replica
         # Twice what a server runs at once, so that its queue does not run dry between groups.
@@ -72,6 +73,8 @@ class ServerEngine:
         ]
         calls = [server.generate.remote(request, str(self._syncs)) for server in servers for request in requests]
         replies: list[Generation] = wait_all(calls, "the servers' log-prob check")
+        if self._take_turns:  # An actor that offloads may not fit beside the servers.
+            self.sleep()
         responses, count = [reply.token_ids for reply in replies], len(replies)
         batch = TokenBatch.from_rows([prompt] * count, responses, [[1] * len(ids) for ids in responses], [0] * count)
         differences = np.abs(
@@ -86,4 +89,6 @@ class ServerEngine:
                 f"{self._fleet.logs}. If quantization or precision explains the gap, raise "
                 f"actor_rollout_ref.rollout.max_log_prob_gap (now {config.max_log_prob_gap:g})."
             )
+        if self._take_turns:
+            self._sync.run(str(self._syncs))
         logger.info("After weight sync %d, server and actor log-probs differ by %.2g.", self._syncs, gaps[worst])

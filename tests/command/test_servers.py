@@ -31,7 +31,13 @@ def assert_servers_followed(folder, steps):
 @pytest.mark.engine
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_tiny_model_trains(engine, server_python, tiny_model, tmp_path):
-    output = train(tmp_path, tiny_model("served"), engine, server_python(engine), {**TINY, "rollout.temperature": 0.7})
+    output = train(
+        tmp_path,
+        tiny_model("served"),
+        engine,
+        server_python(engine),
+        {**TINY, "rollout.temperature": 0.7, "actor.fsdp_config.param_offload": True},
+    )
     assert_servers_followed(tmp_path, 3)
     assert (tmp_path / f"run/servers/{engine}-0.log").stat().st_size and output.count("After weight sync") == 2
 
@@ -42,6 +48,8 @@ def test_a_tiny_model_trains(engine, server_python, tiny_model, tmp_path):
 @pytest.mark.parametrize("parallel", ["replicas", "tensor", "pipeline", "data"])
 def test_layouts_on_two_devices(parallel, engine, server_python, tiny_model, tmp_path):
     layout = {} if parallel == "replicas" else {f"rollout.{parallel}{'_model' * (parallel != 'data')}_parallel_size": 2}
+    if (engine, parallel) == ("sglang", "pipeline"):  # Its first stage answers before the second has loaded.
+        layout["rollout.checkpoint_engine.backend"] = "folder"
     train(
         tmp_path, tiny_model("served"), engine, server_python(engine), {**TINY, **layout, "trainer.n_gpus_per_node": 2}
     )

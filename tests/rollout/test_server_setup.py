@@ -61,6 +61,7 @@ def test_transports_and_who_feeds_whom():
         ({"name": "sglang", "disaggregation.prefill_replicas": 2}, "disaggregation.prefill_replicas is not supported"),
         ({"name": "vllm", "engine_kwargs.vllm.host": "example.org"}, "engine_kwargs.vllm cannot set host"),
         ({"name": "vllm", "temperature": 0.001}, "at least 0.01"),
+        ({"name": "sglang", "quantization": "fp8"}, "quantization is not supported on sglang"),
         ({"quantization": "fp8"}, "quantization is for vllm and sglang"),
     ],
 )
@@ -74,6 +75,12 @@ def test_the_gpu_path_has_no_cpu_workaround_and_sends_no_statistics(engine, tmp_
     command, environment = gpu_command(tmp_path, name=engine, mtp=None, server_python="python")
     assert "cpu" not in " ".join([*command, *environment]).lower() and "plugins/cpu" not in environment["PYTHONPATH"]
     assert environment["DO_NOT_TRACK"] == "1"
+
+
+def test_the_environment_suits_sleeping_and_nccl(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True,max_split_size_mb:64")
+    _, environment = gpu_command(tmp_path, name="sglang", **{"checkpoint_engine.backend": "nccl"})
+    assert (environment["PYTORCH_CUDA_ALLOC_CONF"], environment["NCCL_CUMEM_ENABLE"]) == ("max_split_size_mb:64", "1")
 
 
 PARSERS = {
@@ -90,7 +97,7 @@ ServerArgs.add_cli_args(parser)
 }
 CHANGED = {
     "gpu_memory_utilization": 0.7,
-    "quantization": "fp8",
+    "load_format": "safetensors",
     "max_num_seqs": 9,
     "max_num_batched_tokens": 999,
     "enable_prefix_caching": False,
@@ -107,6 +114,7 @@ CHANGED = {
 PARSED = {
     "vllm": {
         "gpu_memory_utilization": (0.5, 0.7),
+        "quantization": (None, "fp8"),
         "max_model_len": (700, 700),
         "max_num_seqs": (256, 9),
         "max_num_batched_tokens": (8192, 999),
@@ -133,8 +141,7 @@ PARSED = {
 }
 COMMON = {
     "dtype": ("bfloat16", "bfloat16"),
-    "quantization": (None, "fp8"),
-    "load_format": ("dummy", "auto"),
+    "load_format": ("dummy", "safetensors"),
     "kv_cache_dtype": ("auto", "fp8_e4m3"),
     "host": ("127.0.0.1", "127.0.0.1"),
 }
@@ -144,7 +151,8 @@ COMMON = {
 @pytest.mark.parametrize("engine", PARSERS)
 def test_the_engines_own_parser_reads_our_gpu_command_lines(engine, server_python, tmp_path):
     python, expected = server_python(engine), PARSED[engine] | COMMON
-    commands = [gpu_command(tmp_path, name=engine, **settings)[0] for settings in ({}, CHANGED)]
+    changed = CHANGED | ({"quantization": "fp8"} if engine == "vllm" else {})
+    commands = [gpu_command(tmp_path, name=engine, **settings)[0] for settings in ({}, changed)]
     program = f"""import argparse, json, sys
 {PARSERS[engine]}
 parsed = [parser.parse_args(command[skip:]) for command in json.loads(sys.argv[1])]
@@ -202,3 +210,12 @@ def test_buckets_deliver_the_tensors_of_the_models_files(transport, name, tiny_m
     stored = {name: tensor.bfloat16() for name, tensor in load_file(tiny_model(name) / "model.safetensors").items()}
     torch.testing.assert_close(received, stored, atol=0, rtol=0)
     assert len(sizes) > 3 and max(sizes) <= 5000
+
+
+def test_a_stage_that_reads_late_still_gets_its_own_bucket(tmp_path):
+    sender, tickets = Sender("folder", tmp_path / "channel", 60), []
+    for value in (1.0, 2.0):
+        tickets.append(sender.offer([("weight", torch.tensor([value]))]))
+        sender.release()
+    assert [receive(ticket, torch.device("cpu"))[0][1].item() for ticket in tickets] == [1.0, 2.0]
+    assert not list(tmp_path.iterdir())

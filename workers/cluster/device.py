@@ -31,6 +31,7 @@ class Device:
 
     def release_memory(self) -> None:
         if self.torch_device.type == "cuda":
+            torch.cuda.ipc_collect()
             torch.cuda.empty_cache()
 
 

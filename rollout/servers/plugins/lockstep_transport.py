@@ -8,6 +8,7 @@ import base64
 import functools
 import math
 import pickle
+import uuid
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
@@ -47,7 +48,9 @@ class Sender:
             handle = (_gpu_of(bucket.device), reductions.reduce_tensor(bucket)[1])
             address = base64.b64encode(pickle.dumps(handle)).decode()
         elif self._transport == "folder":
-            bucket.cpu().numpy().tofile(self._channel)
+            # A new file each time: a later pipeline stage may read its bucket after the server has answered.
+            address = f"{self._channel}-{uuid.uuid4().hex}"
+            bucket.cpu().numpy().tofile(address)
         else:  # A send waits for the receiver, which starts only when it has this ticket.
             self._sending = self._thread.submit(_broadcast, bucket, self._transport, address, 0, self._timeout)
         return Ticket(
@@ -55,11 +58,9 @@ class Sender:
         )
 
     def release(self) -> None:
-        """Call once the receiver has answered."""
+        """Call once the server has answered. torch keeps a bucket shared by CUDA IPC until its receiver lets go."""
         if self._sending is not None:
             self._sending.result()
-        if self._transport == "folder":
-            self._channel.unlink(missing_ok=True)
         self._sending = self._bucket = None
 
 
@@ -76,6 +77,7 @@ def receive(ticket: Ticket, device: torch.device) -> list[tuple[str, Tensor]]:
         _synchronize(device)
     elif transport == "folder":
         bucket = torch.from_file(address, size=ticket["size"], dtype=torch.uint8).to(device, copy=True)
+        Path(address).unlink()
     else:
         bucket = torch.empty(ticket["size"], dtype=torch.uint8, device=device)
         _broadcast(bucket, transport, address, 1, ticket["timeout"])

@@ -31,6 +31,7 @@ class BucketReceiver(WeightTransferEngine):
 
     def finish_weight_update(self) -> None:
         finalize_layerwise_reload(self.model, self.model_config)
+        torch.cuda.empty_cache()  # The buckets' memory, which the cache is about to need.
 
     def shutdown(self) -> None:
         """The pair's group ends with the process."""
