@@ -57,7 +57,7 @@ class VLLM:
             "disable-uvicorn-access-log": True,
         }
         environment = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-        return Launch(["-m", "vllm.entrypoints.cli.main", "serve", model_location(spec.model)], flags, environment)
+        return Launch(["-m", "lockstep_guard", "serve", model_location(spec.model)], flags, environment)
 
     def generate(self, request: Request, config: RolloutConfig) -> Call:
         sampling = request.sampling

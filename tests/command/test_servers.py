@@ -5,19 +5,38 @@ import sys
 
 import pytest
 
-from tests.support.command import read_metrics, run_command, toy_settings
+from tests.support.command import REWARD, read_metrics, run_command, toy_settings
 
 ENGINES = ["vllm", "sglang"]
 GRPO = {"algorithm.adv_estimator": "grpo", "trainer.total_training_steps": 3}
 TINY = {"actor.optim.lr": 1e-2, "rollout.checkpoint_engine.update_weights_bucket_megabytes": 0.1}
 SMOL = {"model.path": "HuggingFaceTB/SmolLM2-135M-Instruct", "data.train_batch_size": 2, "actor.optim.lr": 1e-4}
 
+# Runs in the middle of training, when every process of the run is up.
+CHECKS_SOCKETS = """
+import contextlib, functools, os, psutil
+
+@functools.cache
+def listening():
+    addresses = set()
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get("LOCKSTEP_TEST_RUN") == os.environ["LOCKSTEP_TEST_RUN"]:
+                addresses |= {each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"}
+    return addresses
+
+def checked_score(**arguments):
+    assert listening() and listening() <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}, listening()
+    return compute_score(**arguments)
+"""
+
 
 def train(folder, model, engine, python, settings):
     server = {"rollout.name": engine, "rollout.server_python": python}
     # The KL term makes every row run, so that the mismatch metrics cover them all.
     settings = {**toy_settings(folder, model), **GRPO, "actor.use_kl_loss": True, **server, **settings}
-    return run_command(folder, settings).output
+    (folder / "my_reward.py").write_text(REWARD + CHECKS_SOCKETS)
+    return run_command(folder, {**settings, "reward.custom_reward_function.name": "checked_score"}).output
 
 
 def assert_servers_followed(folder, steps):
