@@ -32,10 +32,6 @@ def depth_first(sequences: Sequence[Ints]) -> Iterator[tuple[int, int]]:
         previous = sequence
 
 
-def tree_size(sequences: Sequence[Ints]) -> int:
-    return sum(len(sequences[index]) - shared for index, shared in depth_first(sequences))
-
-
 def build_tree(sequences: Sequence[Ints]) -> PrefixTree:
     tokens, positions, subtree_ends = np.empty((3, sum(map(len, sequences))), np.int64)
     path: Ints = np.empty(0, np.int64)

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from configs.schema import PassLimits
+from tests.support.trees import tree_size
 from workers.batch import TokenBatch
-from workers.prefix_tree import tree_size
 from workers.training.planning import plan_passes
 
 tokens = st.lists(st.integers(0, 2), max_size=9)
