@@ -5,7 +5,7 @@ import pytest
 from tests.support.command import run_command, toy_settings
 
 FAULTY = """
-import os, psutil, time
+import contextlib, os, psutil, time
 
 def raises(ground_truth, **others):
     return 1 / (ground_truth != "3")
@@ -27,8 +27,9 @@ def terminates_the_driver(**others):
 
 def kills_the_device(**others):
     for sibling in psutil.Process().parent().children():
-        if "DeviceHost" in " ".join(sibling.cmdline()):
-            sibling.kill()
+        with contextlib.suppress(psutil.Error):  # An earlier call has killed it, or another process has just ended.
+            if "DeviceHost" in " ".join(sibling.cmdline()):
+                sibling.kill()
     return 1.0
 """
 

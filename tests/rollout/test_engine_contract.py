@@ -204,7 +204,7 @@ def server_processes(served):
     [top] = [
         each
         for each in psutil.Process().children(recursive=True)
-        if str(served.folder / "model") in each.cmdline()
+        if str(served.folder / "model") in (each.as_dict(["cmdline"])["cmdline"] or ())  # None for a zombie.
         and each.name() != "sh"
         and each.parent().name().startswith("ray::")
     ]

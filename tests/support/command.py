@@ -68,7 +68,7 @@ class Finished:
     def assert_refused(self, *fragments):
         assert self.code == 1, self.output
         for fragment in fragments:
-            assert str(fragment) in self.output
+            assert str(fragment) in self.output, self.output
         assert "Traceback" not in self.output and "ray::" not in self.output, self.output
 
 
