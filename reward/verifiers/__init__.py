@@ -1,0 +1,1 @@
+"""The built-in scorers. `registry` says which one a `data_source` gets."""

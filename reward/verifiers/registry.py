@@ -1,0 +1,22 @@
+"""Which built-in verifier scores a `data_source`. Modules are named, not imported."""
+
+_NUMINA = ("aops_forum", "synthetic_math", "amc_aime", "synthetic_amc", "cn_k12", "olympiads")
+_SEARCH = ("nq", "triviaqa", "popqa", "hotpotqa", "2wikimultihopqa", "musique", "bamboogle")
+_SOURCES = {
+    "gsm8k": ["openai/gsm8k"],
+    "boxed": ["lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500"],
+    "dapo": ["math_dapo", "math", "math_dapo_reasoning", "aime*"],
+    "numina": [f"numina_{name}" for name in _NUMINA],
+    "search": [f"searchR1_{name}" for name in _SEARCH],
+    "code": ["codecontests", "apps", "codeforces", "taco"],
+}
+_MODULES = {source: f"reward.verifiers.{module}" for module, sources in _SOURCES.items() for source in sources}
+
+
+def verifier_for(data_source: str) -> str | None:
+    """The dotted name of a module with `compute_score` and `check_ground_truth`."""
+    return _MODULES.get("aime*" if data_source.startswith("aime") else data_source)
+
+
+def known_sources() -> str:
+    return ", ".join(_MODULES)
