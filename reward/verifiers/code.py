@@ -1,0 +1,178 @@
+"""Scores a program by the share of its first test cases that it passes, in a sandbox."""
+
+import json
+import re
+import secrets
+import textwrap
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from workers.sandbox.program import Sandbox
+
+_COUNTED_CASES = 10
+_PYTHON_BLOCK = re.compile(r"```(?:python3?|py)[ \t\r]*\n(.*?)(?:```|\Z)", re.DOTALL | re.IGNORECASE)
+_ANY_BLOCK = re.compile(r"```[^\n`]*\n(.*?)(?:```|\Z)", re.DOTALL)
+_SHAPE = (
+    "The ground truth of a code problem must be a dict, or its JSON text, with lists `inputs` and `outputs` of one "
+    "length (and optionally `fn_name`), or with a list of Python snippets `assert_case`"
+)
+
+# Exit code 0 proves nothing, since a program may exit early. Only reaching the end prints the mark, which comes on
+# stdin to be out of the source. The parts are compiled apart, so that an unfinished last line cannot swallow a test.
+_HARNESS = """\
+def _run_case(scope):
+    import json, os, sys
+    mark = os.read(0, {mark_length}).decode()
+    if {function!r}:
+        exec({imports!r}, scope)
+        scope["__name__"] = "solution"  # A demonstration under `if __name__ == "__main__"` does not run.
+        sys.modules["solution"] = sys.modules["__main__"]
+    dumps, given = json.dumps, scope.get({function!r})
+    assertions = compile({assertions!r}, "assert_case", "exec")
+    exec(compile({code!r}, "solution.py", "exec"), scope)
+    exec(assertions, scope)
+    result = None
+    if {function!r}:
+        if hasattr(scope.get("Solution"), {function!r}) and scope.get({function!r}) is given:
+            result = getattr(scope["Solution"](), {function!r})(*json.loads({arguments!r}))
+        else:
+            assert scope.get({function!r}) is not given, "the function is not defined"
+            result = scope[{function!r}](*json.loads({arguments!r}))
+    for stream in (sys.stdout, sys.__stdout__):
+        if not getattr(stream, "closed", True):
+            stream.flush()
+    with open(1, "w", closefd=False) as output:
+        output.write(mark + dumps(result, default=lambda value: value.tolist()) + mark)
+    os._exit(0)
+_run_case(globals())
+"""
+# Solutions in the style of LeetCode take these for granted. The built-in pow must win over math's.
+_IMPORTS = """\
+from bisect import *; from collections import *; from copy import *; from functools import *; from heapq import *
+from itertools import *; from math import *; from operator import *; from random import *; from re import *
+from statistics import *; from string import *; from typing import *; from collections import *
+from builtins import abs, compile, pow
+import bisect, collections, copy, datetime, functools, heapq, io, itertools, json, math, operator, random, re
+import statistics, string, sys
+sys.setrecursionlimit(100_000)
+"""
+
+
+@dataclass(frozen=True)
+class _Case:
+    stdin: str
+    expected: Any  # None accepts anything.
+    assertions: str
+    function: str
+    arguments: str  # A JSON list.
+
+
+async def compute_score(solution_str: str, ground_truth: Any, sandbox: Sandbox) -> dict[str, Any]:
+    cases, code = _read_cases(ground_truth), _extract_code(solution_str)
+    # One at a time: with a slot for each sample, none spends its time limit waiting behind another's cases.
+    passed = [bool(code.strip()) and await _passes(code, case, sandbox) for case in cases]
+    return {"score": sum(passed) / len(passed), "acc": all(passed)}
+
+
+def check_ground_truth(ground_truth: Any) -> None:
+    _read_cases(ground_truth)
+
+
+def _extract_code(response: str) -> str:
+    blocks = _PYTHON_BLOCK.findall(response)[-1:] or _ANY_BLOCK.findall(response)
+    return textwrap.dedent(blocks[0]) if blocks else ""
+
+
+async def _passes(code: str, case: _Case, sandbox: Sandbox) -> bool:
+    if not case.function and not case.assertions:
+        execution = await sandbox.run(code, case.stdin)
+        return execution.outcome == "finished" and _printed(execution.stdout, case.expected)
+    mark = secrets.token_hex(16)
+    program = _HARNESS.format(code=code, mark_length=len(mark), imports=_IMPORTS, **vars(case))
+    execution = await sandbox.run(program, mark + case.stdin)
+    parts = execution.stdout.split(mark)
+    if execution.outcome != "finished" or len(parts) != 3:
+        return False
+    return _returned(parts[1], case.expected) if case.function else _printed(parts[0], case.expected)
+
+
+def _printed(stdout: str, expected: Any) -> bool:
+    return expected is None or _lines(stdout) == _lines(_as_text(expected))
+
+
+def _returned(result: str, expected: Any) -> bool:
+    """Compared out here, so the program never sees the answer and an object's `__eq__` has no say."""
+    try:
+        value = json.loads(result)
+        if expected is None or expected in (value, [value]):  # APPS and TACO wrap many answers in a list.
+            return True
+        return isinstance(expected, str) and (value == expected.rstrip("\n") or value == json.loads(expected))
+    except (ValueError, RecursionError):
+        return False
+
+
+def _lines(text: str) -> list[str]:
+    return [line.rstrip() for line in text.rstrip().split("\n")]
+
+
+def _as_text(value: Any) -> str:
+    """A list is lines, and a list within it is the words of a line."""
+    if not isinstance(value, list):
+        return "" if value is None else str(value)
+    return "".join((" ".join(map(str, line)) if isinstance(line, list) else str(line)) + "\n" for line in value)
+
+
+def _read_cases(truth: Any) -> list[_Case]:
+    if isinstance(truth, str):
+        try:
+            truth = json.loads(truth)
+        except ValueError as error:
+            raise ValueError(f"{_SHAPE}, but this text cannot be read as JSON: {error}.") from None
+    if not isinstance(truth, Mapping):
+        raise ValueError(f"{_SHAPE}, but this is of type {type(truth).__name__}.")
+    # Parquet gives each row the fields of all rows, so null and empty mean absent.
+    inputs, outputs, snippets = (_counted_list(truth, key) for key in ("inputs", "outputs", "assert_case"))
+    function = truth.get("fn_name") or ""
+    if not isinstance(function, str) or (function and not function.isidentifier()):
+        raise ValueError(f"{_SHAPE}, but `fn_name` is {function!r}, which is no function's name.")
+    if not all(snippet is None or isinstance(snippet, str) for snippet in snippets):
+        raise ValueError(f"{_SHAPE}, but `assert_case` holds something other than text.")
+    lengths = {len(truth[key]) for key in ("inputs", "outputs", "assert_case") if truth.get(key) is not None} - {0}
+    if len(lengths) > 1:
+        raise ValueError(f"{_SHAPE}, but its lists have the lengths {sorted(lengths)}.")
+    if not any(snippet and snippet.strip() for snippet in snippets):
+        if not inputs or all(output is None for output in outputs):
+            raise ValueError(f"{_SHAPE}, but this has no test case.")
+    elif not inputs:
+        function = ""  # The assertions call it themselves.
+    blank = [None] * max(map(len, (inputs, outputs, snippets)))
+    return [
+        _Case("", expected, snippet or "", function, _arguments(given))
+        if function
+        else _Case(_as_text(given), expected, snippet or "", "", "[]")
+        for given, expected, snippet in zip(inputs or blank, outputs or blank, snippets or blank, strict=True)
+    ]
+
+
+def _counted_list(truth: Mapping[str, Any], key: str) -> list[Any]:
+    if (values := truth.get(key)) is None:
+        return []
+    if not isinstance(values, list | tuple) and not getattr(values, "ndim", 0):
+        raise ValueError(f"{_SHAPE}, but `{key}` is of type {type(values).__name__}.")
+    try:  # Tuples and arrays become lists, as a program's result does.
+        return list(json.loads(json.dumps(values[:_COUNTED_CASES], default=lambda value: value.tolist())))
+    except (AttributeError, TypeError):
+        raise ValueError(f"{_SHAPE}, but `{key}` holds something that JSON cannot.") from None
+
+
+def _arguments(given: Any) -> str:
+    if isinstance(given, str):
+        try:
+            given = [json.loads(line) for line in given.split("\n") if line.strip()]
+        except ValueError:
+            raise ValueError(
+                f"With `fn_name`, each of the ground truth's `inputs` must be a list of arguments, or text with one "
+                f"JSON argument on each line, but one is {given[:100]!r}."
+            ) from None
+    return json.dumps(given if isinstance(given, list) else [] if given is None else [given])

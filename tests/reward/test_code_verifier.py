@@ -1,0 +1,160 @@
+import asyncio
+import json
+import shutil
+import subprocess
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from configs.schema.reward import SandboxFusionConfig
+from reward.verifiers.code import check_ground_truth, compute_score
+from workers.sandbox.choose import open_sandbox
+from workers.sandbox.program import Execution, SandboxOutage
+
+ADD = "def add(a, b):\n    return a + b"
+ONE_CASE = {"inputs": [""], "outputs": ["1"]}
+
+
+@pytest.fixture(scope="module")
+def score():
+    probe = ["bwrap", "--unshare-all", "--unshare-user", "--ro-bind", "/", "/", "--proc", "/proc", "true"]
+    if not shutil.which("bwrap") or subprocess.run(probe, capture_output=True).returncode:
+        pytest.skip("needs bubblewrap, and permission to make user namespaces")
+    sandbox = open_sandbox(SandboxFusionConfig())
+    return lambda code, truth: asyncio.run(compute_score(f"So:\n```python\n{code}\n```", truth, sandbox))["score"]
+
+
+class Echo:
+    """Records programs, and prints their input."""
+
+    concurrency = 1
+
+    def __init__(self, outcome="finished"):
+        self.outcome, self.programs = outcome, []
+
+    async def run(self, code, stdin=""):
+        if self.outcome == "outage":
+            raise SandboxOutage("down")
+        self.programs.append(code)
+        return Execution(self.outcome, stdin, "")
+
+    def score(self, truth, response="```python\npass\n```"):
+        return asyncio.run(compute_score(response, truth, self))
+
+
+@pytest.mark.parametrize(
+    ("response", "programs"),
+    [
+        ("```python\na\n```\n```python\nb\n```\n```text\nc\n```", ["b\n"]),
+        ("```\na\n```\n```\nb\n```", ["a\n"]),
+        ("Use ``` fences:\n  ```Py\n  a\n  ```", ["a\n"]),
+        ("```python\ncut", ["cut"]),
+        ("print(1)", []),
+        ("```python\n```", []),
+    ],
+)
+def test_which_block_is_the_program(response, programs):
+    sandbox = Echo()
+    assert sandbox.score({"inputs": ["1"], "outputs": ["1"]}, response)["acc"] == bool(programs)
+    assert sandbox.programs == programs
+
+
+def test_only_the_first_ten_cases_are_run():
+    sandbox = Echo()
+    assert sandbox.score({"inputs": ["1"] * 12, "outputs": ["1"] * 10 + ["2"] * 2}) == {"score": 1.0, "acc": True}
+    assert len(sandbox.programs) == 10
+    assert sandbox.score({"inputs": ["1"] * 12, "outputs": ["2"] * 3 + ["1"] * 9}) == {"score": 0.7, "acc": False}
+
+
+@pytest.mark.parametrize(
+    ("printed", "expected", "passes"),
+    [("a \nb\n\n", "a\r\nb", True), (["1 2", "3"], [[1, 2], 3], True), ("a b", "a\nb", False), ("a", "", False)],
+)
+def test_how_output_is_compared(printed, expected, passes):
+    assert Echo().score({"inputs": [printed], "outputs": [expected]})["acc"] == passes
+
+
+@pytest.mark.parametrize("outcome", ["failed", "timeout", "output_limit"])
+def test_right_output_from_a_program_that_did_not_finish_fails(outcome):
+    assert Echo(outcome).score({"inputs": ["1"], "outputs": ["1"]})["score"] == 0
+
+
+def test_an_outage_is_no_score():
+    with pytest.raises(SandboxOutage):
+        Echo("outage").score(ONE_CASE)
+
+
+def test_stdin_cases(score):
+    truth = json.dumps({"inputs": ["1\n2\n", ["3", "4"], "x"], "outputs": ["3\n", ["7"], ""]})
+    assert score("if __name__ == '__main__': print(int(input()) + int(input()))", truth) == 2 / 3
+
+
+@pytest.mark.parametrize(
+    ("code", "given", "expected", "passes"),
+    [
+        (ADD, "1\n2", "3", True),
+        (ADD, "[1]\n[2]", "[1,2]", True),
+        (ADD, '"a"\n"b"', "ab", True),
+        (ADD, [1, 2], [3], True),
+        (ADD, np.array([1, 2]), np.int64(3), True),
+        (ADD, [1, 2], 4, False),
+        (ADD, [1, -1], [], False),
+        ("class Solution:\n    def add(self, a: List[int]): return pow(2, 3, 5), Counter(a)[1]", [[1]], [3, 1], True),
+        (f"from __future__ import annotations\n{ADD}\nprint('x')\nif __name__ == '__main__': input()", [1, 2], 3, True),
+        ("pass", [1, 2], 3, False),  # Not operator.add, which is imported for it.
+        ("print(3); exit()", [1, 2], 3, False),
+        ("class Any:\n    def __eq__(self, other): return True\ndef add(a, b): return Any()", [1, 2], 3, False),
+    ],
+)
+def test_function_cases(score, code, given, expected, passes):
+    assert score(code, {"fn_name": "add", "inputs": [given], "outputs": [expected]}) == passes
+
+
+@pytest.mark.parametrize(
+    ("code", "rate"),
+    [
+        (ADD, 1),
+        ("def add(a, b): return 3", 0.5),
+        ("import sys; sys.exit(0)", 0),
+        ("import os\ndef add(a, b): os._exit(0)", 0),
+        ("import atexit, os; atexit.register(os._exit, 0)", 0),
+        ("print(open(__file__).read()); exit()", 0),
+        ("if False: \\", 0),
+    ],
+)
+def test_assert_cases(score, code, rate):
+    assert score(code, {"assert_case": ["assert add(1, 2) == 3", "assert add(2, 2) == 4"]}) == rate
+
+
+def test_a_snippets_output_is_checked_when_one_is_expected(score):
+    assert score(ADD, {"assert_case": ["print(add(1, 2))"] * 2, "outputs": ["3", "4"]}) == 0.5
+
+
+def test_rows_of_one_parquet_column(score):
+    truths = [
+        ONE_CASE,
+        {"fn_name": "add", "inputs": ["1\n2"], "outputs": ["3"]},
+        {"fn_name": "add", "assert_case": ["assert add(1, 2) == 3"]},
+    ]
+    assert [score(f"{ADD}\nprint(1)", truth) for truth in pa.array(truths).to_pylist()] == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "truth",
+    [
+        *(None, "42", "{", {}),
+        {"inputs": [], "outputs": [], "assert_case": [""]},
+        {"inputs": ["1"], "outputs": None},
+        {"inputs": ["1"], "outputs": [None]},
+        {"inputs": ["1"] * 11, "outputs": ["1"] * 12},
+        {"inputs": "1", "outputs": "1"},
+        {"inputs": [b"1"], "outputs": ["1"]},
+        {"assert_case": [1]},
+        {**ONE_CASE, "fn_name": "a b"},
+        {"fn_name": "f", "inputs": ["no json"], "outputs": ["1"]},
+    ],
+)
+def test_an_unusable_truth_is_refused(truth):
+    with pytest.raises(ValueError, match=r"ground truth.* must be"):
+        check_ground_truth(truth)

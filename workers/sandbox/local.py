@@ -1,0 +1,146 @@
+"""Runs each program in a bubblewrap sandbox of its own on this machine."""
+
+import asyncio
+import contextlib
+import functools
+import marshal
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import BinaryIO
+
+from configs.errors import summarize
+from configs.schema.reward import SandboxFusionConfig
+from workers.cluster.cores import usable_cores
+from workers.sandbox.program import Execution, SandboxOutage, Slots, utf8
+from workers.sandbox.syscalls import seccomp_filter
+from workers.sandbox.view import program_view
+
+_NOBODY = 65534
+_GRACE_SECONDS = 60.0
+# Ray kills a worker's direct children, and a bwrap killed while it starts leaves its other half waiting for ever.
+# So bwrap is a grandchild, and is ended from within: the supervisor exits when its lifeline to the owner closes.
+_AS_GRANDCHILD = ("/bin/sh", "-c", '"$@"; exit $?', "sh")
+_ISOLATION = ("--unshare-all", "--unshare-user", "--as-pid-1", "--hostname", "sandbox", "--cap-drop", "ALL")
+
+
+class LocalSandbox:
+    def __init__(self, config: SandboxFusionConfig) -> None:
+        self.concurrency = min(config.max_concurrent, usable_cores())
+        self._config, self._slots = config, Slots(self.concurrency)
+        # run_timeout is CPU time. The clock gets more, though ten cases must still fit the default reward.timeout.
+        self._wall_seconds = 2.5 * config.run_timeout + 2
+        self._threads = ThreadPoolExecutor(self.concurrency, "sandbox")  # They go on while the event loop is busy.
+
+    async def run(self, code: str, stdin: str = "") -> Execution:
+        async with self._slots.take():
+            try:
+                held, lifeline = socket.socketpair()
+                with held:
+                    work = asyncio.wrap_future(self._threads.submit(self._execute, code, stdin, lifeline))
+                    try:
+                        return await asyncio.shield(work)
+                    except asyncio.CancelledError:
+                        with contextlib.suppress(OSError, SandboxOutage):
+                            held.shutdown(socket.SHUT_RDWR)
+                            await work
+                        raise
+            except (OSError, subprocess.TimeoutExpired) as error:
+                reason = "it did not answer" if isinstance(error, subprocess.TimeoutExpired) else summarize(error)
+                raise SandboxOutage(f"bubblewrap failed: {reason}") from None
+
+    def _execute(self, code: str, stdin: str, lifeline: socket.socket) -> Execution:
+        with lifeline:
+            leave_root = _can_leave_root()
+            request = {
+                "code": utf8(code),
+                "stdin": utf8(stdin),
+                "user": _NOBODY if leave_root else None,
+                "lifeline": lifeline.fileno(),
+                "cpu": self._config.run_timeout,
+                "wall": self._wall_seconds,
+                "memory": self._config.memory_limit_mb * 2**20,
+                "processes": self._config.max_processes,
+                "output": self._config.max_output_kb * 1024,
+            }
+            with _launch(lifeline, leave_root) as process:
+                try:
+                    report, errors = process.communicate(marshal.dumps(request), self._wall_seconds + _GRACE_SECONDS)
+                except BaseException:
+                    os.killpg(process.pid, signal.SIGKILL)
+                    raise
+        if process.returncode != 0 or not report:
+            reason = errors.decode(errors="replace").strip()[-500:]
+            raise SandboxOutage(f"bubblewrap failed with exit code {process.returncode}: {reason}")
+        outcome, stdout, stderr = marshal.loads(report)
+        return Execution(outcome, stdout.decode(errors="replace"), stderr.decode(errors="replace"))
+
+
+def _launch(lifeline: socket.socket, leave_root: bool) -> "subprocess.Popen[bytes]":
+    if (bwrap := shutil.which("bwrap")) is None:
+        raise SandboxOutage("bubblewrap's command, bwrap, is not on PATH.")
+    view = program_view()
+    with contextlib.ExitStack() as files:
+        (rules, write_rules), (info, write_info), (gate, open_gate) = (_pipe(files) for _ in range(3))
+        write_rules.write(seccomp_filter())
+        write_rules.close()
+        options, passed = [*_ISOLATION, *view.mounts, "--seccomp", str(rules.fileno())], [rules]
+        if leave_root:
+            options += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
+            options += ["--info-fd", str(write_info.fileno()), "--userns-block-fd", str(gate.fileno())]
+            passed += [write_info, gate, info]  # With a reader of its own, bwrap is not cut short by our death.
+        process = subprocess.Popen(
+            [*_AS_GRANDCHILD, bwrap, *options, view.python, "-I", "-S", "-c", _supervisor_source()],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            pass_fds=[lifeline.fileno(), *(file.fileno() for file in passed)],
+            cwd="/",
+            env=view.environment,
+            start_new_session=True,
+        )
+        if leave_root:
+            write_info.close()
+            try:
+                _map_all_users(info)
+                open_gate.write(b"\n")
+            except OSError:
+                with process:
+                    os.killpg(process.pid, signal.SIGKILL)
+                raise
+    return process
+
+
+def _pipe(files: contextlib.ExitStack) -> tuple[BinaryIO, BinaryIO]:
+    readable, writable = os.pipe()
+    return files.enter_context(os.fdopen(readable, "rb", 0)), files.enter_context(os.fdopen(writable, "wb", 0))
+
+
+def _can_leave_root() -> bool:
+    """The kernel does not limit root's processes, so root's programs run as nobody, where there is such an id."""
+    return os.getuid() == 0 and any(first <= _NOBODY < first + count for first, count in _id_ranges("uid_map"))
+
+
+def _map_all_users(info: BinaryIO) -> None:
+    """On its own bwrap would map only the caller into the sandbox, which leaves no other user to become."""
+    for line in info:
+        if child := re.search(rb'"child-pid": (\d+)', line):
+            for name in ("uid_map", "gid_map"):
+                ranges = "".join(f"{first} {first} {count}\n" for first, count in _id_ranges(name))
+                Path(f"/proc/{int(child[1])}/{name}").write_text(ranges)
+            return
+
+
+def _id_ranges(name: str) -> list[tuple[int, int]]:
+    lines = Path("/proc/self", name).read_text().splitlines()
+    return [(int(first), int(count)) for first, _, count in map(str.split, lines)]
+
+
+@functools.cache
+def _supervisor_source() -> str:
+    return Path(__file__).with_name("supervisor.py").read_text()

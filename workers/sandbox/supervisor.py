@@ -1,0 +1,172 @@
+"""Process 1 of the local sandbox: starts the program, holds it to its limits and reports how it ended.
+
+It is passed to the sandbox's interpreter as source, so it imports only the standard library, and little of that, since
+it starts once for each program. The request comes on stdin and the report goes to stdout. The program can reach
+neither, nor signal process 1, so a missing report always means that the sandbox failed. When this process ends, the
+kernel ends all others in the sandbox.
+"""
+
+# Importing pathlib, contextlib or signal would slow every start.
+# ruff: noqa: PTH101, PTH108, PTH123, PTH208, SIM105
+
+import _signal  # type: ignore[import-not-found]
+import ctypes
+import marshal
+import os
+import resource
+import select
+import sys
+import time
+
+_WRITABLE = ("/tmp", "/dev/shm")
+_PROGRAM, _INPUT = "/tmp/main.py", "/tmp/stdin"
+_CHECK_SECONDS = 0.02
+_PR_SET_DUMPABLE = 4
+_BYTES_PER_FILE = 1024  # What the kernel spends on an empty one.
+
+
+def main() -> None:
+    if os.getpid() != 1:
+        sys.exit("the supervisor is not in a sandbox")
+    request = marshal.loads(sys.stdin.buffer.read())
+    _shield(request["user"])
+    for path, content in ((_PROGRAM, request["code"]), (_INPUT, request["stdin"])):
+        with open(path, "wb") as file:
+            file.write(content)
+    pipes = [os.pipe(), os.pipe()]
+    streams = [os.open(_INPUT, os.O_RDONLY), pipes[0][1], pipes[1][1]]
+    os.unlink(_INPUT)
+    program = _start(streams, request["processes"], request["memory"])
+    outputs = {readable: bytearray() for readable, _ in pipes}
+    limit = request["output"]
+    outcome, note = _watch(
+        program, outputs, request["lifeline"], request["cpu"], request["wall"], request["memory"], limit
+    )
+    try:
+        os.kill(-1, _signal.SIGKILL)  # Only reaches this sandbox.
+    except ProcessLookupError:
+        pass
+    stdout, stderr = (bytes(output[:limit]) for output in outputs.values())
+    sys.stdout.buffer.write(marshal.dumps((outcome, stdout, stderr + note)))
+    sys.stdout.buffer.flush()
+
+
+def _shield(user: int | None) -> None:
+    for folder in _WRITABLE:
+        os.chmod(folder, 0o1777)
+    if user is not None:
+        os.setgroups([])
+        os.setgid(user)
+        os.setuid(user)
+    _signal.signal(_signal.SIGINT, _signal.SIG_DFL)  # Process 1 gets only the signals that it handles.
+    if ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(0)):  # Hides this process's memory and pipes.
+        sys.exit("the supervisor cannot be hidden from the program")
+
+
+def _start(streams: list[int], processes: int, memory: int) -> int:
+    problems, report_problem = os.pipe()  # Closed by a successful exec.
+    if (program := _fork_under_a_proven_limit()) == 0:
+        try:
+            _become_program(streams, report_problem, processes, memory)
+        except BaseException as error:
+            os.write(report_problem, repr(error).encode())
+        finally:
+            os._exit(1)
+    for descriptor in (*streams, report_problem):
+        os.close(descriptor)
+    if problem := os.read(problems, 1000):
+        sys.exit(f"the program could not be started: {problem.decode()}")
+    return program
+
+
+def _fork_under_a_proven_limit() -> int:
+    """The kernel must count this process, and none outside the sandbox."""
+    hard = resource.getrlimit(resource.RLIMIT_NPROC)[1]
+    resource.setrlimit(resource.RLIMIT_NPROC, (1, hard))
+    try:
+        if os.fork() == 0:
+            os._exit(0)
+        sys.exit("the kernel does not enforce a limit on processes here")
+    except BlockingIOError:
+        resource.setrlimit(resource.RLIMIT_NPROC, (2, hard))
+    try:
+        return os.fork()
+    except BlockingIOError:
+        sys.exit("the machine is out of processes, or its kernel (before Linux 5.14) cannot count them per sandbox")
+
+
+def _become_program(streams: list[int], keep: int, processes: int, memory: int) -> None:
+    os.setsid()  # Its process group must not hold anything outside the sandbox.
+    os.chdir("/tmp")
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        if descriptor > 2 and descriptor != keep:
+            os.closerange(descriptor, descriptor + 1)
+    for kind, value in (
+        (resource.RLIMIT_NPROC, processes + 1),
+        (resource.RLIMIT_NOFILE, 256),
+        (resource.RLIMIT_CORE, 1),  # Unlike 0, this also keeps a crash from the machine's crash reporter.
+        (resource.RLIMIT_FSIZE, memory),
+        (resource.RLIMIT_AS, memory),
+    ):
+        hard = resource.getrlimit(kind)[1]
+        resource.setrlimit(kind, (value if hard == resource.RLIM_INFINITY else min(value, hard),) * 2)
+    os.execv(sys.executable, [sys.executable, _PROGRAM])
+
+
+def _watch(
+    program: int, outputs: dict[int, bytearray], lifeline: int, cpu: float, wall: float, memory: int, output: int
+) -> tuple[str, bytes]:
+    """The outcome, and a note for the end of stderr."""
+    events, open_pipes = select.poll(), set(outputs)
+    for descriptor in (lifeline, *outputs):
+        events.register(descriptor, select.POLLIN)
+    started = checked = time.monotonic()
+    status = None
+    while True:
+        # Closed pipes nearly always mean that the exit is about to follow.
+        ready = events.poll(0 if status is not None else 1000 * _CHECK_SECONDS if open_pipes else 1)
+        for descriptor, _ in ready:
+            if descriptor == lifeline:
+                sys.exit("its owner has gone")
+            if chunk := os.read(descriptor, 2**16):
+                outputs[descriptor] += chunk
+            else:
+                events.unregister(descriptor)
+                open_pipes.remove(descriptor)
+        if sum(map(len, outputs.values())) > output:
+            return "output_limit", b""
+        if status is None:
+            ended, its_status = os.waitpid(-1, os.WNOHANG)  # Also collects orphans.
+            status = its_status if ended == program else None
+        elif not ready:
+            return "finished" if status == 0 else "failed", b""
+        if (now := time.monotonic()) - checked >= _CHECK_SECONDS:
+            checked, (seconds, size) = now, _usage()
+            if size > memory:
+                return "failed", b"\nKilled: its processes and files together passed the memory limit.\n"
+            if seconds > cpu or (status is None and now - started > wall):
+                return "timeout", b""
+
+
+def _usage() -> tuple[float, int]:
+    """CPU seconds and bytes of the whole program. The kernel's own limits hold only for one process or file."""
+    ticks = pages = 0
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{pid}/stat", "rb") as file:
+                fields = file.read().rpartition(b")")[2].split()
+            own, children, resident = sum(map(int, fields[11:13])), sum(map(int, fields[13:15])), int(fields[21])
+        except (OSError, IndexError):  # It has just ended.
+            continue
+        ticks += children + (own if pid != "1" else 0)
+        pages += resident if pid != "1" else 0
+    size = pages * resource.getpagesize()
+    for disk in map(os.statvfs, _WRITABLE):
+        size += (disk.f_blocks - disk.f_bfree) * disk.f_frsize + (disk.f_files - disk.f_ffree) * _BYTES_PER_FILE
+    return ticks / os.sysconf("SC_CLK_TCK"), size
+
+
+if __name__ == "__main__":
+    main()
