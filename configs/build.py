@@ -40,6 +40,12 @@ def _build_section(defaults: Any, tree: Any, path: str, problems: dict[str, str]
             problems[key_path] = describe_unknown(_first_leaf(key_path, value))
         elif keys[name].is_section:
             values[name] = _build_section(keys[name].default, value, key_path, problems)
+        elif (entry := keys[name].entry_section) and isinstance(value, Mapping):
+            values[name] = {
+                str(own): _build_section(entry, section, f"{key_path}.{own}", problems)
+                for own, section in value.items()
+                if section is not None  # Removes one that another file gave.
+            }
         else:
             try:
                 values[name] = _convert(value, keys[name].type, keys[name].about)
@@ -58,8 +64,16 @@ def _first_leaf(path: str, value: Any) -> str:
 def _convert(value: Any, kind: Any, about: About) -> Any:
     """The value as `kind`. Otherwise a ValueError whose text says what was expected."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin is types.UnionType:
-        return None if value is None else _convert(value, arguments[0], about)
+    if origin in (types.UnionType, typing.Union):
+        if value is None and types.NoneType in arguments:
+            return None
+        expected = []
+        for option in [option for option in arguments if option is not types.NoneType]:
+            try:
+                return _convert(value, option, about)
+            except ValueError as error:
+                expected.append(str(error))
+        raise ValueError(" or ".join(expected))
     if origin is Literal:
         if value not in arguments:
             raise ValueError(f"one of {', '.join(arguments)}")

@@ -28,11 +28,18 @@ def is_known(path: str) -> bool:
 
 
 def describe_unknown(path: str) -> str:
-    name = path.rpartition(".")[2]
+    if "reward_model.inference." in f"{path}.":
+        new = path.replace("reward_model.inference", "reward_model.rollout").removeprefix("reward.")
+        return f"unknown key {path}. The section inference is now called rollout: use reward.{new}."
+    name, candidates = path.rpartition(".")[2], list(KEYS)
+    for key in KEYS.values():
+        if key.entry_section and path.startswith(f"{key.path}."):
+            entry = path.removeprefix(f"{key.path}.").partition(".")[0]
+            candidates = [inner.path for inner in walk(key.entry_section, f"{key.path}.{entry}")]
 
     def likeness(known: str) -> float:
         # The last part counts on its own too, so that a right name in the wrong section is found.
         pairs = [(path, known), (name, known.rpartition(".")[2])]
         return sum(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
 
-    return f"unknown key {path}. Did you mean {max(KEYS, key=likeness)}?"
+    return f"unknown key {path}. Did you mean {max(candidates, key=likeness)}?"

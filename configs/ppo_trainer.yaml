@@ -177,9 +177,9 @@ actor_rollout_ref:
     max_log_prob_gap: 0.1
     # auto follows trainer.precision [auto, float32, bfloat16, float16]
     dtype: "auto"
-    # vLLM's name of a method, such as fp8
+    # The engine's name of a method, such as fp8
     quantization: null
-    # auto: random weights until the first sync; with quantization, the files
+    # auto: the files, but random weights for an unquantized policy until its sync
     load_format: "auto"
     # The server's share of each GPU's memory
     gpu_memory_utilization: 0.5
@@ -191,6 +191,24 @@ actor_rollout_ref:
     enable_chunked_prefill: true
     # Compute a shared prefix once
     enable_prefix_caching: true
+    # Batch sizes that get a CUDA graph
+    cudagraph_capture_sizes: null
+    # The engine's name for the order in which it serves requests
+    scheduling_policy: "fcfs"
+    # false: the server keeps statistics, in its log or at /metrics
+    disable_log_stats: true
+    # Expert parallelism is not built; another value is refused
+    expert_parallel_size: 1
+    # Weights always move in buckets; true is refused
+    layered_summon: false
+    # Weights always wake before the cache; true is refused
+    multi_stage_wake_up: false
+    # Images are not supported; a value is refused
+    limit_images: null
+    # Lockstep tokenizes, and sends the server ids; true is refused
+    skip_tokenizer_init: false
+    # Not supported; a value is refused
+    quantization_config_file: null
     # Speculative decoding is not built; enabling it is refused
     mtp: null
 
@@ -373,15 +391,235 @@ reward:
   num_workers: null
   # Seconds that scoring one sample may take
   timeout: 300.0
+  # When scoring fails: raise, drop (no loss, and out of the baseline), or a number as the reward
+  on_error: "raise"
+  # Where only models score a row, validate with its built-in scorer too
+  validation_accuracy: true
+  # Named scorers, each with type, weight, data_sources, and a section function, reward_model or judge
+  components: {}
 
   custom_reward_function:
     _target_: configs.schema.RewardFunctionConfig
-    # A Python file, file://... or pkg://dotted.module; null: the built-in scorers
+    # A Python file, file://... or pkg://dotted.module
     path: null
     # The function in it
     name: "compute_score"
     # Further keyword arguments for it
     reward_kwargs: {}
+
+  reward_manager:
+    _target_: configs.schema.RewardManagerConfig
+    # dapo adds the overlong penalty; batch calls the custom function once, with lists [naive, dapo, batch]
+    name: "naive"
+
+  reward_kwargs:
+    _target_: configs.schema.RewardManagerKwargsConfig
+    # The length at which the overlong penalty is whole
+    max_resp_len: ${actor_rollout_ref.rollout.response_length}
+
+    overlong_buffer_cfg:
+      _target_: configs.schema.OverlongBufferConfig
+      # Penalise responses that reach into the last `len` tokens of max_resp_len
+      enable: false
+      # Tokens over which the penalty grows
+      len: 512
+      # The penalty at max_resp_len
+      penalty_factor: 1.0
+      # Add the extras overlong_reward and overlong
+      log: false
+
+  reward_model:
+    _target_: configs.schema.RewardModelConfig
+    # Serve a classifier, or a generative model for a judge or a custom function
+    enable: false
+    # Hugging Face model id or folder, with its own tokenizer
+    model_path: null
+    # Run code that comes with the model or its tokenizer
+    trust_remote_code: false
+    # false: share the trainer's devices, and score after generation
+    enable_resource_pool: false
+    # Devices per node of its own pool
+    n_gpus_per_node: 1
+    # Nodes of its own pool
+    nnodes: 1
+    # The classifier's label to score by, as a name or an index; null: its only one
+    label: null
+    # What is taken of that label [logit, probability]
+    output: "logit"
+    # Which tokens an over-long input loses; auto: left for a classifier, middle for a judge [auto, left, middle, error]
+    truncation: "auto"
+
+    rollout:
+      _target_: configs.schema.RolloutConfig
+      # Responses per prompt
+      n: 1
+      # 0 is greedy
+      temperature: 0.0
+      # Keep the k likeliest tokens; -1 or 0: all
+      top_k: -1
+      # Keep the likeliest tokens that add up to this
+      top_p: 1.0
+      # false is greedy whatever the temperature; null: the temperature decides
+      do_sample: null
+      # Cut the log-prob pass by the token budget
+      log_prob_use_dynamic_bsz: true
+      # Its token budget
+      log_prob_max_token_len_per_gpu: 16384
+      # Its limit on sequences
+      log_prob_micro_batch_size_per_gpu: null
+      # The interpreter that has the engine; null: the trainer's
+      server_python: null
+      # Seconds that a server may go without progress
+      server_timeout: 600.0
+      # Limit on the mean gap to the actor's log-probs after a sync
+      max_log_prob_gap: 0.1
+      # auto follows trainer.precision [auto, float32, bfloat16, float16]
+      dtype: "auto"
+      # The engine's name of a method, such as fp8
+      quantization: null
+      # auto: the files, but random weights for an unquantized policy until its sync
+      load_format: "auto"
+      # The server's share of each GPU's memory
+      gpu_memory_utilization: 0.5
+      # Release that memory during training
+      free_cache_engine: true
+      # No CUDA graphs
+      enforce_eager: false
+      # Prefill a long prompt in several steps
+      enable_chunked_prefill: true
+      # Compute a shared prefix once
+      enable_prefix_caching: true
+      # Batch sizes that get a CUDA graph
+      cudagraph_capture_sizes: null
+      # The engine's name for the order in which it serves requests
+      scheduling_policy: "fcfs"
+      # false: the server keeps statistics, in its log or at /metrics
+      disable_log_stats: true
+      # Expert parallelism is not built; another value is refused
+      expert_parallel_size: 1
+      # Weights always move in buckets; true is refused
+      layered_summon: false
+      # Weights always wake before the cache; true is refused
+      multi_stage_wake_up: false
+      # Images are not supported; a value is refused
+      limit_images: null
+      # Lockstep tokenizes, and sends the server ids; true is refused
+      skip_tokenizer_init: false
+      # Not supported; a value is refused
+      quantization_config_file: null
+      # Speculative decoding is not built; enabling it is refused
+      mtp: null
+
+      engine_kwargs:
+        _target_: configs.schema.EngineKwargsConfig
+        # Further flags of `vllm serve`, as name: value
+        vllm: {}
+        # Further flags of SGLang's server, as name: value
+        sglang: {}
+
+      checkpoint_engine:
+        _target_: configs.schema.WeightSyncConfig
+        # auto: ipc on GPUs, gloo on CPUs [auto, ipc, nccl, gloo, folder]
+        backend: "auto"
+        # Weights sent at a time
+        update_weights_bucket_megabytes: 2048.0
+
+      disaggregation:
+        _target_: configs.schema.DisaggregationConfig
+        # Separate prefill and decode servers are not built; other values here are refused
+        enabled: false
+        # Likewise
+        prefill_replicas: 1
+        # Likewise
+        decode_replicas: 1
+        # Likewise
+        decode_tensor_model_parallel_size: null
+        # Likewise
+        transfer_backend: "nixl"
+        # Likewise
+        bootstrap_port: null
+        # Likewise
+        ib_device: null
+      # The engine that generates [embedded, vllm, sglang]
+      name: "embedded"
+      # Each request's seed follows from this, the step and the row
+      seed: 42
+      # On the tokens of prompt and response; 1 is off
+      repetition_penalty: 1.0
+      # Generate up to the length limit
+      ignore_eos: false
+      # Limit on a prompt; the smaller of this and the data limit holds
+      prompt_length: 2048
+      # Limit on a response
+      response_length: 2048
+      # Limit on both together; null: the model's position limit
+      max_model_len: null
+      # Responses that one replica decodes at once
+      max_num_seqs: 256
+      # Prompt tokens that one replica prefills at once
+      max_num_batched_tokens: 8192
+      # A server replica takes the product of these three sizes in devices
+      tensor_model_parallel_size: 1
+      # Likewise
+      data_parallel_size: 1
+      # Likewise
+      pipeline_model_parallel_size: 1
+
+      val_kwargs:
+        _target_: configs.schema.SamplingConfig
+        # Responses per prompt
+        n: 1
+        # 0 is greedy
+        temperature: 0.0
+        # Keep the k likeliest tokens; -1 or 0: all
+        top_k: -1
+        # Keep the likeliest tokens that add up to this
+        top_p: 1.0
+        # false is greedy whatever the temperature; null: the temperature decides
+        do_sample: null
+
+      agent:
+        _target_: configs.schema.AgentConfig
+        # Agent processes; null: one per 8 cores, from 1 to 8
+        num_workers: null
+
+  judge:
+    _target_: configs.schema.JudgeConfig
+    # Its prompt, with {response} and any of {prompt}, {ground_truth}, {data_source}, {extra_info.NAME}
+    template: null
+    # A text file that holds the template
+    template_path: null
+    # A regular expression. The group of its last match is the verdict
+    pattern: "(?i)score\\W*?(-?\\d+(?:\\.\\d+)?)"
+    # Verdicts and their scores, in any case; if empty, a verdict is a number
+    choices: {}
+    # A number outside these two is a failure
+    score_range: null
+    # Base URL of an OpenAI-compatible API, such as https://host/v1; null: reward_model
+    url: null
+    # The model's name at that URL
+    model: null
+    # The environment variable that holds the URL's key
+    api_key_env: null
+    # Requests to that URL at once
+    max_concurrent: 32
+
+  sandbox_fusion:
+    _target_: configs.schema.SandboxFusionConfig
+    # A Sandbox Fusion service, normally ending in /run_code; null: local bubblewrap
+    url: null
+    # Programs at once per process; locally also at most one per core
+    max_concurrent: 64
+    # Memory of one program
+    memory_limit_mb: 1024
+    # Seconds that one program may run
+    run_timeout: 10.0
+    # Further attempts when the service fails or is busy
+    max_retries: 2
+    # Processes and threads of one program, in the local sandbox
+    max_processes: 32
+    # Output of one program
+    max_output_kb: 4096
 
 trainer:
   _target_: configs.schema.TrainerConfig

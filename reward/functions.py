@@ -1,59 +1,68 @@
-"""Finds the function that scores a sample: the user's, or a built-in one."""
+"""Loads the functions that run in scoring processes: the user's, and the built-in verifiers."""
 
+import asyncio
 import functools
 import importlib
 import importlib.util
-import sys
-import traceback
-from collections.abc import Callable
-from pathlib import Path
-from types import ModuleType
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from configs.errors import LockstepError
-from configs.schema import RewardFunctionConfig
-from reward import gsm8k
+from configs.schema import RewardConfig, RewardFunctionConfig
+from configs.user_code import import_user_module
+from workers.cluster.cores import default_worker_count
 
-BUILT_IN: dict[str, Callable[[str, Any], bool]] = {"openai/gsm8k": gsm8k.is_correct}
-
-_KEY = "reward.custom_reward_function"
-
-
-def built_in_score(data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any]) -> bool:
-    return BUILT_IN[data_source](solution_str, ground_truth)
+_ASYNC_BATCH = 256
+_MODEL_ARGUMENTS = ("reward_router_address", "reward_model_tokenizer")
 
 
-def load_function(config: RewardFunctionConfig) -> "functools.partial[Any]":
-    if config.path is None:
-        return functools.partial(built_in_score)
-    try:
-        module = _import(config.path)
-    except LockstepError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise LockstepError(f"{_KEY}.path: importing {config.path} failed.\n{user_traceback(error)}") from None
-    function = getattr(module, config.name, None)
-    if not callable(function):
-        raise LockstepError(f"{_KEY}.name: {config.path} has no function {config.name}.")
-    return functools.partial(function, **config.reward_kwargs)
+def scoring_processes(config: RewardConfig) -> int:
+    return config.num_workers or default_worker_count(2)
 
 
-def _import(location: str) -> ModuleType:
-    if location.startswith("pkg://"):
-        return importlib.import_module(location.removeprefix("pkg://").replace("/", "."))
-    path = Path(location.removeprefix("file://")).expanduser().resolve()
-    # Under a name of its own, since the file may well be called reward.py.
-    spec = importlib.util.spec_from_file_location("lockstep_user_reward", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise LockstepError(f"{_KEY}.path: there is no Python file {path}.")
-    sys.path.append(str(path.parent))  # For its siblings.
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+@dataclass(frozen=True)
+class Traits:
+    at_once: int  # Samples that one process takes at a time.
+    model_arguments: tuple[str, ...] = ()  # Those that it accepts.
 
 
-def user_traceback(error: BaseException) -> str:
-    """The exception, after the last frames that are not ours or the import system's."""
-    ours = (str(Path(__file__).parent), "<frozen", str(Path(importlib.__file__).parent))
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
-    return "".join([*traceback.format_list(frames[-5:]), *traceback.format_exception_only(error)]).rstrip()
+@dataclass
+class Loaded:
+    call: Callable[..., Any]
+    traits: Traits
+    keywords: Mapping[str, Any] = field(default_factory=dict)  # They win a clash of names.
+
+
+@dataclass(frozen=True)
+class UserFunction:
+    key: str
+    config: RewardFunctionConfig
+
+    def load(self) -> Loaded:
+        path, name = self.config.path or "", self.config.name
+        function = getattr(import_user_module(path, f"{self.key}.path"), name, None)
+        if not callable(function):
+            raise LockstepError(f"{self.key}.name: {path} has no function {name}.")
+        parameters = inspect.signature(function).parameters
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        accepted = tuple(each for each in _MODEL_ARGUMENTS if takes_any or each in parameters)
+        traits = Traits(_ASYNC_BATCH if inspect.iscoroutinefunction(function) else 1, accepted)
+        return Loaded(function, traits, self.config.reward_kwargs)
+
+
+@dataclass(frozen=True)
+class Verifier:
+    module: str
+    config: RewardConfig
+
+    def load(self) -> Loaded:
+        function, at_once = importlib.import_module(self.module).compute_score, 1
+        if "sandbox" in inspect.signature(function).parameters:
+            from workers.sandbox.choose import open_sandbox, require_sandbox
+
+            sandbox = open_sandbox(self.config.sandbox_fusion, scoring_processes(self.config))
+            asyncio.get_event_loop().run_until_complete(require_sandbox(sandbox))
+            function, at_once = functools.partial(function, sandbox=sandbox), sandbox.concurrency
+        return Loaded(lambda solution_str, ground_truth, **_: function(solution_str, ground_truth), Traits(at_once))

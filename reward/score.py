@@ -21,6 +21,9 @@ class Sample:
 class Score:
     value: float
     extras: dict[str, Any] = field(default_factory=dict)  # Plain JSON values.
+    truncated: bool = False  # A model saw only a part of its input.
+    error: str | None = None  # Scoring failed, and `reward.on_error` gave the value.
+    dropped: bool = False  # There is no value, and the session takes no part in training.
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,18 @@ class ScoreFailure:
     may_be_a_neighbours: bool = False  # A delay or a crash hits every sample that shares the process.
 
 
-def read_result(result: Any) -> Score | ScoreFailure:
+Outcome = Score | ScoreFailure
+
+
+class CannotScore(Exception):
+    """Its text is a failure's reason."""
+
+
+def overran(timeout: float) -> ScoreFailure:
+    return ScoreFailure(f"did not return within reward.timeout={timeout:g} s.", may_be_a_neighbours=True)
+
+
+def read_result(result: Any) -> Outcome:
     """A number, or a dict with `score`. True and False are an accuracy; other numbers need not be one."""
     plain = to_json_value(result)
     if isinstance(plain, dict) and "score" not in plain:

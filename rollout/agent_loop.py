@@ -28,6 +28,7 @@ class GenerationPlan:
     response_length: int
     context_length: int
     seed: int
+    validating: bool
 
 
 def request_seed(seed: int, session: SessionId) -> int:

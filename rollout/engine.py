@@ -21,8 +21,11 @@ class Engine(Protocol):
     def sync_weights(self) -> None:
         """Wakes the engine with the actor's current weights."""
 
-    async def serve(self, groups: int, samples: int) -> None:
-        """Runs beside a batch of `groups x samples` sessions, and raises if the engine fails."""
+    def wake(self) -> None:
+        """Undoes `sleep`, when the actor has not changed since. It does nothing if the engine is awake."""
+
+    def expect(self, groups: int, samples: int) -> None:
+        """Announces a batch of `groups x samples` requests, which an engine may wait for so as to be repeatable."""
 
     def abort(self) -> None:
         """Ends the running requests. Each keeps the tokens that it has."""

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import settings
 
-from tests.support.models import save_tiny_model
+from tests.support.models import save_reward_model, save_tiny_model
 from workers.cluster.device import Device, join_group
 from workers.cluster.runtime import ray_runtime
 
@@ -32,6 +33,19 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def reward_model(tmp_path_factory):
+    """The folder of a tiny random reward model of the named kind."""
+    root = tmp_path_factory.mktemp("reward_models")
+
+    def folder(kind):
+        if not (root / kind).exists():
+            save_reward_model(kind, root / kind)
+        return root / kind
+
+    return folder
+
+
+@pytest.fixture(scope="session")
 def device(tmp_path_factory):
     """This process as a pool of one CPU device."""
     store = dist.FileStore(str(tmp_path_factory.mktemp("group") / "store"), 1)
@@ -43,6 +57,14 @@ def device(tmp_path_factory):
 def local_ray():
     with ray_runtime({"runtime_env": {"env_vars": {"PYTHONPATH": str(Path(__file__).parents[1])}}}):
         yield
+
+
+@pytest.fixture(scope="session")
+def bubblewrap():
+    """Asks bwrap itself, so that a fault in our sandbox fails a test and does not skip it."""
+    probe = ["bwrap", "--unshare-all", "--unshare-user", "--ro-bind", "/", "/", "--proc", "/proc", "true"]
+    if not shutil.which("bwrap") or subprocess.run(probe, capture_output=True).returncode:
+        pytest.skip("needs bubblewrap, and permission to make user namespaces")
 
 
 def pytest_addoption(parser):

@@ -25,7 +25,11 @@ class Experience:
         groups = np.array([numbers.setdefault(scored.session.id.uid, len(numbers)) for scored in sessions])
         rows_per_session = [len(scored.session.trajectories) for scored in sessions]
         trajectories = [trajectory for scored in sessions for trajectory in scored.session.trajectories]
-        masks = [trajectory.loss_mask for trajectory in trajectories]
+        masks = [
+            [0] * len(trajectory.response_ids) if scored.score.dropped else trajectory.loss_mask
+            for scored in sessions
+            for trajectory in scored.session.trajectories
+        ]
         batch = TokenBatch.from_rows(
             [trajectory.prompt_ids for trajectory in trajectories],
             [trajectory.response_ids for trajectory in trajectories],
@@ -41,7 +45,7 @@ class Experience:
 
     @property
     def acted(self) -> np.ndarray[tuple[int, ...], np.dtype[np.bool_]]:
-        """Per session, whether it has any action. One without takes no part in training."""
+        """Per session, whether it has any action. One without, such as a dropped one, takes no part in training."""
         return np.diff(self.action_offsets) > 0
 
     def action_scores(self) -> Floats:

@@ -77,10 +77,8 @@ class Trainer:
 
     def _validate(self, log: StepLog) -> list[ScoredSession]:
         prompts = as_prompts(self.inputs.val_rows, label="val")
-        size, sessions = self.config.data.val_batch_size or len(prompts), []
         with log.timed("testing"):
-            for start in range(0, len(prompts), size):
-                sessions += self.collector.collect(prompts[start : start + size], self.inputs.val_plan).sessions
+            sessions = self.collector.collect(prompts, self.inputs.val_plan, self.config.data.val_batch_size).sessions
             log.add(validation_metrics(sessions))
         return sessions
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from configs.errors import LockstepError
 from configs.schema import Config, SamplingConfig
-from reward.functions import BUILT_IN
+from reward.plan import RewardPlan
 from rollout.agent_loop import GenerationPlan
 from rollout.prompts import PromptFormat, PromptRenderer, Row
 from trainer.data.rows import fit_to_length, load_rows
@@ -15,6 +15,8 @@ from workers.decoding.requests import Sampling
 from workers.model import files
 
 logger = logging.getLogger("lockstep")
+
+_MODEL_KEY = "actor_rollout_ref.model.path"
 
 
 @dataclass(frozen=True)
@@ -24,16 +26,16 @@ class Inputs:
     val_rows: list[Row]
     train_plan: GenerationPlan
     val_plan: GenerationPlan
+    reward: RewardPlan
 
 
 def load_inputs(config: Config) -> Inputs:
     data, model, rollout = config.data, config.actor_rollout_ref.model, config.actor_rollout_ref.rollout
     train_rows, val_rows = [] if config.trainer.val_only else load_rows(data, "train"), load_rows(data, "val")
-    if config.reward.custom_reward_function.path is None:
-        _check_scorers([*train_rows, *val_rows])
+    reward = RewardPlan.of(config.reward, train_rows, val_rows)
     _make_folders(config)
 
-    model_config, tokenizer = files.load_model_config(model, "actor_rollout_ref.model"), files.load_tokenizer(model)
+    model_config, tokenizer = files.load_model_config(model, _MODEL_KEY), files.load_tokenizer(model)
     model_configs = [model_config]
     if config.uses_critic and not config.trainer.val_only:
         model_configs.append(files.load_critic_config(config.critic, model, model_config, tokenizer))
@@ -60,25 +62,14 @@ def load_inputs(config: Config) -> Inputs:
         raise LockstepError(
             f"data.train_batch_size={data.train_batch_size}, but there are {len(train_rows)} training rows. Lower it."
         )
-    stop_ids = () if rollout.ignore_eos else files.eos_ids(model, model_config, tokenizer)
+    stop_ids = () if rollout.ignore_eos else files.eos_ids(model, model_config, tokenizer, _MODEL_KEY)
 
-    def plan(options: SamplingConfig) -> GenerationPlan:
+    def plan(options: SamplingConfig, validating: bool) -> GenerationPlan:
         temperature, penalty = options.sampling_temperature, rollout.repetition_penalty
         sampling = Sampling(temperature, options.top_k, options.top_p, penalty, stop_ids)
-        return GenerationPlan(options.n, sampling, rollout.response_length, context, rollout.seed)
+        return GenerationPlan(options.n, sampling, rollout.response_length, context, rollout.seed, validating)
 
-    return Inputs(renderer, train_rows, val_rows, plan(rollout), plan(rollout.val_kwargs))
-
-
-def _check_scorers(rows: list[Row]) -> None:
-    for row in rows:
-        if row.data_source not in BUILT_IN:
-            raise LockstepError(
-                f"{row.origin}: no built-in scorer covers the data source {row.data_source!r} "
-                f"(there is one for {', '.join(BUILT_IN)}). Set reward.custom_reward_function.path."
-            )
-        if row.ground_truth is None:
-            raise LockstepError(f"{row.origin}: reward_model.ground_truth is null, and the built-in scorer needs it.")
+    return Inputs(renderer, train_rows, val_rows, plan(rollout, False), plan(rollout.val_kwargs, True), reward)
 
 
 def _make_folders(config: Config) -> None:

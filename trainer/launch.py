@@ -2,13 +2,18 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import signal
 import sys
 from pathlib import Path
 
+from configs.components import served_models
+from configs.replicas import replicas_per_node
 from configs.schema import Config
+from reward.models.replicas import start_replicas
 from reward.pool import ScorerPool
+from reward.rewards import Rewards, check_models_are_used
 from rollout.agent_loop import AgentPool
 from rollout.embedded import EmbeddedEngine
 from rollout.engine import Engine
@@ -44,14 +49,23 @@ def run(config: Config) -> None:
     with contextlib.ExitStack() as stack:
         stack.enter_context(ray_runtime(config.ray_kwargs.ray_init, WORKER_HOOK))
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # Ray's own handler prints a native stack trace.
-        pool = Pool(config.trainer, config.actor_rollout_ref.nccl_timeout)
-        stack.callback(pool.close)
-        scorers, agents = ScorerPool(config.reward), AgentPool(rollout.agent.num_workers or default_worker_count(8))
+        pool, reward_pools = start_pools(config, stack)
+        scorers = ScorerPool(config.reward, inputs.reward.functions)
+        agents = AgentPool(rollout.agent.num_workers or default_worker_count(8))
         scorers.prepare()
+        check_models_are_used(inputs.reward, scorers)
         agents.prepare(config.actor_rollout_ref.model, inputs.renderer.format)
+        for each in [pool, *reward_pools.values()]:
+            each.connect()
+        # Reward models first: a server sizes its cache by the memory that is free, and they leave it all again.
+        replicas = {
+            key: start_replicas(spec, reward_pools.get(key, pool), _run_folder(config), stack)
+            for key, spec in inputs.reward.models.items()
+        }
+        rewards = Rewards(inputs.reward, scorers, replicas, inputs.renderer.tokenizer.chat_template is None)
         roles, engine = start_models(config, inputs, pool, stack)
         checkpoints.restore(roles)
-        collector = Collector(engine, agents, scorers, stack.enter_context(asyncio.Runner()))
+        collector = Collector(engine, agents, rewards, stack.enter_context(asyncio.Runner()))
         learner = Learner(config, roles, start.learner, last_step)
         trackers = stack.enter_context(open_trackers(config, start.step, last_step))
         Trainer(
@@ -60,24 +74,44 @@ def run(config: Config) -> None:
     logger.info("Done. The results are in %s.", config.trainer.default_local_dir)
 
 
+def start_pools(config: Config, stack: contextlib.ExitStack) -> tuple[Pool, dict[str, Pool]]:
+    """The trainer's, and those of the reward models that have their own."""
+    timeout, own_pools = config.actor_rollout_ref.nccl_timeout, dict[str, Pool]()
+    pool = Pool(config.trainer, timeout)
+    stack.callback(pool.close)
+    replicas_per_node(config.actor_rollout_ref.rollout, "actor_rollout_ref.rollout", pool.shape)
+    for key, model in served_models(config.reward):
+        if model.enable_resource_pool:
+            sized = dataclasses.replace(config.trainer, nnodes=model.nnodes, n_gpus_per_node=model.n_gpus_per_node)
+            own_pools[key] = Pool(sized, timeout, key, taken=sum(each.size for each in [pool, *own_pools.values()]))
+            stack.callback(own_pools[key].close)
+        replicas_per_node(model.rollout, f"{key}.rollout", own_pools.get(key, pool).shape)
+    return pool, own_pools
+
+
 def start_models(config: Config, inputs: Inputs, pool: Pool, stack: contextlib.ExitStack) -> tuple[Roles, Engine]:
     """The engine has no weights until its first sync."""
     model, rollout = config.actor_rollout_ref.model, config.actor_rollout_ref.rollout
-    compute_dtype, context = pool.connect(), inputs.train_plan.context_length
+    context = inputs.train_plan.context_length
     role_spec = RoleSpec(config, context, pad_id_of(inputs.renderer.tokenizer))
     if rollout.name == "embedded":
         roles = Roles.start(pool, role_spec)
         return roles, EmbeddedEngine(pool, roles.actor.shards, rollout)
-    dtype = compute_dtype if rollout.dtype == "auto" else rollout.dtype
+    dtype = pool.dtype if rollout.dtype == "auto" else rollout.dtype
     spec = ServerSpec(rollout, model, context, inputs.renderer.format.vocabulary_size, dtype, pool.device_type)
-    fleet = Fleet(pool, spec, Path(config.trainer.default_local_dir).expanduser().absolute() / "servers")
+    fleet = Fleet(pool, spec, _run_folder(config) / "servers")
     stack.callback(fleet.close)
     fleet.start()
+    fleet.sleep()
     roles = Roles.start(pool, role_spec)
     probe_prompt = inputs.renderer.ids((inputs.train_rows or inputs.val_rows)[0])
     return roles, ServerEngine(
         fleet, roles.actor, probe_prompt, config.actor_rollout_ref.actor.fsdp_config.param_offload
     )
+
+
+def _run_folder(config: Config) -> Path:
+    return Path(config.trainer.default_local_dir).expanduser().absolute()
 
 
 def _validates_first(config: Config, steps_done: int, last_step: int) -> bool:
@@ -86,7 +120,7 @@ def _validates_first(config: Config, steps_done: int, last_step: int) -> bool:
         return True
     # An earlier run may have saved this step and then ended before its validation did.
     was_due = steps_done > 0 and is_due(steps_done, trainer.test_freq, last_step)
-    return was_due and not has_validation(Path(trainer.default_local_dir).expanduser(), steps_done)
+    return was_due and not has_validation(_run_folder(config), steps_done)
 
 
 def _last_step(config: Config, steps_done: int, prompts: PromptStream) -> int:

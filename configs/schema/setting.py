@@ -39,6 +39,12 @@ class Key:
         return dataclasses.is_dataclass(self.type)
 
     @property
+    def entry_section(self) -> Any:
+        """For a mapping of names to sections, such a section with its defaults."""
+        kind: Any = typing.get_args(self.type)[1] if typing.get_origin(self.type) is Mapping else None
+        return kind() if isinstance(kind, type) and dataclasses.is_dataclass(kind) else None
+
+    @property
     def is_free_form(self) -> bool:
         """Whether the user chooses the keys below this one."""
         return any(typing.get_origin(kind) is Mapping for kind in (self.type, *typing.get_args(self.type)))
@@ -57,6 +63,10 @@ def walk(section: Any, path: str = "") -> Iterator[Key]:
         yield key
         if key.is_section:
             yield from walk(key.default, key.path)
+
+
+def changed_keys(section: Any, defaults: Any) -> list[str]:
+    return [key.name for key in keys_of(defaults) if getattr(section, key.name) != key.default]
 
 
 def target_of(section: Any) -> str:

@@ -19,12 +19,14 @@ _BASE = re.compile(r"\d_\{?(\d+)")
 def grade(answer: str | None, ground_truth: Any) -> dict[str, Any]:
     truth = read_truth(ground_truth)
     pred = canonical(answer) if answer and len(answer) <= MAX_ANSWER_LENGTH else ""
-    correct = bool(pred) and _equal(pred, truth)
+    correct = bool(pred and truth) and _equal(pred, truth)
     return {"score": float(correct), "acc": correct, "pred": pred or INVALID}
 
 
 def read_truth(ground_truth: Any) -> str:
     """The truth's canonical text."""
+    if ground_truth == "":
+        return ""
     text = ground_truth if isinstance(ground_truth, str) else ""
     if isinstance(ground_truth, numbers.Real | Decimal) and not isinstance(ground_truth, bool):
         with contextlib.suppress(ArithmeticError):
@@ -32,7 +34,7 @@ def read_truth(ground_truth: Any) -> str:
             text = f"{number:f}" if number.is_finite() else ""
     if len(text) > MAX_ANSWER_LENGTH or not (truth := canonical(text)):
         raise ValueError(
-            f"The ground truth must be a finite number, or an answer as text of 1 to {MAX_ANSWER_LENGTH} characters, "
+            f"The ground truth must be a finite number, or text of at most {MAX_ANSWER_LENGTH} characters, "
             f"not {ground_truth!r:.80}."
         )
     return truth

@@ -22,12 +22,13 @@ def server_python(config: RolloutConfig) -> str:
     return str(Path(config.server_python).expanduser()) if config.server_python else sys.executable
 
 
-def users_flags(config: RolloutConfig) -> dict[str, Any]:
+def users_flags(spec: ServerSpec) -> dict[str, Any]:
+    config = spec.config
     given = config.engine_kwargs.vllm if config.name == "vllm" else config.engine_kwargs.sglang
     flags = {name.replace("_", "-"): value for name, value in given.items() if value is not None}
     if clashes := sorted(flags.keys() & DIALECTS[config.name].reserved_flags):
         raise LockstepError(
-            f"actor_rollout_ref.rollout.engine_kwargs.{config.name} cannot set {', '.join(clashes)}: "
+            f"{spec.section}.engine_kwargs.{config.name} cannot set {', '.join(clashes)}: "
             "Lockstep's results or the server's safety depend on it. Remove it."
         )
     return flags
@@ -39,7 +40,7 @@ def server_command(spec: ServerSpec, port: int, scratch: Path, threads: int) -> 
     launch = dialect.launch(spec, port, scratch)
     if spec.device_type == "cpu":
         adapt_to_cpu(launch, spec, threads)
-    flags = launch.flags | users_flags(spec.config)
+    flags = launch.flags | users_flags(spec)
     words = [word for name, value in flags.items() for word in _words(name, value, dialect.negation_prefix)]
     # Another interpreter must not see the packages of this one.
     inherited = [] if spec.config.server_python else os.environ.get("PYTHONPATH", "").split(os.pathsep)

@@ -4,7 +4,7 @@ import asyncio
 import json
 import math
 import time
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar, cast
 
 import aiohttp
@@ -51,36 +51,42 @@ class Connection:
         for call in calls:
             await self._while_progressing(self._control(call), call.route)
 
-    async def generate(self, request: Request, weight_version: str) -> Generation:
-        """A request changes nothing and has its seed, so one that was cut off or turned away is sent again."""
-        self._check_request(request)
+    async def generate(self, request: Request, weight_version: str | None) -> Generation:
+        self._check_input(request.prompt_ids, request.max_new_tokens)
         if request.max_new_tokens == 0:
             return Generation([], [], "length")
-        pauses = list(_RETRY_PAUSES)
-        while True:
-            try:
-                generation, versions = await self._while_progressing(self._stream(request), "generation")
-                break
-            except (aiohttp.ClientError, _Transient) as error:
-                if not pauses:
-                    raise ServerFault(f"failed a request {len(_RETRY_PAUSES) + 1} times: {error}") from None
-                await asyncio.sleep(pauses.pop(0))
-        if generation.token_ids and versions != {weight_version}:
+        generation, versions = await self._with_retries(lambda: self._stream(request), "generation")
+        if weight_version and generation.token_ids and versions != {weight_version}:
             raise ServerFault(f"is stale: it answered with weight versions {sorted(versions)}, not {weight_version}")
         if problem := _reply_problem(request, generation, self._spec.vocabulary_size):
             raise ServerFault(f"gave a reply that cannot be trained on: {problem}")
         return generation
 
+    async def classify(self, ids: list[int]) -> list[float]:
+        self._check_input(ids, 0)
+        return await self._with_retries(lambda: self._classify(ids), "scoring")
+
     async def close(self) -> None:
         await self._session.close()
 
-    def _check_request(self, request: Request) -> None:
+    def _check_input(self, ids: Sequence[int], new_tokens: int) -> None:
         """An id outside the vocabulary can end a server, and one would cut a long request short without a word."""
-        ids, spec = request.prompt_ids, self._spec
+        spec = self._spec
         if not ids or min(ids) < 0 or max(ids) >= spec.vocabulary_size:
             raise ServerFault(f"was not sent a prompt that is empty or has ids outside 0..{spec.vocabulary_size - 1}")
-        if (length := len(ids) + request.max_new_tokens) > spec.context_length:
+        if (length := len(ids) + new_tokens) > spec.context_length:
             raise ServerFault(f"was not sent a request of {length} tokens: its context holds {spec.context_length}")
+
+    async def _with_retries(self, attempt: Callable[[], Coroutine[Any, Any, T]], what: str) -> T:
+        """A request changes nothing and has its seed, so one that was cut off or turned away is sent again."""
+        pauses = list(_RETRY_PAUSES)
+        while True:
+            try:
+                return await self._while_progressing(attempt(), what)
+            except (aiohttp.ClientError, _Transient) as error:
+                if not pauses:
+                    raise ServerFault(f"failed a request {len(_RETRY_PAUSES) + 1} times: {error}") from None
+                await asyncio.sleep(pauses.pop(0))
 
     async def _while_progressing(self, work: Coroutine[Any, Any, T], what: str) -> T:
         """Any reply from the server counts as progress, so a request may wait in its queue for as long as it takes."""
@@ -89,7 +95,7 @@ class Connection:
             while (left := max(started, self._last_progress) + limit - time.monotonic()) > 0:
                 if (await asyncio.wait([task], timeout=left))[0]:
                     return task.result()
-            raise ServerFault(f"made no progress on {what} for {limit:g} s (actor_rollout_ref.rollout.server_timeout)")
+            raise ServerFault(f"made no progress on {what} for {limit:g} s ({self._spec.section}.server_timeout)")
         finally:
             task.cancel()
 
@@ -103,13 +109,19 @@ class Connection:
         if not response.ok or (text.startswith("{") and json.loads(text).get("success") is False):
             raise ServerFault(f"refused {call.route} with status {response.status}: {text[:500]}")
 
+    async def _classify(self, ids: list[int]) -> list[float]:
+        call = self._dialect.classify(ids)
+        async with self._session.post(call.route, json=call.body) as response:
+            await _require_accepted(response)
+            reply = await response.json()
+        self._last_progress = time.monotonic()
+        return self._dialect.read_logits(reply)
+
     async def _stream(self, request: Request) -> tuple[Generation, set[str]]:
         call = self._dialect.generate(request, self._spec.config)
         token_ids, log_probs, versions, finish_reason = [], [], set(), None
         async with self._session.post(call.route, json=call.body, headers=call.headers) as response:
-            if not response.ok:
-                fault = _Transient if response.status in _BUSY else ServerFault
-                raise fault(f"refused a request with status {response.status}: {(await response.text())[:500]}")
+            await _require_accepted(response)
             async for line in response.content:
                 if not line.startswith(b"data: {"):
                     continue
@@ -124,6 +136,12 @@ class Connection:
         if finish_reason is None:
             raise _Transient("the reply ended early")
         return Generation(token_ids, log_probs, cast(FinishReason, finish_reason)), versions
+
+
+async def _require_accepted(response: aiohttp.ClientResponse) -> None:
+    if not response.ok:
+        fault = _Transient if response.status in _BUSY else ServerFault
+        raise fault(f"refused a request with status {response.status}: {(await response.text())[:500]}")
 
 
 def _reply_problem(request: Request, reply: Generation, vocabulary_size: int) -> str | None:

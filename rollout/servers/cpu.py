@@ -16,7 +16,7 @@ def adapt_to_cpu(launch: Launch, spec: ServerSpec, threads: int) -> None:
             "gpu-memory-utilization": 0.05,  # Only checked against free memory: the next flag sizes the cache.
             "kv-cache-memory-bytes": "1G",
             "worker-extension-cls": "lockstep_vllm_cpu.WorkerExtension",
-            "weight-transfer-config": {"backend": "lockstep_cpu"},
+            "weight-transfer-config": {"backend": "lockstep_cpu"} if spec.role == "policy" else None,
         }
         launch.environment |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCH_COMPILE_DISABLE": "1"}
         return
@@ -25,6 +25,7 @@ def adapt_to_cpu(launch: Launch, spec: ServerSpec, threads: int) -> None:
         "attention-backend": "torch_native",
         "sleep-on-idle": True,  # An idle scheduler would spin on the cores that training needs.
         "enable-memory-saver": None,
+        "enable-weights-cpu-backup": None,
         "mem-fraction-static": None,
         "max-total-tokens": max(8192, 2 * spec.context_length),
     }

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from configs.schema import ModelConfig, RolloutConfig
 from rollout.servers.plugins.lockstep_transport import Ticket
@@ -23,11 +23,19 @@ class ServerSpec:
     vocabulary_size: int
     dtype: str
     device_type: str
+    role: Literal["policy", "classifier", "generator"] = "policy"  # The other two are frozen reward models.
+    section: str = "actor_rollout_ref.rollout"  # Where `config` was set.
+
+    @property
+    def load_format(self) -> str:
+        """A policy starts from random weights: that is quick, and makes a sync that misses a tensor show at once."""
+        is_synced = self.role == "policy" and not self.config.quantization
+        return "dummy" if is_synced and self.config.load_format == "auto" else self.config.load_format
 
     @property
     def unties_head(self) -> bool:
         """Some of SGLang's models look for a tied head on the first pipeline stage. So the last gets its own copy."""
-        return self.config.name == "sglang" and self.config.pipeline_model_parallel_size > 1
+        return self.role == "policy" and self.config.name == "sglang" and self.config.pipeline_model_parallel_size > 1
 
 
 @dataclass
@@ -71,7 +79,15 @@ class Dialect(Protocol):
 
     def abort(self) -> list[Call]: ...
 
-    def sleep(self) -> list[Call]: ...
+    def classify(self, ids: list[int]) -> Call: ...
+
+    def read_logits(self, reply: Any) -> list[float]:
+        """The head's raw outputs, one per label."""
+
+    def sleep(self, keep_weights: bool) -> list[Call]: ...
+
+    def wake(self) -> list[Call]:
+        """After a sleep that kept the weights."""
 
     def begin_update(self, asleep: bool) -> list[Call]:
         """Takes back the weights' memory only."""
@@ -81,11 +97,6 @@ class Dialect(Protocol):
 
     def finish_update(self, version: str, asleep: bool) -> list[Call]:
         """Labels the weights, takes back the rest of the memory, and clears the prefix cache."""
-
-
-def load_format(config: RolloutConfig) -> str:
-    """Starting from random weights is quick, and makes a sync that misses a tensor show at once."""
-    return "dummy" if config.load_format == "auto" and not config.quantization else config.load_format
 
 
 def model_location(model: ModelConfig) -> str:

@@ -13,7 +13,7 @@ from rollout.servers.fleet import Fleet
 from rollout.servers.router import Router
 from rollout.servers.sync import WeightSync
 from workers.batch import TokenBatch
-from workers.cluster.waiting import wait_all
+from workers.cluster.waiting import result_of, wait_all
 from workers.decoding.requests import Generation, Request, Sampling
 from workers.training.roles import TrainedRole
 
@@ -27,10 +27,10 @@ _PROBES, _PROBE_TOKENS = 8, 16
 @dataclass(frozen=True)
 class ServerClient:
     server: Any
-    weight_version: str
+    weight_version: str | None  # None for a model that never changes.
 
     async def generate(self, request: Request) -> Generation:
-        generation: Generation = await self.server.generate.remote(request, self.weight_version)
+        generation: Generation = await result_of(self.server.generate.remote(request, self.weight_version))
         return generation
 
 
@@ -40,9 +40,8 @@ class ServerEngine:
         self._probe_prompt = tuple(probe_prompt[: max(1, fleet.spec.context_length - _PROBE_TOKENS)])
         self._take_turns = actor_offloads and self._config.free_cache_engine
         self._sync, self._syncs = WeightSync(fleet, actor), 0
-        copies = len(fleet.ranks[0]) * self._config.data_parallel_size // self._config.devices_per_replica
         # Twice what a server runs at once, so that its queue does not run dry between groups.
-        self._router = Router(len(fleet.servers), 2 * self._config.max_num_seqs * copies)
+        self._router = Router(len(fleet.servers), 2 * fleet.sequences_per_server)
 
     def sync_weights(self) -> None:
         self._syncs += 1
@@ -55,8 +54,12 @@ class ServerEngine:
         async with self._router.lease(samples) as index:
             yield ServerClient(self._fleet.servers[index], str(self._syncs))
 
-    async def serve(self, groups: int, samples: int) -> None:
-        """Servers run by themselves."""
+    def wake(self) -> None:
+        if self._fleet.asleep:
+            self._sync.run(str(self._syncs))
+
+    def expect(self, groups: int, samples: int) -> None:
+        """Servers batch requests as they come."""
 
     def abort(self) -> None:
         self._fleet.tell_all(self._fleet.dialect.abort())
@@ -89,6 +92,5 @@ class ServerEngine:
                 f"{self._fleet.logs}. If quantization or precision explains the gap, raise "
                 f"actor_rollout_ref.rollout.max_log_prob_gap (now {config.max_log_prob_gap:g})."
             )
-        if self._take_turns:
-            self._sync.run(str(self._syncs))
+        self.wake()
         logger.info("After weight sync %d, server and actor log-probs differ by %.2g.", self._syncs, gaps[worst])

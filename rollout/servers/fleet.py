@@ -12,6 +12,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from configs.errors import LockstepError
+from configs.replicas import PoolShape, replicas_per_node
 from configs.schema import RolloutConfig
 from rollout.servers.command import DIALECTS, users_flags
 from rollout.servers.dialect import Call, ServerSpec
@@ -25,19 +26,16 @@ logger = logging.getLogger("lockstep")
 _PROGRESS_SECONDS = 20
 
 
-def place_servers(config: RolloutConfig, nodes: int, devices_per_node: int) -> list[range]:
-    """The pool's ranks whose devices each server shares. A replica stays within a node."""
-    replica, server = config.devices_per_replica, DIALECTS[config.name].devices_per_server(config)
-    used = devices_per_node // replica * replica
-    if not used:
-        raise LockstepError(
-            f"One {config.name} replica needs {replica} devices (tensor_model_parallel_size x data_parallel_size x "
-            f"pipeline_model_parallel_size under actor_rollout_ref.rollout), but the pool has {devices_per_node} on "
-            "a node (trainer.n_gpus_per_node). Lower those sizes, or use more devices."
+def place_servers(config: RolloutConfig, section: str, pool: PoolShape) -> list[range]:
+    """The pool's ranks whose devices each server shares."""
+    server, per_node = DIALECTS[config.name].devices_per_server(config), pool.devices_per_node
+    used = replicas_per_node(config, section, pool) * config.devices_per_replica
+    if used < per_node:
+        logger.warning(
+            f"Replicas of {config.devices_per_replica} devices ({section}) leave {per_node - used} per node idle, "
+            f"of {per_node} ({pool.section}.n_gpus_per_node)."
         )
-    if used < devices_per_node:
-        logger.warning("Replicas of %d devices leave %d per node idle in generation.", replica, devices_per_node - used)
-    firsts = [node * devices_per_node + first for node in range(nodes) for first in range(0, used, server)]
+    firsts = [node * per_node + first for node in range(pool.nodes) for first in range(0, used, server)]
     return [range(first, first + server) for first in firsts]
 
 
@@ -59,13 +57,18 @@ def _whereabouts(device: Device) -> tuple[str, list[str]]:
 class Fleet:
     def __init__(self, pool: Pool, spec: ServerSpec, logs: Path) -> None:
         self.pool, self.spec, self.dialect, self.logs = pool, spec, DIALECTS[spec.config.name], logs
-        self.ranks = place_servers(spec.config, pool.size // pool.devices_per_node, pool.devices_per_node)
+        self.ranks = place_servers(spec.config, spec.section, pool.shape)
         self.transport = choose_transport(
             spec.config.checkpoint_engine.backend, pool.device_type, pool.devices_per_node
         )
-        users_flags(spec.config)  # Refuses reserved ones now, before anything starts.
+        users_flags(spec)  # Refuses reserved ones now, before anything starts.
         self.servers: list[Any] = []
         self.asleep = False
+
+    @property
+    def sequences_per_server(self) -> int:
+        config = self.spec.config
+        return config.max_num_seqs * len(self.ranks[0]) * config.data_parallel_size // config.devices_per_replica
 
     def start(self) -> None:
         """Call before the roles load: a server sizes its cache by the memory that is free."""
@@ -82,12 +85,17 @@ class Fleet:
             launches.append(server.launch.remote(self.spec, log, key, gpus, self.pool.devices_per_node))
         wait_all(launches, "the servers' launch")
         self._wait_until_ready()
-        self.sleep()
 
     def sleep(self) -> None:
         if self.spec.config.free_cache_engine and not self.asleep:
-            self.tell_all(self.dialect.sleep())
+            self.tell_all(self.dialect.sleep(keep_weights=self.spec.role != "policy"))
             self.asleep = True
+
+    def wake(self) -> None:
+        """For a frozen model. A policy wakes through its weight sync."""
+        if self.asleep:
+            self.tell_all(self.dialect.wake())
+            self.asleep = False
 
     def tell_all(self, calls: Sequence[Call]) -> None:
         self.tell_each([calls] * len(self.servers))

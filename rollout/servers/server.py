@@ -21,7 +21,7 @@ from workers.decoding.requests import Generation, Request
 class Server:
     async def launch(self, spec: ServerSpec, log: Path, key: str, gpus: Sequence[str], devices_on_node: int) -> None:
         self._spec, dialect, port = spec, DIALECTS[spec.config.name], free_port()
-        _require_engine(server_python(spec.config), spec.config.name)
+        _require_engine(server_python(spec.config), spec.config.name, f"{spec.section}.server_python")
         scratch = Path(tempfile.mkdtemp(dir=scratch_folder()))
         command, environment = server_command(spec, port, scratch, max(1, usable_cores() // devices_on_node))
         environment |= {dialect.key_variable: key, "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
@@ -39,12 +39,16 @@ class Server:
             if (words := self._process.log_tail(1)) != self._last_words:
                 self._last_words, self._last_spoke = words, time.monotonic()
             if time.monotonic() - self._last_spoke > (limit := self._spec.config.server_timeout):
-                raise ServerFault(f"logged nothing for {limit:g} s (actor_rollout_ref.rollout.server_timeout)")
+                raise ServerFault(f"logged nothing for {limit:g} s ({self._spec.section}.server_timeout)")
             return self._last_words
 
-    async def generate(self, request: Request, weight_version: str) -> Generation:
+    async def generate(self, request: Request, weight_version: str | None) -> Generation:
         with self._reporting_faults():
             return await self._connection.generate(request, weight_version)
+
+    async def classify(self, ids: list[int]) -> list[float]:
+        with self._reporting_faults():
+            return await self._connection.classify(ids)
 
     async def control(self, calls: Sequence[Call]) -> None:
         with self._reporting_faults():
@@ -67,8 +71,7 @@ class Server:
             ) from None
 
 
-def _require_engine(python: str, engine: str) -> None:
-    key = "actor_rollout_ref.rollout.server_python"
+def _require_engine(python: str, engine: str, key: str) -> None:
     probe = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec('{engine}'))"
     try:
         missing = subprocess.run([python, "-c", probe], cwd="/", timeout=120).returncode

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from configs.schema import RolloutConfig
-from rollout.servers.dialect import STREAM_INTERVAL, Call, Chunk, Launch, ServerSpec, load_format, model_location
+from rollout.servers.dialect import STREAM_INTERVAL, Call, Chunk, Launch, ServerSpec, model_location
 from rollout.servers.plugins.lockstep_transport import Ticket
 from workers.decoding.requests import Request
 
@@ -30,7 +30,7 @@ class SGLang:
     key_variable = "SGLANG_ADMIN_API_KEY"
     reserved_flags = frozenset(
         [*_FIXED_FLAGS, "port", "api-key", "admin-api-key", "model-path", "speculative-algorithm"]
-        + ["disaggregation-mode", "tp-size", "dp-size", "pp-size"]
+        + ["is-embedding", "disaggregation-mode", "tp-size", "dp-size", "pp-size"]
         + [f"{kind}-parallel-size" for kind in ("tensor", "data", "pipeline")]
     )
     negation_prefix: str | None = None
@@ -46,7 +46,7 @@ class SGLang:
             "port": port,
             "model-path": model_location(spec.model),
             "dtype": spec.dtype,
-            "load-format": load_format(config),
+            "load-format": spec.load_format,
             "quantization": config.quantization,
             "trust-remote-code": spec.model.trust_remote_code,
             "json-model-override-args": {**spec.model.override_config, **untied} or None,
@@ -61,6 +61,11 @@ class SGLang:
             "max-prefill-tokens": config.max_num_batched_tokens,
             "chunked-prefill-size": config.max_num_batched_tokens if config.enable_chunked_prefill else -1,
             "disable-radix-cache": not config.enable_prefix_caching,
+            "enable-weights-cpu-backup": config.free_cache_engine and spec.role != "policy",
+            "is-embedding": spec.role == "classifier",
+            "cuda-graph-bs-decode": list(config.cudagraph_capture_sizes or ()) or None,
+            "schedule-policy": config.scheduling_policy,
+            "enable-metrics": not config.disable_log_stats,
             "skip-server-warmup": True,
             "log-level-http": "warning",
         }
@@ -99,7 +104,18 @@ class SGLang:
     def abort(self) -> list[Call]:
         return [Call("/abort_request", {"abort_all": True})]
 
-    def sleep(self) -> list[Call]:
+    def classify(self, ids: list[int]) -> Call:
+        return Call("/classify", {"input_ids": ids})
+
+    def read_logits(self, reply: Any) -> list[float]:
+        logits = reply["embedding"]
+        return logits if isinstance(logits, list) else [logits]
+
+    def wake(self) -> list[Call]:
+        return [Call("/resume_memory_occupation", {})]
+
+    def sleep(self, keep_weights: bool) -> list[Call]:
+        """Whether it keeps them was set by a flag."""
         # Flushing waits until the scheduler is idle, which can be a moment after its last reply.
         return [Call("/flush_cache?timeout=60"), Call("/release_memory_occupation", {})]
 

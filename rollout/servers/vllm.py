@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from configs.schema import RolloutConfig
-from rollout.servers.dialect import STREAM_INTERVAL, Call, Chunk, Launch, ServerSpec, load_format, model_location
+from rollout.servers.dialect import STREAM_INTERVAL, Call, Chunk, Launch, ServerSpec, model_location
 from rollout.servers.plugins.lockstep_transport import Ticket
 from workers.decoding.requests import Request
 
@@ -23,7 +23,7 @@ _FIXED_FLAGS = {
 class VLLM:
     key_variable = "LOCKSTEP_SERVER_KEY"
     reserved_flags = frozenset(
-        [*_FIXED_FLAGS, "port", "uds", "api-key", "model", "speculative-config", "kv-transfer-config"]
+        [*_FIXED_FLAGS, "port", "runner", "uds", "api-key", "model", "speculative-config", "kv-transfer-config"]
         + [f"{kind}-parallel-size" for kind in ("tensor", "data", "pipeline")]
     )
     negation_prefix: str | None = "no-"
@@ -37,7 +37,7 @@ class VLLM:
             **_FIXED_FLAGS,
             "port": port,
             "dtype": spec.dtype,
-            "load-format": load_format(config),
+            "load-format": spec.load_format,
             "quantization": config.quantization,
             "trust-remote-code": spec.model.trust_remote_code,
             "hf-overrides": dict(spec.model.override_config) or None,
@@ -54,8 +54,18 @@ class VLLM:
             "max-num-batched-tokens": config.max_num_batched_tokens,
             "enable-chunked-prefill": config.enable_chunked_prefill,
             "enable-prefix-caching": config.enable_prefix_caching,
+            "cudagraph-capture-sizes": list(config.cudagraph_capture_sizes or ()) or None,
+            "scheduling-policy": config.scheduling_policy,
+            "disable-log-stats": config.disable_log_stats or None,
             "disable-uvicorn-access-log": True,
         }
+        if spec.role != "policy":
+            flags["weight-transfer-config"] = None
+        if spec.role == "classifier":
+            # vLLM turns these two on where the model allows. Forced on an encoder, they would change its scores.
+            optional = [name for name in ("enable-chunked-prefill", "enable-prefix-caching") if flags[name]]
+            # Its pooling routes do not start without a tokenizer, though they are sent ids.
+            flags |= {"runner": "pooling", "skip-tokenizer-init": None, **dict.fromkeys(optional)}
         environment = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
         return Launch(["-m", "lockstep_guard", "serve", model_location(spec.model)], flags, environment)
 
@@ -88,8 +98,17 @@ class VLLM:
     def abort(self) -> list[Call]:
         return [Call("/abort_requests", {})]
 
-    def sleep(self) -> list[Call]:
-        return [Call("/sleep?level=2")]  # Level 2 drops the weights, which the next sync replaces anyway.
+    def classify(self, ids: list[int]) -> Call:
+        return Call("/classify", {"input": [ids], "use_activation": False})
+
+    def read_logits(self, reply: Any) -> list[float]:
+        return list(reply["data"][0]["probs"])
+
+    def sleep(self, keep_weights: bool) -> list[Call]:
+        return [Call(f"/sleep?level={1 if keep_weights else 2}")]
+
+    def wake(self) -> list[Call]:
+        return [Call("/wake_up")]
 
     def begin_update(self, asleep: bool) -> list[Call]:
         return [Call("/wake_up?tags=weights")] * asleep + [Call("/start_weight_update")]

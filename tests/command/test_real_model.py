@@ -1,7 +1,8 @@
-"""The slow tier: SmolLM2-135M-Instruct, downloaded from the Hugging Face hub."""
+"""The slow tier: real models, downloaded from the Hugging Face hub."""
 
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,15 @@ def test_the_quickstart_gains_30_points(tmp_path):
     before, after = re.search(r"Validation accuracy: ([\d.]+)% before .*, ([\d.]+)% after", output.stdout).groups()
     assert float(after) - float(before) >= 30
     assert load_plain(re.search(r"Model: +(.*)", output.stdout)[1]).config.num_hidden_layers == 30
+
+
+def test_the_sentiment_recipe_gains_reward_at_a_bounded_kl(tmp_path):
+    subprocess.run([sys.executable, ROOT / "scripts/make_sentiment_data.py", tmp_path / "data/sentiment"], check=True)
+    run_command(tmp_path, {}, "--config-name=recipes/sentiment_ppo")
+    metrics = read_metrics(tmp_path / "checkpoints/lockstep/sentiment_ppo")
+    before, after = (metrics[step]["val-core/reviews/reward/mean@1"] for step in (0, max(metrics)))
+    assert after - before > 2
+    assert max(step.get("actor/reward_kl_penalty", 0) for step in metrics.values()) < 0.3
 
 
 @pytest.mark.skipif(not GSM8K.is_dir(), reason="the GSM8K parquet files are not beside the checkout")

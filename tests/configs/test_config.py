@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from configs.checks import check_config
+from configs.checks.engine import UNSUPPORTED
 from configs.compose import compose_tree, load_config
 from configs.errors import LockstepError
 from configs.generate import DEFAULTS_FILE, render_defaults
@@ -42,7 +43,7 @@ def test_every_key_is_read_somewhere():
     source = "\n".join(path.read_text() for path in [*files, *(ROOT / "configs").rglob("*.py")])
     # These act through other keys' defaults, or have one allowed value.
     indirect = {"clip_ratio", "max_response_length", "policy_loss", "loss_mode"}
-    indirect |= {key.name for key in KEYS.values() if ".disaggregation." in key.path}
+    indirect |= {*UNSUPPORTED, *(key.name for key in KEYS.values() if ".disaggregation." in key.path)}
     assert {key.name for key in KEYS.values() if not re.search(rf"\.{key.name}\b", source)} <= indirect
 
 

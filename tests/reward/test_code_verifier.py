@@ -1,7 +1,5 @@
 import asyncio
 import json
-import shutil
-import subprocess
 
 import numpy as np
 import pyarrow as pa
@@ -17,10 +15,7 @@ ONE_CASE = {"inputs": [""], "outputs": ["1"]}
 
 
 @pytest.fixture(scope="module")
-def score():
-    probe = ["bwrap", "--unshare-all", "--unshare-user", "--ro-bind", "/", "/", "--proc", "/proc", "true"]
-    if not shutil.which("bwrap") or subprocess.run(probe, capture_output=True).returncode:
-        pytest.skip("needs bubblewrap, and permission to make user namespaces")
+def score(bubblewrap):
     sandbox = open_sandbox(SandboxFusionConfig())
     return lambda code, truth: asyncio.run(compute_score(f"So:\n```python\n{code}\n```", truth, sandbox))["score"]
 

@@ -9,19 +9,22 @@ import torch
 
 from configs.errors import LockstepError
 from configs.schema import RewardConfig, RewardFunctionConfig
-from reward import arithmetic, gsm8k
+from reward import arithmetic
+from reward.functions import UserFunction
 from reward.pool import ScorerPool
 from reward.score import Sample, Score, ScoreFailure, read_result
 
 FUNCTIONS = """
-import asyncio, os, signal, sys, time
+import asyncio, os, signal, subprocess, sys, time
 from sibling import BONUS
 
 def plain(data_source, solution_str, ground_truth, extra_info, scale=1):
     signal.signal(signal.SIGALRM, signal.SIG_IGN)  # Works only on the main thread.
     asyncio.run(asyncio.sleep(0))  # Works only where no loop is running.
     if solution_str == "spin":
-        open(extra_info["pid_file"], "w").write(str(os.getpid()))
+        orphan = subprocess.check_output("sleep 600 >/dev/null & echo $!", shell=True, text=True)
+        forked = os.fork() or time.sleep(600)
+        open(extra_info["pid_file"], "w").write(f"{os.getpid()} {forked} {orphan}")
         while True:
             pass
     if solution_str == "crash":
@@ -35,6 +38,9 @@ async def blocking(solution_str, **others):
     if solution_str == "crash":
         os._exit(1)
     return int(solution_str)
+
+def batch(data_sources, solution_strs, ground_truths, extra_infos):
+    return [sorted(solution_strs).index(text) for text in solution_strs if text != "lost"]
 
 waiting = []
 
@@ -52,12 +58,16 @@ def score_all(local_ray, tmp_path):
     (tmp_path / "sibling.py").write_text("BONUS = 0.5")
 
     def score_all(name, solutions, path=f"file://{tmp_path}/reward.py", timeout=60.0, workers=1, **kwargs):
-        pool = ScorerPool(RewardConfig(workers, timeout, RewardFunctionConfig(path, name, kwargs)))
+        function = UserFunction("key", RewardFunctionConfig(path, name, kwargs))
+        pool = ScorerPool(RewardConfig(workers, timeout), {"f": function})
         pool.prepare()
 
         async def run():
             extra_info = {"pid_file": str(tmp_path / "pid")}
-            return await asyncio.gather(*(pool.score(Sample("toy", text, "row", extra_info)) for text in solutions))
+            samples = [Sample("toy", text, "row", extra_info) for text in solutions]
+            if name == "batch":
+                return await pool.score_together("f", samples)
+            return await asyncio.gather(*(pool.score("f", sample) for sample in samples))
 
         return asyncio.run(run())
 
@@ -80,10 +90,21 @@ def test_a_stuck_or_crashed_call_is_ended_and_the_others_are_scored(score_all, t
     first, stuck, second, crashed, third = score_all("plain", ["1", "spin", "2", "crash", "3"], timeout=2)
     assert [outcome.value for outcome in (first, second, third)] == [1.5, 2.5, 3.5]
     assert "reward.timeout=2 s" in stuck.reason and "ended its process" in crashed.reason
-    pid, deadline = int((tmp_path / "pid").read_text()), time.monotonic() + 20
-    while psutil.pid_exists(pid) and time.monotonic() < deadline:
+    pids, deadline = [int(pid) for pid in (tmp_path / "pid").read_text().split()], time.monotonic() + 20
+
+    def alive():
+        return [
+            each for each in psutil.process_iter(["status"]) if each.pid in pids and each.info["status"] != "zombie"
+        ]
+
+    while alive() and time.monotonic() < deadline:
         time.sleep(0.1)
-    assert not psutil.pid_exists(pid)
+    assert len(pids) == 3 and not alive()
+
+
+def test_a_batch_function_sees_all_samples_and_must_score_each(score_all):
+    assert [outcome.value for outcome in score_all("batch", "cab")] == [2, 0, 1]
+    assert ["not a list of 2 scores" in outcome.reason for outcome in score_all("batch", ["a", "lost"])] == [True] * 2
 
 
 def test_an_async_sample_is_not_blamed_for_its_neighbours(score_all):
@@ -94,7 +115,7 @@ def test_an_async_sample_is_not_blamed_for_its_neighbours(score_all):
 
 def test_an_exception_shows_the_users_frames_only(score_all):
     [failure] = score_all("plain", ["x"])
-    assert "reward.py" in failure.reason and "invalid literal" in failure.reason and "pool.py" not in failure.reason
+    assert "reward.py" in failure.reason and "invalid literal" in failure.reason and "worker.py" not in failure.reason
 
 
 def test_a_function_that_cannot_be_loaded_is_named(score_all, tmp_path):
@@ -124,21 +145,6 @@ def test_numpy_extras_become_plain_json():
     extras = {"score": np.int64(1), "ok": np.bool_(True), "x": np.float32(0.5), "in": {"a": np.eye(2)}, "no": np.nan}
     expected = '{"score": 1, "ok": true, "x": 0.5, "in": {"a": [[1.0, 0.0], [0.0, 1.0]]}, "no": null}'
     assert json.dumps(read_result(extras).extras) == expected
-
-
-@pytest.mark.parametrize(
-    ("solution", "truth", "expected"),
-    [
-        ("so #### 18", "18", True),
-        ("#### 1,000 dollars", 1000, True),
-        ("#### 3\n#### -4", "-4", True),
-        ("#### 3\n#### -4", "3", False),
-        ("18", "18", False),
-        ("#### 18" + " " * 300, "18", False),
-    ],
-)
-def test_gsm8k(solution, truth, expected):
-    assert gsm8k.is_correct(solution, truth) is expected
 
 
 @pytest.mark.parametrize(

@@ -190,7 +190,7 @@ def test_near_misses_are_rejected(answer, truth):
 @pytest.mark.parametrize(
     ("verifiers", "truths"),
     [
-        (MATHEMATICAL, [None, "", " $ ", True, float("nan"), float("inf"), ["1"], {"target": "1"}, "1" * 1001]),
+        (MATHEMATICAL, [None, " $ ", True, float("nan"), float("inf"), ["1"], {"target": "1"}, "1" * 1001]),
         ([gsm8k], ["eighteen", "So #### 18"]),
         ([search], [None, "Paris", ["Paris"], {}, {"target": []}, {"target": [""]}, {"target": 3}]),
     ],

@@ -37,9 +37,9 @@ class Running:
     def generate(self, *requests):
         async def run():
             async with self.engine.lease(0, len(requests)) as client:
-                replies = asyncio.gather(*map(client.generate, requests))
-                return (await asyncio.gather(replies, self.engine.serve(1, len(requests))))[0]
+                return await asyncio.gather(*map(client.generate, requests))
 
+        self.engine.expect(1, len(requests))
         with plain_errors("the test"):
             return self.runner.run(run())
 
@@ -75,6 +75,7 @@ def running(request, server_python, tmp_path_factory):
     with contextlib.ExitStack() as stack:
         pool = Pool(config.trainer, 600)
         stack.callback(pool.close)
+        pool.connect()
         roles, engine = start_models(config, load_inputs(config), pool, stack)
         engine.sync_weights()
         yield Running(name, folder, roles, engine, stack.enter_context(asyncio.Runner()))
@@ -218,7 +219,7 @@ def test_it_listens_on_loopback_and_guards_its_control_routes_with_a_key_that_is
     key, words = processes[0].environ()[dialect.key_variable], processes[0].cmdline()
     assert not any(key in word for process in processes for word in process.cmdline())
     assert key not in (served.folder / f"run/servers/{served.name}-0.log").read_text()
-    calls = [*dialect.abort(), *dialect.sleep(), *dialect.begin_update(True), *dialect.load_bucket([])]
+    calls = [*dialect.abort(), *dialect.sleep(False), *dialect.begin_update(True), *dialect.load_bucket([])]
     for call in [*calls, *dialect.finish_update("1", True)]:
         url = f"http://127.0.0.1:{words[words.index('--port') + 1]}{call.route}"
         with pytest.raises(urllib.error.HTTPError, match="401"):

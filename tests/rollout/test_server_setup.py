@@ -1,5 +1,6 @@
 """Placement, command lines, processes and weight transports."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -14,7 +15,9 @@ from safetensors.torch import load_file
 
 from configs.checks import check_config
 from configs.errors import LockstepError
-from rollout.servers.command import server_command
+from configs.replicas import PoolShape
+from configs.schema import ModelConfig, RolloutConfig
+from rollout.servers.command import DIALECTS, server_command
 from rollout.servers.dialect import ServerSpec
 from rollout.servers.fleet import choose_transport, place_servers
 from rollout.servers.plugins.lockstep_transport import Sender, receive
@@ -37,12 +40,17 @@ def gpu_command(scratch, **rollout):
 
 
 def test_as_many_replicas_as_the_pool_holds(caplog):
-    sizes = {"tensor_model_parallel_size": 2, "data_parallel_size": 2}
-    assert place_servers(roles_config(name="vllm", **sizes).rollout, 2, 5) == [range(4), range(5, 9)]
+    def place(nodes, per_node, **rollout):
+        sizes = {"tensor_model_parallel_size": 2, "data_parallel_size": 2}
+        return place_servers(roles_config(**sizes, **rollout).rollout, "rollout", PoolShape(nodes, per_node, "trainer"))
+
+    assert place(2, 5, name="vllm") == [range(4), range(5, 9)]
     assert "leave 1 per node idle" in caplog.text
-    assert place_servers(roles_config(name="sglang", **sizes).rollout, 1, 4) == [range(2), range(2, 4)]
+    assert place(1, 4, name="sglang") == [range(2), range(2, 4)]
+    assert place(1, 25, name="vllm", pipeline_model_parallel_size=3) == [range(12), range(12, 24)]
+    assert len(place(1, 25, name="sglang", pipeline_model_parallel_size=3)) == 4  # A server per data-parallel rank.
     with pytest.raises(LockstepError, match=r"needs 8 devices .* the pool has 4"):
-        place_servers(roles_config(name="vllm", pipeline_model_parallel_size=2, **sizes).rollout, 1, 4)
+        place(1, 4, name="vllm", pipeline_model_parallel_size=2)
 
 
 def test_transports_and_who_feeds_whom():
@@ -77,6 +85,16 @@ def test_the_gpu_path_has_no_cpu_workaround_and_sends_no_statistics(engine, tmp_
     assert environment["DO_NOT_TRACK"] == "1"
 
 
+@pytest.mark.parametrize(("engine", "keeps_weights"), [("vllm", "level=1"), ("sglang", "--enable-weights-cpu-backup")])
+def test_a_reward_server_loads_its_files_keeps_them_asleep_and_may_be_quantized(engine, keeps_weights, tmp_path):
+    rollout = RolloutConfig(name=engine, quantization="fp8")
+    for config in (rollout, dataclasses.replace(rollout, quantization=None)):
+        spec = ServerSpec(config, ModelConfig("org/model"), 700, 50, "bfloat16", "cuda", role="classifier")
+        text = " ".join([*server_command(spec, 0, tmp_path, 1)[0], DIALECTS[engine].sleep(keep_weights=True)[0].route])
+        assert "--load-format auto" in text and keeps_weights in text
+        assert ("--quantization fp8" in text) == (config is rollout)
+
+
 def test_the_environment_suits_sleeping_and_nccl(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True,max_split_size_mb:64")
     _, environment = gpu_command(tmp_path, name="sglang", **{"checkpoint_engine.backend": "nccl"})
@@ -104,6 +122,9 @@ CHANGED = {
     "enable_chunked_prefill": False,
     "enforce_eager": True,
     "free_cache_engine": False,
+    "cudagraph_capture_sizes": "[1,8]",
+    "scheduling_policy": "priority",
+    "disable_log_stats": False,
     "tensor_model_parallel_size": 2,
     "pipeline_model_parallel_size": 3,
     "data_parallel_size": 4,
@@ -122,6 +143,9 @@ PARSED = {
         "enable_chunked_prefill": (True, False),
         "enforce_eager": (False, True),
         "enable_sleep_mode": (True, False),
+        "cudagraph_capture_sizes": (None, [1, 8]),
+        "scheduling_policy": ("fcfs", "priority"),
+        "disable_log_stats": (True, False),
         "tensor_parallel_size": (1, 2),
         "pipeline_parallel_size": (1, 3),
         "data_parallel_size": (1, 4),
@@ -135,6 +159,9 @@ PARSED = {
         "chunked_prefill_size": (8192, -1),
         "disable_decode_cuda_graph": (False, True),
         "enable_memory_saver": (True, False),
+        "cuda_graph_bs_decode": (None, [1, 8]),
+        "schedule_policy": ("fcfs", "priority"),
+        "enable_metrics": (False, True),
         "tp_size": (1, 2),
         "pp_size": (1, 3),
     },

@@ -4,7 +4,7 @@ import string
 
 import torch
 import transformers
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
 SPECIAL = ["<pad>", "<end>", "<start>", "<unk>", "<stop>"]
 VOCABULARY = [*SPECIAL, *string.ascii_lowercase, *string.digits, *" \n#+-?:{}"]
@@ -53,8 +53,8 @@ ARCHITECTURES = {
 PLAIN = {"lfm2", "gemma2"}
 
 
-def tiny_tokenizer():
-    backend = Tokenizer(models.WordLevel({token: index for index, token in enumerate(VOCABULARY)}, "<unk>"))
+def tiny_tokenizer(vocabulary=VOCABULARY):
+    backend = Tokenizer(models.WordLevel({token: index for index, token in enumerate(vocabulary)}, "<unk>"))
     backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
     backend.decoder = decoders.Fuse()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="<end>")
@@ -75,6 +75,40 @@ def save_tiny_model(name, folder):
     model.generation_config.update(do_sample=True, repetition_penalty=1.3, top_k=2, eos_token_id=EOS_IDS)
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
+
+
+# Not the policy's. It ends in <end>, which is also the classifier's pad.
+REWARD_TEMPLATE = (
+    "{% for message in messages %}{{ message.role[0] }}:{{ message.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+
+
+def save_reward_model(kind, folder):
+    """`decoder`: one label. `encoder`: three labels, 32 positions and no chat template. `judge`: generative.
+
+    Their ids differ from the policy's.
+    """
+    torch.manual_seed(1)
+    tokenizer = tiny_tokenizer([*SPECIAL, *reversed(VOCABULARY[len(SPECIAL) :])])
+    tokenizer.chat_template = None if kind == "encoder" else REWARD_TEMPLATE
+    config = tiny_config("served", num_labels=1, pad_token_id=1, tie_word_embeddings=False)
+    if kind == "encoder":
+        wrapping = processors.TemplateProcessing("<start> $A <end>", special_tokens=[("<start>", 2), ("<end>", 1)])
+        tokenizer.backend_tokenizer.post_processor = wrapping
+        labels = {0: "bad", 1: "good", 2: "odd"}
+        config = transformers.BertConfig(**{**_SIZES, "max_position_embeddings": 32}, **_IDS, id2label=labels)
+    loader = transformers.AutoModelForCausalLM if kind == "judge" else transformers.AutoModelForSequenceClassification
+    loader.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def plain_logits(folder, text):
+    """The classifier's outputs for this exact text; a decoder's are read at its last token."""
+    model = load_plain(folder, transformers.AutoModelForSequenceClassification)
+    ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(folder).encode(text)])
+    with torch.no_grad():
+        return (model.score(model.model(ids)[0][:, -1]) if hasattr(model, "score") else model(ids).logits)[0]
 
 
 def load_plain(folder, kind=transformers.AutoModelForCausalLM):

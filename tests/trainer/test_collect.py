@@ -18,15 +18,19 @@ def test_a_group_is_scored_while_another_is_still_generating():
             await asyncio.wait_for(first_scored.wait(), 30)
         return [sample.session]
 
-    async def score(request):
+    async def begin(row, request, length, validating):
         first_scored.set()
         stop_reasons.append(request.extra_info["stop_reason"])
-        return Score(1.0)
+        return SimpleNamespace(row=row)
 
-    engine = SimpleNamespace(lease=lambda *_: contextlib.nullcontext(), serve=lambda *_: asyncio.sleep(0))
+    async def finish(scorings, free_devices):
+        return [Score(1.0)] * len(scorings)
+
+    engine = SimpleNamespace(lease=lambda *_: contextlib.nullcontext(), wake=lambda: None, expect=lambda *_: None)
     rows = [dataclasses.replace(sample.row, extra_info={"stop_reason": own}) for own in (None, "the row's")]
     with asyncio.Runner() as runner:
-        collector = Collector(engine, SimpleNamespace(run_group=run_group), SimpleNamespace(score=score), runner)
-        collected = collector.collect(as_prompts(rows, "1"), SimpleNamespace(samples=1))
+        rewards = SimpleNamespace(begin=begin, finish=finish)
+        collector = Collector(engine, SimpleNamespace(run_group=run_group), rewards, runner)
+        collected = collector.collect(as_prompts(rows, "1"), SimpleNamespace(samples=1, validating=False))
     assert [session.score.value for session in collected.sessions] == [1.0, 1.0]
     assert stop_reasons == ["completed", "the row's"]

@@ -130,7 +130,7 @@ def test_overrides_reach_the_fields_that_a_config_derives(tmp_path):
     tiny_config("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 5e5}).save_pretrained(tmp_path)
     yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}
     changes = {"rope_scaling": yarn, "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
-    config = load_model_config(ModelConfig(str(tmp_path), override_config=changes), "model")
+    config = load_model_config(ModelConfig(str(tmp_path), override_config=changes), "model.path")
     assert (config.rope_parameters["rope_type"], config.rope_parameters["rope_theta"]) == ("yarn", 5e5)
     assert (config.layer_types, config.sliding_window) == (["full_attention", "sliding_attention"], 4)
 

@@ -16,7 +16,7 @@ from tests.support.models import ARCHITECTURES, EOS_IDS, PLAIN, load_plain, tiny
 from tests.support.ranks import gradients as gradients_of
 from tests.support.sessions import config_with
 from workers.batch import TokenBatch
-from workers.decoding.replica import Replica
+from workers.decoding.replica import ActorReplica
 from workers.decoding.requests import Request, Sampling
 from workers.model import attention, head
 from workers.model.loading import load_critic
@@ -80,7 +80,7 @@ def test_gradients_equal_the_plain_ones_and_the_export_is_the_trained_model(
 def test_the_engine_follows_the_updated_model_while_responses_come_and_go(name, tiny_model, device, tmp_path):
     spec = spec_of(tiny_model(name), **{"rollout.max_num_seqs": 5, "rollout.max_num_batched_tokens": 10})
     actor = build_actor(device, spec)
-    replica = Replica(device, actor, spec.config.actor_rollout_ref.rollout)
+    replica = ActorReplica(device, actor, spec.config.actor_rollout_ref.rollout)
     replica.load_weights()
     replica.release()
     update(actor, spec, np.ones(BATCH.num_actions), rate=1e-2)
@@ -91,7 +91,7 @@ def test_the_engine_follows_the_updated_model_while_responses_come_and_go(name, 
     sampling = Sampling(temperature=0.7, stop_ids=(1, 3, 5))
     requests = [Request(prompt, sampling, 1 + 7 * seed % 19, seed, seed) for seed, prompt in enumerate(prompts)]
     futures = [replica.submit(request) for request in requests]
-    replica.serve(len(requests))
+    replica.serve()
     generations = [future.result(0) for future in futures]
 
     padded = plain.Padded.of(prompts, [generation.token_ids for generation in generations])
@@ -156,7 +156,7 @@ def test_bf16_compute_keeps_fp32_master_weights_and_about_the_same_gradient(tiny
     assert 1e-4 < np.abs(report.scores - log_probs.numpy()).max() < 0.1
     plain.assert_tensors_agree(gradients_of(actor), gradients, 0.08)
     assert {parameter.dtype for parameter in actor.network.parameters()} == {torch.float32}
-    Replica(bf16, actor, spec.config.actor_rollout_ref.rollout).load_weights()
+    ActorReplica(bf16, actor, spec.config.actor_rollout_ref.rollout).load_weights()
     assert {parameter.dtype for parameter in actor.skeleton.parameters()} == {torch.bfloat16}
 
 

@@ -8,7 +8,7 @@ import transformers
 from configs.errors import LockstepError
 from tests.support.models import load_plain
 from tests.support.sessions import config_with
-from workers.decoding.replica import Replica
+from workers.decoding.replica import ActorReplica
 from workers.decoding.requests import Generation, Request, Sampling
 from workers.decoding.sampler import sample
 from workers.training.roles import RoleSpec, build_actor
@@ -22,10 +22,12 @@ def actor(tiny_model, device):
 
 
 def generate(actor, requests, **limits):
-    replica = Replica(actor.device, actor, dataclasses.replace(config_with({}).actor_rollout_ref.rollout, **limits))
+    replica = ActorReplica(
+        actor.device, actor, dataclasses.replace(config_with({}).actor_rollout_ref.rollout, **limits)
+    )
     replica.load_weights()
     futures = [replica.submit(request) for request in requests]
-    replica.serve(len(requests))
+    replica.serve()
     return [future.result(0) for future in futures]
 
 

@@ -3,7 +3,6 @@ import contextlib
 import gc
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -22,14 +21,6 @@ from workers.sandbox.choose import open_sandbox, require_sandbox
 from workers.sandbox.program import Execution, SandboxOutage
 
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture(scope="module")
-def bubblewrap():
-    """Asks bwrap itself, so that a fault in our sandbox fails these tests and does not skip them."""
-    probe = ["bwrap", "--unshare-all", "--unshare-user", "--ro-bind", "/", "/", "--proc", "/proc", "true"]
-    if not shutil.which("bwrap") or subprocess.run(probe, capture_output=True).returncode:
-        pytest.skip("needs bubblewrap, and permission to make user namespaces")
 
 
 @pytest.fixture

@@ -26,14 +26,16 @@ class Dumper:
         # An extra called score is the score itself.
         extra_keys = sorted({key for scored in sessions for key in scored.score.extras} - {"score"})
         for scored in sorted(sessions, key=lambda scored: scored.session.id):
-            session = scored.session
+            session, value = scored.session, None if scored.score.dropped else scored.score.value
             for index, trajectory in enumerate(session.trajectories):
                 line = {
                     "input": self.tokenizer.decode(trajectory.prompt_ids, skip_special_tokens=True),
                     "output": self.tokenizer.decode(trajectory.response_ids, skip_special_tokens=True),
                     "gts": to_json_value(scored.row.ground_truth),
-                    "score": scored.score.value,
-                    "reward": scored.score.value,
+                    "score": value,
+                    "reward": value,
+                    "reward_error": scored.score.error,
+                    "reward_truncated": scored.score.truncated,
                     "step": step,
                     "uid": f"{session.id.uid}_{session.id.session_id}_{index}",
                     "is_final": index == len(session.trajectories) - 1,

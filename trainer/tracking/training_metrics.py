@@ -36,7 +36,18 @@ def session_metrics(sessions: Sequence[ScoredSession], prompt_limit: int, respon
         for key, value in scored.score.extras.items():
             if isinstance(value, int | float):
                 extras[key].append(value)
-    return metrics | {f"reward_extra/{key}/mean": float(np.mean(values)) for key, values in extras.items()}
+    metrics |= {f"reward_extra/{key}/mean": float(np.mean(values)) for key, values in extras.items()}
+    return metrics | scoring_metrics("reward/", sessions)
+
+
+def scoring_metrics(prefix: str, sessions: Sequence[ScoredSession]) -> Metrics:
+    failed = sum(scored.score.error is not None for scored in sessions)
+    truncated = sum(scored.score.truncated for scored in sessions)
+    return {
+        f"{prefix}{name}/{statistic}": value
+        for name, count in [("failed", failed), ("truncated", truncated)]
+        for statistic, value in [("count", count), ("ratio", count / len(sessions))]
+    }
 
 
 def reward_metrics(

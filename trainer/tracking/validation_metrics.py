@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from reward.score import Score
 from trainer.collect import SINGLE_TURN, ScoredSession
 from trainer.tracking.step_log import Metrics
-from trainer.tracking.training_metrics import spread
+from trainer.tracking.training_metrics import scoring_metrics, spread
 from workers.batch import Floats, Ints
 
 _DRAWS = 1000
@@ -19,14 +20,31 @@ _HEADLINES = ("mean", "best", "maj", "pass")
 
 def validation_metrics(sessions: Sequence[ScoredSession]) -> Metrics:
     """A session counts once, with the score of its final output."""
-    by_source: dict[str, dict[str, list[dict[str, Any]]]] = defaultdict(lambda: defaultdict(list))
+    by_source = defaultdict(list)
     for scored in sessions:
-        variables = {("extra_reward" if key == "reward" else key): value for key, value in scored.score.extras.items()}
-        by_source[scored.row.data_source][scored.session.id.uid].append({**variables, "reward": scored.score.value})
+        by_source[scored.row.data_source].append(scored)
     metrics = spread("val-aux/num_turns", [SINGLE_TURN])
-    for source, prompts in by_source.items():
-        metrics |= _source_metrics(source, list(prompts.values()))
+    for source, own in by_source.items():
+        prompts = defaultdict(list)
+        for scored, variables in zip(own, _variables([scored.score for scored in own]), strict=True):
+            prompts[scored.session.id.uid].append(variables)
+        metrics |= _source_metrics(source, list(prompts.values())) | scoring_metrics(f"eval/{source}/reward/", own)
     return metrics
+
+
+def _variables(scores: Sequence[Score]) -> list[dict[str, Any]]:
+    """What a failure left open counts as 0, or as the lowest value seen if that is less. So it never helps a score."""
+    samples = [
+        {("extra_reward" if key == "reward" else key): value for key, value in score.extras.items()}
+        | ({} if score.dropped else {"reward": score.value})
+        for score in scores
+    ]
+    floors: dict[str, Any] = {}
+    for name, value in (item for sample in samples for item in sample.items() if _is_number(item[1])):
+        floors[name] = min(floors.get(name, 0), value)
+    if any("pred" in sample for sample in samples):
+        floors["pred"] = "[FAILED]"
+    return [floors | sample if score.error else sample for score, sample in zip(scores, samples, strict=True)]
 
 
 def _source_metrics(source: str, prompts: list[list[dict[str, Any]]]) -> Metrics:

@@ -71,9 +71,13 @@ class DeviceHost:
     async def run_now(self, function: Callable[..., None], *args: Any) -> None:
         function(*self._resolved(args))
 
-    async def submit(self, function: Callable[..., Future[Any]], *args: Any) -> Any:
-        """For a thread-safe function that only queues work and returns its future."""
-        return await asyncio.wrap_future(function(*self._resolved(args)))
+    async def submit(
+        self, queue: Callable[[Any, Any], Future[Any]], work: Callable[[Any], None], resident: Resident, argument: Any
+    ) -> Any:
+        """`queue` is thread-safe, and returns a future that `work` fulfils on the compute thread."""
+        future = queue(self._residents[resident.name], argument)
+        self._thread.submit(work, self._residents[resident.name])
+        return await asyncio.wrap_future(future)
 
     def _resolved(self, args: tuple[Any, ...]) -> list[Any]:
         return [self._residents[arg.name] if isinstance(arg, Resident) else arg for arg in args]

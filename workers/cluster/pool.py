@@ -12,17 +12,18 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from configs.errors import LockstepError
+from configs.replicas import PoolShape
 from configs.schema import TrainerConfig
 from workers.cluster.device import Device
 from workers.cluster.host import DeviceHost, GroupSpec, Resident
-from workers.cluster.waiting import wait_all
+from workers.cluster.waiting import result_of, wait_all
 
 logger = logging.getLogger("lockstep")
 
 P = ParamSpec("P")
 A = TypeVar("A")
 R = TypeVar("R")
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)
 
 # Every request of a step is an open call, and the engine starts only when all have come.
 UNBOUNDED_CALLS = 10_000_000
@@ -62,8 +63,13 @@ class Hosted(Generic[T]):
         """Runs a thread-safe function at once, beside whatever the devices are computing."""
         wait_all([host.run_now.remote(function, self.resident) for host in self.hosts], self._describe(function))
 
-    async def submit(self, rank: int, function: Callable[[T, A], Future[R]], argument: A) -> R:
-        result: R = await self.hosts[rank].submit.remote(function, self.resident, argument)
+    async def ask(self, rank: int, function: Callable[[T, A], R], argument: A) -> R:
+        """`call` on one device."""
+        result: R = await result_of(self.hosts[rank].run.remote(function, self.resident, argument))
+        return result
+
+    async def submit(self, rank: int, queue: Callable[[T, A], Future[R]], work: Callable[[T], None], argument: A) -> R:
+        result: R = await result_of(self.hosts[rank].submit.remote(queue, work, self.resident, argument))
         return result
 
     def _describe(self, function: Callable[..., Any]) -> str:
@@ -71,13 +77,19 @@ class Hosted(Generic[T]):
 
 
 class Pool:
-    """Its processes start at once and import in the background; `connect` waits for them."""
+    """Its processes start at once and import in the background; `connect` waits for them.
 
-    def __init__(self, config: TrainerConfig, collective_timeout: float) -> None:
+    `section` is where its nnodes and n_gpus_per_node were set, and `taken` counts the devices of the run's other pools.
+    """
+
+    def __init__(
+        self, config: TrainerConfig, collective_timeout: float, section: str = "trainer", taken: int = 0
+    ) -> None:
         self.device_type, self.devices_per_node = _choose_devices(config)
-        self.size = config.nnodes * self.devices_per_node
+        self.shape = PoolShape(config.nnodes, self.devices_per_node, section)
+        self.size, self.dtype = config.nnodes * self.devices_per_node, ""
         resource = "GPU" if self.device_type == "cuda" else "CPU"
-        self._group = _place(config, resource, self.devices_per_node)
+        self._group = _place(self.shape, resource, taken, config.placement_timeout)
         timeout = timedelta(seconds=collective_timeout)
         spec = GroupSpec(self.size, self.devices_per_node, self.device_type, config.precision, timeout)
         actor: Any = ray.remote(DeviceHost)
@@ -92,14 +104,14 @@ class Pool:
         ]
         self.devices: Hosted[Device] = Hosted("device", hosts)
 
-    def connect(self) -> str:
-        """Returns the name of the compute dtype."""
+    def connect(self) -> None:
+        """Also sets `dtype`, the name of the compute dtype."""
         hosts = self.devices.hosts
         [rendezvous] = wait_all([hosts[0].open_rendezvous.remote()], "the start of the devices")
         wait_all([host.join.remote(rendezvous) for host in hosts], "the start of the devices")
-        dtype = self.devices.call(lambda device: str(device.dtype).removeprefix("torch."))[0]
-        logger.info("Using %d %s device(s), computing in %s.", self.size, self.device_type, dtype)
-        return dtype
+        self.dtype = self.devices.call(lambda device: str(device.dtype).removeprefix("torch."))[0]
+        purpose = "" if self.shape.section == "trainer" else f" for {self.shape.section}"
+        logger.info("Using %d %s device(s)%s, computing in %s.", self.size, self.device_type, purpose, self.dtype)
 
     def host(self, name: str, factory: Callable[Concatenate[Device, P], T], *args: P.args, **_: P.kwargs) -> Hosted[T]:
         hosts = self.devices.hosts
@@ -121,24 +133,26 @@ def _choose_devices(config: TrainerConfig) -> tuple[str, int]:
     return "cuda", config.n_gpus_per_node or min(gpus, default=1)
 
 
-def _place(config: TrainerConfig, resource: str, per_node: int) -> PlacementGroup:
+def _place(shape: PoolShape, resource: str, taken: int, timeout: float) -> PlacementGroup:
+    nodes, per_node, section = shape
     needed = (
-        f"The pool needs {config.nnodes} node(s) with {per_node} {resource}(s) each "
-        "(trainer.nnodes, trainer.n_gpus_per_node)"
+        f"The pool needs {nodes} node(s) with {per_node} {resource}(s) each "
+        f"({section}.nnodes, {section}.n_gpus_per_node)"
     )
     available = _per_node(resource)
-    if sum(count >= per_node for count in available) < config.nnodes:
-        other = "set trainer.device=cpu" if resource == "GPU" else "raise ray_kwargs.ray_init.num_cpus"
+    if sum(count >= per_node for count in available) < nodes or nodes * per_node + taken > sum(available):
+        others = f", and the run's other pools take {taken} (trainer.n_gpus_per_node)" if taken else ""
+        other_fix = "set trainer.device=cpu" if resource == "GPU" else "raise ray_kwargs.ray_init.num_cpus"
         raise LockstepError(
-            f"{needed}, but Ray has {len(available)} node(s) with {', '.join(map(str, available))} {resource}(s). "
-            f"Ask for fewer, or {other}."
+            f"{needed}, but Ray has {len(available)} node(s) with {', '.join(map(str, available))} {resource}(s)"
+            f"{others}. Ask for fewer, or {other_fix}."
         )
-    group = ray.util.placement_group([{resource: per_node}] * config.nnodes, strategy="STRICT_SPREAD")
-    if not group.wait(config.placement_timeout):
+    group = ray.util.placement_group([{resource: per_node}] * nodes, strategy="STRICT_SPREAD")
+    if not group.wait(timeout):
         ray.util.remove_placement_group(group)
         free = ray.available_resources().get(resource, 0)
         raise LockstepError(
-            f"{needed}, but after {config.placement_timeout:g} s only {free:g} {resource}(s) are free. "
+            f"{needed}, but after {timeout:g} s only {free:g} {resource}(s) are free. "
             "End the jobs that hold them, or raise trainer.placement_timeout."
         )
     return group

@@ -1,5 +1,6 @@
 """Waiting for Ray calls: the first failure ends the wait, and a long wait says what it is for."""
 
+import asyncio
 import contextlib
 import logging
 import time
@@ -35,6 +36,15 @@ def plain_errors(what: str) -> Iterator[None]:
 
 def _died(what: str) -> LockstepError:
     return LockstepError(f"A worker process died during {what}. Was it killed, or is the machine out of memory?")
+
+
+async def result_of(call: "ray.ObjectRef[Any]") -> Any:
+    """Awaits an async actor's call. Cancelling the wait also ends the work."""
+    try:
+        return await call
+    except asyncio.CancelledError:
+        ray.cancel(call)
+        raise
 
 
 def wait_all(calls: Sequence["ray.ObjectRef[Any]"], what: str) -> list[Any]:

@@ -1,17 +1,19 @@
-"""One replica of the embedded engine: a continuous-batching loop on the actor's device."""
+"""One replica of the embedded engine: a continuous-batching loop on one device."""
 
+import contextlib
 import itertools
 import math
 import queue
 import threading
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from configs.errors import LockstepError
 from configs.schema import RolloutConfig
@@ -22,8 +24,6 @@ from workers.decoding.requests import FinishReason, Generation, Request, Samplin
 from workers.decoding.sampler import penalize_repeats, sample
 from workers.decoding.shared import SharedPromptDecoder
 from workers.training.shard import ModelShard
-
-_ARRIVAL_SECONDS = 600
 
 
 class Decoder(Protocol):
@@ -52,35 +52,33 @@ class _Response:
             reason = "stop"
         elif len(self.token_ids) >= self.request.max_new_tokens:
             reason = "length"
-        elif aborted:
+        elif aborted or self.future.cancelled():
             reason = "abort"
         else:
             return False
-        self.future.set_result(Generation(self.token_ids, self.log_probs, reason))
+        with contextlib.suppress(InvalidStateError):  # Its caller may cancel it at any time.
+            self.future.set_result(Generation(self.token_ids, self.log_probs, reason))
         return True
 
 
 class Replica:
-    def __init__(self, device: Device, actor: ModelShard, config: RolloutConfig) -> None:
-        self._device, self._actor, self._config = device, actor, config
-        self._model = actor.skeleton.to(device.torch_device)
+    def __init__(self, device: Device, model: PreTrainedModel, packs: bool, config: RolloutConfig) -> None:
+        self._device, self._model, self._config = device, model, config
+        self._decoder_class = SharedPromptDecoder if packs else PlainDecoder
         self._inbox: queue.SimpleQueue[_Response] = queue.SimpleQueue()
         self._aborted = threading.Event()
+        self._expected = 0
 
-    def load_weights(self) -> None:
-        """Takes the actor's weights. Where they are whole and of the compute precision, their memory is shared."""
-        parameters = dict(self._model.named_parameters())
-        for name, weight in self._actor.whole_weights(self._device.dtype):
-            parameters[name].data = weight
-        self._actor.rest()
+    def expect(self, requests: int) -> None:
+        """Holds decoding until this many requests have come.
 
-    def release(self) -> None:
-        for parameter in self._model.parameters():
-            parameter.data = parameter.new_empty(0)
-        self._device.release_memory()
+        Rounding depends on what shares a batch. Those that wait together are admitted in a fixed order, so the order
+        of their arrival changes nothing.
+        """
+        self._expected = requests
 
     def submit(self, request: Request) -> Future[Generation]:
-        """May be called from any thread."""
+        """May be called from any thread. A call of `serve` must follow."""
         response = _Response(request)
         self._inbox.put(response)
         return response.future
@@ -89,47 +87,45 @@ class Replica:
         """Ends the requests that are being served, each with the tokens that it has. May be called from any thread."""
         self._aborted.set()
 
-    @torch.no_grad()
-    def serve(self, expected: int) -> None:
-        """Answers the next `expected` requests.
-
-        Rounding depends on what shares a batch. So decoding starts when all have come, and admits them in a fixed
-        order: the order of arrival changes nothing.
-        """
+    def serve(self) -> None:
+        """Decodes until no request is left, taking in those that arrive meanwhile. An error goes to their futures."""
+        if self._inbox.qsize() < max(self._expected, 1):
+            return
+        self._expected = 0
         self._aborted.clear()
-        arrived = sorted(
-            self._receive(expected), key=lambda response: (response.request.group, response.request.sample)
-        )
-        waiting = self._grouped([response for response in arrived if not response.finish_if_complete()])
-        decoder_class = SharedPromptDecoder if self._actor.fast_paths().packing else PlainDecoder
-        decoder: Decoder = decoder_class(self._model, self._device.torch_device)
+        received: list[_Response] = []
+        try:
+            self._decode(received)
+        except Exception as error:
+            for response in received:
+                with contextlib.suppress(InvalidStateError):
+                    response.future.set_exception(error)
+
+    @torch.no_grad()
+    def _decode(self, received: list[_Response]) -> None:
+        decoder: Decoder = self._decoder_class(self._model, self._device.torch_device)
+        waiting: deque[list[_Response]] = deque()
         running: list[_Response] = []
-        while (waiting or running) and not self._aborted.is_set():
+        while not self._aborted.is_set():
+            if arrived := [self._inbox.get() for _ in range(self._inbox.qsize())]:
+                received += arrived
+                arrived.sort(key=lambda response: (response.request.group, response.request.sample))
+                waiting += self._grouped([response for response in arrived if not response.finish_if_complete()])
             if admitted := self._admit(waiting, len(running)):
                 prompts = [group[0].request.prompt_ids for group in admitted]
                 extended = [response for group in admitted for response in group]
                 _extend(extended, decoder.start(prompts, [len(group) for group in admitted]))
                 running += extended
-            else:
+            elif running:
                 _extend(running, decoder.advance([response.token_ids[-1] for response in running]))
+            else:
+                break
             order = compacted([not response.finish_if_complete() for response in running])
             if len(order) < len(running):
                 decoder.keep(order)
                 running = [running[index] for index in order]
         for response in itertools.chain(running, *waiting):
             response.finish_if_complete(aborted=True)
-
-    def _receive(self, expected: int) -> list[_Response]:
-        arrived: list[_Response] = []
-        try:
-            while len(arrived) < expected:
-                arrived.append(self._inbox.get(timeout=_ARRIVAL_SECONDS))
-        except queue.Empty:
-            raise LockstepError(
-                f"Replica {self._device.rank} got {len(arrived)} of its {expected} requests, "
-                f"and then none for {_ARRIVAL_SECONDS} s. An agent worker is stuck."
-            ) from None
-        return arrived
 
     def _grouped(self, responses: list[_Response]) -> deque[list[_Response]]:
         """Responses to one prompt, in groups that fit the batch."""
@@ -150,6 +146,26 @@ class Replica:
             running += len(waiting[0])
             admitted.append(waiting.popleft())
         return admitted
+
+
+class ActorReplica(Replica):
+    """Decodes with the weights of the actor on its device."""
+
+    def __init__(self, device: Device, actor: ModelShard, config: RolloutConfig) -> None:
+        super().__init__(device, actor.skeleton.to(device.torch_device), actor.fast_paths().packing, config)
+        self._actor = actor
+
+    def load_weights(self) -> None:
+        """Where they are whole and of the compute precision, their memory is shared."""
+        parameters = dict(self._model.named_parameters())
+        for name, weight in self._actor.whole_weights(self._device.dtype):
+            parameters[name].data = weight
+        self._actor.rest()
+
+    def release(self) -> None:
+        for parameter in self._model.parameters():
+            parameter.data = parameter.new_empty(0)
+        self._device.release_memory()
 
 
 def _extend(responses: list[_Response], logits: Tensor) -> None:

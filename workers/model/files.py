@@ -35,8 +35,9 @@ def reading(key: str, path: str, what: str) -> Iterator[str]:
         raise LockstepError(f"{key}: cannot load {what} of {path}.{hint}\n{summarize(error)}") from None
 
 
-def load_model_config(settings: ModelConfig, section: str) -> PreTrainedConfig:
-    with reading(f"{section}.path", settings.path, "the config") as path:
+def load_model_config(settings: ModelConfig, key: str) -> PreTrainedConfig:
+    section = key.rpartition(".")[0]
+    with reading(key, settings.path, "the config") as path:
         config = AutoConfig.from_pretrained(path, trust_remote_code=settings.trust_remote_code)
         if settings.override_config:
             # Built anew from the edited file, since a config derives some fields from others as it is built.
@@ -70,16 +71,22 @@ def _edited(stored: dict[str, Any], values: Mapping[str, Any], config: PreTraine
     return edited
 
 
-def load_tokenizer(settings: PolicyModelConfig) -> PreTrainedTokenizerBase:
-    key = "actor_rollout_ref.model." + ("path" if settings.tokenizer_path == settings.path else "tokenizer_path")
-    with reading(key, settings.tokenizer_path, "the tokenizer") as path:
-        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=settings.trust_remote_code)
+def read_tokenizer(location: str, trust_remote_code: bool, key: str, fix: str) -> PreTrainedTokenizerBase:
+    with reading(key, location, "the tokenizer") as path:
+        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
     # Without tokenizer files, transformers makes a tokenizer of special tokens only.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise LockstepError(f"{key}: {path} has no tokenizer. Set actor_rollout_ref.model.tokenizer_path.")
+        raise LockstepError(f"{key}: {path} has no tokenizer. {fix}")
+    return cast(PreTrainedTokenizerBase, tokenizer)
+
+
+def load_tokenizer(settings: PolicyModelConfig) -> PreTrainedTokenizerBase:
+    key = "actor_rollout_ref.model." + ("path" if settings.tokenizer_path == settings.path else "tokenizer_path")
+    fix = "Set actor_rollout_ref.model.tokenizer_path."
+    tokenizer = read_tokenizer(settings.tokenizer_path, settings.trust_remote_code, key, fix)
     if settings.custom_chat_template is not None:
         tokenizer.chat_template = settings.custom_chat_template
-    return cast(PreTrainedTokenizerBase, tokenizer)
+    return tokenizer
 
 
 def pad_id_of(tokenizer: PreTrainedTokenizerBase) -> int:
@@ -95,10 +102,11 @@ def position_limit(config: PreTrainedConfig) -> int | None:
     return limit
 
 
-def eos_ids(settings: ModelConfig, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
+def eos_ids(
+    settings: ModelConfig, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, key: str
+) -> tuple[int, ...]:
     """Every id that the tokenizer, the model's config or its generation config names as an end."""
     named: list[Any] = [tokenizer.eos_token_id, getattr(config.get_text_config(), "eos_token_id", None)]
-    key = "actor_rollout_ref.model.path"
     with reading(key, settings.path, "the generation config") as path, contextlib.suppress(OSError):  # It is optional.
         named.append(GenerationConfig.from_pretrained(path).eos_token_id)
     ids = {token for entry in named for token in (entry if isinstance(entry, list) else [entry]) if token is not None}
@@ -109,7 +117,7 @@ def load_critic_config(
     critic: CriticConfig, actor: PolicyModelConfig, actor_config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
 ) -> PreTrainedConfig:
     """Also checks that the critic can read the actor's token ids, and can be exported if that is asked for."""
-    config, path = load_model_config(critic.model, "critic.model"), critic.model.path
+    config, path = load_model_config(critic.model, "critic.model.path"), critic.model.path
     if "hf_model" in critic.checkpoint.save_contents and type(config) not in MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:
         raise LockstepError(
             f"critic.checkpoint.save_contents: transformers has no token classifier for {config.model_type} "

@@ -30,8 +30,8 @@ _ISOLATION = ("--unshare-all", "--unshare-user", "--as-pid-1", "--hostname", "sa
 
 
 class LocalSandbox:
-    def __init__(self, config: SandboxFusionConfig) -> None:
-        self.concurrency = min(config.max_concurrent, usable_cores())
+    def __init__(self, config: SandboxFusionConfig, processes: int = 1) -> None:
+        self.concurrency = min(config.max_concurrent, max(1, usable_cores() // processes))
         self._config, self._slots = config, Slots(self.concurrency)
         # run_timeout is CPU time. The clock gets more, though ten cases must still fit the default reward.timeout.
         self._wall_seconds = 2.5 * config.run_timeout + 2

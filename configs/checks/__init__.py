@@ -5,9 +5,12 @@ from collections.abc import Iterator, Mapping
 from operator import attrgetter
 from pathlib import Path
 
+from configs.checks.engine import policy_engine_problems
+from configs.checks.reward import idle_reward_keys, reward_problems
 from configs.errors import LockstepError
 from configs.keys import KEYS
-from configs.schema import Config, DisaggregationConfig, RolloutConfig, ServerConfig, UpdateConfig
+from configs.replicas import PoolShape
+from configs.schema import Config, ServerConfig, UpdateConfig
 from configs.schema.setting import keys_of
 
 logger = logging.getLogger("lockstep")
@@ -16,9 +19,13 @@ _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 
 
 def check_config(config: Config) -> None:
+    trainer = config.trainer
+    per_node = trainer.n_gpus_per_node or (1 if trainer.device == "cpu" else None)  # Otherwise Ray will tell.
+    pool = PoolShape(trainer.nnodes, per_node, "trainer") if per_node else None
     problems = [
         *_input_problems(config),
-        *_engine_problems(config.actor_rollout_ref.rollout),
+        *policy_engine_problems(config.actor_rollout_ref.rollout, _ROLLOUT, pool),
+        *reward_problems(config.reward, pool),
         *_update_problems(config),
     ]
     if problems:
@@ -28,7 +35,7 @@ def check_config(config: Config) -> None:
 
 
 def _input_problems(config: Config) -> Iterator[str]:
-    trainer, data, function = config.trainer, config.data, config.reward.custom_reward_function
+    trainer, data = config.trainer, config.data
     if not config.actor_rollout_ref.model.path:
         yield "actor_rollout_ref.model.path is not set. Give a Hugging Face model id or folder."
     if (template := config.actor_rollout_ref.model.custom_chat_template) is not None and "messages" not in template:
@@ -51,37 +58,6 @@ def _input_problems(config: Config) -> Iterator[str]:
         yield "trainer.rollout_data_dir and trainer.validation_data_dir must differ: both write <step>.jsonl."
     if trainer.dump_token_ids and not (trainer.rollout_data_dir or trainer.validation_data_dir):
         yield "trainer.dump_token_ids needs trainer.rollout_data_dir or trainer.validation_data_dir."
-    if function.path is None and (function.name != "compute_score" or function.reward_kwargs):
-        yield "reward.custom_reward_function has a name or reward_kwargs but no path. Set its path."
-
-
-def _changed_keys(section: object, defaults: object) -> list[str]:
-    return [key.name for key in keys_of(defaults) if getattr(section, key.name) != key.default]
-
-
-def _engine_problems(rollout: RolloutConfig) -> Iterator[str]:
-    if rollout.name == "embedded" and rollout.devices_per_replica != 1:
-        yield (
-            f"{_ROLLOUT}: tensor_model_parallel_size x data_parallel_size x pipeline_model_parallel_size is "
-            f"{rollout.devices_per_replica}, but the embedded engine runs one replica per device. "
-            f"Set them to 1, or set {_ROLLOUT}.name to vllm or sglang."
-        )
-    if rollout.name == "embedded":
-        for name in sorted({"dtype", "quantization"}.intersection(_changed_keys(rollout, ServerConfig()))):
-            yield f"{_ROLLOUT}.{name} is for vllm and sglang. The embedded engine follows trainer.precision."
-    if rollout.mtp and (rollout.mtp.get("enable") or rollout.mtp.get("enable_rollout")):
-        yield f"{_ROLLOUT}.mtp is not supported: the actor has no draft head to keep the server's in step. Use null."
-    for name in _changed_keys(rollout.disaggregation, DisaggregationConfig()):
-        yield f"{_ROLLOUT}.disaggregation.{name} is not supported: every server prefills and decodes. Remove it."
-    if rollout.name == "sglang" and rollout.quantization:
-        yield f"{_ROLLOUT}.quantization is not supported on sglang, whose quantized layers cannot take new weights."
-    if rollout.name == "sglang" and rollout.repetition_penalty > 2:
-        yield f"{_ROLLOUT}.repetition_penalty must be at most 2 on sglang."
-    for path, sampling in [(_ROLLOUT, rollout), (f"{_ROLLOUT}.val_kwargs", rollout.val_kwargs)]:
-        if sampling.do_sample and sampling.temperature == 0:
-            yield f"{path}.do_sample is true, but {path}.temperature is 0, which is greedy. Set a temperature."
-        if rollout.name == "vllm" and 0 < sampling.sampling_temperature < 0.01:
-            yield f"{path}.temperature must be 0 or at least 0.01 on vllm, which would quietly raise it."
 
 
 def _update_problems(config: Config) -> Iterator[str]:
@@ -116,6 +92,9 @@ def _idle_keys(config: Config) -> Iterator[str]:
     ]:
         keys = [key for key in KEYS.values() if not key.is_section and key.path.startswith(tuple(prefixes))]
         if is_off and (changed := [key.path for key in keys if attrgetter(key.path)(config) != key.default]):
+            yield f"No effect, because {reason}: {', '.join(changed)}."
+    for reason, changed in idle_reward_keys(config.reward):
+        if changed:
             yield f"No effect, because {reason}: {', '.join(changed)}."
 
 

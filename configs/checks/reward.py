@@ -1,0 +1,157 @@
+"""Checks on the `reward` section."""
+
+import math
+import re
+from collections.abc import Iterator
+from urllib.parse import urlsplit
+
+from configs.checks.engine import engine_problems
+from configs.components import Component, ModelSection, components_of, served_models
+from configs.replicas import PoolShape
+from configs.schema import (
+    ComponentConfig,
+    JudgeConfig,
+    RewardConfig,
+    RewardFunctionConfig,
+    RewardModelConfig,
+    ServerConfig,
+)
+from configs.schema.setting import changed_keys
+
+_RESERVED_NAMES = ("acc", "pred", "score", "reward")
+_POLICY_ONLY = ("val_kwargs", "agent", "multi_turn", "checkpoint_engine", "max_log_prob_gap", "log_prob_")
+
+
+def reward_problems(reward: RewardConfig, trainer_pool: PoolShape | None) -> Iterator[str]:
+    function, overlong = reward.custom_reward_function, reward.reward_kwargs.overlong_buffer_cfg
+    if function.path is None and function != RewardFunctionConfig():
+        yield "reward.custom_reward_function has a name or reward_kwargs but no path. Set its path."
+    if reward.judge != JudgeConfig() and not reward.judge.is_set:
+        yield "reward.judge has settings but no template. Set reward.judge.template or template_path."
+    if sum([function.path is not None, reward.judge.is_set, bool(reward.components)]) > 1:
+        yield (
+            "Only one of reward.custom_reward_function, reward.judge and reward.components can give the reward. "
+            "To combine scorers, put them all in reward.components."
+        )
+    if reward.reward_manager.name == "batch" and function.path is None:
+        yield "reward.reward_manager.name=batch needs reward.custom_reward_function.path."
+    if overlong.enable and reward.reward_manager.name != "dapo":
+        yield "reward.reward_kwargs.overlong_buffer_cfg.enable needs reward.reward_manager.name=dapo."
+    if overlong.enable and overlong.len > reward.reward_kwargs.max_resp_len:
+        yield (
+            f"reward.reward_kwargs.overlong_buffer_cfg.len={overlong.len} is more than "
+            f"reward.reward_kwargs.max_resp_len={reward.reward_kwargs.max_resp_len}. Lower it."
+        )
+    if isinstance(reward.on_error, float) and not math.isfinite(reward.on_error):
+        yield "reward.on_error must be raise, drop or a finite number."
+    if reward.sandbox_fusion.url is not None and not _is_web_address(reward.sandbox_fusion.url):
+        yield "reward.sandbox_fusion.url must start with http:// or https://, and normally ends in /run_code."
+    models = served_models(reward)
+    if reward.reward_model.enable and "reward.reward_model" not in [model.key for model in models]:
+        yield "reward.reward_model.enable is true, but no scorer would use that model. Turn it off."
+    if reward.reward_model.model_path and not reward.reward_model.enable and not _has_other_scorer(reward):
+        yield "reward.reward_model.model_path is set, but reward.reward_model.enable is false. Enable it, or remove it."
+    for component in components_of(reward):
+        yield from _component_problems(component)
+    for model in models:
+        yield from _model_problems(model, trainer_pool)
+
+
+def _has_other_scorer(reward: RewardConfig) -> bool:
+    return bool(reward.custom_reward_function.path or reward.components or reward.judge.url)
+
+
+def _component_problems(component: Component) -> Iterator[str]:
+    config, kind = component.config, component.config.type
+    if component.name is not None:
+        if kind is None:
+            yield f"{component.key('type')} is not set: builtin, function, batch_function, reward_model or judge."
+            return
+        if component.name in _RESERVED_NAMES or not re.fullmatch(r"[\w-]+", component.name):
+            yield (
+                f"reward.components.{component.name}: the name labels its metrics, so it must be letters, digits, _ "
+                f"and -, and none of {', '.join(_RESERVED_NAMES)}."
+            )
+        if not math.isfinite(config.weight):
+            yield f"{component.key('weight')} must be finite."
+        is_remote_judge = kind == "judge" and config.judge.url is not None
+        reads = {
+            "function": component.is_function,
+            "judge": kind == "judge",
+            "reward_model": is_remote_judge or (kind != "builtin" and bool(config.reward_model.model_path)),
+        }
+        for section in changed_keys(config, ComponentConfig()):
+            if not reads.get(section, True):
+                lacks = " without its own model_path" if section == "reward_model" and kind != "builtin" else ""
+                yield f"{component.key(section)} does nothing in a component of type {kind}{lacks}. Remove it."
+    if component.is_function and config.function.path is None:
+        yield f"{component.key('function')}.path is not set."
+    if kind == "reward_model" and component.model is None:
+        yield f"{component.key('reward_model')}.model_path is not set, and reward.reward_model.enable is false."
+    if kind == "judge":
+        yield from _judge_problems(config.judge, component.key("judge"), component.model is not None)
+
+
+def _judge_problems(judge: JudgeConfig, key: str, has_model: bool) -> Iterator[str]:
+    if (judge.template is None) == (judge.template_path is None):
+        yield f"{key} needs either template or template_path."
+    if judge.url is None:
+        if not has_model:
+            yield f"{key} has no model. Set reward.reward_model.enable and model_path, or {key}.url."
+        if judge.model or judge.api_key_env:
+            yield f"{key}.model and api_key_env are for a URL. Set {key}.url, or remove them."
+    elif not _is_web_address(judge.url) or "@" in urlsplit(judge.url).netloc:
+        yield f"{key}.url must start with http:// or https://, and hold no password. Name a key in api_key_env."
+    elif not judge.model:
+        yield f"{key}.model is not set. Give the name that the URL knows the model by."
+    try:
+        if re.compile(judge.pattern).groups > 1:
+            yield f"{key}.pattern has several groups. Keep the one around the verdict, and write the others as (?:...)."
+    except re.error as error:
+        yield f"{key}.pattern is not a regular expression: {error}."
+    for verdict, score in judge.choices.items():
+        if isinstance(verdict, bool):
+            yield f"{key}.choices: YAML read a verdict such as yes or no as {verdict}. Put it in quotes."
+        elif type(score) not in (int, float) or not math.isfinite(score):
+            yield f"{key}.choices.{verdict} must be a finite number, but got {score!r}."
+    if judge.choices and judge.pattern == JudgeConfig().pattern and not all(map(_is_number, judge.choices)):
+        yield f"{key}.choices needs a {key}.pattern that finds those verdicts. The default one finds numbers."
+    if judge.score_range and judge.score_range[0] > judge.score_range[1]:
+        yield f"{key}.score_range must be [lowest, highest]."
+
+
+def _model_problems(model: ModelSection, trainer_pool: PoolShape | None) -> Iterator[str]:
+    key, config = model
+    if not config.model_path:
+        yield f"{key}.model_path is not set. Give a Hugging Face model id or folder."
+    if config.rollout.load_format == "dummy":
+        yield f"{key}.rollout.load_format=dummy would score with random weights. Use auto."
+    own_pool = PoolShape(config.nnodes, config.n_gpus_per_node, key)
+    yield from engine_problems(
+        config.rollout, f"{key}.rollout", own_pool if config.enable_resource_pool else trainer_pool
+    )
+
+
+def idle_reward_keys(reward: RewardConfig) -> Iterator[tuple[str, list[str]]]:
+    """Reasons, each with the keys that were set in vain because of it."""
+    defaults = RewardModelConfig()
+    if not reward.reward_model.enable:
+        unread = set(changed_keys(reward.reward_model, defaults)) - ({"rollout"} if reward.judge.url else set())
+        yield "reward.reward_model.enable is false", [f"reward.reward_model.{name}" for name in sorted(unread)]
+    for key, config in served_models(reward):
+        changed = changed_keys(config.rollout, defaults.rollout)
+        yield "they are the policy's", [f"{key}.rollout.{name}" for name in changed if name.startswith(_POLICY_ONLY)]
+        if config.rollout.name == "embedded":
+            for_servers = set(changed_keys(config.rollout, ServerConfig())) - {"dtype", "free_cache_engine"}
+            yield "the engine is embedded", [f"{key}.rollout.{name}" for name in sorted(for_servers)]
+        if not config.enable_resource_pool:
+            sizes = [name for name in changed_keys(config, defaults) if name in ("nnodes", "n_gpus_per_node")]
+            yield f"{key}.enable_resource_pool is false", [f"{key}.{name}" for name in sizes]
+
+
+def _is_web_address(url: str) -> bool:
+    return re.match(r"https?://(\[[\da-fA-F:]+\]|[^\s/\[\]])+(/|$)", url) is not None
+
+
+def _is_number(verdict: object) -> bool:
+    return re.fullmatch(r"-?\d+(\.\d+)?", str(verdict)) is not None

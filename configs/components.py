@@ -1,0 +1,70 @@
+"""The reward as a list of components, whether `reward.components` gives them or the keys for a single scorer do."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from configs.schema import ComponentConfig, RewardConfig, RewardModelConfig
+
+
+class ModelSection(NamedTuple):
+    key: str
+    config: RewardModelConfig
+
+
+@dataclass(frozen=True)
+class Component:
+    name: str | None  # None if it is the whole reward.
+    config: ComponentConfig
+    model: ModelSection | None  # The served model that it may use.
+
+    def key(self, section: str) -> str:
+        """Where the user set one of its sections."""
+        if self.name is not None:
+            return f"reward.components.{self.name}.{section}"
+        return "reward.custom_reward_function" if section == "function" else f"reward.{section}"
+
+    @property
+    def title(self) -> str:
+        if self.name is not None:
+            return f"the reward component {self.name}"
+        titles = {"builtin": "the built-in scorer", "reward_model": "the reward model", "judge": "the judge"}
+        return titles.get(self.config.type or "", "the reward function")
+
+    @property
+    def is_function(self) -> bool:
+        return self.config.type in ("function", "batch_function")
+
+    @property
+    def is_rule(self) -> bool:
+        return self.is_function or self.config.type == "builtin"
+
+    def covers(self, data_source: str) -> bool:
+        patterns = self.config.data_sources
+        return not patterns or any(data_source == each or fnmatchcase(data_source, each) for each in patterns)
+
+
+def components_of(reward: RewardConfig) -> list[Component]:
+    shared = ModelSection("reward.reward_model", reward.reward_model) if reward.reward_model.enable else None
+    components = []
+    for name, config in reward.components.items() or [(None, _single_scorer(reward))]:
+        own = None
+        if name is not None and config.reward_model.model_path:
+            own = ModelSection(f"reward.components.{name}.reward_model", config.reward_model)
+        needs_none = config.type == "builtin" or (config.type == "judge" and config.judge.url is not None)
+        components.append(Component(name, config, None if needs_none else own or shared))
+    return components
+
+
+def served_models(reward: RewardConfig) -> list[ModelSection]:
+    return list({each.model.key: each.model for each in components_of(reward) if each.model}.values())
+
+
+def _single_scorer(reward: RewardConfig) -> ComponentConfig:
+    """By verl's order of precedence."""
+    if reward.custom_reward_function.path is not None:
+        is_batch = reward.reward_manager.name == "batch"
+        return ComponentConfig("batch_function" if is_batch else "function", function=reward.custom_reward_function)
+    if reward.judge.is_set:
+        return ComponentConfig("judge", reward_model=reward.reward_model, judge=reward.judge)
+    return ComponentConfig("reward_model" if reward.reward_model.enable else "builtin")

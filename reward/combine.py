@@ -1,0 +1,49 @@
+"""Makes one reward of the components' outcomes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from configs.components import Component
+from configs.schema import RewardConfig, RewardManagerKwargsConfig
+from reward.score import Outcome, Score, ScoreFailure
+
+
+def describe_failure(component: Component, failure: ScoreFailure) -> str:
+    return f"{component.title} {failure.reason}"
+
+
+def combine(outcomes: Sequence[tuple[Component, Outcome]], response_length: int, config: RewardConfig) -> Score:
+    """If any component failed, `on_error` decides the whole reward. The others' extras stay."""
+    scores = [(component, outcome) for component, outcome in outcomes if isinstance(outcome, Score)]
+    failures = [describe_failure(each, outcome) for each, outcome in outcomes if isinstance(outcome, ScoreFailure)]
+    extras, truncated = _extras(scores), any(score.truncated for _, score in scores)
+    if failures:
+        fallback = config.on_error if isinstance(config.on_error, float) else 0.0
+        return Score(fallback, extras, truncated, error=failures[0], dropped=config.on_error == "drop")
+    total = math.fsum(component.config.weight * score.value for component, score in scores)
+    overlong = config.reward_kwargs.overlong_buffer_cfg
+    if overlong.enable:
+        penalty = overlong_penalty(response_length, config.reward_kwargs)
+        extras |= {"overlong_reward": -penalty or 0.0, "overlong": penalty > 0} if overlong.log else {}
+        total -= penalty
+    return Score(total, extras, truncated)
+
+
+def overlong_penalty(length: int, config: RewardManagerKwargsConfig) -> float:
+    buffer = config.overlong_buffer_cfg
+    return buffer.penalty_factor * max(0, length - (config.max_resp_len - buffer.len)) / buffer.len
+
+
+def _extras(scores: Sequence[tuple[Component, Score]]) -> dict[str, Any]:
+    """A named component's score and extras go under its name. `acc` and `pred` are the first ones that are given."""
+    extras: dict[str, Any] = {}
+    for component, score in scores:
+        own = {key: value for key, value in score.extras.items() if key != "score"}
+        if component.name is None:
+            extras |= score.extras if component.config.weight else own
+            continue
+        extras |= {component.name: score.value, **{f"{component.name}/{key}": value for key, value in own.items()}}
+        if "acc" in own and "acc" not in extras:
+            extras |= {key: own[key] for key in ("acc", "pred") if key in own}
+    return extras

@@ -1,0 +1,138 @@
+"""What a custom function finds at `reward_router_address`: the routes of vLLM and SGLang, on any engine.
+
+Each scoring process has its own, on loopback, so it needs no key and works on every node.
+"""
+
+import asyncio
+import dataclasses
+import threading
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from aiohttp import web
+
+from configs.errors import summarize
+from reward.models.classifier import probabilities
+from reward.models.generation import configured_sampling, generate
+from reward.models.replicas import Dispatcher, Endpoints
+from reward.score import CannotScore
+from rollout import chat_api
+from rollout.chat_api import ApiError, Options, optional
+
+Body = dict[str, Any]
+
+
+def function_arguments(endpoints: Endpoints) -> dict[str, Any]:
+    """Starts the front on a thread of its own, since a plain function blocks while it waits for it."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="reward front", daemon=True).start()
+    _, port = asyncio.run_coroutine_threadsafe(chat_api.serve(_Front(endpoints).app, "127.0.0.1"), loop).result()
+    return {"reward_router_address": f"127.0.0.1:{port}", "reward_model_tokenizer": endpoints.spec.tokenizer}
+
+
+class _Front:
+    def __init__(self, endpoints: Endpoints) -> None:
+        self._spec, self._dispatcher, self.app = endpoints.spec, Dispatcher(endpoints), chat_api.application()
+        self._draws = 0  # A function that asks twice, to vote, must get two draws.
+        if self._spec.labels:
+            routes = {"/classify": self._classify, "/v1/embeddings": self._embeddings}
+        else:
+            routes = {"/v1/chat/completions": self._chat, "/v1/completions": self._complete, "/generate": self._raw}
+        self._routes: dict[str, Callable[[Body], Awaitable[Body]]] = dict(routes)
+        self.app.router.add_route("*", "/{route:.*}", self._handle)
+
+    async def _handle(self, request: web.Request) -> web.Response:
+        if request.method != "POST" or request.path not in self._routes:
+            raise ApiError(f"This reward model answers POST to {', '.join(self._routes)}.", status=404)
+        body = await chat_api.read_body(request)
+        try:
+            return web.json_response(await self._routes[request.path](body))
+        except CannotScore as error:
+            raise ApiError(f"The reward model {error}") from None
+        except ApiError:
+            raise
+        except Exception as error:
+            raise ApiError(
+                f"The reward model failed. {summarize(getattr(error, 'cause', error))}", status=500
+            ) from None
+
+    async def _classify(self, body: Body) -> Body:
+        rows = await self._logits(body)
+        if body.get("use_activation", body.get("activation")) is not False:
+            rows = [probabilities(row, self._spec.independent_labels) for row in rows]
+        labels = [self._spec.labels[row.index(max(row))] for row in rows]
+        return {"data": [{"index": i, "label": labels[i], "probs": row} for i, row in enumerate(rows)]}
+
+    async def _embeddings(self, body: Body) -> Body:
+        rows = await self._logits(body)
+        return {
+            "object": "list",
+            "data": [{"index": i, "object": "embedding", "embedding": r} for i, r in enumerate(rows)],
+        }
+
+    async def _logits(self, body: Body) -> list[list[float]]:
+        async def classify(ids: list[int]) -> list[float]:
+            async with self._dispatcher.lease() as replica:
+                return list(await replica.classify(ids))
+
+        given = self._spec.encode(chat_api.read_messages(body)) if "messages" in body else body.get("input")
+        is_several = isinstance(given, list) and bool(given) and not isinstance(given[0], int)
+        inputs = [self._ids(each, "input") for each in (given if is_several and given else [given])]
+        return await asyncio.gather(*map(classify, inputs))
+
+    async def _chat(self, body: Body) -> Body:
+        ids = self._spec.encode(chat_api.read_messages(body), **optional(body, "chat_template_kwargs", dict) or {})
+        replies = await self._generate(self._ids(ids, "messages"), body)
+        choices = [
+            {"message": {"role": "assistant", "content": text}, "finish_reason": reason} for text, reason, _ in replies
+        ]
+        tokens = sum(len(own) for *_, own in replies)
+        return chat_api.envelope("chat.completion", body.get("model"), choices, len(ids), tokens)
+
+    async def _complete(self, body: Body) -> Body:
+        replies = await self._generate(ids := self._ids(body.get("prompt"), "prompt"), body)
+        choices = [{"text": text, "finish_reason": reason} for text, reason, _ in replies]
+        tokens = sum(len(own) for *_, own in replies)
+        return chat_api.envelope("text_completion", body.get("model"), choices, len(ids), tokens)
+
+    async def _raw(self, body: Body) -> Body:
+        ids, options = (
+            self._ids(body.get("input_ids") or body.get("text"), "input_ids"),
+            optional(body, "sampling_params", dict) or {},
+        )
+        if Options.of(options).n > 1:
+            raise ApiError("/generate gives one reply. Use /v1/completions for several.", "n")
+        [(text, reason, tokens)] = await self._generate(ids, options)
+        return {"text": text, "output_ids": tokens, "meta_info": {"finish_reason": {"type": reason}}}
+
+    def _ids(self, given: Any, param: str) -> list[int]:
+        """Nothing is cut here, where it could not be counted."""
+        if not isinstance(given, str | list):
+            raise ApiError(f"{param} must be text or token ids.", param)
+        ids: list[int] = self._spec.tokenizer.encode(given, verbose=False) if isinstance(given, str) else given
+        self._spec.check(ids)
+        if len(ids) > self._spec.input_limit:
+            message = (
+                f"The input has {len(ids)} tokens; the limit is {self._spec.input_limit} ({self._spec.key}.rollout)."
+            )
+            raise ApiError(message, param, "context_length_exceeded")
+        return ids
+
+    async def _generate(self, ids: list[int], body: Body) -> list[tuple[str, str, list[int]]]:
+        """Text, finish reason and ids of each reply. What the request leaves open comes from the config."""
+        spec, config, options = self._spec, self._spec.config.rollout, Options.of(body)
+        if options.stream or body.get("tools"):
+            raise ApiError("The reward model's routes have no streaming and no tools.")
+        asked: dict[str, Any] = {"temperature": options.temperature, "top_k": options.top_k, "top_p": options.top_p}
+        sampling = dataclasses.replace(configured_sampling(spec), **{k: v for k, v in asked.items() if v is not None})
+        budget = min(options.max_tokens or config.response_length, spec.context_length - len(ids))
+        self._draws += options.seed is None
+        seed = config.seed + self._draws if options.seed is None else options.seed
+        async with self._dispatcher.lease(options.n) as replica:
+            replies = await generate(replica, ids, sampling, budget, options.n, seed)
+        results = []
+        for reply in replies:
+            whole = spec.tokenizer.decode(reply.token_ids, skip_special_tokens=True)
+            text = chat_api.before_stop(whole, options.stop)
+            results.append((text, "stop" if text != whole else str(reply.finish_reason), reply.token_ids))
+        return results

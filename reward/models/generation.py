@@ -1,0 +1,109 @@
+"""Replies from a generative reward model: on our replicas, or at an OpenAI-compatible URL."""
+
+import asyncio
+import hashlib
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import aiohttp
+
+from configs.errors import LockstepError, summarize
+from configs.schema import JudgeConfig, RolloutConfig
+from reward.models.replicas import Dispatcher
+from reward.models.spec import RewardModelSpec
+from reward.score import CannotScore
+from rollout.engine import EngineClient
+from workers.decoding.requests import Generation, Request, Sampling
+
+_RETRY_PAUSES = (0.5, 2.0, 8.0)
+
+
+class Replies(NamedTuple):
+    texts: list[str]
+    truncated: bool = False  # The prompt was.
+
+
+def configured_sampling(spec: RewardModelSpec) -> Sampling:
+    config = spec.config.rollout
+    return Sampling(config.sampling_temperature, config.top_k, config.top_p, config.repetition_penalty, spec.stop_ids)
+
+
+async def generate(
+    replica: EngineClient, ids: Sequence[int], sampling: Sampling, max_tokens: int, n: int, seed: int
+) -> list[Generation]:
+    """The draws follow from the seed and the prompt, and not from when or where it is asked."""
+    first = int.from_bytes(hashlib.blake2b(repr((seed, list(ids))).encode(), digest_size=7).digest())
+    requests = [Request(tuple(ids), sampling, max_tokens, first + index, first, index) for index in range(n)]
+    return await asyncio.gather(*map(replica.generate, requests))
+
+
+class ReplicaChat:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher, self._spec = dispatcher, dispatcher.spec
+
+    def plain(self, text: str) -> str:
+        return self._spec.plain(text)
+
+    async def ask(self, prompt: str, timeout: float) -> Replies:
+        spec, config = self._spec, self._spec.config.rollout
+        async with self._dispatcher.lease(config.n) as replica, asyncio.timeout(timeout):
+            ids, truncated = spec.fit(spec.encode([{"role": "user", "content": prompt}]))
+            budget = min(config.response_length, spec.context_length - len(ids))
+            replies = await generate(replica, ids, configured_sampling(spec), budget, config.n, config.seed)
+        return Replies(
+            [spec.tokenizer.decode(reply.token_ids, skip_special_tokens=True) for reply in replies], truncated
+        )
+
+
+class RemoteChat:
+    def __init__(self, judge: JudgeConfig, key: str, sampling: RolloutConfig) -> None:
+        self._url = (judge.url or "").rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+        self._secret = os.environ.get(judge.api_key_env, "").strip() if judge.api_key_env else ""
+        if judge.api_key_env and not self._secret:
+            # The value is not shown: it may be the key itself, put here by mistake.
+            raise LockstepError(f"{key}.api_key_env must be the name of an environment variable that is set.")
+        self._slots, self._count = asyncio.Semaphore(judge.max_concurrent), sampling.n
+        self._options = {
+            "model": judge.model,
+            "max_tokens": sampling.response_length,
+            "temperature": sampling.sampling_temperature,
+            "top_p": sampling.top_p,
+            # OpenAI's own API refuses these.
+            **({"top_k": sampling.top_k} if sampling.top_k > 0 else {}),
+            **({"ignore_eos": True} if sampling.ignore_eos else {}),
+            **({"repetition_penalty": sampling.repetition_penalty} if sampling.repetition_penalty != 1 else {}),
+        }
+
+    def plain(self, text: str) -> str:
+        return text
+
+    async def ask(self, prompt: str, timeout: float) -> Replies:
+        """One request per reply, since many servers ignore `n`."""
+        headers = {"Authorization": f"Bearer {self._secret}"} if self._secret else {}
+        async with (
+            self._slots,
+            asyncio.timeout(timeout),
+            aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(), trust_env=True) as session,
+        ):
+            return Replies([await self._complete(session, prompt) for _ in range(self._count)])
+
+    async def _complete(self, session: aiohttp.ClientSession, prompt: str) -> str:
+        body = {**self._options, "messages": [{"role": "user", "content": prompt}]}
+        for pause in (*_RETRY_PAUSES, None):
+            may_pass = True
+            try:
+                async with session.post(self._url, json=body) as response:
+                    if response.ok:
+                        return str((await response.json())["choices"][0]["message"]["content"] or "")
+                    problem = f"status {response.status}: {await response.text(errors='replace')}"
+                    may_pass = response.status in (408, 429) or response.status >= 500
+            except aiohttp.ClientError as error:
+                problem = summarize(error)
+            except (LookupError, TypeError, ValueError):
+                problem = "the reply is not a chat completion"
+            if pause is None or not may_pass:
+                break
+            await asyncio.sleep(pause)
+        problem = problem.replace(self._secret, "***") if self._secret else problem
+        raise CannotScore(f"got no answer from {self._url}: {problem:.300}")

@@ -1,0 +1,129 @@
+"""What a reward model is and how it reads text, from its small files alone."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+from configs.components import ModelSection
+from configs.errors import LockstepError, summarize
+from configs.schema import RewardModelConfig
+from reward.score import CannotScore
+from workers.model import files
+
+_read_tokenizer = functools.cache(files.read_tokenizer)
+
+
+class ModelInput(NamedTuple):
+    ids: list[int]
+    truncated: bool
+
+
+@dataclass(frozen=True)
+class RewardModelSpec:
+    key: str
+    config: RewardModelConfig
+    labels: tuple[str, ...]  # Empty for a generative model.
+    independent_labels: bool
+    vocabulary_size: int
+    context_length: int
+    stop_ids: tuple[int, ...]
+
+    @classmethod
+    def read(cls, section: ModelSection) -> "RewardModelSpec":
+        (key, config), rollout, path_key = section, section.config.rollout, f"{section.key}.model_path"
+        model, tokenizer = files.load_model_config(config.model, path_key), _tokenizer(section)
+        architecture = (model.architectures or [""])[0]
+        classifies = architecture.endswith("ForSequenceClassification")
+        generates = architecture.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")) or (
+            not architecture and type(model) in MODEL_FOR_CAUSAL_LM_MAPPING
+        )
+        if not classifies and not generates:
+            raise LockstepError(
+                f"{path_key}: {config.model_path} is a {architecture}. A reward model must be a sequence classifier "
+                "(...ForSequenceClassification) or a causal language model."
+            )
+        positions = files.position_limit(model)
+        if classifies:  # Some encoders keep a few positions to themselves, which only the tokenizer knows.
+            positions = min(positions or tokenizer.model_max_length, tokenizer.model_max_length)
+        if rollout.max_model_len and positions and rollout.max_model_len > positions:
+            raise LockstepError(
+                f"{key}.rollout.max_model_len={rollout.max_model_len}, but the model has {positions} positions."
+            )
+        wanted = rollout.prompt_length + rollout.response_length
+        names: Mapping[Any, str] = model.id2label or {}
+        return cls(
+            key,
+            config,
+            tuple(str(names[index]) for index in range(len(names))) if classifies else (),
+            getattr(model, "problem_type", None) == "multi_label_classification",
+            model.get_text_config().vocab_size,
+            min(rollout.max_model_len or positions or wanted, wanted),
+            () if classifies or rollout.ignore_eos else files.eos_ids(config.model, model, tokenizer, path_key),
+        )
+
+    @property
+    def tokenizer(self) -> Any:
+        """Read once in each process that needs it."""
+        return _tokenizer(ModelSection(self.key, self.config))
+
+    @functools.cached_property
+    def _special_tokens(self) -> dict[int, str]:
+        return {index: token.content for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+
+    @property
+    def input_limit(self) -> int:
+        """A generative model keeps room for its reply: response_length tokens, but at most half of the context."""
+        if self.labels:
+            return self.context_length
+        rollout = self.config.rollout
+        return min(rollout.prompt_length, self.context_length - min(rollout.response_length, self.context_length // 2))
+
+    def plain(self, text: str) -> str:
+        """Without the spelling of this model's special tokens, so that a response cannot end or fake a turn."""
+        for special in self._special_tokens.values():
+            text = text.replace(special, " ")  # Not nothing: the two sides could join into another one.
+        return text
+
+    def encode(self, messages: Sequence[Mapping[str, Any]], **template_options: Any) -> list[int]:
+        """Without a chat template, the messages' text with blank lines between."""
+        tokenizer = self.tokenizer
+        try:
+            if tokenizer.chat_template is None:
+                return list(tokenizer.encode("\n\n".join(text_of(message) for message in messages), verbose=False))
+            options = {"add_generation_prompt": not self.labels, **template_options}
+            text = tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
+            return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise CannotScore(f"cannot render the conversation with its template. {summarize(error)}") from None
+
+    def check(self, ids: Sequence[int]) -> None:
+        if not ids or not all(type(token) is int and 0 <= token < self.vocabulary_size for token in ids):
+            raise CannotScore(f"got an input with no tokens, or with ids outside 0..{self.vocabulary_size - 1}.")
+
+    def fit(self, ids: list[int]) -> ModelInput:
+        self.check(ids)
+        limit, rule = self.input_limit, self.config.truncation
+        if len(ids) <= limit:
+            return ModelInput(ids, False)
+        if rule == "error":
+            raise CannotScore(
+                f"takes {limit} tokens, but got {len(ids)}. Raise prompt_length, response_length or max_model_len "
+                f"under {self.key}.rollout, or choose a {self.key}.truncation."
+            )
+        from_left = rule == "left" or (rule == "auto" and bool(self.labels))
+        # An encoder reads its score from the first token, so a special one there always stays.
+        head = int(ids[0] in self._special_tokens) if from_left else limit // 2
+        return ModelInput(ids[:head] + ids[len(ids) - (limit - head) :], True)
+
+
+def text_of(message: Mapping[str, Any]) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(str(part.get("text") or "") for part in content)
+
+
+def _tokenizer(section: ModelSection) -> Any:
+    model, fix = section.config.model, "Save the model's tokenizer beside it."
+    return _read_tokenizer(model.path, model.trust_remote_code, f"{section.key}.model_path", fix)

@@ -1,0 +1,109 @@
+"""Which scorers a run needs, checked against its rows before anything starts."""
+
+import importlib
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from configs.components import Component, components_of, served_models
+from configs.errors import LockstepError
+from configs.schema import ComponentConfig, RewardConfig
+from reward.functions import UserFunction, Verifier
+from reward.models.classifier import chosen_label
+from reward.models.generation import RemoteChat
+from reward.models.judge import JudgeRule
+from reward.models.spec import RewardModelSpec
+from reward.verifiers.registry import known_sources, verifier_for
+from rollout.prompts import Row
+
+logger = logging.getLogger("lockstep")
+
+# Gives validation an accuracy where only models give the reward.
+ACCURACY = Component(None, ComponentConfig("builtin", weight=0.0), None)
+
+
+@dataclass
+class RewardPlan:
+    config: RewardConfig
+    components: list[Component]
+    models: dict[str, RewardModelSpec]  # By the key of their section, like the next three.
+    judges: dict[str, JudgeRule]
+    remote_chats: dict[str, RemoteChat]
+    functions: dict[str, UserFunction | Verifier]  # A verifier goes by its module.
+
+    @classmethod
+    def of(cls, config: RewardConfig, train_rows: Sequence[Row], val_rows: Sequence[Row]) -> "RewardPlan":
+        models = {section.key: RewardModelSpec.read(section) for section in served_models(config)}
+        plan = cls(config, components_of(config), models, {}, {}, {})
+        for component in plan.components:
+            plan._add(component)
+        for rows, validating in [(train_rows, False), (val_rows, True)]:
+            for row in rows:
+                plan._check(row, validating)
+        if unanswerable := [row for row in [*train_rows, *val_rows] if plan._is_unanswerable(row)]:
+            logger.warning(
+                f"{len(unanswerable)} row(s) have an empty ground truth, so no response can be right. "
+                f"The first is {unanswerable[0].origin}."
+            )
+        sources = {row.data_source for row in [*train_rows, *val_rows]}
+        for component in plan.components:
+            if not any(map(component.covers, sources)):
+                logger.warning("%s matches none of %s.", component.key("data_sources"), ", ".join(sorted(sources)))
+        return plan
+
+    def components_for(self, row: Row, validating: bool) -> list[Component]:
+        components = [component for component in self.components if component.covers(row.data_source)]
+        lacks_rule = components and not any(component.is_rule for component in components)
+        if validating and self.config.validation_accuracy and lacks_rule:
+            has_truth = row.ground_truth is not None and row.ground_truth != ""
+            components += [ACCURACY] * (has_truth and verifier_for(row.data_source) is not None)
+        return components
+
+    def _is_unanswerable(self, row: Row) -> bool:
+        """Public data sets have a few such rows, so they are no error."""
+        return row.ground_truth == "" and any(each.config.type == "builtin" for each in self.components_for(row, False))
+
+    def _add(self, component: Component) -> None:
+        config, spec = component.config, self.models[component.model.key] if component.model else None
+        if component.is_function:
+            self.functions[component.key("function")] = UserFunction(component.key("function"), config.function)
+        elif config.type == "reward_model" and spec:
+            chosen_label(spec)
+        elif config.type == "judge":
+            key = component.key("judge")
+            self.judges[key] = JudgeRule(config.judge, key)
+            if spec is None:
+                self.remote_chats[key] = RemoteChat(config.judge, key, config.reward_model.rollout)
+            elif spec.labels:
+                raise LockstepError(f"{key} needs a generative model, but {spec.key}.model_path is a classifier.")
+
+    def _check(self, row: Row, validating: bool) -> None:
+        if not (components := self.components_for(row, validating)):
+            raise LockstepError(
+                f"{row.origin}: none of reward.components covers the data source {row.data_source!r}. "
+                "Add it to a component's data_sources."
+            )
+        for component in components:
+            if component.config.type == "judge":
+                self.judges[component.key("judge")].check_row(row)
+            elif component.config.type == "builtin":
+                self._add_verifier(component, row)
+
+    def _add_verifier(self, component: Component, row: Row) -> None:
+        if (module := verifier_for(row.data_source)) is None:
+            fix = component.key("data_sources") if component.name else "reward.custom_reward_function.path"
+            raise LockstepError(
+                f"{row.origin}: no built-in scorer covers the data source {row.data_source!r} "
+                f"(there is one for {known_sources()}). Set {fix}."
+            )
+        way_out = " To validate without it, set reward.validation_accuracy=false." if component is ACCURACY else ""
+        if row.ground_truth is None:
+            raise LockstepError(f"{row.origin}: reward_model.ground_truth is null, and the built-in scorer needs it.")
+        try:
+            importlib.import_module(module).check_ground_truth(row.ground_truth)
+        except ValueError as error:
+            raise LockstepError(
+                f"{row.origin}: the built-in scorer cannot use reward_model.ground_truth. {error}{way_out}"
+            ) from None
+        if module not in self.functions:
+            self.functions[module] = Verifier(module, self.config)

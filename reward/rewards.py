@@ -1,0 +1,124 @@
+"""Scores sessions: at once where it can, and after generation where a scorer needs the whole batch or its devices."""
+
+import asyncio
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from configs.components import Component
+from configs.errors import LockstepError
+from reward.combine import combine, describe_failure
+from reward.models.classifier import ClassifierScorer
+from reward.models.front import function_arguments
+from reward.models.generation import ReplicaChat
+from reward.models.judge import Judge
+from reward.models.replicas import Dispatcher, RewardReplicas
+from reward.plan import RewardPlan
+from reward.pool import ScorerPool
+from reward.score import Outcome, Sample, Score, ScoreFailure
+from reward.verifiers.registry import verifier_for
+from rollout.prompts import Row
+
+
+@dataclass
+class Scoring:
+    """One session on its way to a reward."""
+
+    row: Row
+    sample: Sample
+    response_length: int
+    components: list[Component]
+    outcomes: dict[int, Outcome] = field(default_factory=dict)  # By place in `components`.
+
+
+def check_models_are_used(plan: RewardPlan, pool: ScorerPool) -> None:
+    """A function shows whether it wants a model only once it is imported."""
+    used = {each.model.key for each in plan.components if each.model and _queries_model(each, pool)}
+    for key in plan.models.keys() - used:
+        raise LockstepError(
+            f"{key} would serve nothing: the reward function has no parameter reward_router_address. Add it, or "
+            "turn the model off. To add the model's score to the function's, use reward.components."
+        )
+
+
+def _queries_model(component: Component, pool: ScorerPool) -> bool:
+    return (
+        not component.is_function or "reward_router_address" in pool.traits[component.key("function")].model_arguments
+    )
+
+
+class Rewards:
+    def __init__(
+        self, plan: RewardPlan, pool: ScorerPool, replicas: Mapping[str, RewardReplicas], continues_prompt: bool
+    ) -> None:
+        self._plan, self._pool, timeout = plan, pool, plan.config.timeout
+        dispatchers = {key: Dispatcher(own.endpoints) for key, own in replicas.items()}
+        self._scorers: dict[str | None, ClassifierScorer | Judge] = {}
+        self._colocated: dict[str | None, RewardReplicas] = {}  # By the name of the component that uses it.
+        for component in plan.components:
+            key = component.model.key if component.model else ""
+            if key and replicas[key].is_colocated and _queries_model(component, pool):
+                self._colocated[component.name] = replicas[key]
+            if component.config.type == "reward_model":
+                self._scorers[component.name] = ClassifierScorer(dispatchers[key], timeout, continues_prompt)
+            elif component.config.type == "judge":
+                chat = ReplicaChat(dispatchers[key]) if key else plan.remote_chats[component.key("judge")]
+                self._scorers[component.name] = Judge(plan.judges[component.key("judge")], chat, timeout)
+            elif key and pool.traits[component.key("function")].model_arguments:
+                pool.attach(component.key("function"), functools.partial(function_arguments, replicas[key].endpoints))
+
+    async def begin(self, row: Row, sample: Sample, response_length: int, validating: bool) -> Scoring:
+        """Runs the components that need not wait."""
+        scoring = Scoring(row, sample, response_length, self._plan.components_for(row, validating))
+        async with asyncio.TaskGroup() as tasks:
+            for component in scoring.components:
+                if not self._waits(component):
+                    tasks.create_task(self._run(component, scoring))
+        return scoring
+
+    async def finish(self, scorings: Sequence[Scoring], free_devices: Callable[[], None]) -> list[Score]:
+        """Call when generation has ended. Models on the trainer's devices take turns there."""
+        for component in filter(self._waits, self._plan.components):
+            if not (covered := [scoring for scoring in scorings if component in scoring.components]):
+                continue
+            if model := self._colocated.get(component.name):
+                await asyncio.to_thread(free_devices)
+                await asyncio.to_thread(model.wake)
+            await self._run_on_all(component, covered)
+            if model:
+                await asyncio.to_thread(model.sleep)
+        return [
+            combine(
+                [(c, each.outcomes[i]) for i, c in enumerate(each.components)], each.response_length, self._plan.config
+            )
+            for each in scorings
+        ]
+
+    def _waits(self, component: Component) -> bool:
+        return component.config.type == "batch_function" or bool(component.model and component.name in self._colocated)
+
+    async def _run_on_all(self, component: Component, scorings: Sequence[Scoring]) -> None:
+        if component.config.type == "batch_function":
+            outcomes = await self._pool.score_together(component.key("function"), [each.sample for each in scorings])
+            for scoring, outcome in zip(scorings, outcomes, strict=True):
+                self._record(component, scoring, outcome)
+            return
+        async with asyncio.TaskGroup() as tasks:
+            for scoring in scorings:
+                tasks.create_task(self._run(component, scoring))
+
+    async def _run(self, component: Component, scoring: Scoring) -> None:
+        if component.is_rule:
+            name = component.key("function") if component.is_function else verifier_for(scoring.row.data_source)
+            outcome = await self._pool.score(name or "", scoring.sample)
+        else:
+            outcome = await self._scorers[component.name].score(scoring.row, scoring.sample)
+        self._record(component, scoring, outcome)
+
+    def _record(self, component: Component, scoring: Scoring, outcome: Outcome) -> None:
+        if isinstance(outcome, ScoreFailure) and self._plan.config.on_error == "raise":
+            raise LockstepError(
+                f"{scoring.row.origin}: {describe_failure(component, outcome)}\n"
+                "To go on after such failures, set reward.on_error to drop or to a number."
+            )
+        scoring.outcomes[scoring.components.index(component)] = outcome

@@ -1,0 +1,65 @@
+"""A scoring process. Functions run on its main thread, where they may use signals."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from configs.user_code import user_traceback
+from reward.functions import Traits, UserFunction, Verifier
+from reward.score import Outcome, Sample, ScoreFailure, overran, read_result
+from workers.cluster.descendants import end_descendants_with_this_process
+from workers.sandbox.program import SandboxOutage
+
+
+# It has no async method: Ray would run such an actor off the main thread.
+class ScoreWorker:
+    def load(self, functions: Mapping[str, UserFunction | Verifier], timeout: float) -> dict[str, Traits]:
+        end_descendants_with_this_process()
+        self._loop = asyncio.new_event_loop()  # One for all calls, so a function can keep a client open.
+        asyncio.set_event_loop(self._loop)
+        self._functions, self._timeout = {name: function.load() for name, function in functions.items()}, timeout
+        return {name: function.traits for name, function in self._functions.items()}
+
+    def attach(self, name: str, model_arguments: Callable[[], Mapping[str, Any]]) -> None:
+        function, offered = self._functions[name], model_arguments()
+        function.keywords = {**{key: offered[key] for key in function.traits.model_arguments}, **function.keywords}
+
+    def score_each(self, name: str, samples: list[Sample]) -> list[Outcome]:
+        results = self._loop.run_until_complete(asyncio.gather(*[self._begin(name, vars(each)) for each in samples]))
+        return [result if isinstance(result, ScoreFailure) else read_result(result) for result in results]
+
+    def score_together(self, name: str, samples: list[Sample]) -> list[Outcome]:
+        columns = {f"{field}s": [getattr(sample, field) for sample in samples] for field in vars(samples[0])}
+        results = self._loop.run_until_complete(self._begin(name, columns))
+        results = results.tolist() if hasattr(results, "tolist") else results
+        if isinstance(results, ScoreFailure):
+            return [results] * len(samples)
+        if not isinstance(results, list | tuple) or len(results) != len(samples):
+            return [ScoreFailure(f"returned {results!r:.200}, and not a list of {len(samples)} scores.")] * len(samples)
+        return [read_result(result) for result in results]
+
+    def _begin(self, name: str, arguments: Mapping[str, Any]) -> "asyncio.Future[Any]":
+        """Called while no loop runs, so a plain function may start its own."""
+        function = self._functions[name]
+        try:
+            result = function.call(**{**arguments, **function.keywords})
+        except BaseException as error:  # Also an exit or a cancellation, which would lose the whole call.
+            result = _failure(error)
+        return self._loop.create_task(_finish(result, self._timeout))
+
+
+async def _finish(result: Any, timeout: float) -> Any:
+    if not inspect.isawaitable(result):
+        return result
+    try:
+        async with asyncio.timeout(timeout) as limit:
+            return await result
+    except BaseException as error:
+        return overran(timeout) if limit.expired() else _failure(error)
+
+
+def _failure(error: BaseException) -> ScoreFailure:
+    if isinstance(error, SandboxOutage):
+        return ScoreFailure(f"could not run the code, because the sandbox failed: {error}")
+    return ScoreFailure(f"raised:\n{user_traceback(error)}")

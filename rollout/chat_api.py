@@ -1,0 +1,165 @@
+"""OpenAI's chat API as a server sees it: checked requests, replies and errors."""
+
+import json
+import math
+import time
+import uuid
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from aiohttp import web
+
+MAX_BODY_BYTES = 32 * 2**20
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_KINDS = {str: "a string", int: "an integer", float: "a number", bool: "a boolean", list: "an array", dict: "an object"}
+# Parameters that would change the reply, with the values at which they do not.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "logit_bias": ({},),
+    "logprobs": (False,),
+    "response_format": ({"type": "text"},),
+    "tool_choice": ("auto", "none"),
+    "functions": ([],),
+}
+
+
+class ApiError(Exception):
+    def __init__(self, message: str, param: str | None = None, code: str | None = None, status: int = 400) -> None:
+        super().__init__(message)
+        self.param, self.code, self.status = param, code, status
+
+    def response(self) -> web.Response:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        return web.json_response({"error": error}, status=self.status, headers={"x-should-retry": "false"})
+
+
+def application() -> web.Application:
+    """It answers every error in OpenAI's shape."""
+
+    @web.middleware
+    async def errors(
+        request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+    ) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except ApiError as error:
+            return error.response()
+        except web.HTTPException as error:
+            return ApiError(f"{request.method} {request.path}: {error.text}", status=error.status).response()
+
+    return web.Application(middlewares=[errors], client_max_size=MAX_BODY_BYTES)
+
+
+async def serve(app: web.Application, host: str) -> tuple[web.AppRunner, int]:
+    """On a free port. A client that hangs up cancels its request."""
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
+    await runner.setup()
+    await web.TCPSite(runner, host, 0, backlog=4096).start()
+    return runner, runner.addresses[0][1]
+
+
+async def read_body(request: web.Request) -> dict[str, Any]:
+    try:
+        body = json.loads(await request.read())
+        json.dumps(body, ensure_ascii=False).encode()  # A lone surrogate is valid JSON, but not text.
+    except (ValueError, RecursionError):
+        raise ApiError("The body is not valid JSON in UTF-8.") from None
+    if not isinstance(body, dict):
+        raise ApiError("The body must be a JSON object.")
+    return body
+
+
+def optional(body: dict[str, Any], name: str, kind: type[Any], low: float = -math.inf, high: float = math.inf) -> Any:
+    value: Any = body.get(name)
+    if value is None:
+        return None
+    if type(value) is not kind and not (kind is float and type(value) is int):
+        raise ApiError(f"{name} must be {_KINDS[kind]}.", name)
+    if kind in (int, float) and not low <= value <= high:
+        raise ApiError(f"{name} must be from {low:g} to {high:g}.", name)
+    return value
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a request says about generation. None: it does not say."""
+
+    n: int
+    max_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    seed: int | None
+    stop: tuple[str, ...]
+    stream: bool
+
+    @classmethod
+    def of(cls, body: dict[str, Any]) -> "Options":
+        for name, harmless in _UNSUPPORTED.items():
+            if body.get(name) is not None and body[name] not in harmless:
+                raise ApiError(f"This value of {name} is not supported.", name, "unsupported_value")
+        stop = [body["stop"]] if isinstance(body.get("stop"), str) else optional(body, "stop", list) or []
+        if not all(isinstance(each, str) and each for each in stop):
+            raise ApiError("stop must be a non-empty string, or an array of them.", "stop")
+        limits = [optional(body, name, int, 1) for name in ("max_completion_tokens", "max_tokens", "max_new_tokens")]
+        return cls(
+            optional(body, "n", int, 1, 128) or 1,
+            next(filter(None, limits), None),
+            optional(body, "temperature", float, 0, 2),
+            optional(body, "top_p", float, 1e-6, 1),
+            optional(body, "top_k", int, -1),
+            optional(body, "seed", int),
+            tuple(stop),
+            bool(optional(body, "stream", bool)),
+        )
+
+
+def read_messages(body: dict[str, Any]) -> list[dict[str, Any]]:
+    """In the form that chat templates take: content as text, and the arguments of tool calls as objects."""
+    if not (messages := optional(body, "messages", list)):
+        raise ApiError("messages must be a non-empty array.", "messages")
+    return [_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def _read_message(given: Any, param: str) -> dict[str, Any]:
+    if not isinstance(given, dict) or given.get("role") not in _ROLES:
+        raise ApiError(f"{param} needs a role, one of {', '.join(_ROLES)}.", param)
+    content = "" if given.get("content") is None else given["content"]
+    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+        content = "".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise ApiError(f"{param}.content must be text.", param)
+    message = {"role": "system" if given["role"] == "developer" else given["role"], "content": content}
+    message |= {name: value for name in ("name", "tool_call_id") if (value := optional(given, name, str))}
+    if calls := optional(given, "tool_calls", list):
+        message["tool_calls"] = [_read_tool_call(call, f"{param}.tool_calls") for call in calls]
+    return message
+
+
+def _read_tool_call(call: Any, param: str) -> dict[str, Any]:
+    try:
+        name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
+        function = {"name": name, "arguments": json.loads(arguments) if isinstance(arguments, str) else arguments}
+    except (KeyError, TypeError, ValueError, RecursionError):
+        raise ApiError(f"Each of {param} needs function.name, and JSON in function.arguments.", param) from None
+    return {"id": call.get("id"), "type": "function", "function": function}
+
+
+def before_stop(text: str, stop: Sequence[str]) -> str:
+    return text[: min((text.index(each) for each in stop if each in text), default=len(text))]
+
+
+def envelope(
+    kind: str, model: Any, choices: Sequence[dict[str, Any]], prompt_tokens: int, tokens: int
+) -> dict[str, Any]:
+    return {
+        "id": f"chatcmpl-{uuid.uuid4().hex}",
+        "object": kind,
+        "created": int(time.time()),
+        "model": str(model),
+        "choices": [{"index": index, "logprobs": None, **choice} for index, choice in enumerate(choices)],
+        "usage": {"prompt_tokens": prompt_tokens, "completion_tokens": tokens, "total_tokens": prompt_tokens + tokens},
+    }

@@ -1,0 +1,109 @@
+"""The judge's template and parse rule, and a judge at a URL."""
+
+import asyncio
+
+import pytest
+from aiohttp import web
+from hypothesis import given
+from hypothesis import strategies as st
+
+from configs.errors import LockstepError
+from configs.schema import JudgeConfig, RolloutConfig
+from reward.models import generation
+from reward.models.generation import RemoteChat
+from reward.models.judge import Judge, JudgeRule
+from reward.score import CannotScore, Sample
+from rollout import chat_api
+from tests.support.rewards import row
+
+
+def rule(template="{response}", **settings):
+    return JudgeRule(JudgeConfig(template, **settings), "reward.judge")
+
+
+@given(st.text() | st.sampled_from(["{ground_truth}", r"\1", r"\g<0>"]))
+def test_fields_are_filled_once_and_other_braces_are_text(response):
+    template = r'{prompt}|{ground_truth}|{extra_info.rubric}|\boxed{} {"a": {b}}|{response}'
+    prompt = rule(template).prompt(row("q"), Sample("toy", response, ["é"], {"rubric": "kind"}), response)
+    assert prompt == r'q|["é"]|kind|\boxed{} {"a": {b}}|' + response
+
+
+@pytest.mark.parametrize(
+    ("settings", "reply", "expected"),
+    [
+        ({}, "Score: 3, no wait.\n**Final score:** 7.5/10", 7.5),
+        ({}, "score = -2", -2),
+        ({}, "Score - 8", 8),
+        ({}, "I cannot say.", "does not match"),
+        ({"score_range": (0, 10)}, "Score: 85", "outside"),
+        ({"pattern": r"\[\[(.*?)\]\]"}, "[[nan]]", "has no number"),
+        ({"pattern": r"Verdict: (\w+)", "choices": {"Yes": 1, "no": 0}}, "Verdict: NO", 0),
+        ({"pattern": r"Verdict: (\w+)", "choices": {"Yes": 1, "no": 0}}, "Verdict: maybe", "has none of"),
+    ],
+)
+def test_verdicts(settings, reply, expected):
+    if isinstance(expected, str):
+        with pytest.raises(CannotScore, match=expected):
+            rule(**settings).verdict(reply)
+    else:
+        assert rule(**settings).verdict(reply) == expected
+
+
+def test_a_template_or_a_row_that_cannot_work_is_refused(tmp_path):
+    with pytest.raises(LockstepError, match="would not see the response"):
+        rule("Rate {answer}")
+    with pytest.raises(LockstepError, match="template_path: cannot read"):
+        rule(None, template_path=str(tmp_path / "absent.txt"))
+    with pytest.raises(LockstepError, match=r"row hi: .* needs \{ground_truth\}"):
+        rule("{response} {ground_truth}").check_row(row(truth=None))
+
+
+def judge_at_url(answer, responses, monkeypatch, timeout=60, **sampling):
+    """The outcomes, and the requests that the server saw."""
+    monkeypatch.setattr(generation, "_RETRY_PAUSES", (0, 0))
+    monkeypatch.setenv("JUDGE_KEY", "s3cret")
+    seen = []
+
+    async def handle(request):
+        seen.append({**await request.json(), "key": request.headers["Authorization"]})
+        reply = await answer(seen[-1]["messages"][0]["content"], len(seen))
+        return web.json_response({"choices": [{"message": {"content": reply}}]}) if isinstance(reply, str) else reply
+
+    async def run():
+        app = web.Application()
+        app.router.add_post("/v1/chat/completions", handle)
+        runner, port = await chat_api.serve(app, "127.0.0.1")
+        config = JudgeConfig("{response}", url=f"http://127.0.0.1:{port}/v1/", model="m", api_key_env="JUDGE_KEY")
+        judge = Judge(rule(), RemoteChat(config, "reward.judge", RolloutConfig(**sampling)), timeout)
+        try:
+            return [await judge.score(row(), Sample("toy", text, None, {})) for text in responses]
+        finally:
+            await runner.cleanup()
+
+    return asyncio.run(run()), seen
+
+
+def test_a_judge_at_a_url_retries_and_averages(monkeypatch):
+    async def answer(prompt, count):
+        return web.Response(status=503) if count == 1 else f"Score: {count}"
+
+    [score], seen = judge_at_url(answer, ["a"], monkeypatch, n=2, temperature=0.5, response_length=9)
+    assert score.value == 2.5 and score.extras == {"judge_replies": ["Score: 2", "Score: 3"]}
+    options = {"model": "m", "max_tokens": 9, "temperature": 0.5, "top_p": 1.0, "key": "Bearer s3cret"}
+    assert seen == [{**options, "messages": [{"role": "user", "content": "a"}]}] * 3
+
+
+def test_an_outage_a_refusal_nonsense_and_silence_are_failures(monkeypatch):
+    async def answer(prompt, count):
+        if prompt == "silent":
+            await asyncio.sleep(60)
+        return {
+            "down": web.Response(status=500),
+            "refused": web.Response(status=401, text="bad key s3cret"),
+            "odd": web.json_response({"choices": []}),
+        }.get(prompt, "no idea")
+
+    outcomes, seen = judge_at_url(answer, ["down", "refused", "odd", "unsure", "silent"], monkeypatch, timeout=3)
+    expected = ["status 500", "status 401: bad key ***", "not a chat completion", "'no idea'", "reward.timeout=3 s"]
+    assert [part in outcome.reason for part, outcome in zip(expected, outcomes, strict=True)] == [True] * 5
+    assert len(seen) == 3 + 1 + 3 + 1 + 1

@@ -1,0 +1,42 @@
+"""Reward models on one device: they never update, and leave the device while they sleep."""
+
+import torch
+from transformers import PreTrainedModel
+
+from configs.schema import RewardModelConfig
+from workers.cluster.device import Device
+from workers.decoding.replica import Replica
+from workers.model.loading import load_classifier, load_generator
+
+
+class FrozenModel:
+    def __init__(self, device: Device, model: PreTrainedModel) -> None:
+        self.device, self.model = device, model
+
+    def wake(self) -> None:
+        torch.nn.Module.to(self.model, self.device.torch_device)
+
+    def sleep(self) -> None:
+        self.model.cpu()
+        self.device.release_memory()
+
+
+class Classifier(FrozenModel):
+    def __init__(self, device: Device, config: RewardModelConfig, key: str, dtype: str) -> None:
+        super().__init__(device, load_classifier(config.model, key, getattr(torch, dtype)))
+
+    @torch.no_grad()
+    def logits(self, ids: list[int]) -> list[float]:
+        """One sequence per pass: there is no padding to read by mistake, and no bit depends on other samples."""
+        output = self.model(input_ids=torch.tensor([ids], device=self.device.torch_device))
+        logits: list[float] = output.logits[0].float().tolist()
+        return logits
+
+
+class Generator(FrozenModel, Replica):
+    def __init__(self, device: Device, config: RewardModelConfig, key: str, dtype: str, context_length: int) -> None:
+        model, fast_paths = load_generator(config.model, key, context_length)
+        for parameter in model.parameters():  # Buffers, such as rotary frequencies, stay in fp32.
+            parameter.data = parameter.data.to(getattr(torch, dtype))
+        FrozenModel.__init__(self, device, model)
+        Replica.__init__(self, device, model, fast_paths.packing, config.rollout)
