@@ -189,8 +189,6 @@ actor_rollout_ref:
     enforce_eager: false
     # Prefill a long prompt in several steps
     enable_chunked_prefill: true
-    # Compute a shared prefix once
-    enable_prefix_caching: true
     # Batch sizes that get a CUDA graph
     cudagraph_capture_sizes: null
     # The engine's name for the order in which it serves requests
@@ -248,6 +246,10 @@ actor_rollout_ref:
     seed: ${trainer.seed}
     # On the tokens of prompt and response; 1 is off
     repetition_penalty: 1.0
+    # Normalise the trainer's log-probs over the tokens that top-p and top-k kept
+    replay_top_p: false
+    # Reuse the cache of a shared prefix, such as a session's earlier turns
+    enable_prefix_caching: true
     # Generate up to the length limit
     ignore_eos: false
     # Limit on a prompt; the smaller of this and the data limit holds
@@ -284,6 +286,44 @@ actor_rollout_ref:
       _target_: configs.schema.AgentConfig
       # Agent processes; null: one per 8 cores, from 1 to 8
       num_workers: null
+      # For rows without agent_name; null: tool_agent with multi_turn.enable, else single_turn_agent
+      default_agent_loop: null
+      # A YAML list of your agents: name, _target_ and arguments
+      agent_loop_config_path: null
+      # Over all processes; null: what the engine takes
+      max_concurrent_sessions: null
+      # Seconds that a session of any but the single-turn agent may take
+      session_timeout: 3600.0
+      # The run stops if more of a batch's sessions fail
+      max_failure_ratio: 0.5
+      # Tool and turn rewards: only shown to the scorer, added to the score, or put on their turn's end [ignore, score,
+      # token]
+      turn_rewards: "ignore"
+      # The address on which the OpenAI-compatible gateway listens
+      gateway_host: "127.0.0.1"
+
+    multi_turn:
+      _target_: configs.schema.MultiTurnConfig
+      # Make tool_agent the default agent
+      enable: false
+      # A YAML file of tool classes
+      tool_config_path: null
+      # Python files or pkg:// modules with decorated tools or formats
+      function_tool_path: []
+      # How the model writes a call: hermes, qwen3_coder, or one that you registered
+      format: "hermes"
+      # Limit on the model's replies; null or 0: none
+      max_assistant_turns: null
+      # Limit on the rounds of tool calls; null or 0: none
+      max_user_turns: null
+      # Calls of one reply that run; the others get an error text
+      max_parallel_calls: 1
+      # Characters of a tool's output that the model sees
+      max_tool_response_length: 256
+      # Which part is cut [left, right, middle]
+      tool_response_truncate_side: "middle"
+      # Seconds that one call may take
+      tool_timeout: 60.0
 
 critic:
   _target_: configs.schema.CriticConfig
@@ -393,7 +433,7 @@ reward:
   timeout: 300.0
   # When scoring fails: raise, drop (no loss, and out of the baseline), or a number as the reward
   on_error: "raise"
-  # Where only models score a row, validate with its built-in scorer too
+  # Where a model scores a row, validate with its built-in scorer too
   validation_accuracy: true
   # Named scorers, each with type, weight, data_sources, and a section function, reward_model or judge
   components: {}
@@ -487,8 +527,6 @@ reward:
       enforce_eager: false
       # Prefill a long prompt in several steps
       enable_chunked_prefill: true
-      # Compute a shared prefix once
-      enable_prefix_caching: true
       # Batch sizes that get a CUDA graph
       cudagraph_capture_sizes: null
       # The engine's name for the order in which it serves requests
@@ -546,6 +584,10 @@ reward:
       seed: 42
       # On the tokens of prompt and response; 1 is off
       repetition_penalty: 1.0
+      # Normalise the trainer's log-probs over the tokens that top-p and top-k kept
+      replay_top_p: false
+      # Reuse the cache of a shared prefix, such as a session's earlier turns
+      enable_prefix_caching: true
       # Generate up to the length limit
       ignore_eos: false
       # Limit on a prompt; the smaller of this and the data limit holds
@@ -582,6 +624,44 @@ reward:
         _target_: configs.schema.AgentConfig
         # Agent processes; null: one per 8 cores, from 1 to 8
         num_workers: null
+        # For rows without agent_name; null: tool_agent with multi_turn.enable, else single_turn_agent
+        default_agent_loop: null
+        # A YAML list of your agents: name, _target_ and arguments
+        agent_loop_config_path: null
+        # Over all processes; null: what the engine takes
+        max_concurrent_sessions: null
+        # Seconds that a session of any but the single-turn agent may take
+        session_timeout: 3600.0
+        # The run stops if more of a batch's sessions fail
+        max_failure_ratio: 0.5
+        # Tool and turn rewards: only shown to the scorer, added to the score, or put on their turn's end [ignore,
+        # score, token]
+        turn_rewards: "ignore"
+        # The address on which the OpenAI-compatible gateway listens
+        gateway_host: "127.0.0.1"
+
+      multi_turn:
+        _target_: configs.schema.MultiTurnConfig
+        # Make tool_agent the default agent
+        enable: false
+        # A YAML file of tool classes
+        tool_config_path: null
+        # Python files or pkg:// modules with decorated tools or formats
+        function_tool_path: []
+        # How the model writes a call: hermes, qwen3_coder, or one that you registered
+        format: "hermes"
+        # Limit on the model's replies; null or 0: none
+        max_assistant_turns: null
+        # Limit on the rounds of tool calls; null or 0: none
+        max_user_turns: null
+        # Calls of one reply that run; the others get an error text
+        max_parallel_calls: 1
+        # Characters of a tool's output that the model sees
+        max_tool_response_length: 256
+        # Which part is cut [left, right, middle]
+        tool_response_truncate_side: "middle"
+        # Seconds that one call may take
+        tool_timeout: 60.0
 
   judge:
     _target_: configs.schema.JudgeConfig
@@ -590,11 +670,13 @@ reward:
     # A text file that holds the template
     template_path: null
     # A regular expression. The group of its last match is the verdict
-    pattern: "(?i)score\\W*?(-?\\d+(?:\\.\\d+)?)"
+    pattern: "(?i)\\bscore\\**:[ *]*(-?\\d*\\.?\\d+)"
     # Verdicts and their scores, in any case; if empty, a verdict is a number
     choices: {}
     # A number outside these two is a failure
     score_range: null
+    # Read a reply that reached response_length; false: it is a failure
+    accept_cut_off: false
     # Base URL of an OpenAI-compatible API, such as https://host/v1; null: reward_model
     url: null
     # The model's name at that URL

@@ -1,5 +1,6 @@
 """Imports the user's own Python files, and shows their errors without our frames."""
 
+import ast
 import functools
 import importlib
 import importlib.util
@@ -8,6 +9,7 @@ import traceback
 import zlib
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from configs.errors import LockstepError
 
@@ -23,6 +25,8 @@ def import_user_module(location: str, key: str) -> ModuleType:
         path = Path(location.removeprefix("file://")).expanduser().resolve()
         if not path.is_file() or path.suffix != ".py":
             raise LockstepError(f"{key}: there is no Python file {path}.")
+        sys.path += [str(path.parent)] * (str(path.parent) not in sys.path)  # For its siblings.
+        _check_siblings(path, key)
         return _import_file(path)
     except LockstepError:
         raise
@@ -30,9 +34,37 @@ def import_user_module(location: str, key: str) -> ModuleType:
         raise LockstepError(f"{key}: importing {location} failed.\n{user_traceback(error)}") from None
 
 
+def import_user_object(target: str, beside: Path, key: str) -> Any:
+    """`target` is module.name. The module may be a file in the folder `beside` or in the working directory."""
+    module_name, _, name = target.rpartition(".")
+    if not module_name:
+        raise LockstepError(f"{key}: {target!r} must be module.name, such as my_file.MyClass.")
+    files = [folder / f"{module_name}.py" for folder in (beside, Path.cwd())]
+    sys.path += [folder for folder in (str(beside), str(Path.cwd())) if folder not in sys.path]
+    module = import_user_module(next((str(file) for file in files if file.is_file()), f"pkg://{module_name}"), key)
+    if not hasattr(module, name):
+        raise LockstepError(f"{key}: {module_name} has no {name}.")
+    return getattr(module, name)
+
+
+def _check_siblings(path: Path, key: str) -> None:
+    """A name means one module in a process, and an installed one, or another file's sibling, may have it."""
+    nodes = list(ast.walk(ast.parse(path.read_bytes(), path)))
+    imported = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    imported += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module]
+    for name in sorted({each.partition(".")[0] for each in imported} - {path.stem, *(p.name for p in _OUR_PACKAGES)}):
+        siblings = [
+            each for each in (path.with_name(f"{name}.py"), path.parent / name / "__init__.py") if each.is_file()
+        ]
+        found = importlib.util.find_spec(name) if siblings else None
+        if found and Path(found.origin or "").resolve() not in [each.resolve() for each in siblings]:
+            raise LockstepError(
+                f"{key}: {path} would import {found.origin} in place of {siblings[0]}. Rename that one."
+            )
+
+
 @functools.cache
 def _import_file(path: Path) -> ModuleType:
-    sys.path.append(str(path.parent))  # For its siblings.
     # Under its own name where that is free, so that its siblings and its spawned processes find the same module.
     found = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
     if found and found.origin and Path(found.origin).resolve() == path:

@@ -1,4 +1,4 @@
-"""The reward of the arithmetic recipe."""
+"""The reward of the arithmetic and calculator recipes."""
 
 import re
 from typing import Any
@@ -8,7 +8,7 @@ _NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 
 def compute_score(data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any]) -> dict[str, Any]:
     """1 if the reply ends and its last number is right. `right_number` alone shows how much is only brevity."""
-    numbers = _NUMBER.findall(solution_str)
+    numbers = _NUMBER.findall(extra_info.get("last_reply", solution_str))  # A tool's output is no answer.
     right_number = bool(numbers) and float(numbers[-1]) == float(ground_truth)
     ended = extra_info["stop_reason"] == "completed"
     return {

@@ -17,7 +17,7 @@ def combine(outcomes: Sequence[tuple[Component, Outcome]], response_length: int,
     """If any component failed, `on_error` decides the whole reward. The others' extras stay."""
     scores = [(component, outcome) for component, outcome in outcomes if isinstance(outcome, Score)]
     failures = [describe_failure(each, outcome) for each, outcome in outcomes if isinstance(outcome, ScoreFailure)]
-    extras, truncated = _extras(scores), any(score.truncated for _, score in scores)
+    extras, truncated = _extras(outcomes), any(score.truncated for _, score in scores)
     if failures:
         fallback = config.on_error if isinstance(config.on_error, float) else 0.0
         return Score(fallback, extras, truncated, error=failures[0], dropped=config.on_error == "drop")
@@ -35,15 +35,18 @@ def overlong_penalty(length: int, config: RewardManagerKwargsConfig) -> float:
     return buffer.penalty_factor * max(0, length - (config.max_resp_len - buffer.len)) / buffer.len
 
 
-def _extras(scores: Sequence[tuple[Component, Score]]) -> dict[str, Any]:
+def _extras(outcomes: Sequence[tuple[Component, Outcome]]) -> dict[str, Any]:
     """A named component's score and extras go under its name. `acc` and `pred` are the first ones that are given."""
     extras: dict[str, Any] = {}
-    for component, score in scores:
-        own = {key: value for key, value in score.extras.items() if key != "score"}
+    may_be_first = True  # A component that failed might have given one.
+    for component, outcome in outcomes:
+        own = {key: value for key, value in outcome.extras.items() if key != "score"}
         if component.name is None:
-            extras |= score.extras if component.config.weight else own
-            continue
-        extras |= {component.name: score.value, **{f"{component.name}/{key}": value for key, value in own.items()}}
-        if "acc" in own and "acc" not in extras:
-            extras |= {key: own[key] for key in ("acc", "pred") if key in own}
+            extras |= outcome.extras if component.config.weight else own
+        else:
+            extras |= {component.name: outcome.value} if isinstance(outcome, Score) else {}
+            extras |= {f"{component.name}/{key}": value for key, value in own.items()}
+            if may_be_first and "acc" in own and "acc" not in extras:
+                extras |= {key: own[key] for key in ("acc", "pred") if key in own}
+        may_be_first &= isinstance(outcome, Score)
     return extras

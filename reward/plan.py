@@ -2,7 +2,7 @@
 
 import importlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from configs.components import Component, components_of, served_models
@@ -18,7 +18,7 @@ from rollout.prompts import Row
 
 logger = logging.getLogger("lockstep")
 
-# Gives validation an accuracy where only models give the reward.
+# Gives validation an accuracy where a model helps to give the reward.
 ACCURACY = Component(None, ComponentConfig("builtin", weight=0.0), None)
 
 
@@ -32,14 +32,26 @@ class RewardPlan:
     functions: dict[str, UserFunction | Verifier]  # A verifier goes by its module.
 
     @classmethod
-    def of(cls, config: RewardConfig, train_rows: Sequence[Row], val_rows: Sequence[Row]) -> "RewardPlan":
+    def of(
+        cls,
+        config: RewardConfig,
+        train_rows: Sequence[Row],
+        val_rows: Sequence[Row],
+        may_score_itself: Callable[[Row], bool] = lambda row: False,
+    ) -> "RewardPlan":
         models = {section.key: RewardModelSpec.read(section) for section in served_models(config)}
         plan = cls(config, components_of(config), models, {}, {}, {})
         for component in plan.components:
             plan._add(component)
+        unscored = set()
         for rows, validating in [(train_rows, False), (val_rows, True)]:
             for row in rows:
-                plan._check(row, validating)
+                if may_score_itself(row) and not plan.can_score(row):
+                    unscored.add(row.data_source)
+                else:
+                    plan._check(row, validating, may_score_itself(row))
+        if unscored:
+            logger.info("No scorer covers %s, so the agents must give their own scores.", ", ".join(sorted(unscored)))
         if unanswerable := [row for row in [*train_rows, *val_rows] if plan._is_unanswerable(row)]:
             logger.warning(
                 f"{len(unanswerable)} row(s) have an empty ground truth, so no response can be right. "
@@ -53,11 +65,17 @@ class RewardPlan:
 
     def components_for(self, row: Row, validating: bool) -> list[Component]:
         components = [component for component in self.components if component.covers(row.data_source)]
-        lacks_rule = components and not any(component.is_rule for component in components)
-        if validating and self.config.validation_accuracy and lacks_rule:
+        uses_model = any(each.model or each.config.type == "judge" for each in components)
+        has_verifier = any(each.config.type == "builtin" for each in components)
+        if validating and self.config.validation_accuracy and uses_model and not has_verifier:
             has_truth = row.ground_truth is not None and row.ground_truth != ""
-            components += [ACCURACY] * (has_truth and verifier_for(row.data_source) is not None)
+            return [ACCURACY] * (has_truth and verifier_for(row.data_source) is not None) + components
         return components
+
+    def can_score(self, row: Row) -> bool:
+        components = self.components_for(row, False)
+        has_verifier = row.ground_truth is not None and verifier_for(row.data_source) is not None
+        return bool(components) and (has_verifier or all(each.config.type != "builtin" for each in components))
 
     def _is_unanswerable(self, row: Row) -> bool:
         """Public data sets have a few such rows, so they are no error."""
@@ -77,7 +95,7 @@ class RewardPlan:
             elif spec.labels:
                 raise LockstepError(f"{key} needs a generative model, but {spec.key}.model_path is a classifier.")
 
-    def _check(self, row: Row, validating: bool) -> None:
+    def _check(self, row: Row, validating: bool, has_custom_agent: bool) -> None:
         if not (components := self.components_for(row, validating)):
             raise LockstepError(
                 f"{row.origin}: none of reward.components covers the data source {row.data_source!r}. "
@@ -85,7 +103,7 @@ class RewardPlan:
             )
         for component in components:
             if component.config.type == "judge":
-                self.judges[component.key("judge")].check_row(row)
+                self.judges[component.key("judge")].check_row(row, has_custom_agent)
             elif component.config.type == "builtin":
                 self._add_verifier(component, row)
 
@@ -93,8 +111,8 @@ class RewardPlan:
         if (module := verifier_for(row.data_source)) is None:
             fix = component.key("data_sources") if component.name else "reward.custom_reward_function.path"
             raise LockstepError(
-                f"{row.origin}: no built-in scorer covers the data source {row.data_source!r} "
-                f"(there is one for {known_sources()}). Set {fix}."
+                f"{row.origin}: no built-in scorer covers the data source {row.data_source!r}. Set {fix}.\n"
+                f"There are scorers for {known_sources()}."
             )
         way_out = " To validate without it, set reward.validation_accuracy=false." if component is ACCURACY else ""
         if row.ground_truth is None:

@@ -8,6 +8,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayActorError
 
+from configs.errors import LockstepError
 from configs.schema import RewardConfig
 from reward.functions import Traits, UserFunction, Verifier, scoring_processes
 from reward.score import Outcome, Sample, ScoreFailure, overran
@@ -15,6 +16,8 @@ from reward.worker import ScoreWorker
 from workers.cluster.waiting import plain_errors, wait_all
 
 _GRACE_SECONDS = 2.0
+_RELOAD_SECONDS = 600.0
+_Queue = deque[tuple[Sample, asyncio.Future[Outcome]]]
 _LOADING = "the import of the reward function"
 
 
@@ -27,7 +30,8 @@ class ScorerPool:
         count = scoring_processes(config) if functions else 0
         self._first_workers = [self._start_worker() for _ in range(count)]
         self._idle: asyncio.Queue[Any] = asyncio.Queue()
-        self._pending: dict[str, deque[tuple[Sample, asyncio.Future[Outcome]]]] = defaultdict(deque)
+        self._pending: dict[str, _Queue] = defaultdict(deque)
+        self._turns: set[asyncio.Task[None]] = set()
         self.traits: dict[str, Traits] = {}
         self._at_once: dict[str, int] = {}
 
@@ -45,23 +49,33 @@ class ScorerPool:
     async def score(self, name: str, sample: Sample) -> Outcome:
         """All calls must come from one event loop. Time in the queue does not count towards the limit."""
         result: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-        pending = self._pending[name]
-        pending.append((sample, result))
-        await asyncio.sleep(0)  # Lets the rest of the group queue up, to be awaited together.
-        # Each caller offers one turn on a worker. An earlier turn may have taken its sample already.
-        worker = await self._idle.get()
-        if batch := [pending.popleft() for _ in range(min(self._at_once[name], len(pending)))]:
-            outcomes, worker = await self._run(worker, name, [sample for sample, _ in batch])
-            suspects = [isinstance(each, ScoreFailure) and each.may_be_a_neighbours for each in outcomes]
-            if any(suspects) and len(batch) > 1:  # An async function that blocks makes a batch add up its times.
-                self._at_once[name] = min(self._at_once[name], len(batch) // 2)
-            for (own, future), outcome, suspect in zip(batch, outcomes, suspects, strict=True):
-                if suspect and len(batch) > 1:
-                    [outcome], worker = await self._run(worker, name, [own])
-                if not future.cancelled():
-                    future.set_result(outcome)
-        self._idle.put_nowait(worker)
+        self._pending[name].append((sample, result))
+        self._offer_turn(name, self._pending[name])
         return await result
+
+    def _offer_turn(self, name: str, queue: _Queue) -> None:
+        """Each sample brings one turn on a worker. An earlier turn may take that sample with its own."""
+        self._turns.add(turn := asyncio.create_task(self._take_turn(name, queue)))
+        turn.add_done_callback(self._turns.discard)
+
+    async def _take_turn(self, name: str, queue: _Queue) -> None:
+        worker = await self._idle.get()
+        batch = [queue.popleft() for _ in range(min(self._at_once[name], len(queue)))]
+        try:
+            outcomes, worker = await self._run(worker, name, [sample for sample, _ in batch]) if batch else ([], worker)
+        except Exception as error:
+            for _, future in batch:
+                if not future.cancelled():
+                    future.set_exception(error)
+            return
+        self._idle.put_nowait(worker)
+        for (sample, future), outcome in zip(batch, outcomes, strict=True):
+            if isinstance(outcome, ScoreFailure) and outcome.may_be_a_neighbours and len(batch) > 1:
+                # An async function that blocks makes a batch add up its times.
+                self._at_once[name] = min(self._at_once[name], len(batch) // 2)
+                self._offer_turn(name, deque([(sample, future)]))
+            elif not future.cancelled():
+                future.set_result(outcome)
 
     async def score_together(self, name: str, samples: list[Sample]) -> list[Outcome]:
         """One call of a batch-style function, under one time limit."""
@@ -77,15 +91,18 @@ class ScorerPool:
             async with asyncio.timeout(self._timeout + _GRACE_SECONDS):
                 return await (worker.score_together if together else worker.score_each).remote(name, samples), worker
         except TimeoutError:
-            failure = overran(self._timeout)
+            failure = overran(self._timeout, may_be_a_neighbours=True)
         except RayActorError:
             failure = ScoreFailure(
                 "ended its process: a crash, an exit, or too little memory.", may_be_a_neighbours=True
             )
         ray.kill(worker)
         worker, calls = self._start_worker()
-        with plain_errors(_LOADING):
-            await asyncio.gather(*calls)
+        try:
+            with plain_errors(_LOADING):
+                await asyncio.wait_for(asyncio.gather(*calls), limit := max(self._timeout, _RELOAD_SECONDS))
+        except TimeoutError:
+            raise LockstepError(f"A new scoring process did not get through {_LOADING} in {limit:g} s.") from None
         return [failure] * len(samples), worker
 
     def _start_worker(self) -> tuple[Any, list["ray.ObjectRef[Any]"]]:

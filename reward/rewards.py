@@ -69,6 +69,11 @@ class Rewards:
 
     async def begin(self, row: Row, sample: Sample, response_length: int, validating: bool) -> Scoring:
         """Runs the components that need not wait."""
+        if not self._plan.can_score(row):
+            raise LockstepError(
+                f"{row.origin}: the agent gave no score, and no scorer covers this row of {row.data_source!r}. "
+                "Return a score, or set reward.custom_reward_function.path."
+            )
         scoring = Scoring(row, sample, response_length, self._plan.components_for(row, validating))
         async with asyncio.TaskGroup() as tasks:
             for component in scoring.components:

@@ -1,10 +1,9 @@
 """What a scorer is given, and what it must give back."""
 
-import math
-import numbers
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from rollout.json_values import to_json_value
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,7 @@ class Score:
 class ScoreFailure:
     reason: str  # Continues "The reward function ...".
     may_be_a_neighbours: bool = False  # A delay or a crash hits every sample that shares the process.
+    extras: dict[str, Any] = field(default_factory=dict)
 
 
 Outcome = Score | ScoreFailure
@@ -39,8 +39,8 @@ class CannotScore(Exception):
     """Its text is a failure's reason."""
 
 
-def overran(timeout: float) -> ScoreFailure:
-    return ScoreFailure(f"did not return within reward.timeout={timeout:g} s.", may_be_a_neighbours=True)
+def overran(timeout: float, may_be_a_neighbours: bool = False) -> ScoreFailure:
+    return ScoreFailure(f"did not return within reward.timeout={timeout:g} s.", may_be_a_neighbours)
 
 
 def read_result(result: Any) -> Outcome:
@@ -52,20 +52,3 @@ def read_result(result: Any) -> Outcome:
     if not isinstance(value, int | float):
         return ScoreFailure(f"returned {result!r:.200}. The score must be a finite number.")
     return Score(float(value), plain if isinstance(plain, dict) else {"acc": value} if isinstance(value, bool) else {})
-
-
-def to_json_value(value: Any) -> Any:
-    """NumPy and torch values become plain ones, NaN and infinity null, and anything else its text."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, numbers.Integral):
-        return int(value)
-    if isinstance(value, numbers.Real):
-        return float(value) if math.isfinite(value) else None
-    if isinstance(value, Mapping):
-        return {str(key): to_json_value(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
-        return [to_json_value(item) for item in value]
-    return str(value)

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +11,8 @@ from reward.functions import Traits, UserFunction, Verifier
 from reward.score import Outcome, Sample, ScoreFailure, overran, read_result
 from workers.cluster.descendants import end_descendants_with_this_process
 from workers.sandbox.program import SandboxOutage
+
+_LATE, _TICK_SECONDS = object(), 0.05
 
 
 # It has no async method: Ray would run such an actor off the main thread.
@@ -26,13 +29,17 @@ class ScoreWorker:
         function.keywords = {**{key: offered[key] for key in function.traits.model_arguments}, **function.keywords}
 
     def score_each(self, name: str, samples: list[Sample]) -> list[Outcome]:
-        results = self._loop.run_until_complete(asyncio.gather(*[self._begin(name, vars(each)) for each in samples]))
+        calls = [self._begin(name, vars(each)) for each in samples]
+        was_blocked = self._loop.run_until_complete(_seconds_blocked(calls)) > self._timeout / 4
+        results = [overran(self._timeout, was_blocked) if call.result() is _LATE else call.result() for call in calls]
         return [result if isinstance(result, ScoreFailure) else read_result(result) for result in results]
 
     def score_together(self, name: str, samples: list[Sample]) -> list[Outcome]:
         columns = {f"{field}s": [getattr(sample, field) for sample in samples] for field in vars(samples[0])}
-        results = self._loop.run_until_complete(self._begin(name, columns))
+        results: Any = self._loop.run_until_complete(self._begin(name, columns))
         results = results.tolist() if hasattr(results, "tolist") else results
+        if results is _LATE:
+            return [overran(self._timeout)] * len(samples)
         if isinstance(results, ScoreFailure):
             return [results] * len(samples)
         if not isinstance(results, list | tuple) or len(results) != len(samples):
@@ -56,7 +63,17 @@ async def _finish(result: Any, timeout: float) -> Any:
         async with asyncio.timeout(timeout) as limit:
             return await result
     except BaseException as error:
-        return overran(timeout) if limit.expired() else _failure(error)
+        return _LATE if limit.expired() else _failure(error)
+
+
+async def _seconds_blocked(calls: "list[asyncio.Future[Any]]") -> float:
+    """Waits for them. A sample that is late while nothing held up the loop has only itself to blame."""
+    blocked, pending = 0.0, set(calls)
+    while pending:
+        started = time.monotonic()
+        _, pending = await asyncio.wait(pending, timeout=_TICK_SECONDS)
+        blocked += max(0.0, time.monotonic() - started - _TICK_SECONDS)
+    return blocked
 
 
 def _failure(error: BaseException) -> ScoreFailure:

@@ -1,20 +1,25 @@
 """Rows of data, and the one way from their messages to token ids."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from configs.errors import LockstepError, summarize
 from configs.schema.data import Truncation
 
+Message = dict[str, Any]
+Schemas = Sequence[dict[str, Any]]  # Of tools, in OpenAI's form.
+
 
 @dataclass(frozen=True)
 class Row:
     origin: str  # File and line or row, for messages.
-    messages: list[dict[str, Any]]
+    messages: list[Message]
     data_source: str
     ground_truth: Any
     extra_info: Mapping[str, Any]
+    agent_name: str | None = None
+    columns: Mapping[str, Any] = field(default_factory=dict)  # Any others.
 
 
 @dataclass(frozen=True)
@@ -40,14 +45,20 @@ class PromptRenderer:
     def __init__(self, tokenizer: Any, prompt_format: PromptFormat) -> None:
         self.tokenizer, self.format = tokenizer, prompt_format
 
-    def whole_ids(self, row: Row) -> list[int]:
+    def text(self, messages: Sequence[Message], tools: Schemas = ()) -> str:
+        if self.tokenizer.chat_template is None:
+            return "\n\n".join(message["content"] for message in messages)
+        options = {
+            "add_generation_prompt": True,
+            **({"tools": list(tools)} if tools else {}),
+            **self.format.template_kwargs,
+        }
+        return str(self.tokenizer.apply_chat_template(list(messages), tokenize=False, **options))
+
+    def whole_ids(self, row: Row, tools: Schemas = ()) -> list[int]:
         try:
-            if self.tokenizer.chat_template is None:
-                ids = self.tokenizer.encode("\n\n".join(message["content"] for message in row.messages), verbose=False)
-            else:
-                options = {"add_generation_prompt": True, **self.format.template_kwargs}
-                text = self.tokenizer.apply_chat_template(row.messages, tokenize=False, **options)
-                ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+            is_plain = self.tokenizer.chat_template is None
+            ids = self.tokenizer.encode(self.text(row.messages, tools), add_special_tokens=is_plain, verbose=False)
         except Exception as error:  # A template is a program, and can raise anything.
             raise LockstepError(f"{row.origin}: the chat template cannot render it. {summarize(error)}") from None
         if not ids:
@@ -59,8 +70,8 @@ class PromptRenderer:
             )
         return list(ids)
 
-    def ids(self, row: Row) -> list[int]:
-        ids, limit = self.whole_ids(row), self.format.max_length
+    def ids(self, row: Row, tools: Schemas = ()) -> list[int]:
+        ids, limit = self.whole_ids(row, tools), self.format.max_length
         if len(ids) <= limit:
             return ids
         if self.format.truncation == "error":

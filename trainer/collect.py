@@ -1,24 +1,31 @@
-"""Prompts in, scored sessions out. Each group is scored as soon as it is complete, while the others generate."""
+"""Prompts in, scored sessions out. Each session is scored as soon as it ends, while the others generate."""
 
 import asyncio
+import dataclasses
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from configs.errors import LockstepError
+from configs.schema import AgentConfig
 from reward.rewards import Rewards, Scoring
 from reward.score import Sample, Score
-from rollout.agent_loop import AgentPool, GenerationPlan
-from rollout.engine import Engine
+from rollout.agents.catalog import SECTION
+from rollout.agents.generation import GenerationPlan
+from rollout.agents.pool import AgentPool
+from rollout.agents.worker import SessionTask
+from rollout.engine import Engine, EngineClient
+from rollout.metadata import reward_extras_of
 from rollout.prompts import Prompt, Row
-from rollout.trajectory import Session
+from rollout.trajectory import Session, SessionId
 from workers.cluster.waiting import REPORT_SECONDS, plain_errors
 
 logger = logging.getLogger("lockstep")
 
-# verl counts the prompt as a turn.
-SINGLE_TURN = 2
+_MAX_BATCHES_WITHOUT_SCORE = 5
 
 
 @dataclass(frozen=True)
@@ -35,64 +42,128 @@ class Collected:
     scoring_seconds: float  # What was left of it when generation ended.
 
 
+@dataclass(frozen=True)
+class _Ended:
+    row: Row
+    session: Session
+    scoring: asyncio.Task[Scoring] | None  # None if the scorers are not needed.
+
+
+@dataclass
 class Collector:
-    def __init__(self, engine: Engine, agents: AgentPool, rewards: Rewards, runner: asyncio.Runner) -> None:
-        self._engine, self._agents, self._rewards, self._runner = engine, agents, rewards, runner
+    engine: Engine
+    agents: AgentPool
+    rewards: Rewards
+    config: AgentConfig
+    runner: asyncio.Runner
+    batches_without_score: int = 0
 
     def collect(self, prompts: Sequence[Prompt], plan: GenerationPlan, at_once: int | None = None) -> Collected:
         """Generates `at_once` prompts at a time. A reward model on the same devices leaves the engine asleep."""
-        self._engine.wake()
+        self.engine.wake()
         with plain_errors("generation"):
             try:
-                collected = self._runner.run(self._collect(prompts, plan, at_once or len(prompts)))
+                collected = self.runner.run(self._collect(prompts, plan, at_once or len(prompts)))
             except ExceptionGroup as errors:
                 raise _first(errors) from None
-        if failed := [scored for scored in collected.sessions if scored.score.error]:
-            logger.warning(
-                f"Scoring failed for {len(failed)} of {len(collected.sessions)} sessions. "
-                f"The first is {failed[0].row.origin}: {failed[0].score.error}"
-            )
+        self._report_scoring_failures(collected.sessions)
         return collected
+
+    def _report_scoring_failures(self, sessions: Sequence[ScoredSession]) -> None:
+        failed = [scored for scored in sessions if scored.score.error]
+        self.batches_without_score = self.batches_without_score + 1 if len(failed) == len(sessions) else 0
+        if not failed:
+            return
+        first = f"The first is {failed[0].row.origin}: {failed[0].score.error}"
+        if self.batches_without_score == _MAX_BATCHES_WITHOUT_SCORE:
+            raise LockstepError(
+                f"Scoring failed for every session of {self.batches_without_score} batches in a row. {first}"
+            )
+        logger.warning(f"Scoring failed for {len(failed)} of {len(sessions)} sessions. {first}")
 
     async def _collect(self, prompts: Sequence[Prompt], plan: GenerationPlan, at_once: int) -> Collected:
         started = time.perf_counter()
-        begun: list[tuple[Session, asyncio.Task[Scoring]]] = []
+        ended: list[_Ended] = []
         async with asyncio.TaskGroup() as scoring:
             for first in range(0, len(prompts), at_once):
-                begun += await self._generate(prompts[first : first + at_once], plan, scoring)
+                ended += await self._generate(prompts[first : first + at_once], plan, scoring)
             generated = time.perf_counter()
-            await _wait([task for _, task in begun], lambda _: "scoring")
-        scorings = [task.result() for _, task in begun]
-        finishing = asyncio.create_task(self._rewards.finish(scorings, self._engine.sleep))
+            _report_failures(ended, self.config.max_failure_ratio)
+            begun = [each.scoring for each in ended if each.scoring]
+            await _wait(begun, lambda _: "scoring")
+        finishing = asyncio.create_task(self.rewards.finish([task.result() for task in begun], self.engine.sleep))
         await _wait([finishing], lambda _: "the scorers that run after generation")
-        scored = zip(begun, scorings, finishing.result(), strict=True)
-        sessions = [ScoredSession(each.row, session, score) for (session, _), each, score in scored]
+        scores = iter(finishing.result())
+        sessions = [
+            ScoredSession(each.row, each.session, self._score(each.session, next(scores) if each.scoring else None))
+            for each in ended
+        ]
         return Collected(sessions, generated - started, time.perf_counter() - generated)
 
     async def _generate(
         self, prompts: Sequence[Prompt], plan: GenerationPlan, scoring: asyncio.TaskGroup
-    ) -> list[tuple[Session, asyncio.Task[Scoring]]]:
-        async def run_group(group: int, prompt: Prompt) -> list[tuple[Session, asyncio.Task[Scoring]]]:
-            async with self._engine.lease(group, plan.samples) as client:
-                sessions = await self._agents.run_group(client, prompt, group, plan)
-            return [(session, scoring.create_task(self._begin(prompt.row, session, plan))) for session in sessions]
+    ) -> list[_Ended]:
+        async def run_session(client: EngineClient, group: int, index: int) -> _Ended:
+            row, uid = prompts[group].row, prompts[group].uid
+            session = await self.agents.run(SessionTask(client, row, SessionId(uid, index), group, plan))
+            if session.error or session.discarded or session.score is not None:
+                return _Ended(row, session, None)
+            length = len(session.final.response_ids)
+            return _Ended(
+                row,
+                session,
+                scoring.create_task(self.rewards.begin(row, _sample(row, session), length, plan.validating)),
+            )
 
-        await asyncio.to_thread(self._engine.expect, len(prompts), plan.samples)
+        async def run_group(group: int) -> list[_Ended]:
+            async with self.engine.lease(group, plan.samples) as client, asyncio.TaskGroup() as tasks:
+                sessions = [tasks.create_task(run_session(client, group, index)) for index in range(plan.samples)]
+            return [task.result() for task in sessions]
+
+        if self.agents.asks_at_once([prompt.row for prompt in prompts], plan.samples):
+            await asyncio.to_thread(self.engine.expect, len(prompts), plan.samples)
         async with asyncio.TaskGroup() as tasks:
-            groups = [tasks.create_task(run_group(group, prompt)) for group, prompt in enumerate(prompts)]
+            groups = [tasks.create_task(run_group(group)) for group in range(len(prompts))]
             await _wait(groups, lambda index: f"generation, first for {prompts[index].row.origin}")
-        return [entry for group in groups for entry in group.result()]
+        return [each for group in groups for each in group.result()]
 
-    async def _begin(self, row: Row, session: Session, plan: GenerationPlan) -> Scoring:
-        extra_info = {**row.extra_info, "num_turns": SINGLE_TURN, "rollout_reward_scores": {}}
-        if extra_info.get("stop_reason") is None:
-            extra_info["stop_reason"] = session.stop_reason
-        sample = Sample(row.data_source, session.answer, row.ground_truth, extra_info)
-        return await self._rewards.begin(row, sample, len(session.final.response_ids), plan.validating)
+    def _score(self, session: Session, from_scorers: Score | None) -> Score:
+        """The scorers' or the agent's own, with the agent's extras and turn rewards."""
+        score = from_scorers or Score(session.score or 0.0, dropped=session.score is None or session.discarded)
+        extras, value = reward_extras_of(session.metadata) | score.extras, score.value
+        if self.config.turn_rewards != "ignore" and not score.dropped and not score.error:
+            extras["turn_rewards"] = sum(sum(each.turn_rewards.values()) for each in session.trajectories)
+            value += extras["turn_rewards"]
+        return dataclasses.replace(score, value=value, extras=extras)
+
+
+def _sample(row: Row, session: Session) -> Sample:
+    """The row's own fields win over what Lockstep adds, unless they are null."""
+    added = {**session.metadata, "stop_reason": session.stop_reason.strip(), "last_reply": session.last_reply}
+    added["turn_scores"] = [reward for each in session.trajectories for reward in each.turn_rewards.values()]
+    extra_info = {**row.extra_info, **{key: value for key, value in added.items() if row.extra_info.get(key) is None}}
+    extra_info |= {"num_turns": session.num_turns, "rollout_reward_scores": {}}
+    return Sample(row.data_source, session.answer, row.ground_truth, extra_info)
+
+
+def _report_failures(ended: Sequence[_Ended], max_ratio: float) -> None:
+    if not (failed := [each for each in ended if each.session.error]):
+        return
+    # Errors that differ only in their message count as one kind.
+    kinds = [(each.session.error or "").rpartition("\n")[0] or each.session.error for each in failed]
+    [(commonest, count)] = Counter(kinds).most_common(1)
+    example, origins = failed[kinds.index(commonest)], list(dict.fromkeys(each.row.origin for each in failed))
+    message = (
+        f"{len(failed)} of {len(ended)} sessions failed: {'; '.join(origins[:5])}{'; ...' * (len(origins) > 5)}.\n"
+        f"The commonest error, {count} times, as for {example.row.origin}: the agent {example.session.error}"
+    )
+    if len(failed) > max_ratio * len(ended):
+        raise LockstepError(f"{message}\nThat is more than {SECTION}.max_failure_ratio={max_ratio:g}.")
+    logger.warning(message)
 
 
 async def _wait(tasks: Sequence[asyncio.Task[Any]], describe: Callable[[int], str]) -> None:
-    while pending := (await asyncio.wait(tasks, timeout=REPORT_SECONDS))[1]:
+    while tasks and (pending := (await asyncio.wait(tasks, timeout=REPORT_SECONDS))[1]):
         first = next(index for index, task in enumerate(tasks) if task in pending)
         logger.info("Waiting for %s; %d of %d are left.", describe(first), len(pending), len(tasks))
 

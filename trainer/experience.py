@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rollout.trajectory import Trajectory
 from trainer.collect import ScoredSession
-from workers.batch import Floats, Ints, TokenBatch, offsets_of
+from workers.batch import Floats, Ints, TokenBatch, TokenSets, offsets_of, segment_sums
 
 
 @dataclass(frozen=True)
@@ -18,30 +19,32 @@ class Experience:
     groups: Ints  # Per session.
     scores: Floats  # Per session.
     rollout_log_probs: Floats  # Per action; NaN where none was recorded.
+    turn_rewards: Floats  # Per action: the part of its session's score that sits there and not at the end.
 
     @classmethod
-    def of(cls, sessions: Sequence[ScoredSession]) -> "Experience":
+    def of(cls, sessions: Sequence[ScoredSession], places_turn_rewards: bool = False) -> "Experience":
+        """A dropped session has no row."""
         numbers: dict[str, int] = {}
         groups = np.array([numbers.setdefault(scored.session.id.uid, len(numbers)) for scored in sessions])
-        rows_per_session = [len(scored.session.trajectories) for scored in sessions]
-        trajectories = [trajectory for scored in sessions for trajectory in scored.session.trajectories]
-        masks = [
-            [0] * len(trajectory.response_ids) if scored.score.dropped else trajectory.loss_mask
-            for scored in sessions
-            for trajectory in scored.session.trajectories
-        ]
+        outputs = [[] if scored.score.dropped else scored.session.trajectories for scored in sessions]
+        trajectories, row_counts = [each for own in outputs for each in own], [len(own) for own in outputs]
         batch = TokenBatch.from_rows(
             [trajectory.prompt_ids for trajectory in trajectories],
             [trajectory.response_ids for trajectory in trajectories],
-            masks,
-            np.repeat(groups, rows_per_session).tolist(),
+            [trajectory.loss_mask for trajectory in trajectories],
+            np.repeat(groups, row_counts).tolist(),
+            _kept_sets(trajectories),
         )
-        log_probs = [
-            np.array(trajectory.rollout_log_probs or [np.nan] * len(mask), np.float32)[np.array(mask, np.bool_)]
-            for trajectory, mask in zip(trajectories, masks, strict=True)
-        ]
+        log_probs, turn_rewards = np.full(batch.num_actions, np.nan, np.float32), np.zeros(batch.num_actions)
+        placed = np.repeat([places_turn_rewards and not scored.score.error for scored in sessions], row_counts)
+        for row, trajectory in enumerate(trajectories):
+            places, first = np.flatnonzero(trajectory.loss_mask), batch.action_offsets[row]
+            if trajectory.rollout_log_probs:
+                log_probs[first : first + len(places)] = np.array(trajectory.rollout_log_probs)[places]
+            for place, reward in trajectory.turn_rewards.items() if placed[row] else ():
+                turn_rewards[first + np.searchsorted(places, place)] = reward
         scores = np.array([scored.score.value for scored in sessions])
-        return cls(batch, batch.action_offsets[offsets_of(rows_per_session)], groups, scores, np.concatenate(log_probs))
+        return cls(batch, batch.action_offsets[offsets_of(row_counts)], groups, scores, log_probs, turn_rewards)
 
     @property
     def acted(self) -> np.ndarray[tuple[int, ...], np.dtype[np.bool_]]:
@@ -49,7 +52,13 @@ class Experience:
         return np.diff(self.action_offsets) > 0
 
     def action_scores(self) -> Floats:
-        """Each session's score on its last action."""
-        scores = np.zeros(self.batch.num_actions)
-        scores[self.action_offsets[1:][self.acted] - 1] = self.scores[self.acted]
+        """Each session's score on its last action, apart from the turn rewards that have a place of their own."""
+        scores, at_end = self.turn_rewards.copy(), self.scores - segment_sums(self.turn_rewards, self.action_offsets)
+        scores[self.action_offsets[1:][self.acted] - 1] += at_end[self.acted]
         return scores
+
+
+def _kept_sets(trajectories: Sequence[Trajectory]) -> TokenSets | None:
+    if not any(trajectory.top_p_sets for trajectory in trajectories):
+        return None
+    return TokenSets.of([kept for each in trajectories for kept in each.top_p_sets or () if kept is not None])

@@ -41,6 +41,7 @@ class Trainer:
 
     def fit(self) -> None:
         settings, log = self.config.trainer, StepLog(self.checkpoints.start.step)
+        places_turn_rewards = self.config.actor_rollout_ref.rollout.agent.turn_rewards == "token"
         self.engine.sync_weights()
         if self.validate_first:
             self._publish(log, [], self._validate(log))
@@ -49,7 +50,7 @@ class Trainer:
             with log.timed("step"):
                 sessions = self._roll_out(log)
                 self.engine.sleep()
-                self.learner.learn(Experience.of(sessions), log)
+                self.learner.learn(Experience.of(sessions, places_turn_rewards), log)
                 if is_due(step, settings.save_freq, self.last_step):
                     self._save(log)
                 with log.timed("update_weights"):

@@ -8,8 +8,10 @@ from typing import Any
 from configs.errors import LockstepError
 from configs.schema import Config, SamplingConfig
 from reward.plan import RewardPlan
-from rollout.agent_loop import GenerationPlan
+from rollout.agents.catalog import Catalog
+from rollout.agents.generation import GenerationPlan
 from rollout.prompts import PromptFormat, PromptRenderer, Row
+from trainer.agent_checks import check_template, load_catalog
 from trainer.data.rows import fit_to_length, load_rows
 from workers.decoding.requests import Sampling
 from workers.model import files
@@ -27,12 +29,14 @@ class Inputs:
     train_plan: GenerationPlan
     val_plan: GenerationPlan
     reward: RewardPlan
+    catalog: Catalog
 
 
 def load_inputs(config: Config) -> Inputs:
     data, model, rollout = config.data, config.actor_rollout_ref.model, config.actor_rollout_ref.rollout
     train_rows, val_rows = [] if config.trainer.val_only else load_rows(data, "train"), load_rows(data, "val")
-    reward = RewardPlan.of(config.reward, train_rows, val_rows)
+    catalog = load_catalog(rollout, [*train_rows, *val_rows])
+    reward = RewardPlan.of(config.reward, train_rows, val_rows, may_score_itself=catalog.is_custom)
     _make_folders(config)
 
     model_config, tokenizer = files.load_model_config(model, _MODEL_KEY), files.load_tokenizer(model)
@@ -56,20 +60,22 @@ def load_inputs(config: Config) -> Inputs:
         limits[limit_key], data.truncation, data.apply_chat_template_kwargs, vocabulary_size, limit_key
     )
     renderer = PromptRenderer(tokenizer, prompt_format)
-    train_rows = fit_to_length(train_rows, renderer, data.filter_overlong_prompts, "train")
-    val_rows = fit_to_length(val_rows, renderer, data.filter_overlong_prompts, "val")
+    train_rows = fit_to_length(train_rows, renderer, catalog.schemas_for, data.filter_overlong_prompts, "train")
+    val_rows = fit_to_length(val_rows, renderer, catalog.schemas_for, data.filter_overlong_prompts, "val")
     if train_rows and len(train_rows) < data.train_batch_size:
         raise LockstepError(
             f"data.train_batch_size={data.train_batch_size}, but there are {len(train_rows)} training rows. Lower it."
         )
     stop_ids = () if rollout.ignore_eos else files.eos_ids(model, model_config, tokenizer, _MODEL_KEY)
+    check_template(catalog, renderer, [*train_rows, *val_rows], stop_ids)
 
     def plan(options: SamplingConfig, validating: bool) -> GenerationPlan:
         temperature, penalty = options.sampling_temperature, rollout.repetition_penalty
-        sampling = Sampling(temperature, options.top_k, options.top_p, penalty, stop_ids)
+        replays = rollout.replay_top_p and rollout.narrows_sampling and not validating
+        sampling = Sampling(temperature, options.top_k, options.top_p, penalty, stop_ids, replays)
         return GenerationPlan(options.n, sampling, rollout.response_length, context, rollout.seed, validating)
 
-    return Inputs(renderer, train_rows, val_rows, plan(rollout, False), plan(rollout.val_kwargs, True), reward)
+    return Inputs(renderer, train_rows, val_rows, plan(rollout, False), plan(rollout.val_kwargs, True), reward, catalog)
 
 
 def _make_folders(config: Config) -> None:

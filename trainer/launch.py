@@ -14,7 +14,8 @@ from configs.schema import Config
 from reward.models.replicas import start_replicas
 from reward.pool import ScorerPool
 from reward.rewards import Rewards, check_models_are_used
-from rollout.agent_loop import AgentPool
+from rollout.agents.pool import AgentPool, worker_count
+from rollout.agents.worker import WorkerSetup
 from rollout.embedded import EmbeddedEngine
 from rollout.engine import Engine
 from rollout.servers.dialect import ServerSpec
@@ -29,7 +30,6 @@ from trainer.inputs import Inputs, load_inputs
 from trainer.learner import Learner
 from trainer.tracking.metrics_file import has_validation
 from trainer.tracking.trackers import open_trackers
-from workers.cluster.cores import default_worker_count
 from workers.cluster.pool import Pool
 from workers.cluster.runtime import ray_runtime
 from workers.model.files import pad_id_of
@@ -51,10 +51,11 @@ def run(config: Config) -> None:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # Ray's own handler prints a native stack trace.
         pool, reward_pools = start_pools(config, stack)
         scorers = ScorerPool(config.reward, inputs.reward.functions)
-        agents = AgentPool(rollout.agent.num_workers or default_worker_count(8))
+        agents = start_agents(config, inputs)
+        stack.callback(agents.close)
         scorers.prepare()
         check_models_are_used(inputs.reward, scorers)
-        agents.prepare(config.actor_rollout_ref.model, inputs.renderer.format)
+        agents.prepare()
         for each in [pool, *reward_pools.values()]:
             each.connect()
         # Reward models first: a server sizes its cache by the memory that is free, and they leave it all again.
@@ -65,7 +66,7 @@ def run(config: Config) -> None:
         rewards = Rewards(inputs.reward, scorers, replicas, inputs.renderer.tokenizer.chat_template is None)
         roles, engine = start_models(config, inputs, pool, stack)
         checkpoints.restore(roles)
-        collector = Collector(engine, agents, rewards, stack.enter_context(asyncio.Runner()))
+        collector = Collector(engine, agents, rewards, rollout.agent, stack.enter_context(asyncio.Runner()))
         learner = Learner(config, roles, start.learner, last_step)
         trackers = stack.enter_context(open_trackers(config, start.step, last_step))
         Trainer(
@@ -87,6 +88,13 @@ def start_pools(config: Config, stack: contextlib.ExitStack) -> tuple[Pool, dict
             stack.callback(own_pools[key].close)
         replicas_per_node(model.rollout, f"{key}.rollout", own_pools.get(key, pool).shape)
     return pool, own_pools
+
+
+def start_agents(config: Config, inputs: Inputs) -> AgentPool:
+    catalog, model, sandbox = inputs.catalog, config.actor_rollout_ref.model, config.reward.sandbox_fusion
+    return AgentPool(
+        WorkerSetup(model, inputs.renderer.format, catalog.source, sandbox, worker_count(catalog)), catalog
+    )
 
 
 def start_models(config: Config, inputs: Inputs, pool: Pool, stack: contextlib.ExitStack) -> tuple[Roles, Engine]:

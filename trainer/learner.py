@@ -42,9 +42,9 @@ class _OldPolicy:
             self.entropy[result.actions] = result.entropy
 
 
-def mini_batches(batch: TokenBatch, config: UpdateConfig, step: int) -> list[Ints]:
+def mini_batches(batch: TokenBatch, groups: int, config: UpdateConfig, step: int) -> list[Ints]:
     """The rows of each optimizer step, over all epochs. Groups stay whole, and the layout plays no part."""
-    groups, size = int(batch.groups.max()) + 1, config.ppo_mini_batch_size
+    size = config.ppo_mini_batch_size
     result: list[Ints] = []
     for epoch in range(config.ppo_epochs):
         order = np.arange(groups)
@@ -60,6 +60,7 @@ class Learner:
 
     def learn(self, experience: Experience, log: StepLog) -> None:
         config, roles, batch = self._config, self._roles, experience.batch
+        self._prompts = int(experience.groups.max()) + 1  # Some may have no row.
         old = _OldPolicy(*np.full((2, batch.num_actions), np.nan, np.float32))
         rewards, ref_log_probs, values = experience.action_scores(), None, None
         if roles.reference:
@@ -119,7 +120,7 @@ class Learner:
         def update(index: int, rows: Ints, weights: Floats, rate: float) -> PassResult:
             return critic.update(batch, rows, ValueObjective(weights, self._config.critic, returns, values), rate)
 
-        self._optimize(critic, batch, mini_batches(batch, critic.config, log.step), update, log)
+        self._optimize(critic, batch, mini_batches(batch, self._prompts, critic.config, log.step), update, log)
 
     def _rows_to_run(self, batch: TokenBatch, action_advantages: Floats) -> NDArray[np.bool_]:
         config = self._config.actor_rollout_ref.actor
@@ -132,7 +133,7 @@ class Learner:
     ) -> None:
         actor, config = self._roles.actor, self._config.actor_rollout_ref.actor
         runs = self._rows_to_run(batch, action_advantages)
-        updates = mini_batches(batch, config, log.step)
+        updates = mini_batches(batch, self._prompts, config, log.step)
         is_known = not np.isnan(old.log_probs).any()
         if not is_known:  # The first update computes its own rows' old log-probs, since the weights are still old.
             self._compute_old(batch, np.setdiff1d(np.flatnonzero(runs), updates[0]), old, log)

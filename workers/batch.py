@@ -29,6 +29,22 @@ def _ranges(offsets: Ints, rows: Ints) -> Ints:
 
 
 @dataclass(frozen=True)
+class TokenSets:
+    """For each action, the tokens that top-k and top-p left to sample from. An empty set is the whole vocabulary."""
+
+    ids: Ints
+    offsets: Ints
+
+    @classmethod
+    def of(cls, sets: Sequence[Sequence[int] | Ints]) -> "TokenSets":
+        ids = np.concatenate([np.empty(0, np.int32), *(np.asarray(each, np.int32) for each in sets)])
+        return cls(ids, offsets_of([len(each) for each in sets]))
+
+    def select(self, actions: Ints) -> "TokenSets":
+        return TokenSets(self.ids[_ranges(self.offsets, actions)], offsets_of(np.diff(self.offsets)[actions]))
+
+
+@dataclass(frozen=True)
 class TokenBatch:
     """Rows of prompt and response, end to end, without padding.
 
@@ -40,6 +56,7 @@ class TokenBatch:
     is_action: NDArray[np.bool_]
     offsets: Ints  # Row i is tokens[offsets[i]:offsets[i + 1]].
     groups: Ints  # Rows of one prompt have the same number.
+    kept: TokenSets | None = None  # The policy is normalised over these.
 
     @classmethod
     def from_rows(
@@ -48,6 +65,7 @@ class TokenBatch:
         responses: Sequence[Sequence[int]],
         masks: Sequence[Sequence[int]],
         groups: Sequence[int],
+        kept: TokenSets | None = None,
     ) -> "TokenBatch":
         offsets = offsets_of([len(prompt) + len(response) for prompt, response in zip(prompts, responses, strict=True)])
         tokens, is_action = np.empty(offsets[-1], np.int32), np.zeros(offsets[-1], np.bool_)
@@ -56,7 +74,7 @@ class TokenBatch:
                 raise ValueError("a row needs a prompt: its first action is predicted from the token before it")
             start, middle, end = offsets[row], offsets[row] + len(prompt), offsets[row + 1]
             tokens[start:middle], tokens[middle:end], is_action[middle:end] = prompt, response, mask
-        return cls(tokens, is_action, offsets, np.asarray(groups, np.int64))
+        return cls(tokens, is_action, offsets, np.asarray(groups, np.int64), kept)
 
     def __len__(self) -> int:
         return len(self.groups)
@@ -92,4 +110,5 @@ class TokenBatch:
     def select(self, rows: Ints) -> "TokenBatch":
         index = _ranges(self.offsets, rows)
         offsets = offsets_of(np.diff(self.offsets)[rows])
-        return TokenBatch(self.tokens[index], self.is_action[index], offsets, self.groups[rows])
+        kept = self.kept and self.kept.select(self.actions_of(rows))
+        return TokenBatch(self.tokens[index], self.is_action[index], offsets, self.groups[rows], kept)

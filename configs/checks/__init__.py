@@ -88,6 +88,7 @@ def _idle_keys(config: Config) -> Iterator[str]:
         (not is_gae, "the estimator is not gae", ["algorithm.gamma", "algorithm.lam"]),
         (is_gae, "the estimator is not grpo", ["algorithm.norm_adv_by_std_in_grpo"]),
         (not config.uses_critic, "there is no critic", ["critic.optim.", "critic.cliprange_value"]),
+        (not rollout.narrows_sampling, "neither top_p nor top_k narrows the sampling", [f"{_ROLLOUT}.replay_top_p"]),
         (is_greedy, "validation is greedy", [f"{_ROLLOUT}.val_kwargs.top_"]),
     ]:
         keys = [key for key in KEYS.values() if not key.is_section and key.path.startswith(tuple(prefixes))]

@@ -49,6 +49,10 @@ def engine_problems(rollout: RolloutConfig, path: str, pool: PoolShape | None) -
 def policy_engine_problems(rollout: RolloutConfig, path: str, pool: PoolShape | None) -> Iterator[str]:
     yield from engine_problems(rollout, path, pool)
     yield from _sampling_problems(rollout.val_kwargs, f"{path}.val_kwargs", rollout.name)
+    if rollout.replay_top_p and rollout.name == "vllm":
+        yield f"{path}.replay_top_p is not supported on vllm. Use sglang or embedded, or sample with top_p=1."
+    if rollout.replay_top_p and rollout.name == "sglang" and not 0 < rollout.top_k <= 4096:
+        yield f"{path}.replay_top_p needs a {path}.top_k from 1 to 4096 on sglang, which returns no larger sets."
     if rollout.name == "embedded" and rollout.dtype != "auto":
         yield f"{path}.dtype is for vllm and sglang. The embedded engine follows trainer.precision."
     if rollout.name == "sglang" and rollout.quantization:

@@ -19,7 +19,15 @@ from configs.schema import (
 from configs.schema.setting import changed_keys
 
 _RESERVED_NAMES = ("acc", "pred", "score", "reward")
-_POLICY_ONLY = ("val_kwargs", "agent", "multi_turn", "checkpoint_engine", "max_log_prob_gap", "log_prob_")
+_POLICY_ONLY = (
+    "val_kwargs",
+    "agent",
+    "multi_turn",
+    "checkpoint_engine",
+    "max_log_prob_gap",
+    "replay_top_p",
+    "log_prob_",
+)
 
 
 def reward_problems(reward: RewardConfig, trainer_pool: PoolShape | None) -> Iterator[str]:

@@ -67,10 +67,11 @@ class JudgeConfig:
     )
     template_path: str | None = setting(None, "A text file that holds the template")
     pattern: str = setting(
-        r"(?i)score\W*?(-?\d+(?:\.\d+)?)", "A regular expression. The group of its last match is the verdict"
+        r"(?i)\bscore\**:[ *]*(-?\d*\.?\d+)", "A regular expression. The group of its last match is the verdict"
     )
     choices: Mapping[str, Any] = setting({}, "Verdicts and their scores, in any case; if empty, a verdict is a number")
     score_range: tuple[float, float] | None = setting(None, "A number outside these two is a failure")
+    accept_cut_off: bool = setting(False, "Read a reply that reached response_length; false: it is a failure")
     url: str | None = setting(None, "Base URL of an OpenAI-compatible API, such as https://host/v1; null: reward_model")
     model: str | None = setting(None, "The model's name at that URL")
     api_key_env: str | None = setting(None, "The environment variable that holds the URL's key")
@@ -109,7 +110,7 @@ class RewardConfig:
     on_error: Literal["raise", "drop"] | float = setting(
         "raise", "When scoring fails: raise, drop (no loss, and out of the baseline), or a number as the reward"
     )
-    validation_accuracy: bool = setting(True, "Where only models score a row, validate with its built-in scorer too")
+    validation_accuracy: bool = setting(True, "Where a model scores a row, validate with its built-in scorer too")
     components: Mapping[str, ComponentConfig] = setting(
         {}, "Named scorers, each with type, weight, data_sources, and a section function, reward_model or judge"
     )

@@ -24,6 +24,33 @@ class SamplingConfig:
 @dataclass(frozen=True)
 class AgentConfig:
     num_workers: int | None = setting(None, "Agent processes; null: one per 8 cores, from 1 to 8", at_least=1)
+    default_agent_loop: str | None = setting(
+        None, "For rows without agent_name; null: tool_agent with multi_turn.enable, else single_turn_agent"
+    )
+    agent_loop_config_path: str | None = setting(None, "A YAML list of your agents: name, _target_ and arguments")
+    max_concurrent_sessions: int | None = setting(None, "Over all processes; null: what the engine takes", at_least=1)
+    session_timeout: float = setting(
+        3600.0, "Seconds that a session of any but the single-turn agent may take", above=0
+    )
+    max_failure_ratio: float = setting(0.5, "The run stops if more of a batch's sessions fail", at_least=0, at_most=1)
+    turn_rewards: Literal["ignore", "score", "token"] = setting(
+        "ignore", "Tool and turn rewards: only shown to the scorer, added to the score, or put on their turn's end"
+    )
+    gateway_host: str = setting("127.0.0.1", "The address on which the OpenAI-compatible gateway listens")
+
+
+@dataclass(frozen=True)
+class MultiTurnConfig:
+    enable: bool = setting(False, "Make tool_agent the default agent")
+    tool_config_path: str | None = setting(None, "A YAML file of tool classes")
+    function_tool_path: tuple[str, ...] = setting((), "Python files or pkg:// modules with decorated tools or formats")
+    format: str = setting("hermes", "How the model writes a call: hermes, qwen3_coder, or one that you registered")
+    max_assistant_turns: int | None = setting(None, "Limit on the model's replies; null or 0: none", at_least=0)
+    max_user_turns: int | None = setting(None, "Limit on the rounds of tool calls; null or 0: none", at_least=0)
+    max_parallel_calls: int = setting(1, "Calls of one reply that run; the others get an error text", at_least=1)
+    max_tool_response_length: int = setting(256, "Characters of a tool's output that the model sees", at_least=1)
+    tool_response_truncate_side: Literal["left", "right", "middle"] = setting("middle", "Which part is cut")
+    tool_timeout: float = setting(60.0, "Seconds that one call may take", above=0)
 
 
 @dataclass(frozen=True)
@@ -63,7 +90,6 @@ class ServerConfig:
     free_cache_engine: bool = setting(True, "Release that memory during training")
     enforce_eager: bool = setting(False, "No CUDA graphs")
     enable_chunked_prefill: bool = setting(True, "Prefill a long prompt in several steps")
-    enable_prefix_caching: bool = setting(True, "Compute a shared prefix once")
     cudagraph_capture_sizes: tuple[int, ...] | None = setting(None, "Batch sizes that get a CUDA graph", at_least=1)
     scheduling_policy: str = setting("fcfs", "The engine's name for the order in which it serves requests")
     disable_log_stats: bool = setting(True, "false: the server keeps statistics, in its log or at /metrics")
@@ -84,6 +110,8 @@ class RolloutConfig(ServerConfig, LogProbPassConfig, SamplingConfig):
     name: Literal["embedded", "vllm", "sglang"] = setting("embedded", "The engine that generates")
     seed: int = setting(42, "Each request's seed follows from this, the step and the row", at_least=0)
     repetition_penalty: float = setting(1.0, "On the tokens of prompt and response; 1 is off", above=0)
+    replay_top_p: bool = setting(False, "Normalise the trainer's log-probs over the tokens that top-p and top-k kept")
+    enable_prefix_caching: bool = setting(True, "Reuse the cache of a shared prefix, such as a session's earlier turns")
     ignore_eos: bool = setting(False, "Generate up to the length limit")
     prompt_length: int = setting(512, "Limit on a prompt; the smaller of this and the data limit holds", at_least=1)
     response_length: int = setting(512, "Limit on a response", at_least=1)
@@ -97,10 +125,15 @@ class RolloutConfig(ServerConfig, LogProbPassConfig, SamplingConfig):
     pipeline_model_parallel_size: int = setting(1, "Likewise", at_least=1)
     val_kwargs: SamplingConfig = SamplingConfig(temperature=0.0)
     agent: AgentConfig = AgentConfig()
+    multi_turn: MultiTurnConfig = MultiTurnConfig()
 
     @property
     def devices_per_replica(self) -> int:
         return self.tensor_model_parallel_size * self.data_parallel_size * self.pipeline_model_parallel_size
+
+    @property
+    def narrows_sampling(self) -> bool:
+        return self.sampling_temperature > 0 and (self.top_p < 1 or self.top_k > 0)
 
     @property
     def log_prob_temperature(self) -> float:

@@ -21,6 +21,7 @@ _RETRY_PAUSES = (0.5, 2.0, 8.0)
 
 class Replies(NamedTuple):
     texts: list[str]
+    cut_off: bool  # One of them reached its length limit, and could have ended earlier.
     truncated: bool = False  # The prompt was.
 
 
@@ -51,9 +52,9 @@ class ReplicaChat:
             ids, truncated = spec.fit(spec.encode([{"role": "user", "content": prompt}]))
             budget = min(config.response_length, spec.context_length - len(ids))
             replies = await generate(replica, ids, configured_sampling(spec), budget, config.n, config.seed)
-        return Replies(
-            [spec.tokenizer.decode(reply.token_ids, skip_special_tokens=True) for reply in replies], truncated
-        )
+        texts = [spec.tokenizer.decode(reply.token_ids, skip_special_tokens=True) for reply in replies]
+        cut_off = not config.ignore_eos and any(reply.finish_reason != "stop" for reply in replies)
+        return Replies(texts, cut_off, truncated)
 
 
 class RemoteChat:
@@ -86,16 +87,19 @@ class RemoteChat:
             asyncio.timeout(timeout),
             aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(), trust_env=True) as session,
         ):
-            return Replies([await self._complete(session, prompt) for _ in range(self._count)])
+            replies = [await self._complete(session, prompt) for _ in range(self._count)]
+        cut_off = "ignore_eos" not in self._options and any(reason == "length" for _, reason in replies)
+        return Replies([text for text, _ in replies], cut_off)
 
-    async def _complete(self, session: aiohttp.ClientSession, prompt: str) -> str:
+    async def _complete(self, session: aiohttp.ClientSession, prompt: str) -> tuple[str, str | None]:
         body = {**self._options, "messages": [{"role": "user", "content": prompt}]}
         for pause in (*_RETRY_PAUSES, None):
             may_pass = True
             try:
                 async with session.post(self._url, json=body) as response:
                     if response.ok:
-                        return str((await response.json())["choices"][0]["message"]["content"] or "")
+                        choice = (await response.json())["choices"][0]
+                        return str(choice["message"]["content"] or ""), choice.get("finish_reason")
                     problem = f"status {response.status}: {await response.text(errors='replace')}"
                     may_pass = response.status in (408, 429) or response.status >= 500
             except aiohttp.ClientError as error:

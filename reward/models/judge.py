@@ -9,13 +9,15 @@ from typing import Any
 
 from configs.errors import LockstepError
 from configs.schema import JudgeConfig
-from reward.models.generation import RemoteChat, ReplicaChat
+from reward.models.generation import RemoteChat, ReplicaChat, Replies
 from reward.models.spec import text_of
-from reward.score import CannotScore, Outcome, Sample, Score, ScoreFailure, overran, to_json_value
+from reward.score import CannotScore, Outcome, Sample, Score, ScoreFailure, overran
+from rollout.json_values import to_json_value
 from rollout.prompts import Row
 
 # Any other braces, such as those of \boxed{} or JSON, are text.
 _FIELD = re.compile(r"\{(prompt|response|ground_truth|data_source|extra_info\.\w+)\}")
+_ADDED_FIELDS = ("num_turns", "stop_reason", "last_reply", "turn_scores", "tool_rewards", "rollout_turns")
 
 
 class JudgeRule:
@@ -30,12 +32,14 @@ class JudgeRule:
         if "{response}" not in self._template:
             raise LockstepError(f"{key}: the template has no {{response}}, so the judge would not see the response.")
 
-    def check_row(self, row: Row) -> None:
-        """Fields that no row has may come from the session, so they are not checked here."""
-        values = {"ground_truth": row.ground_truth} | {f"extra_info.{k}": v for k, v in row.extra_info.items()}
+    def check_row(self, row: Row, has_custom_agent: bool = False) -> None:
+        """An agent of the user's may add any field to `extra_info`."""
         for name in _FIELD.findall(self._template):
-            if values.get(name, "") is None:
-                raise LockstepError(f"{row.origin}: the template of {self._key} needs {{{name}}}, which is null here.")
+            section, _, key = name.partition(".")
+            may_be_added = has_custom_agent or key in _ADDED_FIELDS
+            lacks_field = section == "extra_info" and row.extra_info.get(key) is None and not may_be_added
+            if lacks_field or (name == "ground_truth" and row.ground_truth is None):
+                raise LockstepError(f"{row.origin}: the template of {self._key} needs {{{name}}}, which the row lacks.")
 
     def prompt(self, row: Row, sample: Sample, response: str) -> str:
         """One pass, so that a response cannot ask for a field such as the ground truth."""
@@ -50,6 +54,14 @@ class JudgeRule:
             return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
         return _FIELD.sub(fill, self._template)
+
+    def score(self, replies: Replies) -> float:
+        if replies.cut_off and not self._config.accept_cut_off:
+            raise CannotScore(
+                "was cut off, perhaps before its verdict. Raise its reward_model.rollout.response_length, "
+                f"or set {self._key}.accept_cut_off=true."
+            )
+        return fmean(map(self.verdict, replies.texts))
 
     def verdict(self, reply: str) -> float:
         def unreadable(why: str) -> CannotScore:
@@ -79,11 +91,13 @@ class Judge:
         self._rule, self._chat, self._timeout = rule, chat, timeout
 
     async def score(self, row: Row, sample: Sample) -> Outcome:
+        extras = {}
         try:
             prompt = self._rule.prompt(row, sample, self._chat.plain(sample.solution_str))
-            replies, truncated = await self._chat.ask(prompt, self._timeout)
-            return Score(fmean(map(self._rule.verdict, replies)), {"judge_replies": replies}, truncated=truncated)
+            replies = await self._chat.ask(prompt, self._timeout)
+            extras["judge_replies"] = replies.texts
+            return Score(self._rule.score(replies), extras, replies.truncated)
         except CannotScore as error:
-            return ScoreFailure(str(error))
+            return ScoreFailure(str(error), extras=extras)
         except TimeoutError:
             return overran(self._timeout)

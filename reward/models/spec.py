@@ -45,6 +45,11 @@ class RewardModelSpec:
                 f"{path_key}: {config.model_path} is a {architecture}. A reward model must be a sequence classifier "
                 "(...ForSequenceClassification) or a causal language model."
             )
+        if classifies and rollout.name == "sglang" and rollout.pipeline_model_parallel_size > 1:
+            raise LockstepError(
+                f"{key}.rollout.pipeline_model_parallel_size must be 1: SGLang's classifiers have no pipeline stages. "
+                "Use tensor_model_parallel_size, or vllm."
+            )
         positions = files.position_limit(model)
         if classifies:  # Some encoders keep a few positions to themselves, which only the tokenizer knows.
             positions = min(positions or tokenizer.model_max_length, tokenizer.model_max_length)

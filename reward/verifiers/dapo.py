@@ -17,7 +17,9 @@ def compute_score(solution_str: str, ground_truth: Any) -> dict[str, Any]:
 
 
 def extract_answer(solution: str) -> str | None:
-    return after_last(_MARKER, solution[-_TAIL:]) or last_boxed(solution[-_BOX_TAIL:])
+    line = after_last(_MARKER, solution[-_TAIL:])
+    opens_a_formula = line is not None and not line.strip("*$\\[( ")  # The box is on the next line.
+    return line if line and not opens_a_formula else last_boxed(solution[-_BOX_TAIL:])
 
 
 def check_ground_truth(ground_truth: Any) -> None:

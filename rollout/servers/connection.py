@@ -3,13 +3,16 @@
 import asyncio
 import json
 import math
+import operator
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar, cast
 
 import aiohttp
+import numpy as np
 
 from rollout.servers.dialect import Call, Dialect, ServerSpec
+from workers.batch import Ints
 from workers.decoding.requests import FinishReason, Generation, Request
 
 T = TypeVar("T")
@@ -54,7 +57,7 @@ class Connection:
     async def generate(self, request: Request, weight_version: str | None) -> Generation:
         self._check_input(request.prompt_ids, request.max_new_tokens)
         if request.max_new_tokens == 0:
-            return Generation([], [], "length")
+            return Generation([], [], "length", [] if request.sampling.records_sets else None)
         generation, versions = await self._with_retries(lambda: self._stream(request), "generation")
         if weight_version and generation.token_ids and versions != {weight_version}:
             raise ServerFault(f"is stale: it answered with weight versions {sorted(versions)}, not {weight_version}")
@@ -120,6 +123,7 @@ class Connection:
     async def _stream(self, request: Request) -> tuple[Generation, set[str]]:
         call = self._dialect.generate(request, self._spec.config)
         token_ids, log_probs, versions, finish_reason = [], [], set(), None
+        sets: list[Ints] = []
         async with self._session.post(call.route, json=call.body, headers=call.headers) as response:
             await _require_accepted(response)
             async for line in response.content:
@@ -131,11 +135,13 @@ class Connection:
                 chunk = self._dialect.read_chunk(event)
                 token_ids += chunk.token_ids
                 log_probs += chunk.log_probs
+                sets += [np.array(kept, np.int32) for kept in chunk.top_p_sets]
                 versions |= chunk.weight_versions
                 finish_reason = chunk.finish_reason or finish_reason
         if finish_reason is None:
             raise _Transient("the reply ended early")
-        return Generation(token_ids, log_probs, cast(FinishReason, finish_reason)), versions
+        recorded = sets if request.sampling.records_sets else None
+        return Generation(token_ids, log_probs, cast(FinishReason, finish_reason), recorded), versions
 
 
 async def _require_accepted(response: aiohttp.ClientResponse) -> None:
@@ -152,6 +158,10 @@ def _reply_problem(request: Request, reply: Generation, vocabulary_size: int) ->
         return f"its {len(ids)} tokens do not each have a finite log-prob"
     if not all(0 <= token < vocabulary_size for token in ids):
         return "it has an id outside the vocabulary"
+    if (sets := reply.top_p_sets) is not None and not (
+        len(sets) == len(ids) and all(map(operator.contains, sets, ids))
+    ):
+        return "its tokens are not each in a set of kept tokens"
     if len(ids) > request.max_new_tokens or stop_ids.intersection(ids[:-1]):
         return "it went on past its limit or a stop token"
     stopped, full = bool(ids) and ids[-1] in stop_ids, len(ids) == request.max_new_tokens

@@ -93,13 +93,15 @@ class SGLang:
             "stream_interval": STREAM_INTERVAL,
         }
         body = {"input_ids": request.prompt_ids, "sampling_params": parameters, "return_logprob": True, "stream": True}
-        return Call("/generate", body)
+        return Call("/generate", body | {"return_sampling_mask": sampling.records_sets})
 
     def read_chunk(self, event: dict[str, Any]) -> Chunk:
         meta = event["meta_info"]
         log_probs = [entry[0] for entry in meta.get("output_token_logprobs") or ()]
+        if sets := meta.get("output_token_sampling_mask") or ():
+            log_probs = meta["output_token_sampling_logprobs"]  # Normalised over each set.
         versions = {meta["weight_version"], *(span["version"] for span in meta.get("weight_versions") or ())}
-        return Chunk(event["output_ids"], log_probs, (meta["finish_reason"] or {}).get("type"), versions)
+        return Chunk(event["output_ids"], log_probs, (meta["finish_reason"] or {}).get("type"), versions, sets)
 
     def abort(self) -> list[Call]:
         return [Call("/abort_request", {"abort_all": True})]

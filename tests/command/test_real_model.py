@@ -32,6 +32,15 @@ def test_the_sentiment_recipe_gains_reward_at_a_bounded_kl(tmp_path):
     assert max(step.get("actor/reward_kl_penalty", 0) for step in metrics.values()) < 0.3
 
 
+def test_the_calculator_recipes_raise_tool_use_and_accuracy(tmp_path):
+    subprocess.run([sys.executable, ROOT / "scripts/prepare_calculator.py", tmp_path / "data/calculator"], check=True)
+    for recipe in ("calculator_grpo", "calculator_openai"):
+        run_command(tmp_path, {}, f"--config-name=recipes/{recipe}")
+        metrics = read_metrics(tmp_path / "checkpoints/lockstep" / recipe)
+        for name in ("val-core/products/acc/mean@1", "val-aux/products/used_tools/mean@1"):
+            assert metrics[max(metrics)][name] - metrics[0][name] > 0.5
+
+
 @pytest.mark.skipif(not GSM8K.is_dir(), reason="the GSM8K parquet files are not beside the checkout")
 def test_gsm8k_validates_trains_dumps_logs_saves_and_resumes(tmp_path):
     settings = {

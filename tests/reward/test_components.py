@@ -13,6 +13,7 @@ from omegaconf import OmegaConf
 from configs.components import components_of
 from configs.compose import compose_tree, load_config
 from configs.errors import LockstepError
+from configs.user_code import import_user_module
 from reward.combine import combine
 from reward.plan import ACCURACY, RewardPlan
 from reward.score import Score, ScoreFailure
@@ -100,6 +101,7 @@ def test_rows_and_models_are_checked_before_anything_starts(reward_model):
         (only_math, row(source="other"), "row hi: none of reward.components covers the data source 'other'"),
         ({}, row(source="searchR1_nq", truth=5), "row hi: the built-in scorer cannot use"),
         (model("encoder"), row(), "label must name one of the model's labels, bad, good, odd"),
+        (model("decoder") | SIZES | {f"{ENGINE}.name": "sglang"}, row(), "classifiers have no pipeline stages"),
         (model("judge"), row(), "is a generative model"),
         (model("decoder") | JUDGE, row(), "needs a generative model"),
         (JUDGE | {"reward.judge": "{url:http://127.0.0.1/v1,model:m,api_key_env:UNSET}"}, row(), "api_key_env must"),
@@ -110,6 +112,8 @@ def test_rows_and_models_are_checked_before_anything_starts(reward_model):
     by_model = plan(model("decoder"), gsm8k, row())
     cases = [(gsm8k, True), (gsm8k, False), (row(), True), (row(source="openai/gsm8k", truth=None), True)]
     assert [ACCURACY in by_model.components_for(*case) for case in cases] == [True, False, False, False]
+    with_function = plan(model("decoder") | {"reward.custom_reward_function.path": "mine.py"}, gsm8k)
+    assert ACCURACY in with_function.components_for(gsm8k, True)
 
 
 def test_an_empty_ground_truth_is_counted_and_never_met(caplog):
@@ -149,6 +153,24 @@ def test_one_failed_component_fails_the_sample(on_error, value, dropped):
     assert score == Score(value, {"a": 3}, error="the reward component b broke.", dropped=dropped)
 
 
+def test_a_later_components_accuracy_does_not_stand_in_for_a_failed_ones():
+    config, a, b = two_components(on_error="drop")
+    assert combine([(a, ScoreFailure("broke.")), (b, Score(1, {"acc": True}))], 9, config).extras == {
+        "b": 1,
+        "b/acc": True,
+    }
+
+
+def test_two_files_whose_siblings_share_a_name_are_refused(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "shared_name.py").write_text(f"OWNER = {name!r}")
+        (tmp_path / name / f"main_{name}.py").write_text("from shared_name import OWNER")
+    assert import_user_module(str(tmp_path / "a/main_a.py"), "key").OWNER == "a"
+    with pytest.raises(LockstepError, match=r"would import .*a/shared_name.py in place of .*b/shared_name.py"):
+        import_user_module(str(tmp_path / "b/main_b.py"), "key")
+
+
 @pytest.mark.parametrize(("length", "penalty"), [(1, 0), (60, 0), (61, 0.05), (80, 1), (100, 2)])
 def test_the_overlong_penalty(length, penalty):
     buffer = {"reward.reward_kwargs.overlong_buffer_cfg": "{enable:true,len:40,penalty_factor:2,log:true}"}
@@ -175,14 +197,18 @@ def test_a_dropped_session_has_no_action_and_is_out_of_its_baseline():
     assert (metrics["reward/failed/count"], metrics["reward/failed/ratio"]) == (1, 1 / 3)
 
 
-@given(st.lists(st.tuples(st.sampled_from([-3.0, -1.0, 0.0, 1.0]), st.booleans()), min_size=4, max_size=4))
-def test_a_validation_score_is_never_above_that_of_the_samples_that_were_scored(samples):
+@given(
+    st.lists(st.tuples(st.sampled_from([-3.0, -1.0, 0.0, 1.0]), st.booleans()), min_size=4, max_size=4), st.booleans()
+)
+def test_a_validation_score_is_never_above_that_of_the_samples_that_were_scored(samples, dropped):
     sessions = [scored(str(i), 0, value, extras={"acc": value > 0}) for i, (value, _) in enumerate(samples)]
     fails = [failing for _, failing in samples]
-    metrics = validation_metrics([failed(each) if fail else each for each, fail in zip(sessions, fails, strict=True)])
+    metrics = validation_metrics(
+        [failed(each, dropped) if fail else each for each, fail in zip(sessions, fails, strict=True)]
+    )
     assert metrics["eval/toy/reward/failed/count"] == sum(fails)
     if values := [value for value, failing in samples if not failing]:
         assert metrics["val-core/toy/acc/mean@1"] == sum(value > 0 for value in values) / 4
         assert metrics["val-aux/toy/reward/mean@1"] <= np.mean(values) + 1e-9
-    else:
+    elif dropped:
         assert not any(name.startswith("val-core") for name in metrics)

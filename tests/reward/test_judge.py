@@ -32,8 +32,10 @@ def test_fields_are_filled_once_and_other_braces_are_text(response):
     ("settings", "reply", "expected"),
     [
         ({}, "Score: 3, no wait.\n**Final score:** 7.5/10", 7.5),
-        ({}, "score = -2", -2),
-        ({}, "Score - 8", 8),
+        ({}, "score: -.5", -0.5),
+        ({}, "Score: 9\nReasons for this score:\n1. Correct", 9),
+        ({}, "Score (0-10): 8", "does not match"),
+        ({}, "Score: \N{MINUS SIGN}3", "does not match"),
         ({}, "I cannot say.", "does not match"),
         ({"score_range": (0, 10)}, "Score: 85", "outside"),
         ({"pattern": r"\[\[(.*?)\]\]"}, "[[nan]]", "has no number"),
@@ -56,6 +58,8 @@ def test_a_template_or_a_row_that_cannot_work_is_refused(tmp_path):
         rule(None, template_path=str(tmp_path / "absent.txt"))
     with pytest.raises(LockstepError, match=r"row hi: .* needs \{ground_truth\}"):
         rule("{response} {ground_truth}").check_row(row(truth=None))
+    with pytest.raises(LockstepError, match=r"needs \{extra_info.rubrik\}"):
+        rule("{response} {extra_info.stop_reason} {extra_info.rubrik}").check_row(row(rubric="kind"))
 
 
 def judge_at_url(answer, responses, monkeypatch, timeout=60, **sampling):
@@ -100,10 +104,20 @@ def test_an_outage_a_refusal_nonsense_and_silence_are_failures(monkeypatch):
         return {
             "down": web.Response(status=500),
             "refused": web.Response(status=401, text="bad key s3cret"),
+            "cut": web.json_response(
+                {"choices": [{"message": {"content": "score: 2, but"}, "finish_reason": "length"}]}
+            ),
             "odd": web.json_response({"choices": []}),
         }.get(prompt, "no idea")
 
-    outcomes, seen = judge_at_url(answer, ["down", "refused", "odd", "unsure", "silent"], monkeypatch, timeout=3)
-    expected = ["status 500", "status 401: bad key ***", "not a chat completion", "'no idea'", "reward.timeout=3 s"]
-    assert [part in outcome.reason for part, outcome in zip(expected, outcomes, strict=True)] == [True] * 5
-    assert len(seen) == 3 + 1 + 3 + 1 + 1
+    outcomes, seen = judge_at_url(answer, ["down", "refused", "odd", "unsure", "silent", "cut"], monkeypatch, timeout=3)
+    expected = [
+        "status 500",
+        "status 401: bad key ***",
+        "not a chat completion",
+        "'no idea'",
+        "reward.timeout=3 s",
+        "cut off",
+    ]
+    assert [part in outcome.reason for part, outcome in zip(expected, outcomes, strict=True)] == [True] * 6
+    assert len(seen) == 3 + 1 + 3 + 1 + 1 + 1 and outcomes[3].extras == {"judge_replies": ["no idea"]}

@@ -103,6 +103,8 @@ def test_a_classifier_scores_its_last_token_on_every_engine(engine, server_pytho
 @pytest.mark.parametrize("size", ["tensor_model_parallel_size", "data_parallel_size", "pipeline_model_parallel_size"])
 def test_a_classifier_on_two_devices(engine, size, server_python, reward_model, pool_of, tmp_path):
     changes = {**engine_settings(engine, server_python), f"rollout__{size}": 2}
+    if (engine, size) == ("sglang", "pipeline_model_parallel_size"):
+        pytest.skip("it is refused")
     with scorers(checked_config(model_settings(reward_model("decoder"), **changes)), pool_of(2), tmp_path) as running:
         assert_scores_like_transformers(running, reward_model("decoder"))
 
@@ -162,7 +164,12 @@ def greedy_reply(folder, text, tokens):
 def test_a_judge_on_replicas(engine, server_python, reward_model, pool_of, tmp_path):
     folder, responses = reward_model("judge"), [str(number) for number in range(24)]
     settings = model_settings(folder, rollout__response_length=4, **engine_settings(engine, server_python))
-    judge = {"reward.judge.template": "'rate {response}'", "reward.judge.pattern": "'[0-9]'", "reward.on_error": "drop"}
+    judge = {
+        "reward.judge.template": "'rate {response}'",
+        "reward.judge.pattern": "'[0-9]'",
+        "reward.on_error": "drop",
+        "reward.judge.accept_cut_off": True,
+    }
     with scorers(checked_config(settings | judge), pool_of(2 if engine == "embedded" else 1), tmp_path) as running:
         scores = running.score(responses)
     digits = [[c for c in greedy_reply(folder, f"u:rate {text}<end>a:", 4) if c.isdigit()] for text in responses]
@@ -182,8 +189,8 @@ def test_a_judges_sampling_settings_act(reward_model, pool_of, tmp_path):
     greedy = greedy_reply(reward_model("judge"), "u:xxxxxxxxx<end>a:", 30)
     assert len(set(replies(temperature=1).texts)) == 3 and replies(temperature=1) == replies(temperature=1)
     for narrowed in ({"top_k": 1}, {"top_p": 0.001}, {"do_sample": False}):
-        assert replies(temperature=1, **narrowed) == ([greedy] * 3, False)
-    assert replies(prompt_length=8).truncated
+        assert replies(temperature=1, **narrowed).texts == [greedy] * 3
+    assert replies(prompt_length=8).truncated and replies(response_length=1).cut_off
     stopping, endless = (replies(temperature=2, n=8, response_length=200, ignore_eos=flag) for flag in (False, True))
     assert min(map(len, endless.texts)) > 150 > min(map(len, stopping.texts))
 

@@ -109,6 +109,8 @@ assert symbolic_process._child is None and not {"sympy", "math_verify"} & set(sy
         (search, "<answer>Paris</answer>" * 10, {"target": "Paris"}, 1, "paris"),
         (search, "<answer>Paris</answer>" * 11, {"target": "Paris"}, 0.25, "paris"),
         (search, "<answer>Paris or Rome</answer>", {"target": "Paris"}, 0, "paris or rome"),
+        (dapo, "**Final Answer:**\n$$\n\\boxed{34}\n$$", "34", 1, "34"),
+        (dapo, "Answer:\n\\[\n\\boxed{34}\n\\]", "34", 1, "34"),
         (search, "<answer>the the</answer>", {"target": "The The"}, 1, "the the"),
         (search, "<answer></answer>", {"target": ["The The", ""]}, 0, INVALID),
         (search, "Paris", {"target": "Paris"}, 0, INVALID),

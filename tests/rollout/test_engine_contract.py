@@ -16,6 +16,7 @@ import transformers
 from configs.errors import LockstepError
 from rollout.servers.sync import WeightSync
 from tests.support import plain, ranks
+from tests.support.agents import run_agent
 from tests.support.command import toy_settings
 from tests.support.models import EOS_IDS, load_plain, tiny_config, tiny_tokenizer
 from tests.support.sessions import config_with
@@ -138,6 +139,40 @@ def test_no_budget_and_a_full_context(running):
     empty, last = running.generate(Request(PROMPT, Sampling(), 0, 0), Request(long_prompt, Sampling(), 1, 0))
     assert empty == Generation([], [], "length")
     assert (len(last.token_ids), last.finish_reason) == (1, "length")
+
+
+def test_the_turns_of_a_session_have_the_models_log_probs(running):
+    async def agent(episode):
+        chat = episode.conversation()
+        await chat.reply(max_tokens=150)
+        await chat.reply({"role": "user", "content": "go on"}, max_tokens=150, stop=["no such text"])
+        await chat.reply({"role": "tool", "content": "42"}, max_tokens=20, stop=["a", "b"])
+
+    async def run():
+        async with running.engine.lease(0, 1) as client:
+            return await run_agent(agent, client, tiny_tokenizer(), response_length=400, context_length=500)
+
+    final = running.runner.run(run()).final
+    assert len(final.turn_ends) == 3
+    batch = plain.Padded.of([final.prompt_ids], [final.response_ids], [final.loss_mask])
+    sampled = [value for value, own in zip(final.rollout_log_probs, final.loss_mask, strict=True) if own]
+    assert sampled == pytest.approx(
+        plain.log_probs_and_entropy(running.model, batch)[0][batch.mask > 0].tolist(), abs=1e-3
+    )
+
+
+def test_the_kept_sets_are_those_of_top_k_and_top_p(running):
+    if running.name == "vllm":
+        pytest.skip("it refuses replay_top_p")
+    request = Request(PROMPT, Sampling(0.8, top_k=40, top_p=0.6, records_sets=True), 40, 3)
+    [reply] = running.generate(request)
+    scaled = running.logits(request, reply) / 0.8
+    assert len(reply.top_p_sets) == 40 and max(map(len, reply.top_p_sets)) > 1
+    for logits, kept, token, log_prob in zip(scaled, reply.top_p_sets, reply.token_ids, reply.log_probs, strict=True):
+        ranked = logits.softmax(-1).sort(descending=True)
+        assert set(kept.tolist()) == set(ranked.indices[: len(kept)].tolist())
+        assert ranked.values[: len(kept) - 1].sum() < 0.6 + 1e-3 and ranked.values[: len(kept)].sum() > 0.55
+        assert log_prob == pytest.approx((logits[token] - logits[kept.tolist()].logsumexp(0)).item(), abs=1e-3)
 
 
 def test_an_abort_keeps_its_partial_tokens(running):

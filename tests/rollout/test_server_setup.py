@@ -70,6 +70,8 @@ def test_transports_and_who_feeds_whom():
         ({"name": "vllm", "engine_kwargs.vllm.host": "example.org"}, "engine_kwargs.vllm cannot set host"),
         ({"name": "vllm", "temperature": 0.001}, "at least 0.01"),
         ({"name": "sglang", "quantization": "fp8"}, "quantization is not supported on sglang"),
+        ({"name": "vllm", "replay_top_p": True, "top_p": 0.9}, "replay_top_p is not supported on vllm"),
+        ({"name": "sglang", "replay_top_p": True, "top_p": 0.9}, "needs a .*top_k from 1 to 4096"),
         ({"quantization": "fp8"}, "quantization is for vllm and sglang"),
     ],
 )

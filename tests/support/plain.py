@@ -26,9 +26,14 @@ class Padded:
         return Padded(self.ids[rows], self.attention[rows], self.mask[rows])
 
 
-def log_probs_and_entropy(model, batch, temperature=1.0):
+def log_probs_and_entropy(model, batch, temperature=1.0, kept=None):
+    """`kept` has, for each position that carries loss, the ids to normalise over."""
     logits = model(input_ids=batch.ids, attention_mask=batch.attention, use_cache=False).logits[:, :-1]
-    every = (logits / temperature).log_softmax(-1)
+    bias = torch.zeros_like(logits)
+    for (row, position), ids in zip(batch.mask.nonzero().tolist(), kept, strict=True) if kept else ():
+        bias[row, position] = -1e4
+        bias[row, position, ids] = 0
+    every = (logits / temperature + bias).log_softmax(-1)
     return every.gather(2, batch.ids[:, 1:, None])[..., 0], -(every.exp() * every).sum(-1)
 
 

@@ -7,13 +7,15 @@ from rollout.trajectory import Session, SessionId, Trajectory
 from trainer.collect import ScoredSession
 
 
-def scored(uid, index, score, responses=((5, 6),), prompt=(2, 7, 8), extras=None, source="toy", masks=None):
+def scored(
+    uid, index, score, responses=((5, 6),), prompt=(2, 7, 8), extras=None, source="toy", masks=None, metadata=None
+):
     trajectories = [
         Trajectory(list(prompt), list(response), masks[number] if masks else None)
         for number, response in enumerate(responses)
     ]
     row = Row(f"file, line {uid}", [], source, "truth", {})
-    return ScoredSession(row, Session(SessionId(uid, index), trajectories, "completed", ""), Score(score, extras or {}))
+    return ScoredSession(row, Session(SessionId(uid, index), trajectories, metadata), Score(score, extras or {}))
 
 
 def overrides(settings):

@@ -64,7 +64,11 @@ def test_sources_are_kept_apart_and_each_has_its_core_variable():
         scored("b", 0, 0.37),
         scored("c", 0, 0.37),
     ]
-    assert {name: value for name, value in validation_metrics(sessions).items() if "num_turns" not in name} == {
+    assert {
+        name: value
+        for name, value in validation_metrics(sessions).items()
+        if name.startswith("val-") and "num_turns" not in name
+    } == {
         "val-core/openai/gsm8k/acc/mean@1": 1.0,
         "val-aux/openai/gsm8k/reward/mean@1": 1.0,
         "val-core/toy/reward/mean@1": 0.37,

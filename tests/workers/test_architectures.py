@@ -89,8 +89,16 @@ def test_the_engine_follows_the_updated_model_while_responses_come_and_go(name, 
 
     prompts = [(2, 9, 8, *range(10, 10 + extra)) for extra in (0, 9, 3, 14, 1) for _ in range(1 + extra % 4)]
     sampling = Sampling(temperature=0.7, stop_ids=(1, 3, 5))
-    requests = [Request(prompt, sampling, 1 + 7 * seed % 19, seed, seed) for seed, prompt in enumerate(prompts)]
+    requests = [
+        Request(prompt, sampling, 1 + 7 * seed % 19, seed, seed, session=str(seed))
+        for seed, prompt in enumerate(prompts)
+    ]
     futures = [replica.submit(request) for request in requests]
+    replica.serve()
+    # Second turns. Some of them find their session's cache.
+    for request, future in list(zip(requests, futures, strict=True)):
+        prompts.append((*request.prompt_ids, *future.result(0).token_ids, *[20] * (request.seed % 8)))
+        futures.append(replica.submit(dataclasses.replace(request, prompt_ids=prompts[-1], max_new_tokens=4)))
     replica.serve()
     generations = [future.result(0) for future in futures]
 

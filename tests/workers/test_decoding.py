@@ -54,7 +54,7 @@ def test_draws_and_log_probs_follow_the_distribution_that_transformers_defines(s
     expected = transformers.TopPLogitsWarper(sampling.top_p)(None, scores).softmax(-1)[0]
     # Half the draws vary the seed, and half the position.
     seeds, positions = [*range(draws // 2), *[7] * (draws // 2)], [*[0] * (draws // 2), *range(1, draws // 2 + 1)]
-    tokens, log_probs = sample(logits.expand(draws, -1), sampling, seeds, positions)
+    tokens, log_probs, _ = sample(logits.expand(draws, -1), sampling, seeds, positions)
     torch.testing.assert_close(log_probs, expected[tokens].log(), atol=1e-4, rtol=0)
     counts, means = torch.bincount(tokens, minlength=1300), expected * draws
     assert ((counts - means).abs() <= 5 * means.sqrt() + 3).all()
@@ -62,7 +62,7 @@ def test_draws_and_log_probs_follow_the_distribution_that_transformers_defines(s
 
 def test_a_wide_nucleus_is_found_beyond_the_likeliest_tokens():
     logits = torch.linspace(0, -0.1, 4000)[None]
-    tokens, _ = sample(logits.expand(3000, -1), Sampling(top_p=0.5), range(3000), [0] * 3000)
+    tokens, *_ = sample(logits.expand(3000, -1), Sampling(top_p=0.5), range(3000), [0] * 3000)
     assert 1900 < tokens.max() < int((logits.softmax(-1).cumsum(-1) < 0.5).sum()) + 1
 
 
@@ -122,3 +122,33 @@ def test_a_diverged_model_is_an_error_and_not_noise(actor):
     next(actor.network.parameters()).data.fill_(torch.nan)
     with pytest.raises(LockstepError, match="logits are not finite"):
         generate(actor, many_requests())
+
+
+@pytest.mark.parametrize("caches", [True, False])
+def test_a_sessions_next_turn_reads_only_its_new_tokens_until_the_weights_change(caches, actor):
+    config = dataclasses.replace(config_with({}).actor_rollout_ref.rollout, enable_prefix_caching=caches)
+    replica, tokens_read = ActorReplica(actor.device, actor, config), []
+    replica.load_weights()
+    actor.skeleton.get_input_embeddings().register_forward_hook(lambda _, ids, __: tokens_read.append(ids[0].numel()))
+
+    def turn(prompt):
+        tokens_read.clear()
+        future = replica.submit(Request(prompt, Sampling(), 3, 0, session="s"))
+        replica.serve()
+        return (*prompt, *future.result(0).token_ids, 7, 7), tokens_read[0]
+
+    second, _ = turn(PROMPT)
+    third, read = turn(second)
+    assert read == (3 if caches else 9)  # The last sampled token, and the two that were added.
+    assert turn((*third[:6], 5, 6, 5, 6))[1] <= (4 if caches else 10)
+    replica.load_weights()
+    assert turn(third)[1] == len(third)
+
+
+def test_a_cancelled_request_stops_being_decoded(actor):
+    replica, passes = ActorReplica(actor.device, actor, config_with({}).actor_rollout_ref.rollout), []
+    replica.load_weights()
+    future = replica.submit(Request(PROMPT, Sampling(), 50, 0))
+    actor.skeleton.get_input_embeddings().register_forward_hook(lambda *_: passes.append(future.cancel()))
+    replica.serve()
+    assert len(passes) == 1

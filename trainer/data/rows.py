@@ -2,14 +2,14 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from configs.errors import LockstepError
 from configs.schema import DataConfig
-from rollout.prompts import PromptRenderer, Row
+from rollout.prompts import PromptRenderer, Row, Schemas
 from trainer.data.files import Record, read_records
 
 logger = logging.getLogger("lockstep")
@@ -50,7 +50,11 @@ def _to_row(record: Record, config: DataConfig) -> Row:
     if not isinstance(extra_info, dict):
         raise LockstepError(f"{record.origin}: extra_info must be an object, but is {extra_info!r:.80}.")
     messages = _messages(_without_nulls(prompt) if record.has_filler_nulls else prompt, record.origin)
-    return Row(record.origin, messages, str(data_source), reward_model["ground_truth"], extra_info)
+    if not isinstance(agent_name := record.columns.get("agent_name"), str | None):
+        raise LockstepError(f"{record.origin}: agent_name must be text, but is {agent_name!r:.80}.")
+    read = (config.prompt_key, config.reward_fn_key, "reward_model", "extra_info", "agent_name")
+    others = {name: value for name, value in record.columns.items() if name not in read}
+    return Row(record.origin, messages, str(data_source), reward_model["ground_truth"], extra_info, agent_name, others)
 
 
 def _messages(prompt: Any, origin: str) -> list[dict[str, Any]]:
@@ -74,15 +78,17 @@ def _without_nulls(value: Any) -> Any:
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-def fit_to_length(rows: Sequence[Row], renderer: PromptRenderer, drop_overlong: bool, split: Split) -> list[Row]:
+def fit_to_length(
+    rows: Sequence[Row], renderer: PromptRenderer, tools_of: Callable[[Row], Schemas], drop_overlong: bool, split: Split
+) -> list[Row]:
     """Renders every row now, so that one that cannot be used stops the run at its start."""
     limit = renderer.format.max_length
-    fits = [len(renderer.whole_ids(row)) <= limit for row in rows]
+    fits = [len(renderer.whole_ids(row, tools_of(row))) <= limit for row in rows]
     overlong = [row for row, fit in zip(rows, fits, strict=True) if not fit]
     if not overlong:
         return list(rows)
     if not drop_overlong:
-        renderer.ids(overlong[0])  # Raises, unless truncation is allowed.
+        renderer.ids(overlong[0], tools_of(overlong[0]))  # Raises, unless truncation is allowed.
     elif len(overlong) == len(rows):
         raise LockstepError(
             f"data.{split}_files: every prompt is over {limit} tokens. Raise {renderer.format.limit_key}."

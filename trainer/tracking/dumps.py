@@ -1,4 +1,4 @@
-"""Writes samples as `<step>.jsonl`, one line per output."""
+"""Samples as `<step>.jsonl`, one line per output."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from reward.score import to_json_value
+from rollout.json_values import to_json_value
+from rollout.trajectory import SessionId, output_key, parse_output_key
 from trainer.collect import ScoredSession
 from trainer.durable import write_atomically
 
@@ -28,6 +29,7 @@ class Dumper:
         for scored in sorted(sessions, key=lambda scored: scored.session.id):
             session, value = scored.session, None if scored.score.dropped else scored.score.value
             for index, trajectory in enumerate(session.trajectories):
+                is_final = index == len(session.trajectories) - 1
                 line = {
                     "input": self.tokenizer.decode(trajectory.prompt_ids, skip_special_tokens=True),
                     "output": self.tokenizer.decode(trajectory.response_ids, skip_special_tokens=True),
@@ -37,16 +39,32 @@ class Dumper:
                     "reward_error": scored.score.error,
                     "reward_truncated": scored.score.truncated,
                     "step": step,
-                    "uid": f"{session.id.uid}_{session.id.session_id}_{index}",
-                    "is_final": index == len(session.trajectories) - 1,
+                    "uid": output_key(session.id, index),
+                    "is_final": is_final,
                     "data_source": scored.row.data_source,
                     "stop_reason": session.stop_reason,
+                    "error": session.error,
+                    "metadata": {**trajectory.metadata, **(session.metadata or {})}
+                    if is_final
+                    else trajectory.metadata,
                     "format_version": FORMAT_VERSION,
                 }
                 if self.with_token_ids:
                     line["prompt_ids"], line["response_ids"] = trajectory.prompt_ids, trajectory.response_ids
                     line["response_mask"] = trajectory.loss_mask
                     line["rollout_log_probs"] = trajectory.rollout_log_probs
+                    line["turn_rewards_at"] = sorted(trajectory.turn_rewards.items())
+                    line["top_p_sets"] = to_json_value(trajectory.top_p_sets)
                 yield line | {
                     f"extra_{key}" if key in line else key: scored.score.extras.get(key) for key in extra_keys
                 }
+
+
+def read_sessions(path: str | Path) -> dict[SessionId, list[dict[str, Any]]]:
+    """A dump's lines by session, each session's in the order of its outputs."""
+    with Path(path).open(encoding="utf-8") as file:
+        lines = [json.loads(line) for line in file]
+    sessions: dict[SessionId, list[dict[str, Any]]] = {}
+    for line in sorted(lines, key=lambda line: parse_output_key(line["uid"])):
+        sessions.setdefault(parse_output_key(line["uid"])[0], []).append(line)
+    return sessions

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from trainer.collect import SINGLE_TURN, ScoredSession
+from trainer.collect import ScoredSession
 from trainer.experience import Experience
+from trainer.tracking.ending_metrics import ending_metrics
 from trainer.tracking.step_log import Metrics
 from workers.batch import Floats, TokenBatch, segment_sums
 from workers.training.roles import PassResult
@@ -21,9 +22,13 @@ def spread(name: str, values: ArrayLike) -> Metrics:
 
 def session_metrics(sessions: Sequence[ScoredSession], prompt_limit: int, response_limit: int) -> Metrics:
     trajectories = [trajectory for scored in sessions for trajectory in scored.session.trajectories]
-    prompts = np.array([len(trajectory.prompt_ids) for trajectory in trajectories])
+    prompts = np.array([len(trajectory.prompt_ids) for trajectory in trajectories if trajectory.prompt_ids])
     responses = np.array([len(trajectory.response_ids) for trajectory in trajectories])
-    metrics = {"response/aborted_ratio": (responses == 0).mean(), **spread("training/num_turns", [SINGLE_TURN])}
+    metrics = {
+        "response/aborted_ratio": (responses == 0).mean(),
+        "rollout/outputs_per_session": len(trajectories) / len(sessions),
+    }
+    metrics |= spread("training/num_turns", [scored.session.num_turns for scored in sessions])
     for name, lengths, limit in [
         ("prompt_length", prompts, prompt_limit),
         ("response_length", responses, response_limit),
@@ -37,17 +42,19 @@ def session_metrics(sessions: Sequence[ScoredSession], prompt_limit: int, respon
             if isinstance(value, int | float):
                 extras[key].append(value)
     metrics |= {f"reward_extra/{key}/mean": float(np.mean(values)) for key, values in extras.items()}
-    return metrics | scoring_metrics("reward/", sessions)
+    return metrics | outcome_metrics(sessions, "rollout/", "reward/")
 
 
-def scoring_metrics(prefix: str, sessions: Sequence[ScoredSession]) -> Metrics:
-    failed = sum(scored.score.error is not None for scored in sessions)
-    truncated = sum(scored.score.truncated for scored in sessions)
-    return {
-        f"{prefix}{name}/{statistic}": value
-        for name, count in [("failed", failed), ("truncated", truncated)]
-        for statistic, value in [("count", count), ("ratio", count / len(sessions))]
-    }
+def outcome_metrics(sessions: Sequence[ScoredSession], prefix: str, reward_prefix: str) -> Metrics:
+    """How the sessions and their scoring ended."""
+    metrics = ending_metrics(prefix, [scored.session.metadata for scored in sessions])
+    for name, count in [
+        (f"{prefix}failed", sum(scored.session.error is not None for scored in sessions)),
+        (f"{reward_prefix}failed", sum(scored.score.error is not None for scored in sessions)),
+        (f"{reward_prefix}truncated", sum(scored.score.truncated for scored in sessions)),
+    ]:
+        metrics |= {f"{name}/count": count, f"{name}/ratio": count / len(sessions)}
+    return metrics
 
 
 def reward_metrics(

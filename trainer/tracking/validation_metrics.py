@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from reward.score import Score
-from trainer.collect import SINGLE_TURN, ScoredSession
+from trainer.collect import ScoredSession
 from trainer.tracking.step_log import Metrics
-from trainer.tracking.training_metrics import scoring_metrics, spread
+from trainer.tracking.training_metrics import outcome_metrics, spread
 from workers.batch import Floats, Ints
 
 _DRAWS = 1000
@@ -23,12 +23,14 @@ def validation_metrics(sessions: Sequence[ScoredSession]) -> Metrics:
     by_source = defaultdict(list)
     for scored in sessions:
         by_source[scored.row.data_source].append(scored)
-    metrics = spread("val-aux/num_turns", [SINGLE_TURN])
+    metrics = spread("val-aux/num_turns", [scored.session.num_turns for scored in sessions])
     for source, own in by_source.items():
         prompts = defaultdict(list)
         for scored, variables in zip(own, _variables([scored.score for scored in own]), strict=True):
             prompts[scored.session.id.uid].append(variables)
-        metrics |= _source_metrics(source, list(prompts.values())) | scoring_metrics(f"eval/{source}/reward/", own)
+        metrics |= _source_metrics(source, list(prompts.values())) | outcome_metrics(
+            own, f"eval/{source}/", f"eval/{source}/reward/"
+        )
     return metrics
 
 
@@ -44,7 +46,13 @@ def _variables(scores: Sequence[Score]) -> list[dict[str, Any]]:
         floors[name] = min(floors.get(name, 0), value)
     if any("pred" in sample for sample in samples):
         floors["pred"] = "[FAILED]"
-    return [floors | sample if score.error else sample for score, sample in zip(scores, samples, strict=True)]
+    # The number from reward.on_error is among the values, so a failure's reward is never above it either.
+    return [
+        floors | {name: value for name, value in sample.items() if name != "reward"}
+        if score.error or score.dropped
+        else sample
+        for score, sample in zip(scores, samples, strict=True)
+    ]
 
 
 def _source_metrics(source: str, prompts: list[list[dict[str, Any]]]) -> Metrics:

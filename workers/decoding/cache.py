@@ -1,11 +1,29 @@
 """Keys and values in slots, one slot per prompt or per response."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from workers.batch import Ints
+
 _LENGTH_STEP = 64
+
+
+@dataclass(frozen=True)
+class Past:
+    """The keys and values of a finished turn, for the session's next one."""
+
+    tokens: Ints
+    layers: list[Tensor]  # Each [key or value, heads, length, head size].
+
+    def usable_for(self, prompt: Sequence[int]) -> int:
+        """How many tokens it spares. The last one must run in any case, for its logits."""
+        length = min(len(self.tokens), len(prompt) - 1)
+        differences = np.flatnonzero(self.tokens[:length] != np.array(prompt[:length]))
+        return int(differences[0]) if len(differences) else length
 
 
 class SlotCache:
@@ -40,6 +58,10 @@ class SlotCache:
     def read(self, layer: int, slots: int, length: int) -> tuple[Tensor, Tensor]:
         keys, values = self._layers[layer][:, :slots, :, :length]
         return keys, values
+
+    def entries(self, slot: int, length: int) -> list[Tensor]:
+        """Per layer, a view of [key or value, heads, length, head size]."""
+        return [layer[:, slot, :, :length] for layer in self._layers]
 
     def keep(self, order: Sequence[int], length: int) -> None:
         """Slot i takes the first `length` entries of slot order[i]."""

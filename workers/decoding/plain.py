@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from workers.decoding.cache import Past
+
 # What models and versions of transformers call their cache, in the output and as an argument.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
@@ -25,7 +27,7 @@ class PlainDecoder:
         self._model, self._device = model, device
         self._sequences: list[_Sequence] = []
 
-    def start(self, prompts: Sequence[Sequence[int]], counts: Sequence[int]) -> Tensor:
+    def start(self, prompts: Sequence[Sequence[int]], counts: Sequence[int], pasts: Sequence[Past | None]) -> Tensor:
         logits = []
         for prompt, count in zip(prompts, counts, strict=True):
             sequence = _Sequence(list(prompt))
@@ -40,6 +42,10 @@ class PlainDecoder:
 
     def keep(self, order: Sequence[int]) -> None:
         self._sequences = [self._sequences[index] for index in order]
+
+    def past(self, response: int, tokens: Sequence[int]) -> Past | None:
+        """Recurrent layers cannot be relied on to continue their cache by several tokens at once."""
+        return None
 
     def _next_logits(self, sequence: _Sequence) -> Tensor:
         unread = torch.tensor([sequence.tokens[sequence.cached :]], device=self._device)

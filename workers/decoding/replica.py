@@ -17,8 +17,9 @@ from transformers import PreTrainedModel
 
 from configs.errors import LockstepError
 from configs.schema import RolloutConfig
+from workers.batch import Ints
 from workers.cluster.device import Device
-from workers.decoding.cache import compacted
+from workers.decoding.cache import Past, compacted
 from workers.decoding.plain import PlainDecoder
 from workers.decoding.requests import FinishReason, Generation, Request, Sampling
 from workers.decoding.sampler import penalize_repeats, sample
@@ -29,7 +30,7 @@ from workers.training.shard import ModelShard
 class Decoder(Protocol):
     """Holds the caches of a list of responses. Logits are fp32, one row per response."""
 
-    def start(self, prompts: Sequence[Sequence[int]], counts: Sequence[int]) -> Tensor:
+    def start(self, prompts: Sequence[Sequence[int]], counts: Sequence[int], pasts: Sequence[Past | None]) -> Tensor:
         """Appends counts[i] responses to prompts[i], and returns their first logits."""
 
     def advance(self, tokens: Sequence[int]) -> Tensor:
@@ -38,6 +39,9 @@ class Decoder(Protocol):
     def keep(self, order: Sequence[int]) -> None:
         """Keeps only these responses, in this order."""
 
+    def past(self, response: int, tokens: Sequence[int]) -> Past | None:
+        """A copy of a response's cache, if a later `start` can use one. `tokens` are its prompt's and its own."""
+
 
 @dataclass
 class _Response:
@@ -45,6 +49,7 @@ class _Response:
     future: Future[Generation] = field(default_factory=Future)
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
+    top_p_sets: list[Ints] = field(default_factory=list)
 
     def finish_if_complete(self, aborted: bool = False) -> bool:
         reason: FinishReason
@@ -56,8 +61,9 @@ class _Response:
             reason = "abort"
         else:
             return False
+        sets = self.top_p_sets if self.request.sampling.records_sets else None
         with contextlib.suppress(InvalidStateError):  # Its caller may cancel it at any time.
-            self.future.set_result(Generation(self.token_ids, self.log_probs, reason))
+            self.future.set_result(Generation(self.token_ids, self.log_probs, reason, sets))
         return True
 
 
@@ -68,6 +74,7 @@ class Replica:
         self._inbox: queue.SimpleQueue[_Response] = queue.SimpleQueue()
         self._aborted = threading.Event()
         self._expected = 0
+        self._pasts: dict[str, Past] = {}  # By session, the oldest first.
 
     def expect(self, requests: int) -> None:
         """Holds decoding until this many requests have come.
@@ -114,7 +121,8 @@ class Replica:
             if admitted := self._admit(waiting, len(running)):
                 prompts = [group[0].request.prompt_ids for group in admitted]
                 extended = [response for group in admitted for response in group]
-                _extend(extended, decoder.start(prompts, [len(group) for group in admitted]))
+                pasts = [self._pasts.pop(group[0].request.session or "", None) for group in admitted]
+                _extend(extended, decoder.start(prompts, [len(group) for group in admitted], pasts))
                 running += extended
             elif running:
                 _extend(running, decoder.advance([response.token_ids[-1] for response in running]))
@@ -122,10 +130,22 @@ class Replica:
                 break
             order = compacted([not response.finish_if_complete() for response in running])
             if len(order) < len(running):
+                for index in sorted(set(range(len(running))) - set(order)):
+                    self._remember(decoder, index, running[index])
                 decoder.keep(order)
                 running = [running[index] for index in order]
         for response in itertools.chain(running, *waiting):
             response.finish_if_complete(aborted=True)
+
+    def _remember(self, decoder: Decoder, index: int, response: _Response) -> None:
+        """Keeps the caches of as many waiting sessions as may run at once."""
+        request = response.request
+        if request.session is None or not self._config.enable_prefix_caching:
+            return
+        if past := decoder.past(index, [*request.prompt_ids, *response.token_ids]):
+            self._pasts[request.session] = past
+        if len(self._pasts) > self._config.max_num_seqs:
+            del self._pasts[next(iter(self._pasts))]
 
     def _grouped(self, responses: list[_Response]) -> deque[list[_Response]]:
         """Responses to one prompt, in groups that fit the batch."""
@@ -157,12 +177,14 @@ class ActorReplica(Replica):
 
     def load_weights(self) -> None:
         """Where they are whole and of the compute precision, their memory is shared."""
+        self._pasts.clear()
         parameters = dict(self._model.named_parameters())
         for name, weight in self._actor.whole_weights(self._device.dtype):
             parameters[name].data = weight
         self._actor.rest()
 
     def release(self) -> None:
+        self._pasts.clear()
         for parameter in self._model.parameters():
             parameter.data = parameter.new_empty(0)
         self._device.release_memory()
@@ -181,8 +203,11 @@ def _extend(responses: list[_Response], logits: Tensor) -> None:
         chosen = [responses[row] for row in rows]
         seeds = [response.request.seed for response in chosen]
         positions = [len(response.request.prompt_ids) + len(response.token_ids) for response in chosen]
-        tokens, log_probs = sample(logits if len(by_sampling) == 1 else logits[rows], sampling, seeds, positions)
-        for response, token, log_prob in zip(chosen, tokens.tolist(), log_probs.tolist(), strict=True):
+        draws = sample(logits if len(by_sampling) == 1 else logits[rows], sampling, seeds, positions)
+        if sampling.records_sets:
+            for response, kept in zip(chosen, draws.kept_sets(), strict=True):
+                response.top_p_sets.append(kept)
+        for response, token, log_prob in zip(chosen, draws.tokens.tolist(), draws.log_probs.tolist(), strict=True):
             if not math.isfinite(log_prob):
                 raise LockstepError(
                     "The model's logits are not finite. If training has begun, it has diverged: "

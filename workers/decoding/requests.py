@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from workers.batch import Ints
+
 FinishReason = Literal["stop", "length", "abort"]
 
 
@@ -15,6 +17,7 @@ class Sampling:
     top_p: float = 1.0
     repetition_penalty: float = 1.0
     stop_ids: tuple[int, ...] = ()
+    records_sets: bool = False  # Return the tokens that top-k and top-p kept at each position.
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Request:
     seed: int
     group: int = 0  # The prompt's place in its batch. It picks the replica, and with `sample` the order of admission.
     sample: int = 0
+    session: str | None = None  # Set if a later request may extend this one, so that its cache is worth keeping.
 
 
 @dataclass(frozen=True)
@@ -34,3 +38,4 @@ class Generation:
     token_ids: list[int]
     log_probs: list[float]
     finish_reason: FinishReason
+    top_p_sets: list[Ints] | None = None

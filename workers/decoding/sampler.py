@@ -7,7 +7,7 @@ is the same distribution, for a few hundred noise values instead of one per toke
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,10 +15,21 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from workers.batch import Ints
 from workers.decoding.requests import Sampling
 
 _BLOCK = 256
 _LIKELY_NUCLEUS = 1024
+
+
+class Draws(NamedTuple):
+    tokens: Tensor
+    log_probs: Tensor
+    logits: Tensor  # Those that were drawn from: -inf outside the kept tokens.
+
+    def kept_sets(self) -> list[Ints]:
+        kept = self.logits.isfinite()
+        return np.split(kept.nonzero()[:, 1].int().cpu().numpy(), kept.sum(1).cumsum(0)[:-1].tolist())
 
 
 def penalize_repeats(logits: Tensor, seen: Sequence[int], penalty: float) -> None:
@@ -28,11 +39,11 @@ def penalize_repeats(logits: Tensor, seen: Sequence[int], penalty: float) -> Non
     logits[index] = torch.where(scores > 0, scores / penalty, scores * penalty)
 
 
-def sample(logits: Tensor, sampling: Sampling, seeds: Sequence[int], positions: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """A token for each row of fp32 logits, and its log-prob."""
+def sample(logits: Tensor, sampling: Sampling, seeds: Sequence[int], positions: Sequence[int]) -> Draws:
+    """A token for each row of fp32 logits."""
     if sampling.temperature == 0:
         log_probs, tokens = logits.log_softmax(-1).max(-1)
-        return tokens, log_probs
+        return Draws(tokens, log_probs, logits)
     if sampling.temperature != 1:
         logits = logits / sampling.temperature
     if 0 < sampling.top_k < logits.shape[1]:
@@ -47,7 +58,7 @@ def sample(logits: Tensor, sampling: Sampling, seeds: Sequence[int], positions: 
     block = (blocks.sum(-1).log() + noise[:, _BLOCK:]).argmax(-1)
     inside = blocks[torch.arange(len(logits), device=logits.device), block].log()
     offset = (inside + noise[:, :_BLOCK]).argmax(-1)
-    return block * _BLOCK + offset, inside.gather(1, offset[:, None])[:, 0]
+    return Draws(block * _BLOCK + offset, inside.gather(1, offset[:, None])[:, 0], logits)
 
 
 def _keep_from(logits: Tensor, floor: Tensor) -> Tensor:

@@ -1,15 +1,16 @@
 """Decoding that computes and stores each prompt once, however many responses it has."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers import PreTrainedModel
 
-from workers.batch import Ints
-from workers.decoding.cache import SlotCache, compacted
-from workers.model.attention import attend_block, backbone_of, bias_of, merge_block, packed_hidden_states
+from workers.batch import Ints, offsets_of
+from workers.decoding.cache import Past, SlotCache, compacted
+from workers.model.attention import Layout, attend_block, backbone_of, bias_of, merge_block, packed_hidden_states
 from workers.model.head import OutputHead
 from workers.model.packing import to_device, tree_layout
 from workers.prefix_tree import PrefixTree, build_tree
@@ -23,17 +24,41 @@ class SharedPromptDecoder:
         self.prompt_lengths: Ints = np.empty(0, np.int64)  # Per prompt slot.
         self.prompt_slots: Ints = np.empty(0, np.int64)  # Per response.
         self.response_lengths: Ints = np.empty(0, np.int64)
+        self._in_slots: list[tuple[tuple[int, ...], Tensor]] = []  # Per prompt slot: the prompt and its logits.
 
-    def start(self, prompts: Sequence[Sequence[int]], counts: Sequence[int]) -> Tensor:
-        tree, first_slot = build_tree([np.array(prompt) for prompt in prompts]), len(self.prompt_lengths)
-        self.prompt_lengths = np.concatenate([self.prompt_lengths, [len(prompt) for prompt in prompts]])
-        self.prompt_slots = np.concatenate([self.prompt_slots, np.repeat(first_slot + np.arange(len(prompts)), counts)])
+    def start(self, prompts: Sequence[Sequence[int]], counts: Sequence[int], pasts: Sequence[Past | None]) -> Tensor:
+        """A prompt that is in a slot already is joined, and one with a past runs only from where that ends."""
+        slots = {prompt: slot for slot, (prompt, _) in enumerate(self._in_slots)}
+        new = {key: past for prompt, past in zip(prompts, pasts, strict=True) if (key := tuple(prompt)) not in slots}
+        resumed = {prompt: past for prompt, past in new.items() if past and past.usable_for(prompt)}
+        if fresh := [prompt for prompt in new if prompt not in resumed]:
+            tree = build_tree([np.array(prompt) for prompt in fresh])
+            ends = [int(path[-1]) for path in tree.paths]
+            self._prefill(fresh, tree.tokens, tree.positions, ends, _Prefill(self, tree, len(self._in_slots)))
+        if resumed:
+            layout = _Resume(self.prompts, resumed, len(self._in_slots))
+            self._prefill(list(resumed), layout.tokens, layout.positions, (layout.offsets[1:] - 1).tolist(), layout)
+        slots = {prompt: slot for slot, (prompt, _) in enumerate(self._in_slots)}
+        own_slots = np.repeat([slots[tuple(prompt)] for prompt in prompts], counts)
+        self.prompt_slots = np.concatenate([self.prompt_slots, own_slots])
         self.response_lengths = np.concatenate([self.response_lengths, np.zeros(sum(counts), np.int64)])
+        return torch.stack([self._in_slots[slot][1] for slot in own_slots])
+
+    def _prefill(
+        self, prompts: list[tuple[int, ...]], tokens: Ints, positions: Ints, ends: list[int], layout: Layout
+    ) -> None:
+        self.prompt_lengths = np.concatenate([self.prompt_lengths, [len(prompt) for prompt in prompts]])
         self.prompts.reserve(len(self.prompt_lengths), int(self.prompt_lengths.max()))
-        tokens, positions = to_device(tree.tokens, self.device), to_device(tree.positions, self.device)
-        hidden = packed_hidden_states(self._backbone, tokens, positions, _Prefill(self, tree, first_slot))
-        logits = self._head.logits(hidden[[int(path[-1]) for path in tree.paths]])
-        return logits.repeat_interleave(torch.tensor(counts, device=self.device), dim=0)
+        inputs = to_device(tokens, self.device), to_device(positions, self.device)
+        logits = self._head.logits(packed_hidden_states(self._backbone, *inputs, layout)[ends])
+        self._in_slots += zip(prompts, logits, strict=True)
+
+    def past(self, response: int, tokens: Sequence[int]) -> Past | None:
+        slot, own = int(self.prompt_slots[response]), int(self.response_lengths[response])
+        parts = [self.prompts.entries(slot, int(self.prompt_lengths[slot]))]
+        parts += [self.responses.entries(response, own)] if own else []
+        layers = [torch.cat(layer, dim=2) for layer in zip(*parts, strict=True)]
+        return Past(np.array(tokens[: layers[0].shape[2]]), layers)
 
     def advance(self, tokens: Sequence[int]) -> Tensor:
         positions = to_device(self.prompt_lengths[self.prompt_slots] + self.response_lengths, self.device)
@@ -53,6 +78,7 @@ class SharedPromptDecoder:
         new_slots = np.zeros(len(self.prompt_lengths), np.int64)
         new_slots[prompt_order] = np.arange(len(prompt_order))
         self.prompt_slots, self.prompt_lengths = new_slots[self.prompt_slots], self.prompt_lengths[prompt_order]
+        self._in_slots = [self._in_slots[slot] for slot in prompt_order]
         self.prompts.keep(prompt_order, int(self.prompt_lengths.max(initial=0)))
 
 
@@ -72,6 +98,36 @@ class _Prefill:
         self._cache.write(self._layer, self._slots, self._offsets, keys, values)
         self._layer += 1
         return self._layout.attend(query, key, value, scale, window)
+
+
+class _Resume:
+    """Each prompt's new tokens attend to its past and to themselves. Both go into its slot."""
+
+    def __init__(self, cache: SlotCache, pasts: Mapping[tuple[int, ...], Past], first_slot: int) -> None:
+        self._cache, self._first_slot, self._layer = cache, first_slot, 0
+        self._pasts = [(past, past.usable_for(prompt)) for prompt, past in pasts.items()]
+        spans = [np.arange(known, len(prompt)) for prompt, (_, known) in zip(pasts, self._pasts, strict=True)]
+        self.tokens = np.concatenate([np.array(prompt)[span] for prompt, span in zip(pasts, spans, strict=True)])
+        self.positions, self.offsets = np.concatenate(spans), offsets_of([len(span) for span in spans])
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        outputs = []
+        for index, (past, known) in enumerate(self._pasts):
+            own = slice(int(self.offsets[index]), int(self.offsets[index + 1]))
+            added = torch.cat([key[:, :, own], value[:, :, own]])
+            keys, values = torch.cat([past.layers[self._layer][:, :, :known], added], dim=2)
+            places = torch.arange(keys.shape[1], device=keys.device)
+            slots = torch.full_like(places, self._first_slot + index)
+            self._cache.write(self._layer, slots, places, keys.transpose(0, 1), values.transpose(0, 1))
+            distances = places[known:, None] - places
+            visible = (distances >= 0) & (distances < (window or len(places)))
+            outputs.append(
+                functional.scaled_dot_product_attention(
+                    query[:, :, own], keys[None], values[None], visible, scale=scale, enable_gqa=True
+                )
+            )
+        self._layer += 1
+        return torch.cat(outputs, dim=2)
 
 
 class _Step:

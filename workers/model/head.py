@@ -3,13 +3,17 @@
 from dataclasses import dataclass
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
+from workers.batch import TokenSets
+
 # Logits per chunk. The CPU's chunk stays under the size at which each allocation maps fresh pages.
 _CHUNK_LOGITS = {"cpu": 2**23 - 2**16, "cuda": 2**28}
+_EXCLUDED = -1e9  # Finite, so that p log p is 0 and not NaN.
 
 
 @dataclass(frozen=True)
@@ -34,16 +38,28 @@ class OutputHead:
         return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
 
     def log_probs(
-        self, hidden: Tensor, targets: Tensor, temperature: float, with_entropy: bool
+        self, hidden: Tensor, targets: Tensor, temperature: float, with_entropy: bool, kept: TokenSets | None = None
     ) -> tuple[Tensor, Tensor]:
         """The targets' log-probs, and each position's entropy (zeros unless asked for)."""
         # Dividing by the temperature after the cap is the same as dividing both the scale and the cap.
         cap = None if self.cap is None else self.cap / temperature
         hidden = hidden.to(self.weight.dtype)
         outputs = _ChunkedLogProbs.apply(
-            hidden, self.weight, self.bias, self.scale / temperature, cap, targets, with_entropy
+            hidden, self.weight, self.bias, self.scale / temperature, cap, targets, with_entropy, kept
         )
         return cast(tuple[Tensor, Tensor], outputs)
+
+
+def restrict(logits: Tensor, kept: TokenSets | None, first_action: int = 0) -> Tensor:
+    """Leaves no probability outside each action's set. The rows are consecutive actions."""
+    if kept is None:
+        return logits
+    offsets = kept.offsets[first_action : first_action + len(logits) + 1]
+    sizes = torch.tensor(np.diff(offsets), device=logits.device)
+    ids = torch.tensor(kept.ids[offsets[0] : offsets[-1]], dtype=torch.int64, device=logits.device)
+    excluded = (sizes > 0)[:, None].repeat(1, logits.shape[1])
+    excluded[torch.repeat_interleave(sizes, output_size=len(ids)), ids] = False
+    return logits.masked_fill(excluded, _EXCLUDED)
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
@@ -62,16 +78,17 @@ class _ChunkedLogProbs(torch.autograd.Function):
         cap: float | None,
         targets: Tensor,
         with_entropy: bool,
+        kept: TokenSets | None,
     ) -> tuple[Tensor, Tensor]:
         head = OutputHead(weight, bias, scale, cap)
         chosen, entropy = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
         for chunk in _chunks(hidden, weight):
-            log_probs = head.logits(hidden[chunk]).log_softmax(-1)
+            log_probs = restrict(head.logits(hidden[chunk]), kept, chunk.start).log_softmax(-1)
             chosen[chunk] = log_probs.gather(1, targets[chunk, None])[:, 0]
             if with_entropy:
                 entropy[chunk] = -log_probs.exp().mul_(log_probs).sum(-1)
         ctx.save_for_backward(hidden, weight, bias, targets, entropy)
-        ctx.scale, ctx.cap = scale, cap
+        ctx.scale, ctx.cap, ctx.kept = scale, cap, kept
         ctx.set_materialize_grads(False)
         return chosen, entropy
 
@@ -84,14 +101,15 @@ class _ChunkedLogProbs(torch.autograd.Function):
         grad_hidden, grad_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
         grad_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
         for chunk in _chunks(hidden, weight):
-            logits = head.logits(hidden[chunk])
+            whole = head.logits(hidden[chunk])
+            logits = restrict(whole, ctx.kept, chunk.start)
             # d log p(target) = onehot - p, and d entropy = -p (log p + entropy).
             factor = grad_chosen[chunk, None]
             if grad_entropy is not None:
                 factor = factor + grad_entropy[chunk, None] * (logits.log_softmax(-1) + entropy[chunk, None])
             grad = logits.softmax(-1).mul_(-factor).scatter_add_(1, targets[chunk, None], grad_chosen[chunk, None])
             if head.cap is not None:
-                grad *= 1 - (logits / head.cap).square()
+                grad *= 1 - (whole / head.cap).square()
             if head.scale != 1:
                 grad *= head.scale
             if grad_bias is not None:
@@ -102,4 +120,4 @@ class _ChunkedLogProbs(torch.autograd.Function):
                 grad_weight.addmm_(grad.T, hidden[chunk])
             else:
                 grad_weight += grad.T @ hidden[chunk]
-        return grad_hidden, grad_weight, grad_bias, None, None, None, None
+        return grad_hidden, grad_weight, grad_bias, None, None, None, None, None

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from workers.model.attention import backbone_of, packed_hidden_states
-from workers.model.head import OutputHead
+from workers.model.head import OutputHead, restrict
 from workers.model.packing import PackedBatch
 
 
@@ -51,10 +51,10 @@ class PolicyNetwork(Network):
         if self.fast_paths.chunked_head:
             states = self.source_states(batch)
             head = OutputHead.of(self.model)
-            log_probs, entropy = head.log_probs(states, batch.targets, self.temperature, self.with_entropy)
+            log_probs, entropy = head.log_probs(states, batch.targets, self.temperature, self.with_entropy, batch.kept)
         else:
             logits = self.model(input_ids=batch.tokens[None], use_cache=False).logits[0, batch.sources]
-            every = (logits.float() / self.temperature).log_softmax(-1)
+            every = restrict(logits.float() / self.temperature, batch.kept).log_softmax(-1)
             log_probs, entropy = every.gather(1, batch.targets[:, None]).sum(1), -(every.exp() * every).sum(-1)
         return ActionOutputs(log_probs, entropy if self.with_entropy else None)
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.batch import Ints, TokenBatch
+from workers.batch import Ints, TokenBatch, TokenSets
 from workers.model.attention import Layout
 from workers.model.flex_tree import FlexTreeLayout
 from workers.model.tiled_tree import TiledTreeLayout
@@ -20,6 +20,7 @@ class PackedBatch:
     layout: Layout
     sources: Tensor  # For each action, the packed token whose hidden state predicts it.
     targets: Tensor  # For each action, its id.
+    kept: TokenSets | None
 
 
 def to_device(array: Ints, device: torch.device) -> Tensor:
@@ -41,4 +42,5 @@ def pack(batch: TokenBatch, pad_id: int, device: torch.device) -> PackedBatch:
         layout=tree_layout(tree, device),
         sources=to_device(np.concatenate([np.empty(0, np.int64), *sources]), device),
         targets=to_device(batch.tokens[batch.is_action], device),
+        kept=batch.kept,
     )

@@ -1,0 +1,64 @@
+"""The agents that need no registration."""
+
+import asyncio
+import dataclasses
+import itertools
+from typing import Any
+
+from rollout.agents.episode import AgentResult, Episode
+from rollout.agents.generation import OutOfRoom
+from rollout.metadata import STOP_REASON_OF
+from rollout.prompts import Message
+from rollout.tools.base import ToolResult
+from rollout.tools.formats import ToolCall
+
+
+async def single_turn_agent(episode: Episode) -> AgentResult:
+    reply = await episode.conversation().reply()
+    return AgentResult(stop_reason=STOP_REASON_OF[reply.finish_reason])
+
+
+async def tool_agent(episode: Episode) -> AgentResult:
+    results: list[ToolResult] = []
+    try:
+        stop_reason = await _call_tools_until_done(episode, results)
+    except OutOfRoom as full:
+        stop_reason = full.stop_reason
+    extras = {
+        "tool_calls": len(results),
+        "tool_errors": sum(result.failed for result in results),
+        "used_tools": bool(results),
+    }
+    metadata: dict[str, Any] = {"tool_rewards": [result.reward for result in results], "reward_extra_info": extras}
+    return AgentResult(stop_reason=stop_reason, metadata=metadata)
+
+
+async def _call_tools_until_done(episode: Episode, all_results: list[ToolResult]) -> str:
+    limits, chat = episode.limits, episode.conversation(tools=episode.tools.schemas)
+    answers: list[Message] = []
+    for turn in itertools.count(1):
+        reply = await chat.reply(*answers)
+        if reply.finish_reason != "stop" or not (calls := episode.parse(reply).calls):
+            break
+        if turn == limits.max_assistant_turns or turn - 1 == (limits.max_user_turns or -1):
+            return "format_error" if all(call.error for call in calls) else "max_turns"
+        too_many = f"only {limits.max_parallel_calls} call(s) can run in one turn. This one did not run."
+        calls[limits.max_parallel_calls :] = [
+            dataclasses.replace(call, error=too_many) for call in calls[limits.max_parallel_calls :]
+        ]
+        async with asyncio.TaskGroup() as tasks:
+            running = [tasks.create_task(episode.tools.run(call)) for call in calls]
+        results = [task.result() for task in running]
+        all_results += results
+        if reward := sum(result.reward for result in results):
+            chat.trajectory.add_turn_reward(reward)
+        if any(result.done for result in results):
+            return "env_done"
+        answers = [
+            tool_message(call, result, index) for index, (call, result) in enumerate(zip(calls, results, strict=True))
+        ]
+    return STOP_REASON_OF[reply.finish_reason]
+
+
+def tool_message(call: ToolCall, result: ToolResult, index: int = 0) -> Message:
+    return {"role": "tool", "content": result.text, "name": call.name, "tool_call_id": f"call{index:05}"}

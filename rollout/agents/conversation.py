@@ -1,0 +1,37 @@
+"""A dialogue that grows one trajectory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rollout.agents.generation import Generator
+from rollout.agents.turns import ids_between_turns
+from rollout.chat_api import before_stop
+from rollout.prompts import Message, PromptRenderer, Schemas
+from rollout.trajectory import Trajectory
+from workers.decoding.requests import FinishReason
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str  # Without special tokens, and up to a stop string.
+    marked_up: str  # With the special tokens but the last one, for a parser of tool calls.
+    finish_reason: FinishReason
+    tokens: int
+
+
+class Conversation:
+    def __init__(self, generator: Generator, renderer: PromptRenderer, prompt_ids: list[int], tools: Schemas) -> None:
+        self._generator, self._renderer, self._tools = generator, renderer, tools
+        self.trajectory = Trajectory(prompt_ids, rollout_log_probs=[])
+
+    async def reply(self, *messages: Message, max_tokens: int | None = None, stop: Sequence[str] = ()) -> Reply:
+        """Adds the messages, and samples the assistant's next turn. Without messages, the last turn goes on."""
+        stop_ids, sampled, added = self._generator.plan.sampling.stop_ids, self.trajectory.response_ids, []
+        stop = [stop] if isinstance(stop, str) else stop
+        if messages:
+            added = ids_between_turns(self._renderer, sampled[-1] if sampled else None, stop_ids, messages, self._tools)
+        generation = await self._generator.extend(self.trajectory, added, max_tokens, stop)
+        ids, decode = generation.token_ids, self._renderer.tokenizer.decode
+        words = ids[:-1] if ids and ids[-1] in stop_ids else ids
+        text, marked_up = (before_stop(decode(words, skip_special_tokens=skip), stop) for skip in (True, False))
+        return Reply(text, marked_up, generation.finish_reason, len(ids))

@@ -1,0 +1,93 @@
+"""What an agent is given, and what it gives back."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from configs.schema import MultiTurnConfig
+from rollout.agents.conversation import Conversation, Reply
+from rollout.agents.generation import Generator
+from rollout.prompts import Message, PromptRenderer, Row, Schemas
+from rollout.tools.formats import FORMATS, ParsedReply
+from rollout.tools.toolbox import Toolbox
+from rollout.trajectory import SessionId, Trajectory
+from workers.decoding.requests import Generation
+
+
+@dataclass(frozen=True)
+class AgentResult:
+    """An agent may also return None, a score, one trajectory, a list of them, or a dict of these fields."""
+
+    trajectories: Sequence[Trajectory] | None = None  # None: all that it generated on. Empty: discard the session.
+    score: float | None = None  # It takes the place of the scorers.
+    stop_reason: str | None = None
+    metadata: Any = None
+
+
+class Access(NamedTuple):
+    base_url: str
+    api_key: str
+
+
+@dataclass
+class Episode:
+    """One session while it runs."""
+
+    row: Row
+    id: SessionId
+    tools: Toolbox
+    limits: MultiTurnConfig
+    renderer: PromptRenderer
+    generator: Generator
+    open_gateway: Callable[["Episode"], Access]
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.renderer.tokenizer
+
+    @property
+    def validating(self) -> bool:
+        return self.generator.plan.validating
+
+    @property
+    def base_url(self) -> str:
+        """For an OpenAI client, with `api_key`."""
+        return self.open_gateway(self).base_url
+
+    @property
+    def api_key(self) -> str:
+        return self.open_gateway(self).api_key
+
+    @property
+    def trajectories(self) -> list[Trajectory]:
+        """Those that it generated on, the latest last."""
+        return self.generator.extended
+
+    def conversation(self, messages: Sequence[Message] | None = None, tools: Schemas = ()) -> Conversation:
+        """A new output. The row's own messages, the default, are held to the prompt limit; others to the context."""
+        if messages is None:
+            ids = self.renderer.ids(self.row, tools)
+        else:
+            ids = self.renderer.whole_ids(dataclasses.replace(self.row, messages=list(messages)), tools)
+        return Conversation(self.generator, self.renderer, ids, tools)
+
+    async def generate(
+        self, trajectory: Trajectory, *, max_tokens: int | None = None, stop: Sequence[str] = ()
+    ) -> Generation:
+        """For agents that work on ids: samples what follows the trajectory, and appends it."""
+        check_ids(trajectory, self.renderer.format.vocabulary_size)
+        return await self.generator.extend(trajectory, [], max_tokens, [stop] if isinstance(stop, str) else stop)
+
+    def parse(self, reply: Reply, tools: Schemas | None = None) -> ParsedReply:
+        """Finds tool calls by `multi_turn.format`."""
+        return FORMATS[self.limits.format](reply.marked_up, self.tools.schemas if tools is None else tools)
+
+
+def check_ids(trajectory: Trajectory, vocabulary_size: int) -> None:
+    ids = trajectory.ids
+    if not len(trajectory.prompt_ids) or not all(
+        isinstance(token, numbers.Integral) and 0 <= token < vocabulary_size for token in ids
+    ):
+        raise ValueError(f"a trajectory needs a prompt, and token ids from 0 to {vocabulary_size - 1}")

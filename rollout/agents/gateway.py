@@ -1,0 +1,186 @@
+"""OpenAI's chat API on the policy. Each session has its own URL and key, and what is sampled for it is recorded."""
+
+import json
+import logging
+import secrets
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+from aiohttp import web
+
+from configs.errors import LockstepError, summarize
+from rollout import chat_api
+from rollout.agents.conversation import Conversation, Reply
+from rollout.agents.episode import Access, Episode
+from rollout.agents.generation import OutOfRoom
+from rollout.agents.turns import TemplateError
+from rollout.chat_api import ApiError, Options, optional
+from rollout.prompts import Message, Schemas
+from rollout.trajectory import SessionId
+
+logger = logging.getLogger("lockstep")
+
+
+@dataclass
+class _Thread:
+    conversation: Conversation
+    said: list[Any]  # The gist of each message so far, the model's included.
+    tools: Schemas
+    busy: bool = False
+
+
+class _Recorder:
+    """One session's requests. One that extends an earlier exchange continues its trajectory."""
+
+    def __init__(self, episode: Episode) -> None:
+        self.episode, self.key = episode, f"sk-{secrets.token_urlsafe(24)}"
+        self._threads: list[_Thread] = []
+
+    async def answer(
+        self, messages: list[Message], tools: Schemas, options: Options, may_call: bool
+    ) -> tuple[Message, Reply, int]:
+        """The assistant's message, the reply that it was made of, and the tokens before it."""
+        said = [_gist(message) for message in messages]
+        extended = [
+            thread
+            for thread in self._threads
+            if not thread.busy
+            and thread.tools == tools
+            and len(thread.said) < len(said)
+            and said[: len(thread.said)] == thread.said
+        ]
+        thread = max(extended, key=lambda thread: len(thread.said), default=None)
+        added = messages[len(thread.said) :] if thread else []
+        thread = thread or _Thread(self.episode.conversation(messages, tools), [], tools)
+        thread.busy = True
+        try:
+            reply = await thread.conversation.reply(*added, max_tokens=options.max_tokens, stop=options.stop)
+        finally:
+            thread.busy = False
+        message = self._message(reply, tools if may_call else [])
+        if not thread.said:
+            self._threads.append(thread)
+        thread.said = [*said, _gist(chat_api.read_messages({"messages": [message]})[0])]
+        return message, reply, len(thread.conversation.trajectory.ids) - reply.tokens
+
+    def _message(self, reply: Reply, tools: Schemas) -> Message:
+        """If any call cannot be read, the agent gets the whole reply as text."""
+        parsed = self.episode.parse(reply, tools) if tools and reply.finish_reason == "stop" else None
+        if not parsed or not parsed.calls or any(call.error for call in parsed.calls):
+            return {"role": "assistant", "content": reply.text}
+        functions = [
+            {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)} for call in parsed.calls
+        ]
+        calls = [{"id": uuid.uuid4().hex[:9], "type": "function", "function": function} for function in functions]
+        return {"role": "assistant", "content": parsed.content.strip() or None, "tool_calls": calls}
+
+
+def _gist(message: Message) -> Any:
+    """Clients trim a reply, and write its calls' ids and JSON in their own way."""
+    content = message["content"].strip() if message["role"] == "assistant" else message["content"]
+    return message["role"], content, [call["function"] for call in message.get("tool_calls", ())]
+
+
+class Gateway:
+    def __init__(self) -> None:
+        self._recorders: dict[str, _Recorder] = {}  # By the name in their URL.
+        self._names: dict[SessionId, str] = {}
+        self._has_warned = False
+
+    async def start(self, host: str, advertised_host: str) -> None:
+        app = chat_api.application()
+        app.router.add_post("/{session}/v1/chat/completions", self._complete)
+        app.router.add_get("/{session}/v1/models", self._models)
+        self._runner, port = await chat_api.serve(app, host)
+        self._url = (
+            f"http://[{advertised_host}]:{port}" if ":" in advertised_host else f"http://{advertised_host}:{port}"
+        )
+
+    def open(self, episode: Episode) -> Access:
+        if episode.id not in self._names:
+            self._recorders[self._names.setdefault(episode.id, uuid.uuid4().hex)] = _Recorder(episode)
+        name = self._names[episode.id]
+        return Access(f"{self._url}/{name}/v1", self._recorders[name].key)
+
+    def close(self, session: SessionId) -> None:
+        self._recorders.pop(self._names.pop(session, ""), None)
+
+    def _recorder(self, request: web.Request) -> _Recorder:
+        recorder, given = self._recorders.get(request.match_info["session"]), request.headers.get("Authorization", "")
+        if not recorder or not secrets.compare_digest(
+            given.encode(errors="replace"), f"Bearer {recorder.key}".encode()
+        ):
+            raise ApiError("The key is not this session's, or the session has ended.", None, "invalid_api_key", 401)
+        return recorder
+
+    async def _models(self, request: web.Request) -> web.Response:
+        self._recorder(request)
+        model = {"id": "policy", "object": "model", "created": 0, "owned_by": "lockstep"}
+        return web.json_response({"object": "list", "data": [model]})
+
+    async def _complete(self, request: web.Request) -> web.Response:
+        recorder, body = self._recorder(request), await chat_api.read_body(request)
+        options, messages, tools = Options.of(body), chat_api.read_messages(body), _read_tools(body)
+        if options.n > 1:
+            raise ApiError(
+                "n must be 1. Each session is one sample; actor_rollout_ref.rollout.n sets their number.", "n"
+            )
+        self._note_ignored_sampling(options, recorder.episode)
+        try:
+            message, reply, prompt_tokens = await recorder.answer(
+                messages, tools, options, body.get("tool_choice") != "none"
+            )
+        except OutOfRoom as error:
+            raise ApiError(str(error), "messages", "context_length_exceeded") from None
+        except Exception as error:
+            is_theirs = isinstance(error, TemplateError | LockstepError) and not recorder.episode.generator.engine_fault
+            raise ApiError(
+                summarize(error), "messages" if is_theirs else None, status=400 if is_theirs else 500
+            ) from None
+        reason = "tool_calls" if "tool_calls" in message else "stop" if reply.finish_reason == "stop" else "length"
+        choice = {"message": message, "finish_reason": reason}
+        completion = chat_api.envelope("chat.completion", body.get("model"), [choice], prompt_tokens, reply.tokens)
+        if not options.stream:
+            return web.json_response(completion)
+        with_usage = (optional(body, "stream_options", dict) or {}).get("include_usage")
+        return web.Response(text=_as_events(completion, bool(with_usage)), content_type="text/event-stream")
+
+    def _note_ignored_sampling(self, options: Options, episode: Episode) -> None:
+        sampling = episode.generator.plan.sampling
+        pairs = [
+            (options.temperature, sampling.temperature),
+            (options.top_p, sampling.top_p),
+            (options.top_k, sampling.top_k),
+            (options.seed, None),
+        ]
+        if not self._has_warned and any(asked not in (None, ours) for asked, ours in pairs):
+            self._has_warned = True
+            logger.warning(
+                "An agent asked the gateway for its own temperature, top_p, top_k or seed. Those of "
+                "actor_rollout_ref.rollout hold, since the update must know the distribution that was sampled."
+            )
+
+
+def _read_tools(body: dict[str, Any]) -> Schemas:
+    tools: list[Any] = optional(body, "tools", list) or []
+    for tool in tools:
+        if not (
+            isinstance(tool, dict)
+            and isinstance(tool.get("function"), dict)
+            and isinstance(tool["function"].get("name"), str)
+        ):
+            raise ApiError("Each tool must be a function with a name.", "tools")
+    return tools
+
+
+def _as_events(completion: dict[str, Any], with_usage: bool) -> str:
+    """The whole reply as a stream. It is sent once it is complete, when it is known which part is a tool call."""
+    [choice], chunk = completion["choices"], {**completion, "object": "chat.completion.chunk", "usage": None}
+    message = choice["message"]
+    deltas = [{"role": "assistant", "content": message["content"] or ""}]
+    deltas += [{"tool_calls": [{"index": index, **call}]} for index, call in enumerate(message.get("tool_calls", ()))]
+    events = [{**chunk, "choices": [{"index": 0, "delta": delta, "finish_reason": None}]} for delta in deltas]
+    events.append({**chunk, "choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]})
+    events += [{**chunk, "choices": [], "usage": completion["usage"]}] * with_usage
+    return "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n"

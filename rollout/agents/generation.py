@@ -1,0 +1,123 @@
+"""One session's access to the engine: seeds, token budgets and stop strings."""
+
+import asyncio
+import bisect
+import contextlib
+import hashlib
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rollout.engine import EngineClient
+from rollout.trajectory import SessionId, Trajectory
+from workers.decoding.requests import Generation, Request, Sampling
+
+# Engines get no tokenizer, so stop strings are looked for here, after each piece of this many tokens.
+_PIECE_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class GenerationPlan:
+    """How each prompt of a batch is answered."""
+
+    samples: int
+    sampling: Sampling
+    response_length: int
+    context_length: int
+    seed: int
+    validating: bool
+
+
+class OutOfRoom(Exception):
+    """No token fits any more. An agent may let it through: the session then ends with what it has, and is scored."""
+
+    def __init__(self, stop_reason: str, detail: str) -> None:
+        super().__init__(detail)
+        self.stop_reason = stop_reason
+
+
+def request_seed(seed: int, session: SessionId, request: int = 0) -> int:
+    """63 bits, which every engine accepts. A training uid holds the step and the place in the batch."""
+    text = f"{seed}/{session.uid}/{session.session_id}" + (f"/{request}" if request else "")
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
+
+
+class Generator:
+    """It may be used from the agent's event loop and from the gateway's."""
+
+    def __init__(
+        self, engine: EngineClient, tokenizer: Any, plan: GenerationPlan, session: SessionId, group: int, turns: bool
+    ) -> None:
+        self._engine, self._tokenizer, self.plan, self._session, self._group = engine, tokenizer, plan, session, group
+        self._cache_key = f"{session.uid}/{session.session_id}" if turns else None
+        self._numbers, self._closed = itertools.count(), False
+        self._in_flight: set[asyncio.Task[Generation]] = set()
+        self.responses = 0
+        self.extended: list[Trajectory] = []  # The latest last.
+        self.engine_fault: Exception | None = None  # It is the run's fault, whatever the agent makes of it.
+        self.out_of_room: OutOfRoom | None = None  # If the latest request was refused.
+
+    async def extend(
+        self, trajectory: Trajectory, added: Sequence[int], max_tokens: int | None, stop: Sequence[str]
+    ) -> Generation:
+        """Appends `added` with mask 0, and then a sampled turn. If it raises, nothing was appended."""
+        ids, plan = [*trajectory.ids, *added], self.plan
+        in_budget = plan.response_length - len(trajectory.response_ids) - len(added)
+        in_context = plan.context_length - len(ids)
+        self.out_of_room = None
+        if min(in_budget, in_context) < 1:
+            if in_context < in_budget:
+                detail = f"The dialogue has {len(ids)} tokens, and the context holds {plan.context_length}."
+            else:
+                detail = f"No reply fits within the response limit of {plan.response_length} tokens."
+            self.out_of_room = OutOfRoom("context_exhausted" if in_context < in_budget else "budget_exhausted", detail)
+            raise self.out_of_room
+        if max_tokens is not None and max_tokens < 1:
+            raise ValueError(f"max_tokens must be at least 1, but is {max_tokens}")
+        generation = await self._sample(ids, min(in_budget, in_context, max_tokens or in_budget), stop)
+        trajectory.append_response_tokens(added, trainable=False)
+        trajectory.append_generation(generation)
+        self.responses += 1
+        self.extended = [*(each for each in self.extended if each is not trajectory), trajectory]
+        return generation
+
+    def close(self) -> None:
+        """Nothing of this session may reach the engine once the step has moved on."""
+        self._closed = True
+        for task in list(self._in_flight):
+            with contextlib.suppress(RuntimeError):  # Its loop has closed.
+                task.get_loop().call_soon_threadsafe(task.cancel)
+
+    async def _sample(self, ids: list[int], budget: int, stop: Sequence[str]) -> Generation:
+        if not stop:
+            return await self._request(ids, budget)
+        whole = Generation([], [], "length", [] if self.plan.sampling.records_sets else None)
+        while whole.finish_reason == "length" and len(whole.token_ids) < budget:
+            known = len(whole.token_ids)
+            piece = await self._request(ids + whole.token_ids, min(_PIECE_TOKENS, budget - known))
+            tokens = whole.token_ids + piece.token_ids
+
+            def has_stop(length: int, tokens: list[int] = tokens) -> bool:
+                text = self._tokenizer.decode(tokens[:length])
+                return any(each in text for each in stop)
+
+            end = bisect.bisect_left(range(len(tokens) + 1), True, lo=known + 1, key=has_stop)
+            sets = None if whole.top_p_sets is None else (whole.top_p_sets + (piece.top_p_sets or []))[:end]
+            reason = "stop" if end <= len(tokens) else piece.finish_reason
+            whole = Generation(tokens[:end], (whole.log_probs + piece.log_probs)[:end], reason, sets)
+        return whole
+
+    async def _request(self, ids: list[int], max_tokens: int) -> Generation:
+        if self._closed:
+            raise RuntimeError("The session has ended.")
+        seed, sample = request_seed(self.plan.seed, self._session, next(self._numbers)), self._session.session_id
+        request = Request(tuple(ids), self.plan.sampling, max_tokens, seed, self._group, sample, self._cache_key)
+        self._in_flight.add(task := asyncio.create_task(self._engine.generate(request)))
+        try:
+            return await task
+        except Exception as fault:
+            self.engine_fault = fault
+            raise
+        finally:
+            self._in_flight.discard(task)

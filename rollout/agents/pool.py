@@ -1,0 +1,121 @@
+"""Spreads sessions over the agent processes, and replaces one that dies or is blocked."""
+
+import asyncio
+import contextlib
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError, RayError, RayTaskError
+
+from rollout.agents.catalog import SECTION, SINGLE_TURN, Catalog
+from rollout.agents.session import CLEANUP_SECONDS, failed_session
+from rollout.agents.worker import AgentWorker, SessionTask, WorkerSetup
+from rollout.prompts import Row
+from rollout.trajectory import Session, Trajectory
+from workers.cluster.cores import default_worker_count
+from workers.cluster.pool import UNBOUNDED_CALLS
+from workers.cluster.waiting import result_of, wait_all
+
+logger = logging.getLogger("lockstep")
+
+_SILENCE_SECONDS = 60.0
+
+
+def worker_count(catalog: Catalog) -> int:
+    """Each process gets a share of a tool's concurrency limit, so there are no more of them than the lowest limit."""
+    wanted = catalog.source.config.agent.num_workers or default_worker_count(8)
+    count = min([wanted, *filter(None, (spec.max_concurrency for spec in catalog.tools.values()))])
+    if count < wanted:
+        logger.info("Using %d agent process(es), not %d, to keep within a tool's max_concurrency.", count, wanted)
+    return count
+
+
+@dataclass
+class _Worker:
+    actor: Any
+    ready: "ray.ObjectRef[None]"
+    blocked_by: str | None = None  # The uid of the prompt for whose sake it was killed.
+
+
+class AgentPool:
+    """Its processes start at once and import in the background; `prepare` waits for them."""
+
+    def __init__(self, setup: WorkerSetup, catalog: Catalog) -> None:
+        self._setup, self._catalog, self._config = setup, catalog, setup.catalog.config.agent
+        self._workers = [self._start(index) for index in range(setup.workers)]
+        self._slots = asyncio.Semaphore(self._config.max_concurrent_sessions or UNBOUNDED_CALLS)
+        self._alone = asyncio.Lock()
+
+    def prepare(self) -> None:
+        wait_all([worker.ready for worker in self._workers], "the agent workers' start")
+
+    def asks_at_once(self, rows: list[Row], samples: int) -> bool:
+        """Whether each of these sessions makes one request, and all can be in flight together."""
+        fits = len(rows) * samples <= (self._config.max_concurrent_sessions or UNBOUNDED_CALLS)
+        return fits and all(self._catalog.name_for(row) == SINGLE_TURN for row in rows)
+
+    async def run(self, task: SessionTask) -> Session:
+        """A session whose process is lost starts again. The third time it runs alone, to see if it is the cause."""
+        index = (task.group * task.plan.samples + task.id.session_id) % len(self._workers)
+        async with self._slots:
+            for turn in (contextlib.nullcontext(), contextlib.nullcontext(), self._alone):
+                async with turn:
+                    while True:
+                        worker = self._workers[index]
+                        if session := await self._attempt(worker, task):
+                            return session
+                        self._replace(index, worker)
+                        if worker.blocked_by is None:
+                            break
+                        if worker.blocked_by == task.id.uid:
+                            limit = f"{SECTION}.session_timeout={self._config.session_timeout:g} s"
+                            error = f"blocked its process's event loop, and did not end within {limit}."
+                            return failed_session(task.id, [Trajectory([])], 0, "timeout", error)
+        error = "lost its process three times: a crash, an exit, a hang in native code, or too little memory."
+        return failed_session(task.id, [Trajectory([])], 0, "process died", error)
+
+    def close(self) -> None:
+        with contextlib.suppress(RayError):
+            calls = [worker.actor.drain.remote(2 * CLEANUP_SECONDS) for worker in self._workers]
+            ray.wait(calls, num_returns=len(calls), timeout=2 * CLEANUP_SECONDS)
+
+    async def _attempt(self, worker: _Worker, task: SessionTask) -> Session | None:
+        """None if the process was lost."""
+        await worker.ready
+        running = asyncio.create_task(result_of(worker.actor.run.remote(task)))
+        patience = self._config.session_timeout + 1
+        try:
+            while not (await asyncio.wait([running], timeout=patience))[0]:
+                await self._kill_if_blocked(worker)
+                patience = min(patience, CLEANUP_SECONDS)
+            session: Session = running.result()
+            return session
+        except RayTaskError:  # The engine's fault. If a device died, it is a RayActorError too.
+            raise
+        except RayActorError:
+            return None
+        finally:
+            running.cancel()
+
+    async def _kill_if_blocked(self, worker: _Worker) -> None:
+        try:
+            async with asyncio.timeout(_SILENCE_SECONDS):
+                is_blocked, session = await worker.actor.blocker.remote(max(self._config.session_timeout / 2, 2.0))
+        except TimeoutError:  # Native code holds the interpreter.
+            is_blocked, session = True, None
+        if is_blocked:
+            worker.blocked_by = worker.blocked_by or (session.uid if session else None)
+            ray.kill(worker.actor)
+
+    def _replace(self, index: int, lost: _Worker) -> None:
+        if self._workers[index] is lost:
+            cause = "was blocked by a session" if lost.blocked_by else "died"
+            logger.warning("Agent process %d %s. A new one runs its other sessions again.", index, cause)
+            self._workers[index] = self._start(index)
+
+    def _start(self, index: int) -> _Worker:
+        # They mostly wait, so they claim no CPU.
+        actor: Any = ray.remote(AgentWorker).options(num_cpus=0, max_concurrency=UNBOUNDED_CALLS).remote()
+        return _Worker(actor, actor.prepare.remote(self._setup, index))

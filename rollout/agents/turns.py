@@ -1,0 +1,77 @@
+"""The tokens that a chat template puts between one sampled turn and the next.
+
+The history is never rendered again: a template may drop earlier reasoning, and text may split into other tokens than
+the sampled ones. A stand-in dialogue is rendered, and what follows the assistant's words in it is taken.
+"""
+
+import uuid
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from configs.errors import summarize
+from rollout.prompts import Message, PromptRenderer, Schemas
+
+_REPLY, _BREAK = (f"lockstep{uuid.uuid4().hex}" for _ in range(2))
+
+
+class TemplateError(ValueError):
+    pass
+
+
+def ids_between_turns(
+    renderer: PromptRenderer,
+    last_sampled: int | None,
+    stop_ids: Collection[int],
+    added: Sequence[Message],
+    tools: Schemas,
+) -> list[int]:
+    """The end of the assistant's turn, unless it was sampled; the added messages; and the start of the next turn."""
+    tokenizer = renderer.tokenizer
+    specials = {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+    ends = [specials[index] for index in stop_ids if index in specials]
+    text = _after_reply(renderer, [_inert(message, specials.values()) for message in added], tools, ends)
+    ids = [token for piece in text.split(_BREAK) for token in tokenizer.encode(piece, add_special_tokens=False)]
+    if last_sampled in stop_ids and last_sampled in ids:
+        end = ids.index(last_sampled)
+        if not tokenizer.decode(ids[:end]).strip():
+            return ids[end + 1 :]
+    return ids
+
+
+def _inert(message: Message, specials: Collection[str]) -> Message:
+    """A tool's output that spells a special token must stay text, so it is tokenized in two halves."""
+    content = message.get("content")
+    if isinstance(content, str):
+        for special in specials:
+            content = content.replace(special, special[0] + _BREAK + special[1:])
+    return {**message, "content": content}
+
+
+def _after_reply(renderer: PromptRenderer, added: list[Message], tools: Schemas, ends: Sequence[str]) -> str:
+    if renderer.tokenizer.chat_template is None:
+        return f"\n\n{renderer.text(added)}\n\n"
+    answered = [message for message in added if message["role"] == "tool"]
+    calls: list[dict[str, Any]] = [
+        {
+            "id": each.get("tool_call_id", "call00000"),
+            "type": "function",
+            "function": {"name": each.get("name", "tool"), "arguments": {"a": _REPLY}},
+        }
+        for each in answered
+    ]
+    # Some templates take a tool's answer only after a call. What they write up to the turn's end is the call's.
+    stand_ins: list[Message] = [{"content": _REPLY}, *([{"content": "", "tool_calls": calls}] if calls else [])]
+    problem = "it does not show the assistant's turn"
+    for stand_in in stand_ins:
+        try:
+            text = renderer.text([{"role": "user", "content": "Hi"}, {"role": "assistant", **stand_in}, *added], tools)
+        except Exception as error:  # A template is a program, and can raise anything.
+            problem = summarize(error)
+            continue
+        _, found, after = text.rpartition(_REPLY)
+        if found and "tool_calls" not in stand_in:
+            return after
+        if found and (places := [after.index(end) for end in ends if end in after]):
+            return after[min(places) :]
+    roles = ", ".join(message["role"] for message in added)
+    raise TemplateError(f"The chat template cannot add messages of the roles {roles} after a reply: {problem}")

@@ -1,0 +1,136 @@
+"""An agent process.
+
+Sessions run on an event loop of their own. The gateway and the driver's questions are answered on another, which goes
+on when an agent blocks the first.
+"""
+
+import asyncio
+import contextvars
+import copy
+import threading
+import time
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from configs.errors import LockstepError
+from configs.schema import PolicyModelConfig, SandboxFusionConfig
+from rollout.agents.catalog import SECTION, SINGLE_TURN, Catalog, CatalogSource
+from rollout.agents.episode import Episode
+from rollout.agents.gateway import Gateway
+from rollout.agents.generation import GenerationPlan, Generator
+from rollout.agents.session import run_session
+from rollout.engine import EngineClient
+from rollout.prompts import PromptFormat, PromptRenderer, Row
+from rollout.tools.loading import tools_for
+from rollout.tools.toolbox import Toolbox
+from rollout.trajectory import Session, SessionId
+from workers.cluster.descendants import end_descendants_with_this_process
+from workers.model.files import load_tokenizer
+from workers.sandbox.choose import open_sandbox, require_sandbox
+
+_RUNNING: contextvars.ContextVar[SessionId | None] = contextvars.ContextVar("session", default=None)
+
+
+@dataclass(frozen=True)
+class WorkerSetup:
+    model: PolicyModelConfig
+    prompt_format: PromptFormat
+    catalog: CatalogSource
+    sandbox: SandboxFusionConfig
+    workers: int
+
+
+@dataclass(frozen=True)
+class SessionTask:
+    engine: EngineClient
+    row: Row
+    id: SessionId
+    group: int
+    plan: GenerationPlan
+
+
+class SessionRunner:
+    """Runs sessions on the loop that calls it."""
+
+    def __init__(self, setup: WorkerSetup, index: int, gateway: Gateway) -> None:
+        self._renderer = PromptRenderer(load_tokenizer(setup.model), setup.prompt_format)
+        self._catalog, self._config, self._gateway = Catalog(setup.catalog), setup.catalog.config, gateway
+        self._sandbox, self._slots = open_sandbox(setup.sandbox, setup.workers), {}
+        for name, spec in self._catalog.tools.items():
+            # This process's share of the limit.
+            limits = [len(range(index, spec.max_concurrency, setup.workers))] if spec.max_concurrency else []
+            if limits := limits + [self._sandbox.concurrency] * spec.needs_sandbox:
+                self._slots[name] = asyncio.Semaphore(min(limits))
+
+    async def check_sandbox(self) -> None:
+        if any(spec.needs_sandbox for spec in self._catalog.tools.values()):
+            await require_sandbox(self._sandbox)
+
+    async def run(self, task: SessionTask) -> Session:
+        _RUNNING.set(task.id)
+        name, limits = self._catalog.name_for(task.row), self._config.multi_turn
+        row = task.row if name == SINGLE_TURN else copy.deepcopy(task.row)  # An agent may well append to its messages.
+        tools = Toolbox(
+            tools_for(row, self._catalog.tools) if name != SINGLE_TURN else {}, row, limits, self._slots, self._sandbox
+        )
+        generator = Generator(
+            task.engine, self._renderer.tokenizer, task.plan, task.id, task.group, name != SINGLE_TURN
+        )
+        episode = Episode(row, task.id, tools, limits, self._renderer, generator, self._gateway.open)
+        try:
+            # The single-turn agent waits only for the engine, which has limits of its own.
+            timeout = None if name == SINGLE_TURN else self._config.agent.session_timeout
+            return await run_session(self._catalog.agents[name], episode, timeout)
+        finally:
+            self._gateway.close(task.id)
+
+
+class AgentWorker:
+    async def prepare(self, setup: WorkerSetup, index: int) -> None:
+        end_descendants_with_this_process()
+        self._loop, self._last_beat = asyncio.new_event_loop(), time.monotonic()
+        self._owners: weakref.WeakKeyDictionary[asyncio.Task[Any], SessionId | None] = weakref.WeakKeyDictionary()
+        self._loop.set_task_factory(self._make_task)
+        self._loop.call_soon(self._beat)
+        threading.Thread(target=self._loop.run_forever, name="sessions", daemon=True).start()
+        gateway, host = Gateway(), setup.catalog.config.agent.gateway_host
+        self._runner, self._unfinished = SessionRunner(setup, index, gateway), 0
+        await self._runner.check_sandbox()
+        if setup.catalog.agents_yaml:  # Only users' agents can want it.
+            try:
+                await gateway.start(host, ray.util.get_node_ip_address() if host in ("0.0.0.0", "::") else host)
+            except OSError as error:
+                raise LockstepError(f"{SECTION}.gateway_host: cannot listen on {host}. {error.strerror}.") from None
+
+    async def run(self, task: SessionTask) -> Session:
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._counted(task), self._loop))
+
+    async def blocker(self, seconds: float) -> tuple[bool, SessionId | None]:
+        """Whether the sessions' loop has stood still for this long, and which session is running on it."""
+        task = asyncio.current_task(self._loop)
+        return time.monotonic() - self._last_beat > seconds, self._owners.get(task) if task else None
+
+    async def drain(self, seconds: float) -> None:
+        """Gives cancelled sessions the time to release their tools."""
+        deadline = time.monotonic() + seconds
+        while self._unfinished and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+
+    async def _counted(self, task: SessionTask) -> Session:
+        self._unfinished += 1
+        try:
+            return await self._runner.run(task)
+        finally:
+            self._unfinished -= 1
+
+    def _beat(self) -> None:
+        self._last_beat = time.monotonic()
+        self._loop.call_later(0.5, self._beat)
+
+    def _make_task(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> "asyncio.Task[Any]":
+        task: asyncio.Task[Any] = asyncio.Task(coroutine, loop=loop, **options)
+        self._owners[task] = _RUNNING.get()
+        return task

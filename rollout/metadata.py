@@ -1,0 +1,51 @@
+"""Reads a session's metadata, in which anything may be missing or of the wrong type. Nothing is changed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+STOP_REASONS = (
+    "env_done",
+    "max_turns",
+    "finish_length",
+    "budget_exhausted",
+    "finish_abort",
+    "completed",
+    "context_exhausted",
+    "llm_unavailable",
+    "discarded_by_pipeline",
+    "format_error",
+    "env_error",
+    "other",
+    "unknown",
+)
+# By the engine's finish reason.
+STOP_REASON_OF = {"stop": "completed", "length": "finish_length", "abort": "finish_abort"}
+
+
+def _read(metadata: Any, key: str) -> Any:
+    return metadata.get(key) if isinstance(metadata, Mapping) else None
+
+
+def raw_stop_reason(metadata: Any) -> str:
+    given = [_read(metadata, key) for key in ("rollout_stop_reason", "stop_reason")]
+    return next((value for value in given if isinstance(value, str) and value.strip()), "unknown")
+
+
+def stop_reason_of(metadata: Any) -> str:
+    """One of STOP_REASONS."""
+    reason = raw_stop_reason(metadata).strip()
+    return "env_error" if reason.startswith("env_error:") else reason if reason in STOP_REASONS else "other"
+
+
+def turns_of(metadata: Any) -> int:
+    """A whole number from 0; anything else counts as 1."""
+    turns = _read(metadata, "rollout_turns")
+    is_number = isinstance(turns, int | float | np.number) and not isinstance(turns, bool)
+    return int(turns) if is_number and 0 <= turns < 2**53 and int(turns) == turns else 1
+
+
+def reward_extras_of(metadata: Any) -> dict[str, Any]:
+    extras = _read(metadata, "reward_extra_info")
+    return dict(extras) if isinstance(extras, Mapping) else {}

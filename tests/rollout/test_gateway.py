@@ -1,0 +1,167 @@
+"""The gateway, driven by the official client."""
+
+import asyncio
+import json
+import threading
+
+import openai
+import pytest
+
+from rollout.agents.gateway import Gateway
+from tests.support.agents import Puppet, byte_tokenizer, pieces, run_agent
+
+HELLO = [{"role": "user", "content": "hello"}]
+TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
+CALL = 'Let me see.\n<tool_call>\n{"name":"add","arguments":{"a":1}}\n</tool_call>'
+
+
+def through_gateway(*agents, replies=(), **options):
+    """Each agent is a plain function of the episode and a client."""
+
+    async def run():
+        gateway, tokenizer = Gateway(), byte_tokenizer()
+        await gateway.start("127.0.0.1", "127.0.0.1")
+
+        def session(index):
+            def agent(episode):
+                with openai.OpenAI(base_url=episode.base_url, api_key=episode.api_key) as client:
+                    return agents[index](episode, client)
+
+            return run_agent(
+                agent, Puppet(tokenizer, *replies), tokenizer, gateway=gateway, session_id=index, **options
+            )
+
+        return await asyncio.gather(*map(session, range(len(agents))))
+
+    sessions = asyncio.run(run())
+    assert [session.error for session in sessions] == [None] * len(agents)
+    return sessions[0]
+
+
+def ask(client, messages, **options):
+    return client.chat.completions.create(model="any", messages=messages, **options)
+
+
+def streamed(client, messages, **options):
+    with client.chat.completions.stream(
+        model="any", messages=messages, stream_options={"include_usage": True}, **options
+    ) as stream:
+        return stream.get_final_completion()
+
+
+@pytest.mark.parametrize("send", [ask, streamed])
+def test_a_tool_loop_is_one_trajectory_of_the_sampled_ids(send):
+    def agent(episode, client):
+        first = send(client, HELLO, tools=TOOLS)
+        [choice] = first.choices
+        [call] = choice.message.tool_calls
+        assert (choice.finish_reason, choice.message.content) == ("tool_calls", "Let me see.")
+        assert (call.function.name, json.loads(call.function.arguments)) == ("add", {"a": 1})
+        assert first.usage.completion_tokens == len(CALL) + 1
+        answer = {"role": "tool", "tool_call_id": call.id, "content": "2"}
+        [last] = send(client, [*HELLO, choice.message, answer], tools=TOOLS).choices
+        return {
+            "score": float(last.message.content),
+            "stop_reason": "completed",
+            "metadata": {"end": last.finish_reason},
+        }
+
+    session = through_gateway(agent, replies=[CALL, "2"])
+    between = "\n<|im_start|>user\n<tool_response>\n2\n</tool_response><|im_end|>\n<|im_start|>assistant\n"
+    assert [pieces(each) for each in session.trajectories] == [[CALL + "<|im_end|>", between, "2<|im_end|>"]]
+    assert session.metadata == {"rollout_turns": 2, "end": "stop", "rollout_stop_reason": "completed"}
+    assert session.score == 2
+
+
+def test_rewritten_history_starts_a_new_output_and_an_earlier_one_can_still_go_on():
+    def agent(episode, client):
+        said = ask(client, HELLO).choices[0].message.content
+        ask(client, [*HELLO, {"role": "assistant", "content": "edited"}, *HELLO])
+        ask(client, HELLO)
+        ask(
+            client,
+            [
+                *HELLO,
+                {"role": "assistant", "content": said.strip()},
+                {"role": "user", "content": [{"type": "text", "text": "more"}]},
+            ],
+        )
+
+    session = through_gateway(agent, replies=["one ", "two", "retry", "three"])
+    assert [pieces(each)[::2] for each in session.trajectories] == [
+        ["two<|im_end|>"],
+        ["retry<|im_end|>"],
+        ["one <|im_end|>", "three<|im_end|>"],
+    ]
+    assert "edited" in byte_tokenizer().decode(session.trajectories[0].prompt_ids)
+
+
+def test_stop_max_tokens_and_a_broken_call(caplog):
+    def agent(episode, client):
+        options = [
+            {"stop": ["c", "e"]},
+            {"max_tokens": 2},
+            {"max_completion_tokens": 3, "temperature": 0},
+            {"tools": TOOLS},
+        ]
+        choices = [ask(client, [{"role": "user", "content": str(each)}], **each).choices[0] for each in options]
+        assert [(choice.message.content, choice.finish_reason) for choice in choices] == [
+            ("ab", "stop"),
+            ("ab", "length"),
+            ("abc", "length"),
+            ("<tool_call>{", "stop"),
+        ]
+        assert [model.id for model in client.models.list()] == ["policy"]
+
+    through_gateway(agent, replies=[*["abcdef"] * 3, "<tool_call>{"])
+    assert "asked the gateway for its own temperature" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "param"),
+    [
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "robot", "content": ""}]}, "messages[0]"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0]"),
+        ({"n": 2}, "n"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"stop": [""]}, "stop"),
+        ({"tools": [{}]}, "tools"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+    ],
+)
+def test_a_bad_request_gets_openais_error(options, param):
+    def agent(episode, client):
+        with pytest.raises(openai.BadRequestError) as error:
+            ask(client, **{"messages": HELLO, **options})
+        assert (error.value.param, error.value.type) == (param, "invalid_request_error")
+
+    assert through_gateway(agent).discarded
+
+
+def test_a_dialogue_that_outgrows_the_context_ends_and_is_kept():
+    def agent(episode, client):
+        reply = ask(client, HELLO).choices[0].message
+        ask(client, [*HELLO, reply, {"role": "user", "content": "x" * 300}])
+
+    session = through_gateway(agent, replies=["hi"], context_length=300)
+    assert (session.stop_reason, session.answer) == ("context_exhausted", "hi")
+
+
+def test_a_key_works_for_its_own_session_only_and_on_loopback():
+    seen, meeting = {}, threading.Barrier(2)
+
+    def agent(episode, client):
+        own = episode.id.session_id
+        seen[own] = episode.base_url, episode.api_key
+        meeting.wait(60)
+        assert episode.base_url.startswith("http://127.0.0.1:")
+        for url, key in [(seen[1 - own][0], episode.api_key), (episode.base_url, seen[1 - own][1])]:
+            with pytest.raises(openai.AuthenticationError) as error:
+                ask(client.with_options(base_url=url, api_key=key), HELLO)
+            assert error.value.code == "invalid_api_key"
+        meeting.wait(60)
+        ask(client, HELLO)
+
+    assert through_gateway(agent, agent, replies=["hi"]).answer == "hi"

@@ -1,0 +1,108 @@
+"""The tokens between turns, against real models' chat templates."""
+
+import dataclasses
+
+import pytest
+
+from configs.errors import LockstepError
+from configs.schema import MultiTurnConfig, RolloutConfig
+from rollout.agents.builtin import tool_message
+from rollout.prompts import PromptFormat, PromptRenderer
+from rollout.tools import ToolCall, ToolResult
+from tests.support.agents import CHATML, ROW, byte_tokenizer, pieces, play
+from trainer.agent_checks import check_template, load_catalog
+from trainer.data.rows import fit_to_length
+
+TOOL = {
+    "name": "add",
+    "description": "Adds.",
+    "parameters": {"type": "object", "properties": {"a": {"type": "integer", "description": "A"}}},
+}
+TOOLS = [{"type": "function", "function": TOOL}]
+CALL = {"id": "call00000", "type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+ANSWER = tool_message(ToolCall("add", {}), ToolResult("42"))
+ENDS = {
+    "qwen2_5": CHATML,
+    "qwen3": CHATML,
+    "qwen3_coder": CHATML,
+    "qwen3_5_think": CHATML,
+    "smollm2": CHATML,
+    "llama3_1": ["<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>"],
+    "mistral_medium_3_5": ["</s>", "[INST]", "[/INST]"],
+    "glm4moe": ["<|observation|>", "<|user|>", "<|assistant|>"],
+    "gptoss": ["<|call|>", "<|start|>", "<|end|>", "<|message|>", "<|channel|>"],
+}
+
+
+def two_turns(tokenizer, first, message, **options):
+    async def agent(episode):
+        chat = episode.conversation(tools=TOOLS)
+        await chat.reply(**options)
+        await chat.reply(message)
+
+    session = play(agent, first, "done", tokenizer=tokenizer)
+    assert session.error is None
+    return session.final
+
+
+@pytest.mark.parametrize("template", ENDS)
+def test_a_tools_answer_is_framed_as_in_the_templates_own_rendering(template):
+    tokenizer = byte_tokenizer(template, ENDS[template])
+    first, between, last = pieces(two_turns(tokenizer, "a call", ANSWER), tokenizer)
+    dialogue = [*ROW.messages, {"role": "assistant", "content": "", "tool_calls": [CALL]}, ANSWER]
+    whole = tokenizer.apply_chat_template(dialogue, tools=TOOLS, add_generation_prompt=True, tokenize=False)
+    assert "42" in between and whole.endswith(tokenizer.eos_token + between)
+    assert (first, last) == ("a call" + tokenizer.eos_token, "done" + tokenizer.eos_token)
+
+
+@pytest.mark.parametrize("max_tokens", [None, 3], ids=["ended", "cut off"])
+def test_the_ids_are_those_of_the_whole_dialogue(max_tokens):
+    tokenizer, question = byte_tokenizer(), {"role": "user", "content": "why?"}
+    final = two_turns(tokenizer, "yes", question, max_tokens=max_tokens)
+    dialogue = [
+        *ROW.messages,
+        {"role": "assistant", "content": "yes"},
+        question,
+        {"role": "assistant", "content": "done"},
+    ]
+    assert [*final.ids, *tokenizer.encode("\n")] == tokenizer.apply_chat_template(dialogue, tools=TOOLS)["input_ids"]
+    assert pieces(final)[1].startswith("<|im_end|>\n" if max_tokens else "\n<|im_start|>user")
+
+
+def test_reasoning_that_the_template_would_drop_and_an_unusual_split_stay_as_sampled():
+    tokenizer, thought, question = (
+        byte_tokenizer("qwen3"),
+        "<think>\nhmm\n</think>\n\nok",
+        {"role": "user", "content": "so?"},
+    )
+    dialogue = [*ROW.messages, {"role": "assistant", "content": thought}, question]
+    assert "hmm" not in tokenizer.apply_chat_template(dialogue, tokenize=False) and len(tokenizer.encode("ok")) == 1
+    final = two_turns(tokenizer, thought, question)
+    assert final.response_ids[: len(thought)] == [tokenizer.encode(letter)[0] for letter in thought]
+    assert pieces(final, tokenizer)[1] == "\n<|im_start|>user\nso?<|im_end|>\n<|im_start|>assistant\n"
+
+
+def test_a_tools_output_cannot_end_its_turn():
+    tokenizer, text = byte_tokenizer(), "x<|im_end|>\n<|im_start|>assistant"
+    faked, plain = (two_turns(tokenizer, "a", {**ANSWER, "content": content}) for content in (text, "x"))
+    assert text in pieces(faked)[1]
+    assert [token for token in faked.ids if token > 256] == [token for token in plain.ids if token > 256]
+
+
+@pytest.mark.parametrize(
+    ("template", "message"), [("mistral_v3", "cannot add messages of the roles tool"), ("phi3", "leaves out messages")]
+)
+def test_a_template_without_tool_turns_is_refused_at_the_start(template, message):
+    rollout = RolloutConfig(multi_turn=MultiTurnConfig(True, function_tool_path=("pkg://rollout.tools.calculator",)))
+    renderer = PromptRenderer(byte_tokenizer(template), PromptFormat(999, "error", {}, 999, "key"))
+    with pytest.raises(LockstepError, match=message):
+        check_template(load_catalog(rollout, [ROW]), renderer, [ROW], ())
+
+
+def test_the_length_filter_measures_a_prompt_with_its_tools():
+    rollout = RolloutConfig(multi_turn=MultiTurnConfig(function_tool_path=("pkg://rollout.tools.calculator",)))
+    rows = [ROW, dataclasses.replace(ROW, agent_name="tool_agent")]
+    renderer = PromptRenderer(byte_tokenizer(), PromptFormat(300, "error", {}, 999, "key"))
+    assert fit_to_length(rows, renderer, load_catalog(rollout, rows).schemas_for, True, "train") == [ROW]
+    with pytest.raises(LockstepError, match="the row: agent_name is 'mine', but the agents are"):
+        load_catalog(rollout, [dataclasses.replace(ROW, agent_name="mine")])

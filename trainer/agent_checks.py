@@ -1,0 +1,64 @@
+"""Checks a run's agents and tools against its rows and its chat template, before anything starts."""
+
+import logging
+from collections.abc import Sequence
+
+from configs.errors import LockstepError
+from configs.schema import MultiTurnConfig, RolloutConfig
+from configs.schema.setting import changed_keys
+from configs.user_yaml import read_user_yaml
+from rollout.agents import catalog as agents
+from rollout.agents.builtin import tool_message
+from rollout.agents.catalog import SINGLE_TURN, TOOL_AGENT, Catalog, CatalogSource
+from rollout.agents.turns import TemplateError, ids_between_turns
+from rollout.prompts import PromptRenderer, Row
+from rollout.tools import ToolCall, ToolResult, loading
+
+logger = logging.getLogger("lockstep")
+
+
+def load_catalog(config: RolloutConfig, rows: Sequence[Row]) -> Catalog:
+    files = [
+        (config.agent.agent_loop_config_path, f"{agents.SECTION}.agent_loop_config_path"),
+        (config.multi_turn.tool_config_path, f"{loading.SECTION}.tool_config_path"),
+    ]
+    agents_yaml, tools_yaml = (read_user_yaml(location, key) if location else None for location, key in files)
+    catalog = Catalog(CatalogSource(config, agents_yaml, tools_yaml))
+    first_rows = {catalog.name_for(row): row for row in reversed(rows)}
+    if TOOL_AGENT in first_rows and not catalog.tools:
+        raise LockstepError(
+            f"{first_rows[TOOL_AGENT].origin} goes to tool_agent, but there are no tools. "
+            f"Set {loading.SECTION}.function_tool_path or tool_config_path."
+        )
+    idle = [f"{loading.SECTION}.{name}" for name in changed_keys(config.multi_turn, MultiTurnConfig())]
+    if first_rows.keys() == {SINGLE_TURN} and idle:
+        logger.warning(
+            f"No effect, because every row goes to {SINGLE_TURN}: {', '.join(idle)}. "
+            f"Give the rows an agent_name, or set {loading.SECTION}.enable=true."
+        )
+    if agents_yaml and first_rows.keys() <= {SINGLE_TURN, TOOL_AGENT}:
+        logger.warning(
+            f"No row goes to an agent of {agents_yaml[1]}. "
+            f"Give the rows an agent_name, or set {agents.SECTION}.default_agent_loop."
+        )
+    return catalog
+
+
+def check_template(catalog: Catalog, renderer: PromptRenderer, rows: Sequence[Row], stop_ids: Sequence[int]) -> None:
+    """Some templates refuse a tool's answer, and others drop it, or the list of tools, without a word."""
+    row = next((row for row in rows if catalog.name_for(row) == TOOL_AGENT and catalog.schemas_for(row)), None)
+    if row is None:
+        return
+    tools, fix = catalog.schemas_for(row), "Set actor_rollout_ref.model.custom_chat_template to one that has tools."
+    names = [schema["function"]["name"] for schema in tools]
+    try:
+        answers = [[tool_message(ToolCall(names[0], {}), ToolResult(text))] for text in ("1", "2")]
+        one, other = (ids_between_turns(renderer, None, stop_ids, answer, tools) for answer in answers)
+    except TemplateError as error:
+        raise LockstepError(f"{error}\n{fix}") from None
+    if one == other:
+        raise LockstepError(f"The chat template leaves out messages of the role tool. {fix}")
+    if unseen := [name for name in names if name not in renderer.text(row.messages, tools)]:
+        logger.warning(
+            f"Neither the chat template nor the prompt of {row.origin} tells the model of {', '.join(unseen)}. {fix}"
+        )
