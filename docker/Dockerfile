@@ -1,0 +1,59 @@
+# From the repository's root:
+#
+#   docker build --file docker/Dockerfile --build-arg FLAVOR=vllm --tag lockstep:vllm .
+#
+# FLAVOR is vllm, sglang or cpu. See docs/deployment.md.
+ARG FLAVOR=vllm
+
+FROM debian:bookworm-20261020-slim AS cpu
+
+# The devel image, because the engines compile kernels when they start.
+FROM nvidia/cuda:13.0.3-devel-ubuntu24.04 AS vllm
+
+FROM vllm AS sglang
+
+FROM ${FLAVOR}
+ARG FLAVOR
+ARG PIP_NO_CACHE_DIR=1
+
+# Triton and torch.compile need g++ and Python's headers, NCCL needs ibverbs for InfiniBand, and KubeRay's probes wget.
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
+        bubblewrap ca-certificates g++ ibverbs-providers libnuma1 python3-dev python3-venv wget \
+    && rm -rf /var/lib/apt/lists/*
+
+WORKDIR /opt/lockstep
+
+# An engine pins its own torch, so it gets its own environment.
+COPY docker/engines docker/engines
+RUN if [ "$FLAVOR" != cpu ]; then \
+        python3 -m venv "/opt/engines/$FLAVOR" \
+        && "/opt/engines/$FLAVOR/bin/python" -m pip install --requirement "docker/engines/$FLAVOR.txt"; \
+    fi
+
+# The trainer's dependencies come before its source, so that an edit does not install them again.
+COPY pyproject.toml constraints.txt ./
+COPY docker/constraints.txt docker/
+RUN python3 -m venv /opt/venv \
+    && if [ "$FLAVOR" = cpu ]; then \
+        /opt/venv/bin/python -m pip install --constraint constraints.txt --no-deps \
+            --index-url https://download.pytorch.org/whl/cpu torch; \
+    fi \
+    && touch README.md \
+    && /opt/venv/bin/python -m pip install --constraint constraints.txt --constraint docker/constraints.txt \
+        ".[openai]" "ray[default]"
+
+COPY . .
+# Without ray_bootstrap_config.yaml, Ray asks cloud metadata addresses where it runs, even with usage statistics off.
+RUN /opt/venv/bin/python -m pip install --no-deps --editable . \
+    && useradd --create-home --uid 10001 --user-group lockstep \
+    && echo '{}' >/home/lockstep/ray_bootstrap_config.yaml
+
+ENV HOME=/home/lockstep \
+    PATH=/opt/venv/bin:$PATH \
+    PYTHONUNBUFFERED=1 \
+    RAY_USAGE_STATS_ENABLED=0
+USER 10001:10001
+WORKDIR /home/lockstep
+ENTRYPOINT []
+CMD ["python", "-m", "trainer.main_ppo_sync", "--help"]
