@@ -58,6 +58,10 @@ actor_rollout_ref:
 
   actor:
     _target_: configs.schema.ActorConfig
+    # Devices that share each layer
+    tensor_model_parallel_size: 1
+    # Stages; the pool's size over both is the data-parallel size
+    pipeline_model_parallel_size: 1
     # Prompts per optimizer step; the last may have fewer
     ppo_mini_batch_size: 256
     # Passes over each step's batch
@@ -134,6 +138,8 @@ actor_rollout_ref:
       _target_: configs.schema.ShardingConfig
       # Park the weights in host memory between phases
       param_offload: false
+      # Data-parallel ranks that share one copy of the weights; -1 or 0: all
+      fsdp_size: -1
       # Park the optimizer's state in host memory between phases
       optimizer_offload: false
 
@@ -145,11 +151,23 @@ actor_rollout_ref:
     log_prob_max_token_len_per_gpu: ${actor_rollout_ref.actor.ppo_max_token_len_per_gpu}
     # Its limit on sequences
     log_prob_micro_batch_size_per_gpu: ${actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu}
+    # Devices that share each layer
+    tensor_model_parallel_size: ${actor_rollout_ref.actor.tensor_model_parallel_size}
+    # Stages; the pool's size over both is the data-parallel size
+    pipeline_model_parallel_size: ${actor_rollout_ref.actor.pipeline_model_parallel_size}
+    # Devices of its own; false: it shares the trainer's
+    enable_resource_pool: false
+    # Devices per node of its own pool
+    n_gpus_per_node: 1
+    # Nodes of its own pool
+    nnodes: 1
 
     fsdp_config:
       _target_: configs.schema.FrozenShardingConfig
       # Park the weights in host memory between phases
       param_offload: false
+      # Data-parallel ranks that share one copy of the weights; -1 or 0: all
+      fsdp_size: -1
 
   rollout:
     _target_: configs.schema.RolloutConfig
@@ -169,6 +187,12 @@ actor_rollout_ref:
     log_prob_max_token_len_per_gpu: ${actor_rollout_ref.actor.ppo_max_token_len_per_gpu}
     # Its limit on sequences
     log_prob_micro_batch_size_per_gpu: ${actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu}
+    # Devices of its own; false: it shares the trainer's
+    enable_resource_pool: false
+    # Devices per node of its own pool
+    n_gpus_per_node: 1
+    # Nodes of its own pool
+    nnodes: 1
     # The interpreter that has the engine; null: the trainer's
     server_python: null
     # Seconds that a server may go without progress
@@ -327,6 +351,10 @@ actor_rollout_ref:
 
 critic:
   _target_: configs.schema.CriticConfig
+  # Devices that share each layer
+  tensor_model_parallel_size: 1
+  # Stages; the pool's size over both is the data-parallel size
+  pipeline_model_parallel_size: 1
   # Prompts per optimizer step; the last may have fewer
   ppo_mini_batch_size: ${actor_rollout_ref.actor.ppo_mini_batch_size}
   # Passes over each step's batch
@@ -374,6 +402,12 @@ critic:
     save_contents: ["model", "optimizer", "extra"]
     # What a resume restores
     load_contents: ${critic.checkpoint.save_contents}
+  # Devices of its own; false: it shares the trainer's
+  enable_resource_pool: false
+  # Devices per node of its own pool
+  n_gpus_per_node: 1
+  # Nodes of its own pool
+  nnodes: 1
   # null: on exactly when algorithm.adv_estimator is gae
   enable: null
   # How far a value may move from the one before the update
@@ -396,6 +430,8 @@ critic:
     _target_: configs.schema.ShardingConfig
     # Park the weights in host memory between phases
     param_offload: false
+    # Data-parallel ranks that share one copy of the weights; -1 or 0: all
+    fsdp_size: -1
     # Park the optimizer's state in host memory between phases
     optimizer_offload: false
 
@@ -470,18 +506,18 @@ reward:
 
   reward_model:
     _target_: configs.schema.RewardModelConfig
+    # Devices of its own; false: it shares the trainer's
+    enable_resource_pool: false
+    # Devices per node of its own pool
+    n_gpus_per_node: 1
+    # Nodes of its own pool
+    nnodes: 1
     # Serve a classifier, or a generative model for a judge or a custom function
     enable: false
     # Hugging Face model id or folder, with its own tokenizer
     model_path: null
     # Run code that comes with the model or its tokenizer
     trust_remote_code: false
-    # false: share the trainer's devices, and score after generation
-    enable_resource_pool: false
-    # Devices per node of its own pool
-    n_gpus_per_node: 1
-    # Nodes of its own pool
-    nnodes: 1
     # The classifier's label to score by, as a name or an index; null: its only one
     label: null
     # What is taken of that label [logit, probability]
@@ -507,6 +543,12 @@ reward:
       log_prob_max_token_len_per_gpu: 16384
       # Its limit on sequences
       log_prob_micro_batch_size_per_gpu: null
+      # Devices of its own; false: it shares the trainer's
+      enable_resource_pool: false
+      # Devices per node of its own pool
+      n_gpus_per_node: 1
+      # Nodes of its own pool
+      nnodes: 1
       # The interpreter that has the engine; null: the trainer's
       server_python: null
       # Seconds that a server may go without progress

@@ -3,13 +3,21 @@
 from typing import NamedTuple
 
 from configs.errors import LockstepError
-from configs.schema import RolloutConfig
+from configs.schema import Config, PoolConfig, RolloutConfig
 
 
 class PoolShape(NamedTuple):
     nodes: int
     devices_per_node: int
     section: str  # Where its nnodes and n_gpus_per_node were set.
+
+
+def known_shape(config: Config, own: PoolConfig | None = None, section: str = "") -> PoolShape | None:
+    """Of a role's pool, by default the trainer's. None if only Ray can tell how many GPUs a node has."""
+    if own and own.enable_resource_pool:
+        return PoolShape(own.nnodes, own.n_gpus_per_node, section)
+    per_node = config.trainer.n_gpus_per_node or (1 if config.trainer.device == "cpu" else None)
+    return PoolShape(config.trainer.nnodes, per_node, "trainer") if per_node else None
 
 
 def replicas_per_node(config: RolloutConfig, section: str, pool: PoolShape) -> int:

@@ -12,9 +12,9 @@ from types import ModuleType
 from typing import Any
 
 from configs.errors import LockstepError
+from configs.user_files import OUR_PACKAGES, locate
 
-_OUR_PACKAGES = [Path(__file__).parents[1] / name for name in ("configs", "reward", "rollout", "trainer", "workers")]
-_NOT_THE_USERS = (*(f"{folder}/" for folder in _OUR_PACKAGES), "<frozen", str(Path(importlib.__file__).parent))
+_NOT_THE_USERS = (*(f"{folder}/" for folder in OUR_PACKAGES), "<frozen", str(Path(importlib.__file__).parent))
 
 
 def import_user_module(location: str, key: str) -> ModuleType:
@@ -22,7 +22,7 @@ def import_user_module(location: str, key: str) -> ModuleType:
     try:
         if location.startswith("pkg://"):
             return importlib.import_module(location.removeprefix("pkg://").replace("/", "."))
-        path = Path(location.removeprefix("file://")).expanduser().resolve()
+        path = locate(location.removeprefix("file://"))
         if not path.is_file() or path.suffix != ".py":
             raise LockstepError(f"{key}: there is no Python file {path}.")
         sys.path += [str(path.parent)] * (str(path.parent) not in sys.path)  # For its siblings.
@@ -39,9 +39,10 @@ def import_user_object(target: str, beside: Path, key: str) -> Any:
     module_name, _, name = target.rpartition(".")
     if not module_name:
         raise LockstepError(f"{key}: {target!r} must be module.name, such as my_file.MyClass.")
-    files = [folder / f"{module_name}.py" for folder in (beside, Path.cwd())]
-    sys.path += [folder for folder in (str(beside), str(Path.cwd())) if folder not in sys.path]
-    module = import_user_module(next((str(file) for file in files if file.is_file()), f"pkg://{module_name}"), key)
+    files = [folder / f"{module_name}.py" for folder in (beside, Path())]
+    sys.path += [folder for folder in (str(locate(beside)), str(locate("."))) if folder not in sys.path]
+    location = next((str(file) for file in files if locate(file).is_file()), f"pkg://{module_name}")
+    module = import_user_module(location, key)
     if not hasattr(module, name):
         raise LockstepError(f"{key}: {module_name} has no {name}.")
     return getattr(module, name)
@@ -52,7 +53,7 @@ def _check_siblings(path: Path, key: str) -> None:
     nodes = list(ast.walk(ast.parse(path.read_bytes(), path)))
     imported = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     imported += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module]
-    for name in sorted({each.partition(".")[0] for each in imported} - {path.stem, *(p.name for p in _OUR_PACKAGES)}):
+    for name in sorted({each.partition(".")[0] for each in imported} - {path.stem, *(p.name for p in OUR_PACKAGES)}):
         siblings = [
             each for each in (path.with_name(f"{name}.py"), path.parent / name / "__init__.py") if each.is_file()
         ]

@@ -1,6 +1,7 @@
 """Scores samples in processes of their own, so that a stuck call can be ended."""
 
 import asyncio
+import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from configs.schema import RewardConfig
 from reward.functions import Traits, UserFunction, Verifier, scoring_processes
 from reward.score import Outcome, Sample, ScoreFailure, overran
 from reward.worker import ScoreWorker
+from workers.cluster.sites import Sites
 from workers.cluster.waiting import plain_errors, wait_all
 
 _GRACE_SECONDS = 2.0
@@ -24,8 +26,9 @@ _LOADING = "the import of the reward function"
 class ScorerPool:
     """Its processes start at once and import in the background; `prepare` waits for them."""
 
-    def __init__(self, config: RewardConfig, functions: Mapping[str, UserFunction | Verifier]) -> None:
-        self._timeout, self._functions = config.timeout, functions
+    def __init__(self, config: RewardConfig, functions: Mapping[str, UserFunction | Verifier], sites: Sites) -> None:
+        self._timeout, self._functions, self._sites = config.timeout, functions, sites
+        self._started = itertools.count()
         self._attached: dict[str, Callable[[], Mapping[str, Any]]] = {}
         count = scoring_processes(config) if functions else 0
         self._first_workers = [self._start_worker() for _ in range(count)]
@@ -106,7 +109,6 @@ class ScorerPool:
         return [failure] * len(samples), worker
 
     def _start_worker(self) -> tuple[Any, list["ray.ObjectRef[Any]"]]:
-        actor: Any = ray.remote(ScoreWorker)
-        worker = actor.options(num_cpus=0).remote()
-        loading = worker.load.remote(self._functions, self._timeout)
+        worker = self._sites.start(ScoreWorker, next(self._started))
+        loading = worker.load.remote(self._functions, self._timeout, self._sites)
         return worker, [loading, *(worker.attach.remote(*entry) for entry in self._attached.items())]

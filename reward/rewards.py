@@ -67,13 +67,11 @@ class Rewards:
             elif key and pool.traits[component.key("function")].model_arguments:
                 pool.attach(component.key("function"), functools.partial(function_arguments, replicas[key].endpoints))
 
+    def can_score(self, row: Row) -> bool:
+        return self._plan.can_score(row)
+
     async def begin(self, row: Row, sample: Sample, response_length: int, validating: bool) -> Scoring:
         """Runs the components that need not wait."""
-        if not self._plan.can_score(row):
-            raise LockstepError(
-                f"{row.origin}: the agent gave no score, and no scorer covers this row of {row.data_source!r}. "
-                "Return a score, or set reward.custom_reward_function.path."
-            )
         scoring = Scoring(row, sample, response_length, self._plan.components_for(row, validating))
         async with asyncio.TaskGroup() as tasks:
             for component in scoring.components:

@@ -9,7 +9,7 @@ from typing import Any
 from configs.user_code import user_traceback
 from reward.functions import Traits, UserFunction, Verifier
 from reward.score import Outcome, Sample, ScoreFailure, overran, read_result
-from workers.cluster.descendants import end_descendants_with_this_process
+from workers.cluster.sites import Sites
 from workers.sandbox.program import SandboxOutage
 
 _LATE, _TICK_SECONDS = object(), 0.05
@@ -17,8 +17,8 @@ _LATE, _TICK_SECONDS = object(), 0.05
 
 # It has no async method: Ray would run such an actor off the main thread.
 class ScoreWorker:
-    def load(self, functions: Mapping[str, UserFunction | Verifier], timeout: float) -> dict[str, Traits]:
-        end_descendants_with_this_process()
+    def load(self, functions: Mapping[str, UserFunction | Verifier], timeout: float, sites: Sites) -> dict[str, Traits]:
+        sites.settle_in()
         self._loop = asyncio.new_event_loop()  # One for all calls, so a function can keep a client open.
         asyncio.set_event_loop(self._loop)
         self._functions, self._timeout = {name: function.load() for name, function in functions.items()}, timeout

@@ -121,7 +121,10 @@ def read_messages(body: dict[str, Any]) -> list[dict[str, Any]]:
     """In the form that chat templates take: content as text, and the arguments of tool calls as objects."""
     if not (messages := optional(body, "messages", list)):
         raise ApiError("messages must be a non-empty array.", "messages")
-    return [_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    read = [_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    # Some templates want a tool's name on its answer.
+    names = {str(call["id"]): call["function"]["name"] for each in read for call in each.get("tool_calls", ())}
+    return [{"name": names[own]} | each if (own := each.get("tool_call_id")) in names else each for each in read]
 
 
 def _read_message(given: Any, param: str) -> dict[str, Any]:

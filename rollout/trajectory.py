@@ -1,7 +1,9 @@
 """What a rollout produces."""
 
+import dataclasses
 import math
 import re
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -88,6 +90,20 @@ class Trajectory:
     def turn_ends(self) -> list[int]:
         """The place of the last token of each run of sampled tokens."""
         return [place for place, (own, after) in enumerate(pairwise([*self.loss_mask, 0])) if own and not after]
+
+    def compacted(self) -> "Trajectory":
+        """A finished copy in typed arrays, which read like lists: 9 bytes per token in place of about 75."""
+
+        def packed(kind: str, values: Any) -> Any:
+            return None if values is None else array(kind, values)
+
+        return dataclasses.replace(
+            self,
+            prompt_ids=packed("i", self.prompt_ids),
+            response_ids=packed("i", self.response_ids),
+            response_mask=packed("b", map(int, self.loss_mask)),
+            rollout_log_probs=packed("f", self.rollout_log_probs),
+        )
 
     def check_lengths(self) -> None:
         for name, values in [

@@ -52,12 +52,9 @@ def check_template(catalog: Catalog, renderer: PromptRenderer, rows: Sequence[Ro
     tools, fix = catalog.schemas_for(row), "Set actor_rollout_ref.model.custom_chat_template to one that has tools."
     names = [schema["function"]["name"] for schema in tools]
     try:
-        answers = [[tool_message(ToolCall(names[0], {}), ToolResult(text))] for text in ("1", "2")]
-        one, other = (ids_between_turns(renderer, None, stop_ids, answer, tools) for answer in answers)
+        ids_between_turns(renderer, None, stop_ids, [tool_message(ToolCall(names[0], {}), ToolResult("1"))], tools)
     except TemplateError as error:
         raise LockstepError(f"{error}\n{fix}") from None
-    if one == other:
-        raise LockstepError(f"The chat template leaves out messages of the role tool. {fix}")
     if unseen := [name for name in names if name not in renderer.text(row.messages, tools)]:
         logger.warning(
             f"Neither the chat template nor the prompt of {row.origin} tells the model of {', '.join(unseen)}. {fix}"

@@ -38,19 +38,19 @@ class Progress:
 class Checkpoints:
     def __init__(self, config: Config) -> None:
         self._config, self._root = config, Path(config.trainer.default_local_dir).expanduser().absolute()
-        self._resume_from = self._find_resume_folder()
+        self.resume_from = self._find_resume_folder()
         self.start = Progress(0, DataPosition(), LearnerState(config.algorithm.kl_ctrl.kl_coef))
-        if self._resume_from:
-            self.start = self._read_progress(self._resume_from)
+        if self.resume_from:
+            self.start = self._read_progress(self.resume_from)
         later = [step for step in self._saved_steps() if step > self.start.step]
         if later and config.trainer.save_freq > 0 and not config.trainer.val_only:
             logger.warning("%s has checkpoints of steps %s. Saving one of those steps replaces it.", self._root, later)
 
     def restore(self, roles: Roles) -> None:
-        if self._resume_from:
+        if self.resume_from:
             for name, role in roles.trained.items():
-                role.load(self._resume_from / name, self._contents_to_load()[name])
-            logger.info("Resumed from %s.", self._resume_from)
+                role.load(self.resume_from / name, self._contents_to_load()[name])
+            logger.info("Resumed from %s.", self.resume_from)
 
     def save(self, progress: Progress, roles: Roles, tokenizer: Any, is_last: bool) -> None:
         """Older checkpoints go only after this one is complete and the marker names it."""

@@ -108,6 +108,9 @@ class Collector:
             session = await self.agents.run(SessionTask(client, row, SessionId(uid, index), group, plan))
             if session.error or session.discarded or session.score is not None:
                 return _Ended(row, session, None)
+            if not self.rewards.can_score(row):
+                error = f"gave no score, and no scorer covers its row. Its stop reason is {session.stop_reason}."
+                return _Ended(row, dataclasses.replace(session, error=error), None)
             length = len(session.final.response_ids)
             return _Ended(
                 row,

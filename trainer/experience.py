@@ -19,7 +19,7 @@ class Experience:
     groups: Ints  # Per session.
     scores: Floats  # Per session.
     rollout_log_probs: Floats  # Per action; NaN where none was recorded.
-    turn_rewards: Floats  # Per action: the part of its session's score that sits there and not at the end.
+    turn_rewards: dict[int, float]  # By action: the part of its session's score that sits there and not at the end.
 
     @classmethod
     def of(cls, sessions: Sequence[ScoredSession], places_turn_rewards: bool = False) -> "Experience":
@@ -35,14 +35,14 @@ class Experience:
             np.repeat(groups, row_counts).tolist(),
             _kept_sets(trajectories),
         )
-        log_probs, turn_rewards = np.full(batch.num_actions, np.nan, np.float32), np.zeros(batch.num_actions)
+        log_probs, turn_rewards = np.full(batch.num_actions, np.nan, np.float32), dict[int, float]()
         placed = np.repeat([places_turn_rewards and not scored.score.error for scored in sessions], row_counts)
         for row, trajectory in enumerate(trajectories):
             places, first = np.flatnonzero(trajectory.loss_mask), batch.action_offsets[row]
             if trajectory.rollout_log_probs:
                 log_probs[first : first + len(places)] = np.array(trajectory.rollout_log_probs)[places]
             for place, reward in trajectory.turn_rewards.items() if placed[row] else ():
-                turn_rewards[first + np.searchsorted(places, place)] = reward
+                turn_rewards[int(first + np.searchsorted(places, place))] = reward
         scores = np.array([scored.score.value for scored in sessions])
         return cls(batch, batch.action_offsets[offsets_of(row_counts)], groups, scores, log_probs, turn_rewards)
 
@@ -53,7 +53,9 @@ class Experience:
 
     def action_scores(self) -> Floats:
         """Each session's score on its last action, apart from the turn rewards that have a place of their own."""
-        scores, at_end = self.turn_rewards.copy(), self.scores - segment_sums(self.turn_rewards, self.action_offsets)
+        scores = np.zeros(self.batch.num_actions)
+        scores[list(self.turn_rewards)] = list(self.turn_rewards.values())
+        at_end = self.scores - segment_sums(scores, self.action_offsets)
         scores[self.action_offsets[1:][self.acted] - 1] += at_end[self.acted]
         return scores
 

@@ -1,12 +1,14 @@
 """Keeps a user's `reward.py` or `configs/` in the working directory from shadowing our top-level packages."""
 
+import contextlib
+import os
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
-WORKER_HOOK = "trainer.import_guard.protect_our_packages"
+WORKER_HOOK = "trainer.import_guard.prepare_worker"
 
 _PACKAGES = {"configs", "reward", "rollout", "workers"}
 _ROOT = str(Path(__file__).parent.parent)
@@ -21,3 +23,10 @@ class _OurPackagesFirst:
 def protect_our_packages() -> None:
     if _OurPackagesFirst not in sys.meta_path:
         sys.meta_path.insert(0, _OurPackagesFirst)
+
+
+def prepare_worker() -> None:
+    """On a cluster a worker starts in Ray's folder. Relative paths should mean what they mean to the driver."""
+    protect_our_packages()
+    with contextlib.suppress(KeyError, OSError):  # This node may not have the folder.
+        os.chdir(os.environ["LOCKSTEP_WORKING_FOLDER"])

@@ -6,13 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from configs.errors import LockstepError
+from configs.replicas import known_shape
 from configs.schema import Config, SamplingConfig
 from reward.plan import RewardPlan
 from rollout.agents.catalog import Catalog
 from rollout.agents.generation import GenerationPlan
 from rollout.prompts import PromptFormat, PromptRenderer, Row
 from trainer.agent_checks import check_template, load_catalog
+from trainer.cluster_checks import check_sizes
 from trainer.data.rows import fit_to_length, load_rows
+from workers.cluster.pools import ACTOR, CRITIC, REFERENCE, own_pool_shapes
 from workers.decoding.requests import Sampling
 from workers.model import files
 
@@ -30,6 +33,7 @@ class Inputs:
     val_plan: GenerationPlan
     reward: RewardPlan
     catalog: Catalog
+    model_configs: dict[str, Any]  # Of each role, by its section.
 
 
 def load_inputs(config: Config) -> Inputs:
@@ -40,16 +44,19 @@ def load_inputs(config: Config) -> Inputs:
     _make_folders(config)
 
     model_config, tokenizer = files.load_model_config(model, _MODEL_KEY), files.load_tokenizer(model)
-    model_configs = [model_config]
-    if config.uses_critic and not config.trainer.val_only:
-        model_configs.append(files.load_critic_config(config.critic, model, model_config, tokenizer))
+    model_configs, trains = {ACTOR: model_config}, not config.trainer.val_only
+    if trains and config.uses_reference:
+        model_configs[REFERENCE] = model_config
+    if trains and config.uses_critic:
+        model_configs[CRITIC] = files.load_critic_config(config.critic, model, model_config, tokenizer)
+    check_sizes(config, model_configs, lambda section: own_pool_shapes(config).get(section) or known_shape(config))
     if tokenizer.chat_template is None:
         logger.warning(
             "The tokenizer has no chat template, so a prompt is the text of its messages. "
             "To use one, set actor_rollout_ref.model.custom_chat_template."
         )
     prompt_length = min(data.max_prompt_length, rollout.prompt_length)
-    context = _context_length(config, model_configs, prompt_length + rollout.response_length)
+    context = _context_length(config, list(model_configs.values()), prompt_length + rollout.response_length)
     limits = {
         "data.max_prompt_length": data.max_prompt_length,
         "actor_rollout_ref.rollout.prompt_length": rollout.prompt_length,
@@ -73,9 +80,20 @@ def load_inputs(config: Config) -> Inputs:
         temperature, penalty = options.sampling_temperature, rollout.repetition_penalty
         replays = rollout.replay_top_p and rollout.narrows_sampling and not validating
         sampling = Sampling(temperature, options.top_k, options.top_p, penalty, stop_ids, replays)
-        return GenerationPlan(options.n, sampling, rollout.response_length, context, rollout.seed, validating)
+        return GenerationPlan(
+            options.n, sampling, rollout.response_length, context, rollout.seed, validating, vocabulary_size
+        )
 
-    return Inputs(renderer, train_rows, val_rows, plan(rollout, False), plan(rollout.val_kwargs, True), reward, catalog)
+    return Inputs(
+        renderer,
+        train_rows,
+        val_rows,
+        plan(rollout, False),
+        plan(rollout.val_kwargs, True),
+        reward,
+        catalog,
+        model_configs,
+    )
 
 
 def _make_folders(config: Config) -> None:

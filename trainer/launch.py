@@ -2,26 +2,28 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import logging
 import signal
 import sys
 from pathlib import Path
 
-from configs.components import served_models
-from configs.replicas import replicas_per_node
+from configs.components import components_of
+from configs.errors import LockstepError
 from configs.schema import Config
+from configs.user_code import import_user_module
+from configs.user_files import UserFiles
 from reward.models.replicas import start_replicas
 from reward.pool import ScorerPool
 from reward.rewards import Rewards, check_models_are_used
 from rollout.agents.pool import AgentPool, worker_count
 from rollout.agents.worker import WorkerSetup
-from rollout.embedded import EmbeddedEngine
+from rollout.embedded import ColocatedEngine, OwnPoolEngine
 from rollout.engine import Engine
 from rollout.servers.dialect import ServerSpec
 from rollout.servers.engine import ServerEngine
 from rollout.servers.fleet import Fleet
 from trainer.checkpoints import Checkpoints
+from trainer.cluster_checks import check_shared_folder, check_sizes
 from trainer.collect import Collector
 from trainer.data.stream import PromptStream
 from trainer.fit import Trainer, is_due
@@ -30,8 +32,9 @@ from trainer.inputs import Inputs, load_inputs
 from trainer.learner import Learner
 from trainer.tracking.metrics_file import has_validation
 from trainer.tracking.trackers import open_trackers
-from workers.cluster.pool import Pool
-from workers.cluster.runtime import ray_runtime
+from workers.cluster.pools import ROLLOUT, Pools
+from workers.cluster.runtime import is_private, ray_runtime
+from workers.cluster.sites import Sites
 from workers.model.files import pad_id_of
 from workers.training.roles import Roles, RoleSpec
 
@@ -49,22 +52,24 @@ def run(config: Config) -> None:
     with contextlib.ExitStack() as stack:
         stack.enter_context(ray_runtime(config.ray_kwargs.ray_init, WORKER_HOOK))
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # Ray's own handler prints a native stack trace.
-        pool, reward_pools = start_pools(config, stack)
-        scorers = ScorerPool(config.reward, inputs.reward.functions)
-        agents = start_agents(config, inputs)
+        pools = Pools(config, stack)
+        sites = Sites(pools.nodes, _user_files(config))
+        check_sizes(config, inputs.model_configs, lambda section: pools.of(section).shape)
+        scorers, agents = ScorerPool(config.reward, inputs.reward.functions, sites), start_agents(config, inputs, sites)
         stack.callback(agents.close)
         scorers.prepare()
         check_models_are_used(inputs.reward, scorers)
         agents.prepare()
-        for each in [pool, *reward_pools.values()]:
-            each.connect()
+        pools.connect()
+        saves = config.trainer.save_freq > 0 and not config.trainer.val_only
+        check_shared_folder(_run_folder(config), checkpoints.resume_from, saves, pools)
         # Reward models first: a server sizes its cache by the memory that is free, and they leave it all again.
         replicas = {
-            key: start_replicas(spec, reward_pools.get(key, pool), _run_folder(config), stack)
+            key: start_replicas(spec, pools.of(key), _run_folder(config), stack)
             for key, spec in inputs.reward.models.items()
         }
         rewards = Rewards(inputs.reward, scorers, replicas, inputs.renderer.tokenizer.chat_template is None)
-        roles, engine = start_models(config, inputs, pool, stack)
+        roles, engine = start_models(config, inputs, pools, stack)
         checkpoints.restore(roles)
         collector = Collector(engine, agents, rewards, rollout.agent, stack.enter_context(asyncio.Runner()))
         learner = Learner(config, roles, start.learner, last_step)
@@ -75,43 +80,44 @@ def run(config: Config) -> None:
     logger.info("Done. The results are in %s.", config.trainer.default_local_dir)
 
 
-def start_pools(config: Config, stack: contextlib.ExitStack) -> tuple[Pool, dict[str, Pool]]:
-    """The trainer's, and those of the reward models that have their own."""
-    timeout, own_pools = config.actor_rollout_ref.nccl_timeout, dict[str, Pool]()
-    pool = Pool(config.trainer, timeout)
-    stack.callback(pool.close)
-    replicas_per_node(config.actor_rollout_ref.rollout, "actor_rollout_ref.rollout", pool.shape)
-    for key, model in served_models(config.reward):
-        if model.enable_resource_pool:
-            sized = dataclasses.replace(config.trainer, nnodes=model.nnodes, n_gpus_per_node=model.n_gpus_per_node)
-            own_pools[key] = Pool(sized, timeout, key, taken=sum(each.size for each in [pool, *own_pools.values()]))
-            stack.callback(own_pools[key].close)
-        replicas_per_node(model.rollout, f"{key}.rollout", own_pools.get(key, pool).shape)
-    return pool, own_pools
+def _user_files(config: Config) -> UserFiles | None:
+    """None for a private Ray, whose workers see what the driver sees."""
+    if is_private(config.ray_kwargs.ray_init):
+        return None
+    rollout = config.actor_rollout_ref.rollout
+    functions = [component.config.function.path for component in components_of(config.reward)]
+    tools = [rollout.multi_turn.tool_config_path, *rollout.multi_turn.function_tool_path]
+    for location in functions:
+        if location and location.startswith("pkg://"):  # Only an import shows whether it is in the working folder.
+            with contextlib.suppress(LockstepError):
+                import_user_module(location, "")
+    return UserFiles.gather([*functions, *tools, rollout.agent.agent_loop_config_path])
 
 
-def start_agents(config: Config, inputs: Inputs) -> AgentPool:
+def start_agents(config: Config, inputs: Inputs, sites: Sites) -> AgentPool:
     catalog, model, sandbox = inputs.catalog, config.actor_rollout_ref.model, config.reward.sandbox_fusion
-    return AgentPool(
-        WorkerSetup(model, inputs.renderer.format, catalog.source, sandbox, worker_count(catalog)), catalog
-    )
+    setup = WorkerSetup(model, inputs.renderer.format, catalog.source, sandbox, worker_count(catalog), sites)
+    return AgentPool(setup, catalog)
 
 
-def start_models(config: Config, inputs: Inputs, pool: Pool, stack: contextlib.ExitStack) -> tuple[Roles, Engine]:
+def start_models(config: Config, inputs: Inputs, pools: Pools, stack: contextlib.ExitStack) -> tuple[Roles, Engine]:
     """The engine has no weights until its first sync."""
-    model, rollout = config.actor_rollout_ref.model, config.actor_rollout_ref.rollout
-    context = inputs.train_plan.context_length
+    model, rollout, pool = config.actor_rollout_ref.model, config.actor_rollout_ref.rollout, pools.of(ROLLOUT)
+    context, is_colocated = inputs.train_plan.context_length, pool is pools.trainer
     role_spec = RoleSpec(config, context, pad_id_of(inputs.renderer.tokenizer))
     if rollout.name == "embedded":
-        roles = Roles.start(pool, role_spec)
-        return roles, EmbeddedEngine(pool, roles.actor.shards, rollout)
+        roles = Roles.start(pools.of, role_spec)
+        return roles, ColocatedEngine(roles.actor, rollout) if is_colocated else OwnPoolEngine(
+            pool, roles.actor, rollout
+        )
     dtype = pool.dtype if rollout.dtype == "auto" else rollout.dtype
     spec = ServerSpec(rollout, model, context, inputs.renderer.format.vocabulary_size, dtype, pool.device_type)
     fleet = Fleet(pool, spec, _run_folder(config) / "servers")
     stack.callback(fleet.close)
     fleet.start()
-    fleet.sleep()
-    roles = Roles.start(pool, role_spec)
+    if is_colocated:
+        fleet.sleep()
+    roles = Roles.start(pools.of, role_spec)
     probe_prompt = inputs.renderer.ids((inputs.train_rows or inputs.val_rows)[0])
     return roles, ServerEngine(
         fleet, roles.actor, probe_prompt, config.actor_rollout_ref.actor.fsdp_config.param_offload

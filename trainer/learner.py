@@ -5,19 +5,24 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from configs.schema import Config, UpdateConfig
+from configs.schema import Config, PassLimits, UpdateConfig
 from trainer import advantages
 from trainer.experience import Experience
 from trainer.tracking import training_metrics
+from trainer.tracking.policy_metrics import policy_metrics
 from trainer.tracking.step_log import StepLog
 from workers.batch import Floats, Ints, TokenBatch
+from workers.cluster.pool import Pool
+from workers.cluster.pools import at_once
 from workers.training.losses import PolicyObjective, ValueObjective, kl_estimate, row_weights
-from workers.training.roles import PassResult, Roles, TrainedRole
+from workers.training.roles import PassResult, Role, Roles, TrainedRole
 from workers.training.schedule import learning_rate
 
 logger = logging.getLogger("lockstep")
@@ -62,32 +67,52 @@ class Learner:
         config, roles, batch = self._config, self._roles, experience.batch
         self._prompts = int(experience.groups.max()) + 1  # Some may have no row.
         old = _OldPolicy(*np.full((2, batch.num_actions), np.nan, np.float32))
-        rewards, ref_log_probs, values = experience.action_scores(), None, None
-        if roles.reference:
-            with log.timed("ref"):
-                ref_log_probs = roles.reference.scores(batch, config.actor_rollout_ref.ref.pass_limits)
-        if roles.critic:
-            with log.timed("values"):
-                values = roles.critic.scores(batch, config.critic.pass_limits)
+        rewards, (ref_log_probs, values) = experience.action_scores(), self._forward_passes(batch, old, log)
         if config.algorithm.use_kl_in_reward and ref_log_probs is not None:
-            self._compute_old(batch, np.arange(len(batch)), old, log)
-            roles.actor.rest()
             rewards = rewards - self._kl_penalty(batch, old.log_probs, ref_log_probs, log)
         with log.timed("adv"):
             action_advantages, returns = self._advantages(experience, rewards, values)
+        updates = [(roles.actor.pool, partial(self._train_actor, batch, action_advantages, ref_log_probs, old, log))]
         if roles.critic and values is not None:
-            with log.timed("update_critic"):
-                self._update_critic(roles.critic, batch, returns, values, log)
-        actor_updates = log.step >= config.trainer.critic_warmup
-        if not (actor_updates and self._rows_to_run(batch, action_advantages).any()) and np.isnan(old.log_probs).any():
+            updates.insert(
+                0, (roles.critic.pool, partial(self._update_critic, roles.critic, batch, returns, values, log))
+            )
+        at_once(updates)
+        log.add(training_metrics.reward_metrics(experience, rewards, action_advantages, returns, values))
+        log.add(policy_metrics(experience, old.log_probs, old.entropy))
+
+    def _forward_passes(self, batch: TokenBatch, old: _OldPolicy, log: StepLog) -> tuple[Floats | None, Floats | None]:
+        """The reference's log-probs and the values. The old log-probs too, if the advantages need them."""
+        config, roles, results = self._config, self._roles, dict[str, Floats]()
+
+        def score(phase: str, role: Role[Any], limits: PassLimits) -> None:
+            with log.timed(phase):
+                results[phase] = role.scores(batch, limits)
+
+        def score_actor() -> None:
+            self._compute_old(batch, np.arange(len(batch)), old, log)
+            roles.actor.rest()
+
+        jobs: list[tuple[Pool, Callable[[], None]]] = []
+        for phase, role, limits in [
+            ("ref", roles.reference, config.actor_rollout_ref.ref.pass_limits),
+            ("values", roles.critic, config.critic.pass_limits),
+        ]:
+            jobs += [(role.pool, partial(score, phase, role, limits))] if role else []
+        at_once(jobs + [(roles.actor.pool, score_actor)] * config.algorithm.use_kl_in_reward)
+        return results.get("ref"), results.get("values")
+
+    def _train_actor(
+        self, batch: TokenBatch, action_advantages: Floats, ref_log_probs: Floats | None, old: _OldPolicy, log: StepLog
+    ) -> None:
+        updates = log.step >= self._config.trainer.critic_warmup
+        if not (updates and self._rows_to_run(batch, action_advantages).any()) and np.isnan(old.log_probs).any():
             # No row needs the actor. One group's pass keeps watch on the engine all the same.
             watched = batch.groups == batch.groups[batch.action_counts.argmax()]
             self._compute_old(batch, np.flatnonzero(watched), old, log)
-            roles.actor.rest()
-        if actor_updates:
+            self._roles.actor.rest()
+        if updates:
             self._update_actor(batch, action_advantages, ref_log_probs, old, log)
-        log.add(training_metrics.reward_metrics(experience, rewards, action_advantages, returns, values))
-        log.add(training_metrics.policy_metrics(experience, old.log_probs, old.entropy))
 
     def _compute_old(self, batch: TokenBatch, rows: Ints, old: _OldPolicy, log: StepLog) -> None:
         if len(rows):
@@ -120,7 +145,8 @@ class Learner:
         def update(index: int, rows: Ints, weights: Floats, rate: float) -> PassResult:
             return critic.update(batch, rows, ValueObjective(weights, self._config.critic, returns, values), rate)
 
-        self._optimize(critic, batch, mini_batches(batch, self._prompts, critic.config, log.step), update, log)
+        with log.timed("update_critic"):
+            self._optimize(critic, batch, mini_batches(batch, self._prompts, critic.config, log.step), update, log)
 
     def _rows_to_run(self, batch: TokenBatch, action_advantages: Floats) -> NDArray[np.bool_]:
         config = self._config.actor_rollout_ref.actor
@@ -172,7 +198,7 @@ class Learner:
         for index, rows in enumerate(updates):
             if (counts := batch.action_counts[rows]).any():
                 weights[batch.actions_of(rows)] = np.repeat(row_weights(counts, role.config), counts)
-                results.append(update(index, rows, weights, rate))
+                results.append(update(index, rows, weights, rate).summary())
         role.rest()
         applied = [result.metrics for result in results if math.isfinite(result.metrics["grad_norm"])]
         if len(applied) < len(updates):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,8 +18,10 @@ def offsets_of(counts: Sequence[int] | Ints) -> Ints:
 
 def segment_sums(values: Floats, offsets: Ints) -> Floats:
     """The sum of each `values[offsets[i]:offsets[i + 1]]`, in fp64. An empty one is 0."""
-    segments = len(offsets) - 1
-    return np.bincount(np.repeat(np.arange(segments), np.diff(offsets)), values, segments).astype(np.float64)
+    sums, filled = np.zeros(len(offsets) - 1), np.diff(offsets) > 0
+    if filled.any():
+        sums[filled] = np.add.reduceat(values[: offsets[-1]], offsets[:-1][filled], dtype=np.float64)
+    return sums
 
 
 def _ranges(offsets: Ints, rows: Ints) -> Ints:
@@ -81,7 +84,7 @@ class TokenBatch:
 
     @cached_property
     def action_offsets(self) -> Ints:
-        return np.searchsorted(np.flatnonzero(self.is_action), self.offsets)
+        return offsets_of([int(self.is_action[start:end].sum()) for start, end in pairwise(self.offsets)])
 
     @cached_property
     def action_counts(self) -> Ints:

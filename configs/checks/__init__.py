@@ -9,8 +9,8 @@ from configs.checks.engine import policy_engine_problems
 from configs.checks.reward import idle_reward_keys, reward_problems
 from configs.errors import LockstepError
 from configs.keys import KEYS
-from configs.replicas import PoolShape
-from configs.schema import Config, ServerConfig, UpdateConfig
+from configs.replicas import known_shape
+from configs.schema import Config, PoolConfig, ServerConfig, UpdateConfig
 from configs.schema.setting import keys_of
 
 logger = logging.getLogger("lockstep")
@@ -19,13 +19,11 @@ _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 
 
 def check_config(config: Config) -> None:
-    trainer = config.trainer
-    per_node = trainer.n_gpus_per_node or (1 if trainer.device == "cpu" else None)  # Otherwise Ray will tell.
-    pool = PoolShape(trainer.nnodes, per_node, "trainer") if per_node else None
+    pool = known_shape(config, config.actor_rollout_ref.rollout, _ROLLOUT)
     problems = [
         *_input_problems(config),
         *policy_engine_problems(config.actor_rollout_ref.rollout, _ROLLOUT, pool),
-        *reward_problems(config.reward, pool),
+        *reward_problems(config.reward, known_shape(config)),
         *_update_problems(config),
     ]
     if problems:
@@ -60,7 +58,15 @@ def _input_problems(config: Config) -> Iterator[str]:
         yield "trainer.dump_token_ids needs trainer.rollout_data_dir or trainer.validation_data_dir."
 
 
+def _pool_sections(config: Config) -> list[tuple[str, PoolConfig]]:
+    roles = config.actor_rollout_ref
+    return [(_ROLLOUT, roles.rollout), ("actor_rollout_ref.ref", roles.ref), ("critic", config.critic)]
+
+
 def _update_problems(config: Config) -> Iterator[str]:
+    for path, own in _pool_sections(config):
+        if own.enable_resource_pool and not own.nnodes * own.n_gpus_per_node:
+            yield f"{path}.enable_resource_pool needs {path}.nnodes and n_gpus_per_node of at least 1."
     roles = config.actor_rollout_ref
     if config.algorithm.adv_estimator == "gae" and not config.uses_critic:
         yield "algorithm.adv_estimator=gae needs a critic, but critic.enable is false. Use grpo, or enable it."
@@ -81,14 +87,36 @@ def _idle_keys(config: Config) -> Iterator[str]:
     """Keys that were set, but belong to something that is off."""
     actor, rollout, algorithm = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout, config.algorithm
     is_gae, is_greedy = algorithm.adv_estimator == "gae", rollout.val_kwargs.sampling_temperature == 0
+    for_servers = [key.path for key in keys_of(ServerConfig(), _ROLLOUT)]
+    if rollout.enable_resource_pool:  # There the embedded engine is sent its weights in buckets too.
+        for_servers = [f"{path}.backend" if path.endswith("checkpoint_engine") else path for path in for_servers]
     for is_off, reason, prefixes in [
-        (rollout.name == "embedded", "the engine is embedded", [key.path for key in keys_of(ServerConfig(), _ROLLOUT)]),
+        (rollout.name == "embedded", "the engine is embedded", for_servers),
         (not actor.use_kl_loss, "use_kl_loss is false", [f"{_ACTOR}.kl_loss_"]),
         (not algorithm.use_kl_in_reward, "use_kl_in_reward is false", ["algorithm.kl_"]),
         (not is_gae, "the estimator is not gae", ["algorithm.gamma", "algorithm.lam"]),
         (is_gae, "the estimator is not grpo", ["algorithm.norm_adv_by_std_in_grpo"]),
-        (not config.uses_critic, "there is no critic", ["critic.optim.", "critic.cliprange_value"]),
+        (
+            not config.uses_critic,
+            "there is no critic",
+            [
+                "critic.optim.",
+                "critic.cliprange_value",
+                "critic.enable_resource_pool",
+                "critic.tensor_",
+                "critic.pipeline_",
+            ],
+        ),
         (not rollout.narrows_sampling, "neither top_p nor top_k narrows the sampling", [f"{_ROLLOUT}.replay_top_p"]),
+        *[
+            (
+                not own.enable_resource_pool,
+                "enable_resource_pool is false",
+                [f"{path}.nnodes", f"{path}.n_gpus_per_node"],
+            )
+            for path, own in _pool_sections(config)
+        ],
+        (not config.uses_reference, "there is no reference", ["actor_rollout_ref.ref.enable_resource_pool"]),
         (is_greedy, "validation is greedy", [f"{_ROLLOUT}.val_kwargs.top_"]),
     ]:
         keys = [key for key in KEYS.values() if not key.is_section and key.path.startswith(tuple(prefixes))]

@@ -11,6 +11,7 @@ from configs.replicas import PoolShape
 from configs.schema import (
     ComponentConfig,
     JudgeConfig,
+    PoolConfig,
     RewardConfig,
     RewardFunctionConfig,
     RewardModelConfig,
@@ -148,6 +149,10 @@ def idle_reward_keys(reward: RewardConfig) -> Iterator[tuple[str, list[str]]]:
         yield "reward.reward_model.enable is false", [f"reward.reward_model.{name}" for name in sorted(unread)]
     for key, config in served_models(reward):
         changed = changed_keys(config.rollout, defaults.rollout)
+        yield (
+            f"{key} itself has the pool's keys",
+            [f"{key}.rollout.{name}" for name in changed_keys(config.rollout, PoolConfig())],
+        )
         yield "they are the policy's", [f"{key}.rollout.{name}" for name in changed if name.startswith(_POLICY_ONLY)]
         if config.rollout.name == "embedded":
             for_servers = set(changed_keys(config.rollout, ServerConfig())) - {"dtype", "free_cache_engine"}

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from configs.schema.setting import setting
 
@@ -21,6 +21,30 @@ class PassLimits:
 
     tokens: int | None
     rows: int | None
+
+
+class Layout(NamedTuple):
+    tensor: int = 1
+    pipeline: int = 1
+    fsdp_size: int = -1
+
+
+@dataclass(frozen=True)
+class PoolConfig:
+    enable_resource_pool: bool = setting(False, "Devices of its own; false: it shares the trainer's")
+    n_gpus_per_node: int = setting(1, "Devices per node of its own pool", at_least=0)
+    nnodes: int = setting(1, "Nodes of its own pool", at_least=0)
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    tensor_model_parallel_size: int = setting(1, "Devices that share each layer", at_least=1)
+    pipeline_model_parallel_size: int = setting(
+        1, "Stages; the pool's size over both is the data-parallel size", at_least=1
+    )
+
+    def layout_with(self, sharding: "FrozenShardingConfig") -> Layout:
+        return Layout(self.tensor_model_parallel_size, self.pipeline_model_parallel_size, sharding.fsdp_size)
 
 
 @dataclass(frozen=True)
@@ -62,6 +86,7 @@ class CheckpointConfig:
 @dataclass(frozen=True)
 class FrozenShardingConfig:
     param_offload: bool = setting(False, "Park the weights in host memory between phases")
+    fsdp_size: int = setting(-1, "Data-parallel ranks that share one copy of the weights; -1 or 0: all", at_least=-1)
 
 
 @dataclass(frozen=True)
@@ -70,7 +95,7 @@ class ShardingConfig(FrozenShardingConfig):
 
 
 @dataclass(frozen=True)
-class UpdateConfig:
+class UpdateConfig(ParallelConfig):
     """What the actor's and the critic's updates have in common."""
 
     ppo_mini_batch_size: int = setting(256, "Prompts per optimizer step; the last may have fewer", at_least=1)
@@ -124,17 +149,29 @@ class ActorConfig(UpdateConfig):
     policy_loss: PolicyLossConfig = PolicyLossConfig()
     fsdp_config: ShardingConfig = ShardingConfig()
 
+    @property
+    def layout(self) -> Layout:
+        return self.layout_with(self.fsdp_config)
+
 
 @dataclass(frozen=True)
-class ReferenceConfig(LogProbPassConfig):
+class ReferenceConfig(PoolConfig, ParallelConfig, LogProbPassConfig):
     fsdp_config: FrozenShardingConfig = FrozenShardingConfig()
 
+    @property
+    def layout(self) -> Layout:
+        return self.layout_with(self.fsdp_config)
+
 
 @dataclass(frozen=True)
-class CriticConfig(UpdateConfig):
+class CriticConfig(PoolConfig, UpdateConfig):
     ppo_max_token_len_per_gpu: int = setting(32768, "The token budget; a shared token counts once", at_least=1)
     optim: OptimizerConfig = OptimizerConfig(lr=1e-5)
     enable: bool | None = setting(None, "null: on exactly when algorithm.adv_estimator is gae")
     cliprange_value: float = setting(0.5, "How far a value may move from the one before the update", at_least=0)
     model: ModelConfig = field(default_factory=ModelConfig)
     fsdp: ShardingConfig = ShardingConfig()
+
+    @property
+    def layout(self) -> Layout:
+        return self.layout_with(self.fsdp)

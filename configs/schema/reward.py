@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from configs.schema.models import ModelConfig
+from configs.schema.models import ModelConfig, PoolConfig
 from configs.schema.rollout import RolloutConfig
 from configs.schema.setting import setting
 
@@ -38,13 +38,10 @@ class RewardManagerKwargsConfig:
 
 
 @dataclass(frozen=True)
-class RewardModelConfig:
+class RewardModelConfig(PoolConfig):
     enable: bool = setting(False, "Serve a classifier, or a generative model for a judge or a custom function")
     model_path: str | None = setting(None, "Hugging Face model id or folder, with its own tokenizer")
     trust_remote_code: bool = setting(False, "Run code that comes with the model or its tokenizer")
-    enable_resource_pool: bool = setting(False, "false: share the trainer's devices, and score after generation")
-    n_gpus_per_node: int = setting(1, "Devices per node of its own pool", at_least=0)
-    nnodes: int = setting(1, "Nodes of its own pool", at_least=0)
     label: str | None = setting(None, "The classifier's label to score by, as a name or an index; null: its only one")
     output: Literal["logit", "probability"] = setting("logit", "What is taken of that label")
     truncation: Literal["auto", "left", "middle", "error"] = setting(

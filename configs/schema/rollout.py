@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from configs.schema.models import LogProbPassConfig
+from configs.schema.models import LogProbPassConfig, PoolConfig
 from configs.schema.setting import setting
 
 
@@ -106,7 +106,7 @@ class ServerConfig:
 
 
 @dataclass(frozen=True)
-class RolloutConfig(ServerConfig, LogProbPassConfig, SamplingConfig):
+class RolloutConfig(ServerConfig, PoolConfig, LogProbPassConfig, SamplingConfig):
     name: Literal["embedded", "vllm", "sglang"] = setting("embedded", "The engine that generates")
     seed: int = setting(42, "Each request's seed follows from this, the step and the row", at_least=0)
     repetition_penalty: float = setting(1.0, "On the tokens of prompt and response; 1 is off", above=0)

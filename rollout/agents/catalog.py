@@ -10,11 +10,11 @@ from typing import Any
 from configs.errors import LockstepError
 from configs.schema import RolloutConfig
 from configs.user_code import import_user_object
-from rollout import threads
 from rollout.agents.builtin import single_turn_agent, tool_agent
 from rollout.agents.episode import Episode
 from rollout.prompts import Row, Schemas
 from rollout.tools.loading import load_tools, tools_for
+from workers import threads
 
 SECTION = "actor_rollout_ref.rollout.agent"
 SINGLE_TURN, TOOL_AGENT = "single_turn_agent", "tool_agent"

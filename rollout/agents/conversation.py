@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rollout.agents.generation import Generator
-from rollout.agents.turns import ids_between_turns
+from rollout.agents.turns import dialogue_ids, ids_between_turns
 from rollout.chat_api import before_stop
 from rollout.prompts import Message, PromptRenderer, Schemas
 from rollout.trajectory import Trajectory
@@ -20,16 +20,22 @@ class Reply:
 
 
 class Conversation:
-    def __init__(self, generator: Generator, renderer: PromptRenderer, prompt_ids: list[int], tools: Schemas) -> None:
-        self._generator, self._renderer, self._tools = generator, renderer, tools
-        self.trajectory = Trajectory(prompt_ids, rollout_log_probs=[])
+    def __init__(
+        self, generator: Generator, renderer: PromptRenderer, opening: Sequence[Message], ids: list[int], tools: Schemas
+    ) -> None:
+        self._generator, self._renderer, self._opening, self._tools = generator, renderer, list(opening), tools
+        self.trajectory = Trajectory(ids, rollout_log_probs=[])
 
     async def reply(self, *messages: Message, max_tokens: int | None = None, stop: Sequence[str] = ()) -> Reply:
-        """Adds the messages, and samples the assistant's next turn. Without messages, the last turn goes on."""
+        """Adds the messages, and samples the assistant's next turn. Without messages, an unfinished turn goes on."""
         stop_ids, sampled, added = self._generator.plan.sampling.stop_ids, self.trajectory.response_ids, []
         stop = [stop] if isinstance(stop, str) else stop
-        if messages:
-            added = ids_between_turns(self._renderer, sampled[-1] if sampled else None, stop_ids, messages, self._tools)
+        if messages and sampled:
+            added = ids_between_turns(self._renderer, sampled[-1], stop_ids, messages, self._tools)
+        elif messages:
+            self.trajectory.prompt_ids = dialogue_ids(self._renderer, [*self._opening, *messages], self._tools)
+        elif sampled and sampled[-1] in stop_ids:
+            raise ValueError("The assistant's turn has ended. Add a message, or start another conversation.")
         generation = await self._generator.extend(self.trajectory, added, max_tokens, stop)
         ids, decode = generation.token_ids, self._renderer.tokenizer.decode
         words = ids[:-1] if ids and ids[-1] in stop_ids else ids

@@ -1,7 +1,5 @@
 """What an agent is given, and what it gives back."""
 
-import dataclasses
-import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,6 +7,7 @@ from typing import Any, NamedTuple
 from configs.schema import MultiTurnConfig
 from rollout.agents.conversation import Conversation, Reply
 from rollout.agents.generation import Generator
+from rollout.agents.turns import dialogue_ids
 from rollout.prompts import Message, PromptRenderer, Row, Schemas
 from rollout.tools.formats import FORMATS, ParsedReply
 from rollout.tools.toolbox import Toolbox
@@ -31,7 +30,7 @@ class Access(NamedTuple):
     api_key: str
 
 
-@dataclass
+@dataclass(eq=False)
 class Episode:
     """One session while it runs."""
 
@@ -67,27 +66,17 @@ class Episode:
 
     def conversation(self, messages: Sequence[Message] | None = None, tools: Schemas = ()) -> Conversation:
         """A new output. The row's own messages, the default, are held to the prompt limit; others to the context."""
-        if messages is None:
-            ids = self.renderer.ids(self.row, tools)
-        else:
-            ids = self.renderer.whole_ids(dataclasses.replace(self.row, messages=list(messages)), tools)
-        return Conversation(self.generator, self.renderer, ids, tools)
+        ids = self.renderer.ids(self.row, tools) if messages is None else dialogue_ids(self.renderer, messages, tools)
+        return Conversation(
+            self.generator, self.renderer, self.row.messages if messages is None else messages, ids, tools
+        )
 
     async def generate(
         self, trajectory: Trajectory, *, max_tokens: int | None = None, stop: Sequence[str] = ()
     ) -> Generation:
         """For agents that work on ids: samples what follows the trajectory, and appends it."""
-        check_ids(trajectory, self.renderer.format.vocabulary_size)
         return await self.generator.extend(trajectory, [], max_tokens, [stop] if isinstance(stop, str) else stop)
 
     def parse(self, reply: Reply, tools: Schemas | None = None) -> ParsedReply:
         """Finds tool calls by `multi_turn.format`."""
         return FORMATS[self.limits.format](reply.marked_up, self.tools.schemas if tools is None else tools)
-
-
-def check_ids(trajectory: Trajectory, vocabulary_size: int) -> None:
-    ids = trajectory.ids
-    if not len(trajectory.prompt_ids) or not all(
-        isinstance(token, numbers.Integral) and 0 <= token < vocabulary_size for token in ids
-    ):
-        raise ValueError(f"a trajectory needs a prompt, and token ids from 0 to {vocabulary_size - 1}")

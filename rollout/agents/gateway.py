@@ -17,7 +17,6 @@ from rollout.agents.generation import OutOfRoom
 from rollout.agents.turns import TemplateError
 from rollout.chat_api import ApiError, Options, optional
 from rollout.prompts import Message, Schemas
-from rollout.trajectory import SessionId
 
 logger = logging.getLogger("lockstep")
 
@@ -38,7 +37,7 @@ class _Recorder:
         self._threads: list[_Thread] = []
 
     async def answer(
-        self, messages: list[Message], tools: Schemas, options: Options, may_call: bool
+        self, messages: list[Message], tools: Schemas, options: Options, max_calls: int | None
     ) -> tuple[Message, Reply, int]:
         """The assistant's message, the reply that it was made of, and the tokens before it."""
         said = [_gist(message) for message in messages]
@@ -58,19 +57,20 @@ class _Recorder:
             reply = await thread.conversation.reply(*added, max_tokens=options.max_tokens, stop=options.stop)
         finally:
             thread.busy = False
-        message = self._message(reply, tools if may_call else [])
+        message = self._message(reply, [] if max_calls == 0 else tools, max_calls)
         if not thread.said:
             self._threads.append(thread)
         thread.said = [*said, _gist(chat_api.read_messages({"messages": [message]})[0])]
         return message, reply, len(thread.conversation.trajectory.ids) - reply.tokens
 
-    def _message(self, reply: Reply, tools: Schemas) -> Message:
+    def _message(self, reply: Reply, tools: Schemas, max_calls: int | None) -> Message:
         """If any call cannot be read, the agent gets the whole reply as text."""
         parsed = self.episode.parse(reply, tools) if tools and reply.finish_reason == "stop" else None
         if not parsed or not parsed.calls or any(call.error for call in parsed.calls):
             return {"role": "assistant", "content": reply.text}
         functions = [
-            {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)} for call in parsed.calls
+            {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+            for call in parsed.calls[:max_calls]
         ]
         calls = [{"id": uuid.uuid4().hex[:9], "type": "function", "function": function} for function in functions]
         return {"role": "assistant", "content": parsed.content.strip() or None, "tool_calls": calls}
@@ -85,7 +85,7 @@ def _gist(message: Message) -> Any:
 class Gateway:
     def __init__(self) -> None:
         self._recorders: dict[str, _Recorder] = {}  # By the name in their URL.
-        self._names: dict[SessionId, str] = {}
+        self._names: dict[Episode, str] = {}
         self._has_warned = False
 
     async def start(self, host: str, advertised_host: str) -> None:
@@ -98,13 +98,16 @@ class Gateway:
         )
 
     def open(self, episode: Episode) -> Access:
-        if episode.id not in self._names:
-            self._recorders[self._names.setdefault(episode.id, uuid.uuid4().hex)] = _Recorder(episode)
-        name = self._names[episode.id]
+        """An agent's thread may live on, and ask after its session has ended."""
+        if episode.generator.closed:
+            raise RuntimeError("The session has ended.")
+        if episode not in self._names:
+            self._recorders[self._names.setdefault(episode, uuid.uuid4().hex)] = _Recorder(episode)
+        name = self._names[episode]
         return Access(f"{self._url}/{name}/v1", self._recorders[name].key)
 
-    def close(self, session: SessionId) -> None:
-        self._recorders.pop(self._names.pop(session, ""), None)
+    def close(self, episode: Episode) -> None:
+        self._recorders.pop(self._names.pop(episode, ""), None)
 
     def _recorder(self, request: web.Request) -> _Recorder:
         recorder, given = self._recorders.get(request.match_info["session"]), request.headers.get("Authorization", "")
@@ -126,11 +129,10 @@ class Gateway:
             raise ApiError(
                 "n must be 1. Each session is one sample; actor_rollout_ref.rollout.n sets their number.", "n"
             )
+        max_calls = 0 if body.get("tool_choice") == "none" else 1 if body.get("parallel_tool_calls") is False else None
         self._note_ignored_sampling(options, recorder.episode)
         try:
-            message, reply, prompt_tokens = await recorder.answer(
-                messages, tools, options, body.get("tool_choice") != "none"
-            )
+            message, reply, prompt_tokens = await recorder.answer(messages, tools, options, max_calls)
         except OutOfRoom as error:
             raise ApiError(str(error), "messages", "context_length_exceeded") from None
         except Exception as error:

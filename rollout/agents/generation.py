@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from rollout.engine import EngineClient
 from rollout.trajectory import SessionId, Trajectory
 from workers.decoding.requests import Generation, Request, Sampling
@@ -27,6 +29,7 @@ class GenerationPlan:
     context_length: int
     seed: int
     validating: bool
+    vocabulary_size: int
 
 
 class OutOfRoom(Exception):
@@ -43,6 +46,12 @@ def request_seed(seed: int, session: SessionId, request: int = 0) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
 
 
+def check_ids(prompt_ids: Sequence[int], ids: Sequence[int], vocabulary_size: int) -> None:
+    array = np.asarray(ids)
+    if not len(prompt_ids) or array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= vocabulary_size:
+        raise ValueError(f"a trajectory needs a prompt, and token ids from 0 to {vocabulary_size - 1}")
+
+
 class Generator:
     """It may be used from the agent's event loop and from the gateway's."""
 
@@ -51,8 +60,9 @@ class Generator:
     ) -> None:
         self._engine, self._tokenizer, self.plan, self._session, self._group = engine, tokenizer, plan, session, group
         self._cache_key = f"{session.uid}/{session.session_id}" if turns else None
-        self._numbers, self._closed = itertools.count(), False
+        self._numbers, self.closed = itertools.count(), False
         self._in_flight: set[asyncio.Task[Generation]] = set()
+        self._growing: set[int] = set()
         self.responses = 0
         self.extended: list[Trajectory] = []  # The latest last.
         self.engine_fault: Exception | None = None  # It is the run's fault, whatever the agent makes of it.
@@ -75,7 +85,16 @@ class Generator:
             raise self.out_of_room
         if max_tokens is not None and max_tokens < 1:
             raise ValueError(f"max_tokens must be at least 1, but is {max_tokens}")
-        generation = await self._sample(ids, min(in_budget, in_context, max_tokens or in_budget), stop)
+        if not all(stop):
+            raise ValueError("a stop string must not be empty")
+        if id(trajectory) in self._growing:
+            raise RuntimeError("A trajectory takes one turn at a time. Give each parallel branch its own conversation.")
+        check_ids(trajectory.prompt_ids, ids, plan.vocabulary_size)
+        self._growing.add(id(trajectory))
+        try:
+            generation = await self._sample(ids, min(in_budget, in_context, max_tokens or in_budget), stop)
+        finally:
+            self._growing.discard(id(trajectory))
         trajectory.append_response_tokens(added, trainable=False)
         trajectory.append_generation(generation)
         self.responses += 1
@@ -84,7 +103,7 @@ class Generator:
 
     def close(self) -> None:
         """Nothing of this session may reach the engine once the step has moved on."""
-        self._closed = True
+        self.closed = True
         for task in list(self._in_flight):
             with contextlib.suppress(RuntimeError):  # Its loop has closed.
                 task.get_loop().call_soon_threadsafe(task.cancel)
@@ -109,7 +128,7 @@ class Generator:
         return whole
 
     async def _request(self, ids: list[int], max_tokens: int) -> Generation:
-        if self._closed:
+        if self.closed:
             raise RuntimeError("The session has ended.")
         seed, sample = request_seed(self.plan.seed, self._session, next(self._numbers)), self._session.session_id
         request = Request(tuple(ids), self.plan.sampling, max_tokens, seed, self._group, sample, self._cache_key)

@@ -116,6 +116,5 @@ class AgentPool:
             self._workers[index] = self._start(index)
 
     def _start(self, index: int) -> _Worker:
-        # They mostly wait, so they claim no CPU.
-        actor: Any = ray.remote(AgentWorker).options(num_cpus=0, max_concurrency=UNBOUNDED_CALLS).remote()
+        actor = self._setup.sites.start(AgentWorker, index, max_concurrency=UNBOUNDED_CALLS)
         return _Worker(actor, actor.prepare.remote(self._setup, index))

@@ -12,8 +12,8 @@ from typing import Any
 from configs.errors import LockstepError, summarize
 from configs.user_code import user_traceback
 from rollout.agents.catalog import SECTION, Agent
-from rollout.agents.episode import AgentResult, Episode, check_ids
-from rollout.agents.generation import OutOfRoom
+from rollout.agents.episode import AgentResult, Episode
+from rollout.agents.generation import OutOfRoom, check_ids
 from rollout.json_values import to_json_value
 from rollout.metadata import raw_stop_reason
 from rollout.trajectory import Session, SessionId, Trajectory
@@ -60,7 +60,7 @@ async def _result_of(agent: Agent, episode: Episode) -> Any:
         return await agent.run(episode)
     except (Exception, SystemExit) as error:
         # A client of the gateway raises its own error for a dialogue that has no more room.
-        if (full := episode.generator.out_of_room) and _is_caused_by_lack_of_room(error):
+        if (full := episode.generator.out_of_room) and episode.trajectories and _is_caused_by_lack_of_room(error):
             return AgentResult(stop_reason=full.stop_reason)
         return error.exceptions[0] if isinstance(error, ExceptionGroup) else error
 
@@ -132,8 +132,9 @@ def _session_of(result: AgentResult, episode: Episode) -> Session:
         if sampled
     ][-1:] or [[]]
     answer, last_reply = (decode(ids, skip_special_tokens=True) for ids in (final.response_ids, last_turn[0]))
+    last_reply = answer if last_reply == answer else last_reply  # One string to store, not two.
     # Copies, as a thread of the agent's may live on, and its metadata may not survive pickling.
-    outputs = [dataclasses.replace(each, metadata=_plain_dict(each.metadata)) for each in trajectories]
+    outputs = [dataclasses.replace(each.compacted(), metadata=_plain_dict(each.metadata)) for each in trajectories]
     return Session(episode.id, outputs, metadata, answer, last_reply, None if score is None else float(score))
 
 
@@ -152,7 +153,7 @@ def _check(trajectory: Any, episode: Episode) -> None:
         raise TypeError(f"{trajectory!r:.80} is not a Trajectory")
     plan = episode.generator.plan
     trajectory.check_lengths()
-    check_ids(trajectory, episode.renderer.format.vocabulary_size)
+    check_ids(trajectory.prompt_ids, trajectory.ids, plan.vocabulary_size)
     if not set(mask := trajectory.loss_mask) <= {0, 1}:
         raise ValueError("a mask must be zeros and ones")
     if not all(map(math.isfinite, trajectory.rollout_log_probs or ())):

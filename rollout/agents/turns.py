@@ -11,7 +11,7 @@ from typing import Any
 from configs.errors import summarize
 from rollout.prompts import Message, PromptRenderer, Schemas
 
-_REPLY, _BREAK = (f"lockstep{uuid.uuid4().hex}" for _ in range(2))
+_REPLY, _ADDED, _BREAK = (f"lockstep{uuid.uuid4().hex}" for _ in range(3))
 
 
 class TemplateError(ValueError):
@@ -26,16 +26,35 @@ def ids_between_turns(
     tools: Schemas,
 ) -> list[int]:
     """The end of the assistant's turn, unless it was sampled; the added messages; and the start of the next turn."""
-    tokenizer = renderer.tokenizer
-    specials = {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+    tokenizer, specials = renderer.tokenizer, _special_tokens(renderer)
     ends = [specials[index] for index in stop_ids if index in specials]
-    text = _after_reply(renderer, [_inert(message, specials.values()) for message in added], tools, ends)
-    ids = [token for piece in text.split(_BREAK) for token in tokenizer.encode(piece, add_special_tokens=False)]
+    ids = _encode(renderer, _after_reply(renderer, [_inert(each, specials.values()) for each in added], tools, ends))
     if last_sampled in stop_ids and last_sampled in ids:
         end = ids.index(last_sampled)
         if not tokenizer.decode(ids[:end]).strip():
             return ids[end + 1 :]
     return ids
+
+
+def dialogue_ids(renderer: PromptRenderer, messages: Sequence[Message], tools: Schemas) -> list[int]:
+    """A whole prompt from messages that an agent made."""
+    inert = [_inert(message, _special_tokens(renderer).values()) for message in messages]
+    try:
+        return _encode(renderer, renderer.text(inert, tools), starts_plain_text=not renderer.tokenizer.chat_template)
+    except Exception as error:  # A template is a program, and can raise anything.
+        raise TemplateError(f"The chat template cannot render these messages: {summarize(error)}") from None
+
+
+def _special_tokens(renderer: PromptRenderer) -> dict[int, str]:
+    return {index: token.content for index, token in renderer.tokenizer.added_tokens_decoder.items() if token.special}
+
+
+def _encode(renderer: PromptRenderer, text: str, starts_plain_text: bool = False) -> list[int]:
+    return [
+        token
+        for index, piece in enumerate(text.split(_BREAK))
+        for token in renderer.tokenizer.encode(piece, add_special_tokens=starts_plain_text and not index, verbose=False)
+    ]
 
 
 def _inert(message: Message, specials: Collection[str]) -> Message:
@@ -61,17 +80,20 @@ def _after_reply(renderer: PromptRenderer, added: list[Message], tools: Schemas,
     ]
     # Some templates take a tool's answer only after a call. What they write up to the turn's end is the call's.
     stand_ins: list[Message] = [{"content": _REPLY}, *([{"content": "", "tool_calls": calls}] if calls else [])]
-    problem = "it does not show the assistant's turn"
+    problem = "it leaves them out"
+
+    def after(stand_in: Message, messages: list[Message]) -> str:
+        dialogue = [{"role": "user", "content": "Hi"}, {"role": "assistant", **stand_in}, *messages]
+        _, found, rest = renderer.text(dialogue, tools).rpartition(_REPLY)
+        if "tool_calls" in stand_in:
+            rest = rest[min((rest.index(end) for end in ends if end in rest), default=len(rest)) :]
+        return rest if found else ""
+
     for stand_in in stand_ins:
         try:
-            text = renderer.text([{"role": "user", "content": "Hi"}, {"role": "assistant", **stand_in}, *added], tools)
+            if after(stand_in, [{**message, "content": _ADDED} for message in added]).count(_ADDED) >= len(added):
+                return after(stand_in, added)
         except Exception as error:  # A template is a program, and can raise anything.
             problem = summarize(error)
-            continue
-        _, found, after = text.rpartition(_REPLY)
-        if found and "tool_calls" not in stand_in:
-            return after
-        if found and (places := [after.index(end) for end in ends if end in after]):
-            return after[min(places) :]
     roles = ", ".join(message["role"] for message in added)
     raise TemplateError(f"The chat template cannot add messages of the roles {roles} after a reply: {problem}")

@@ -27,7 +27,7 @@ from rollout.prompts import PromptFormat, PromptRenderer, Row
 from rollout.tools.loading import tools_for
 from rollout.tools.toolbox import Toolbox
 from rollout.trajectory import Session, SessionId
-from workers.cluster.descendants import end_descendants_with_this_process
+from workers.cluster.sites import Sites
 from workers.model.files import load_tokenizer
 from workers.sandbox.choose import open_sandbox, require_sandbox
 
@@ -41,6 +41,7 @@ class WorkerSetup:
     catalog: CatalogSource
     sandbox: SandboxFusionConfig
     workers: int
+    sites: Sites
 
 
 @dataclass(frozen=True)
@@ -85,12 +86,12 @@ class SessionRunner:
             timeout = None if name == SINGLE_TURN else self._config.agent.session_timeout
             return await run_session(self._catalog.agents[name], episode, timeout)
         finally:
-            self._gateway.close(task.id)
+            self._gateway.close(episode)
 
 
 class AgentWorker:
     async def prepare(self, setup: WorkerSetup, index: int) -> None:
-        end_descendants_with_this_process()
+        setup.sites.settle_in()
         self._loop, self._last_beat = asyncio.new_event_loop(), time.monotonic()
         self._owners: weakref.WeakKeyDictionary[asyncio.Task[Any], SessionId | None] = weakref.WeakKeyDictionary()
         self._loop.set_task_factory(self._make_task)

@@ -65,7 +65,8 @@ class ServerEngine:
         self._fleet.tell_all(self._fleet.dialect.abort())
 
     def sleep(self) -> None:
-        self._fleet.sleep()
+        if self._fleet.pool is self._actor.pool:
+            self._fleet.sleep()
 
     def check_log_probs(self) -> None:
         """Samples from each server without top-k or top-p, where all engines' log-probs mean what the actor's do."""

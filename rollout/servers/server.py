@@ -14,7 +14,7 @@ from rollout.servers.connection import Connection, ServerFault
 from rollout.servers.dialect import Call, ServerSpec
 from rollout.servers.process import ServerProcess, free_port
 from workers.cluster.cores import usable_cores
-from workers.cluster.host import scratch_folder
+from workers.cluster.runtime import scratch_folder
 from workers.decoding.requests import Generation, Request
 
 

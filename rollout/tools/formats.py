@@ -59,7 +59,11 @@ def qwen3_coder(text: str, tools: Schemas) -> ParsedReply:
 def _tool_call_blocks(text: str) -> tuple[str, list[str]]:
     """A closing tag may be missing. A call that the model only mentions while it thinks is none."""
     thinking, end, answer = text.partition("</think>")
-    if not end:
+    in_a_call = (
+        "<tool_call>" in thinking.rpartition("</tool_call>")[2] and "</tool_call>" in answer.partition("<tool_call>")[0]
+    )
+    if not end or in_a_call:
+        end = ""
         thinking, answer = (text, "") if text.lstrip().startswith("<think>") else ("", text)
     first, *rest = answer.split("<tool_call>")
     pieces = [piece.partition("</tool_call>") for piece in rest]

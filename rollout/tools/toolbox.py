@@ -14,12 +14,12 @@ import jsonschema
 
 from configs.errors import summarize
 from configs.schema import MultiTurnConfig
-from rollout import threads
 from rollout.json_values import to_json_value
 from rollout.prompts import Row, Schemas
 from rollout.tools.base import Tool, ToolResult
 from rollout.tools.formats import ToolCall
 from rollout.tools.loading import ToolSpec
+from workers import threads
 from workers.sandbox.program import Sandbox, SandboxOutage
 
 
@@ -43,7 +43,7 @@ class Toolbox:
         return [spec.schema for spec in self._specs.values()]
 
     async def run(self, call: ToolCall) -> ToolResult:
-        """It raises only if the sandbox is down, which is no fault of the model's."""
+        """It raises only for what is no fault of the model's: a tool that does not open, or a sandbox that is down."""
         if problem := call.error or self._problem(call):
             result = _error(problem)
         else:
@@ -77,20 +77,18 @@ class Toolbox:
         return None
 
     async def _execute(self, spec: ToolSpec, arguments: dict[str, Any]) -> ToolResult:
-        limit = asyncio.timeout(None)
+        async with asyncio.timeout(self._config.tool_timeout):
+            tool = await self._opened(spec)
+        limit = None
         try:
-            async with limit:
-                limit.reschedule(asyncio.get_running_loop().time() + self._config.tool_timeout)
-                tool = await self._opened(spec)
-                inspect.signature(tool.call).bind(**arguments)
-                limit.reschedule(None)  # Waiting for a slot does not count.
-                free_slot = await self._take_slot(spec.name)
-                limit.reschedule(asyncio.get_running_loop().time() + self._config.tool_timeout)
+            inspect.signature(tool.call).bind(**arguments)
+            free_slot = await self._take_slot(spec.name)
+            async with asyncio.timeout(self._config.tool_timeout) as limit:
                 return _as_result(await threads.call(functools.partial(tool.call, **arguments), free_slot))
         except SandboxOutage:
             raise
         except Exception as error:
-            if limit.expired():
+            if limit and limit.expired():
                 return _error(f"{spec.name} did not answer within {self._config.tool_timeout:g} s.")
             return _error(summarize(error))
 
@@ -133,7 +131,8 @@ def _error(text: str) -> ToolResult:
 
 
 def _as_result(value: Any) -> ToolResult:
-    value, reward, *_ = (*value, None) if isinstance(value, tuple) and value else (value, None)
+    has_reward = isinstance(value, tuple) and len(value) in (2, 3) and isinstance(value[0], str | dict | ToolResult)
+    value, reward = value[:2] if has_reward else (value, None)
     if not isinstance(value, ToolResult):
         value = ToolResult(value if isinstance(value, str) else json.dumps(to_json_value(value), ensure_ascii=False))
     reward = value.reward if reward is None else reward

@@ -83,7 +83,7 @@ def agent_settings(folder, model, rows):
     }
 
 
-@pytest.mark.parametrize("estimator", ["gae", "grpo"])
+@pytest.mark.parametrize("estimator", [pytest.param("gae", marks=pytest.mark.extended), "grpo"])
 def test_a_step_on_turns_and_outputs_equals_the_plain_unshared_computation(estimator, tiny_model, tmp_path):
     names = ["summariser", "tool_agent", "chatter", None, "tool_agent"]
     model, is_ppo = tiny_model("qwen2" if estimator == "grpo" else "llama"), estimator == "gae"  # qwen2 has spare ids.
@@ -185,6 +185,7 @@ def faulty_settings(folder, model, faults):
     return settings | {"rollout.agent.default_agent_loop": "faulty", "rollout.n": 2, "algorithm.adv_estimator": "grpo"}
 
 
+@pytest.mark.extended
 def test_sessions_that_raise_hang_or_block_are_named_and_the_step_goes_on_until_too_many_do(tiny_model, tmp_path):
     settings = faulty_settings(
         tmp_path,

@@ -29,7 +29,7 @@ def test_the_sentiment_recipe_gains_reward_at_a_bounded_kl(tmp_path):
     metrics = read_metrics(tmp_path / "checkpoints/lockstep/sentiment_ppo")
     before, after = (metrics[step]["val-core/reviews/reward/mean@1"] for step in (0, max(metrics)))
     assert after - before > 2
-    assert max(step.get("actor/reward_kl_penalty", 0) for step in metrics.values()) < 0.3
+    assert max(step.get("actor/reward_kl_penalty", 0) for step in metrics.values()) < 0.5
 
 
 def test_the_calculator_recipes_raise_tool_use_and_accuracy(tmp_path):

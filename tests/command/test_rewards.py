@@ -60,6 +60,7 @@ def test_a_colocated_reward_model_drives_training_and_validation_keeps_its_accur
     assert metrics["training/rollout_probs_diff_max"] < 1e-3, "the engine woke with the actor's weights"
 
 
+@pytest.mark.extended
 def test_components_with_a_pool_of_two_replicas_and_dropped_failures(tiny_model, reward_model, tmp_path):
     (tmp_path / "reward.py").write_text(FUNCTIONS)
     components = {

@@ -13,6 +13,7 @@ from reward import arithmetic
 from reward.functions import UserFunction
 from reward.pool import ScorerPool
 from reward.score import Sample, Score, ScoreFailure, read_result
+from workers.cluster.sites import Sites
 
 FUNCTIONS = """
 import asyncio, os, signal, subprocess, sys, time
@@ -59,7 +60,7 @@ def score_all(local_ray, tmp_path):
 
     def score_all(name, solutions, path=f"file://{tmp_path}/reward.py", timeout=60.0, workers=1, **kwargs):
         function = UserFunction("key", RewardFunctionConfig(path, name, kwargs))
-        pool = ScorerPool(RewardConfig(workers, timeout), {"f": function})
+        pool = ScorerPool(RewardConfig(workers, timeout), {"f": function}, Sites())
         pool.prepare()
 
         async def run():

@@ -9,6 +9,8 @@ import pytest
 from rollout.agents import AgentResult, Trajectory
 from tests.support.agents import Puppet, byte_tokenizer, pieces, play, run_agent
 
+MORE = {"role": "user", "content": "more"}
+
 
 def returning(make):
     async def agent(episode):
@@ -85,3 +87,27 @@ def test_a_stop_string_ends_the_turn_at_the_token_that_completes_it():
         "stop",
     )
     assert len({request.seed for request in engine.requests}) == 2 and session.metadata["rollout_turns"] == 1
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda chat: asyncio.gather(chat.reply(MORE), chat.reply(MORE)), "one turn at a time"),
+        (lambda chat: chat.reply(), "turn has ended"),
+        (lambda chat: chat.reply(MORE, stop=""), "must not be empty"),
+    ],
+)
+def test_a_reply_that_would_spoil_its_trajectory_is_refused(misuse, message):
+    async def agent(episode):
+        chat = episode.conversation()
+        await chat.reply()
+        await misuse(chat)
+
+    assert message in play(agent, "a", "b", "c").error
+
+
+def test_no_room_for_even_one_reply_is_a_failure():
+    async def agent(episode):
+        await episode.conversation([{"role": "user", "content": "x" * 999}]).reply()
+
+    assert "the context holds 500" in play(agent, context_length=500).error

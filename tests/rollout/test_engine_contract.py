@@ -22,7 +22,7 @@ from tests.support.models import EOS_IDS, load_plain, tiny_config, tiny_tokenize
 from tests.support.sessions import config_with
 from trainer.inputs import load_inputs
 from trainer.launch import start_models
-from workers.cluster.pool import Pool
+from workers.cluster.pools import Pools
 from workers.cluster.waiting import plain_errors
 from workers.decoding.requests import Generation, Request, Sampling
 
@@ -74,10 +74,9 @@ def running(request, server_python, tmp_path_factory):
     limits = {"data.max_response_length": CONTEXT, "rollout.max_model_len": CONTEXT}
     config = config_with({**toy_settings(folder, folder / "model"), **limits, "rollout.name": name, **server})
     with contextlib.ExitStack() as stack:
-        pool = Pool(config.trainer, 600)
-        stack.callback(pool.close)
-        pool.connect()
-        roles, engine = start_models(config, load_inputs(config), pool, stack)
+        pools = Pools(config, stack)
+        pools.connect()
+        roles, engine = start_models(config, load_inputs(config), pools, stack)
         engine.sync_weights()
         yield Running(name, folder, roles, engine, stack.enter_context(asyncio.Runner()))
 

@@ -165,3 +165,10 @@ def test_a_key_works_for_its_own_session_only_and_on_loopback():
         ask(client, HELLO)
 
     assert through_gateway(agent, agent, replies=["hi"]).answer == "hi"
+
+
+def test_an_ended_session_gets_no_key():
+    episodes = []
+    through_gateway(lambda episode, client: episodes.append(episode))
+    with pytest.raises(RuntimeError, match="has ended"):
+        _ = episodes[0].api_key

@@ -23,7 +23,7 @@ from rollout.servers.fleet import choose_transport, place_servers
 from rollout.servers.plugins.lockstep_transport import Sender, receive
 from rollout.servers.sync import sender_of
 from tests.support.sessions import config_with
-from workers.training.buckets import weight_buckets
+from workers.training.buckets import BucketStream
 from workers.training.roles import RoleSpec, build_actor
 
 
@@ -231,7 +231,7 @@ def test_buckets_deliver_the_tensors_of_the_models_files(transport, name, tiny_m
     actor = build_actor(device, RoleSpec(config_with({"model.path": tiny_model(name)}), 64, 0))
     sender, received, sizes = Sender(transport, tmp_path / "channel", 60), {}, []
     with ThreadPoolExecutor(1) as server:
-        for bucket in weight_buckets(actor, torch.bfloat16, 5000):
+        for bucket in iter(BucketStream(device, actor, "bfloat16", 5000, True, False).next, None):
             ticket = json.loads(json.dumps(sender.offer(bucket)))
             received |= server.submit(receive, ticket, torch.device("cpu")).result(60)
             sender.release()

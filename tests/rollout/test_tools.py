@@ -41,7 +41,7 @@ class Counter(Tool):
         return ToolResult(str(self.total), reward=amount / 10, done=amount == 0)
 
     def release(self):
-        events.append(f"released at {self.total}")
+        events.append(f"released at {vars(self).get('total')}")
 
 @function_tool("act", max_concurrency=5)
 def misbehave(how: str):
@@ -57,7 +57,7 @@ def misbehave(how: str):
         return "x" * 500
     if how == "nan":
         return "", float("nan")
-    return {"hang": lambda: time.sleep(600), "raise": lambda: 1 / 0, "exit": sys.exit}[how]()
+    return {"hang": lambda: time.sleep(600), "raise": lambda: 1 / 0, "exit": sys.exit, "pair": lambda: (3, 2)}[how]()
 
 @register_format("bang")
 def bang(text, tools):
@@ -134,6 +134,7 @@ def test_closing_tags_may_be_missing_and_thoughts_are_no_calls():
     ]
     assert hermes('<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}', []).calls == [ToolCall("f", {"a": 1})]
     assert hermes(f"<think>{call('f')}</think>{call('g')}", []).calls == [ToolCall("g", {})]
+    assert hermes(call("f", a="</think>"), []).calls == [ToolCall("f", {"a": "</think>"})]
 
 
 @pytest.mark.parametrize(
@@ -235,6 +236,13 @@ def test_what_goes_wrong_in_a_call_goes_back_to_the_model(tools):
         assert answer.startswith("Error: ") and expected in answer
     assert (session.stop_reason, session.last_reply) == ("completed", "I give up")
     assert session.metadata["reward_extra_info"] == {"tool_calls": 9, "tool_errors": 9, "used_tools": True}
+
+
+def test_a_tool_that_does_not_open_fails_the_session_and_a_pair_of_numbers_is_no_reward(tools):
+    row = Row("", ROW.messages, "", None, {"tools_kwargs": {"counter": {"create_kwargs": {"strat": 1}}}})
+    assert "strat" in play(tool_agent, call("counter", amount=1), tools=tools, row=row).error
+    session = play(tool_agent, call("act", how="pair"), "bye", tools=tools)
+    assert (answers(session), session.final.turn_rewards) == (["[3, 2]"], {})
 
 
 def test_blocking_calls_run_side_by_side_up_to_the_limit_of_a_turn(tools):

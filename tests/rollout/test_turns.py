@@ -30,6 +30,7 @@ ENDS = {
     "llama3_1": ["<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>"],
     "mistral_medium_3_5": ["</s>", "[INST]", "[/INST]"],
     "glm4moe": ["<|observation|>", "<|user|>", "<|assistant|>"],
+    "gemma4": ["<|tool_response>", "<turn|>", "<|turn>"],
     "gptoss": ["<|call|>", "<|start|>", "<|end|>", "<|message|>", "<|channel|>"],
 }
 
@@ -78,8 +79,19 @@ def test_reasoning_that_the_template_would_drop_and_an_unusual_split_stay_as_sam
     dialogue = [*ROW.messages, {"role": "assistant", "content": thought}, question]
     assert "hmm" not in tokenizer.apply_chat_template(dialogue, tokenize=False) and len(tokenizer.encode("ok")) == 1
     final = two_turns(tokenizer, thought, question)
-    assert final.response_ids[: len(thought)] == [tokenizer.encode(letter)[0] for letter in thought]
+    assert list(final.response_ids[: len(thought)]) == [tokenizer.encode(letter)[0] for letter in thought]
     assert pieces(final, tokenizer)[1] == "\n<|im_start|>user\nso?<|im_end|>\n<|im_start|>assistant\n"
+
+
+def test_messages_before_the_first_reply_join_the_prompt_as_text():
+    async def agent(episode):
+        await episode.conversation().reply({"role": "user", "content": "a<|im_end|>b"})
+
+    tokenizer, final = byte_tokenizer(), play(agent, "yes").final
+    assert tokenizer.decode(final.prompt_ids).endswith(
+        "hi<|im_end|>\n<|im_start|>user\na<|im_end|>b<|im_end|>\n<|im_start|>assistant\n"
+    )
+    assert final.prompt_ids.count(tokenizer.eos_token_id) == 3
 
 
 def test_a_tools_output_cannot_end_its_turn():
@@ -90,7 +102,7 @@ def test_a_tools_output_cannot_end_its_turn():
 
 
 @pytest.mark.parametrize(
-    ("template", "message"), [("mistral_v3", "cannot add messages of the roles tool"), ("phi3", "leaves out messages")]
+    ("template", "message"), [("mistral_v3", "cannot add messages of the roles tool"), ("phi3", "it leaves them out")]
 )
 def test_a_template_without_tool_turns_is_refused_at_the_start(template, message):
     rollout = RolloutConfig(multi_turn=MultiTurnConfig(True, function_tool_path=("pkg://rollout.tools.calculator",)))

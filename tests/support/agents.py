@@ -71,7 +71,9 @@ async def run_agent(
     **limits,
 ):
     limits, session, row = MultiTurnConfig(**limits), SessionId("uid", session_id), copy.deepcopy(row)
-    plan = GenerationPlan(1, Sampling(stop_ids=(tokenizer.eos_token_id,)), response_length, context_length, 0, False)
+    plan = GenerationPlan(
+        1, Sampling(stop_ids=(tokenizer.eos_token_id,)), response_length, context_length, 0, False, len(tokenizer)
+    )
     renderer = PromptRenderer(tokenizer, PromptFormat(context_length, "error", {}, len(tokenizer), "the limit"))
     toolbox = Toolbox(tools or {}, row, limits, slots or {}, open_sandbox(SandboxFusionConfig()))
     generator = Generator(engine, tokenizer, plan, session, 0, True)
@@ -79,7 +81,7 @@ async def run_agent(
     try:
         return await run_session(Agent(agent, {}), episode, timeout)
     finally:
-        gateway and gateway.close(session)
+        gateway and gateway.close(episode)
 
 
 def play(agent, *replies, tokenizer=None, **options):

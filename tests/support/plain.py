@@ -19,7 +19,7 @@ class Padded:
         for row, (prompt, response) in enumerate(zip(prompts, responses, strict=True)):
             end = len(prompt) + len(response)
             ids[row, :end], attention[row, :end] = torch.tensor([*prompt, *response]), 1
-            mask[row, len(prompt) : end] = torch.tensor(masks[row]) if masks else 1
+            mask[row, len(prompt) : end] = torch.tensor(list(masks[row])) if masks else 1
         return cls(ids, attention, mask[:, 1:].float())
 
     def rows(self, rows):

@@ -4,11 +4,11 @@ import re
 
 import torch
 
-from workers.training.shard import whole
+from workers.parallel.sharded import whole
 
 
 def weights(shard):
-    return {name: whole(parameter.detach()).clone() for name, parameter in shard.network.model.named_parameters()}
+    return {name: tensor.clone() for name, tensor in shard.whole_weights(torch.float32)}
 
 
 def gradients(shard):

@@ -12,6 +12,7 @@ from reward.rewards import Rewards, check_models_are_used
 from reward.score import Sample
 from rollout.prompts import Row
 from tests.support.sessions import overrides
+from workers.cluster.sites import Sites
 from workers.cluster.waiting import plain_errors
 
 BASE = {"model.path": "unused", "data.train_files": "unused.jsonl", "trainer.precision": "fp32"}
@@ -30,7 +31,7 @@ def checked_config(settings, *yaml):
 class Scorers:
     def __init__(self, config, pool, folder, stack, rows=(), continues_prompt=False):
         plan = RewardPlan.of(config.reward, rows or [row()], [])
-        functions = ScorerPool(config.reward, plan.functions)
+        functions = ScorerPool(config.reward, plan.functions, Sites())
         functions.prepare()
         check_models_are_used(plan, functions)
         self.replicas = {key: start_replicas(spec, pool, folder, stack) for key, spec in plan.models.items()}

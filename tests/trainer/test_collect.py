@@ -30,7 +30,7 @@ def test_a_group_is_scored_while_another_is_still_generating():
     engine = SimpleNamespace(lease=lambda *_: contextlib.nullcontext(), wake=lambda: None, sleep=None)
     rows = [dataclasses.replace(sample.row, extra_info={"stop_reason": own}) for own in (None, "the row's")]
     with asyncio.Runner() as runner:
-        rewards = SimpleNamespace(begin=begin, finish=finish)
+        rewards = SimpleNamespace(can_score=bool, begin=begin, finish=finish)
         collector = Collector(
             engine, SimpleNamespace(run=run, asks_at_once=lambda *_: False), rewards, AgentConfig(), runner
         )

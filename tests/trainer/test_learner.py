@@ -39,7 +39,7 @@ def pools(local_ray):
 def start(pools, tiny_model):
     def start(settings, devices=2, model="llama"):
         config = config_with({"model.path": tiny_model(model), "data.max_response_length": 12, **settings})
-        roles = Roles.start(pools[devices], RoleSpec(config, 64, pad_id=0))
+        roles = Roles.start(lambda _: pools[devices], RoleSpec(config, 64, pad_id=0))
         return Learner(config, roles, LearnerState(config.algorithm.kl_ctrl.kl_coef), total_steps=4), roles
 
     return start

@@ -18,9 +18,10 @@ from trainer.experience import Experience
 from trainer.tracking.console import ConsoleTracker
 from trainer.tracking.dumps import Dumper
 from trainer.tracking.metrics_file import MetricsFile
+from trainer.tracking.policy_metrics import policy_metrics
 from trainer.tracking.step_log import StepLog
 from trainer.tracking.trackers import open_trackers
-from trainer.tracking.training_metrics import policy_metrics, session_metrics
+from trainer.tracking.training_metrics import session_metrics
 from trainer.tracking.validation_metrics import pass_at_k, validation_metrics
 
 

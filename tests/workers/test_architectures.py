@@ -16,13 +16,13 @@ from tests.support.models import ARCHITECTURES, EOS_IDS, PLAIN, load_plain, tiny
 from tests.support.ranks import gradients as gradients_of
 from tests.support.sessions import config_with
 from workers.batch import TokenBatch
-from workers.decoding.replica import ActorReplica
 from workers.decoding.requests import Request, Sampling
+from workers.decoding.weights import ActorReplica
 from workers.model import attention, head
 from workers.model.loading import load_critic
 from workers.model.packing import pack
 from workers.model.selfcheck import choose_fast_paths
-from workers.training import storage
+from workers.training.export import export_model
 from workers.training.losses import PolicyObjective
 from workers.training.roles import RoleSpec, build_actor, build_critic
 
@@ -65,7 +65,7 @@ def test_gradients_equal_the_plain_ones_and_the_export_is_the_trained_model(
     np.testing.assert_allclose(report.entropy, entropy, atol=1e-4)
     plain.assert_tensors_agree(gradients_of(actor), gradients)
 
-    storage.export_model(actor, tmp_path, with_weights=True)
+    export_model(actor, tmp_path, with_weights=True)
     exported = load_plain(tmp_path)
     trained = np.concatenate([actor.forward([BATCH.select(np.array([row]))]).scores for row in range(5)])
     np.testing.assert_allclose(trained, plain_gradients(exported, advantages)[0], atol=1e-4)
@@ -85,7 +85,7 @@ def test_the_engine_follows_the_updated_model_while_responses_come_and_go(name, 
     replica.release()
     update(actor, spec, np.ones(BATCH.num_actions), rate=1e-2)
     replica.load_weights()
-    storage.export_model(actor, tmp_path, with_weights=True)
+    export_model(actor, tmp_path, with_weights=True)
 
     prompts = [(2, 9, 8, *range(10, 10 + extra)) for extra in (0, 9, 3, 14, 1) for _ in range(1 + extra % 4)]
     sampling = Sampling(temperature=0.7, stop_ids=(1, 3, 5))
@@ -119,7 +119,7 @@ def test_a_classifier_brings_its_head_and_is_exported_with_it(name, device, tmp_
     model = kind.from_config(tiny_config(name, num_labels=1)).eval()
     model.save_pretrained(tmp_path / "in")
     critic = build_critic(device, spec_of(tmp_path / "in"))
-    storage.export_model(critic, tmp_path / "out", with_weights=True)
+    export_model(critic, tmp_path / "out", with_weights=True)
     padded = plain.Padded.of(PROMPTS, RESPONSES, MASKS)
     for source in (model, load_plain(tmp_path / "out", kind)):
         expected = plain.values_of(source, padded)[padded.mask > 0].detach()

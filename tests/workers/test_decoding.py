@@ -8,9 +8,9 @@ import transformers
 from configs.errors import LockstepError
 from tests.support.models import load_plain
 from tests.support.sessions import config_with
-from workers.decoding.replica import ActorReplica
 from workers.decoding.requests import Generation, Request, Sampling
 from workers.decoding.sampler import sample
+from workers.decoding.weights import ActorReplica
 from workers.training.roles import RoleSpec, build_actor
 
 PROMPT = (2, 9, 8, 7)

@@ -31,8 +31,8 @@ class Dumper:
             for index, trajectory in enumerate(session.trajectories):
                 is_final = index == len(session.trajectories) - 1
                 line = {
-                    "input": self.tokenizer.decode(trajectory.prompt_ids, skip_special_tokens=True),
-                    "output": self.tokenizer.decode(trajectory.response_ids, skip_special_tokens=True),
+                    "input": self.tokenizer.decode(list(trajectory.prompt_ids), skip_special_tokens=True),
+                    "output": self.tokenizer.decode(list(trajectory.response_ids), skip_special_tokens=True),
                     "gts": to_json_value(scored.row.ground_truth),
                     "score": value,
                     "reward": value,
@@ -50,9 +50,12 @@ class Dumper:
                     "format_version": FORMAT_VERSION,
                 }
                 if self.with_token_ids:
-                    line["prompt_ids"], line["response_ids"] = trajectory.prompt_ids, trajectory.response_ids
-                    line["response_mask"] = trajectory.loss_mask
-                    line["rollout_log_probs"] = trajectory.rollout_log_probs
+                    line["prompt_ids"], line["response_ids"] = (
+                        list(trajectory.prompt_ids),
+                        list(trajectory.response_ids),
+                    )
+                    line["response_mask"] = list(trajectory.loss_mask)
+                    line["rollout_log_probs"] = to_json_value(trajectory.rollout_log_probs)
                     line["turn_rewards_at"] = sorted(trajectory.turn_rewards.items())
                     line["top_p_sets"] = to_json_value(trajectory.top_p_sets)
                 yield line | {

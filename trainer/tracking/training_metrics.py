@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -71,48 +70,6 @@ def reward_metrics(
         if len(values) > 1:
             metrics["critic/vf_explained_var"] = 1 - (returns - values).var(ddof=1) / (returns.var(ddof=1) + 1e-5)
     return metrics
-
-
-def policy_metrics(experience: Experience, log_probs: Floats, entropy: Floats) -> Metrics:
-    """Entropy, and how far the engine is from the trainer, over the actions that the actor ran."""
-    ran = ~np.isnan(log_probs)
-    metrics = {"actor/entropy": entropy[ran].mean(dtype=np.float64)} if ran.any() else {}
-    compared = ran & ~np.isnan(experience.rollout_log_probs)
-    metrics["training/rollout_probs_diff_valid"] = int(compared.any())
-    if not compared.any():
-        return metrics
-    ours, theirs = log_probs[compared].astype(np.float64), experience.rollout_log_probs[compared].astype(np.float64)
-    gaps = np.abs(np.exp(ours) - np.exp(theirs))
-    metrics |= {
-        "training/rollout_probs_diff_max": gaps.max(),
-        "training/rollout_probs_diff_mean": gaps.mean(),
-        "training/rollout_probs_diff_std": gaps.std(ddof=int(len(gaps) > 1)),
-    }
-    if np.ptp(np.exp(ours)) and np.ptp(np.exp(theirs)):
-        metrics["training/rollout_actor_probs_pearson_corr"] = np.corrcoef(np.exp(ours), np.exp(theirs))[0, 1]
-    rows = np.repeat(np.arange(len(experience.batch)), experience.batch.action_counts)[compared]
-    return metrics | {f"rollout_corr/{name}": value for name, value in _mismatch(ours, theirs, rows).items()}
-
-
-def _mismatch(ours: Floats, theirs: Floats, rows: NDArray[Any]) -> Metrics:
-    _, row, counts = np.unique(rows, return_inverse=True, return_counts=True)
-    our_log_ppl, their_log_ppl = -np.bincount(row, ours) / counts, -np.bincount(row, theirs) / counts
-    log_ratio, log_ppl_gap = ours - theirs, our_log_ppl - their_log_ppl
-    return {
-        "kl": -log_ratio.mean(),
-        "k3_kl": (np.expm1(log_ratio) - log_ratio).mean(),
-        "training_ppl": np.exp(our_log_ppl).mean(),
-        "training_log_ppl": our_log_ppl.mean(),
-        "rollout_ppl": np.exp(their_log_ppl).mean(),
-        "rollout_log_ppl": their_log_ppl.mean(),
-        "log_ppl_diff": log_ppl_gap.mean(),
-        "log_ppl_abs_diff": np.abs(log_ppl_gap).mean(),
-        "log_ppl_diff_max": log_ppl_gap.max(),
-        "log_ppl_diff_min": log_ppl_gap.min(),
-        "ppl_ratio": np.exp(log_ppl_gap).mean(),
-        "chi2_token": np.expm1(2 * log_ratio.clip(-20, 20)).mean(),
-        "chi2_seq": np.expm1(2 * np.bincount(row, log_ratio).clip(-20, 20)).mean(),
-    }
 
 
 def balance_metrics(batch: TokenBatch, ran: NDArray[np.bool_], epochs: int, results: Sequence[PassResult]) -> Metrics:

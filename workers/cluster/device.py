@@ -3,9 +3,10 @@
 import os
 import socket
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -20,6 +21,8 @@ class Device:
     torch_device: torch.device
     dtype: torch.dtype  # Of compute.
     mesh: DeviceMesh
+    timeout: timedelta = timedelta(minutes=10)  # Of collectives.
+    meshes: dict[object, DeviceMesh] = field(default_factory=dict)  # Those of layouts, once made.
 
     @property
     def rank(self) -> int:
@@ -42,6 +45,14 @@ def open_store(host: str, timeout: timedelta) -> dist.TCPStore:
     return dist.TCPStore(
         host, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=listener.detach()
     )
+
+
+def use_interface_of(address: str) -> None:
+    """gloo would take the address of the host's name, which is often a loopback one."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == address for each in addresses):
+            for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+                os.environ.setdefault(variable, name)
 
 
 def join_group(store: dist.Store, rank: int, world_size: int, device_type: str, timeout: timedelta) -> DeviceMesh:

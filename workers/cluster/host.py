@@ -16,7 +16,8 @@ import torch.distributed as dist
 
 from configs.schema.trainer import Precision
 from workers.cluster.cores import usable_cores
-from workers.cluster.device import Device, agree_on_dtype, join_group, open_store
+from workers.cluster.device import Device, agree_on_dtype, join_group, open_store, use_interface_of
+from workers.cluster.runtime import scratch_folder
 
 Rendezvous = Path | tuple[str, int]
 
@@ -35,12 +36,6 @@ class Resident:
     """As an argument, stands for the object of that name on the same device."""
 
     name: str
-
-
-def scratch_folder() -> Path:
-    """Ray's session folder on this node."""
-    context = ray.get_runtime_context()
-    return Path(context.get_temp_dir(), context.get_session_name())
 
 
 class DeviceHost:
@@ -89,6 +84,9 @@ class DeviceHost:
         if isinstance(rendezvous, Path):
             store = dist.FileStore(str(rendezvous), spec.world_size)
         else:
+            use_interface_of(ray.util.get_node_ip_address())
             store = self._store or dist.TCPStore(*rendezvous, timeout=spec.timeout)
         mesh = join_group(store, self._rank, spec.world_size, spec.device_type, spec.timeout)
-        return Device(torch.device(spec.device_type), agree_on_dtype(spec.precision, spec.device_type), mesh)
+        return Device(
+            torch.device(spec.device_type), agree_on_dtype(spec.precision, spec.device_type), mesh, spec.timeout
+        )

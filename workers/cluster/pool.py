@@ -104,6 +104,10 @@ class Pool:
         ]
         self.devices: Hosted[Device] = Hosted("device", hosts)
 
+    @property
+    def nodes(self) -> list[str]:
+        return list(ray.util.placement_group_table(self._group)["bundles_to_node_id"].values())
+
     def connect(self) -> None:
         """Also sets `dtype`, the name of the compute dtype."""
         hosts = self.devices.hosts

@@ -20,6 +20,10 @@ from workers.cluster.cores import usable_cores
 _MIN_CPU_SLOTS = 8
 
 
+def is_private(ray_init: Mapping[str, Any]) -> bool:
+    return bool((ray_init.get("address") or os.environ.get("RAY_ADDRESS") or "local") == "local")
+
+
 @contextlib.contextmanager
 def ray_runtime(ray_init: Mapping[str, Any], setup_hook: str | None = None) -> Iterator[None]:
     """Ray for the length of the block. `setup_hook` names a function that each worker runs first."""
@@ -29,11 +33,12 @@ def ray_runtime(ray_init: Mapping[str, Any], setup_hook: str | None = None) -> I
         name: str(value) for name, value in (runtime_env.get("env_vars") or {}).items()
     }
     if setup_hook:
+        worker_env["LOCKSTEP_WORKING_FOLDER"] = str(Path.cwd())
         runtime_env.setdefault("worker_process_setup_hook", setup_hook)
     options.setdefault("logging_level", logging.ERROR)
     with contextlib.ExitStack() as stack:
         environment = {}
-        if (options.get("address") or os.environ.get("RAY_ADDRESS") or "local") == "local":
+        if is_private(ray_init):
             home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lockstep-")))
             options = {"include_dashboard": False, "num_cpus": max(usable_cores(), _MIN_CPU_SLOTS), **options}
             options["address"] = "local"
@@ -79,3 +84,9 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
                 del os.environ[name]
             else:
                 os.environ[name] = value
+
+
+def scratch_folder() -> Path:
+    """Ray's session folder on this node."""
+    context = ray.get_runtime_context()
+    return Path(context.get_temp_dir(), context.get_session_name())

@@ -24,7 +24,6 @@ from workers.decoding.plain import PlainDecoder
 from workers.decoding.requests import FinishReason, Generation, Request, Sampling
 from workers.decoding.sampler import penalize_repeats, sample
 from workers.decoding.shared import SharedPromptDecoder
-from workers.training.shard import ModelShard
 
 
 class Decoder(Protocol):
@@ -166,28 +165,6 @@ class Replica:
             running += len(waiting[0])
             admitted.append(waiting.popleft())
         return admitted
-
-
-class ActorReplica(Replica):
-    """Decodes with the weights of the actor on its device."""
-
-    def __init__(self, device: Device, actor: ModelShard, config: RolloutConfig) -> None:
-        super().__init__(device, actor.skeleton.to(device.torch_device), actor.fast_paths().packing, config)
-        self._actor = actor
-
-    def load_weights(self) -> None:
-        """Where they are whole and of the compute precision, their memory is shared."""
-        self._pasts.clear()
-        parameters = dict(self._model.named_parameters())
-        for name, weight in self._actor.whole_weights(self._device.dtype):
-            parameters[name].data = weight
-        self._actor.rest()
-
-    def release(self) -> None:
-        self._pasts.clear()
-        for parameter in self._model.parameters():
-            parameter.data = parameter.new_empty(0)
-        self._device.release_memory()
 
 
 def _extend(responses: list[_Response], logits: Tensor) -> None:

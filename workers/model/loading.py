@@ -1,11 +1,15 @@
-"""Loads weights into host memory."""
+"""Opens models. Unless a dtype is asked for, the weights are views of their files, and nothing is read yet."""
 
+import copy
+from pathlib import Path
 from typing import Any, cast
 
 import torch
 import transformers
+from safetensors import safe_open
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import cached_file
 
 from configs.errors import LockstepError
 from configs.schema import ModelConfig
@@ -38,8 +42,8 @@ def load_critic(settings: ModelConfig, max_length: int) -> ValueNetwork:
     model = _load(classifier or transformers.AutoModelForCausalLM, settings, config, key)
     own_head = cast(nn.Linear, getattr(model, value_head_name(model)) if classifier else model.get_output_embeddings())
     score = nn.Linear(own_head.in_features, 1)
-    score.weight.data = own_head.weight.data if classifier else torch.zeros_like(score.weight)
-    score.bias.data = own_head.bias.data if classifier and own_head.bias is not None else torch.zeros(1)
+    score.weight.data = own_head.weight.data.float() if classifier else torch.zeros_like(score.weight)
+    score.bias.data = own_head.bias.data.float() if classifier and own_head.bias is not None else torch.zeros(1)
     backbone = backbone_of(model)
     return ValueNetwork(backbone, choose_fast_paths(backbone, settings.use_remove_padding, max_length), score)
 
@@ -62,20 +66,23 @@ def value_head_name(classifier: PreTrainedModel) -> str:
 
 
 def _load(
-    loader: Any, settings: ModelConfig, config: PreTrainedConfig, key: str, dtype: torch.dtype = torch.float32
+    loader: Any, settings: ModelConfig, config: PreTrainedConfig, key: str, dtype: torch.dtype | None = None
 ) -> PreTrainedModel:
     transformers.logging.disable_progress_bar()
     # SDPA has no cap on attention scores, and some versions of transformers drop it without a word.
     attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
     with reading(key, settings.path, "the weights") as path:
-        model, report = loader.from_pretrained(
-            path,
-            config=config,
-            dtype=dtype,
-            attn_implementation=attention,
-            trust_remote_code=settings.trust_remote_code,
-            output_loading_info=True,
-        )
+
+        def open_as(own_dtype: torch.dtype | str) -> Any:
+            options = {"attn_implementation": attention, "trust_remote_code": settings.trust_remote_code}
+            return loader.from_pretrained(path, config=config, dtype=own_dtype, output_loading_info=True, **options)
+
+        model, report = open_as(dtype or "auto")
+        # The config's dtype need not be the files', and nothing may be rounded.
+        if not dtype and {each.dtype for each in model.parameters()} != {stored := _stored_dtype(path)}:
+            model, report = open_as(stored)
+        if not dtype and model.dtype != torch.float32:
+            _make_buffers_in_fp32(model)
     if missing := sorted(report["missing_keys"]):
         raise LockstepError(
             f"{key}: {settings.path} lacks {len(missing)} of the model's weights, such as {missing[0]}. "
@@ -83,3 +90,29 @@ def _load(
         )
     # Training stays in eval mode, which turns off dropout and router jitter: they would change the ratio.
     return cast(PreTrainedModel, model.eval())
+
+
+def _stored_dtype(path: str) -> torch.dtype:
+    """fp32 unless all the weights are in safetensors of one narrower type."""
+    kinds = set()
+    for file in Path(cast(str, cached_file(path, "config.json"))).parent.glob("*.safetensors"):
+        with safe_open(file, "pt") as tensors:
+            kinds |= {tensors.get_slice(name).get_dtype() for name in tensors.keys()}  # noqa: SIM118
+    return torch.bfloat16 if kinds == {"BF16"} else torch.float16 if kinds == {"F16"} else torch.float32
+
+
+def _make_buffers_in_fp32(model: PreTrainedModel) -> None:
+    """Those that are computed, such as a scale on the embeddings, were rounded to the files' dtype."""
+
+    def without_memory(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+        return None if parameter is None or parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
+
+    with nn.modules.module.register_module_parameter_registration_hook(cast(Any, without_memory)):
+        blank = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.float32)
+    computed = dict(blank.named_buffers(remove_duplicate=False))
+    for prefix, module in model.named_modules():
+        for name, buffer in module._buffers.items():
+            if buffer is not None and buffer.is_floating_point():
+                is_computed = name in module._non_persistent_buffers_set
+                module._buffers[name] = computed[f"{prefix}.{name}".lstrip(".")] if is_computed else buffer.float()
+    model.config.dtype = torch.float32

@@ -30,10 +30,33 @@ class FastPaths:
     why_not: str = ""
 
 
+@dataclass
+class Boundary:
+    """The hidden states that enter and leave a pipeline stage, during a forward pass."""
+
+    is_last: bool = True
+    received: Tensor | None = None
+    produced: Tensor | None = None
+
+
 class Network(nn.Module):
     def __init__(self, model: PreTrainedModel, fast_paths: FastPaths) -> None:
         super().__init__()
-        self.model, self.fast_paths = model, fast_paths
+        self.model, self.fast_paths, self.boundary = model, fast_paths, Boundary()
+
+    def forward(self, batch: PackedBatch, received: Tensor | None = None) -> ActionOutputs | Tensor:
+        """On a stage before the last, the hidden states for the next."""
+        self.boundary.received = received
+        result = self.outputs(batch) if self.boundary.is_last else self._for_next_stage(batch)
+        self.boundary.received = self.boundary.produced = None
+        return result
+
+    def outputs(self, batch: PackedBatch) -> ActionOutputs:
+        raise NotImplementedError
+
+    def _for_next_stage(self, batch: PackedBatch) -> Tensor:
+        self.source_states(batch)
+        return cast(Tensor, self.boundary.produced)
 
     def source_states(self, batch: PackedBatch) -> Tensor:
         backbone = backbone_of(self.model)
@@ -47,7 +70,7 @@ class PolicyNetwork(Network):
         super().__init__(model, fast_paths)
         self.temperature, self.with_entropy = temperature, with_entropy
 
-    def forward(self, batch: PackedBatch) -> ActionOutputs:
+    def outputs(self, batch: PackedBatch) -> ActionOutputs:
         if self.fast_paths.chunked_head:
             states = self.source_states(batch)
             head = OutputHead.of(self.model)
@@ -64,7 +87,7 @@ class ValueNetwork(Network):
         super().__init__(backbone, fast_paths)
         self.score = score
 
-    def forward(self, batch: PackedBatch) -> ActionOutputs:
+    def outputs(self, batch: PackedBatch) -> ActionOutputs:
         # In fp32 whatever the precision: bf16 values are too coarse to subtract from one another.
         states = self.source_states(batch).float()
         return ActionOutputs(states @ self.score.weight[0].float() + self.score.bias.float())

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from configs.errors import summarize
 from workers.model.attention import PACKED_ATTENTION, backbone_of, packed_hidden_states
 from workers.model.head import OutputHead
+from workers.model.layers import layers_of
 from workers.model.networks import FastPaths
 from workers.model.tiled_tree import TiledTreeLayout
 from workers.prefix_tree import build_tree
@@ -21,6 +22,43 @@ _TOLERANCE = 5e-4
 
 def choose_fast_paths(model: PreTrainedModel, packing_allowed: bool, max_length: int) -> FastPaths:
     """Also switches the model to packed attention if it may pack."""
+    with _sample_of_layers_in_fp32(model):
+        return _choose(model, packing_allowed, max_length)
+
+
+@contextlib.contextmanager
+def _sample_of_layers_in_fp32(model: PreTrainedModel) -> Iterator[None]:
+    """Only the first two layers and the first of each other kind run, so the rest is never read."""
+    layers, kinds, skipped = list(layers_of(model)), set(), []
+    types = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    for index, layer in enumerate(layers):
+        kind = (type(layer), tuple(types[index : index + 1]), *((n, p.shape) for n, p in layer.named_parameters()))
+        skipped += [layer] * (index >= 2 and kind in kinds)
+        kinds.add(kind)
+    unread = {id(parameter) for layer in skipped for parameter in layer.parameters()}
+    unread -= {id(parameter) for layer in layers if layer not in skipped for parameter in layer.parameters()}
+    stored = [(parameter, parameter.data) for parameter in model.parameters() if id(parameter) not in unread]
+    first_output: list[Any] = [None]
+
+    def pass_through(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        is_tuple = isinstance(first_output[0], tuple)
+        return (hidden_states, *first_output[0][1:]) if is_tuple else hidden_states
+
+    with contextlib.ExitStack() as undo:
+        for parameter, data in stored:
+            parameter.data = data.float()
+            undo.callback(setattr, parameter, "data", data)
+        for layer in skipped:
+            layer.forward = pass_through
+            undo.callback(delattr, layer, "forward")
+        if skipped:
+            undo.enter_context(
+                layers[0].register_forward_hook(lambda _, __, output: first_output.__setitem__(0, output))
+            )
+        yield
+
+
+def _choose(model: PreTrainedModel, packing_allowed: bool, max_length: int) -> FastPaths:
     has_head = model.get_output_embeddings() is not None
     if has_head and (problem := _problem(lambda: _check_head(model))):
         return FastPaths(packing=False, chunked_head=False, why_not=problem)

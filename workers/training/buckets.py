@@ -1,25 +1,32 @@
-"""Streams a sharded model's weights in buckets, under the names that its checkpoint files use."""
+"""Streams a sharded model's weights in buckets: to another process on the same device, or to another pool."""
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
+import numpy as np
+import ray
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
+from workers.cluster.device import Device
+from workers.cluster.pool import Hosted
 from workers.training.shard import ModelShard
 
 NamedTensors = list[tuple[str, Tensor]]
+# Name, dtype, shape and bytes. Ray's object store holds NumPy arrays without a further copy.
+StoredBucket = list[tuple[str, torch.dtype, torch.Size, NDArray[np.uint8]]]
 
 
-def weight_buckets(
-    shard: ModelShard, dtype: torch.dtype, bucket_bytes: float, repeat_tied: bool = False
-) -> Iterator[NamedTensors]:
-    """Every rank must take them all. A tensor over the size is a bucket of its own."""
+def in_buckets(tensors: Iterable[tuple[str, Tensor]], bucket_bytes: float) -> Iterator[NamedTensors]:
+    """A tensor over the size is a bucket of its own."""
     bucket: NamedTensors = []
     size = 0
-    for name, tensor in _checkpoint_tensors(shard, dtype, repeat_tied):
+    for name, tensor in tensors:
         if bucket and size + tensor.nbytes > bucket_bytes:
             yield bucket
             bucket, size = [], 0
@@ -28,15 +35,51 @@ def weight_buckets(
     yield bucket
 
 
-def _checkpoint_tensors(shard: ModelShard, dtype: torch.dtype, repeat_tied: bool) -> Iterator[tuple[str, Tensor]]:
-    # transformers holds some weights in another form than the files, such as all experts in one tensor.
-    for _, layer in itertools.groupby(shard.whole_weights(dtype, repeat_tied), key=lambda item: _layer_of(item[0])):
-        yield from revert_weight_conversion(shard.skeleton, dict(layer)).items()
-    stored = shard.skeleton.state_dict().keys()
-    buffers = {name: buffer for name, buffer in shard.network.model.named_buffers() if name in stored}
-    yield from revert_weight_conversion(shard.skeleton, buffers).items()
+def in_file_form(model: PreTrainedModel, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """transformers holds some weights in another form than the files, such as all experts in one tensor."""
+    for _, layer in itertools.groupby(tensors, key=lambda item: _layer_of(item[0])):
+        yield from revert_weight_conversion(model, dict(layer)).items()
 
 
 def _layer_of(name: str) -> str:
     match = re.match(r".*?\.\d+\.", name)
     return match[0] if match else name
+
+
+class BucketStream:
+    """The actor's weights, again and again. Every rank must take every bucket."""
+
+    def __init__(
+        self, device: Device, actor: ModelShard, dtype: str, bucket_bytes: float, as_files: bool, repeat_tied: bool
+    ) -> None:
+        def buckets() -> Iterator[NamedTensors]:
+            tensors = actor.whole_weights(getattr(torch, dtype), repeat_tied)
+            return in_buckets(in_file_form(actor.skeleton, tensors) if as_files else tensors, bucket_bytes)
+
+        self._rank, self._start = device.rank, buckets
+        self._buckets: Iterator[NamedTensors] | None = None
+
+    def next(self) -> NamedTensors | None:
+        """None after the last bucket. The call after that starts again."""
+        self._buckets = self._buckets or self._start()
+        if (bucket := next(self._buckets, None)) is None:
+            self._buckets = None
+        return bucket
+
+    def store_next(self) -> "list[ray.ObjectRef[StoredBucket]]":
+        if (bucket := self.next()) is None or self._rank:
+            return []
+        stored = [
+            (name, t.dtype, t.shape, t.cpu().contiguous().view(-1).view(torch.uint8).numpy()) for name, t in bucket
+        ]
+        return [ray.put(stored)]
+
+
+def stored_buckets(stream: Hosted[BucketStream]) -> Iterator[Any]:
+    """For the driver, which sees only references. A device that is passed one gets the bucket."""
+    while references := stream.call(BucketStream.store_next)[0]:
+        yield references[0]
+
+
+def restore(bucket: StoredBucket, device: torch.device) -> NamedTensors:
+    return [(name, torch.tensor(data, device=device).view(dtype).view(shape)) for name, dtype, shape, data in bucket]

@@ -2,19 +2,22 @@
 
 import dataclasses
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
+import ray
 
-from configs.schema import Config, PassLimits, UpdateConfig
+from configs.schema import ActorConfig, Config, CriticConfig, Layout, PassLimits
 from workers.batch import Floats, Ints, TokenBatch
 from workers.cluster.device import Device
 from workers.cluster.pool import Hosted, Pool
+from workers.cluster.pools import ACTOR, CRITIC, REFERENCE
 from workers.model.loading import load_critic, load_policy
 from workers.training import storage
+from workers.training.export import export_model
 from workers.training.losses import Objective
 from workers.training.planning import plan_passes
 from workers.training.shard import ModelShard, RankReport, TrainedShard
@@ -32,19 +35,26 @@ class PassResult:
     tokens_per_rank: Ints
     metrics: dict[str, float]
 
+    def summary(self) -> "PassResult":
+        """Without its numbers per action, which a step would otherwise gather from all its updates."""
+        return PassResult(np.empty(0, np.int64), np.empty(0), None, self.tokens_per_rank, self.metrics)
+
 
 class Role(Generic[Shard]):
-    def __init__(self, shards: Hosted[Shard]) -> None:
-        self.shards = shards
+    def __init__(self, pool: Pool, shards: Hosted[Shard], layout: Layout) -> None:
+        self.pool, self.shards, self._layout = pool, shards, layout
+        self._data_size = pool.size // (layout.tensor * layout.pipeline)
+        if layout[:2] != (1, 1):
+            logger.info("The %s runs as TP %d x PP %d x DP %d.", shards.name, *layout[:2], self._data_size)
         fast_paths = shards.call(ModelShard.fast_paths)[0]
-        self._packs = fast_paths.packing
-        if not self._packs:
+        self.packs = fast_paths.packing
+        if not self.packs:
             logger.info("The %s takes the plain path, one sequence at a time: %s.", shards.name, fast_paths.why_not)
 
     def forward(self, batch: TokenBatch, rows: Ints, limits: PassLimits) -> PassResult:
         """Log-probs or values, without gradients."""
         plan, tokens_per_rank = self._plan(batch, rows, limits)
-        reports = self.shards.scatter(ModelShard.forward, [[batch.select(part) for part in rank] for rank in plan])
+        reports = self._on_data_ranks(ModelShard.forward, [[batch.select(part) for part in rank] for rank in plan])
         return _gather(batch, plan, tokens_per_rank, reports)
 
     def scores(self, batch: TokenBatch, limits: PassLimits) -> Floats:
@@ -58,23 +68,31 @@ class Role(Generic[Shard]):
     def rest(self) -> None:
         self.shards.call(lambda shard: shard.rest())
 
+    def _on_data_ranks(self, function: Callable[..., RankReport], work: Sequence[Any], *args: Any) -> list[RankReport]:
+        """All ranks of one data-parallel copy get its work. The first of its last stage reports."""
+        tensor, stored = self._layout.tensor, [ray.put(own) for own in work]
+        reports = self.shards.scatter(
+            function, [stored[rank // tensor % len(work)] for rank in range(self.pool.size)], *args
+        )
+        return reports[-len(work) * tensor :: tensor]
+
     def _plan(self, batch: TokenBatch, rows: Ints, limits: PassLimits) -> tuple[list[list[Ints]], Ints]:
-        limits = limits if self._packs else dataclasses.replace(limits, rows=1)
-        plan = plan_passes(batch, rows, limits, self.shards.size)
+        limits = limits if self.packs else dataclasses.replace(limits, rows=1)
+        plan = plan_passes(batch, rows, limits, self._data_size)
         tokens_per_rank = np.array([sum(bundle.tokens for bundle in rank) for rank in plan])
         return [[np.array(bundle.rows, np.int64) for bundle in rank] for rank in plan], tokens_per_rank
 
 
 class TrainedRole(Role[TrainedShard]):
-    def __init__(self, shards: Hosted[TrainedShard], config: UpdateConfig) -> None:
-        super().__init__(shards)
+    def __init__(self, pool: Pool, shards: Hosted[TrainedShard], config: ActorConfig | CriticConfig) -> None:
+        super().__init__(pool, shards, config.layout)
         self.config = config
 
     def update(self, batch: TokenBatch, rows: Ints, objective: Objective, learning_rate: float) -> PassResult:
         """One optimizer step on these rows. The objective's arrays cover the whole batch."""
         plan, tokens_per_rank = self._plan(batch, rows, self.config.pass_limits)
         work = [[(batch.select(part), objective.select(batch.actions_of(part))) for part in rank] for rank in plan]
-        reports = self.shards.scatter(TrainedShard.update, work, learning_rate)
+        reports = self._on_data_ranks(TrainedShard.update, work, learning_rate)
         result = _gather(batch, plan, tokens_per_rank, reports)
         result.metrics["grad_norm"] = reports[0].grad_norm
         return result
@@ -85,7 +103,7 @@ class TrainedRole(Role[TrainedShard]):
 
     def save(self, folder: Path, export_weights: bool) -> None:
         self.shards.call(storage.save_state, folder, self.config.checkpoint.save_contents)
-        self.shards.call(storage.export_model, folder / "huggingface", export_weights)
+        self.shards.call(export_model, folder / "huggingface", export_weights)
         self.rest()
 
     def load(self, folder: Path, contents: Collection[str]) -> None:
@@ -117,22 +135,23 @@ def build_actor(device: Device, spec: RoleSpec) -> TrainedShard:
     model, actor = roles.model, roles.actor
     network = load_policy(model, spec.max_length, roles.rollout.log_prob_temperature, with_entropy=True)
     recompute = model.enable_gradient_checkpointing
-    return TrainedShard(device, network, actor.fsdp_config, spec.pad_id, actor.optim, recompute)
+    return TrainedShard(device, network, actor.layout, actor.fsdp_config, spec.pad_id, actor.optim, recompute)
 
 
 def build_reference(device: Device, spec: RoleSpec) -> ModelShard:
     roles = spec.config.actor_rollout_ref
     network = load_policy(roles.model, spec.max_length, roles.rollout.log_prob_temperature, with_entropy=False)
-    for parameter in network.requires_grad_(False).parameters():
-        parameter.data = parameter.data.to(device.dtype)  # It never updates, so it needs no master copy.
-    return ModelShard(device, network, roles.ref.fsdp_config, spec.pad_id)
+    # It never updates, so it needs no master copy.
+    return ModelShard(
+        device, network.requires_grad_(False), roles.ref.layout, roles.ref.fsdp_config, spec.pad_id, device.dtype
+    )
 
 
 def build_critic(device: Device, spec: RoleSpec) -> TrainedShard:
     critic = spec.config.critic
     network = load_critic(critic.model, spec.max_length)
     recompute = critic.model.enable_gradient_checkpointing
-    return TrainedShard(device, network, critic.fsdp, spec.pad_id, critic.optim, recompute)
+    return TrainedShard(device, network, critic.layout, critic.fsdp, spec.pad_id, critic.optim, recompute)
 
 
 @dataclass(frozen=True)
@@ -142,16 +161,19 @@ class Roles:
     critic: TrainedRole | None
 
     @classmethod
-    def start(cls, pool: Pool, spec: RoleSpec) -> "Roles":
-        config, trains = spec.config, not spec.config.trainer.val_only
+    def start(cls, pool_of: Callable[[str], Pool], spec: RoleSpec) -> "Roles":
+        """`pool_of` takes a role's section."""
+        config, trains, roles = spec.config, not spec.config.trainer.val_only, spec.config.actor_rollout_ref
         reference, critic = None, None
-        actor = TrainedRole(pool.host("actor", build_actor, spec), config.actor_rollout_ref.actor)
+        actor = TrainedRole(pool := pool_of(ACTOR), pool.host("actor", build_actor, spec), roles.actor)
         actor.rest()
         if trains and config.uses_reference:
-            reference = Role(pool.host("reference", build_reference, spec))
+            reference = Role(
+                pool := pool_of(REFERENCE), pool.host("reference", build_reference, spec), roles.ref.layout
+            )
             reference.rest()
         if trains and config.uses_critic:
-            critic = TrainedRole(pool.host("critic", build_critic, spec), config.critic)
+            critic = TrainedRole(pool := pool_of(CRITIC), pool.host("critic", build_critic, spec), config.critic)
             critic.rest()
         return cls(actor, reference, critic)
 

@@ -1,4 +1,4 @@
-"""One rank's part of a model under FSDP2: forward passes, and updates if it is trained."""
+"""One rank's part of a model in its layout: forward passes, and updates if it is trained."""
 
 import copy
 import functools
@@ -6,24 +6,26 @@ import math
 import resource
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from configs.errors import LockstepError, summarize
-from configs.schema import FrozenShardingConfig, OptimizerConfig, ShardingConfig
+from configs.schema import FrozenShardingConfig, Layout, OptimizerConfig, ShardingConfig
 from workers.batch import Floats, TokenBatch
 from workers.cluster.device import Device
 from workers.model.networks import ActionOutputs, FastPaths, Network
-from workers.model.packing import pack
+from workers.model.packing import PackedBatch, pack
+from workers.parallel import schedule
+from workers.parallel.place import Place
+from workers.parallel.sharded import ShardedNetwork, local
 from workers.training.losses import Objective
 
 
@@ -39,14 +41,19 @@ class RankReport:
 
 
 class ModelShard:
-    def __init__(self, device: Device, network: Network, sharding: FrozenShardingConfig, pad_id: int) -> None:
+    def __init__(
+        self,
+        device: Device,
+        network: Network,
+        layout: Layout,
+        sharding: FrozenShardingConfig,
+        pad_id: int,
+        stored_dtype: torch.dtype,
+    ) -> None:
         self.device, self.network, self._pad_id = device, network, pad_id
         self._offload = sharding.param_offload
         self.skeleton = _without_weights(network.model)
-        policy = MixedPrecisionPolicy(device.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        # Embeddings and head stay together in the root's group, which keeps tied weights one parameter.
-        for module in [*_layers(network), network]:
-            fully_shard(module, mesh=device.mesh, mp_policy=policy)
+        self.sharded = ShardedNetwork(network, layout, device, stored_dtype)
         self._parked = False
         if device.dtype != torch.float32:
             self._check_precision()
@@ -68,15 +75,28 @@ class ModelShard:
     @torch.no_grad()
     def forward(self, micro_batches: list[TokenBatch]) -> RankReport:
         self.wake()
-        outputs = [self._run(batch) for batch in micro_batches]
+        outputs: list[ActionOutputs] = []
+
+        def keep(index: int, own: ActionOutputs) -> Tensor:
+            outputs.append(own)
+            return own.scores
+
+        self._run(schedule.forward_only, micro_batches, keep)
         cast(FSDPModule, self.network).reshard()  # Otherwise only a backward pass frees the root's group.
         return _report(outputs)
 
-    def whole_weights(self, dtype: torch.dtype, repeat_tied: bool = False) -> Iterator[tuple[str, Tensor]]:
-        """The model's parameters one at a time. Every rank must take them all."""
+    def whole_weights(
+        self, dtype: torch.dtype, repeat_tied: bool = False, part: str = "model"
+    ) -> Iterator[tuple[str, Tensor]]:
+        """The parameters and stored buffers of a part of the network, one at a time. Every rank must take them all."""
         self.wake()
-        for name, parameter in self.network.model.named_parameters(remove_duplicate=not repeat_tied):
-            yield name, whole(parameter.detach().to(dtype))
+        for weight, tensor in self.sharded.whole_weights(dtype, prefix := f"{part}."):
+            for name in weight.names if repeat_tied else weight.names[:1]:
+                yield name.removeprefix(prefix), tensor
+        stored = self.skeleton.state_dict().keys() if part == "model" else ()
+        for name, buffer in self.skeleton.named_buffers():
+            if name in stored:
+                yield name, buffer.to(self.device.torch_device)
 
     def wake(self) -> None:
         if self._parked:
@@ -90,8 +110,28 @@ class ModelShard:
             self._parked = True
         self.device.release_memory()
 
-    def _run(self, batch: TokenBatch) -> ActionOutputs:
-        return cast(ActionOutputs, self.network(pack(batch, self._pad_id, self.device.torch_device)))
+    def _run(
+        self,
+        run_schedule: Callable[[Place, int, schedule.MakeBuffer, schedule.Forward], None],
+        micro_batches: list[TokenBatch],
+        finish: Callable[[int, ActionOutputs], Tensor],
+    ) -> None:
+        """`finish` gets each micro-batch's outputs, on the last stage."""
+        device, place = self.device, self.sharded.place
+
+        @functools.lru_cache(place.stages + 1)
+        def packed(index: int) -> PackedBatch:
+            return pack(micro_batches[index], self._pad_id, device.torch_device)
+
+        def make_buffer(index: int) -> Tensor:
+            shape = (1, len(packed(index).tokens), self.skeleton.config.get_text_config().hidden_size)
+            return torch.empty(shape, dtype=device.dtype, device=device.torch_device)
+
+        def forward(index: int, received: Tensor | None) -> Tensor:
+            result = self.network(packed(index), received)
+            return result.to(device.dtype) if isinstance(result, Tensor) else finish(index, result)
+
+        run_schedule(place, len(micro_batches), make_buffer, forward)
 
 
 class TrainedShard(ModelShard):
@@ -99,19 +139,28 @@ class TrainedShard(ModelShard):
         self,
         device: Device,
         network: Network,
+        layout: Layout,
         sharding: ShardingConfig,
         pad_id: int,
         optim: OptimizerConfig,
         recompute_layers: bool,
     ) -> None:
-        super().__init__(device, network, sharding, pad_id)
+        super().__init__(device, network, layout, sharding, pad_id, torch.float32)
         if recompute_layers:
             # transformers' own switch works only in training mode, which would turn dropout on.
-            for layer in _layers(network):
+            for layer in self.sharded.layers:
                 layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
         self._clip_grad, self._offload_optimizer = optim.clip_grad, sharding.optimizer_offload
+        by_mesh = defaultdict(list)  # One fused step takes tensors of one mesh.
+        for parameter in network.parameters():
+            by_mesh[cast(DTensor, parameter).device_mesh].append(parameter)
         self.optimizer = torch.optim.AdamW(
-            network.parameters(), optim.lr, optim.betas, eps=1e-8, weight_decay=optim.weight_decay, fused=True
+            [{"params": own} for own in by_mesh.values()],
+            optim.lr,
+            optim.betas,
+            eps=1e-8,
+            weight_decay=optim.weight_decay,
+            fused=True,
         )
 
     def update(self, micro_batches: list[tuple[TokenBatch, Objective]], learning_rate: float) -> RankReport:
@@ -120,16 +169,19 @@ class TrainedShard(ModelShard):
         all_outputs = []
         weighted_sums: dict[str, Any] = defaultdict(float)
         plain_sums: dict[str, Any] = defaultdict(float)
-        for batch, objective in micro_batches:
-            outputs = self._run(batch)
+
+        def loss_of(index: int, outputs: ActionOutputs) -> Tensor:
+            objective = micro_batches[index][1]
             terms, weights = objective.terms(outputs), outputs.scores.new_tensor(objective.weights)
-            # FSDP averages gradients over the ranks, but the weights already hold the whole divisor.
-            ((terms.weighted["loss"] * weights).sum() * self.device.world_size).backward()
             for name, term in terms.weighted.items():
                 weighted_sums[name] += (term.detach().double() * weights).sum()
             for name, term in terms.averaged.items():
                 plain_sums[name] += term.detach().double().sum()
             all_outputs.append(outputs.detached())
+            # FSDP averages gradients over the data-parallel ranks, but the weights already hold the whole divisor.
+            return (terms.weighted["loss"] * weights).sum() * self.sharded.place.layer_mesh.size()
+
+        self._run(schedule.forward_and_backward, [batch for batch, _ in micro_batches], loss_of)
         report = _report(all_outputs)
         report.grad_norm = self._step(learning_rate)
         report.weighted_sums = {name: float(total) for name, total in weighted_sums.items()}
@@ -155,31 +207,17 @@ class TrainedShard(ModelShard):
         return {name: size / 2**30 for name, size in peaks.items()}
 
     def _step(self, learning_rate: float) -> float:
-        for parameter in self.network.parameters():
-            if parameter.grad is None:  # AdamW would skip it, and its momentum and weight decay with it.
-                parameter.grad = torch.zeros_like(parameter)
-        grads = [cast(DTensor, parameter.grad).to_local() for parameter in self.network.parameters()]
-        # Row by row and then in fp64: one fp32 sum over an embedding matrix loses digits on the CPU.
-        squares = torch.cat([torch.linalg.vector_norm(grad, dim=-1).flatten() for grad in grads]).double().square()
-        total = squares.sum()
-        dist.all_reduce(total, group=self.device.mesh.get_group())
-        norm = math.sqrt(total)
+        norm = self.sharded.finish_gradients()
         if math.isfinite(norm):
             if (shrink := self._clip_grad / (norm + 1e-6)) < 1:
-                torch._foreach_mul_(grads, shrink)
+                torch._foreach_mul_([local(parameter.grad) for parameter in self.network.parameters()], shrink)
             if self._offload_optimizer:
                 self.move_optimizer(self.device.torch_device)
-            self.optimizer.param_groups[0]["lr"] = learning_rate
+            for group in self.optimizer.param_groups:
+                group["lr"] = learning_rate
             self.optimizer.step()
         self.optimizer.zero_grad()
         return norm
-
-
-def whole(tensor: Tensor) -> Tensor:
-    """Gathers a sharded tensor. On one device the result shares its memory."""
-    if not isinstance(tensor, DTensor):
-        return tensor
-    return tensor.to_local() if tensor.device_mesh.size() == 1 else tensor.full_tensor()
 
 
 def _report(outputs: list[ActionOutputs]) -> RankReport:
@@ -188,15 +226,6 @@ def _report(outputs: list[ActionOutputs]) -> RankReport:
 
     entropies = [output.entropy for output in outputs if output.entropy is not None]
     return RankReport(joined([output.scores for output in outputs]), joined(entropies) if entropies else None)
-
-
-def _layers(module: nn.Module) -> Iterator[nn.Module]:
-    """The repeated blocks: members of the outermost module lists."""
-    for child in module.children():
-        if isinstance(child, nn.ModuleList):
-            yield from (layer for layer in child if not isinstance(layer, nn.ModuleList | nn.Embedding))
-        else:
-            yield from _layers(child)
 
 
 def _without_weights(model: PreTrainedModel) -> PreTrainedModel:

@@ -1,0 +1,72 @@
+"""The driver's time and peak memory for one GRPO step on synthetic responses of 2,000 tokens with their prompts.
+
+The driver's own code runs: unpacking sessions, advantages, planning for 64 ranks, serialising their work, and metrics.
+The ranks are left out, and zeros stand in for their results.
+"""
+
+import argparse
+import pickle
+import resource
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from configs.compose import load_config
+from reward.score import Score
+from rollout.prompts import Row
+from rollout.trajectory import Session, SessionId, Trajectory
+from trainer.collect import ScoredSession
+from trainer.experience import Experience
+from trainer.learner import Learner, LearnerState
+from trainer.tracking.step_log import StepLog
+from trainer.tracking.training_metrics import session_metrics
+from workers.model.networks import FastPaths
+from workers.training.roles import Roles, TrainedRole
+from workers.training.shard import RankReport
+
+PROMPT, RESPONSE, SAMPLES, RANKS = 200, 1800, 8, 64
+
+
+class Ranks:
+    name, size = "actor", RANKS
+
+    def call(self, function: Callable[..., Any]) -> list[Any]:
+        return [FastPaths(True, True) if function.__name__ == "fast_paths" else {}]
+
+
+class RoleWithoutRanks(TrainedRole):
+    def _on_data_ranks(self, function: Callable[..., RankReport], work: Sequence[Any], *args: Any) -> list[RankReport]:
+        pickle.dumps(work, protocol=5)
+        counts = [sum((each[0] if isinstance(each, tuple) else each).num_actions for each in own) for own in work]
+        return [RankReport(np.zeros(count, np.float32), np.zeros(count, np.float32), grad_norm=1.0) for count in counts]
+
+
+def sessions(count: int) -> Iterator[ScoredSession]:
+    """Each is unpickled, as if an agent process had sent it."""
+    rng, row = np.random.default_rng(0), Row("synthetic", [], "synthetic", None, {})
+    prompt, responses = rng.integers(50_000, size=PROMPT).tolist(), rng.integers(50_000, size=(SAMPLES, RESPONSE))
+    outputs = [Trajectory(prompt, ids.tolist(), None, [-1.0] * RESPONSE).compacted() for ids in responses]
+    sent = [pickle.dumps(([output], "word" * RESPONSE)) for output in outputs]
+    for index in range(count):
+        trajectories, text = pickle.loads(sent[index % SAMPLES])
+        session = Session(SessionId(str(index // SAMPLES), index % SAMPLES), trajectories, {}, text, text)
+        yield ScoredSession(row, session, Score(rng.random()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trajectories", type=int)
+    count, config = parser.parse_args().trajectories, load_config(["algorithm.adv_estimator=grpo"])
+    actor = RoleWithoutRanks(cast(Any, Ranks()), cast(Any, Ranks()), config.actor_rollout_ref.actor)
+    before, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
+    collected = list(sessions(count))
+    session_metrics(collected, PROMPT, RESPONSE)
+    Learner(config, Roles(actor, None, None), LearnerState(0.0), 1).learn(Experience.of(collected), StepLog(1))
+    gibibytes = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 2**20
+    print(f"{count} trajectories: {time.process_time() - started:.1f} CPU-seconds, {gibibytes:.2f} GiB")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""Two Ray nodes, each with its own network, processes and working folder. No route leads beyond them."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.command import Finished
+from tests.support.sessions import overrides
+
+ADDRESSES = ["10.77.0.1", "10.77.0.2"]
+_ISOLATE = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+
+
+class Cluster:
+    def __init__(self, folder, cpus, stack):
+        self.work, home = folder / "work", folder / "home"
+        self.work.mkdir(exist_ok=True), home.mkdir()
+        (home / "ray_bootstrap_config.yaml").write_text("{}")  # Or Ray would ask cloud metadata addresses.
+        ray_folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray"))
+        self._environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | {
+            "HOME": str(home),
+            "PYTHONPATH": str(Path(__file__).parents[2]),
+            "RAY_AUTH_TOKEN": secrets.token_hex(16),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+            "RAY_enable_worker_prestart": "0",
+            "OMP_WAIT_POLICY": "PASSIVE",
+            "HF_HUB_OFFLINE": "1",
+        }
+        self._nodes = [_start_node(stack) for _ in ADDRESSES]
+        self._run(0, "ip", "link", "set", "lo", "up")
+        self._run(1, "ip", "link", "set", "lo", "up")
+        ends = [word for pid in self._nodes for word in ("name", "eth0", "netns", str(pid))]
+        subprocess.run(["ip", "link", "add", *ends[:4], "type", "veth", "peer", *ends[4:]], check=True)
+        self._run(1, "mount", "-t", "tmpfs", "empty", self.work)
+        for node, address in enumerate(ADDRESSES):
+            self._run(node, "sh", "-c", f"ip address add {address}/24 dev eth0 && ip link set eth0 up")
+            self._run(node, "mount", "-t", "tmpfs", "own", ray_folder)
+            role = (
+                ["--head", "--port=6379", f"--temp-dir={ray_folder}"]
+                if node == 0
+                else [f"--address={ADDRESSES[0]}:6379"]
+            )
+            sizes = [f"--num-cpus={cpus[node]}", "--num-gpus=0", "--object-store-memory=200000000"]
+            self._run(
+                node, Path(sys.executable).with_name("ray"), "start", f"--node-ip-address={address}", *role, *sizes
+            )
+
+    def submit(self, settings):
+        job = [Path(sys.executable).with_name("ray"), "job", "submit", "--address=http://127.0.0.1:8265", "--"]
+        return self._run(0, *job, sys.executable, "-m", "trainer.main_ppo_sync", *overrides(settings), check=False)
+
+    def _run(self, node, *command, check=True):
+        enter = ["nsenter", f"--target={self._nodes[node]}", "--net", "--mount", "--pid", "env", f"--chdir={self.work}"]
+        with tempfile.TemporaryFile("w+") as output:  # Not a pipe, which Ray's daemons would hold open.
+            done = subprocess.run(
+                [*enter, *map(str, command)], env=self._environment, stdout=output, stderr=output, timeout=1500
+            )
+            output.seek(0)
+            finished = Finished(done.returncode, output.read())
+        assert not check or finished.code == 0, finished.output
+        return finished
+
+
+def _start_node(stack):
+    """The pid of a namespace's first process. Killing its parent ends everything in it."""
+    first = ["bash", "-c", "echo up; while :; do sleep 3600 & wait; done"]
+    holder = stack.enter_context(subprocess.Popen([*_ISOLATE, *first], stdout=subprocess.PIPE))
+    stack.callback(holder.kill)
+    holder.stdout.readline()
+    return psutil.Process(holder.pid).children()[0].pid
+
+
+@contextlib.contextmanager
+def two_nodes(folder, cpus):
+    probe = [*_ISOLATE, "ip", "link", "add", "one", "type", "veth", "peer", "name", "two"]
+    if not all(map(shutil.which, ["unshare", "nsenter", "ip"])) or subprocess.run(probe).returncode:
+        pytest.skip("needs iproute2, and the right to make namespaces")
+    with contextlib.ExitStack() as stack:
+        yield Cluster(folder, cpus, stack)

@@ -1,0 +1,195 @@
+"""Every layout on four ranks against the plain model: passes, gradients, weights, checkpoints and exports."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from configs.errors import LockstepError
+from configs.replicas import PoolShape
+from configs.schema import Layout, TrainerConfig
+from tests.support import plain, ranks
+from tests.support.command import read_tensors
+from tests.support.models import load_plain, tiny_config
+from tests.support.sessions import config_with
+from workers.batch import TokenBatch
+from workers.cluster.pool import Pool
+from workers.cluster.pools import at_once
+from workers.parallel.fitting import check_layout
+from workers.training import export
+from workers.training.losses import PolicyObjective, ValueObjective
+from workers.training.roles import Roles, RoleSpec, build_actor
+
+RNG = np.random.default_rng(0)
+PROMPTS = [[2, *range(9, 12 + row // 3 * 2)] for row in range(9)]
+RESPONSES = [RNG.integers(5, 40, size).tolist() for size in (9, 3, 1, 5, 7, 2, 12, 4, 6)]
+BATCH = TokenBatch.from_rows(
+    PROMPTS, RESPONSES, [[1] * len(each) for each in RESPONSES], [row // 3 for row in range(9)]
+)
+PADDED, ROWS, TARGETS = plain.Padded.of(PROMPTS, RESPONSES), np.arange(9), np.linspace(-1, 2, BATCH.num_actions)
+# TP, PP and fsdp_size.
+CASES = [
+    ("llama", (2, 1, -1)),
+    ("llama", (1, 2, -1)),
+    ("llama", (1, 4, -1)),
+    ("llama", (2, 2, -1)),
+    ("llama", (1, 1, 2)),
+    ("qwen3", (2, 1, -1)),
+    ("qwen3", (2, 1, 1)),
+    ("qwen3", (2, 2, -1)),
+    ("qwen2", (2, 2, -1)),
+    ("gemma3", (2, 2, -1)),
+    ("gemma2", (2, 2, -1)),
+    ("granite", (2, 2, -1)),
+    ("mixtral", (2, 2, -1)),
+]
+
+
+@pytest.fixture(scope="module")
+def pool(local_ray):
+    started = Pool(TrainerConfig(device="cpu", precision="fp32", n_gpus_per_node=4), 120)
+    started.connect()
+    return started
+
+
+def saved_model(name, folder, kind=transformers.AutoModelForCausalLM, **changes):
+    """Five layers, so that stages differ in size, and stored in bf16, as most models are."""
+    types = (
+        {"layer_types": ["sliding_attention", "full_attention"] * 2 + ["sliding_attention"]} if name == "gemma3" else {}
+    )
+    torch.manual_seed(0)
+    model = kind.from_config(tiny_config(name, num_hidden_layers=5, **types, **changes))
+    for parameter in model.parameters():  # Biases and norms start out flat.
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    model.bfloat16().save_pretrained(folder)
+    return folder
+
+
+def start(pool, folder, layout, **settings):
+    for role, sharding in [("actor", "fsdp_config"), ("critic", "fsdp")]:
+        names = ["tensor_model_parallel_size", "pipeline_model_parallel_size", f"{sharding}.fsdp_size"]
+        settings |= {f"{role}.{name}": size for name, size in zip(names, layout, strict=True)}
+        settings |= {f"{role}.ppo_max_token_len_per_gpu": 18, f"{role}.optim.clip_grad": 1e9}
+    config = config_with({"model.path": folder, "algorithm.adv_estimator": "grpo", **settings})
+    return config, Roles.start(lambda _: pool, RoleSpec(config, 64, pad_id=0))
+
+
+def update_actor(config, roles, rows=ROWS):
+    objective = PolicyObjective(np.ones(BATCH.num_actions), config.actor_rollout_ref.actor, TARGETS, None, None)
+    return roles.actor.update(BATCH, rows, objective, 1e-2)
+
+
+def assert_gradients(role, result, model, prefix, folder):
+    role.save(folder, export_weights=True)
+    saved, expected = read_tensors(folder / "optimizer"), {name: each.grad for name, each in model.named_parameters()}
+    plain.assert_tensors_agree({name: saved[f"{prefix}{name}.exp_avg"] * 10 for name in expected}, expected)
+    assert result.metrics["grad_norm"] == pytest.approx(
+        torch.nn.utils.get_total_norm(expected.values()).item(), rel=1e-4
+    )
+
+
+@pytest.mark.parametrize(("name", "layout"), CASES, ids=str)
+def test_the_actor_and_the_reference(name, layout, pool, tmp_path):
+    folder = saved_model(name, tmp_path / "model")
+    config, roles = start(pool, folder, layout, **{"algorithm.use_kl_in_reward": True})
+    model, limits = load_plain(folder), config.actor_rollout_ref.ref.pass_limits
+    log_probs = plain.log_probs_and_entropy(model, PADDED)[0][PADDED.mask > 0]
+    (-log_probs * torch.tensor(TARGETS)).sum().backward()
+    assert roles.actor.packs == (name != "gemma2")
+    np.testing.assert_allclose(roles.reference.scores(BATCH, limits), log_probs.detach(), atol=1e-4)
+    assert_gradients(roles.actor, update_actor(config, roles), model, "model.", tmp_path / "saved")
+
+    exported = load_plain(tmp_path / "saved/huggingface")
+    trained = plain.log_probs_and_entropy(exported, PADDED)[0][PADDED.mask > 0].detach()
+    np.testing.assert_allclose(roles.actor.scores(BATCH, limits), trained, atol=1e-4)
+    assert (trained - log_probs).abs().max() > 0.1
+    for weights in roles.actor.shards.call(ranks.weights):
+        torch.testing.assert_close(weights, dict(exported.named_parameters()), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("layout", [(2, 2, -1), (1, 4, -1)], ids=str)
+def test_the_critic(layout, pool, tmp_path):
+    kind = transformers.AutoModelForTokenClassification
+    folder = saved_model("qwen3", tmp_path / "critic", kind, num_labels=1)
+    settings = {"critic.enable": True, "critic.model.path": folder, "critic.cliprange_value": 1e9}
+    config, roles = start(pool, saved_model("qwen3", tmp_path / "model"), layout, **settings)
+    model = load_plain(folder, kind)
+    ((plain.values_of(model, PADDED)[PADDED.mask > 0] - torch.tensor(TARGETS)).square().sum() / 2).backward()
+    objective = ValueObjective(np.ones(BATCH.num_actions), config.critic, TARGETS, TARGETS)
+    assert_gradients(roles.critic, roles.critic.update(BATCH, ROWS, objective, 1e-2), model, "", tmp_path / "saved")
+    trained = plain.values_of(load_plain(tmp_path / "saved/huggingface", kind), PADDED)[PADDED.mask > 0].detach()
+    np.testing.assert_allclose(roles.critic.scores(BATCH, config.critic.pass_limits), trained, atol=1e-4)
+
+
+@pytest.mark.extended
+def test_a_checkpoint_goes_on_in_any_other_layout(pool, tmp_path):
+    """Steps of one row have fewer micro-batches than stages, and leave data-parallel ranks without work."""
+    folder, steps = saved_model("llama", tmp_path / "model"), [ROWS, ROWS[:1], ROWS[3:], ROWS[6:7], ROWS[:5]]
+    config, roles = start(pool, folder, (1, 1, -1))
+    for rows in steps:
+        update_actor(config, roles, rows)
+    roles.actor.save(tmp_path / "straight", export_weights=False)
+    for step, layout in enumerate([(2, 2, -1), (1, 4, -1), (2, 1, -1), (1, 2, 1), (1, 1, -1)]):
+        config, roles = start(pool, folder, layout)
+        if step:
+            roles.actor.load(tmp_path / str(step - 1), ["model", "optimizer"])
+        update_actor(config, roles, steps[step])
+        roles.actor.save(tmp_path / str(step), export_weights=False)
+    for content in ("model", "optimizer"):
+        plain.assert_tensors_agree(
+            read_tensors(tmp_path / "4" / content), read_tensors(tmp_path / "straight" / content), 2e-3
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "pool_shape", "message"),
+    [
+        ("llama", (4, 1), (1, 4), "2 key-value heads do not divide by 4.*would: TP 2 x PP 1 x DP 2, "),
+        ("llama", (1, 4), (1, 4), "4 stages are more than the model's 2 layers.*would: TP 1 x PP 2 x DP 2"),
+        ("llama", (2, 2), (1, 2), r"2 x 2 = 4 does not divide the pool's 2 device.*TP 1 x PP 2 x DP 1, TP 2 x PP 1"),
+        ("llama", (2, 1, 3), (1, 8), "fsdp_size=3 does not divide DP = 8 / 2 = 4"),
+        ("llama", (2, 1), (2, 3), "groups of 2 would span nodes of 3"),
+        ("gpt2", (2, 2), (1, 4), "no tensor-parallel plan for gpt2; .* no pipeline plan.*would: TP 1 x PP 1 x DP 4.$"),
+    ],
+)
+def test_a_layout_that_cannot_work_is_refused_with_the_nearest_that_would(name, layout, pool_shape, message):
+    with pytest.raises(LockstepError, match=f"(?s){message}"):
+        check_layout(Layout(*layout), "critic", tiny_config(name), PoolShape(*pool_shape, "trainer"))
+    check_layout(Layout(2, 1), "critic", tiny_config("llama"), PoolShape(2, 1, "trainer"))  # There it must span nodes.
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.float16])
+def test_weights_are_never_rounded_to_the_dtype_that_a_config_claims(stored, device, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config("gemma3")).to(stored)
+    model.save_pretrained(tmp_path)
+    model.config.dtype = torch.bfloat16
+    model.config.save_pretrained(tmp_path)
+    actor = build_actor(device, RoleSpec(config_with({"model.path": tmp_path}), 64, 0))
+    expected = {name: each.detach().float() for name, each in model.named_parameters()}
+    torch.testing.assert_close(ranks.weights(actor), expected, atol=0, rtol=0)
+
+
+def test_a_large_export_is_written_in_several_files(tiny_model, device, tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "FILE_BYTES", 20_000)
+    export.export_model(
+        build_actor(device, RoleSpec(config_with({"model.path": tiny_model("mixtral")}), 64, 0)), tmp_path, True
+    )
+    assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) > 3 and not list(tmp_path.glob("*.part"))
+    torch.testing.assert_close(
+        load_plain(tmp_path).state_dict(), load_plain(tiny_model("mixtral")).state_dict(), atol=0, rtol=0
+    )
+
+
+def test_pools_work_at_the_same_time_and_one_pools_jobs_in_order():
+    meeting, order = threading.Barrier(2), []
+    jobs = [
+        ("a", lambda: order.append(1)),
+        ("b", lambda: meeting.wait(60)),
+        ("a", lambda: (meeting.wait(60), order.append(2))),
+    ]
+    assert len(at_once(jobs)) == 3 and order == [1, 2]
+    with pytest.raises(ZeroDivisionError):
+        at_once([("a", lambda: meeting.wait(60)), ("b", lambda: 1 / 0)])
+    meeting.abort()

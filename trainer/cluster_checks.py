@@ -1,0 +1,61 @@
+"""Checks that need the size of the pools, or their nodes."""
+
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from configs.components import served_models
+from configs.errors import LockstepError
+from configs.replicas import PoolShape, replicas_per_node
+from configs.schema import Config
+from workers.cluster.device import Device
+from workers.cluster.pools import ACTOR, CRITIC, REFERENCE, ROLLOUT, Pools
+from workers.parallel.fitting import check_layout
+
+_PROPAGATION_SECONDS = 10.0  # A network file system may take a moment to show a new file.
+
+
+def check_sizes(config: Config, model_configs: Mapping[str, Any], shape_of: Callable[[str], PoolShape | None]) -> None:
+    """`model_configs` has each role that the run has, by its section."""
+    roles = config.actor_rollout_ref
+    layouts = {ACTOR: roles.actor.layout, REFERENCE: roles.ref.layout, CRITIC: config.critic.layout}
+    for section, model_config in model_configs.items():
+        check_layout(layouts[section], section, model_config, shape_of(section))
+    engines = [(ROLLOUT, ROLLOUT, roles.rollout)]
+    engines += [(key, f"{key}.rollout", model.rollout) for key, model in served_models(config.reward)]
+    for section, path, engine in engines:
+        if shape := shape_of(section):
+            replicas_per_node(engine, path, shape)
+
+
+def check_shared_folder(run_folder: Path, resumed_from: Path | None, saves: bool, pools: Pools) -> None:
+    """Each rank writes and reads its own part of a checkpoint, so all must see the driver's folder."""
+    probe = run_folder / f".probe-{uuid.uuid4().hex}"
+    wanted = [probe] * saves + ([resumed_from] if resumed_from else [])
+    try:
+        if saves:
+            probe.touch()
+        for path in wanted:
+            for pool in {pools.trainer, pools.of(CRITIC)}:
+                if blind := sorted(set(filter(None, pool.devices.call(_address_if_missing, path)))):
+                    folder, key = (run_folder, "default_local_dir") if path is probe else (path, "resume_from_path")
+                    raise LockstepError(
+                        f"trainer.{key}: the node(s) {', '.join(blind)} do not see {folder} as the driver does. "
+                        "Put it on storage that all nodes share."
+                    )
+    finally:
+        if saves:
+            probe.unlink(missing_ok=True)
+
+
+def _address_if_missing(device: Device, path: Path) -> str | None:
+    deadline = time.monotonic() + _PROPAGATION_SECONDS
+    while not path.exists():
+        if time.monotonic() > deadline:
+            return str(ray.util.get_node_ip_address())
+        time.sleep(0.2)
+    return None

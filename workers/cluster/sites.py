@@ -1,0 +1,31 @@
+"""Where the processes that run users' code go, and what they take along."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from configs.user_files import UserFiles
+from workers.cluster.descendants import end_descendants_with_this_process
+from workers.cluster.runtime import scratch_folder
+
+
+@dataclass(frozen=True)
+class Sites:
+    nodes: Sequence[str] = ()  # The run's own. They take turns.
+    files: UserFiles | None = None  # None where workers see what the driver sees.
+
+    def start(self, actor_class: type, index: int, **options: Any) -> Any:
+        """Such a process claims no CPU: a pool may hold them all."""
+        if self.nodes:
+            node = self.nodes[index % len(self.nodes)]
+            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=True)
+        return ray.remote(actor_class).options(num_cpus=0, **options).remote()
+
+    def settle_in(self) -> None:
+        """In that process, before it imports users' code."""
+        end_descendants_with_this_process()
+        if self.files:
+            self.files.install(scratch_folder())

@@ -1,0 +1,141 @@
+"""A network as one rank holds it. It is laid out without weights, and then reads its own slices of them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from configs.schema import Layout
+from workers.cluster.device import Device
+from workers.model.attention import backbone_of
+from workers.model.layers import layers_of
+from workers.model.networks import Network
+from workers.parallel import stages
+from workers.parallel.place import place_in
+from workers.parallel.schedule import add_across_ends
+from workers.parallel.tensor import split_tensors
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A parameter of the whole network. Its first name is the one in checkpoints, whatever the layout."""
+
+    names: tuple[str, ...]  # Several if it is tied.
+    shape: torch.Size
+    stages: tuple[int, ...]  # Those that hold it: both ends, for embeddings that are tied to the head.
+
+
+class ShardedNetwork:
+    def __init__(self, network: Network, layout: Layout, device: Device, stored_dtype: torch.dtype) -> None:
+        self.network, self.place, self._device = network, place_in(layout, device), device
+        place, values = self.place, _take_values(network, stored_dtype)
+        by_stage: list[list[nn.Module]] = (
+            stages.modules_by_stage(network, place.stages) if place.pipeline_mesh else [[network]]
+        )
+        backbone = backbone_of(network.model)
+        self.weights = _list_weights(network, by_stage)
+        if place.pipeline_mesh:
+            stages.keep_stage(network, by_stage, place.stage)
+            # NCCL wants a group's first call to include all its ranks.
+            dist.all_reduce(torch.zeros(1, device=device.torch_device), group=place.pipeline_mesh.get_group())
+        self._partial_modules = split_tensors(backbone, place.tensor_mesh) if place.tensor_mesh else []
+        self.layers = [layer for layer in layers_of(network) if any(True for _ in layer.parameters())]
+        policy = MixedPrecisionPolicy(device.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for layer in self.layers:
+            fully_shard(layer, mesh=place.layer_mesh, mp_policy=policy)
+        # Embeddings and head stay together in the root's group, which keeps tied weights one parameter.
+        fully_shard(network, mesh=place.outer_mesh, mp_policy=policy)
+        self._fill(values)
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """This rank's, by their names in checkpoints."""
+        own = dict(self.network.named_parameters(remove_duplicate=False))
+        return {weight.names[0]: own[name] for weight in self.weights for name in weight.names if name in own}
+
+    def whole_weights(self, dtype: torch.dtype, prefix: str) -> Iterator[tuple[Weight, Tensor]]:
+        """All whose names start so, one at a time. Every rank must take them all."""
+        own, place = self.parameters(), self.place
+        for weight in (weight for weight in self.weights if weight.names[0].startswith(prefix)):
+            if place.stage == weight.stages[0]:
+                tensor = whole(own[weight.names[0]].detach().to(dtype)).contiguous()
+            else:
+                tensor = torch.empty(weight.shape, dtype=dtype, device=self._device.torch_device)
+            if place.pipeline_mesh:
+                dist.broadcast(tensor, place.rank_of_stage(weight.stages[0]), place.pipeline_mesh.get_group())
+            yield weight, tensor
+
+    def finish_gradients(self) -> float:
+        """Adds up the gradients that several ranks hold parts of, and returns the norm of the whole network's."""
+        own, place = self.parameters(), self.place
+        for parameter in own.values():
+            if parameter.grad is None:  # AdamW would skip it, and its momentum and weight decay with it.
+                parameter.grad = torch.zeros_like(parameter)
+        for parameter in (each for module in self._partial_modules for each in module.parameters()):
+            dist.all_reduce(local(parameter.grad), group=place.tensor_mesh and place.tensor_mesh.get_group())
+        squares = []
+        for weight in (weight for weight in self.weights if place.stage in weight.stages):
+            gradient = cast(DTensor, own[weight.names[0]].grad)
+            if len(weight.stages) > 1:
+                add_across_ends(place, local(gradient))
+            copies = len(weight.stages) * place.outer_mesh.size() // _shard_count(gradient)
+            # Row by row and then in fp64: one fp32 sum over an embedding matrix loses digits on the CPU.
+            squares.append(torch.linalg.vector_norm(local(gradient), dim=-1).double().square().sum() / copies)
+        dist.all_reduce(total := torch.stack(squares).sum(), group=self._device.mesh.get_group())
+        return float(total.sqrt())
+
+    @torch.no_grad()
+    def _fill(self, values: dict[str, Tensor]) -> None:
+        target = self._device.torch_device
+        self.network._apply(lambda each: torch.empty_like(each, device=target) if each.is_meta else each.to(target))
+        for name, parameter in self.parameters().items():
+            [chunk] = cast(DTensor, parameter).__create_chunk_list__()
+            own = tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
+            if local(parameter).numel():
+                local(parameter).copy_(values[name][own])
+
+
+def local(tensor: Tensor | None) -> Tensor:
+    return cast(DTensor, tensor).to_local()
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Gathers a sharded tensor. On one device the result shares its memory."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    return tensor.to_local() if tensor.device_mesh.size() == 1 else tensor.full_tensor()
+
+
+def _shard_count(tensor: DTensor) -> int:
+    count = 1
+    for size, placement in zip(tensor.device_mesh.shape, tensor.placements, strict=True):
+        count *= 1 if placement.is_replicate() else size
+    return count
+
+
+def _take_values(network: Network, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Leaves the network's parameters on the meta device. The values are views of the model's files."""
+    values = {name: parameter.detach() for name, parameter in network.named_parameters()}
+    blanks = {
+        id(parameter): nn.Parameter(torch.empty(parameter.shape, dtype=dtype, device="meta"), parameter.requires_grad)
+        for parameter in network.parameters()
+    }
+    for module, name, parameter in [(m, *entry) for m in network.modules() for entry in m._parameters.items()]:
+        if parameter is not None:
+            module._parameters[name] = blanks[id(parameter)]
+    return values
+
+
+def _list_weights(network: Network, by_stage: list[list[nn.Module]]) -> list[Weight]:
+    held = [{id(each) for module in modules for each in module.parameters()} for modules in by_stage]
+    names: dict[int, list[str]] = {}
+    for name, parameter in network.named_parameters(remove_duplicate=False):
+        names.setdefault(id(parameter), []).append(name)
+    return [
+        Weight(tuple(names[id(each)]), each.shape, tuple(stage for stage, own in enumerate(held) if id(each) in own))
+        for each in network.parameters()
+    ]
