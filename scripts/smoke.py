@@ -32,19 +32,29 @@ ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 class Check(NamedTuple):
     name: str
     devices: int
-    settings: Mapping[str, Any] | None  # Of a GRPO step. None: PPO.
+    settings: Mapping[str, Any]
     missing: str | None = None
+    is_ppo: bool = False
+
+
+def layout(tensor: int, pipeline: int, *roles: str) -> dict[str, int]:
+    sizes = {"tensor_model_parallel_size": tensor, "pipeline_model_parallel_size": pipeline}
+    return {f"{role}.{name}": size for role in roles for name, size in sizes.items()}
 
 
 def checks(pythons: Mapping[str, str | None]) -> Iterator[Check]:
-    yield Check("PPO, saved and resumed", 1, None)
+    yield Check("PPO, saved and resumed", 1, {}, is_ppo=True)
+    yield Check("PPO, saved and resumed, TP 2 x PP 2", 4, layout(2, 2, ACTOR, "critic"), is_ppo=True)
     for tensor, pipeline, data in [(1, 1, 1), (1, 1, 2), (2, 1, 1), (1, 2, 1), (2, 2, 1), (2, 2, 2)]:
-        sizes = {f"{ACTOR}.tensor_model_parallel_size": tensor, f"{ACTOR}.pipeline_model_parallel_size": pipeline}
-        yield Check(f"GRPO, TP {tensor} x PP {pipeline} x DP {data}", tensor * pipeline * data, sizes)
+        name = f"GRPO, TP {tensor} x PP {pipeline} x DP {data}"
+        yield Check(name, tensor * pipeline * data, layout(tensor, pipeline, ACTOR))
     for engine, python in pythons.items():
         python = python or (sys.executable if importlib.util.find_spec(engine) else None)
         settings = {f"{ROLLOUT}.name": engine, f"{ROLLOUT}.server_python": python, f"{ROLLOUT}.enforce_eager": True}
-        yield Check(f"GRPO on {engine}", 1, settings, None if python else f"not installed; give --{engine}-python")
+        missing = None if python else f"not installed; give --{engine}-python"
+        yield Check(f"GRPO on {engine}", 1, settings, missing)
+        yield Check(f"GRPO on {engine}, from TP 2", 2, settings | layout(2, 1, ACTOR), missing)
+    yield Check("CUDA graphs, the nccl weight transport, separate pools", 1, {}, "this script has no check for them")
 
 
 def write_inputs(folder: Path) -> None:
@@ -111,11 +121,12 @@ def gradient_error(run: Path) -> float:
 
 
 def run_check(check: Check, run: Path, device: str, devices: list[str], reference: threading.Lock) -> str:
-    if check.settings is None:
-        ppo = {
+    if check.is_ppo:
+        ppo: dict[str, Any] = {
             "algorithm.use_kl_in_reward": True,
             f"{ACTOR}.fsdp_config": "{param_offload:true,optimizer_offload:true}",
         }
+        ppo |= check.settings
         first = train(run, device, devices, ppo)
         both = train(run, device, devices, {**ppo, "trainer.total_training_steps": 2})
         if (

@@ -25,7 +25,9 @@ class Cluster:
         self.work.mkdir(exist_ok=True), home.mkdir()
         (home / "ray_bootstrap_config.yaml").write_text("{}")  # Or Ray would ask cloud metadata addresses.
         ray_folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray"))
-        self._environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | {
+        self._environment = {
+            name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "GLOO_", "NCCL_"))
+        } | {
             "HOME": str(home),
             "PYTHONPATH": str(Path(__file__).parents[2]),
             "RAY_AUTH_TOKEN": secrets.token_hex(16),

@@ -44,6 +44,7 @@ CASES = [
     ("gemma2", (2, 2, -1)),
     ("granite", (2, 2, -1)),
     ("mixtral", (2, 2, -1)),
+    ("phi", (2, 1, -1)),
 ]
 
 
@@ -59,8 +60,12 @@ def saved_model(name, folder, kind=transformers.AutoModelForCausalLM, **changes)
     types = (
         {"layer_types": ["sliding_attention", "full_attention"] * 2 + ["sliding_attention"]} if name == "gemma3" else {}
     )
+    config = tiny_config("qwen2" if name == "phi" else name, num_hidden_layers=5, **types, **changes)
+    if name == "phi":  # Its plan leaves out the norms of its heads.
+        sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+        config = transformers.PhiConfig(qk_layernorm=True, **{size: getattr(config, size) for size in sizes})
     torch.manual_seed(0)
-    model = kind.from_config(tiny_config(name, num_hidden_layers=5, **types, **changes))
+    model = kind.from_config(config)
     for parameter in model.parameters():  # Biases and norms start out flat.
         parameter.data += 0.05 * torch.randn_like(parameter)
     model.bfloat16().save_pretrained(folder)
@@ -143,13 +148,21 @@ def test_a_checkpoint_goes_on_in_any_other_layout(pool, tmp_path):
         )
 
 
+def test_a_gradient_that_a_plan_leaves_in_parts_stops_the_run(pool, tmp_path):
+    """Last on this pool, some of whose ranks may be left waiting."""
+    config, roles = start(pool, saved_model("qwen3", tmp_path), (2, 1, -1))
+    roles.actor.shards.call(lambda shard: shard.sharded._partial_modules.clear())
+    with pytest.raises(LockstepError, match=r"[qk]_norm.weight differs between tensor-parallel ranks"):
+        update_actor(config, roles)
+
+
 @pytest.mark.parametrize(
     ("name", "layout", "pool_shape", "message"),
     [
         ("llama", (4, 1), (1, 4), "2 key-value heads do not divide by 4.*would: TP 2 x PP 1 x DP 2, "),
         ("llama", (1, 4), (1, 4), "4 stages are more than the model's 2 layers.*would: TP 1 x PP 2 x DP 2"),
         ("llama", (2, 2), (1, 2), r"2 x 2 = 4 does not divide the pool's 2 device.*TP 1 x PP 2 x DP 1, TP 2 x PP 1"),
-        ("llama", (2, 1, 3), (1, 8), "fsdp_size=3 does not divide DP = 8 / 2 = 4"),
+        ("llama", (2, 1, 3), (1, 8), "fsdp_size=3 does not divide DP = 8 / 2 = 4. Use 1, 2, 4 or -1"),
         ("llama", (2, 1), (2, 3), "groups of 2 would span nodes of 3"),
         ("gpt2", (2, 2), (1, 4), "no tensor-parallel plan for gpt2; .* no pipeline plan.*would: TP 1 x PP 1 x DP 4.$"),
     ],

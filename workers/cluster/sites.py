@@ -21,7 +21,8 @@ class Sites:
         """Such a process claims no CPU: a pool may hold them all."""
         if self.nodes:
             node = self.nodes[index % len(self.nodes)]
-            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=True)
+            # Not soft: Ray would then put an actor without resources on a random node.
+            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=False)
         return ray.remote(actor_class).options(num_cpus=0, **options).remote()
 
     def settle_in(self) -> None:

@@ -77,10 +77,12 @@ def _load(
             options = {"attn_implementation": attention, "trust_remote_code": settings.trust_remote_code}
             return loader.from_pretrained(path, config=config, dtype=own_dtype, output_loading_info=True, **options)
 
-        model, report = open_as(dtype or "auto")
-        # The config's dtype need not be the files', and nothing may be rounded.
-        if not dtype and {each.dtype for each in model.parameters()} != {stored := _stored_dtype(path)}:
-            model, report = open_as(stored)
+        if not dtype and _stored_dtype(path) is None:
+            open_as("auto")  # Downloads the files.
+        # Not the config's dtype, which need not be the files': nothing may be rounded, or copied.
+        model, report = open_as(dtype or (stored := _stored_dtype(path)) or torch.float32)
+        if not dtype and stored and stored != _stored_dtype(path):  # Only some of the files had been downloaded.
+            model, report = open_as(torch.float32)
         if not dtype and model.dtype != torch.float32:
             _make_buffers_in_fp32(model)
     if missing := sorted(report["missing_keys"]):
@@ -92,13 +94,14 @@ def _load(
     return cast(PreTrainedModel, model.eval())
 
 
-def _stored_dtype(path: str) -> torch.dtype:
-    """fp32 unless all the weights are in safetensors of one narrower type."""
+def _stored_dtype(path: str) -> torch.dtype | None:
+    """fp32 unless all the weights are of one narrower type. None if there are no safetensors here."""
     kinds = set()
     for file in Path(cast(str, cached_file(path, "config.json"))).parent.glob("*.safetensors"):
         with safe_open(file, "pt") as tensors:
             kinds |= {tensors.get_slice(name).get_dtype() for name in tensors.keys()}  # noqa: SIM118
-    return torch.bfloat16 if kinds == {"BF16"} else torch.float16 if kinds == {"F16"} else torch.float32
+    narrower = {frozenset(["BF16"]): torch.bfloat16, frozenset(["F16"]): torch.float16}
+    return narrower.get(frozenset(kinds), torch.float32) if kinds else None
 
 
 def _make_buffers_in_fp32(model: PreTrainedModel) -> None:

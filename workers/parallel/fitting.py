@@ -17,9 +17,16 @@ _SPLIT_SIZES = {
 
 def check_layout(layout: Layout, section: str, model_config: Any, pool: PoolShape | None) -> None:
     """`pool` is None while its size is unknown."""
-    if not (problems := list(_problems(layout, model_config, pool))):
-        return
     size = pool.nodes * pool.devices_per_node if pool else None
+    if not (problems := list(_problems(layout, model_config, pool))):
+        data = size and size // (layout.tensor * layout.pipeline)
+        if data and layout.fsdp_size > 0 and data % layout.fsdp_size:
+            divisors = ", ".join(str(each) for each in range(1, data + 1) if not data % each)
+            raise LockstepError(
+                f"{section}: fsdp_size={layout.fsdp_size} does not divide DP = {size} / "
+                f"{layout.tensor * layout.pipeline} = {data}. Use {divisors} or -1."
+            )
+        return
     reach = range(1, (size or 2 * layout.tensor * layout.pipeline) + 1)
     pairs = [(tensor, pipeline) for tensor in reach for pipeline in reach[: len(reach) // tensor]]
     pairs.sort(key=lambda pair: (abs(pair[0] - layout.tensor) + abs(pair[1] - layout.pipeline), -pair[0] * pair[1]))
@@ -32,7 +39,7 @@ def check_layout(layout: Layout, section: str, model_config: Any, pool: PoolShap
 
 
 def _problems(layout: Layout, model_config: Any, pool: PoolShape | None) -> Iterator[str]:
-    config, (tensor, pipeline, fsdp_size) = model_config.get_text_config(), layout
+    config, (tensor, pipeline, _) = model_config.get_text_config(), layout
     if tensor > 1:
         if not (plan := tensor_plan(config)):
             yield f"transformers has no tensor-parallel plan for {config.model_type}"
@@ -52,7 +59,5 @@ def _problems(layout: Layout, model_config: Any, pool: PoolShape | None) -> Iter
     described = f"{size} device(s) ({pool.section}.nnodes x {pool.section}.n_gpus_per_node)"
     if size % (tensor * pipeline):
         yield f"{tensor} x {pipeline} = {tensor * pipeline} does not divide the pool's {described}"
-    elif fsdp_size > 0 and (size // (tensor * pipeline)) % fsdp_size:
-        yield f"fsdp_size={fsdp_size} does not divide DP = {size} / {tensor * pipeline} = {size // (tensor * pipeline)}"
     elif tensor < pool.devices_per_node and pool.devices_per_node % tensor:
         yield f"groups of {tensor} would span nodes of {pool.devices_per_node} devices"

@@ -1,5 +1,6 @@
 """A network as one rank holds it. It is laid out without weights, and then reads its own slices of them."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import cast
@@ -18,7 +19,10 @@ from workers.model.networks import Network
 from workers.parallel import stages
 from workers.parallel.place import place_in
 from workers.parallel.schedule import add_across_ends
-from workers.parallel.tensor import split_tensors
+from workers.parallel.tensor import require_equal_copies, split_tensors
+
+# It warns that gathering over two mesh dimensions in turn is slower, and may round sums differently. We sum nothing.
+logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,9 @@ class ShardedNetwork:
                 parameter.grad = torch.zeros_like(parameter)
         for parameter in (each for module in self._partial_modules for each in module.parameters()):
             dist.all_reduce(local(parameter.grad), group=place.tensor_mesh and place.tensor_mesh.get_group())
+        if place.tensor_mesh:
+            copied = {name: each for name, each in own.items() if cast(DTensor, each).device_mesh == place.layer_mesh}
+            require_equal_copies({name: local(each.grad) for name, each in copied.items()}, place.tensor_mesh)
         squares = []
         for weight in (weight for weight in self.weights if place.stage in weight.stages):
             gradient = cast(DTensor, own[weight.names[0]].grad)

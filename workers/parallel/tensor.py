@@ -1,10 +1,13 @@
 """Tensor parallelism: a model's own plan from `transformers`, carried out with DTensor."""
 
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import nn
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
@@ -20,6 +23,10 @@ _SPLITS: dict[str, Callable[[], ParallelStyle]] = {
 }
 _SEES_OWN_HEADS = "replicated_with_grad_allreduce"
 STYLES = {*_SPLITS, _SEES_OWN_HEADS}
+# Modules with weights that some plans do not name, each with the projection whose output it takes.
+_LEFT_OUT_OF_PLANS = {f"{kind}_{norm}": f"{kind}_proj" for kind in "qk" for norm in ("norm", "layernorm")}
+_LEFT_OUT_OF_PLANS["act_fn"] = "up_proj"
+_COMPARED_ENTRIES = 1024
 
 
 def tensor_plan(config: Any) -> dict[str, str]:
@@ -32,8 +39,12 @@ def split_tensors(backbone: PreTrainedModel, mesh: DeviceMesh) -> list[nn.Module
     """Returns the modules that stay whole but see only this rank's heads. Their gradients must be summed over TP."""
     plan, partial = tensor_plan(backbone.config.get_text_config()), []
     for name, module in list(backbone.named_modules()):
-        style = plan.get(re.sub(r"\.\d+\.", ".*.", name))
-        if style == _SEES_OWN_HEADS:
+        parent, _, own_name = re.sub(r"\.\d+\.", ".*.", name).rpartition(".")
+        style = plan.get(f"{parent}.{own_name}")
+        follows_a_split = (
+            own_name in _LEFT_OUT_OF_PLANS and plan.get(f"{parent}.{_LEFT_OUT_OF_PLANS[own_name]}") == "colwise"
+        )
+        if style == _SEES_OWN_HEADS or (style is None and follows_a_split):
             partial.append(module)
         elif style:
             parallelize_module(module, mesh, _SPLITS[style](), src_data_rank=None)
@@ -42,3 +53,19 @@ def split_tensors(backbone: PreTrainedModel, mesh: DeviceMesh) -> list[nn.Module
             "The model's tensor-parallel plan names none of its layers. Set tensor_model_parallel_size=1."
         )
     return partial
+
+
+def require_equal_copies(gradients: Mapping[str, Tensor], mesh: DeviceMesh) -> None:
+    """Each TP rank has a copy of what is not split. If their gradients differ, each has only a part of the true one."""
+    own = [gradient.flatten()[:_COMPARED_ENTRIES] for gradient in gradients.values()]
+    if not own:
+        return
+    dist.all_reduce(total := torch.cat(own), group=mesh.get_group())
+    means = (total / mesh.size()).split([len(each) for each in own])
+    # Loosely, since some CUDA kernels add in any order.
+    differs = torch.stack([(each - mean).norm() > 0.1 * mean.norm() for each, mean in zip(own, means, strict=True)])
+    for name in itertools.compress(gradients, differs.tolist()):
+        raise LockstepError(
+            f"The gradient of {name} differs between tensor-parallel ranks, so the model's plan in transformers is "
+            "incomplete. No update was made. Set tensor_model_parallel_size=1."
+        )
