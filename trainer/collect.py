@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import logging
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -111,12 +112,8 @@ class Collector:
             if not self.rewards.can_score(row):
                 error = f"gave no score, and no scorer covers its row. Its stop reason is {session.stop_reason}."
                 return _Ended(row, dataclasses.replace(session, error=error), None)
-            length = len(session.final.response_ids)
-            return _Ended(
-                row,
-                session,
-                scoring.create_task(self.rewards.begin(row, _sample(row, session), length, plan.validating)),
-            )
+            begun = self.rewards.begin(row, _sample(row, session), len(session.final.response_ids), plan.validating)
+            return _Ended(row, session, scoring.create_task(begun))
 
         async def run_group(group: int) -> list[_Ended]:
             async with self.engine.lease(group, plan.samples) as client, asyncio.TaskGroup() as tasks:
@@ -153,7 +150,7 @@ def _report_failures(ended: Sequence[_Ended], max_ratio: float) -> None:
     if not (failed := [each for each in ended if each.session.error]):
         return
     # Errors that differ only in their message count as one kind.
-    kinds = [(each.session.error or "").rpartition("\n")[0] or each.session.error for each in failed]
+    kinds = [re.sub(r"(?ms)^([\w.]+): .*", r"\1", each.session.error or "") for each in failed]
     [(commonest, count)] = Counter(kinds).most_common(1)
     example, origins = failed[kinds.index(commonest)], list(dict.fromkeys(each.row.origin for each in failed))
     message = (

@@ -107,9 +107,9 @@ def start_models(config: Config, inputs: Inputs, pools: Pools, stack: contextlib
     role_spec = RoleSpec(config, context, pad_id_of(inputs.renderer.tokenizer))
     if rollout.name == "embedded":
         roles = Roles.start(pools.of, role_spec)
-        return roles, ColocatedEngine(roles.actor, rollout) if is_colocated else OwnPoolEngine(
-            pool, roles.actor, rollout
-        )
+        if is_colocated:
+            return roles, ColocatedEngine(roles.actor, rollout)
+        return roles, OwnPoolEngine(pool, roles.actor, rollout)
     dtype = pool.dtype if rollout.dtype == "auto" else rollout.dtype
     spec = ServerSpec(rollout, model, context, inputs.renderer.format.vocabulary_size, dtype, pool.device_type)
     fleet = Fleet(pool, spec, _run_folder(config) / "servers")

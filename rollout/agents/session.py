@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import itertools
 import math
 import numbers
 from collections.abc import Mapping
@@ -124,18 +123,19 @@ def _session_of(result: AgentResult, episode: Episode) -> Session:
             metadata["rollout_stop_reason"] = "discarded_by_pipeline"
         return Session(episode.id, [_unanswered(episode)], metadata, discarded=True)
     final, decode = trajectories[-1], episode.tokenizer.decode
-    last_turn = [
-        [token for token, _ in run]
-        for sampled, run in itertools.groupby(
-            zip(final.response_ids, final.loss_mask, strict=True), lambda pair: pair[1]
-        )
-        if sampled
-    ][-1:] or [[]]
-    answer, last_reply = (decode(ids, skip_special_tokens=True) for ids in (final.response_ids, last_turn[0]))
+    answer, last_reply = (decode(ids, skip_special_tokens=True) for ids in (final.response_ids, _last_turn(final)))
     last_reply = answer if last_reply == answer else last_reply  # One string to store, not two.
     # Copies, as a thread of the agent's may live on, and its metadata may not survive pickling.
     outputs = [dataclasses.replace(each.compacted(), metadata=_plain_dict(each.metadata)) for each in trajectories]
     return Session(episode.id, outputs, metadata, answer, last_reply, None if score is None else float(score))
+
+
+def _last_turn(trajectory: Trajectory) -> list[int]:
+    mask = trajectory.loss_mask
+    start = end = trajectory.turn_ends[-1] + 1 if any(mask) else 0
+    while start and mask[start - 1]:
+        start -= 1
+    return trajectory.response_ids[start:end]
 
 
 def _plain_dict(metadata: Any) -> dict[str, Any]:
