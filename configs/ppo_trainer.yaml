@@ -5,6 +5,8 @@ data:
   _target_: configs.schema.DataConfig
   # A .parquet, .jsonl or .json file, or a list of them
   train_files: []
+  # Each training file's share of the prompts; empty: by size
+  train_weights: []
   # Likewise, for validation
   val_files: []
   # Prompts per step; an epoch's incomplete last batch is left out
@@ -33,6 +35,15 @@ data:
   seed: ${trainer.seed}
   # Passed to the chat template
   apply_chat_template_kwargs: {}
+
+  custom_cls:
+    _target_: configs.schema.DatasetClassConfig
+    # A Python file, file://... or pkg://dotted.module with a torch Dataset class
+    path: null
+    # The class, built with data_files, tokenizer, processor, config, max_samples
+    name: null
+    # Further keys of its config. Unknown keys under data are moved here
+    options: {}
 
 actor_rollout_ref:
   _target_: configs.schema.ActorRolloutRefConfig
@@ -292,6 +303,8 @@ actor_rollout_ref:
     data_parallel_size: 1
     # Likewise
     pipeline_model_parallel_size: 1
+    # Any values for your own agent loops to read
+    custom: {}
 
     val_kwargs:
       _target_: configs.schema.SamplingConfig
@@ -648,6 +661,8 @@ reward:
       data_parallel_size: 1
       # Likewise
       pipeline_model_parallel_size: 1
+      # Any values for your own agent loops to read
+      custom: {}
 
       val_kwargs:
         _target_: configs.schema.SamplingConfig

@@ -20,6 +20,7 @@ class Row:
     extra_info: Mapping[str, Any]
     agent_name: str | None = None
     columns: Mapping[str, Any] = field(default_factory=dict)  # Any others.
+    file: int = 0  # Its file's place in the list.
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from configs.schema.data import DataConfig
+from configs.schema.data import DataConfig, DatasetClassConfig
 from configs.schema.models import (
     ActorConfig,
     CheckpointConfig,
@@ -134,6 +134,7 @@ __all__ = [
     "Config",
     "CriticConfig",
     "DataConfig",
+    "DatasetClassConfig",
     "DisaggregationConfig",
     "EngineKwargsConfig",
     "FrozenShardingConfig",

@@ -1,7 +1,7 @@
 """The `data` section."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from configs.schema.setting import setting
@@ -10,8 +10,16 @@ Truncation = Literal["error", "left", "right", "middle"]
 
 
 @dataclass(frozen=True)
+class DatasetClassConfig:
+    path: str | None = setting(None, "A Python file, file://... or pkg://dotted.module with a torch Dataset class")
+    name: str | None = setting(None, "The class, built with data_files, tokenizer, processor, config, max_samples")
+    options: Mapping[str, Any] = setting({}, "Further keys of its config. Unknown keys under data are moved here")
+
+
+@dataclass(frozen=True)
 class DataConfig:
     train_files: tuple[str, ...] = setting((), "A .parquet, .jsonl or .json file, or a list of them")
+    train_weights: tuple[float, ...] = setting((), "Each training file's share of the prompts; empty: by size", above=0)
     val_files: tuple[str, ...] = setting((), "Likewise, for validation")
     train_batch_size: int = setting(1024, "Prompts per step; an epoch's incomplete last batch is left out", at_least=1)
     val_batch_size: int | None = setting(None, "Validation prompts in flight at once; null: all", at_least=1)
@@ -26,3 +34,4 @@ class DataConfig:
     shuffle: bool = setting(True, "Reshuffle the training rows every epoch")
     seed: int = setting(42, "Seed of the shuffle and of the row caps", at_least=0)
     apply_chat_template_kwargs: Mapping[str, Any] = setting({}, "Passed to the chat template")
+    custom_cls: DatasetClassConfig = field(default_factory=DatasetClassConfig)
