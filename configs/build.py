@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 import types
 import typing
 from collections.abc import Mapping
@@ -10,7 +11,7 @@ from typing import Any, Literal
 from configs.errors import LockstepError
 from configs.keys import describe_unknown
 from configs.schema import DERIVED_DEFAULTS, Config
-from configs.schema.setting import About, keys_of, target_of
+from configs.schema.setting import About, FunctionPath, keys_of, target_of
 
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
@@ -77,6 +78,10 @@ def _convert(value: Any, kind: Any, about: About) -> Any:
     if origin is Literal:
         if value not in arguments:
             raise ValueError(f"one of {', '.join(arguments)}")
+        return value
+    if kind is FunctionPath:
+        if not (isinstance(value, str) and re.fullmatch(r"(.+\.py|pkg://.+):\w+", value)):
+            raise ValueError("your own, as file.py:function")
         return value
     if origin is Mapping:
         if not isinstance(value, Mapping | None):

@@ -1,6 +1,7 @@
 """Composes the defaults, the user's YAML and the overrides with Hydra."""
 
 import logging
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -18,19 +19,22 @@ from omegaconf.errors import OmegaConfBaseException
 from configs.build import build_config
 from configs.errors import LockstepError, summarize
 from configs.generate import DEFAULTS_FILE
-from configs.keys import KEYS, OLD_SPELLINGS, describe_unknown, is_known
-from configs.schema import DERIVED_DEFAULTS, Config
+from configs.leaves import Leaves, leaves_of, over_defaults
+from configs.schema import Config
+from configs.verl.translate import translate
 
 logger = logging.getLogger("lockstep")
 
 DEFAULT_NAME = DEFAULTS_FILE.stem
+_BASES = DEFAULTS_FILE.with_name("bases")
 
 
 class _ShippedConfigs(SearchPathPlugin):
     """Lets a YAML file in any folder inherit `ppo_trainer` or a recipe."""
 
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
-        search_path.append("lockstep", f"file://{DEFAULTS_FILE.parent}")
+        for folder in (_BASES, DEFAULTS_FILE.parent):
+            search_path.append("lockstep", f"file://{folder}")
 
 
 def load_config(
@@ -40,31 +44,24 @@ def load_config(
 
 
 def compose_tree(overrides: Sequence[str], config_path: str | None, config_name: str) -> DictConfig:
-    folder = Path(config_path).expanduser().resolve() if config_path else DEFAULTS_FILE.parent
-    if not folder.is_dir():
-        raise LockstepError(f"--config-path: there is no folder {folder}.")
-    Plugins.instance().register(_ShippedConfigs)
+    """Every key that cannot be taken is reported at once."""
+    folder, problems = _config_folder(config_path, config_name), list[str]()
     try:
-        with hydra.initialize_config_dir(str(folder), version_base="1.3"):
-            composed = hydra.compose(config_name, _checked_overrides(overrides, folder))
-        tree = to_plain(composed, resolve=False)
-        for key in KEYS.values():  # A section left empty in YAML is null.
-            section, name = _locate(tree, key.path)
-            if key.is_section and name in section and section[name] is None:
-                del section[name]
-        _translate_old_spellings(tree)
-        # Merging over the defaults lets a user's YAML hold only what it changes.
-        merged = cast(DictConfig, OmegaConf.merge(OmegaConf.load(DEFAULTS_FILE), tree))
+        translation = translate(_given(overrides, folder, config_name, problems))
+        tree = over_defaults(translation.leaves)
     except yaml.YAMLError as error:
         raise LockstepError(f"A config file is not valid YAML: {' '.join(str(error).split())}") from None
-    except (HydraException, OmegaConfBaseException, UnicodeError) as error:
+    except (HydraException, OmegaConfBaseException, UnicodeError, RecursionError) as error:
         raise LockstepError(f"Cannot compose {config_name} from {folder}. {summarize(error)}") from None
-    written = to_plain(merged, resolve=False)
-    for path, default in DERIVED_DEFAULTS.items():
-        section, name = _locate(written, path)
-        if name in section and section[name] is None:
-            OmegaConf.update(merged, path, default)
-    return merged
+    if problems := problems + translation.problems:
+        try:
+            build_config(to_plain(tree, resolve=True))
+        except LockstepError as error:
+            problems.append(str(error))
+        raise LockstepError("\n".join(problems))
+    for notice in translation.notices:
+        logger.info("%s", notice)
+    return tree
 
 
 def to_plain(tree: DictConfig, resolve: bool) -> dict[str, Any]:
@@ -74,9 +71,20 @@ def to_plain(tree: DictConfig, resolve: bool) -> dict[str, Any]:
         raise LockstepError(f"{error.full_key} cannot be resolved. {summarize(error)}") from None
 
 
-def _checked_overrides(overrides: Sequence[str], folder: Path) -> list[str]:
-    """Refuses unknown keys, and makes `key=`, `+key=` and `++key=` mean the same for the known ones."""
-    parser, checked, problems = OverridesParser.create(), [], []
+def _config_folder(config_path: str | None, config_name: str) -> Path:
+    folder = Path(config_path or _BASES).expanduser().resolve()
+    # verl's scripts name its own folder, as `config`, together with one of its base files.
+    is_base = (_BASES / f"{config_name.removesuffix('.yaml')}.yaml").is_file()
+    if folder == DEFAULTS_FILE.parent.resolve() or (is_base and (folder.match("verl/trainer/config") or not folder.is_dir())):
+        return _BASES
+    if not folder.is_dir():
+        raise LockstepError(f"--config-path: there is no folder {folder}.")
+    return folder
+
+
+def _given(overrides: Sequence[str], folder: Path, config_name: str, problems: list[str]) -> Leaves:
+    """What the user has set. `key=`, `+key=` and `++key=` mean the same, and `~key` gives a key its default back."""
+    parser, passed, deleted = OverridesParser.create(), [], set[str]()
     for text in overrides:
         try:
             override = parser.parse_override(text)
@@ -86,49 +94,15 @@ def _checked_overrides(overrides: Sequence[str], folder: Path) -> list[str]:
         key = override.key_or_group
         if override.is_sweep_override():
             problems.append(f"{text!r} gives several values. Write a list as [a,b], or quote the text.")
-        elif is_known(key):
-            checked.append(text if override.is_delete() else "++" + text.lstrip("+"))
         elif key == "hydra.searchpath" or (folder / key).is_dir():  # A folder is a config group.
-            checked.append(text)
-        else:
-            problems.append(describe_unknown(key))
-    if problems:
-        raise LockstepError("\n".join(problems))
-    return checked
-
-
-def _translate_old_spellings(tree: dict[str, Any]) -> None:
-    for old, new in OLD_SPELLINGS.items():
-        section, name = _locate(tree, old)
-        if name not in section:
-            continue
-        value = section[name]
-        _remove(tree, old)
-        if value is None:
-            continue
-        *parents, new_name = new.split(".")
-        section = tree
-        for parent in parents:
-            if not isinstance(section := section.setdefault(parent, {}), dict):
-                raise LockstepError(f"{parent} is a section, but got {section!r}. Set the keys inside it.")
-        if section.get(new_name, value) not in (value, KEYS[new].default):
-            raise LockstepError(f"{old} is an older spelling of {new}, and they disagree. Set only the second.")
-        section[new_name] = value
-        logger.info("%s is read as %s.", old, new)
-
-
-def _locate(tree: dict[str, Any], path: str) -> tuple[dict[str, Any], str]:
-    """The mapping that holds a dotted key (empty if there is none), and the key's name in it."""
-    *parents, name = path.split(".")
-    for parent in parents:
-        tree = tree[parent] if isinstance(tree.get(parent), dict) else {}
-    return tree, name
-
-
-def _remove(tree: dict[str, Any], path: str) -> None:
-    """Removes a dotted key, and the sections that this leaves empty."""
-    name, _, rest = path.partition(".")
-    if rest:
-        _remove(tree[name], rest)
-    if not rest or not tree[name]:
-        del tree[name]
+            passed.append(text)
+        elif override.is_delete():
+            deleted.add(key)
+        elif not key.startswith("hydra."):  # Hydra itself writes nothing here, so its other keys have nothing to set.
+            passed.append("++" + text.lstrip("+"))
+            deleted.discard(key)
+    Plugins.instance().register(_ShippedConfigs)
+    with hydra.initialize_config_dir(str(folder), version_base="1.3"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*verl.* is not available")  # Our bases stand in for that search path.
+        leaves = leaves_of(to_plain(hydra.compose(config_name, passed), resolve=False))
+    return {key: value for key, value in leaves.items() if not any(f"{key}.".startswith(f"{each}.") for each in deleted)}

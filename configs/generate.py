@@ -1,6 +1,8 @@
-"""Writes `ppo_trainer.yaml` from the schema: `python -m configs.generate`."""
+"""Writes `ppo_trainer.yaml` and the manual's pages of keys: `python -m configs.generate`."""
 
+import html
 import json
+from configs.verl.page import render_page
 import textwrap
 import typing
 from collections.abc import Iterator
@@ -8,13 +10,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from configs.schema import DERIVED_DEFAULTS, Config
-from configs.schema.setting import keys_of, target_of
+from configs.schema.setting import Key, keys_of, target_of, walk
 
 DEFAULTS_FILE = Path(__file__).with_name("ppo_trainer.yaml")
+_ORIGIN = "Generated from configs/schema by `python -m configs.generate`."
 
 
 def render_defaults() -> str:
-    header = "# Every key and its default. Generated from configs/schema by `python -m configs.generate`."
+    header = f"# Every key and its default. {_ORIGIN}"
     return "\n".join([header, *_section_lines(Config(), path="", indent="")]) + "\n"
 
 
@@ -25,12 +28,33 @@ def _section_lines(section: Any, path: str, indent: str) -> Iterator[str]:
             yield f"\n{indent}{key.name}:"
             yield from _section_lines(key.default, key.path, indent + "  ")
             continue
-        doc = key.about.doc
-        if typing.get_origin(key.type) is Literal:
-            doc += f" [{', '.join(typing.get_args(key.type))}]"
-        yield from textwrap.wrap(doc, 120, initial_indent=f"{indent}# ", subsequent_indent=f"{indent}# ")
-        yield f"{indent}{key.name}: {DERIVED_DEFAULTS.get(key.path) or json.dumps(key.default)}"
+        yield from textwrap.wrap(_meaning(key), 120, initial_indent=f"{indent}# ", subsequent_indent=f"{indent}# ")
+        yield f"{indent}{key.name}: {_default(key)}"
+
+
+def render_reference() -> str:
+    lines = ["# Key reference", "", f"<!-- {_ORIGIN} -->"]
+    for section in (key for key in walk(Config()) if key.is_section):
+        if leaves := [key for key in keys_of(section.default, section.path) if not key.is_section]:
+            lines += ["", f"## {section.path}", "", "| Key | Default | Meaning |", "|---|---|---|"]
+            lines += [f"| `{key.name}` | `{_default(key)}` | {html.escape(_meaning(key), quote=False)} |" for key in leaves]
+    return "\n".join(lines) + "\n"
+
+
+def generated_files() -> dict[Path, str]:
+    docs = Path(__file__).parents[1] / "docs"
+    return {DEFAULTS_FILE: render_defaults(), docs / "keys.md": render_reference(), docs / "verl-keys.md": render_page()}
+
+
+def _meaning(key: Key) -> str:
+    choices = [kind for kind in (key.type, *typing.get_args(key.type)) if typing.get_origin(kind) is Literal]
+    return key.about.doc + "".join(f" [{', '.join(typing.get_args(kind))}]" for kind in choices)
+
+
+def _default(key: Key) -> str:
+    return DERIVED_DEFAULTS.get(key.path) or json.dumps(key.default)
 
 
 if __name__ == "__main__":
-    DEFAULTS_FILE.write_text(render_defaults())
+    for path, text in generated_files().items():
+        path.write_text(text)

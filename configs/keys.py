@@ -1,4 +1,4 @@
-"""Which dotted keys exist, what their older spellings are, and what to say about one that does not."""
+"""Which dotted keys exist, and what to say about one that does not."""
 
 import difflib
 
@@ -7,30 +7,18 @@ from configs.schema.setting import walk
 
 KEYS = {key.path: key for key in walk(Config())}
 
-# Each older spelling, and the key that it stands for.
-OLD_SPELLINGS = {
-    **{
-        f"custom_reward_function.{name}": f"reward.custom_reward_function.{name}"
-        for name in ("path", "name", "reward_kwargs")
-    },
-    **{f"critic.model.fsdp_config.{name}": f"critic.fsdp.{name}" for name in ("param_offload", "optimizer_offload")},
-    "actor_rollout_ref.actor.grad_clip": "actor_rollout_ref.actor.optim.clip_grad",
-}
+_FREE_FORM = tuple(f"{key.path}." for key in KEYS.values() if key.is_free_form)
 
 
 def is_known(path: str) -> bool:
-    for old, new in OLD_SPELLINGS.items():
-        if f"{path}.".startswith(f"{old}."):
-            path = new + path.removeprefix(old)
-    return path.removesuffix("._target_") in KEYS or any(
-        key.is_free_form and path.startswith(f"{key.path}.") for key in KEYS.values()
-    )
+    return path.removesuffix("._target_") in KEYS or path == "_target_" or path.startswith(_FREE_FORM)
 
 
-def describe_unknown(path: str) -> str:
+def describe_unknown(path: str, written: str | None = None) -> str:
+    """`written` is the older spelling that `path` came from."""
     if "reward_model.inference." in f"{path}.":
         new = path.replace("reward_model.inference", "reward_model.rollout").removeprefix("reward.")
-        return f"unknown key {path}. The section inference is now called rollout: use reward.{new}."
+        return f"unknown key {written or path}. The section inference is now called rollout: use reward.{new}."
     name, candidates = path.rpartition(".")[2], list(KEYS)
     for key in KEYS.values():
         if key.entry_section and path.startswith(f"{key.path}."):
@@ -42,4 +30,4 @@ def describe_unknown(path: str) -> str:
         pairs = [(path, known), (name, known.rpartition(".")[2])]
         return sum(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
 
-    return f"unknown key {path}. Did you mean {max(candidates, key=likeness)}?"
+    return f"unknown key {written or path}. Did you mean {max(candidates, key=likeness)}?"

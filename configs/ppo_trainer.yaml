@@ -62,6 +62,18 @@ actor_rollout_ref:
     enable_gradient_checkpointing: true
     # Pack sequences in a prefix tree; false runs them one at a time
     use_remove_padding: true
+    # If positive, only a LoRA adapter of this rank trains
+    lora_rank: 0
+    # The adapter's output is scaled by this over the rank
+    lora_alpha: 16.0
+    # Names of linear layers, or a regular expression
+    target_modules: "all-linear"
+    # Likewise, for those to leave out
+    exclude_modules: null
+    # How the adapter's first matrix is drawn [kaiming, xavier]
+    lora_init: "kaiming"
+    # A peft adapter to go on training, with its own rank and layers
+    lora_adapter_path: null
     # Hugging Face id or folder of the tokenizer
     tokenizer_path: ${actor_rollout_ref.model.path}
     # Jinja text that replaces the tokenizer's template
@@ -103,22 +115,26 @@ actor_rollout_ref:
       weight_decay: 0.01
       # Limit on the global gradient norm
       clip_grad: 1.0
-      # The rate after the warm-up [constant, cosine]
+      # The rate after the warm-up [constant, cosine, linear]
       lr_scheduler_type: "constant"
-      # Training steps of linear warm-up from 0; if not positive, the ratio decides
+      # Training steps of linear warm-up; if not positive, the ratio decides
       lr_warmup_steps: -1
       # Warm-up as a share of all steps
       lr_warmup_steps_ratio: 0.0
-      # The cosine's floor, as a share of lr
+      # The rate that the warm-up starts from
+      lr_warmup_init: 0.0
+      # The step at which the decay ends; null: the last
+      lr_decay_steps: null
+      # The decay's floor, as a share of lr
       min_lr_ratio: 0.0
       # Periods of the cosine over the run
       num_cycles: 0.5
 
     checkpoint:
       _target_: configs.schema.CheckpointConfig
-      # extra is the schedule's position; add hf_model for Hugging Face weights
+      # extra is the schedule's position; add hf_model for Hugging Face weights [model, optimizer, extra, hf_model]
       save_contents: ["model", "optimizer", "extra"]
-      # What a resume restores
+      # What a resume restores [model, optimizer, extra, hf_model]
       load_contents: ${actor_rollout_ref.actor.checkpoint.save_contents}
     # Both clip ranges at once
     clip_ratio: 0.2
@@ -128,6 +144,10 @@ actor_rollout_ref:
     clip_ratio_high: ${actor_rollout_ref.actor.clip_ratio}
     # Dual clip: bound on the ratio where the advantage is negative
     clip_ratio_c: 3.0
+    # sapo: the gate's temperature where the advantage is positive
+    tau_pos: 1.0
+    # sapo: likewise, elsewhere
+    tau_neg: 1.05
     # Weight of the entropy bonus
     entropy_coeff: 0.0
     # Add the KL to the reference to the loss
@@ -142,7 +162,7 @@ actor_rollout_ref:
 
     policy_loss:
       _target_: configs.schema.PolicyLossConfig
-      # PPO's clipped loss, with the dual clip [vanilla]
+      # vanilla is PPO's clipped loss; or file.py:function [vanilla, gspo, cispo, sapo, geo_mean, gpg, dppo_tv, dppo_kl]
       loss_mode: "vanilla"
 
     fsdp_config:
@@ -230,15 +250,15 @@ actor_rollout_ref:
     scheduling_policy: "fcfs"
     # false: the server keeps statistics, in its log or at /metrics
     disable_log_stats: true
-    # Expert parallelism is not built; another value is refused
+    # Has no effect: a server splits experts by tensor_model_parallel_size
     expert_parallel_size: 1
-    # Weights always move in buckets; true is refused
+    # Has no effect: weights always move in buckets
     layered_summon: false
-    # Weights always wake before the cache; true is refused
+    # Has no effect: weights always wake before the cache
     multi_stage_wake_up: false
     # Images are not supported; a value is refused
     limit_images: null
-    # Lockstep tokenizes, and sends the server ids; true is refused
+    # Has no effect: Lockstep tokenizes, and sends the server ids
     skip_tokenizer_init: false
     # Not supported; a value is refused
     quantization_config_file: null
@@ -398,22 +418,26 @@ critic:
     weight_decay: 0.01
     # Limit on the global gradient norm
     clip_grad: 1.0
-    # The rate after the warm-up [constant, cosine]
+    # The rate after the warm-up [constant, cosine, linear]
     lr_scheduler_type: "constant"
-    # Training steps of linear warm-up from 0; if not positive, the ratio decides
+    # Training steps of linear warm-up; if not positive, the ratio decides
     lr_warmup_steps: -1
     # Warm-up as a share of all steps
     lr_warmup_steps_ratio: 0.0
-    # The cosine's floor, as a share of lr
+    # The rate that the warm-up starts from
+    lr_warmup_init: 0.0
+    # The step at which the decay ends; null: the last
+    lr_decay_steps: null
+    # The decay's floor, as a share of lr
     min_lr_ratio: 0.0
     # Periods of the cosine over the run
     num_cycles: 0.5
 
   checkpoint:
     _target_: configs.schema.CheckpointConfig
-    # extra is the schedule's position; add hf_model for Hugging Face weights
+    # extra is the schedule's position; add hf_model for Hugging Face weights [model, optimizer, extra, hf_model]
     save_contents: ["model", "optimizer", "extra"]
-    # What a resume restores
+    # What a resume restores [model, optimizer, extra, hf_model]
     load_contents: ${critic.checkpoint.save_contents}
   # Devices of its own; false: it shares the trainer's
   enable_resource_pool: false
@@ -438,6 +462,18 @@ critic:
     enable_gradient_checkpointing: true
     # Pack sequences in a prefix tree; false runs them one at a time
     use_remove_padding: true
+    # If positive, only a LoRA adapter of this rank trains
+    lora_rank: 0
+    # The adapter's output is scaled by this over the rank
+    lora_alpha: 16.0
+    # Names of linear layers, or a regular expression
+    target_modules: "all-linear"
+    # Likewise, for those to leave out
+    exclude_modules: null
+    # How the adapter's first matrix is drawn [kaiming, xavier]
+    lora_init: "kaiming"
+    # A peft adapter to go on training, with its own rank and layers
+    lora_adapter_path: null
 
   fsdp:
     _target_: configs.schema.ShardingConfig
@@ -450,14 +486,19 @@ critic:
 
 algorithm:
   _target_: configs.schema.AlgorithmConfig
-  # gae is PPO with a critic [gae, grpo]
+  # gae is PPO with a critic; or file.py:function [gae, grpo, grpo_passk, rloo, reinforce_plus_plus,
+  # reinforce_plus_plus_baseline, remax, opo, gpg, gdpo]
   adv_estimator: "gae"
-  # GAE's discount
+  # The discount of gae and reinforce_plus_plus
   gamma: 1.0
   # GAE's lambda
   lam: 1.0
   # false is Dr. GRPO
   norm_adv_by_std_in_grpo: true
+  # The reward extras that gdpo normalises one by one
+  gdpo_reward_keys: []
+  # Their weights; empty: all 1
+  gdpo_reward_weights: []
   # Subtract the KL to the reference from each token's reward
   use_kl_in_reward: false
   # Its estimator [kl, k1, abs, mse, k2, low_var_kl, k3, kl+, k1+, abs+, mse+, k2+, low_var_kl+, k3+]
@@ -474,13 +515,42 @@ algorithm:
     # Responses over which the coefficient moves by at most 20%
     horizon: 10000
 
+  filter_groups:
+    _target_: configs.schema.FilterGroupsConfig
+    # Drop the groups whose metric is constant, and draw prompts until the batch is full
+    enable: false
+    # A reward extra such as acc; null or seq_reward: the reward itself
+    metric: null
+    # The run stops after this many rounds; if not positive, after an epoch of them
+    max_num_gen_batches: 0
+    # Prompts per round; null: data.train_batch_size
+    gen_batch_size: null
+
+  rollout_correction:
+    _target_: configs.schema.CorrectionConfig
+    # Weigh the loss by the trainer's over the engine's probability [token, sequence]
+    rollout_is: null
+    # A number caps a weight; lo_hi makes one outside that range 0
+    rollout_is_threshold: "2.0"
+    # Divide the weights by their mean
+    rollout_is_batch_normalize: false
+    # Rejection rules, with commas between: token_k1, token_k2, token_k3, seq_sum_k1, seq_sum_k2, seq_sum_k3,
+    # seq_mean_k1, seq_mean_k2, seq_mean_k3, seq_max_k2, seq_max_k3
+    rollout_rs: null
+    # One for each rule, or one for all. A k1 rule also takes lo_hi
+    rollout_rs_threshold: null
+    # Take the engine's log-probs as the old ones
+    bypass_mode: false
+    # With bypass_mode: loss_mode as it is, or -w A log p [ppo_clip, reinforce]
+    loss_type: "ppo_clip"
+
 reward:
   _target_: configs.schema.RewardConfig
   # Scoring processes; null: one per 2 cores, from 1 to 8
   num_workers: null
   # Seconds that scoring one sample may take
   timeout: 300.0
-  # When scoring fails: raise, drop (no loss, and out of the baseline), or a number as the reward
+  # When scoring fails: raise, drop (no loss, and out of the baseline), or a number as the reward [raise, drop]
   on_error: "raise"
   # Where a model scores a row, validate with its built-in scorer too
   validation_accuracy: true
@@ -498,7 +568,8 @@ reward:
 
   reward_manager:
     _target_: configs.schema.RewardManagerConfig
-    # dapo adds the overlong penalty; batch calls the custom function once, with lists [naive, dapo, batch]
+    # dapo adds the overlong penalty; batch calls the function once, with lists; gdpo gives experiment_name [naive,
+    # dapo, batch, gdpo]
     name: "naive"
 
   reward_kwargs:
@@ -588,15 +659,15 @@ reward:
       scheduling_policy: "fcfs"
       # false: the server keeps statistics, in its log or at /metrics
       disable_log_stats: true
-      # Expert parallelism is not built; another value is refused
+      # Has no effect: a server splits experts by tensor_model_parallel_size
       expert_parallel_size: 1
-      # Weights always move in buckets; true is refused
+      # Has no effect: weights always move in buckets
       layered_summon: false
-      # Weights always wake before the cache; true is refused
+      # Has no effect: weights always wake before the cache
       multi_stage_wake_up: false
       # Images are not supported; a value is refused
       limit_images: null
-      # Lockstep tokenizes, and sends the server ids; true is refused
+      # Has no effect: Lockstep tokenizes, and sends the server ids
       skip_tokenizer_init: false
       # Not supported; a value is refused
       quantization_config_file: null
@@ -780,6 +851,12 @@ trainer:
   n_gpus_per_node: null
   # Seconds to wait for devices that are in use
   placement_timeout: 60.0
+  # Times that lost workers are rebuilt from the last checkpoint
+  max_restarts: 3
+  # After each such time of a wait, the log says what it is for
+  stall_seconds: 300.0
+  # Same bits for multi-turn agents too: the embedded engine decodes them singly
+  deterministic: false
   # Passes over the training rows
   total_epochs: 30
   # Training ends at this limit or the epochs'
@@ -794,6 +871,8 @@ trainer:
   test_freq: -1
   # If positive, save at its multiples and at the last step
   save_freq: -1
+  # Also save after a step, this long after the last save
+  save_interval_minutes: null
   # auto: the folder's latest checkpoint [auto, disable, resume_path]
   resume_mode: "auto"
   # A global_step_N folder, for resume_mode=resume_path
@@ -802,7 +881,16 @@ trainer:
   max_actor_ckpt_to_keep: null
   # null: all
   max_critic_ckpt_to_keep: null
-  # One name or a list
+
+  keep_best:
+    _target_: configs.schema.KeepBestConfig
+    # A validation metric, such as val-core/openai/gsm8k/acc/mean@1; null: off
+    metric: null
+    # Its best steps are saved, and no keep limit removes them
+    count: 1
+    # Which values are the best [max, min]
+    mode: "max"
+  # One name or a list [console, wandb, tensorboard]
   logger: ["console"]
   # Validation samples shown in wandb and TensorBoard
   log_val_generations: 10

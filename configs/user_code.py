@@ -48,6 +48,14 @@ def import_user_object(target: str, beside: Path, key: str) -> Any:
     return getattr(module, name)
 
 
+def import_user_function(target: str, key: str) -> Any:
+    """`target` is a location as above, a colon and a name."""
+    location, _, name = target.rpartition(":")
+    if not callable(function := getattr(import_user_module(location, key), name, None)):
+        raise LockstepError(f"{key}: {location} has no function {name}.")
+    return function
+
+
 def _check_siblings(path: Path, key: str) -> None:
     """A name means one module in a process, and an installed one, or another file's sibling, may have it."""
     nodes = list(ast.walk(ast.parse(path.read_bytes(), path)))

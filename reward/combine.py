@@ -23,11 +23,10 @@ def combine(outcomes: Sequence[tuple[Component, Outcome]], response_length: int,
         return Score(fallback, extras, truncated, error=failures[0], dropped=config.on_error == "drop")
     total = math.fsum(component.config.weight * score.value for component, score in scores)
     overlong = config.reward_kwargs.overlong_buffer_cfg
-    if overlong.enable:
-        penalty = overlong_penalty(response_length, config.reward_kwargs)
-        extras |= {"overlong_reward": -penalty or 0.0, "overlong": penalty > 0} if overlong.log else {}
-        total -= penalty
-    return Score(total, extras, truncated)
+    penalty = overlong_penalty(response_length, config.reward_kwargs) if overlong.enable else 0.0
+    if overlong.enable and overlong.log:
+        extras |= {"overlong_reward": -penalty or 0.0, "overlong": penalty > 0}
+    return Score(total - penalty, extras, truncated, penalty=penalty)
 
 
 def overlong_penalty(length: int, config: RewardManagerKwargsConfig) -> float:

@@ -23,6 +23,7 @@ class Score:
     truncated: bool = False  # A model saw only a part of its input.
     error: str | None = None  # Scoring failed, and `reward.on_error` gave the value.
     dropped: bool = False  # There is no value, and the session takes no part in training.
+    penalty: float = 0.0  # For its length. It has been taken off the value.
 
 
 @dataclass(frozen=True)

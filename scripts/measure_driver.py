@@ -18,8 +18,8 @@ from reward.score import Score
 from rollout.prompts import Row
 from rollout.trajectory import Session, SessionId, Trajectory
 from trainer.collect import ScoredSession
-from trainer.experience import Experience
-from trainer.learner import Learner, LearnerState
+from trainer.learning.experience import Experience
+from trainer.learning.learner import Learner, LearnerState
 from trainer.tracking.step_log import StepLog
 from trainer.tracking.training_metrics import session_metrics
 from workers.model.networks import FastPaths

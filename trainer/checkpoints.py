@@ -14,7 +14,7 @@ from configs.schema import Config
 from configs.schema.models import CheckpointContent
 from trainer.data.stream import DataPosition
 from trainer.durable import flush_to_disk, write_atomically
-from trainer.learner import LearnerState
+from trainer.learning.learner import LearnerState
 from workers.training.roles import Roles
 
 logger = logging.getLogger("lockstep")

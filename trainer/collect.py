@@ -3,10 +3,11 @@
 import asyncio
 import dataclasses
 import logging
+import math
 import re
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,7 @@ class ScoredSession:
     row: Row
     session: Session
     score: Score
+    greedy_score: float = math.nan  # For remax: that of the prompt's greedy response.
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Collector:
     rewards: Rewards
     config: AgentConfig
     runner: asyncio.Runner
+    added_info: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # To every sample's extra_info.
     batches_without_score: int = 0
 
     def collect(self, prompts: Sequence[Prompt], plan: GenerationPlan, at_once: int | None = None) -> Collected:
@@ -112,7 +115,8 @@ class Collector:
             if not self.rewards.can_score(row):
                 error = f"gave no score, and no scorer covers its row. Its stop reason is {session.stop_reason}."
                 return _Ended(row, dataclasses.replace(session, error=error), None)
-            begun = self.rewards.begin(row, _sample(row, session), len(session.final.response_ids), plan.validating)
+            sample = _sample(row, session, self.added_info)
+            begun = self.rewards.begin(row, sample, len(session.final.response_ids), plan.validating)
             return _Ended(row, session, scoring.create_task(begun))
 
         async def run_group(group: int) -> list[_Ended]:
@@ -137,9 +141,10 @@ class Collector:
         return dataclasses.replace(score, value=value, extras=extras)
 
 
-def _sample(row: Row, session: Session) -> Sample:
+def _sample(row: Row, session: Session, added_info: Mapping[str, Any]) -> Sample:
     """The row's own fields win over what Lockstep adds, unless they are null."""
-    added = {**session.metadata, "stop_reason": session.stop_reason.strip(), "last_reply": session.last_reply}
+    added = {**added_info, **session.metadata}
+    added |= {"stop_reason": session.stop_reason.strip(), "last_reply": session.last_reply}
     added["turn_scores"] = [reward for each in session.trajectories for reward in each.turn_rewards.values()]
     extra_info = {**row.extra_info, **{key: value for key, value in added.items() if row.extra_info.get(key) is None}}
     extra_info |= {"num_turns": session.num_turns, "rollout_reward_scores": {}}

@@ -10,9 +10,9 @@ from rollout.engine import Engine
 from trainer.checkpoints import Checkpoints, Progress
 from trainer.collect import Collector, ScoredSession
 from trainer.data.stream import PromptStream, as_prompts
-from trainer.experience import Experience
+from trainer.learning.experience import Experience
 from trainer.inputs import Inputs
-from trainer.learner import Learner
+from trainer.learning.learner import Learner
 from trainer.tracking.dumps import Dumper
 from trainer.tracking.step_log import StepLog
 from trainer.tracking.trackers import Tracker

@@ -45,7 +45,7 @@ def load_inputs(config: Config) -> Inputs:
 
     model_config, tokenizer = files.load_model_config(model, _MODEL_KEY), files.load_tokenizer(model)
     model_configs, trains = {ACTOR: model_config}, not config.trainer.val_only
-    if trains and config.uses_reference:
+    if trains and config.uses_reference and not config.reference_is_actor:
         model_configs[REFERENCE] = model_config
     if trains and config.uses_critic:
         model_configs[CRITIC] = files.load_critic_config(config.critic, model, model_config, tokenizer)

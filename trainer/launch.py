@@ -29,7 +29,7 @@ from trainer.data.stream import PromptStream
 from trainer.fit import Trainer, is_due
 from trainer.import_guard import WORKER_HOOK
 from trainer.inputs import Inputs, load_inputs
-from trainer.learner import Learner
+from trainer.learning.learner import Learner
 from trainer.tracking.metrics_file import has_validation
 from trainer.tracking.trackers import open_trackers
 from workers.cluster.pools import ROLLOUT, Pools

@@ -115,3 +115,10 @@ class TokenBatch:
         offsets = offsets_of(np.diff(self.offsets)[rows])
         kept = self.kept and self.kept.select(self.actions_of(rows))
         return TokenBatch(self.tokens[index], self.is_action[index], offsets, self.groups[rows], kept)
+
+    def keeping(self, keep: NDArray[np.bool_]) -> "TokenBatch":
+        """The same rows, in which only these actions carry loss."""
+        is_action = self.is_action.copy()
+        is_action[self.is_action] = keep
+        kept = self.kept and self.kept.select(np.flatnonzero(keep))
+        return TokenBatch(self.tokens, is_action, self.offsets, self.groups, kept)

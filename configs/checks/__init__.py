@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from operator import attrgetter
 from pathlib import Path
 
+from configs.checks.algorithm import algorithm_problems, algorithm_warnings, idle_algorithm_keys
 from configs.checks.engine import policy_engine_problems
 from configs.checks.reward import idle_reward_keys, reward_problems
 from configs.errors import LockstepError
@@ -16,6 +17,7 @@ from configs.schema.setting import keys_of
 logger = logging.getLogger("lockstep")
 
 _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+_LORA_KEYS = ("lora_alpha", "lora_init", "target_modules", "exclude_modules")
 
 
 def check_config(config: Config) -> None:
@@ -25,6 +27,7 @@ def check_config(config: Config) -> None:
         *policy_engine_problems(config.actor_rollout_ref.rollout, _ROLLOUT, pool),
         *reward_problems(config.reward, known_shape(config)),
         *_update_problems(config),
+        *algorithm_problems(config),
     ]
     if problems:
         raise LockstepError("\n".join(problems))
@@ -47,7 +50,16 @@ def _input_problems(config: Config) -> Iterator[str]:
     for name, cap in [("train_max_samples", data.train_max_samples), ("val_max_samples", data.val_max_samples)]:
         if cap == 0:
             yield f"data.{name}=0 leaves no rows. Use -1 for all of them."
-    if (trainer.resume_mode == "resume_path") != (trainer.resume_from_path is not None):
+    if data.train_weights and len(data.train_weights) != len(data.train_files) and not trainer.val_only:
+        yield f"data.train_weights has {len(data.train_weights)} value(s) for {len(data.train_files)} data.train_files."
+    if data.train_weights and data.custom_cls.path:
+        yield "data.train_weights cannot tell which file a row of data.custom_cls came from. Mix them in that class."
+    if (data.custom_cls.path is None) != (data.custom_cls.name is None):
+        yield "data.custom_cls.path and data.custom_cls.name go together. Set both or neither."
+    if trainer.keep_best.metric and trainer.test_freq <= 0 and not trainer.val_only:
+        yield "trainer.keep_best.metric needs validation. Set trainer.test_freq."
+    is_by_path = trainer.resume_mode == "resume_path" or bool(trainer.val_only and trainer.resume_from_path)
+    if is_by_path != (trainer.resume_from_path is not None):
         yield "trainer.resume_mode=resume_path and trainer.resume_from_path go together. Set both or neither."
     dumps = [
         Path(name).expanduser().resolve() for name in (trainer.rollout_data_dir, trainer.validation_data_dir) if name
@@ -68,10 +80,6 @@ def _update_problems(config: Config) -> Iterator[str]:
         if own.enable_resource_pool and not own.nnodes * own.n_gpus_per_node:
             yield f"{path}.enable_resource_pool needs {path}.nnodes and n_gpus_per_node of at least 1."
     roles = config.actor_rollout_ref
-    if config.algorithm.adv_estimator == "gae" and not config.uses_critic:
-        yield "algorithm.adv_estimator=gae needs a critic, but critic.enable is false. Use grpo, or enable it."
-    if config.trainer.critic_warmup > 1 and not config.uses_critic:
-        yield "trainer.critic_warmup would hold the actor back, but there is no critic to warm up. Set it to 0."
     for prefix, limits in [
         (f"{_ACTOR}.ppo", roles.actor.pass_limits),
         ("critic.ppo", config.critic.pass_limits),
@@ -85,23 +93,29 @@ def _update_problems(config: Config) -> Iterator[str]:
 
 def _idle_keys(config: Config) -> Iterator[str]:
     """Keys that were set, but belong to something that is off."""
-    actor, rollout, algorithm = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout, config.algorithm
-    is_gae, is_greedy = algorithm.adv_estimator == "gae", rollout.val_kwargs.sampling_temperature == 0
+    rollout = config.actor_rollout_ref.rollout
+    is_greedy = rollout.val_kwargs.sampling_temperature == 0
+    models = [("actor_rollout_ref.model", config.actor_rollout_ref.model), ("critic.model", config.critic.model)]
     for_servers = [key.path for key in keys_of(ServerConfig(), _ROLLOUT)]
     if rollout.enable_resource_pool:  # There the embedded engine is sent its weights in buckets too.
         for_servers = [f"{path}.backend" if path.endswith("checkpoint_engine") else path for path in for_servers]
     for is_off, reason, prefixes in [
         (rollout.name == "embedded", "the engine is embedded", for_servers),
-        (not actor.use_kl_loss, "use_kl_loss is false", [f"{_ACTOR}.kl_loss_"]),
-        (not algorithm.use_kl_in_reward, "use_kl_in_reward is false", ["algorithm.kl_"]),
-        (not is_gae, "the estimator is not gae", ["algorithm.gamma", "algorithm.lam"]),
-        (is_gae, "the estimator is not grpo", ["algorithm.norm_adv_by_std_in_grpo"]),
+        *idle_algorithm_keys(config),
+        *[(not model.uses_lora, "LoRA is off", [f"{path}.{name}" for name in _LORA_KEYS]) for path, model in models],
+        *[
+            (bool(model.lora_adapter_path), "the adapter has its own", [f"{path}.{name}" for name in (*_LORA_KEYS, "lora_rank")])
+            for path, model in models
+        ],
+        (rollout.name != "embedded", "the servers batch requests as they come", ["trainer.deterministic"]),
+        (not config.trainer.keep_best.metric, "it has no metric", ["trainer.keep_best."]),
         (
             not config.uses_critic,
             "there is no critic",
             [
                 "critic.optim.",
                 "critic.cliprange_value",
+                "critic.model.lora_rank",
                 "critic.enable_resource_pool",
                 "critic.tensor_",
                 "critic.pipeline_",
@@ -132,13 +146,15 @@ def _warnings(config: Config) -> Iterator[str]:
     yield from _idle_keys(config)
     if rollout.val_kwargs.n > 1 and rollout.val_kwargs.sampling_temperature == 0:
         yield f"Validation is greedy, so its n responses are all the same. Set {_ROLLOUT}.val_kwargs.temperature."
+    for path, sampling in [(_ROLLOUT, rollout), (f"{_ROLLOUT}.val_kwargs", rollout.val_kwargs)]:
+        if sampling.do_sample and sampling.temperature == 0:
+            yield f"{path}.do_sample is true, but its temperature is 0, which is greedy. Set {path}.temperature."
     if trainer.val_only:
         return
-    if config.algorithm.adv_estimator == "grpo" and rollout.n == 1:
-        yield f"GRPO with {_ROLLOUT}.n=1 has no baseline: each advantage is the raw reward. Set n to 2 or more."
+    yield from algorithm_warnings(config)
     if rollout.sampling_temperature == 0:
         yield "Training rollouts are greedy: they do not explore, and log-probs are taken at temperature 1."
-    if trainer.save_freq <= 0:
+    if not trainer.saves:
         yield "No checkpoint will be saved, not even at the end. Set trainer.save_freq to keep the model."
         return
     updates: list[tuple[str, UpdateConfig]] = [(_ACTOR, config.actor_rollout_ref.actor), ("critic", config.critic)]

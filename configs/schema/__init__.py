@@ -41,7 +41,8 @@ from configs.schema.rollout import (
     WeightSyncConfig,
 )
 from configs.schema.setting import setting
-from configs.schema.trainer import AlgorithmConfig, KLControlConfig, RayConfig, TrainerConfig
+from configs.schema.algorithm import AlgorithmConfig, CorrectionConfig, FilterGroupsConfig, KLControlConfig
+from configs.schema.trainer import KeepBestConfig, RayConfig, TrainerConfig
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,12 @@ class Config:
     @property
     def uses_reference(self) -> bool:
         return self.actor_rollout_ref.actor.use_kl_loss or self.algorithm.use_kl_in_reward
+
+    @property
+    def reference_is_actor(self) -> bool:
+        """With its adapter off."""
+        roles = self.actor_rollout_ref
+        return self.uses_reference and roles.model.uses_lora and not roles.ref.enable_resource_pool
 
 
 _MODEL, _ACTOR = "actor_rollout_ref.model", "actor_rollout_ref.actor"
@@ -133,6 +140,9 @@ __all__ = [
     "ComponentConfig",
     "Config",
     "CriticConfig",
+    "CorrectionConfig",
+    "FilterGroupsConfig",
+    "KeepBestConfig",
     "DataConfig",
     "DatasetClassConfig",
     "DisaggregationConfig",

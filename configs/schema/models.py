@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from configs.schema.setting import setting
+from configs.schema.setting import FunctionPath, setting
 
 AggregationMode = Literal[
     "token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
@@ -12,6 +12,7 @@ AggregationMode = Literal[
 KLEstimator = Literal[
     "kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3", "kl+", "k1+", "abs+", "mse+", "k2+", "low_var_kl+", "k3+"
 ]
+LossMode = Literal["vanilla", "gspo", "cispo", "sapo", "geo_mean", "gpg", "dppo_tv", "dppo_kl"]
 CheckpointContent = Literal["model", "optimizer", "extra", "hf_model"]
 
 
@@ -54,6 +55,16 @@ class ModelConfig:
     override_config: Mapping[str, Any] = setting({}, "Values that replace those of the model's config.json")
     enable_gradient_checkpointing: bool = setting(True, "Recompute each layer in the backward pass, to save memory")
     use_remove_padding: bool = setting(True, "Pack sequences in a prefix tree; false runs them one at a time")
+    lora_rank: int = setting(0, "If positive, only a LoRA adapter of this rank trains", at_least=0)
+    lora_alpha: float = setting(16.0, "The adapter's output is scaled by this over the rank", above=0)
+    target_modules: str | tuple[str, ...] = setting("all-linear", "Names of linear layers, or a regular expression")
+    exclude_modules: str | tuple[str, ...] | None = setting(None, "Likewise, for those to leave out")
+    lora_init: Literal["kaiming", "xavier"] = setting("kaiming", "How the adapter's first matrix is drawn")
+    lora_adapter_path: str | None = setting(None, "A peft adapter to go on training, with its own rank and layers")
+
+    @property
+    def uses_lora(self) -> bool:
+        return self.lora_rank > 0 or self.lora_adapter_path is not None
 
 
 @dataclass(frozen=True)
@@ -68,10 +79,12 @@ class OptimizerConfig:
     betas: tuple[float, float] = setting((0.9, 0.999), "AdamW's decay rates", at_least=0, below=1)
     weight_decay: float = setting(0.01, "Applied to every parameter", at_least=0)
     clip_grad: float = setting(1.0, "Limit on the global gradient norm", above=0)
-    lr_scheduler_type: Literal["constant", "cosine"] = setting("constant", "The rate after the warm-up")
-    lr_warmup_steps: int = setting(-1, "Training steps of linear warm-up from 0; if not positive, the ratio decides")
+    lr_scheduler_type: Literal["constant", "cosine", "linear"] = setting("constant", "The rate after the warm-up")
+    lr_warmup_steps: int = setting(-1, "Training steps of linear warm-up; if not positive, the ratio decides")
     lr_warmup_steps_ratio: float = setting(0.0, "Warm-up as a share of all steps", at_least=0, at_most=1)
-    min_lr_ratio: float = setting(0.0, "The cosine's floor, as a share of lr", at_least=0, at_most=1)
+    lr_warmup_init: float = setting(0.0, "The rate that the warm-up starts from", at_least=0)
+    lr_decay_steps: int | None = setting(None, "The step at which the decay ends; null: the last", at_least=1)
+    min_lr_ratio: float = setting(0.0, "The decay's floor, as a share of lr", at_least=0, at_most=1)
     num_cycles: float = setting(0.5, "Periods of the cosine over the run", above=0)
 
 
@@ -132,7 +145,7 @@ class LogProbPassConfig:
 
 @dataclass(frozen=True)
 class PolicyLossConfig:
-    loss_mode: Literal["vanilla"] = setting("vanilla", "PPO's clipped loss, with the dual clip")
+    loss_mode: LossMode | FunctionPath = setting("vanilla", "vanilla is PPO's clipped loss; or file.py:function")
 
 
 @dataclass(frozen=True)
@@ -141,6 +154,8 @@ class ActorConfig(UpdateConfig):
     clip_ratio_low: float = setting(0.2, "The ratio is clipped below at 1 - this", at_least=0)
     clip_ratio_high: float = setting(0.2, "The ratio is clipped above at 1 + this", at_least=0)
     clip_ratio_c: float = setting(3.0, "Dual clip: bound on the ratio where the advantage is negative", above=1)
+    tau_pos: float = setting(1.0, "sapo: the gate's temperature where the advantage is positive", above=0)
+    tau_neg: float = setting(1.05, "sapo: likewise, elsewhere", above=0)
     entropy_coeff: float = setting(0.0, "Weight of the entropy bonus")
     use_kl_loss: bool = setting(False, "Add the KL to the reference to the loss")
     kl_loss_coef: float = setting(0.001, "Its weight", at_least=0)

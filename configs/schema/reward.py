@@ -18,8 +18,8 @@ class RewardFunctionConfig:
 
 @dataclass(frozen=True)
 class RewardManagerConfig:
-    name: Literal["naive", "dapo", "batch"] = setting(
-        "naive", "dapo adds the overlong penalty; batch calls the custom function once, with lists"
+    name: Literal["naive", "dapo", "batch", "gdpo"] = setting(
+        "naive", "dapo adds the overlong penalty; batch calls the function once, with lists; gdpo gives experiment_name"
     )
 
 

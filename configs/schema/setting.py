@@ -5,9 +5,10 @@ import dataclasses
 import typing
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NewType, TypeVar
 
 T = TypeVar("T")
+FunctionPath = NewType("FunctionPath", str)  # file.py:name, or pkg://dotted.module:name.
 
 
 @dataclass(frozen=True)

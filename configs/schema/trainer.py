@@ -1,32 +1,19 @@
-"""The `algorithm`, `trainer` and `ray_kwargs` sections."""
+"""The `trainer` and `ray_kwargs` sections."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from configs.schema.models import KLEstimator
 from configs.schema.setting import setting
 
 Precision = Literal["auto", "fp32", "bf16"]
 
 
 @dataclass(frozen=True)
-class KLControlConfig:
-    type: Literal["fixed", "adaptive"] = setting("fixed", "adaptive steers the coefficient towards target_kl")
-    kl_coef: float = setting(0.001, "Weight of the KL penalty in the reward", at_least=0)
-    target_kl: float = setting(0.1, "The mean KL per token to steer towards", above=0)
-    horizon: int = setting(10000, "Responses over which the coefficient moves by at most 20%", at_least=1)
-
-
-@dataclass(frozen=True)
-class AlgorithmConfig:
-    adv_estimator: Literal["gae", "grpo"] = setting("gae", "gae is PPO with a critic")
-    gamma: float = setting(1.0, "GAE's discount", at_least=0, at_most=1)
-    lam: float = setting(1.0, "GAE's lambda", at_least=0, at_most=1)
-    norm_adv_by_std_in_grpo: bool = setting(True, "false is Dr. GRPO")
-    use_kl_in_reward: bool = setting(False, "Subtract the KL to the reference from each token's reward")
-    kl_penalty: KLEstimator = setting("kl", "Its estimator")
-    kl_ctrl: KLControlConfig = KLControlConfig()
+class KeepBestConfig:
+    metric: str | None = setting(None, "A validation metric, such as val-core/openai/gsm8k/acc/mean@1; null: off")
+    count: int = setting(1, "Its best steps are saved, and no keep limit removes them", at_least=1)
+    mode: Literal["max", "min"] = setting("max", "Which values are the best")
 
 
 @dataclass(frozen=True)
@@ -40,6 +27,9 @@ class TrainerConfig:
     nnodes: int = setting(1, "Nodes in the pool", at_least=1)
     n_gpus_per_node: int | None = setting(None, "Devices per node; null: all GPUs, or one CPU process", at_least=1)
     placement_timeout: float = setting(60.0, "Seconds to wait for devices that are in use", above=0)
+    max_restarts: int = setting(3, "Times that lost workers are rebuilt from the last checkpoint", at_least=0)
+    stall_seconds: float = setting(300.0, "After each such time of a wait, the log says what it is for", above=0)
+    deterministic: bool = setting(False, "Same bits for multi-turn agents too: the embedded engine decodes them singly")
     total_epochs: int = setting(30, "Passes over the training rows", at_least=1)
     total_training_steps: int | None = setting(None, "Training ends at this limit or the epochs'", at_least=1)
     critic_warmup: int = setting(0, "The actor updates from this step on; steps count from 1", at_least=0)
@@ -47,15 +37,21 @@ class TrainerConfig:
     val_only: bool = setting(False, "Validate, and stop")
     test_freq: int = setting(-1, "If positive, validate at its multiples and at the last step")
     save_freq: int = setting(-1, "If positive, save at its multiples and at the last step")
+    save_interval_minutes: float | None = setting(None, "Also save after a step, this long after the last save", above=0)
     resume_mode: Literal["auto", "disable", "resume_path"] = setting("auto", "auto: the folder's latest checkpoint")
     resume_from_path: str | None = setting(None, "A global_step_N folder, for resume_mode=resume_path")
     max_actor_ckpt_to_keep: int | None = setting(None, "null: all", at_least=1)
     max_critic_ckpt_to_keep: int | None = setting(None, "null: all", at_least=1)
+    keep_best: KeepBestConfig = KeepBestConfig()
     logger: tuple[Literal["console", "wandb", "tensorboard"], ...] = setting(("console",), "One name or a list")
     log_val_generations: int = setting(10, "Validation samples shown in wandb and TensorBoard", at_least=0)
     rollout_data_dir: str | None = setting(None, "Folder for each step's samples, as <step>.jsonl")
     validation_data_dir: str | None = setting(None, "Folder for each validation's samples, as <step>.jsonl")
     dump_token_ids: bool = setting(False, "Add token ids, mask and rollout log-probs to both dumps")
+
+    @property
+    def saves(self) -> bool:
+        return not self.val_only and bool(self.save_freq > 0 or self.save_interval_minutes or self.keep_best.metric)
 
 
 @dataclass(frozen=True)

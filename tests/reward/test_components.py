@@ -20,8 +20,8 @@ from reward.score import Score, ScoreFailure
 from reward.verifiers import boxed
 from tests.support.rewards import checked_config, row, scorers
 from tests.support.sessions import scored
-from trainer import advantages
-from trainer.experience import Experience
+from trainer.learning import advantages
+from trainer.learning.experience import Experience
 from trainer.tracking.training_metrics import session_metrics
 from trainer.tracking.validation_metrics import validation_metrics
 

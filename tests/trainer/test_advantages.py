@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from configs.schema import ActorConfig
 from tests.support import plain
 from tests.support.sessions import scored
-from trainer import advantages
-from trainer.experience import Experience
-from trainer.learner import mini_batches
+from trainer.learning import advantages
+from trainer.learning.experience import Experience
+from trainer.learning.learner import mini_batches
 from workers.batch import offsets_of
 
 

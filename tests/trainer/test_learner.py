@@ -15,8 +15,8 @@ from tests.support import plain
 from tests.support.models import load_plain
 from tests.support.ranks import gradients, weights
 from tests.support.sessions import config_with, scored
-from trainer.experience import Experience
-from trainer.learner import Learner, LearnerState
+from trainer.learning.experience import Experience
+from trainer.learning.learner import Learner, LearnerState
 from trainer.tracking.step_log import StepLog
 from workers.cluster.pool import Pool
 from workers.training.roles import Roles, RoleSpec

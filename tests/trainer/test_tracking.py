@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from tests.support.command import read_lines
 from tests.support.models import tiny_tokenizer
 from tests.support.sessions import config_with, scored
-from trainer.experience import Experience
+from trainer.learning.experience import Experience
 from trainer.tracking.console import ConsoleTracker
 from trainer.tracking.dumps import Dumper
 from trainer.tracking.metrics_file import MetricsFile

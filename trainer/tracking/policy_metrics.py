@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from trainer.experience import Experience
+from trainer.learning.experience import Experience
 from trainer.tracking.step_log import Metrics
 from workers.batch import Floats, segment_sums
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from trainer.collect import ScoredSession
-from trainer.experience import Experience
+from trainer.learning.experience import Experience
 from trainer.tracking.ending_metrics import ending_metrics
 from trainer.tracking.step_log import Metrics
 from workers.batch import Floats, TokenBatch, segment_sums

@@ -4,17 +4,34 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import (
+    ActorUnschedulableError,
+    NodeDiedError,
+    ObjectLostError,
+    OutOfMemoryError,
+    RayActorError,
+    RayTaskError,
+)
 
 from configs.errors import LockstepError
+from workers.cluster.faults import WorkerLost, death, fault_in
 
 logger = logging.getLogger("lockstep")
 
-REPORT_SECONDS = 300.0
+_DEATHS = (RayActorError, ActorUnschedulableError, NodeDiedError, ObjectLostError, OutOfMemoryError)
+
+
+@dataclass
+class _Patience:
+    seconds: float = 300.0  # Between two reports of a wait. The driver sets it.
+
+
+patience = _Patience()
 
 
 @contextlib.contextmanager
@@ -23,19 +40,18 @@ def plain_errors(what: str) -> Iterator[None]:
     try:
         yield
     except RayTaskError as error:
-        if isinstance(error.cause, LockstepError):
-            raise LockstepError(str(error.cause)) from None
-        if isinstance(error.cause, RayActorError):
-            raise _died(what) from None
+        cause: BaseException = error
+        while isinstance(cause, RayTaskError):
+            cause = cause.cause
+        if isinstance(cause, LockstepError):
+            raise (WorkerLost if isinstance(cause, WorkerLost) else LockstepError)(str(cause)) from None
+        if fault := death(cause, what) if isinstance(cause, _DEATHS) else fault_in(cause, what):
+            raise fault from None
         raise
-    except RayActorError as error:
-        if error.actor_init_failed:
+    except _DEATHS as error:
+        if getattr(error, "actor_init_failed", False):
             raise
-        raise _died(what) from None
-
-
-def _died(what: str) -> LockstepError:
-    return LockstepError(f"A worker process died during {what}. Was it killed, or is the machine out of memory?")
+        raise death(error, what) from None
 
 
 async def result_of(call: "ray.ObjectRef[Any]") -> Any:
@@ -47,16 +63,18 @@ async def result_of(call: "ray.ObjectRef[Any]") -> Any:
         raise
 
 
-def wait_all(calls: Sequence["ray.ObjectRef[Any]"], what: str) -> list[Any]:
+def wait_all(
+    calls: Sequence["ray.ObjectRef[Any]"], what: str, describe: Callable[[list[int]], str] = lambda late: f"workers {late}"
+) -> list[Any]:
     """The results in order. One rank's error must not wait for the others: they may be stuck in a collective."""
     pending, started = list(calls), time.monotonic()
     with plain_errors(what):
         results = {}
         while pending:
-            done, pending = ray.wait(pending, timeout=REPORT_SECONDS)
+            done, pending = ray.wait(pending, timeout=patience.seconds)
             if done:
                 results[done[0]] = ray.get(done[0])
             else:
-                late = [index for index, call in enumerate(calls) if call not in results]
-                logger.info("Waiting for %s on workers %s, for %.0f s so far.", what, late, time.monotonic() - started)
+                late = describe([index for index, call in enumerate(calls) if call not in results])
+                logger.info("Waiting for %s, for %.0f s so far, on %s.", what, time.monotonic() - started, late)
         return [results[call] for call in calls]

@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from workers.model.attention import backbone_of, packed_hidden_states
 from workers.model.head import OutputHead, restrict
+from workers.model.lora import Adapter
 from workers.model.packing import PackedBatch
 
 
@@ -43,6 +44,7 @@ class Network(nn.Module):
     def __init__(self, model: PreTrainedModel, fast_paths: FastPaths) -> None:
         super().__init__()
         self.model, self.fast_paths, self.boundary = model, fast_paths, Boundary()
+        self.adapter: Adapter | None = None
 
     def forward(self, batch: PackedBatch, received: Tensor | None = None) -> ActionOutputs | Tensor:
         """On a stage before the last, the hidden states for the next."""

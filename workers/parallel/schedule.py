@@ -36,7 +36,8 @@ def forward_and_backward(place: Place, count: int, make_buffer: MakeBuffer, forw
 
     def run_backward(gradient: Tensor | None) -> Tensor | None:
         received, output = in_flight.popleft()
-        output.backward(gradient)
+        if output.requires_grad:  # A first stage may have no adapter.
+            output.backward(gradient)
         return None if received is None else received.grad
 
     for index in range(warm_up):

@@ -1,7 +1,7 @@
 """A network as one rank holds it. It is laid out without weights, and then reads its own slices of them."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import cast
 
@@ -32,12 +32,13 @@ class Weight:
     names: tuple[str, ...]  # Several if it is tied.
     shape: torch.Size
     stages: tuple[int, ...]  # Those that hold it: both ends, for embeddings that are tied to the head.
+    trains: bool
 
 
 class ShardedNetwork:
-    def __init__(self, network: Network, layout: Layout, device: Device, stored_dtype: torch.dtype) -> None:
+    def __init__(self, network: Network, layout: Layout, device: Device) -> None:
         self.network, self.place, self._device = network, place_in(layout, device), device
-        place, values = self.place, _take_values(network, stored_dtype)
+        place, values = self.place, _take_values(network, device.dtype)
         by_stage: list[list[nn.Module]] = (
             stages.modules_by_stage(network, place.stages) if place.pipeline_mesh else [[network]]
         )
@@ -61,10 +62,13 @@ class ShardedNetwork:
         own = dict(self.network.named_parameters(remove_duplicate=False))
         return {weight.names[0]: own[name] for weight in self.weights for name in weight.names if name in own}
 
-    def whole_weights(self, dtype: torch.dtype, prefix: str) -> Iterator[tuple[Weight, Tensor]]:
-        """All whose names start so, one at a time. Every rank must take them all."""
+    def trained_parameters(self) -> dict[str, nn.Parameter]:
+        return {name: parameter for name, parameter in self.parameters().items() if parameter.requires_grad}
+
+    def whole_weights(self, dtype: torch.dtype, weights: Iterable[Weight]) -> Iterator[tuple[Weight, Tensor]]:
+        """One at a time. Every rank must take them all."""
         own, place = self.parameters(), self.place
-        for weight in (weight for weight in self.weights if weight.names[0].startswith(prefix)):
+        for weight in weights:
             if place.stage == weight.stages[0]:
                 tensor = whole(own[weight.names[0]].detach().to(dtype)).contiguous()
             else:
@@ -75,17 +79,17 @@ class ShardedNetwork:
 
     def finish_gradients(self) -> float:
         """Adds up the gradients that several ranks hold parts of, and returns the norm of the whole network's."""
-        own, place = self.parameters(), self.place
+        own, place = self.trained_parameters(), self.place
         for parameter in own.values():
             if parameter.grad is None:  # AdamW would skip it, and its momentum and weight decay with it.
                 parameter.grad = torch.zeros_like(parameter)
-        for parameter in (each for module in self._partial_modules for each in module.parameters()):
+        for parameter in (each for module in self._partial_modules for each in module.parameters() if each.requires_grad):
             dist.all_reduce(local(parameter.grad), group=place.tensor_mesh and place.tensor_mesh.get_group())
         if place.tensor_mesh:
             copied = {name: each for name, each in own.items() if cast(DTensor, each).device_mesh == place.layer_mesh}
             require_equal_copies({name: local(each.grad) for name, each in copied.items()}, place.tensor_mesh)
-        squares = []
-        for weight in (weight for weight in self.weights if place.stage in weight.stages):
+        squares = [torch.zeros((), dtype=torch.float64, device=self._device.torch_device)]
+        for weight in (weight for weight in self.weights if weight.trains and place.stage in weight.stages):
             gradient = cast(DTensor, own[weight.names[0]].grad)
             if len(weight.stages) > 1:
                 add_across_ends(place, local(gradient))
@@ -124,13 +128,18 @@ def _shard_count(tensor: DTensor) -> int:
     return count
 
 
-def _take_values(network: Network, dtype: torch.dtype) -> dict[str, Tensor]:
+def _take_values(network: Network, compute_dtype: torch.dtype) -> dict[str, Tensor]:
     """Leaves the network's parameters on the meta device. The values are views of the model's files."""
     values = {name: parameter.detach() for name, parameter in network.named_parameters()}
-    blanks = {
-        id(parameter): nn.Parameter(torch.empty(parameter.shape, dtype=dtype, device="meta"), parameter.requires_grad)
-        for parameter in network.parameters()
-    }
+    frozen = {parameter.dtype for parameter in network.parameters() if not parameter.requires_grad}
+    # What never updates needs no master copy. But the base of an adapter is exported, so it must not be rounded.
+    frozen_dtype = compute_dtype if not network.adapter or frozen == {compute_dtype} else torch.float32
+
+    def blank(parameter: nn.Parameter) -> nn.Parameter:
+        dtype = torch.float32 if parameter.requires_grad else frozen_dtype
+        return nn.Parameter(torch.empty(parameter.shape, dtype=dtype, device="meta"), parameter.requires_grad)
+
+    blanks = {id(parameter): blank(parameter) for parameter in network.parameters()}
     for module, name, parameter in [(m, *entry) for m in network.modules() for entry in m._parameters.items()]:
         if parameter is not None:
             module._parameters[name] = blanks[id(parameter)]
@@ -143,6 +152,6 @@ def _list_weights(network: Network, by_stage: list[list[nn.Module]]) -> list[Wei
     for name, parameter in network.named_parameters(remove_duplicate=False):
         names.setdefault(id(parameter), []).append(name)
     return [
-        Weight(tuple(names[id(each)]), each.shape, tuple(stage for stage, own in enumerate(held) if id(each) in own))
+        Weight(tuple(names[id(each)]), each.shape, tuple(stage for stage, own in enumerate(held) if id(each) in own), each.requires_grad)
         for each in network.parameters()
     ]

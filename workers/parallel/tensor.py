@@ -14,6 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 from transformers import PreTrainedModel
 
 from configs.errors import LockstepError
+from workers.model.lora import parts_to_split
 
 _SPLITS: dict[str, Callable[[], ParallelStyle]] = {
     "colwise": ColwiseParallel,
@@ -47,7 +48,8 @@ def split_tensors(backbone: PreTrainedModel, mesh: DeviceMesh) -> list[nn.Module
         if style == _SEES_OWN_HEADS or (style is None and follows_a_split):
             partial.append(module)
         elif style:
-            parallelize_module(module, mesh, _SPLITS[style](), src_data_rank=None)
+            for part in parts_to_split(module, by_output=style.startswith("colwise")):
+                parallelize_module(part, mesh, _SPLITS[style](), src_data_rank=None)
     if not any(isinstance(parameter, DTensor) for parameter in backbone.parameters()):
         raise LockstepError(
             "The model's tensor-parallel plan names none of its layers. Set tensor_model_parallel_size=1."

@@ -1,6 +1,12 @@
 """Writes a sharded model as a Hugging Face folder, one file of weights at a time."""
 
+import contextlib
 import copy
+import re
+from collections.abc import Iterable
+from safetensors import SafetensorError
+from configs.errors import LockstepError, summarize
+from workers.model.lora import write_adapter
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,42 +28,71 @@ FILE_BYTES = 2 * 2**30
 
 def export_model(shard: ModelShard, folder: Path, with_weights: bool) -> None:
     """Every rank must call it. Weights are the fp32 master copy: bf16 would round small updates away."""
-    is_writer, is_critic = shard.device.rank == 0, isinstance(shard.network, ValueNetwork)
-    model, config = shard.skeleton, copy.deepcopy(shard.skeleton.config)
-    if with_weights:
-        tensors = shard.whole_weights(torch.float32)
-        if is_critic:
-            config.num_labels = 1
-            model = _on_meta(transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING[type(config)], config)
-            tensors = _as_classifier(shard, model)
-        if is_writer:
-            folder.mkdir(parents=True, exist_ok=True)
+    model, tensors = shard.skeleton, shard.whole_weights(torch.float32)
+    if with_weights and isinstance(shard.network, ValueNetwork):
+        model = blank_classifier(model.config)
+        tensors = as_classifier(model, tensors, shard.whole_weights(torch.float32, part="score"))
+    if shard.device.rank == 0:
+        write_model(model, tensors if with_weights else None, torch.float32, folder)
+    elif with_weights:
+        for _ in tensors:
+            pass
+
+
+def export_adapter(shard: ModelShard, folder: Path) -> None:
+    """Every rank must call it. A critic's holds its head too, and is for a token classifier."""
+    if not (adapter := shard.network.adapter):
+        return
+    trained = shard.sharded.whole_weights(torch.float32, [weight for weight in shard.sharded.weights if weight.trains])
+    tensors = {weight.names[0]: tensor for weight, tensor in trained}
+    prefix, head = "", None
+    if isinstance(shard.network, ValueNetwork):
+        has_classifier = type(shard.skeleton.config) in transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING
+        head = value_head_name(blank_classifier(shard.skeleton.config)) if has_classifier else "score"
+        prefix = f"{shard.skeleton.base_model_prefix}."
+    if shard.device.rank == 0:
+        renamed = {re.sub(r"^model\.|^score", lambda part: prefix if part[0] == "model." else str(head), name): each for name, each in tensors.items()}
+        with _writing(folder):
+            write_adapter(adapter, renamed, folder, prefix, head)
+
+
+def write_model(model: Any, tensors: Iterable[tuple[str, Tensor]] | None, dtype: torch.dtype, folder: Path) -> None:
+    """`model` gives the config, and need have no weights."""
+    config = copy.deepcopy(model.config)
+    with _writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        if tensors is not None:
             # Copies, since safetensors refuses tensors that share memory.
-            on_host = (
-                (name, tensor.to("cpu", copy=True).contiguous()) for name, tensor in in_file_form(model, tensors)
-            )
+            on_host = ((name, each.to("cpu", copy=True).contiguous()) for name, each in in_file_form(model, tensors))
             _write_weights(in_buckets(on_host, FILE_BYTES), folder)
-        else:
-            for _ in tensors:
-                pass
-        config.architectures, config.dtype = [type(model).__name__], torch.float32
-    if is_writer:
+            config.architectures, config.dtype = [type(model).__name__], dtype
         config.save_pretrained(folder)
         if getattr(model, "_auto_class", None):  # It came with its own code.
             custom_object_save(model, folder)
-        if not is_critic:
+        if model.can_generate():
             model.generation_config.to_json_file(folder / "generation_config.json")
 
 
-def _on_meta(model_class: Any, config: Any) -> Any:
+def blank_classifier(config: Any) -> Any:
+    config = copy.deepcopy(config)
+    config.num_labels, kind = 1, transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING[type(config)]
     with torch.device("meta"):
-        return model_class._from_config(copy.deepcopy(config), dtype=torch.float32, attn_implementation="eager")
+        return kind._from_config(config, dtype=torch.float32, attn_implementation="eager")
 
 
-def _as_classifier(shard: ModelShard, classifier: Any) -> Iterator[tuple[str, Tensor]]:
-    yield from ((f"{classifier.base_model_prefix}.{name}", each) for name, each in shard.whole_weights(torch.float32))
-    for name, tensor in shard.whole_weights(torch.float32, part="score"):
-        yield f"{value_head_name(classifier)}.{name}", tensor
+def as_classifier(
+    classifier: Any, backbone: Iterable[tuple[str, Tensor]], head: Iterable[tuple[str, Tensor]]
+) -> Iterator[tuple[str, Tensor]]:
+    yield from ((f"{classifier.base_model_prefix}.{name}", tensor) for name, tensor in backbone)
+    yield from ((f"{value_head_name(classifier)}.{name}", tensor) for name, tensor in head)
+
+
+@contextlib.contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise LockstepError(f"Cannot write {folder}. {summarize(error)}") from None
 
 
 def _write_weights(files: Iterator[NamedTensors], folder: Path) -> None:

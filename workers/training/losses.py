@@ -12,13 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from configs.schema import ActorConfig, CriticConfig, UpdateConfig
-from configs.schema.models import KLEstimator
+from configs.schema import ActorConfig, CorrectionConfig, CriticConfig, UpdateConfig
+from configs.schema.models import AggregationMode, KLEstimator
 from workers.batch import Floats, Ints
 from workers.model.networks import ActionOutputs
+from workers.training.correction import importance_weights
+from workers.training.policy_losses import Actions, apply_loss
 
 
-def row_weights(action_counts: Ints, config: UpdateConfig) -> Floats:
+def row_weights(action_counts: Ints, config: UpdateConfig, mode: AggregationMode | None = None) -> Floats:
     """The weight of each of a row's actions in its mini-batch's loss. Rows without actions count for nothing."""
     actions, rows = max(int(action_counts.sum()), 1), max(int(np.count_nonzero(action_counts)), 1)
     divisor = {
@@ -27,7 +29,7 @@ def row_weights(action_counts: Ints, config: UpdateConfig) -> Floats:
         "seq-mean-token-sum": rows,
         "seq-mean-token-mean": rows * np.maximum(action_counts, 1),
         "seq-mean-token-sum-norm": rows * config.loss_scale_factor,
-    }[config.loss_agg_mode]
+    }[mode or config.loss_agg_mode]
     return np.ones(len(action_counts)) / np.asarray(divisor)
 
 
@@ -69,7 +71,7 @@ class LossTerms:
     averaged: dict[str, Tensor]  # Diagnostics, logged as plain means over the actions that ran.
 
 
-def _like(outputs: ActionOutputs, array: Floats) -> Tensor:
+def _like(outputs: ActionOutputs, array: Floats | Ints) -> Tensor:
     return outputs.scores.new_tensor(array)
 
 
@@ -79,18 +81,30 @@ class PolicyObjective(Objective):
     advantages: Floats
     old_log_probs: Floats | None  # None in a step's first update, where they are this pass's own.
     ref_log_probs: Floats | None
+    rows: Ints | None = None  # Each action's row in the batch. None: all are of one.
+    policy_scale: Floats | None = None  # On the policy loss alone: importance weights, or an aggregation of its own.
+    # Set where the importance weights are left to this pass, which computes the log-probs that they need.
+    correction: CorrectionConfig | None = None
+    rollout_log_probs: Floats | None = None
 
     def terms(self, outputs: ActionOutputs) -> LossTerms:
-        config, log_probs, advantages = self.config, outputs.scores, _like(outputs, self.advantages)
+        config, log_probs = self.config, outputs.scores
         old_log_probs = log_probs.detach() if self.old_log_probs is None else _like(outputs, self.old_log_probs)
-        log_ratio = (log_probs - old_log_probs).clamp(-20, 20)
-        ratio = log_ratio.exp()
-        unclipped = -advantages * ratio
-        clipped = -advantages * ratio.clamp(1 - config.clip_ratio_low, 1 + config.clip_ratio_high)
-        policy_loss = torch.where(clipped > unclipped, clipped, unclipped)
-        bound = -advantages * config.clip_ratio_c
-        dual_clipped = (advantages < 0) & (policy_loss > bound)
-        loss = torch.where(dual_clipped, bound, policy_loss)
+        rows = np.zeros(len(log_probs)) if self.rows is None else self.rows
+        _, sequences, lengths = np.unique(rows, return_inverse=True, return_counts=True)
+        actions = Actions(
+            log_probs,
+            old_log_probs,
+            _like(outputs, self.advantages),
+            torch.tensor(sequences, device=log_probs.device),
+            _like(outputs, lengths),
+        )
+        loss, averaged = apply_loss(actions, config)
+        if self.policy_scale is not None:
+            loss = loss * _like(outputs, self.policy_scale)
+        if self.correction and self.rollout_log_probs is not None:
+            gaps = log_probs.detach() - _like(outputs, self.rollout_log_probs)
+            loss = loss * importance_weights(gaps, actions.sequence_sum, self.correction)
         weighted = {"pg_loss": loss}
         if config.entropy_coeff:
             assert outputs.entropy is not None
@@ -100,7 +114,6 @@ class PolicyObjective(Objective):
             assert self.ref_log_probs is not None
             weighted["kl_loss"] = kl_estimate(log_probs, _like(outputs, self.ref_log_probs), config.kl_loss_type)
             loss = loss + config.kl_loss_coef * weighted["kl_loss"]
-        averaged = {"ppo_kl": -log_ratio, "pg_clipfrac": clipped > unclipped, "pg_clipfrac_lower": dual_clipped}
         return LossTerms({**weighted, "loss": loss}, averaged)
 
 

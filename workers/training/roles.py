@@ -1,6 +1,11 @@
 """The driver's handles on the actor, the reference and the critic. Each call runs on all of the pool's devices."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
+from workers.cluster.faults import OutOfMemory, WorkerLost, kills_for_memory
+from workers.prefix_tree import build_tree
+from workers.model.lora import add_adapter
 import logging
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -17,7 +22,7 @@ from workers.cluster.pool import Hosted, Pool
 from workers.cluster.pools import ACTOR, CRITIC, REFERENCE
 from workers.model.loading import load_critic, load_policy
 from workers.training import storage
-from workers.training.export import export_model
+from workers.training.export import export_adapter, export_model
 from workers.training.losses import Objective
 from workers.training.planning import plan_passes
 from workers.training.shard import ModelShard, RankReport, TrainedShard
@@ -40,7 +45,18 @@ class PassResult:
         return PassResult(np.empty(0, np.int64), np.empty(0), None, self.tokens_per_rank, self.metrics)
 
 
+class PassTooLarge(OutOfMemory):
+    """`tokens` is the size of the largest micro-batch that could have been split, or 0."""
+
+    def __init__(self, message: str, role: str, tokens: int) -> None:
+        super().__init__(message)
+        self.role, self.tokens = role, tokens
+
+
 class Role(Generic[Shard]):
+    _forward: Callable[..., RankReport] = staticmethod(ModelShard.forward)
+    token_cap: int | None = None  # On a micro-batch, whatever the config says. It is set after memory ran out.
+
     def __init__(self, pool: Pool, shards: Hosted[Shard], layout: Layout) -> None:
         self.pool, self.shards, self._layout = pool, shards, layout
         self._data_size = pool.size // (layout.tensor * layout.pipeline)
@@ -54,7 +70,8 @@ class Role(Generic[Shard]):
     def forward(self, batch: TokenBatch, rows: Ints, limits: PassLimits) -> PassResult:
         """Log-probs or values, without gradients."""
         plan, tokens_per_rank = self._plan(batch, rows, limits)
-        reports = self._on_data_ranks(ModelShard.forward, [[batch.select(part) for part in rank] for rank in plan])
+        with self._naming_the_budget(batch, plan):
+            reports = self._on_data_ranks(self._forward, [[batch.select(part) for part in rank] for rank in plan])
         return _gather(batch, plan, tokens_per_rank, reports)
 
     def scores(self, batch: TokenBatch, limits: PassLimits) -> Floats:
@@ -68,6 +85,18 @@ class Role(Generic[Shard]):
     def rest(self) -> None:
         self.shards.call(lambda shard: shard.rest())
 
+    @contextlib.contextmanager
+    def _naming_the_budget(self, batch: TokenBatch, plan: list[list[Ints]]) -> Iterator[None]:
+        kills = kills_for_memory()
+        try:
+            yield
+        except WorkerLost as error:
+            if not isinstance(error, OutOfMemory) and kills_for_memory() == kills:
+                raise
+            parts = [part for rank in plan for part in rank if len(part) > 1]
+            largest = max((len(build_tree([batch.inputs(row) for row in part]).tokens) for part in parts), default=0)
+            raise PassTooLarge(str(error), self.shards.name, min(largest, self.token_cap or largest)) from None
+
     def _on_data_ranks(self, function: Callable[..., RankReport], work: Sequence[Any], *args: Any) -> list[RankReport]:
         """All ranks of one data-parallel copy get its work. The first of its last stage reports."""
         tensor, stored = self._layout.tensor, [ray.put(own) for own in work]
@@ -78,9 +107,17 @@ class Role(Generic[Shard]):
 
     def _plan(self, batch: TokenBatch, rows: Ints, limits: PassLimits) -> tuple[list[list[Ints]], Ints]:
         limits = limits if self.packs else dataclasses.replace(limits, rows=1)
+        if self.token_cap:
+            limits = dataclasses.replace(limits, tokens=min(limits.tokens or self.token_cap, self.token_cap))
         plan = plan_passes(batch, rows, limits, self._data_size)
         tokens_per_rank = np.array([sum(bundle.tokens for bundle in rank) for rank in plan])
         return [[np.array(bundle.rows, np.int64) for bundle in rank] for rank in plan], tokens_per_rank
+
+
+class AdapterOff(Role[ModelShard]):
+    """The reference of an actor that trains an adapter."""
+
+    _forward = staticmethod(ModelShard.forward_without_adapter)
 
 
 class TrainedRole(Role[TrainedShard]):
@@ -92,7 +129,8 @@ class TrainedRole(Role[TrainedShard]):
         """One optimizer step on these rows. The objective's arrays cover the whole batch."""
         plan, tokens_per_rank = self._plan(batch, rows, self.config.pass_limits)
         work = [[(batch.select(part), objective.select(batch.actions_of(part))) for part in rank] for rank in plan]
-        reports = self._on_data_ranks(TrainedShard.update, work, learning_rate)
+        with self._naming_the_budget(batch, plan):
+            reports = self._on_data_ranks(TrainedShard.update, work, learning_rate)
         result = _gather(batch, plan, tokens_per_rank, reports)
         result.metrics["grad_norm"] = reports[0].grad_norm
         return result
@@ -101,10 +139,13 @@ class TrainedRole(Role[TrainedShard]):
         peaks = self.shards.call(TrainedShard.peak_memory)
         return {name: max(rank[name] for rank in peaks) for name in peaks[0]}
 
-    def save(self, folder: Path, export_weights: bool) -> None:
-        self.shards.call(storage.save_state, folder, self.config.checkpoint.save_contents)
+    def save(self, folder: Path, export_weights: bool) -> dict[Path, str]:
+        """Returns the fingerprints of the files that a resume reads."""
+        written = self.shards.call(storage.save_state, folder, self.config.checkpoint.save_contents)
         self.shards.call(export_model, folder / "huggingface", export_weights)
+        self.shards.call(export_adapter, folder / "lora_adapter")
         self.rest()
+        return {path: fingerprint for rank in written for path, fingerprint in rank.items()}
 
     def load(self, folder: Path, contents: Collection[str]) -> None:
         self.shards.call(storage.load_state, folder, contents)
@@ -115,8 +156,8 @@ def _gather(batch: TokenBatch, plan: list[list[Ints]], tokens_per_rank: Ints, re
     actions = batch.actions_of(np.concatenate([np.empty(0, np.int64), *(part for rank in plan for part in rank)]))
     entropies = [report.entropy for report in reports if report.entropy is not None]
     metrics = {name: sum(report.weighted_sums[name] for report in reports) for name in reports[0].weighted_sums}
-    for name in reports[0].plain_sums:
-        metrics[name] = sum(report.plain_sums[name] for report in reports) / len(actions)
+    for name in {name: None for report in reports for name in report.plain_sums}:
+        metrics[name] = sum(report.plain_sums.get(name, 0.0) for report in reports) / len(actions)
     scores = np.concatenate([report.scores for report in reports])
     return PassResult(actions, scores, np.concatenate(entropies) if entropies else None, tokens_per_rank, metrics)
 
@@ -134,6 +175,8 @@ def build_actor(device: Device, spec: RoleSpec) -> TrainedShard:
     roles = spec.config.actor_rollout_ref
     model, actor = roles.model, roles.actor
     network = load_policy(model, spec.max_length, roles.rollout.log_prob_temperature, with_entropy=True)
+    if model.uses_lora:
+        network.adapter = add_adapter(network.model, model, "actor_rollout_ref.model", spec.config.trainer.seed, None)
     recompute = model.enable_gradient_checkpointing
     return TrainedShard(device, network, actor.layout, actor.fsdp_config, spec.pad_id, actor.optim, recompute)
 
@@ -141,15 +184,14 @@ def build_actor(device: Device, spec: RoleSpec) -> TrainedShard:
 def build_reference(device: Device, spec: RoleSpec) -> ModelShard:
     roles = spec.config.actor_rollout_ref
     network = load_policy(roles.model, spec.max_length, roles.rollout.log_prob_temperature, with_entropy=False)
-    # It never updates, so it needs no master copy.
-    return ModelShard(
-        device, network.requires_grad_(False), roles.ref.layout, roles.ref.fsdp_config, spec.pad_id, device.dtype
-    )
+    return ModelShard(device, network.requires_grad_(False), roles.ref.layout, roles.ref.fsdp_config, spec.pad_id)
 
 
 def build_critic(device: Device, spec: RoleSpec) -> TrainedShard:
     critic = spec.config.critic
     network = load_critic(critic.model, spec.max_length)
+    if critic.model.uses_lora:
+        network.adapter = add_adapter(network.model, critic.model, "critic.model", spec.config.trainer.seed, network.score)
     recompute = critic.model.enable_gradient_checkpointing
     return TrainedShard(device, network, critic.layout, critic.fsdp, spec.pad_id, critic.optim, recompute)
 
@@ -164,10 +206,13 @@ class Roles:
     def start(cls, pool_of: Callable[[str], Pool], spec: RoleSpec) -> "Roles":
         """`pool_of` takes a role's section."""
         config, trains, roles = spec.config, not spec.config.trainer.val_only, spec.config.actor_rollout_ref
-        reference, critic = None, None
+        reference: Role[ModelShard] | None = None
+        critic = None
         actor = TrainedRole(pool := pool_of(ACTOR), pool.host("actor", build_actor, spec), roles.actor)
         actor.rest()
-        if trains and config.uses_reference:
+        if trains and config.reference_is_actor:
+            reference = AdapterOff(actor.pool, actor.shards, roles.actor.layout)
+        elif trains and config.uses_reference:
             reference = Role(
                 pool := pool_of(REFERENCE), pool.host("reference", build_reference, spec), roles.ref.layout
             )
@@ -176,6 +221,10 @@ class Roles:
             critic = TrainedRole(pool := pool_of(CRITIC), pool.host("critic", build_critic, spec), config.critic)
             critic.rest()
         return cls(actor, reference, critic)
+
+    @property
+    def all(self) -> list[Role[Any]]:
+        return [role for role in (self.actor, self.reference, self.critic) if role]
 
     @property
     def trained(self) -> dict[str, TrainedRole]:

@@ -21,6 +21,7 @@ from configs.errors import LockstepError, summarize
 from configs.schema import FrozenShardingConfig, Layout, OptimizerConfig, ShardingConfig
 from workers.batch import Floats, TokenBatch
 from workers.cluster.device import Device
+from workers.model import lora
 from workers.model.networks import ActionOutputs, FastPaths, Network
 from workers.model.packing import PackedBatch, pack
 from workers.parallel import schedule
@@ -48,12 +49,11 @@ class ModelShard:
         layout: Layout,
         sharding: FrozenShardingConfig,
         pad_id: int,
-        stored_dtype: torch.dtype,
     ) -> None:
         self.device, self.network, self._pad_id = device, network, pad_id
         self._offload = sharding.param_offload
         self.skeleton = _without_weights(network.model)
-        self.sharded = ShardedNetwork(network, layout, device, stored_dtype)
+        self.sharded = ShardedNetwork(network, layout, device)
         self._parked = False
         if device.dtype != torch.float32:
             self._check_precision()
@@ -85,18 +85,31 @@ class ModelShard:
         cast(FSDPModule, self.network).reshard()  # Otherwise only a backward pass frees the root's group.
         return _report(outputs)
 
+    def forward_without_adapter(self, micro_batches: list[TokenBatch]) -> RankReport:
+        with lora.switched_off(self.network):
+            return self.forward(micro_batches)
+
     def whole_weights(
         self, dtype: torch.dtype, repeat_tied: bool = False, part: str = "model"
     ) -> Iterator[tuple[str, Tensor]]:
-        """The parameters and stored buffers of a part of the network, one at a time. Every rank must take them all."""
+        """The parameters and stored buffers of a part of the network, with any adapter merged into them.
+
+        They come one at a time, and every rank must take them all.
+        """
         self.wake()
-        for weight, tensor in self.sharded.whole_weights(dtype, prefix := f"{part}."):
-            for name in weight.names if repeat_tied else weight.names[:1]:
-                yield name.removeprefix(prefix), tensor
-        stored = self.skeleton.state_dict().keys() if part == "model" else ()
-        for name, buffer in self.skeleton.named_buffers():
-            if name in stored:
-                yield name, buffer.to(self.device.torch_device)
+        prefix, adapter = f"{part}.", self.network.adapter
+        weights = [weight for weight in self.sharded.weights if weight.names[0].startswith(prefix)]
+        tensors = (
+            (name.removeprefix(prefix), tensor)
+            for weight, tensor in self.sharded.whole_weights(torch.float32 if adapter else dtype, weights)
+            for name in (weight.names if repeat_tied else weight.names[:1])
+        )
+        yield from ((name, each.to(dtype)) for name, each in (lora.merging(adapter, tensors) if adapter else tensors))
+        yield from self.stored_buffers() if part == "model" else ()
+
+    def stored_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        stored = self.skeleton.state_dict().keys()
+        return ((name, each.to(self.device.torch_device)) for name, each in self.skeleton.named_buffers() if name in stored)
 
     def wake(self) -> None:
         if self._parked:
@@ -145,17 +158,17 @@ class TrainedShard(ModelShard):
         optim: OptimizerConfig,
         recompute_layers: bool,
     ) -> None:
-        super().__init__(device, network, layout, sharding, pad_id, torch.float32)
+        super().__init__(device, network, layout, sharding, pad_id)
         if recompute_layers:
             # transformers' own switch works only in training mode, which would turn dropout on.
             for layer in self.sharded.layers:
                 layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
         self._clip_grad, self._offload_optimizer = optim.clip_grad, sharding.optimizer_offload
         by_mesh = defaultdict(list)  # One fused step takes tensors of one mesh.
-        for parameter in network.parameters():
+        for parameter in self.sharded.trained_parameters().values():
             by_mesh[cast(DTensor, parameter).device_mesh].append(parameter)
         self.optimizer = torch.optim.AdamW(
-            [{"params": own} for own in by_mesh.values()],
+            [{"params": own} for own in by_mesh.values() or [[]]],
             optim.lr,
             optim.betas,
             eps=1e-8,
@@ -209,8 +222,9 @@ class TrainedShard(ModelShard):
     def _step(self, learning_rate: float) -> float:
         norm = self.sharded.finish_gradients()
         if math.isfinite(norm):
-            if (shrink := self._clip_grad / (norm + 1e-6)) < 1:
-                torch._foreach_mul_([local(parameter.grad) for parameter in self.network.parameters()], shrink)
+            gradients = [local(parameter.grad) for parameter in self.sharded.trained_parameters().values()]
+            if gradients and (shrink := self._clip_grad / (norm + 1e-6)) < 1:
+                torch._foreach_mul_(gradients, shrink)
             if self._offload_optimizer:
                 self.move_optimizer(self.device.torch_device)
             for group in self.optimizer.param_groups:
@@ -229,6 +243,6 @@ def _report(outputs: list[ActionOutputs]) -> RankReport:
 
 
 def _without_weights(model: PreTrainedModel) -> PreTrainedModel:
-    """An unsharded copy whose parameters are empty. Buffers are copied, and tied parameters stay tied."""
+    """An unsharded copy with no adapter and empty parameters. Buffers are copied, and tied parameters stay tied."""
     empty = {id(parameter): nn.Parameter(torch.empty(0), requires_grad=False) for parameter in model.parameters()}
-    return copy.deepcopy(model, empty)
+    return lora.without_adapter(copy.deepcopy(model, empty))

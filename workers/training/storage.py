@@ -10,33 +10,43 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from configs.errors import LockstepError, summarize
 from workers.training.shard import TrainedShard
+from workers.training.stored import StateReader, fingerprint
 
 _STATES = ("model", "optimizer")
+BUFFER_PREFIX = "buffer."
 
 
-def save_state(shard: TrainedShard, folder: Path, contents: Collection[str]) -> None:
+def save_state(shard: TrainedShard, folder: Path, contents: Collection[str]) -> dict[Path, str]:
+    """Returns the fingerprints of the files that this rank wrote."""
+    written: list[Path] = []
     for content in _STATES:
         if content in contents:
+            # They never change, but an export needs them.
+            buffers = {BUFFER_PREFIX + name: each for name, each in shard.stored_buffers() if content == "model"}
             try:
-                dcp.save(_state(shard, content), checkpoint_id=folder / content)
+                dcp.save(_state(shard, content) | buffers, checkpoint_id=folder / content)
             except CheckpointException as error:
                 raise LockstepError(f"Cannot write {folder / content}. {_first_cause(error)}") from None
+            written += (folder / content).glob(f"__{shard.device.rank}_*")
+            written += [folder / content / ".metadata"] * (shard.device.rank == 0)
+    return {path: fingerprint(path) for path in written}
 
 
 def load_state(shard: TrainedShard, folder: Path, contents: Collection[str]) -> None:
     for content in _STATES:
         if content not in contents:
             continue
-        state = _state(shard, content)
+        state, reader = _state(shard, content), StateReader(folder / content)
         try:
-            saved = dcp.FileSystemReader(folder / content).read_metadata().state_dict_metadata
+            saved = {name for name in reader.read_metadata().state_dict_metadata if not name.startswith(BUFFER_PREFIX)}
             # Loading fills only what it is asked for, so a deeper saved model would pass unnoticed.
-            if different := sorted(saved.keys() ^ _all_keys(shard, content)):
+            if different := sorted(saved ^ _all_keys(shard, content)):
                 raise ValueError(f"only one of the two has {different[0]}")
-            dcp.load(state, checkpoint_id=folder / content)
+            dcp.load(state, storage_reader=reader)
         except (Exception, CheckpointException) as error:
             raise LockstepError(
                 f"Cannot load {folder / content}: it is damaged, or is of another model. {_first_cause(error)}\n"
+                "Give the model and LoRA settings that it was trained with. "
                 "To start afresh, change trainer.experiment_name or set trainer.resume_mode=disable."
             ) from None
 
@@ -44,13 +54,13 @@ def load_state(shard: TrainedShard, folder: Path, contents: Collection[str]) -> 
 def _all_keys(shard: TrainedShard, content: str) -> set[str]:
     """Those of other pipeline stages too."""
     endings = [""] if content == "model" else [".step", ".exp_avg", ".exp_avg_sq"]
-    return {weight.names[0] + ending for weight in shard.sharded.weights for ending in endings}
+    return {weight.names[0] + ending for weight in shard.sharded.weights if weight.trains for ending in endings}
 
 
 def _state(shard: TrainedShard, content: str) -> dict[str, Tensor]:
     """The live tensors by name, so loading into them is all it takes. Settings such as the rate are not state."""
     shard.wake()
-    parameters = shard.sharded.parameters()
+    parameters = shard.sharded.trained_parameters()
     if content == "model":
         return {name: parameter.detach() for name, parameter in parameters.items()}
     shard.move_optimizer(shard.device.torch_device)
@@ -65,4 +75,6 @@ def _state(shard: TrainedShard, content: str) -> dict[str, Tensor]:
 
 
 def _first_cause(error: BaseException) -> str:
-    return summarize(next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error)
+    cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
+    # torch's writer reports a full disk as a wrong position, with the real error behind it.
+    return summarize(cause.__context__ if isinstance(cause.__context__, OSError) else cause)

@@ -1,5 +1,8 @@
 """A step's sessions as columns."""
 
+import itertools
+from configs.errors import LockstepError
+from trainer.learning.episodes import Episodes
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -20,6 +23,7 @@ class Experience:
     scores: Floats  # Per session.
     rollout_log_probs: Floats  # Per action; NaN where none was recorded.
     turn_rewards: dict[int, float]  # By action: the part of its session's score that sits there and not at the end.
+    sessions: Sequence[ScoredSession]
 
     @classmethod
     def of(cls, sessions: Sequence[ScoredSession], places_turn_rewards: bool = False) -> "Experience":
@@ -44,7 +48,12 @@ class Experience:
             for place, reward in trajectory.turn_rewards.items() if placed[row] else ():
                 turn_rewards[int(first + np.searchsorted(places, place))] = reward
         scores = np.array([scored.score.value for scored in sessions])
-        return cls(batch, batch.action_offsets[offsets_of(row_counts)], groups, scores, log_probs, turn_rewards)
+        return cls(batch, batch.action_offsets[offsets_of(row_counts)], groups, scores, log_probs, turn_rewards, sessions)
+
+    @property
+    def prompts(self) -> int:
+        """Some may have no row."""
+        return int(self.groups.max()) + 1
 
     @property
     def acted(self) -> np.ndarray[tuple[int, ...], np.dtype[np.bool_]]:
@@ -58,6 +67,27 @@ class Experience:
         at_end = self.scores - segment_sums(scores, self.action_offsets)
         scores[self.action_offsets[1:][self.acted] - 1] += at_end[self.acted]
         return scores
+
+    def episodes(self, rewards: Floats, values: Floats | None = None) -> Episodes:
+        acted = self.acted
+        sessions = list(itertools.compress(self.sessions, acted))
+        return Episodes(
+            segment_sums(rewards, self.action_offsets)[acted],
+            np.unique(self.groups[acted], return_inverse=True)[1],
+            [scored.score.extras for scored in sessions],
+            np.unique(self.action_offsets),
+            rewards,
+            values,
+            np.array([scored.greedy_score for scored in sessions]),
+        )
+
+    def require_rollout_log_probs(self, why: str) -> None:
+        if (missing := np.isnan(self.rollout_log_probs)).any():
+            scored = self.sessions[int(np.searchsorted(self.action_offsets, missing.argmax(), "right")) - 1]
+            raise LockstepError(
+                f"{scored.row.origin}: the agent recorded no log-probs, and {why} needs them. "
+                "Return the engine's log-probs with each output, or turn that off."
+            )
 
 
 def _kept_sets(trajectories: Sequence[Trajectory]) -> TokenSets | None:

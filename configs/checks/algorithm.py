@@ -1,0 +1,80 @@
+"""Checks on the estimator, the loss, group filtering and rollout correction."""
+
+from collections.abc import Iterator
+
+from configs.schema import Config
+
+_ACTOR, _ROLLOUT, _CORRECTION = "actor_rollout_ref.actor", "actor_rollout_ref.rollout", "algorithm.rollout_correction"
+_BY_GROUP = ("grpo", "rloo", "reinforce_plus_plus_baseline", "opo", "gpg", "gdpo")
+
+
+def algorithm_problems(config: Config) -> Iterator[str]:
+    algorithm, correction = config.algorithm, config.algorithm.rollout_correction
+    name, keys, weights = algorithm.adv_estimator, algorithm.gdpo_reward_keys, algorithm.gdpo_reward_weights
+    if name == "gae" and not config.uses_critic:
+        yield "algorithm.adv_estimator=gae needs a critic, but critic.enable is false. Use grpo, or enable it."
+    if config.trainer.critic_warmup > 1 and not config.uses_critic:
+        yield "trainer.critic_warmup would hold the actor back, but there is no critic to warm up. Set it to 0."
+    if name == "grpo_passk" and config.actor_rollout_ref.rollout.n < 2:
+        yield f"algorithm.adv_estimator=grpo_passk compares the best two responses. Set {_ROLLOUT}.n to 2 or more."
+    if name == "gdpo" and not keys:
+        yield "algorithm.adv_estimator=gdpo needs algorithm.gdpo_reward_keys: the reward's extras to use."
+    if name == "gdpo" and weights and len(weights) != len(keys):
+        yield f"algorithm.gdpo_reward_weights has {len(weights)} value(s) for {len(keys)} gdpo_reward_keys."
+    if name == "gdpo" and algorithm.use_kl_in_reward:
+        yield f"gdpo reads only the reward's extras, so algorithm.use_kl_in_reward would do nothing. Use {_ACTOR}.use_kl_loss."
+    filtering = algorithm.filter_groups
+    if filtering.enable and filtering.metric == "seq_final_reward" and algorithm.use_kl_in_reward:
+        yield "algorithm.filter_groups.metric=seq_final_reward would keep every group, as KL always varies. Use seq_reward."
+    if correction.loss_type == "reinforce" and correction.bypass_mode:
+        if config.actor_rollout_ref.actor.policy_loss.loss_mode not in ("vanilla", "gpg"):
+            yield f"{_CORRECTION}.loss_type=reinforce takes the place of {_ACTOR}.policy_loss.loss_mode. Set only one."
+    for reading in ("weight_range", "rules"):
+        try:
+            getattr(correction, reading)
+        except ValueError as error:
+            yield f"{_CORRECTION}.{error}."
+
+
+def idle_algorithm_keys(config: Config) -> list[tuple[bool, str, list[str]]]:
+    """Whether something is off, why, and how the keys that belong to it begin."""
+    actor, algorithm, correction = config.actor_rollout_ref.actor, config.algorithm, config.algorithm.rollout_correction
+    name, loss = algorithm.adv_estimator, actor.policy_loss.loss_mode
+    if correction.bypass_mode and correction.loss_type == "reinforce":
+        loss = "gpg"
+    readers = [
+        (name, "estimator", "algorithm.gamma", ("gae", "reinforce_plus_plus")),
+        (name, "estimator", "algorithm.lam", ("gae",)),
+        (name, "estimator", "algorithm.norm_adv_by_std_in_grpo", ("grpo", "grpo_passk", "gdpo")),
+        (name, "estimator", "algorithm.gdpo_", ("gdpo",)),
+        (loss, "loss", f"{_ACTOR}.tau_", ("sapo",)),
+        (loss, "loss", f"{_ACTOR}.clip_ratio_c", ("vanilla", "dppo_tv", "dppo_kl")),
+        *(
+            (loss, "loss", f"{_ACTOR}.clip_ratio_{end}", ("vanilla", "gspo", "cispo", "geo_mean", "dppo_tv", "dppo_kl"))
+            for end in ("low", "high")
+        ),
+    ]
+    weighing = [f"{_CORRECTION}.rollout_is_"] if correction.rollout_is is None else [f"{_CORRECTION}.rollout_is"]
+    return [
+        (not actor.use_kl_loss, "use_kl_loss is false", [f"{_ACTOR}.kl_loss_"]),
+        (not algorithm.use_kl_in_reward, "use_kl_in_reward is false", ["algorithm.kl_"]),
+        # A user's own function may read any of them.
+        *((own not in users and ":" not in own, f"the {kind} is {own}", [key]) for own, kind, key, users in readers),
+        (not algorithm.filter_groups.enable, "filter_groups.enable is false", ["algorithm.filter_groups."]),
+        (not correction.weighs, "rollout_is is null, or a bypass with ppo_clip has the weight in its ratio", weighing),
+        (not correction.rollout_rs, "rollout_rs is null", [f"{_CORRECTION}.rollout_rs_"]),
+        (not correction.bypass_mode, "bypass_mode is false", [f"{_CORRECTION}.loss_type"]),
+    ]
+
+
+def algorithm_warnings(config: Config) -> Iterator[str]:
+    name, rollout = config.algorithm.adv_estimator, config.actor_rollout_ref.rollout
+    if name in _BY_GROUP and rollout.n == 1:
+        yield f"{name} with {_ROLLOUT}.n=1 has no baseline: each advantage comes from the raw reward. Set n to 2 or more."
+    if config.algorithm.filter_groups.enable and rollout.n == 1:
+        yield f"algorithm.filter_groups keeps every group of one. Set {_ROLLOUT}.n to 2 or more."
+    if config.algorithm.rollout_correction.is_on and rollout.narrows_sampling and not rollout.replay_top_p:
+        yield (
+            "top_p or top_k narrows the sampling, so rollout correction also sees that as a gap between engine and "
+            f"trainer. Set {_ROLLOUT}.replay_top_p, or sample from the whole vocabulary."
+        )

@@ -1,0 +1,54 @@
+"""A config as one flat mapping from dotted keys to values."""
+
+import copy
+import functools
+from collections.abc import Mapping
+from typing import Any, cast
+
+from omegaconf import DictConfig, OmegaConf
+
+from configs.generate import DEFAULTS_FILE
+from configs.keys import KEYS
+from configs.schema import DERIVED_DEFAULTS
+
+
+class _Key(str):
+    """A dotted key that remembers its parts, which in a user's own mapping may hold dots or not be text."""
+
+    parts: tuple[Any, ...]
+
+
+Leaves = dict[str, Any]
+
+
+def leaves_of(tree: Mapping[Any, Any], parents: tuple[Any, ...] = ()) -> Leaves:
+    leaves: Leaves = {}
+    for name, value in tree.items():
+        if isinstance(value, Mapping) and value:
+            leaves |= leaves_of(value, (*parents, name))
+        else:
+            key = _Key(".".join(map(str, (*parents, name))))
+            key.parts, leaves[key] = (*parents, name), value
+    return leaves
+
+
+def over_defaults(leaves: Leaves) -> DictConfig:
+    """null gives a section, or a key that follows another, its default."""
+    tree = copy.deepcopy(_defaults())
+    for key, value in leaves.items():
+        is_section = key in KEYS and KEYS[key].is_section
+        if (value is None and key in DERIVED_DEFAULTS) or (is_section and value in (None, {})):
+            continue
+        *parents, name = key.parts if isinstance(key, _Key) else key.split(".")
+        section = tree
+        for parent in parents:
+            if not isinstance(section.get(parent), dict):
+                section[parent] = {}
+            section = section[parent]
+        section[name] = value
+    return OmegaConf.create(tree)
+
+
+@functools.cache
+def _defaults() -> dict[Any, Any]:
+    return cast(dict[Any, Any], OmegaConf.to_container(OmegaConf.load(DEFAULTS_FILE)))

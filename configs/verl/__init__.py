@@ -1,0 +1,1 @@
+"""verl's keys that the schema lacks, and the answer that each gets."""

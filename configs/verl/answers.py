@@ -1,0 +1,85 @@
+"""The three answers that a key can get, and how a row of the table finds its keys."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+import functools
+import itertools
+from typing import Any
+
+Lookup = Callable[[str], Any]
+# A key that starts with one of these is under actor_rollout_ref.
+_SHORT = ("actor.", "ref.", "rollout.", "model.")
+
+
+@functools.cache
+def spelled_out(patterns: str) -> tuple[str, ...]:
+    """Spaces separate patterns. Braces expand as in a shell, and short section names are completed."""
+    keys = []
+    for pattern in patterns.split():
+        pieces = [piece.split(",") for piece in re.split(r"[{}]", pattern)]
+        keys += ["".join(choice) for choice in itertools.product(*pieces)]
+    return tuple(f"actor_rollout_ref.{key}" if key.startswith(_SHORT) else key for key in keys)
+
+
+def among(value: Any, values: tuple[Any, ...]) -> bool:
+    """False is not 0 here, and text is compared in any case."""
+    return any(str(value).lower() == str(each).lower() or (type(value) is float and value == each) for each in values)
+
+
+@dataclass(frozen=True)
+class Answer:
+    """In `keys`, a final `*` stands for the rest of a key."""
+
+    keys: str
+    _: KW_ONLY
+    only: tuple[Any, ...] | None = None  # The values that it is for. None: all.
+    like: str = "(?s).*"  # A pattern that they match.
+
+    def is_below(self, section: str) -> bool:
+        return any(key.startswith(f"{section}.") for key in spelled_out(self.keys))
+
+    def covers(self, key: str, value: Any) -> bool:
+        exact, sections = _lookup(self.keys)
+        key = re.sub(r"^reward\.components\.[^.]+", "reward.components.NAME", key)
+        if key not in exact and not f"{key}.".startswith(sections):
+            return False
+        return (self.only is None or among(value, self.only)) and re.fullmatch(self.like, str(value)) is not None
+
+
+@functools.cache
+def _lookup(patterns: str) -> tuple[frozenset[str], tuple[str, ...]]:
+    keys = spelled_out(patterns)
+    return frozenset(keys), tuple(key[:-1] for key in keys if key.endswith(".*"))
+
+
+@dataclass(frozen=True)
+class Acts(Answer):
+    """Another spelling. `to` expands to one key for each of `keys`, or to one for all."""
+
+    to: str
+    _: KW_ONLY
+    values: Mapping[Any, Any] | None = None  # Those that are spelled otherwise here.
+    convert: Callable[[Any, Lookup], Any] | None = None  # It runs last, and may look up other keys.
+    also: Callable[[Any], Mapping[str, Any]] | None = None  # Defaults that come with this spelling.
+    note: str = ""
+
+    def target(self, key: str) -> str:
+        sources, targets = spelled_out(self.keys), spelled_out(self.to)
+        for source, target in zip(sources, targets * len(sources) if len(targets) == 1 else targets, strict=True):
+            if key == source:
+                return target
+            if source.endswith(".*") and f"{key}.".startswith(source[:-1]):
+                return target[:-2] + key[len(source) - 2 :]
+        raise KeyError(key)
+
+
+@dataclass(frozen=True)
+class NoEffect(Answer):
+    why: str
+
+
+@dataclass(frozen=True)
+class NotBuilt(Answer):
+    why: str
+    off: tuple[Any, ...] = ()  # The values that are accepted, besides null.

@@ -1,0 +1,307 @@
+"""The table. The first row that covers a key answers it; a key that moves is then looked up again.
+
+After a change here, run `python -m configs.generate`.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from configs.verl.answers import Acts, Answer, Lookup, NoEffect, NotBuilt
+
+_ROLES, _TRAINED, _MODELS = "{actor,ref,critic}", "{actor,critic}", "{model,critic.model}"
+_FSDP = "{actor.fsdp_config,ref.fsdp_config,critic.fsdp}"
+_ENGINES = "{rollout,reward.reward_model.rollout,reward.components.NAME.reward_model.rollout}"
+_ENTROPY = "{checkpointing,from_logits_with_chunking,from_logits_with_chunking_chunk_size}"
+_BUDGET = "To save memory here, lower ppo_max_token_len_per_gpu"
+_OTHER_LOGGERS = ("file", "mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb")
+_MEGATRON_LAYERS = {
+    "linear_qkv": ["q_proj", "k_proj", "v_proj"],
+    "linear_proj": ["o_proj"],
+    "linear_fc1": ["gate_proj", "up_proj"],
+    "linear_fc2": ["down_proj"],
+}
+
+
+def _per_device(role: str) -> Callable[[Any, Lookup], int]:
+    def convert(total: Any, lookup: Lookup) -> int:
+        devices = lookup("trainer.nnodes") * (lookup("trainer.n_gpus_per_node") or 1)
+        sharing = lookup(f"{role}.tensor_model_parallel_size") * lookup(f"{role}.pipeline_model_parallel_size")
+        return int(math.ceil(total / max(devices // sharing, 1)))
+
+    return convert
+
+
+def _layer_names(names: Any, _: Lookup) -> Any:
+    return [own for name in names for own in _MEGATRON_LAYERS.get(name, [name])] if isinstance(names, list) else names
+
+
+def _share_of(rate: str) -> Callable[[Any, Lookup], float]:
+    return lambda value, lookup: float(value / (lookup(rate) or 1))
+
+
+def _megatron_lora(model: str) -> Callable[[Any], dict[str, Any]]:
+    return lambda rank: {f"{model}.lora_alpha": 32, f"{model}.lora_init": "xavier"}
+
+
+_ACTOR, _POLICY = "actor_rollout_ref.actor", "actor_rollout_ref.model"
+
+_SPELLINGS: list[Answer] = [
+    Acts("custom_reward_function.*", "reward.custom_reward_function.*"),
+    Acts("{sandbox_fusion,reward_model.sandbox_fusion}.*", "reward.sandbox_fusion.*"),
+    Acts("reward_model.reward_manager", "reward.reward_manager.name"),
+    Acts("reward_manager.*", "reward.reward_manager.*"),
+    Acts("reward_model.num_workers", "reward.num_workers"),
+    Acts("reward_model.reward_kwargs.*", "reward.reward_kwargs.*"),
+    Acts(
+        "{reward,reward_model}.overlong_buffer.*",
+        "reward.reward_kwargs.overlong_buffer_cfg.*",
+        also=lambda _: {"reward.reward_manager.name": "dapo"},
+    ),
+    Acts("reward_model.reward_loop_{source,module_path,class_name}", "reward.reward_manager.{source,module.path,module.name}"),
+    Acts("reward_model.model.{path,trust_remote_code}", "reward.reward_model.{model_path,trust_remote_code}"),
+    Acts(
+        "reward_model.{enable,enable_resource_pool,n_gpus_per_node,nnodes,model_path,rollout.*}",
+        "reward.reward_model.{enable,enable_resource_pool,n_gpus_per_node,nnodes,model_path,rollout.*}",
+    ),
+    Acts(
+        "reward.reward_manager.name",
+        "reward.reward_manager.name",
+        only=("prime", "remote", "rate_limited"),
+        values=dict.fromkeys(["prime", "remote", "rate_limited"], "naive"),
+        note="Scoring always runs in reward.num_workers processes",
+    ),
+    Acts(
+        "algorithm.adv_estimator",
+        "algorithm.adv_estimator",
+        only=("grpo_vectorized", "rloo_vectorized"),
+        values={"grpo_vectorized": "grpo", "rloo_vectorized": "rloo"},
+    ),
+    Acts("data.gen_batch_size", "algorithm.filter_groups.gen_batch_size"),
+    Acts("rollout.name", "rollout.name", only=("hf",), values={"hf": "embedded"}),
+    Acts("rollout.checkpoint_engine.backend", "rollout.checkpoint_engine.backend", only=("naive",), values={"naive": "auto"}),
+    Acts("rollout.update_weights_bucket_megabytes", "rollout.checkpoint_engine.update_weights_bucket_megabytes"),
+    Acts("trainer.{save,test}_freq", "trainer.{save,test}_freq", only=(False,), values={False: -1}),
+    NoEffect("trainer.remove_previous_ckpt_in_save", "that is the default", only=(False,)),
+    Acts(
+        "trainer.remove_previous_ckpt_in_save",
+        "trainer.max_actor_ckpt_to_keep",
+        values={True: 1},
+        also=lambda _: {"trainer.max_critic_ckpt_to_keep": 1},
+        note="The same goes for the critic",
+    ),
+    Acts("critic.{model.fsdp_config,fsdp_config}.*", "critic.fsdp.*"),
+    *(Acts(f"{role}.{{grad_clip,optim.grad_clip}}", f"{role}.optim.clip_grad") for role in ("actor", "critic")),
+    *(Acts(f"{role}.optim.{{warmup_style,lr_decay_style}}", f"{role}.optim.lr_scheduler_type") for role in ("actor", "critic")),
+    *(
+        Acts(f"{role}.optim.min_lr", f"{role}.optim.min_lr_ratio", convert=_share_of(f"{path}.optim.lr"), note="Divided by lr")
+        for role, path in [("actor", _ACTOR), ("critic", "critic")]
+    ),
+    *(
+        Acts(key, f"{key}_per_gpu", convert=_per_device(role), note="Divided by the data-parallel size")
+        for key, role in [
+            ("actor.ppo_micro_batch_size", _ACTOR),
+            ("critic.ppo_micro_batch_size", "critic"),
+            ("rollout.log_prob_micro_batch_size", _ACTOR),
+            ("ref.log_prob_micro_batch_size", "actor_rollout_ref.ref"),
+        ]
+    ),
+    Acts(f"{_ROLES}.megatron.{{tensor,pipeline}}_model_parallel_size", f"{_ROLES}.{{tensor,pipeline}}_model_parallel_size"),
+    Acts(f"{_ROLES}.megatron.{{param,optimizer}}_offload", f"{_FSDP}.{{param,optimizer}}_offload"),
+    Acts(
+        f"{_FSDP}.dtype {_ROLES}.megatron.dtype",
+        "trainer.precision",
+        only=("float32", "fp32"),
+        values={"float32": "fp32"},
+    ),
+    Acts(f"{_MODELS}.override_config.model_config.*", f"{_MODELS}.override_config.*"),
+    NoEffect(f"{_MODELS}.lora.rank", "that is the default", only=(0,)),
+    *(
+        Acts(f"{model}.lora.rank", f"{model}.lora_rank", also=_megatron_lora(path), note="alpha then defaults to 32, and the draw to xavier")
+        for model, path in [("model", _POLICY), ("critic.model", "critic.model")]
+    ),
+    Acts(f"{_MODELS}.lora.{{alpha,lora_A_init_method,adapter_path}}", f"{_MODELS}.lora_{{alpha,init,adapter_path}}"),
+    Acts(
+        f"{_MODELS}.lora.{{target,exclude}}_modules",
+        f"{_MODELS}.{{target,exclude}}_modules",
+        convert=_layer_names,
+        note="linear_qkv and the like become Hugging Face's names",
+    ),
+    NoEffect("trainer.logger", "metrics.jsonl in the run's folder always has every metric", only=_OTHER_LOGGERS),
+    NoEffect(
+        "ray_kwargs.ray_init.runtime_env.py_executable",
+        "that command only works in verl's repository, so workers use the driver's interpreter",
+        like=r"uv .*--(all-packages|extra (vllm|sglang|fsdp|megatron))\b.*",
+    ),
+]
+
+_NOT_BUILT: list[Answer] = [
+    NotBuilt("data.{image,video,audio}_key", "inputs are text only"),
+    NotBuilt(f"data.mm_processor_kwargs.* {_ENGINES}.limit_images", "inputs are text only"),
+    NotBuilt("data.{sampler.class_path,sampler.class_name,datagen.*}", "rows are drawn by data.shuffle and data.train_weights"),
+    NotBuilt("data.tokenizer", "use actor_rollout_ref.model.tokenizer_path"),
+    NotBuilt("trainer.device", "only CUDA GPUs and CPUs are supported", only=("npu",)),
+    NotBuilt("trainer.v1.trainer_mode", "training is always synchronous", off=("sync",)),
+    NotBuilt("async_training.* rollout.skip_rollout", "each step trains on its own fresh rollouts", off=(False,)),
+    NotBuilt("trainer.default_hdfs_dir", "checkpoints go to a mounted folder, trainer.default_local_dir"),
+    NotBuilt(
+        "algorithm.adv_estimator",
+        "write it as your own estimator, file.py:function",
+        only=("optimal_token_baseline", "tir_optimal_token_baseline"),
+    ),
+    NotBuilt("actor.policy_loss.loss_mode", "write it as your own loss, file.py:function", only=("clip_cov", "kl_cov", "dro")),
+    NotBuilt("actor.policy_loss.loss_mode", "set algorithm.rollout_correction.bypass_mode", only=("bypass_mode",)),
+    NotBuilt("algorithm.use_pf_ppo", "rows are never resampled", off=(False,)),
+    NotBuilt(f"{_MODELS}.mtp.enable{{,_train,_rollout}} {_ENGINES}.mtp.enable{{,_train,_rollout}}", "there is no multi-token prediction", off=(False,)),
+    NotBuilt(f"{_MODELS}.hf_config_path", "use override_config"),
+    NotBuilt("{model,critic.model,reward_model.model}.external_lib", "put model code in the model's folder, and set trust_remote_code"),
+    NotBuilt("reward_model.model.override_config.*", "edit the reward model's config.json"),
+    NotBuilt(f"{_MODELS}.lora.type", "only plain LoRA is built", off=("lora",)),
+    NotBuilt(f"{_MODELS}.lora.dropout", "dropout would change the importance ratio", off=(0,)),
+    NotBuilt(f"{_MODELS}.lora.lora_B_init_method", "an adapter starts as no change", off=("zero",)),
+    NotBuilt(f"{_MODELS}.override_config.moe_config.freeze_moe_router", "routers train with the rest", off=(False,)),
+    NotBuilt(f"{_TRAINED}.optim.optimizer", "the optimizer is AdamW", off=("adamw", "adam")),
+    NotBuilt(f"{_TRAINED}.optim.optimizer_impl", "the optimizer is torch's AdamW", off=("torch.optim",)),
+    NotBuilt(f"{_TRAINED}.optim.weight_decay_incr_style", "weight decay is constant", off=("constant",)),
+    NoEffect(
+        f"{_TRAINED}.optim.override_optimizer_config.{{optimizer_cpu_offload,optimizer_offload_fraction,"
+        "overlap_cpu_optimizer_d2h_h2d,use_precision_aware_optimizer}",
+        "the optimizer steps on the device in fp32. To save memory here, set optimizer_offload",
+    ),
+    NotBuilt(f"{_TRAINED}.optim.override_optimizer_config.*", "AdamW takes lr, betas and weight_decay"),
+    NotBuilt(f"{_FSDP}.dtype {_ROLES}.megatron.dtype", "compute is bf16 or fp32", only=("float16", "fp16")),
+    NotBuilt(
+        f"{_ROLES}.megatron.override_transformer_config.{{moe_aux_loss_coeff,moe_z_loss_coeff,mtp_num_layers,fp8}}",
+        "there are no auxiliary losses and no fp8 training",
+        off=(0, False),
+    ),
+    NotBuilt(f"{_ROLES}.megatron.use_dist_checkpointing", "models start from Hugging Face weights", off=(False,)),
+    NotBuilt("{actor,ref,critic,reward_model}.load_weight", "models start from their weights", off=(True,)),
+    NotBuilt(
+        "{actor,ref}.{,megatron.}router_replay.mode rollout.enable_rollout_routing_replay",
+        "the trainer routes tokens to experts by itself",
+        off=("disabled", False),
+    ),
+    NotBuilt(f"{_ENGINES}.name", "the engines are embedded, vllm and sglang", only=("trtllm",)),
+    NotBuilt("rollout.logprobs_mode", "log-probs are those of the sampled distribution", off=("processed_logprobs",)),
+    NotBuilt(f"{_ENGINES}.quantization_config_file", "use quantization and engine_kwargs"),
+    *(
+        NotBuilt(f"{_ENGINES}.disaggregation.{names}", "every server prefills and decodes", off=off)
+        for names, off in [
+            ("enabled", (False,)),
+            ("{prefill,decode}_replicas", (1,)),
+            ("transfer_backend", ("nixl",)),
+            ("{decode_tensor_model_parallel_size,bootstrap_port,ib_device}", ()),
+        ]
+    ),
+    NotBuilt("rollout.multi_turn.interaction_config_path", "write the interaction as an agent"),
+    NotBuilt("rollout.agent.{agent_loop_manager_class,custom_async_server.*}", "write it as an agent"),
+    NotBuilt(
+        "reward.reward_manager.{source,module.path}",
+        "there are no custom reward managers: use reward.custom_reward_function or reward.components",
+        off=("register",),
+    ),
+]
+
+_NO_EFFECT: list[Answer] = [
+    NoEffect(
+        f"model_engine {_ROLES}.strategy {_FSDP}.strategy reward_model.strategy",
+        "one backend runs every layout: FSDP2, with tensor_model_parallel_size and pipeline_model_parallel_size",
+    ),
+    NoEffect(
+        f"{_ROLES}.ulysses_sequence_parallel_size {_FSDP}.ulysses_sequence_parallel_size "
+        f"reward_model.ulysses_sequence_parallel_size {_ROLES}.megatron.{{context_parallel_size,sequence_parallel}}",
+        f"a sequence is never split. {_BUDGET} or raise tensor_model_parallel_size",
+    ),
+    NoEffect(
+        f"{_ROLES}.megatron.expert_{{model,tensor}}_parallel_size {_ENGINES}.{{expert,moe_tensor}}_parallel_size",
+        "FSDP shards the experts, and a server splits them by tensor_model_parallel_size. "
+        "To save memory here, use more devices or raise pipeline_model_parallel_size",
+    ),
+    NoEffect(
+        f"{_MODELS}.{{enable_activation_offload,tiled_mlp.*}} "
+        f"{_ROLES}.megatron.override_transformer_config.recompute_{{granularity,method,num_layers,modules}}",
+        f"activations stay on the device. {_BUDGET}, and keep enable_gradient_checkpointing on",
+    ),
+    NoEffect(
+        f"{_FSDP}.offload_policy ref.fsdp_config.optimizer_offload {_ROLES}.megatron.grad_offload",
+        "gradients are freed after each update. To save memory here, set param_offload and optimizer_offload",
+    ),
+    NoEffect(
+        f"{_ROLES}.entropy_{_ENTROPY} {_FSDP}.entropy_{_ENTROPY} "
+        "{model,critic.model,actor}.{use_fused_kernels,fused_kernel_options.*}",
+        "the output head always runs in chunks, which saves that memory",
+    ),
+    NoEffect(
+        f"{_FSDP}.{{model_dtype,dtype,mixed_precision.*}} {_ROLES}.megatron.dtype {_MODELS}.lora.dtype",
+        "master weights and gradient sums are fp32, and trainer.precision sets the compute. "
+        "To save memory here, use more devices, optimizer_offload or LoRA",
+    ),
+    NoEffect(
+        f"{_ROLES}.use_torch_compile actor.{{use_remove_padding,use_prefix_grouper}} "
+        f"{_MODELS}.{{use_liger,lora.a2a_experimental}} {_MODELS}.override_config.{{,_}}attn_implementation "
+        f"{_FSDP}.{{use_torch_compile,forward_prefetch,use_orig_params,reshard_after_forward,wrap_policy.*,forward_only}} "
+        f"{_ROLES}.megatron.{{virtual_pipeline_model_parallel_size,use_mbridge,vanilla_mbridge,use_distributed_optimizer,"
+        "use_remove_padding,forward_only,dist_checkpointing_path,dist_checkpointing_prefix} "
+        f"{_ROLES}.megatron.override_{{transformer,ddp,mcore_model}}_config.*",
+        "Lockstep chooses its own kernels, packing and schedule",
+    ),
+    NoEffect(f"{_FSDP}.{{seed,full_determinism}} {_ROLES}.megatron.seed", "see trainer.seed and trainer.deterministic"),
+    NoEffect(
+        f"{_ENGINES}.{{layered_summon,multi_stage_wake_up,layer_name_map.*,checkpoint_engine.engine_kwargs.*}} "
+        f"{_MODELS}.lora.merge",
+        "engines always get merged weights, in buckets, before their cache wakes. "
+        "To save memory here, lower update_weights_bucket_megabytes",
+    ),
+    NoEffect(
+        f"{_ENGINES}.{{mode,skip_tokenizer_init,calculate_log_probs}} "
+        "rollout.multi_turn.{use_inference_chat_template,tokenization_sanity_check_mode}",
+        "engines always take token ids and return their log-probs, and nothing is tokenized twice",
+    ),
+    NoEffect("actor.calculate_entropy trainer.balance_batch data.return_raw_chat", "it is always done"),
+    NoEffect(
+        "actor.{calculate_sum_pi_squared,sum_pi_squared_checkpointing,freeze_vision_tower} algorithm.pf_ppo.* "
+        "actor.policy_loss.{clip_cov_ratio,clip_cov_lb,clip_cov_ub,kl_cov_ratio,ppo_kl_coef,dro_beta} "
+        f"{_MODELS}.lora.{{dropout_position,freeze_vision_model,freeze_vision_projection,freeze_language_model}} "
+        f"{_MODELS}.mtp.* {_ENGINES}.{{mtp,engine_kwargs.trtllm}}.* {_TRAINED}.optim.lr_wsd_decay_{{style,steps}} "
+        "{actor,ref}.{,megatron.}router_replay.* trainer.v1.* data.{image_patch_size,return_multi_modal_inputs} "
+        "rollout.skip_dump_dir reward.reward_manager.module.name",
+        "it tunes something that is not built",
+    ),
+    NoEffect(
+        f"rollout.{{over_sample_rate,multi_turn.num_repeat_rollouts}} {_ROLES}.rollout_n "
+        f"{_TRAINED}.optim.total_training_steps "
+        "data.{return_raw_input_ids,return_full_prompt,tool_config_path,function_tool_path}",
+        "verl ignores it too, or derives it",
+    ),
+    NoEffect(
+        "reward_model.{use_reward_loop,micro_batch_size,micro_batch_size_per_gpu,use_dynamic_bsz,max_length,"
+        "nccl_timeout,forward_max_token_len_per_gpu,launch_reward_fn_async,megatron.*} "
+        "reward_model.model.{fsdp_config.*,input_tokenizer,use_shm,use_remove_padding,use_fused_kernels}",
+        "a reward model runs on an engine: see reward.reward_model.rollout",
+    ),
+    NoEffect(
+        "critic.forward_{max_token_len_per_gpu,micro_batch_size,micro_batch_size_per_gpu}",
+        "the critic's passes all take its ppo_ limits",
+    ),
+    NoEffect("data.trust_remote_code critic.model.tokenizer_path", "the tokenizer follows actor_rollout_ref.model"),
+    NoEffect("data.validation_shuffle", "validation uses every row, in order"),
+    NoEffect(
+        f"data.{{dataloader_num_workers,filter_overlong_prompts_workers,use_shm}} {_MODELS}.use_shm transfer_queue.* "
+        "actor_rollout_ref.hybrid_engine critic.nccl_timeout algorithm.filter_groups.max_inflight_gen_batches "
+        "trainer.{use_v1,use_legacy_worker_impl,ray_wait_register_center_timeout}",
+        "it tunes a part of verl that has no counterpart",
+    ),
+    NoEffect(
+        f"{_TRAINED}.{{checkpoint.async_save,optim.use_checkpoint_opt_param_scheduler}} "
+        "trainer.{esi_redundant_time,del_local_ckpt_after_load}",
+        "saves are synchronous, and SIGTERM makes one. See also trainer.save_interval_minutes",
+    ),
+    NoEffect(
+        "global_profiler.* {actor,ref,critic,rollout,reward_model}.profiler.* rollout.{trace,prometheus}.* "
+        "ray_kwargs.timeline_json_file",
+        "verl's profilers and tracers are not built. See the timing_s metrics and trainer.rollout_data_dir",
+    ),
+]
+
+TABLE = [*_SPELLINGS, *_NOT_BUILT, *_NO_EFFECT]

@@ -1,0 +1,1 @@
+"""From scored sessions to updates: advantages, rollout correction and the learner."""

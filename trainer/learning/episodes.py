@@ -1,0 +1,56 @@
+"""What an advantage estimator is given."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.batch import Floats, Ints, offsets_of
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """The step's sessions that sampled a token. Episode i owns the actions from offsets[i] to offsets[i + 1].
+
+    Masked tokens have no entry, so they are neither discounted nor able to cut off a return.
+    """
+
+    totals: Floats  # Per episode: its reward, after any KL penalty.
+    groups: Ints  # Per episode: its prompt, numbered from 0 without gaps.
+    extras: Sequence[Mapping[str, Any]]  # Per episode: what the reward function returned beside the score.
+    offsets: Ints
+    rewards: Floats  # Per action.
+    values: Floats | None = None  # Per action, if there is a critic.
+    greedy_scores: Floats | None = None  # Per episode, for remax: of its prompt's greedy response; NaN if that failed.
+
+    @property
+    def lengths(self) -> Ints:
+        return np.diff(self.offsets)
+
+    @property
+    def group_sizes(self) -> Ints:
+        return np.bincount(self.groups)[self.groups]
+
+    def group_sum(self, per_episode: Floats | Ints) -> Floats:
+        """For each episode, the sum over its group."""
+        return np.bincount(self.groups, per_episode)[self.groups]
+
+    def group_mean(self, per_episode: Floats) -> Floats:
+        return self.group_sum(per_episode) / self.group_sizes
+
+    def per_action(self, per_episode: Floats) -> Floats:
+        return np.repeat(per_episode, self.lengths)
+
+    def keeping(self, keep: NDArray[np.bool_]) -> "Episodes":
+        """Without some actions. The reward of each goes to the kept one before it, or else to the first after it."""
+        kept_before = offsets_of(keep.astype(np.int64))
+        offsets = kept_before[self.offsets]
+        firsts, ends = np.repeat(offsets[:-1], self.lengths), np.repeat(offsets[1:], self.lengths)
+        has_heir = ends > firsts
+        heirs = np.maximum(kept_before[1:] - 1, firsts)[has_heir]
+        rewards = np.bincount(heirs, self.rewards[has_heir], minlength=offsets[-1])
+        values = None if self.values is None else self.values[keep]
+        return dataclasses.replace(self, offsets=offsets, rewards=rewards, values=values)

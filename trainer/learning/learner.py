@@ -1,0 +1,108 @@
+"""One step's learning: log-probs and values, advantages, then the critic's and the actor's updates."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from configs.schema import Config, KLControlConfig, PassLimits
+from trainer.learning.actor_step import ActorStep
+from trainer.learning.advantages import estimate
+from trainer.learning.experience import Experience
+from trainer.learning.optimizing import action_weights, mini_batches, optimize
+from trainer.tracking.step_log import StepLog
+from trainer.tracking.training_metrics import reward_metrics
+from workers.batch import Floats, Ints, TokenBatch
+from workers.cluster.pool import Pool
+from workers.cluster.pools import at_once
+from workers.training.losses import ValueObjective, kl_estimate
+from workers.training.roles import PassResult, Role, Roles, TrainedRole
+from workers.training.schedule import learning_rate
+
+
+@dataclass
+class LearnerState:
+    kl_coefficient: float
+    schedule_steps: dict[str, int] = field(default_factory=dict)  # By role: the steps in which it updated.
+
+
+def adapt_kl_coefficient(coefficient: float, measured: float, rows: int, control: KLControlConfig) -> float:
+    return coefficient * (1 + min(max(measured / control.target_kl - 1, -0.2), 0.2) * rows / control.horizon)
+
+
+class Learner:
+    def __init__(self, config: Config, roles: Roles, state: LearnerState, total_steps: int) -> None:
+        self._config, self._roles, self.state, self._total_steps = config, roles, state, total_steps
+
+    def learn(self, experience: Experience, log: StepLog) -> None:
+        config, roles = self._config, self._roles
+        actor, rewards = ActorStep(config, roles.actor, experience, log), experience.action_scores()
+        ref_log_probs, values = self._forward_passes(actor, log)
+        if config.algorithm.use_kl_in_reward and ref_log_probs is not None:
+            rewards = rewards - self._kl_penalty(actor.batch, actor.old_log_probs, ref_log_probs, log)
+        with log.timed("adv"):
+            episodes = experience.episodes(rewards, values)
+            if (keep := actor.reject()) is not None:
+                episodes, ref_log_probs = episodes.keeping(keep), None if ref_log_probs is None else ref_log_probs[keep]
+            advantages, returns = estimate(episodes, config.algorithm)
+        updates: list[tuple[Pool, Callable[[], None]]] = []
+        if (critic := roles.critic) and episodes.values is not None:
+            rows = mini_batches(actor.batch, experience.prompts, critic.config, log.step)
+            updates += [(critic.pool, partial(self._update_critic, critic, actor.batch, rows, returns, episodes.values, log))]
+        if log.step >= config.trainer.critic_warmup:
+            updates += [(roles.actor.pool, partial(actor.update, advantages, ref_log_probs, self._next_rate(roles.actor)))]
+        else:
+            updates += [(roles.actor.pool, actor.watch)]
+        at_once(updates)
+        log.add(reward_metrics(experience, rewards, advantages, returns, episodes.values))
+        actor.log_mismatch()
+
+    def _forward_passes(self, actor: ActorStep, log: StepLog) -> tuple[Floats | None, Floats | None]:
+        """The reference's log-probs and the values. The old log-probs too, if the advantages need them."""
+        config, roles, results = self._config, self._roles, dict[str, Floats]()
+
+        def score(phase: str, role: Role[Any], limits: PassLimits) -> None:
+            with log.timed(phase):
+                results[phase] = role.scores(actor.batch, limits)
+
+        jobs: list[tuple[Pool, Callable[[], None]]] = []
+        for phase, role, limits in [
+            ("ref", roles.reference, config.actor_rollout_ref.ref.pass_limits),
+            ("values", roles.critic, config.critic.pass_limits),
+        ]:
+            jobs += [(role.pool, partial(score, phase, role, limits))] if role else []
+        at_once(jobs + [(roles.actor.pool, actor.compute_all_old)] * actor.needs_old_first)
+        return results.get("ref"), results.get("values")
+
+    def _kl_penalty(self, batch: TokenBatch, log_probs: Floats, ref_log_probs: Floats, log: StepLog) -> Floats:
+        algorithm, coefficient, acted = self._config.algorithm, self.state.kl_coefficient, batch.action_counts > 0
+        kl: Floats = kl_estimate(torch.tensor(log_probs), torch.tensor(ref_log_probs), algorithm.kl_penalty).numpy()
+        if acted.any():
+            measured = float((batch.sum_per_row(kl)[acted] / batch.action_counts[acted]).mean())
+            log.add({"actor/reward_kl_penalty": measured, "actor/reward_kl_penalty_coeff": coefficient})
+            if algorithm.kl_ctrl.type == "adaptive":
+                rows = int(acted.sum())
+                self.state.kl_coefficient = adapt_kl_coefficient(coefficient, measured, rows, algorithm.kl_ctrl)
+        return coefficient * kl
+
+    def _update_critic(
+        self, critic: TrainedRole, batch: TokenBatch, updates: list[Ints], returns: Floats, values: Floats, log: StepLog
+    ) -> None:
+        config, rate = self._config.critic, self._next_rate(critic)
+
+        def update(rows: Ints) -> PassResult | None:
+            own, actions = batch.select(rows), batch.actions_of(rows)
+            objective = ValueObjective(action_weights(own, config), config, returns[actions], values[actions])
+            return critic.update(own, np.arange(len(rows)), objective, rate) if len(actions) else None
+
+        with log.timed("update_critic"):
+            optimize(critic, updates, update, rate, log)
+
+    def _next_rate(self, role: TrainedRole) -> float:
+        """Advances the role's schedule."""
+        steps_done = self.state.schedule_steps.get(role.shards.name, 0)
+        self.state.schedule_steps[role.shards.name] = steps_done + 1
+        return learning_rate(role.config.optim, steps_done, self._total_steps)

@@ -1,0 +1,139 @@
+"""Policy losses. Each gives a loss per action, alone or with diagnostics per action.
+
+A micro-batch holds whole sequences, and a loss looks no further than an action's own. So no split can change it.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from configs.errors import LockstepError
+from configs.schema import ActorConfig
+from configs.user_code import import_user_function, user_traceback
+
+_KEY = "actor_rollout_ref.actor.policy_loss.loss_mode"
+Diagnosed = tuple[Tensor, dict[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Actions:
+    """The first four have one entry per action."""
+
+    log_probs: Tensor  # The only one with a gradient.
+    old_log_probs: Tensor
+    advantages: Tensor
+    sequences: Tensor  # Numbered from 0.
+    lengths: Tensor  # Per sequence, in actions.
+
+    @property
+    def log_ratio(self) -> Tensor:
+        return (self.log_probs - self.old_log_probs).clamp(-20, 20)
+
+    def sequence_sum(self, per_action: Tensor) -> Tensor:
+        """For each action, the sum over its sequence."""
+        sums = per_action.new_zeros(len(self.lengths), dtype=torch.float64)
+        return sums.index_add(0, self.sequences, per_action.double())[self.sequences].to(per_action.dtype)
+
+    def sequence_mean(self, per_action: Tensor) -> Tensor:
+        return self.sequence_sum(per_action) / self.lengths[self.sequences]
+
+
+def vanilla(actions: Actions, config: ActorConfig) -> Diagnosed:
+    loss, clipped = _pessimistic(actions.log_ratio.exp(), actions.advantages, config)
+    bound = -actions.advantages * config.clip_ratio_c
+    dual_clipped = (actions.advantages < 0) & (loss > bound)
+    return torch.where(dual_clipped, bound, loss), {"pg_clipfrac": clipped, "pg_clipfrac_lower": dual_clipped}
+
+
+def gspo(actions: Actions, config: ActorConfig) -> Diagnosed:
+    log_probs = actions.log_probs
+    of_sequence = actions.sequence_mean(log_probs.detach() - actions.old_log_probs)
+    ratio = (log_probs - log_probs.detach() + of_sequence).clamp(max=10).exp()
+    loss, clipped = _pessimistic(ratio, actions.advantages, config)
+    return loss, {"pg_clipfrac": clipped}
+
+
+def cispo(actions: Actions, config: ActorConfig) -> Diagnosed:
+    ratio = actions.log_ratio.detach().exp()
+    clipped = ratio.clamp(1 - config.clip_ratio_low, 1 + config.clip_ratio_high)
+    return -clipped * actions.advantages * actions.log_probs, {"pg_clipfrac": clipped != ratio}
+
+
+def sapo(actions: Actions, config: ActorConfig) -> Tensor:
+    tau = torch.where(actions.advantages > 0, config.tau_pos, config.tau_neg)
+    return -actions.advantages * 4 / tau * torch.sigmoid(tau * actions.log_ratio.expm1())
+
+
+def geo_mean(actions: Actions, config: ActorConfig) -> Diagnosed:
+    gap, advantages = actions.log_probs - actions.old_log_probs, actions.advantages
+    upper, lower = gap.clamp(max=config.clip_ratio_high), gap.clamp(min=-config.clip_ratio_low)
+    clipped = torch.where(advantages > 0, upper, torch.where(advantages < 0, lower, 0))
+    loss = -actions.sequence_mean(advantages) * actions.sequence_mean(clipped).exp()
+    was_clipped = clipped != gap
+    return loss, {"pg_clipfrac": was_clipped & (advantages > 0), "pg_clipfrac_lower": was_clipped & (advantages < 0)}
+
+
+def gpg(actions: Actions, config: ActorConfig) -> Tensor:
+    return -actions.advantages * actions.log_probs
+
+
+def dppo_tv(actions: Actions, config: ActorConfig) -> Diagnosed:
+    return _within_divergence((actions.log_probs.detach().exp() - actions.old_log_probs.exp()).abs(), actions, config)
+
+
+def dppo_kl(actions: Actions, config: ActorConfig) -> Diagnosed:
+    new, old = actions.log_probs.detach(), actions.old_log_probs
+    rest_new, rest_old = -new.expm1(), -old.expm1()
+    binary_kl = old.exp() * (old - new) + rest_old * ((rest_old + 1e-8) / (rest_new + 1e-8)).log()
+    return _within_divergence(binary_kl, actions, config)
+
+
+Loss = Callable[[Actions, ActorConfig], Tensor | Diagnosed]
+# Under each of these an action of zero advantage has neither loss nor gradient.
+LOSSES: dict[str, Loss] = {each.__name__: each for each in (vanilla, gspo, cispo, sapo, geo_mean, gpg, dppo_tv, dppo_kl)}
+# Their formulas take a mean per sequence, whatever loss_agg_mode is.
+PER_SEQUENCE = ("gspo", "sapo", "geo_mean")
+
+
+@functools.cache
+def loss_called(name: str) -> Loss:
+    return LOSSES.get(name) or import_user_function(name, _KEY)
+
+
+def apply_loss(actions: Actions, config: ActorConfig) -> Diagnosed:
+    name, log_probs = config.policy_loss.loss_mode, actions.log_probs
+    function = loss_called(name)
+    if not len(log_probs):  # This rank only joins the pass. A user's loss need not cope with that.
+        function = LOSSES.get(name, gpg)
+    try:
+        result = function(actions, config)
+        loss, diagnostics = result if isinstance(result, tuple) else (result, {})
+        if not all(isinstance(each, Tensor) and each.shape == log_probs.shape for each in [loss, *diagnostics.values()]):
+            raise ValueError("a loss or a diagnostic must be a tensor with one entry per action, and not their mean")
+        if log_probs.requires_grad and not loss.requires_grad:
+            raise ValueError("the loss has no gradient: it must follow from actions.log_probs")
+    except Exception as error:
+        if name in LOSSES:
+            raise
+        raise LockstepError(f"{_KEY}={name} failed:\n{user_traceback(error)}") from None
+    none = torch.zeros_like(log_probs)
+    return loss, {"ppo_kl": -actions.log_ratio, "pg_clipfrac": none, "pg_clipfrac_lower": none, **diagnostics}
+
+
+def _pessimistic(ratio: Tensor, advantages: Tensor, config: ActorConfig) -> tuple[Tensor, Tensor]:
+    """The worse of the clipped and the unclipped loss, and where that is the clipped one."""
+    unclipped = -advantages * ratio
+    clipped = -advantages * ratio.clamp(1 - config.clip_ratio_low, 1 + config.clip_ratio_high)
+    return torch.where(clipped > unclipped, clipped, unclipped), clipped > unclipped
+
+
+def _within_divergence(divergence: Tensor, actions: Actions, config: ActorConfig) -> Diagnosed:
+    """No loss where the probability has moved too far in the advantage's direction."""
+    advantages, log_ratio = actions.advantages, actions.log_ratio.detach()
+    limit = torch.where(advantages > 0, config.clip_ratio_high, config.clip_ratio_low)
+    too_far, ratio = (advantages * log_ratio > 0) & (divergence > limit), log_ratio.exp()
+    loss = -advantages * ratio.clamp(max=config.clip_ratio_c) * actions.log_probs
+    return torch.where(too_far, 0, loss), {"pg_clipfrac": too_far, "pg_clipfrac_lower": (ratio > config.clip_ratio_c) & ~too_far}
