@@ -43,31 +43,79 @@ def hermes(text: str, tools: Schemas) -> ParsedReply:
 @register_format("qwen3_coder")
 def qwen3_coder(text: str, tools: Schemas) -> ParsedReply:
     content, blocks = _tool_call_blocks(text)
-    schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
-    calls = []
-    for block in blocks:
-        functions = list(_tagged(block, "function"))
-        for name, body in functions:
-            values = {key: value.removeprefix("\n").removesuffix("\n") for key, value in _tagged(body, "parameter")}
-            typed = {key: _typed(value, _types_of(schemas.get(name), key)) for key, value in values.items()}
-            calls.append(ToolCall(name, typed))
-        if not functions:
-            calls.append(ToolCall("", {}, "a call must hold <function=NAME>."))
-    return ParsedReply(content, calls)
+    return ParsedReply(content, [call for block in blocks for call in _function_calls(block, tools, "string")])
 
 
-def _tool_call_blocks(text: str) -> tuple[str, list[str]]:
+@register_format("seed")
+def seed(text: str, tools: Schemas) -> ParsedReply:
+    content, blocks = _tool_call_blocks(text, namespace="seed:")
+    return ParsedReply(content, [call for block in blocks for call in _function_calls(block, tools, None)])
+
+
+@register_format("glm")
+def glm(text: str, tools: Schemas) -> ParsedReply:
+    content, blocks = _tool_call_blocks(text)
+    return ParsedReply(content, [_keyed_call(block, tools) for block in blocks])
+
+
+@register_format("gpt-oss")
+def gpt_oss(text: str, tools: Schemas) -> ParsedReply:
+    """Harmony. The content is what the model says to the user, without its analysis."""
+    said, calls = [], []
+    for message in re.split(r"<\|(?:end|call|return)\|>", text):
+        header, has_body, body = message.partition("<|message|>")
+        if "<|channel|>analysis" in header:
+            continue
+        if recipient := re.search(r"to=functions\.([^\s<]*)", header):
+            calls.append(call_from_json(recipient[1], body))
+        else:
+            said.append(body if has_body or "<|" in header else header)
+    return ParsedReply("".join(said), calls)
+
+
+def call_from_json(name: str, arguments: str) -> ToolCall:
+    try:
+        values = _json(arguments)
+    except ValueError as error:
+        return ToolCall(name, {}, f"the arguments are not valid JSON: {error}.")
+    return ToolCall(name, values) if isinstance(values, dict) else ToolCall(name, {}, "the arguments must be {...}.")
+
+
+def _tool_call_blocks(text: str, namespace: str = "") -> tuple[str, list[str]]:
     """A closing tag may be missing. A call that the model only mentions while it thinks is none."""
-    thinking, end, answer = text.partition("</think>")
-    in_a_call = (
-        "<tool_call>" in thinking.rpartition("</tool_call>")[2] and "</tool_call>" in answer.partition("<tool_call>")[0]
-    )
+    opening, closing = f"<{namespace}tool_call>", f"</{namespace}tool_call>"
+    thinking, end, answer = text.partition(f"</{namespace}think>")
+    in_a_call = opening in thinking.rpartition(closing)[2] and closing in answer.partition(opening)[0]
     if not end or in_a_call:
         end = ""
-        thinking, answer = (text, "") if text.lstrip().startswith("<think>") else ("", text)
-    first, *rest = answer.split("<tool_call>")
-    pieces = [piece.partition("</tool_call>") for piece in rest]
+        thinking, answer = (text, "") if text.lstrip().startswith(f"<{namespace}think>") else ("", text)
+    first, *rest = answer.split(opening)
+    pieces = [piece.partition(closing) for piece in rest]
     return thinking + end + first + "".join(after for *_, after in pieces), [inside for inside, *_ in pieces]
+
+
+def _function_calls(block: str, tools: Schemas, default_type: str | None) -> list[ToolCall]:
+    calls = []
+    for name, body in _tagged(block, "function"):
+        values = {key: value.removeprefix("\n").removesuffix("\n") for key, value in _tagged(body, "parameter")}
+        calls.append(_typed_call(name, values, tools, default_type))
+    return calls or [ToolCall("", {}, "a call must hold <function=NAME>.")]
+
+
+def _keyed_call(block: str, tools: Schemas) -> ToolCall:
+    name, *arguments = block.split("<arg_key>")
+    pairs = [argument.partition("<arg_value>") for argument in arguments]
+    if len(name.split()) != 1 or not all(has_value for _, has_value, _ in pairs):
+        return ToolCall("", {}, "a call must be NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>.")
+    values = {key.partition("</arg_key>")[0].strip(): value.partition("</arg_value>")[0] for key, _, value in pairs}
+    return _typed_call(name.strip(), values, tools, None)
+
+
+def _typed_call(name: str, values: dict[str, str], tools: Schemas, default_type: str | None) -> ToolCall:
+    """`default_type` is for an argument that the schema lacks. None reads it as JSON if it can."""
+    parameters = next((tool["function"].get("parameters") for tool in tools if tool["function"]["name"] == name), None)
+    typed = {key: _typed(value, _types_of(parameters, key) or [default_type]) for key, value in values.items()}
+    return ToolCall(name, typed)
 
 
 def _json_call(block: str) -> ToolCall:
@@ -103,7 +151,7 @@ def _types_of(parameters: Any, name: str) -> list[Any]:
     properties = parameters.get("properties") if isinstance(parameters, dict) else None
     schema = properties.get(name) if isinstance(properties, dict) else None
     if not isinstance(schema, dict):
-        return ["string"]
+        return []
     options = [each.get("type") for each in [schema, *schema.get("anyOf", ())] if isinstance(each, dict)]
     return [kind for option in options for kind in (option if isinstance(option, list) else [option])]
 

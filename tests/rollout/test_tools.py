@@ -14,7 +14,7 @@ from rollout.agents.builtin import tool_agent
 from rollout.prompts import Row
 from rollout.tools import ToolCall
 from rollout.tools.calculator import calculator
-from rollout.tools.formats import FORMATS, hermes, qwen3_coder
+from rollout.tools.formats import FORMATS, glm, gpt_oss, hermes, qwen3_coder, seed
 from rollout.tools.loading import load_tools, tools_for
 from rollout.tools.toolbox import shortened
 from tests.support.agents import ROW, Puppet, byte_tokenizer, pieces, play, run_agent
@@ -105,6 +105,12 @@ MARKUP = [
     "[",
     "</think>",
     '"\\ud800"',
+    "<seed:tool_call>",
+    "<arg_key>",
+    "<arg_value>",
+    "to=functions.",
+    "<|message|>",
+    "<|call|>",
 ]
 
 
@@ -121,9 +127,38 @@ def test_calls_survive_both_formats(all_arguments):
         assert (parsed.content, parsed.calls) == ("So ", [ToolCall("f", arguments)])
 
 
+@pytest.mark.parametrize(
+    ("parser", "text", "content"),
+    [
+        (
+            glm,
+            "So<tool_call>f\n<arg_key>code</arg_key>\n<arg_value>12</arg_value><arg_key>n</arg_key><arg_value>[1]",
+            "So",
+        ),
+        (
+            seed,
+            "<seed:think><seed:tool_call>no</seed:tool_call></seed:think><seed:tool_call><function=f>"
+            "<parameter=code>12</parameter><parameter=n>[1]</parameter></function></seed:tool_call>",
+            "<seed:think><seed:tool_call>no</seed:tool_call></seed:think>",
+        ),
+        (
+            gpt_oss,
+            "<|channel|>analysis to=functions.g<|message|>{}<|end|><|start|>assistant<|channel|>commentary<|message|>So"
+            "<|end|><|start|>assistant<|channel|>commentary to=functions.f <|constrain|>json<|message|>"
+            '{"code": "12", "n": [1]}',
+            "So",
+        ),
+        (gpt_oss, ' to=functions.f<|channel|>commentary json<|message|>{"code": "12", "n": [1]}<|call|>', ""),
+    ],
+)
+def test_other_families_calls_are_read(parser, text, content):
+    parsed = parser(text, [{"function": {"name": "f", "parameters": {"properties": {"code": {"type": "string"}}}}}])
+    assert (parsed.content, parsed.calls) == (content, [ToolCall("f", {"code": "12", "n": [1]})])
+
+
 @given(st.lists(st.sampled_from(MARKUP), max_size=12).map("".join), st.sampled_from([1, 20_000]))
 def test_no_text_breaks_a_parser(text, repeats):
-    for parser in (hermes, qwen3_coder):
+    for parser in (hermes, qwen3_coder, seed, glm, gpt_oss):
         for each in parser("<tool_call>" + text * repeats, []).calls[:3]:
             assert each.error or json.dumps(each.arguments, ensure_ascii=False).encode()
 
