@@ -58,7 +58,8 @@ def _check_siblings(path: Path, key: str) -> None:
             each for each in (path.with_name(f"{name}.py"), path.parent / name / "__init__.py") if each.is_file()
         ]
         found = importlib.util.find_spec(name) if siblings else None
-        if found and Path(found.origin or "").resolve() not in [each.resolve() for each in siblings]:
+        # A module with no origin comes from an import hook, which is meant to win.
+        if found and found.origin and Path(found.origin).resolve() not in [each.resolve() for each in siblings]:
             raise LockstepError(
                 f"{key}: {path} would import {found.origin} in place of {siblings[0]}. Rename that one."
             )

@@ -41,9 +41,17 @@ def stop_reason_of(metadata: Any) -> str:
 
 def turns_of(metadata: Any) -> int:
     """A whole number from 0; anything else counts as 1."""
-    turns = _read(metadata, "rollout_turns")
+    return _count(_read(metadata, "rollout_turns"), 1)
+
+
+def dialogue_turns_of(metadata: Any) -> int:
+    """The prompt, each reply and each round between two replies, unless the agent counts them itself."""
+    return _count(_read(metadata, "dialogue_turns"), 2 * turns_of(metadata))
+
+
+def _count(turns: Any, default: int) -> int:
     is_number = isinstance(turns, int | float | np.number) and not isinstance(turns, bool)
-    return int(turns) if is_number and 0 <= turns < 2**53 and int(turns) == turns else 1
+    return int(turns) if is_number and 0 <= turns < 2**53 and int(turns) == turns else default
 
 
 def reward_extras_of(metadata: Any) -> dict[str, Any]:

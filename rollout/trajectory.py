@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from rollout.metadata import raw_stop_reason, turns_of
+from rollout.metadata import dialogue_turns_of, raw_stop_reason
 from workers.batch import Ints
 from workers.decoding.requests import Generation
 
@@ -144,7 +144,7 @@ class Session:
     @property
     def num_turns(self) -> int:
         """verl's count: the prompt, each reply and each round between two replies."""
-        return 2 * turns_of(self.metadata)
+        return dialogue_turns_of(self.metadata)
 
 
 def output_key(session: SessionId, index: int) -> str:

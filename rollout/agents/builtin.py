@@ -7,7 +7,7 @@ from typing import Any
 
 from rollout.agents.episode import AgentResult, Episode
 from rollout.agents.generation import OutOfRoom
-from rollout.metadata import STOP_REASON_OF
+from rollout.metadata import STOP_REASON_OF, reward_extras_of
 from rollout.prompts import Message
 from rollout.tools.base import ToolResult
 from rollout.tools.formats import ToolCall
@@ -29,7 +29,12 @@ async def tool_agent(episode: Episode) -> AgentResult:
         "tool_errors": sum(result.failed for result in results),
         "used_tools": bool(results),
     }
-    metadata: dict[str, Any] = {"tool_rewards": [result.reward for result in results], "reward_extra_info": extras}
+    noted = episode.tools.shared.metadata
+    metadata: dict[str, Any] = {
+        **noted,
+        "tool_rewards": [result.reward for result in results],
+        "reward_extra_info": extras | reward_extras_of(noted),
+    }
     return AgentResult(stop_reason=stop_reason, metadata=metadata)
 
 
@@ -42,6 +47,7 @@ async def _call_tools_until_done(episode: Episode, all_results: list[ToolResult]
             break
         if turn == limits.max_assistant_turns or turn - 1 == (limits.max_user_turns or -1):
             return "format_error" if all(call.error for call in calls) else "max_turns"
+        episode.tools.shared.messages += [*answers, {"role": "assistant", "content": reply.text}]
         too_many = f"only {limits.max_parallel_calls} call(s) can run in one turn. This one did not run."
         calls[limits.max_parallel_calls :] = [
             dataclasses.replace(call, error=too_many) for call in calls[limits.max_parallel_calls :]

@@ -1,15 +1,18 @@
-"""The agents and tools of a run, and which row gets which."""
+"""The agents and tools of a run, and which row gets which.
+
+A class of another interface can be an agent if its `as_agent(name, arguments, where)` returns an agent function.
+"""
 
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from configs.errors import LockstepError
 from configs.schema import RolloutConfig
-from configs.user_code import import_user_object
+from configs.user_code import import_user_module, import_user_object
 from rollout.agents.builtin import single_turn_agent, tool_agent
 from rollout.agents.episode import Episode
 from rollout.prompts import Row, Schemas
@@ -18,6 +21,10 @@ from workers import threads
 
 SECTION = "actor_rollout_ref.rollout.agent"
 SINGLE_TURN, TOOL_AGENT = "single_turn_agent", "tool_agent"
+_BUILT_IN = (single_turn_agent, tool_agent)
+
+# Agents that a module names as it is imported. A YAML entry of the same name wins.
+REGISTERED: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,7 @@ class CatalogSource:
     config: RolloutConfig
     agents_yaml: tuple[Any, Path] | None = None
     tools_yaml: tuple[Any, Path] | None = None
+    imports: Mapping[str, str] = field(default_factory=dict)  # By their keys, other files that may register something.
 
 
 @dataclass(frozen=True)
@@ -44,10 +52,15 @@ class Agent:
 class Catalog:
     def __init__(self, source: CatalogSource) -> None:
         config, self.source = source.config, source
-        self.tools = load_tools(config.multi_turn, *source.tools_yaml or (None, None))
+        for key, location in source.imports.items():
+            import_user_module(location, key)
         self.agents = {SINGLE_TURN: Agent(single_turn_agent, {}), TOOL_AGENT: Agent(tool_agent, {})}
-        if source.agents_yaml:
+        if source.agents_yaml:  # Before the tools, as an agent's file may register the call format.
             self._register(*source.agents_yaml)
+        self.tools = load_tools(config.multi_turn, *source.tools_yaml or (None, None))
+        for name, target in REGISTERED.items():
+            if name not in self.agents or self.agents[name].target in _BUILT_IN:
+                self._add(name, target, {}, f"{target.__module__}.{target.__name__}")
         self._default = config.agent.default_agent_loop or (TOOL_AGENT if config.multi_turn.enable else SINGLE_TURN)
         self._require(self._default, f"{SECTION}.default_agent_loop")
 
@@ -55,7 +68,7 @@ class Catalog:
         return self._require(row.agent_name or self._default, f"{row.origin}: agent_name")
 
     def is_custom(self, row: Row) -> bool:
-        return self.name_for(row) not in (SINGLE_TURN, TOOL_AGENT)
+        return self.agents[self.name_for(row)].target not in _BUILT_IN
 
     def schemas_for(self, row: Row) -> Schemas:
         """The tools that the row's prompt is measured with."""
@@ -78,14 +91,21 @@ class Catalog:
             where = f"{path}, agent {number}"
             if not isinstance(entry, dict) or not all(isinstance(entry.get(key), str) for key in ("name", "_target_")):
                 raise LockstepError(f"{where}: it needs a name and a _target_, such as my_file.my_agent.")
-            if entry["name"] in self.agents:
-                raise LockstepError(f"{where}: there is an agent called {entry['name']} already. Rename it.")
-            target = import_user_object(entry["_target_"], path.parent, where)
             arguments = {key: value for key, value in entry.items() if key not in ("name", "_target_")}
-            if not callable(getattr(target, "run", None) if isinstance(target, type) else target):
-                raise LockstepError(f"{where}: {entry['_target_']} must be a function, or a class with a method `run`.")
-            try:
-                inspect.signature(target).bind(*([] if isinstance(target, type) else ["episode"]), **arguments)
-            except TypeError as error:
-                raise LockstepError(f"{where}: {entry['_target_']} cannot be called with its entry: {error}.") from None
-            self.agents[entry["name"]] = Agent(target, arguments)
+            self._add(entry["name"], import_user_object(entry["_target_"], path.parent, where), arguments, where)
+
+    def _add(self, name: str, target: Any, arguments: Mapping[str, Any], where: str) -> None:
+        is_adapted, label = hasattr(target, "as_agent"), getattr(target, "__name__", repr(target))
+        # Never the single-turn agent: the engine counts on its one request.
+        replaces_built_in = is_adapted and name == TOOL_AGENT and self.agents[name].target is tool_agent
+        if name in self.agents and not replaces_built_in:
+            raise LockstepError(f"{where}: there is an agent called {name} already. Rename it.")
+        if is_adapted:
+            target, arguments = target.as_agent(name, arguments, where), {}
+        if not callable(getattr(target, "run", None) if isinstance(target, type) else target):
+            raise LockstepError(f"{where}: {label} must be a function, or a class with a method `run`.")
+        try:
+            inspect.signature(target).bind(*([] if isinstance(target, type) else ["episode"]), **arguments)
+        except TypeError as error:
+            raise LockstepError(f"{where}: {label} cannot be called with its entry: {error}.") from None
+        self.agents[name] = Agent(target, arguments)

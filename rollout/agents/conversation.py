@@ -16,7 +16,11 @@ class Reply:
     text: str  # Without special tokens, and up to a stop string.
     marked_up: str  # With the special tokens but the last one, for a parser of tool calls.
     finish_reason: FinishReason
-    tokens: int
+    token_ids: list[int]
+
+    @property
+    def tokens(self) -> int:
+        return len(self.token_ids)
 
 
 class Conversation:
@@ -40,4 +44,4 @@ class Conversation:
         ids, decode = generation.token_ids, self._renderer.tokenizer.decode
         words = ids[:-1] if ids and ids[-1] in stop_ids else ids
         text, marked_up = (before_stop(decode(words, skip_special_tokens=skip), stop) for skip in (True, False))
-        return Reply(text, marked_up, generation.finish_reason, len(ids))
+        return Reply(text, marked_up, generation.finish_reason, ids)

@@ -1,15 +1,15 @@
 """What an agent is given, and what it gives back."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from configs.schema import MultiTurnConfig
+from configs.schema import Config, MultiTurnConfig
 from rollout.agents.conversation import Conversation, Reply
 from rollout.agents.generation import Generator
 from rollout.agents.turns import dialogue_ids
 from rollout.prompts import Message, PromptRenderer, Row, Schemas
-from rollout.tools.formats import FORMATS, ParsedReply
+from rollout.tools.formats import FORMATS, ParsedReply, TokenFormat
 from rollout.tools.toolbox import Toolbox
 from rollout.trajectory import SessionId, Trajectory
 from workers.decoding.requests import Generation
@@ -41,6 +41,7 @@ class Episode:
     renderer: PromptRenderer
     generator: Generator
     open_gateway: Callable[["Episode"], Access]
+    config: Config = field(default_factory=Config)  # The whole run's.
 
     @property
     def tokenizer(self) -> Any:
@@ -79,4 +80,7 @@ class Episode:
 
     def parse(self, reply: Reply, tools: Schemas | None = None) -> ParsedReply:
         """Finds tool calls by `multi_turn.format`."""
-        return FORMATS[self.limits.format](reply.marked_up, self.tools.schemas if tools is None else tools)
+        parser, schemas = FORMATS[self.limits.format], self.tools.schemas if tools is None else tools
+        if isinstance(parser, TokenFormat):
+            return parser.parse(list(reply.token_ids), self.tokenizer, schemas)
+        return parser(reply.marked_up, schemas)

@@ -30,6 +30,7 @@ class GenerationPlan:
     seed: int
     validating: bool
     vocabulary_size: int
+    step: int = 0  # For users' agents to read.
 
 
 class OutOfRoom(Exception):
@@ -69,9 +70,17 @@ class Generator:
         self.out_of_room: OutOfRoom | None = None  # If the latest request was refused.
 
     async def extend(
-        self, trajectory: Trajectory, added: Sequence[int], max_tokens: int | None, stop: Sequence[str]
+        self,
+        trajectory: Trajectory,
+        added: Sequence[int],
+        max_tokens: int | None,
+        stop: Sequence[str],
+        sampling: Sampling | None = None,
     ) -> Generation:
-        """Appends `added` with mask 0, and then a sampled turn. If it raises, nothing was appended."""
+        """Appends `added` with mask 0, and then a sampled turn. If it raises, nothing was appended.
+
+        The update assumes the plan's sampling. A caller that gives another answers for what is trained on.
+        """
         ids, plan = [*trajectory.ids, *added], self.plan
         in_budget = plan.response_length - len(trajectory.response_ids) - len(added)
         in_context = plan.context_length - len(ids)
@@ -92,7 +101,8 @@ class Generator:
         check_ids(trajectory.prompt_ids, ids, plan.vocabulary_size)
         self._growing.add(id(trajectory))
         try:
-            generation = await self._sample(ids, min(in_budget, in_context, max_tokens or in_budget), stop)
+            budget = min(in_budget, in_context, max_tokens or in_budget)
+            generation = await self._sample(ids, budget, stop, sampling or plan.sampling)
         finally:
             self._growing.discard(id(trajectory))
         trajectory.append_response_tokens(added, trainable=False)
@@ -108,13 +118,13 @@ class Generator:
             with contextlib.suppress(RuntimeError):  # Its loop has closed.
                 task.get_loop().call_soon_threadsafe(task.cancel)
 
-    async def _sample(self, ids: list[int], budget: int, stop: Sequence[str]) -> Generation:
+    async def _sample(self, ids: list[int], budget: int, stop: Sequence[str], sampling: Sampling) -> Generation:
         if not stop:
-            return await self._request(ids, budget)
-        whole = Generation([], [], "length", [] if self.plan.sampling.records_sets else None)
+            return await self._request(ids, budget, sampling)
+        whole = Generation([], [], "length", [] if sampling.records_sets else None)
         while whole.finish_reason == "length" and len(whole.token_ids) < budget:
             known = len(whole.token_ids)
-            piece = await self._request(ids + whole.token_ids, min(_PIECE_TOKENS, budget - known))
+            piece = await self._request(ids + whole.token_ids, min(_PIECE_TOKENS, budget - known), sampling)
             tokens = whole.token_ids + piece.token_ids
 
             def has_stop(length: int, tokens: list[int] = tokens) -> bool:
@@ -127,11 +137,11 @@ class Generator:
             whole = Generation(tokens[:end], (whole.log_probs + piece.log_probs)[:end], reason, sets)
         return whole
 
-    async def _request(self, ids: list[int], max_tokens: int) -> Generation:
+    async def _request(self, ids: list[int], max_tokens: int, sampling: Sampling) -> Generation:
         if self.closed:
             raise RuntimeError("The session has ended.")
         seed, sample = request_seed(self.plan.seed, self._session, next(self._numbers)), self._session.session_id
-        request = Request(tuple(ids), self.plan.sampling, max_tokens, seed, self._group, sample, self._cache_key)
+        request = Request(tuple(ids), sampling, max_tokens, seed, self._group, sample, self._cache_key)
         self._in_flight.add(task := asyncio.create_task(self._engine.generate(request)))
         try:
             return await task

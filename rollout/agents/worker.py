@@ -10,13 +10,13 @@ import copy
 import threading
 import time
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 
 from configs.errors import LockstepError
-from configs.schema import PolicyModelConfig, SandboxFusionConfig
+from configs.schema import Config, PolicyModelConfig, SandboxFusionConfig
 from rollout.agents.catalog import SECTION, SINGLE_TURN, Catalog, CatalogSource
 from rollout.agents.episode import Episode
 from rollout.agents.gateway import Gateway
@@ -42,6 +42,7 @@ class WorkerSetup:
     sandbox: SandboxFusionConfig
     workers: int
     sites: Sites
+    run_config: Config = field(default_factory=Config)  # For users' agents to read.
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class SessionRunner:
     def __init__(self, setup: WorkerSetup, index: int, gateway: Gateway) -> None:
         self._renderer = PromptRenderer(load_tokenizer(setup.model), setup.prompt_format)
         self._catalog, self._config, self._gateway = Catalog(setup.catalog), setup.catalog.config, gateway
+        self._run_config = setup.run_config
         self._sandbox, self._slots = open_sandbox(setup.sandbox, setup.workers), {}
         for name, spec in self._catalog.tools.items():
             # This process's share of the limit.
@@ -80,7 +82,7 @@ class SessionRunner:
         generator = Generator(
             task.engine, self._renderer.tokenizer, task.plan, task.id, task.group, name != SINGLE_TURN
         )
-        episode = Episode(row, task.id, tools, limits, self._renderer, generator, self._gateway.open)
+        episode = Episode(row, task.id, tools, limits, self._renderer, generator, self._gateway.open, self._run_config)
         try:
             # The single-turn agent waits only for the engine, which has limits of its own.
             timeout = None if name == SINGLE_TURN else self._config.agent.session_timeout

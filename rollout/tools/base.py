@@ -1,10 +1,10 @@
 """What a tool is."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, overload
 
-from rollout.prompts import Row
+from rollout.prompts import Message, Row
 from workers.sandbox.program import Sandbox
 
 
@@ -18,6 +18,14 @@ class ToolResult:
     failed: bool = False
 
 
+@dataclass(eq=False)
+class SharedState:
+    """What all the tools of one session see."""
+
+    messages: list[Message]  # The row's. `tool_agent` adds each turn, up to the reply that holds the call.
+    metadata: dict[str, Any] = field(default_factory=dict)  # `tool_agent` adds it to the session's.
+
+
 class Tool:
     """Each session gets its own object, on its first call, so state can live on `self`. Any method may be async."""
 
@@ -25,9 +33,11 @@ class Tool:
     schema: ClassVar[dict[str, Any] | None] = None  # Default: from the type hints and docstring of `call`.
     max_concurrency: ClassVar[int | None] = None
     needs_sandbox: ClassVar[bool] = False
+    checks_own_arguments: ClassVar[bool] = False  # Then the schema is only shown to the model.
 
     config: Mapping[str, Any]  # From the tool's YAML entry.
     row: Row
+    shared: SharedState
     sandbox: Sandbox  # With needs_sandbox.
 
     def open(self, **create_kwargs: Any) -> Any:

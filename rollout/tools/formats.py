@@ -22,8 +22,16 @@ class ParsedReply:
     calls: list[ToolCall]
 
 
+@dataclass(frozen=True)
+class TokenFormat:
+    """A parser that reads the sampled ids, the stop token included. It is given them, the tokenizer and the tools."""
+
+    parse: Callable[[list[int], Any, Schemas], ParsedReply]
+    module: str  # Where it is defined.
+
+
 Format = Callable[[str, Schemas], ParsedReply]
-FORMATS: dict[str, Format] = {}
+FORMATS: dict[str, Format | TokenFormat] = {}
 
 
 def register_format(name: str) -> Callable[[Format], Format]:

@@ -1,4 +1,7 @@
-"""Loads the tools that the config names. It makes no tool object, so the driver can do it too."""
+"""Loads the tools that the config names. It makes no `Tool` object, so the driver can do it too.
+
+A class of another interface can be named in the YAML if its `as_tool(config, schema, where)` returns a `Tool` class.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +17,7 @@ from configs.schema import MultiTurnConfig
 from configs.user_code import import_user_module, import_user_object
 from rollout.prompts import Row
 from rollout.tools.base import FunctionTool, Tool
-from rollout.tools.formats import FORMATS
+from rollout.tools.formats import FORMATS, TokenFormat
 
 SECTION = "actor_rollout_ref.rollout.multi_turn"
 _ENTRY_KEYS = {"class_name", "config", "tool_schema", "max_concurrency"}
@@ -27,6 +30,7 @@ class ToolSpec:
     max_concurrency: int | None
     needs_sandbox: bool = False
     config: Mapping[str, Any] = field(default_factory=dict)
+    checks_own_arguments: bool = False
 
     @property
     def name(self) -> str:
@@ -65,6 +69,9 @@ def _yaml_tools(content: Any, path: Path) -> Iterator[ToolSpec]:
         if not isinstance(entry, dict) or "class_name" not in entry or entry.keys() - _ENTRY_KEYS:
             raise LockstepError(f"{where}: it needs class_name, and may have config, tool_schema and max_concurrency.")
         kind = import_user_object(str(entry["class_name"]), path.parent, where)
+        if hasattr(kind, "as_tool"):
+            kind = kind.as_tool(entry.get("config") or {}, entry.get("tool_schema"), where)
+            entry = {**entry, "tool_schema": None}
         yield _class_spec(kind, entry, where)
 
 
@@ -81,7 +88,8 @@ def _module_tools(location: str, known_classes: set[Any]) -> list[ToolSpec]:
         elif _is_tool_class(member) and member.__module__ == module.__name__ and member not in known_classes:
             specs.append(_class_spec(member, {}, f"{location}, {member.__name__}"))
     has_format = formats != FORMATS or any(
-        parser in FORMATS.values() for parser in members if inspect.isfunction(parser)
+        parser.module == module.__name__ if isinstance(parser, TokenFormat) else id(parser) in map(id, members)
+        for parser in FORMATS.values()
     )
     if not specs and not has_format and not any(map(_is_tool_class, members)):
         raise LockstepError(f"{key}: {location} has no tool. Mark a function with @function_tool from rollout.tools.")
@@ -102,9 +110,10 @@ def _class_spec(kind: Any, entry: Mapping[str, Any], where: str) -> ToolSpec:
     given = entry.get("tool_schema")
     name = None if given else kind.name or (None if kind.schema else kind.__name__.lower())
     # Bound to the class in place of an object, so that `self` is left out of the schema.
-    schema = _checked_schema(given or kind.schema, inspect.getattr_static(kind, "call").__get__(kind), name, where)
+    call = inspect.getattr_static(kind, "call").__get__(kind)
+    schema = _checked_schema(given or kind.schema, call, name, where, validates=not kind.checks_own_arguments)
     limit = _checked_limit(entry.get("max_concurrency", kind.max_concurrency), where)
-    return ToolSpec(schema, kind, limit, kind.needs_sandbox, entry.get("config") or {})
+    return ToolSpec(schema, kind, limit, kind.needs_sandbox, entry.get("config") or {}, kind.checks_own_arguments)
 
 
 def _checked_limit(limit: Any, where: str) -> int | None:
@@ -113,7 +122,9 @@ def _checked_limit(limit: Any, where: str) -> int | None:
     return limit
 
 
-def _checked_schema(given: Any, function: Callable[..., Any], name: str | None, where: str) -> dict[str, Any]:
+def _checked_schema(
+    given: Any, function: Callable[..., Any], name: str | None, where: str, validates: bool = True
+) -> dict[str, Any]:
     try:
         schema = given or get_json_schema(function)
     except Exception as error:
@@ -130,7 +141,8 @@ def _checked_schema(given: Any, function: Callable[..., Any], name: str | None, 
     if not isinstance(described.get("name"), str):
         raise LockstepError(f"{where}: the schema needs function.name.")
     try:
-        jsonschema.Draft202012Validator.check_schema(described.get("parameters") or {})
+        if validates:
+            jsonschema.Draft202012Validator.check_schema(described.get("parameters") or {})
     except jsonschema.SchemaError as error:
         raise LockstepError(f"{where}: function.parameters is not a JSON Schema. {error.message}") from None
     return {"type": "function", "function": described}

@@ -12,11 +12,11 @@ from typing import Any
 
 import jsonschema
 
-from configs.errors import summarize
+from configs.errors import LockstepError, summarize
 from configs.schema import MultiTurnConfig
 from rollout.json_values import to_json_value
 from rollout.prompts import Row, Schemas
-from rollout.tools.base import Tool, ToolResult
+from rollout.tools.base import SharedState, Tool, ToolResult
 from rollout.tools.formats import ToolCall
 from rollout.tools.loading import ToolSpec
 from workers import threads
@@ -35,15 +35,20 @@ class Toolbox:
         sandbox: Sandbox,
     ) -> None:
         self._specs, self._row, self._config, self._slots, self._sandbox = specs, row, config, slots, sandbox
+        self.shared = SharedState(list(row.messages))
         self._made: list[Tool] = []
         self._opening: dict[str, asyncio.Task[Tool]] = {}
+
+    @property
+    def specs(self) -> list[ToolSpec]:
+        return list(self._specs.values())
 
     @property
     def schemas(self) -> Schemas:
         return [spec.schema for spec in self._specs.values()]
 
     async def run(self, call: ToolCall) -> ToolResult:
-        """It raises only for what is no fault of the model's: a tool that does not open, or a sandbox that is down."""
+        """It raises only for what is no fault of the model's: a failed `open`, a sandbox outage or a LockstepError."""
         if problem := call.error or self._problem(call):
             result = _error(problem)
         else:
@@ -66,6 +71,8 @@ class Toolbox:
     def _problem(self, call: ToolCall) -> str | None:
         if call.name not in self._specs:
             return f"there is no tool {call.name!r}. The tools are: {', '.join(self._specs)}."
+        if self._specs[call.name].checks_own_arguments:
+            return None
         parameters = self._specs[call.name].schema["function"].get("parameters") or {}
         properties = parameters.get("properties") or {}
         # transformers marks an optional argument as nullable, which JSON Schema does not know.
@@ -85,7 +92,7 @@ class Toolbox:
             free_slot = await self._take_slot(spec.name)
             async with asyncio.timeout(self._config.tool_timeout) as limit:
                 return _as_result(await threads.call(functools.partial(tool.call, **arguments), free_slot))
-        except SandboxOutage:
+        except (SandboxOutage, LockstepError):
             raise
         except Exception as error:
             if limit and limit.expired():
@@ -106,7 +113,7 @@ class Toolbox:
 
     async def _open(self, spec: ToolSpec) -> Tool:
         tool = spec.make()
-        tool.config, tool.row, tool.sandbox = spec.config, self._row, self._sandbox
+        tool.config, tool.row, tool.shared, tool.sandbox = spec.config, self._row, self.shared, self._sandbox
         self._made.append(tool)
         if type(tool).open is not Tool.open:
             own = ((self._row.extra_info.get("tools_kwargs") or {}).get(spec.name) or {}).get("create_kwargs") or {}
