@@ -25,7 +25,7 @@ def load_catalog(config: RolloutConfig, rows: Sequence[Row]) -> Catalog:
     agents_yaml, tools_yaml = (read_user_yaml(location, key) if location else None for location, key in files)
     catalog = Catalog(CatalogSource(config, agents_yaml, tools_yaml))
     first_rows = {catalog.name_for(row): row for row in reversed(rows)}
-    if TOOL_AGENT in first_rows and not catalog.tools:
+    if TOOL_AGENT in first_rows and not catalog.is_custom(first_rows[TOOL_AGENT]) and not catalog.tools:
         raise LockstepError(
             f"{first_rows[TOOL_AGENT].origin} goes to tool_agent, but there are no tools. "
             f"Set {loading.SECTION}.function_tool_path or tool_config_path."
@@ -36,7 +36,7 @@ def load_catalog(config: RolloutConfig, rows: Sequence[Row]) -> Catalog:
             f"No effect, because every row goes to {SINGLE_TURN}: {', '.join(idle)}. "
             f"Give the rows an agent_name, or set {loading.SECTION}.enable=true."
         )
-    if agents_yaml and first_rows.keys() <= {SINGLE_TURN, TOOL_AGENT}:
+    if agents_yaml and not any(map(catalog.is_custom, first_rows.values())):
         logger.warning(
             f"No row goes to an agent of {agents_yaml[1]}. "
             f"Give the rows an agent_name, or set {agents.SECTION}.default_agent_loop."

@@ -1,4 +1,7 @@
-"""Keeps a user's `reward.py` or `configs/` in the working directory from shadowing our top-level packages."""
+"""Keeps a user's `reward.py` or `configs/` in the working directory from shadowing our top-level packages.
+
+It also serves the adapter under the name `verl`, ahead of any verl that is installed.
+"""
 
 import contextlib
 import os
@@ -7,6 +10,8 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
+
+from trainer.verl_adapter.finder import VerlFinder
 
 WORKER_HOOK = "trainer.import_guard.prepare_worker"
 
@@ -21,8 +26,9 @@ class _OurPackagesFirst:
 
 
 def protect_our_packages() -> None:
-    if _OurPackagesFirst not in sys.meta_path:
-        sys.meta_path.insert(0, _OurPackagesFirst)
+    for finder in (_OurPackagesFirst, VerlFinder):
+        if finder not in sys.meta_path:
+            sys.meta_path.insert(0, finder)
 
 
 def prepare_worker() -> None:

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
+import os
 import signal
 import sys
 from pathlib import Path
@@ -91,12 +93,19 @@ def _user_files(config: Config) -> UserFiles | None:
         if location and location.startswith("pkg://"):  # Only an import shows whether it is in the working folder.
             with contextlib.suppress(LockstepError):
                 import_user_module(location, "")
-    return UserFiles.gather([*functions, *tools, rollout.agent.agent_loop_config_path])
+    files = UserFiles.gather([*functions, *tools, rollout.agent.agent_loop_config_path, config.data.custom_cls.path])
+    if (tools_yaml := rollout.multi_turn.tool_config_path) and not tools_yaml.startswith("pkg://"):
+        path = Path(os.path.normpath(Path(tools_yaml).expanduser().absolute()))
+        files.files[path] = path.read_bytes()  # An agent may read it for itself.
+    return files
 
 
 def start_agents(config: Config, inputs: Inputs, sites: Sites) -> AgentPool:
     catalog, model, sandbox = inputs.catalog, config.actor_rollout_ref.model, config.reward.sandbox_fusion
-    setup = WorkerSetup(model, inputs.renderer.format, catalog.source, sandbox, worker_count(catalog), sites)
+    source = catalog.source
+    if (location := config.data.custom_cls.path) is not None:  # The driver has seen what that file registers.
+        source = dataclasses.replace(source, imports={"data.custom_cls.path": location})
+    setup = WorkerSetup(model, inputs.renderer.format, source, sandbox, worker_count(catalog), sites, config)
     return AgentPool(setup, catalog)
 
 

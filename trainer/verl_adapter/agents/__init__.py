@@ -1,0 +1,1 @@
+"""verl's agent loops, run as agents."""

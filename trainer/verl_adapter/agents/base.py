@@ -1,0 +1,253 @@
+"""verl's agent loop class, and how it becomes an agent."""
+
+import asyncio
+import copy
+import dataclasses
+import functools
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import hydra.utils
+from omegaconf import OmegaConf
+
+from configs.errors import LockstepError
+from configs.user_code import import_user_module
+from rollout.agents.catalog import REGISTERED
+from rollout.agents.episode import AgentResult, Episode
+from rollout.agents.generation import OutOfRoom
+from rollout.agents.turns import ids_between_turns
+from rollout.prompts import Message, PromptRenderer, Schemas
+from trainer.verl_adapter.agents.current import EPISODE, current_episode
+from trainer.verl_adapter.agents.output import outputs_so_far, result_of
+from trainer.verl_adapter.agents.server import AsyncLLMServerManager, default_sampling_params
+from trainer.verl_adapter.calling import accepted
+from trainer.verl_adapter.config import as_node, whole_tree
+from trainer.verl_adapter.dataset import RLHFDataset, lifted_fields
+from trainer.verl_adapter.media import refuse_media
+from trainer.verl_adapter.tools.base import BaseTool
+from trainer.verl_adapter.tools.registry import as_base_tool
+
+Loop = TypeVar("Loop", bound=type)
+_MEDIA_PARTS = ("image", "image_url", "video", "video_url", "audio", "audio_url", "input_audio")
+_OFFERED = (
+    "trainer_config server_manager tokenizer processor dataset_cls data_config dataset_config hf_model_type tools name"
+)
+
+
+@dataclass
+class DictConfigWrap:
+    config: Any
+
+
+class ToolListWrap:
+    def __init__(self, episode: Episode) -> None:
+        self._episode = episode
+
+    @functools.cached_property
+    def tools(self) -> list[BaseTool]:
+        return [as_base_tool(spec) for spec in self._episode.tools.specs]
+
+
+@dataclass
+class MergedTokens:
+    token_ids: list[int]
+
+
+Merged = tuple[MergedTokens, list[int], list[float] | None]
+
+
+def register(agent_name: str) -> Callable[[Loop], Loop]:
+    def register(kind: Loop) -> Loop:
+        REGISTERED[agent_name] = kind
+        return kind
+
+    return register
+
+
+class AgentLoopBase(ABC):
+    """One object is built for each session."""
+
+    def __init__(
+        self,
+        trainer_config: DictConfigWrap,
+        server_manager: AsyncLLMServerManager,
+        tokenizer: Any,
+        processor: Any = None,
+        dataset_cls: type = RLHFDataset,
+        data_config: DictConfigWrap | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.config = trainer_config.config
+        self.rollout_config = self.config.actor_rollout_ref.rollout
+        self.data_config = self.dataset_config = data_config.config if data_config else self.config.data
+        self.server_manager, self.tokenizer, self.processor = server_manager, tokenizer, processor
+        self.dataset_cls, self.loop = dataset_cls, asyncio.get_running_loop()
+        self.__episode = current_episode()
+        self.apply_chat_template_kwargs = dict(self.__episode.renderer.format.template_kwargs)
+        self.mm_processor_kwargs: dict[str, Any] = {}
+
+    @abstractmethod
+    async def run(self, sampling_params: dict[str, Any], **kwargs: Any) -> Any:
+        """Returns an AgentLoopOutput, or a list of them."""
+
+    async def process_multi_modal_info(self, messages: Sequence[Message]) -> dict[str, Any]:
+        parts = [part for each in messages if isinstance(each.get("content"), list) for part in each["content"]]
+        kinds = {part.get("type") for part in parts if isinstance(part, Mapping)}
+        refuse_media("A message", **{f"a part of type {kind}": True for kind in _MEDIA_PARTS if kind in kinds})
+        return {}
+
+    process_vision_info = process_multi_modal_info
+
+    async def apply_chat_template(
+        self,
+        messages: Sequence[Message],
+        tools: Schemas | None = None,
+        images: Any = None,
+        videos: Any = None,
+        remove_system_prompt: bool = False,
+        audios: Any = None,
+        mm_processor_kwargs: Any = None,
+    ) -> list[int]:
+        """With `remove_system_prompt`, the tokens for messages that follow a reply."""
+        refuse_media("apply_chat_template", images=images, videos=videos, audios=audios)
+        if not remove_system_prompt:
+            return self.__prompt_ids(messages, tools)
+        # As in verl, they begin with the first message: what ends the reply before it is the loop's to add.
+        episode = self.__episode
+        replies = [each.response_ids for each in episode.trajectories if each.response_ids]
+        has_stopped = replies and replies[-1][-1] in episode.generator.plan.sampling.stop_ids
+        end = replies[-1][-1] if has_stopped else self.tokenizer.eos_token_id
+        stop_ids = {end, *episode.generator.plan.sampling.stop_ids}
+        ids = ids_between_turns(self.__renderer(), end, stop_ids, messages, tools or ())
+        while self.tokenizer.chat_template and ids and self.tokenizer.decode(ids[:1]).isspace():
+            del ids[0]
+        return ids
+
+    async def ct_build_initial_tokens(
+        self,
+        messages: Sequence[Message],
+        tools: Schemas | None = None,
+        images: Any = None,
+        videos: Any = None,
+        audios: Any = None,
+    ) -> list[int]:
+        refuse_media("ct_build_initial_tokens", images=images, videos=videos, audios=audios)
+        return self.__prompt_ids(messages, tools)
+
+    async def ct_merge_assistant_token(
+        self,
+        runtime_token_ids: Sequence[int],
+        assistant_token_ids: Sequence[int],
+        response_mask: Sequence[int],
+        response_logprobs: Sequence[float] | None = None,
+        assistant_logprobs: Sequence[float] | None = None,
+    ) -> Merged:
+        """Log-probs come back only while every sampled token has one."""
+        before = response_logprobs if any(response_mask) else [0.0] * len(response_mask)
+        is_whole = before is not None and len(before) == len(response_mask) and assistant_logprobs is not None
+        log_probs = [*(before or ()), *(assistant_logprobs or ())] if is_whole else None
+        mask = [*response_mask, *[1] * len(assistant_token_ids)]
+        return MergedTokens([*runtime_token_ids, *assistant_token_ids]), mask, log_probs
+
+    async def ct_merge_non_assistant_msg(
+        self,
+        previous_messages: Sequence[Message],
+        updated_messages: Sequence[Message],
+        runtime_token_ids: Sequence[int],
+        response_mask: Sequence[int],
+        response_logprobs: Sequence[float] | None = None,
+        tools: Schemas | None = None,
+    ) -> Merged:
+        if list(updated_messages[: len(previous_messages)]) != list(previous_messages):
+            raise LockstepError("ct_merge_non_assistant_msg: the new messages must begin with the old ones.")
+        messages, stop_ids = updated_messages[len(previous_messages) :], self.__episode.generator.plan.sampling.stop_ids
+        added = []
+        if messages:
+            added = ids_between_turns(self.__renderer(), runtime_token_ids[-1], stop_ids, messages, tools or ())
+        log_probs = None if response_logprobs is None else [*response_logprobs, *[0.0] * len(added)]
+        return MergedTokens([*runtime_token_ids, *added]), [*response_mask, *[0] * len(added)], log_probs
+
+    def __renderer(self) -> PromptRenderer:
+        """A loop may have changed its `apply_chat_template_kwargs`."""
+        options = dict(self.apply_chat_template_kwargs)
+        return PromptRenderer(
+            self.tokenizer, dataclasses.replace(self.__episode.renderer.format, template_kwargs=options)
+        )
+
+    def __prompt_ids(self, messages: Sequence[Message], tools: Schemas | None) -> list[int]:
+        """The row's own messages are held to the prompt limit, and others to the context."""
+        renderer, row = self.__renderer(), dataclasses.replace(self.__episode.row, messages=list(messages))
+        is_the_rows = row.messages == self.__episode.row.messages
+        return renderer.ids(row, tools or ()) if is_the_rows else renderer.whole_ids(row, tools or ())
+
+    @classmethod
+    def as_agent(
+        cls, name: str, arguments: Mapping[str, Any], where: str
+    ) -> Callable[[Episode], Coroutine[Any, Any, AgentResult]]:
+        if inspect.isabstract(cls) or not inspect.iscoroutinefunction(inspect.unwrap(cls.run)):
+            raise LockstepError(f"{where}: {cls.__name__} needs `async def run(self, sampling_params, **kwargs)`.")
+        try:
+            inspect.signature(cls).bind(**accepted(cls, dict.fromkeys(_OFFERED.split())) | dict(arguments))
+        except TypeError as error:
+            raise LockstepError(f"{where}: {cls.__name__} cannot be built with its entry: {error}.") from None
+
+        async def agent(episode: Episode) -> AgentResult:
+            EPISODE.set(episode)
+            server, plan = AsyncLLMServerManager(episode), episode.generator.plan
+            own = {key: _instantiated(value) for key, value in arguments.items()}
+            loop = cls(**accepted(cls, _constructor_arguments(episode, server) | {"name": name}) | own)
+            try:
+                returned = await loop.run(default_sampling_params(plan.sampling), **_row_arguments(episode))
+            except OutOfRoom as full:
+                if not (outputs := outputs_so_far(server.exchanges, plan.response_length)):
+                    raise LockstepError(f"The loop has no reply to train on. {full}") from None
+                return dataclasses.replace(result_of(outputs, server.exchanges, episode), stop_reason=full.stop_reason)
+            return result_of(returned, server.exchanges, episode)
+
+        return agent
+
+
+def _constructor_arguments(episode: Episode, server: AsyncLLMServerManager) -> dict[str, Any]:
+    tree, custom = whole_tree(episode.config), episode.config.data.custom_cls
+    return {
+        "trainer_config": DictConfigWrap(tree),
+        "server_manager": server,
+        "tokenizer": episode.tokenizer,
+        "processor": None,
+        "dataset_cls": _dataset_class(custom.path, custom.name),
+        "data_config": DictConfigWrap(tree.data),
+        "dataset_config": DictConfigWrap(tree.data),
+        "hf_model_type": None,
+        "tools": ToolListWrap(episode),
+    }
+
+
+@functools.cache
+def _dataset_class(path: str | None, name: str | None) -> Any:
+    return getattr(import_user_module(path, "data.custom_cls.path"), name) if path and name else RLHFDataset
+
+
+def _instantiated(value: Any) -> Any:
+    """verl builds a loop with Hydra, which also builds any `_target_` within its entry."""
+    node = as_node(value)
+    return hydra.utils.instantiate(node) if OmegaConf.is_config(node) else node
+
+
+def _row_arguments(episode: Episode) -> dict[str, Any]:
+    row, data = episode.row, episode.config.data
+    return {
+        **lifted_fields(row.extra_info),
+        **row.columns,
+        data.prompt_key: copy.deepcopy(row.messages),
+        "raw_prompt": copy.deepcopy(row.messages),  # The row keeps its own, by which `apply_chat_template` knows them.
+        "data_source": row.data_source,
+        data.reward_fn_key: row.data_source,
+        "reward_model": {"ground_truth": row.ground_truth},
+        "extra_info": row.extra_info,
+        "uid": episode.id.uid,
+        "session_id": episode.id.session_id,
+        "global_steps": episode.generator.plan.step,
+    }

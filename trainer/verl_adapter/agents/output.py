@@ -1,0 +1,127 @@
+"""What a verl loop returns, and the session that is made of it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from configs.errors import LockstepError
+from rollout.agents.catalog import SECTION
+from rollout.agents.episode import AgentResult, Episode
+from rollout.trajectory import Trajectory
+from trainer.verl_adapter.agents.server import Exchange
+from trainer.verl_adapter.media import refuse_media
+from trainer.verl_adapter.model import Model
+from workers.batch import Ints
+
+
+class AgentLoopMetrics(Model):
+    generate_sequences: float = 0.0
+    tool_calls: float = 0.0
+    compute_score: float = 0.0
+    num_preempted: int = -1
+
+
+class AgentLoopOutput(Model):
+    prompt_ids: list[int]
+    response_ids: list[int]
+    response_mask: list[int]
+    response_logprobs: list[float] | None = None
+    routed_experts: Any = None
+    multi_modal_data: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    reward_score: float | None = None
+    num_turns: int = 0
+    metrics: Any
+    extra_fields: dict[str, Any] = {}
+
+    def _converted(self) -> dict[str, Any]:
+        # Copies, as pydantic makes: a loop may go on appending to its lists for a later output.
+        lists = ("prompt_ids", "response_ids", "response_mask", "response_logprobs")
+        copies = {name: list(values) for name in lists if (values := getattr(self, name)) is not None}
+        metrics = AgentLoopMetrics.model_validate(self.metrics)
+        return copies | {"metrics": metrics, "extra_fields": dict(self.extra_fields or {})}
+
+
+def result_of(returned: Any, exchanges: Sequence[Exchange], episode: Episode) -> AgentResult:
+    """The last output gives the session its score and its metadata."""
+    outputs = list(returned) if isinstance(returned, list | tuple) else [returned]
+    if not all(isinstance(output, AgentLoopOutput) for output in outputs):
+        raise LockstepError(f"`run` must return an AgentLoopOutput or a list of them, but returned {returned!r:.80}.")
+    if not outputs:
+        return AgentResult([])
+    trajectories, final = [_trajectory(output, exchanges, episode) for output in outputs], outputs[-1]
+    _add_turn_rewards(trajectories[-1], episode)
+    turns = {"dialogue_turns": final.num_turns} if final.num_turns else {}
+    return AgentResult(trajectories, final.reward_score, metadata=turns)
+
+
+def outputs_so_far(exchanges: Sequence[Exchange], response_length: int) -> list[AgentLoopOutput]:
+    """For a loop that was cut short. A request that extends an earlier exchange continues its output."""
+    joined: list[Trajectory] = []
+    for turn in (exchange.trajectory for exchange in exchanges if not exchange.departure):
+        earlier = next((each for each in reversed(joined) if turn.prompt_ids[: len(each.ids)] == each.ids), None)
+        grown = earlier or Trajectory(turn.prompt_ids)
+        grown.append_response_tokens(turn.prompt_ids[len(grown.ids) :], trainable=False)
+        grown.append_response_tokens(turn.response_ids, turn.rollout_log_probs)
+        joined = [*(each for each in joined if each is not grown), grown]
+    return [
+        AgentLoopOutput(
+            prompt_ids=each.prompt_ids,
+            response_ids=each.response_ids[:response_length],
+            response_mask=each.loss_mask[:response_length],
+            response_logprobs=(each.rollout_log_probs or [])[:response_length],
+            metrics={},
+        )
+        for each in joined
+    ]
+
+
+def _trajectory(output: AgentLoopOutput, exchanges: Sequence[Exchange], episode: Episode) -> Trajectory:
+    refuse_media("AgentLoopOutput.multi_modal_data", **output.multi_modal_data or {})
+    prompt, response, mask = (
+        [int(value) for value in values] for values in (output.prompt_ids, output.response_ids, output.response_mask)
+    )
+    given = [] if output.response_logprobs is None else [float(value) for value in output.response_logprobs]
+    trajectory = Trajectory(prompt, response, mask, given or None, dict(output.extra_fields))
+    departure = next(filter(None, (exchange.departure for exchange in exchanges)), None)
+    records_sets = episode.generator.plan.sampling.records_sets
+    if departure or records_sets:
+        sampled = _sampled_places(trajectory, exchanges)
+        if any(trained and place not in sampled for place, trained in enumerate(mask)):
+            raise LockstepError(
+                f"The loop sampled with {departure}. Set that key instead, or give those tokens mask 0."
+                if departure
+                else "actor_rollout_ref.rollout.replay_top_p is on, but the output has tokens of mask 1 that were not "
+                "sampled after the tokens before them. Keep the ids that server_manager.generate returns."
+            )
+        if records_sets:
+            trajectory.top_p_sets = [sampled[place] if trained else None for place, trained in enumerate(mask)]
+    return trajectory
+
+
+def _sampled_places(trajectory: Trajectory, exchanges: Sequence[Exchange]) -> dict[int, Ints | None]:
+    """The places of the response whose tokens were sampled there as the update assumes, with their top-p sets."""
+    ids, places = trajectory.ids, {}
+    for turn in (exchange.trajectory for exchange in exchanges if not exchange.departure):
+        start = len(turn.prompt_ids)
+        if ids[:start] == turn.prompt_ids:
+            for offset, (kept, token) in enumerate(zip(ids[start:], turn.response_ids, strict=False)):
+                if kept != token:
+                    break
+                places[start + offset - len(trajectory.prompt_ids)] = (
+                    turn.top_p_sets[offset] if turn.top_p_sets else None
+                )
+    return places
+
+
+def _add_turn_rewards(final: Trajectory, episode: Episode) -> None:
+    use = episode.config.actor_rollout_ref.rollout.agent.turn_rewards
+    if use == "ignore":
+        return
+    rewards = [each for name in ("tool_rewards", "turn_scores") for each in final.metadata.get(name) or () if each]
+    if rewards and use == "token":
+        raise LockstepError(
+            f"{SECTION}.turn_rewards is token, but an AgentLoopOutput does not say which turn earned a reward. "
+            "Set it to score."
+        )
+    if rewards:
+        final.add_turn_reward(sum(rewards))

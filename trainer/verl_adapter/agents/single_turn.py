@@ -1,0 +1,34 @@
+"""verl's single-turn loop, for users to subclass."""
+
+import uuid
+from typing import Any
+
+from trainer.verl_adapter.agents.base import AgentLoopBase
+from trainer.verl_adapter.agents.output import AgentLoopOutput
+from trainer.verl_adapter.tracing import simple_timer
+
+
+class SingleTurnAgentLoop(AgentLoopBase):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.prompt_length = self.rollout_config.prompt_length
+        self.response_length = self.rollout_config.response_length
+
+    async def run(self, sampling_params: dict[str, Any], **kwargs: Any) -> AgentLoopOutput:
+        prompt_ids = await self.apply_chat_template(list(kwargs["raw_prompt"]))
+        metrics: dict[str, float] = {}
+        with simple_timer("generate_sequences", metrics):
+            reply = await self.server_manager.generate(
+                uuid.uuid4().hex, prompt_ids=prompt_ids, sampling_params=sampling_params
+            )
+        kept = reply.token_ids[: self.response_length]
+        return AgentLoopOutput(
+            prompt_ids=prompt_ids,
+            response_ids=kept,
+            response_mask=[1] * len(kept),
+            response_logprobs=reply.log_probs and reply.log_probs[: len(kept)],
+            multi_modal_data={},
+            num_turns=2,
+            metrics=metrics,
+            extra_fields={"turn_scores": [], "tool_rewards": []},
+        )

@@ -1,0 +1,144 @@
+"""verl's tool loop, with the states and methods that subclasses override. Without a subclass, `tool_agent` runs."""
+
+import asyncio
+import dataclasses
+import enum
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from configs.errors import LockstepError, summarize
+from rollout.agents.builtin import tool_message
+from rollout.tools import ToolCall, ToolResult
+from rollout.tools.toolbox import shortened
+from trainer.verl_adapter.agents.base import AgentLoopBase, ToolListWrap
+from trainer.verl_adapter.agents.current import current_episode
+from trainer.verl_adapter.agents.output import AgentLoopOutput
+from trainer.verl_adapter.tools.base import AgentData, call_once
+from trainer.verl_adapter.tools.parsers import FunctionCall, ToolParser, extract
+from trainer.verl_adapter.tools.registry import ToolboxTool
+from trainer.verl_adapter.tools.schemas import ToolResponse, schema_dict, text_of
+from trainer.verl_adapter.tracing import simple_timer
+from workers.sandbox.program import SandboxOutage
+
+
+class AgentState(enum.Enum):
+    PENDING = "pending"
+    GENERATING = "generating"
+    PROCESSING_TOOLS = "processing_tools"
+    TERMINATED = "terminated"
+    INTERACTING = "interacting"  # For subclasses that have `_handle_interacting_state`.
+
+
+class ToolAgentLoop(AgentLoopBase):
+    def __init__(self, *args: Any, tools: ToolListWrap | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        episode = current_episode()
+        limits = self.__limits = episode.limits
+        self.max_user_turns, self.max_assistant_turns = limits.max_user_turns, limits.max_assistant_turns
+        self.max_parallel_calls = limits.max_parallel_calls
+        self.max_tool_response_length = limits.max_tool_response_length
+        self.tool_response_truncate_side = limits.tool_response_truncate_side
+        self.prompt_length = self.rollout_config.prompt_length
+        self.response_length = episode.generator.plan.response_length
+        self.tools = {tool.name: tool for tool in (tools or ToolListWrap(episode)).tools}
+        self.tool_schemas = [schema_dict(tool.tool_schema) for tool in self.tools.values()]
+        self.tool_parser_name = limits.format
+        self.tool_parser = ToolParser.get_tool_parser(limits.format, self.tokenizer)
+        self.interaction_config_file = None
+
+    async def run(self, sampling_params: dict[str, Any], **kwargs: Any) -> AgentLoopOutput:
+        data = AgentData(list(kwargs["raw_prompt"]), tools_kwargs=kwargs.get("tools_kwargs") or {})
+        state = AgentState.PENDING
+        while state is not AgentState.TERMINATED:
+            handle = getattr(self, f"_handle_{state.value}_state")
+            samples = state in (AgentState.PENDING, AgentState.GENERATING)
+            state = await (handle(data, sampling_params) if samples else handle(data))
+        start, limit = len(data.prompt_ids) - len(data.response_mask), self.response_length
+        return AgentLoopOutput(
+            prompt_ids=data.prompt_ids[:start],
+            response_ids=data.prompt_ids[start : start + limit],
+            response_mask=data.response_mask[:limit],
+            response_logprobs=data.response_logprobs[:limit] or None,
+            multi_modal_data={},
+            num_turns=1 + data.assistant_turns + data.user_turns,
+            metrics=data.metrics,
+            extra_fields=data.extra_fields | {"turn_scores": data.turn_scores, "tool_rewards": data.tool_rewards},
+        )
+
+    async def _handle_pending_state(self, agent_data: AgentData, sampling_params: dict[str, Any]) -> AgentState:
+        agent_data.prompt_ids = await self.apply_chat_template(agent_data.messages, tools=self.tool_schemas)
+        return AgentState.GENERATING
+
+    async def _handle_generating_state(
+        self, agent_data: AgentData, sampling_params: dict[str, Any], ignore_termination: bool = False
+    ) -> AgentState:
+        data, room = agent_data, self.response_length - len(agent_data.response_mask)
+        if room > 0 and not ignore_termination and not sampling_params.keys() & {"max_tokens", "max_new_tokens"}:
+            sampling_params = sampling_params | {"max_tokens": room}  # Any more would be cut off.
+        with simple_timer("generate_sequences", data.metrics):
+            reply = await self.server_manager.generate(
+                data.request_id, prompt_ids=data.prompt_ids, sampling_params=sampling_params
+            )
+        merged, data.response_mask, log_probs = await self.ct_merge_assistant_token(
+            data.prompt_ids, reply.token_ids, data.response_mask, data.response_logprobs, reply.log_probs
+        )
+        data.prompt_ids, data.response_ids, data.response_logprobs = merged.token_ids, reply.token_ids, log_probs or []
+        data.assistant_turns += 1
+        text = self.tokenizer.decode(reply.token_ids, skip_special_tokens=True)
+        data.messages.append({"role": "assistant", "content": text})
+        counts = [(data.assistant_turns, self.max_assistant_turns), (data.user_turns, self.max_user_turns)]
+        counts += [] if ignore_termination else [(len(data.response_mask), self.response_length)]
+        if any(limit and count >= limit for count, limit in counts):
+            return AgentState.TERMINATED
+        _, data.tool_calls = await extract(self.tool_parser, reply.token_ids, self.tool_schemas)
+        return AgentState.PROCESSING_TOOLS if data.tool_calls else AgentState.TERMINATED
+
+    async def _handle_processing_tools_state(self, agent_data: AgentData) -> AgentState:
+        data, calls = agent_data, agent_data.tool_calls[: self.max_parallel_calls]
+        with simple_timer("tool_calls", data.metrics):
+            async with asyncio.TaskGroup() as tasks:
+                running = [tasks.create_task(self._call_tool(call, data.tools_kwargs, data)) for call in calls]
+        before = list(data.messages)
+        for index, (call, task) in enumerate(zip(calls, running, strict=True)):
+            response, reward, _ = task.result()
+            result = ToolResult(text_of(response, call.name))
+            data.messages.append(tool_message(ToolCall(call.name, {}), result, index))
+            data.tool_rewards += [] if reward is None else [reward]
+        merged, mask, log_probs = await self.ct_merge_non_assistant_msg(
+            before,
+            data.messages,
+            data.prompt_ids,
+            data.response_mask,
+            data.response_logprobs or None,
+            self.tool_schemas,
+        )
+        if len(mask) >= self.response_length:
+            return AgentState.TERMINATED
+        data.prompt_ids, data.response_mask, data.response_logprobs = merged.token_ids, mask, log_probs or []
+        data.user_turns += 1
+        return AgentState.GENERATING
+
+    async def _call_tool(
+        self, tool_call: FunctionCall, tools_kwargs: Mapping[str, Any], agent_data: AgentData
+    ) -> tuple[ToolResponse, float | None, dict[str, Any]]:
+        if (tool := self.tools.get(tool_call.name)) is None:
+            return _error(f"there is no tool {tool_call.name!r}. The tools are: {', '.join(self.tools)}.")
+        in_toolbox = isinstance(tool, ToolboxTool)  # It keeps the limits itself.
+        try:
+            async with asyncio.timeout(None if in_toolbox else self.__limits.tool_timeout):
+                text, reward, metrics = await call_once(tool, json.loads(tool_call.arguments), tools_kwargs, agent_data)
+        except (SandboxOutage, LockstepError):
+            raise
+        except Exception as error:
+            return _error(summarize(error))
+        limits = dataclasses.replace(
+            self.__limits,
+            max_tool_response_length=self.max_tool_response_length,
+            tool_response_truncate_side=self.tool_response_truncate_side,
+        )
+        return ToolResponse(text=text if in_toolbox else shortened(text, limits)), reward, metrics
+
+
+def _error(text: str) -> tuple[ToolResponse, float, dict[str, Any]]:
+    return ToolResponse(text=f"Error: {text}"), 0.0, {}

@@ -1,0 +1,69 @@
+"""The run's config as the tree that verl's users read, with the keys that only verl has at their "off" values."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from configs.schema import Config, DataConfig
+
+_VERL_DATA_KEYS = {
+    "audio_key": "audios",
+    "cache_dir": "~/.cache/verl/rlhf",
+    "dataloader_num_workers": 0,
+    "filter_overlong_prompts_workers": 1,
+    "image_key": "images",
+    "mm_processor_kwargs": {},
+    "return_full_prompt": False,
+    "return_multi_modal_inputs": False,
+    "return_raw_chat": True,
+    "return_raw_input_ids": False,
+    "tool_config_path": None,
+    "trust_remote_code": False,
+    "use_shm": False,
+    "video_key": "videos",
+}
+_VERL_ROLLOUT_KEYS = {"calculate_log_probs": True, "mode": "async"}
+_VERL_MULTI_TURN_KEYS = {"interaction_config_path": None, "use_inference_chat_template": False}
+
+_latest: list[tuple[Config, DictConfig]] = []  # Building a tree takes far longer than a short session.
+
+
+def whole_tree(config: Config) -> DictConfig:
+    if not _latest or _latest[0][0] is not config:
+        tree = _plain(config)
+        rollout = tree["actor_rollout_ref"]["rollout"]
+        rollout |= _VERL_ROLLOUT_KEYS
+        multi_turn = rollout["multi_turn"]
+        multi_turn |= _VERL_MULTI_TURN_KEYS
+        if len(paths := multi_turn["function_tool_path"]) < 2:  # verl has one path, or null.
+            multi_turn["function_tool_path"] = paths[0] if paths else None
+        tree["data"] = _data_section(config.data) | {"tool_config_path": multi_turn["tool_config_path"]}
+        _latest[:] = [(config, OmegaConf.create(tree))]
+    return _latest[0][1]
+
+
+def data_tree(config: DataConfig) -> DictConfig:
+    return OmegaConf.create(_data_section(config))
+
+
+def as_node(value: Any) -> Any:
+    """A mapping or a list as Hydra would hand it over."""
+    return OmegaConf.create(_plain(value)) if isinstance(value, Mapping | list) else value
+
+
+def _data_section(config: DataConfig) -> dict[str, Any]:
+    return {**_VERL_DATA_KEYS, **_plain(config), **_plain(config.custom_cls.options)}
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    # Interpolations were resolved at start-up. A `${` that is left is text.
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

@@ -1,0 +1,1 @@
+"""verl's tools and call parsers."""

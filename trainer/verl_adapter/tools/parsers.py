@@ -1,0 +1,89 @@
+"""verl's call parsers. Each of ours can be had as one, and one that a user registers is a `multi_turn.format`."""
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeVar
+
+from configs.errors import LockstepError
+from rollout.prompts import Schemas
+from rollout.tools import formats
+from rollout.tools.formats import FORMATS, Format, ParsedReply, TokenFormat, call_from_json
+from trainer.verl_adapter.calling import accepted, wait_for
+from trainer.verl_adapter.model import Model
+from trainer.verl_adapter.tools.schemas import OpenAIFunctionToolSchema, schema_dict
+
+Parser = TypeVar("Parser", bound="type[ToolParser]")
+
+
+class FunctionCall(Model):
+    arguments: str  # JSON.
+    name: str
+    tool_call_id: str | None = None
+
+
+class ToolParser:
+    _registry: ClassVar[dict[str, "type[ToolParser]"]] = {}
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+
+    async def extract_tool_calls(
+        self, responses_ids: list[int], tools: Sequence[Any] | None = None
+    ) -> tuple[str, list[FunctionCall]]:
+        raise NotImplementedError(f"{type(self).__name__} needs a method extract_tool_calls")
+
+    @classmethod
+    def get_tool_parser(cls, name: str, tokenizer: Any) -> "ToolParser":
+        if name not in FORMATS:
+            raise LockstepError(
+                f"There is no call format {name}, only {', '.join(FORMATS)}. Register yours with @ToolParser.register."
+            )
+        parser = FORMATS[name]
+        return cls._registry[name](tokenizer) if isinstance(parser, TokenFormat) else _TextParser(tokenizer, parser)
+
+    @classmethod
+    def register(cls, name: str) -> Callable[[Parser], Parser]:
+        def register(kind: Parser) -> Parser:
+            cls._registry[name], FORMATS[name] = kind, TokenFormat(functools.partial(_parse, kind), kind.__module__)
+            return kind
+
+        return register
+
+
+class _TextParser(ToolParser):
+    def __init__(self, tokenizer: Any, parse: Format) -> None:
+        super().__init__(tokenizer)
+        self._parse_text = parse
+
+    async def extract_tool_calls(
+        self, responses_ids: list[int], tools: Sequence[Any] | None = None
+    ) -> tuple[str, list[FunctionCall]]:
+        """As in verl, a call that cannot be read is passed over."""
+        text = self.tokenizer.decode(responses_ids).removesuffix(self.tokenizer.eos_token or "")
+        parsed = self._parse_text(text, [schema_dict(tool) for tool in tools or ()])
+        return parsed.content, [
+            FunctionCall(name=call.name, arguments=json.dumps(call.arguments, ensure_ascii=False))
+            for call in parsed.calls
+            if not call.error
+        ]
+
+
+class HermesToolParser(_TextParser):
+    def __init__(self, tokenizer: Any) -> None:
+        super().__init__(tokenizer, formats.hermes)
+
+
+class GptOssToolParser(_TextParser):
+    def __init__(self, tokenizer: Any) -> None:
+        super().__init__(tokenizer, formats.gpt_oss)
+
+
+async def extract(parser: ToolParser, ids: list[int], tools: Schemas) -> tuple[str, list[FunctionCall]]:
+    offered = {"tools": [OpenAIFunctionToolSchema.model_validate(tool) for tool in tools]}
+    return await parser.extract_tool_calls(ids, **accepted(parser.extract_tool_calls, offered))
+
+
+def _parse(kind: type[ToolParser], ids: list[int], tokenizer: Any, tools: Schemas) -> ParsedReply:
+    content, calls = wait_for(extract(kind(tokenizer), ids, tools))
+    return ParsedReply(content or "", [call_from_json(call.name, call.arguments) for call in calls])
