@@ -42,7 +42,7 @@ def strip_string(string: str) -> str:
     string, *units = string.split("\\text{ ")
     if len(units) > 1:
         raise ValueError("more than one unit")
-    string = re.sub(r"(^|[ {])\.", r"\g<1>0.", string.replace("\\%", ""))
+    string = re.sub(r"(^|[ {])\.", r"\g<1>0.", re.sub(r"\\\\?%", "", string))
     if string.count("=") == 1 and string.index("=") <= 2:
         string = string.partition("=")[2]
     string = _with_braced_fractions(re.sub(r"\\sqrt([^{])", r"\\sqrt{\1}", string).replace(" ", ""))
