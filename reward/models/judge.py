@@ -9,6 +9,7 @@ from typing import Any
 
 from configs.errors import LockstepError
 from configs.schema import JudgeConfig
+from configs.user_text import as_text
 from reward.models.generation import RemoteChat, ReplicaChat, Replies
 from reward.models.spec import text_of
 from reward.score import CannotScore, Outcome, Sample, Score, ScoreFailure, overran
@@ -20,13 +21,17 @@ _FIELD = re.compile(r"\{(prompt|response|ground_truth|data_source|extra_info\.\w
 _ADDED_FIELDS = ("num_turns", "stop_reason", "last_reply", "turn_scores", "tool_rewards", "rollout_turns")
 
 
+def _read_template(path: str) -> str:
+    with as_text(Path(path).expanduser().open("rb")) as file:
+        return file.read()
+
+
 class JudgeRule:
     def __init__(self, config: JudgeConfig, key: str) -> None:
         self._config, self._key, self._pattern = config, key, re.compile(config.pattern)
         self._choices = {str(verdict).casefold(): float(score) for verdict, score in config.choices.items()}
         try:
-            path = config.template_path
-            self._template = Path(path).expanduser().read_text("utf-8-sig") if path else config.template or ""
+            self._template = _read_template(config.template_path) if config.template_path else config.template or ""
         except (OSError, UnicodeError) as error:
             raise LockstepError(f"{key}.template_path: cannot read {config.template_path} as UTF-8. {error}") from None
         if "{response}" not in self._template:
