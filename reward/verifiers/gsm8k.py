@@ -12,7 +12,7 @@ _TAIL = 300
 
 
 def compute_score(solution_str: str, ground_truth: Any) -> dict[str, Any]:
-    return grade(extract_answer(solution_str), ground_truth)
+    return grade(extract_answer(solution_str), _final_answer(ground_truth))
 
 
 def extract_answer(solution: str) -> str | None:
@@ -23,6 +23,15 @@ def extract_answer(solution: str) -> str | None:
 
 def check_ground_truth(ground_truth: Any) -> None:
     with contextlib.suppress(ValueError):
-        if as_number(read_truth(ground_truth)) is not None:
+        if as_number(read_truth(_final_answer(ground_truth))) is not None:
             return
-    raise ValueError(f"The ground truth must be a number, such as 18 or '1,000', not {ground_truth!r:.80}.")
+    raise ValueError(
+        "The ground truth must be a number, such as 18 or '1,000', or a solution that ends in '#### 18', "
+        f"not {ground_truth!r:.80}."
+    )
+
+
+def _final_answer(ground_truth: Any) -> Any:
+    """The published data set gives a whole worked solution."""
+    has_solution = isinstance(ground_truth, str) and "####" in ground_truth
+    return ground_truth.rpartition("####")[2] or None if has_solution else ground_truth

@@ -193,7 +193,7 @@ def test_near_misses_are_rejected(answer, truth):
     ("verifiers", "truths"),
     [
         (MATHEMATICAL, [None, " $ ", True, float("nan"), float("inf"), ["1"], {"target": "1"}, "1" * 1001]),
-        ([gsm8k], ["eighteen", "So #### 18"]),
+        ([gsm8k], ["eighteen", "So #### eighteen", "So ####", "#### 18\nor 19"]),
         ([search], [None, "Paris", ["Paris"], {}, {"target": []}, {"target": [""]}, {"target": 3}]),
     ],
 )
