@@ -62,6 +62,12 @@ def test_a_template_or_a_row_that_cannot_work_is_refused(tmp_path):
         rule("{response} {extra_info.stop_reason} {extra_info.rubrik}").check_row(row(rubric="kind"))
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_template_file_saved_on_windows(encoding, tmp_path):
+    (path := tmp_path / "judge.txt").write_text("Évalue:\n{response}", encoding, newline="\r\n")
+    assert rule(None, template_path=str(path)).prompt(row(), Sample("toy", "a", None, {}), "a") == "Évalue:\na"
+
+
 def judge_at_url(answer, responses, monkeypatch, timeout=60, **sampling):
     """The outcomes, and the requests that the server saw."""
     monkeypatch.setattr(generation, "_RETRY_PAUSES", (0, 0))
