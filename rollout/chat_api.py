@@ -11,6 +11,8 @@ from typing import Any
 from aiohttp import web
 
 MAX_BODY_BYTES = 32 * 2**20
+MAX_NESTING = 100
+MAX_ITEMS = {"messages": 10_000, "tools": 1000, "stop": 256}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _KINDS = {str: "a string", int: "an integer", float: "a number", bool: "a boolean", list: "an array", dict: "an object"}
 # Parameters that would change the reply, with the values at which they do not.
@@ -62,14 +64,34 @@ async def serve(app: web.Application, host: str) -> tuple[web.AppRunner, int]:
 
 
 async def read_body(request: web.Request) -> dict[str, Any]:
-    try:
-        body = json.loads(await request.read())
-        json.dumps(body, ensure_ascii=False).encode()  # A lone surrogate is valid JSON, but not text.
-    except (ValueError, RecursionError):
-        raise ApiError("The body is not valid JSON in UTF-8.") from None
-    if not isinstance(body, dict):
-        raise ApiError("The body must be a JSON object.")
+    body = _read_object(await request.read(), "The body", None)
+    for name, limit in MAX_ITEMS.items():
+        if isinstance(body.get(name), list) and len(body[name]) > limit:
+            raise ApiError(f"{name} may have at most {limit:,} items.", name, "array_above_max_length")
     return body
+
+
+def _read_object(text: str | bytes, what: str, param: str | None) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+        _check_nesting(value)
+        json.dumps(value, ensure_ascii=False).encode()  # A lone surrogate is valid JSON, but not text.
+    except RecursionError:
+        raise ApiError(f"{what} is nested more than {MAX_NESTING} levels deep.", param) from None
+    except ValueError:
+        raise ApiError(f"{what} is not valid JSON in UTF-8.", param) from None
+    if not isinstance(value, dict):
+        raise ApiError(f"{what} must be a JSON object.", param)
+    return value
+
+
+def _check_nesting(value: Any, depth: int = 1) -> None:
+    """What only just parses would overflow the stack later, in a template or a comparison."""
+    if isinstance(value, dict | list):
+        if depth > MAX_NESTING:
+            raise RecursionError
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_nesting(item, depth + 1)
 
 
 def optional(body: dict[str, Any], name: str, kind: type[Any], low: float = -math.inf, high: float = math.inf) -> Any:
@@ -131,7 +153,7 @@ def _read_message(given: Any, param: str) -> dict[str, Any]:
     if not isinstance(given, dict) or given.get("role") not in _ROLES:
         raise ApiError(f"{param} needs a role, one of {', '.join(_ROLES)}.", param)
     content = "" if given.get("content") is None else given["content"]
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+    if isinstance(content, list) and all(map(_is_text_part, content)):
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise ApiError(f"{param}.content must be text.", param)
@@ -142,13 +164,19 @@ def _read_message(given: Any, param: str) -> dict[str, Any]:
     return message
 
 
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type", "text") == "text" and isinstance(part.get("text"), str)
+
+
 def _read_tool_call(call: Any, param: str) -> dict[str, Any]:
-    try:
-        name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
-        function = {"name": name, "arguments": json.loads(arguments) if isinstance(arguments, str) else arguments}
-    except (KeyError, TypeError, ValueError, RecursionError):
-        raise ApiError(f"Each of {param} needs function.name, and JSON in function.arguments.", param) from None
-    return {"id": call.get("id"), "type": "function", "function": function}
+    given = call.get("function") if isinstance(call, dict) else None
+    if not isinstance(given, dict) or not isinstance(given.get("name"), str):
+        raise ApiError(f"Each of {param} needs function.name.", param)
+    arguments = given.get("arguments") or {}
+    if not isinstance(arguments, dict):
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+        arguments = _read_object(text, f"function.arguments in {param}", param)
+    return {"id": call.get("id"), "type": "function", "function": {"name": given["name"], "arguments": arguments}}
 
 
 def before_stop(text: str, stop: Sequence[str]) -> str:

@@ -66,14 +66,20 @@ class _Recorder:
     def _message(self, reply: Reply, tools: Schemas, max_calls: int | None) -> Message:
         """If any call cannot be read, the agent gets the whole reply as text."""
         parsed = self.episode.parse(reply, tools) if tools and reply.finish_reason == "stop" else None
+        as_text = {"role": "assistant", "content": reply.text}
         if not parsed or not parsed.calls or any(call.error for call in parsed.calls):
-            return {"role": "assistant", "content": reply.text}
+            return as_text
         functions = [
             {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
             for call in parsed.calls[:max_calls]
         ]
         calls = [{"id": uuid.uuid4().hex[:9], "type": "function", "function": function} for function in functions]
-        return {"role": "assistant", "content": parsed.content.strip() or None, "tool_calls": calls}
+        message = {"role": "assistant", "content": parsed.content.strip() or None, "tool_calls": calls}
+        try:
+            chat_api.read_messages({"messages": [message]})
+        except ApiError:  # The agent could not send it back.
+            return as_text
+        return message
 
 
 def _gist(message: Message) -> Any:
@@ -130,6 +136,7 @@ class Gateway:
                 "n must be 1. Each session is one sample; actor_rollout_ref.rollout.n sets their number.", "n"
             )
         max_calls = 0 if body.get("tool_choice") == "none" else 1 if body.get("parallel_tool_calls") is False else None
+        with_usage = (optional(body, "stream_options", dict) or {}).get("include_usage")
         self._note_ignored_sampling(options, recorder.episode)
         try:
             message, reply, prompt_tokens = await recorder.answer(messages, tools, options, max_calls)
@@ -145,7 +152,6 @@ class Gateway:
         completion = chat_api.envelope("chat.completion", body.get("model"), [choice], prompt_tokens, reply.tokens)
         if not options.stream:
             return web.json_response(completion)
-        with_usage = (optional(body, "stream_options", dict) or {}).get("include_usage")
         return web.Response(text=_as_events(completion, bool(with_usage)), content_type="text/event-stream")
 
     def _note_ignored_sampling(self, options: Options, episode: Episode) -> None:

@@ -22,6 +22,8 @@ from rollout.tools.loading import ToolSpec
 from workers import threads
 from workers.sandbox.program import Sandbox, SandboxOutage
 
+MAX_OUTPUT_CHARACTERS = 64_000_000
+
 
 class Toolbox:
     """`slots` and `sandbox` are shared by the sessions of a process."""
@@ -48,6 +50,9 @@ class Toolbox:
             result = _error(problem)
         else:
             result = await self._execute(self._specs[call.name], call.arguments)
+        if len(result.text) > MAX_OUTPUT_CHARACTERS:
+            refusal = f"Error: the output of {call.name} has more than {MAX_OUTPUT_CHARACTERS:,} characters."
+            result = dataclasses.replace(result, text=refusal, failed=True)
         text = result.text.encode(errors="replace").decode()  # A lone surrogate cannot be tokenized.
         return dataclasses.replace(result, text=shortened(text, self._config))
 

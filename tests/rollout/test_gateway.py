@@ -42,6 +42,14 @@ def ask(client, messages, **options):
     return client.chat.completions.create(model="any", messages=messages, **options)
 
 
+def calling(**function):
+    return [{"role": "assistant", "tool_calls": [{"id": "1", "function": function}]}]
+
+
+def nested(depth):
+    return '{"a":' * depth + "1" + "}" * depth
+
+
 def streamed(client, messages, **options):
     with client.chat.completions.stream(
         model="any", messages=messages, stream_options={"include_usage": True}, **options
@@ -123,6 +131,16 @@ def test_stop_max_tokens_and_a_broken_call(caplog):
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "robot", "content": ""}]}, "messages[0]"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0]"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "text": "a"}]}]}, "messages[0]"),
+        ({"messages": calling(name=None)}, "messages[0].tool_calls"),
+        ({"messages": calling(name="f", arguments=0.5)}, "messages[0].tool_calls"),
+        ({"messages": calling(name="f", arguments="[1]")}, "messages[0].tool_calls"),
+        ({"messages": calling(name="f", arguments='{"a": "\\ud800"}')}, "messages[0].tool_calls"),
+        ({"messages": calling(name="f", arguments=nested(101))}, "messages[0].tool_calls"),
+        ({"extra_body": json.loads(nested(101))}, None),
+        ({"extra_body": {"messages": HELLO * 10_001}}, "messages"),
+        ({"stop": ["a"] * 257}, "stop"),
+        ({"stream": True, "stream_options": 1}, "stream_options"),
         ({"n": 2}, "n"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"stop": [""]}, "stop"),
@@ -138,6 +156,26 @@ def test_a_bad_request_gets_openais_error(options, param):
         assert (error.value.param, error.value.type) == (param, "invalid_request_error")
 
     assert through_gateway(agent).discarded
+
+
+def test_a_body_over_the_limit_is_refused(monkeypatch):
+    def agent(episode, client):
+        with pytest.raises(openai.APIStatusError, match="body size 1000 exceeded") as error:
+            ask(client, [{"role": "user", "content": "x" * 1000}])
+        assert error.value.status_code == 413
+
+    monkeypatch.setattr("rollout.chat_api.MAX_BODY_BYTES", 1000)
+    assert through_gateway(agent).discarded
+
+
+def test_a_call_too_deep_to_send_back_comes_as_text():
+    call = f'<tool_call>{{"name": "add", "arguments": {nested(101)}}}</tool_call>'
+
+    def agent(episode, client):
+        message = ask(client, HELLO, tools=TOOLS).choices[0].message
+        assert (message.content, message.tool_calls) == (call, None)
+
+    through_gateway(agent, replies=[call])
 
 
 def test_a_dialogue_that_outgrows_the_context_ends_and_is_kept():
