@@ -3,7 +3,7 @@ _target_: configs.schema.Config
 
 data:
   _target_: configs.schema.DataConfig
-  # A .parquet, .jsonl or .json file, or a list of them
+  # Parquet, JSON(L), CSV or TSV files, folders, globs or Hub data sets
   train_files: []
   # Each training file's share of the prompts; empty: by size
   train_weights: []
@@ -27,8 +27,14 @@ data:
   truncation: "error"
   # The column that holds the messages
   prompt_key: "prompt"
+  # Text added to each prompt's last user message, such as how to give the answer
+  prompt_suffix: ""
+  # The column of right answers; null: none
+  ground_truth_key: "reward_model.ground_truth"
   # The column that picks the scorer and names validation metrics
   reward_fn_key: "data_source"
+  # The data source of rows that have none, such as openai/gsm8k
+  default_data_source: null
   # Reshuffle the training rows every epoch
   shuffle: true
   # Seed of the shuffle and of the row caps

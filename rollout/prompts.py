@@ -20,7 +20,7 @@ class Row:
     extra_info: Mapping[str, Any]
     agent_name: str | None = None
     columns: Mapping[str, Any] = field(default_factory=dict)  # Any others.
-    file: int = 0  # Its file's place in the list.
+    file: int = 0  # The place of its file, folder or pattern in the list.
 
 
 @dataclass(frozen=True)
@@ -57,11 +57,20 @@ class PromptRenderer:
         return str(self.tokenizer.apply_chat_template(list(messages), tokenize=False, **options))
 
     def whole_ids(self, row: Row, tools: Schemas = ()) -> list[int]:
+        return self.whole_ids_of([(row, tools)])[0]
+
+    def whole_ids_of(self, prompts: Sequence[tuple[Row, Schemas]]) -> list[list[int]]:
+        """One call lets the tokenizer use every core. Of several rows, an error may name the wrong one."""
         try:
+            texts = [self.text(row.messages, tools) for row, tools in prompts]
             is_plain = self.tokenizer.chat_template is None
-            ids = self.tokenizer.encode(self.text(row.messages, tools), add_special_tokens=is_plain, verbose=False)
+            encoded = self.tokenizer(texts, add_special_tokens=is_plain, return_attention_mask=False, verbose=False)
         except Exception as error:  # A template is a program, and can raise anything.
-            raise LockstepError(f"{row.origin}: the chat template cannot render it. {summarize(error)}") from None
+            origin = prompts[0][0].origin
+            raise LockstepError(f"{origin}: the chat template cannot render it. {summarize(error)}") from None
+        return [self._checked(row, ids) for (row, _), ids in zip(prompts, encoded["input_ids"], strict=True)]
+
+    def _checked(self, row: Row, ids: Sequence[int]) -> list[int]:
         if not ids:
             raise LockstepError(f"{row.origin}: the prompt has no tokens. Give it some text, or remove the row.")
         if max(ids) >= self.format.vocabulary_size:
@@ -75,10 +84,14 @@ class PromptRenderer:
         ids, limit = self.whole_ids(row, tools), self.format.max_length
         if len(ids) <= limit:
             return ids
-        if self.format.truncation == "error":
-            raise LockstepError(
-                f"{row.origin}: the prompt has {len(ids)} tokens, and the limit is {limit}. Raise "
-                f"{self.format.limit_key}, set data.filter_overlong_prompts=true, or choose a data.truncation."
-            )
+        self.check_length(row, len(ids))
         head = {"left": 0, "right": limit, "middle": limit // 2}[self.format.truncation]
         return ids[:head] + ids[len(ids) - (limit - head) :]
+
+    def check_length(self, row: Row, length: int) -> None:
+        """Refuses a prompt that is over the limit and may not be cut."""
+        if length > self.format.max_length and self.format.truncation == "error":
+            raise LockstepError(
+                f"{row.origin}: the prompt has {length} tokens, and the limit is {self.format.max_length}. Raise "
+                f"{self.format.limit_key}, set data.filter_overlong_prompts=true, or choose a data.truncation."
+            )

@@ -18,7 +18,7 @@ class DatasetClassConfig:
 
 @dataclass(frozen=True)
 class DataConfig:
-    train_files: tuple[str, ...] = setting((), "A .parquet, .jsonl or .json file, or a list of them")
+    train_files: tuple[str, ...] = setting((), "Parquet, JSON(L), CSV or TSV files, folders, globs or Hub data sets")
     train_weights: tuple[float, ...] = setting((), "Each training file's share of the prompts; empty: by size", above=0)
     val_files: tuple[str, ...] = setting((), "Likewise, for validation")
     train_batch_size: int = setting(1024, "Prompts per step; an epoch's incomplete last batch is left out", at_least=1)
@@ -30,7 +30,10 @@ class DataConfig:
     filter_overlong_prompts: bool = setting(False, "Drop and count the rows over max_prompt_length")
     truncation: Truncation = setting("error", "A longer prompt keeps its tail (left), head (right) or ends (middle)")
     prompt_key: str = setting("prompt", "The column that holds the messages")
+    prompt_suffix: str = setting("", "Text added to each prompt's last user message, such as how to give the answer")
+    ground_truth_key: str | None = setting("reward_model.ground_truth", "The column of right answers; null: none")
     reward_fn_key: str = setting("data_source", "The column that picks the scorer and names validation metrics")
+    default_data_source: str | None = setting(None, "The data source of rows that have none, such as openai/gsm8k")
     shuffle: bool = setting(True, "Reshuffle the training rows every epoch")
     seed: int = setting(42, "Seed of the shuffle and of the row caps", at_least=0)
     apply_chat_template_kwargs: Mapping[str, Any] = setting({}, "Passed to the chat template")

@@ -1,7 +1,7 @@
-"""Reads records from parquet, JSONL and JSON files."""
+"""Reads the records of a file, a folder or pattern of shards, or a Hub data set."""
 
-import json
-from collections.abc import Iterator
+import io
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,14 @@ import pyarrow
 import pyarrow.parquet
 
 from configs.errors import LockstepError, summarize
+from configs.user_text import as_text
+from trainer.data.hub import HubDataset
+from trainer.data.limits import BadRow
+from trainer.data.problems import Problems
+from trainer.data.shards import COMPRESSIONS, FORMATS, expanded, find_shards, format_of
+from trainer.data.text_formats import Located, csv_rows, json_rows
+
+_PARQUET_BATCH_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -17,56 +25,73 @@ class Record:
     origin: str
     columns: dict[str, Any]
     has_filler_nulls: bool  # Parquet gives a struct the fields of all rows, with null in the ones that a row lacks.
+    file: int = 0  # The place of its entry in the list of files.
 
 
 def read_records(name: str, key: str) -> Iterator[Record]:
-    path = Path(name).expanduser()
-    if not path.is_file():
-        raise LockstepError(f"{key}: there is no file {path.absolute()}.")
-    readers = {".parquet": _parquet, ".jsonl": _json_lines, ".json": _json}
-    suffix = path.suffix.lower()
-    if suffix not in readers:
-        raise LockstepError(f"{key}: {path} must end in .parquet, .jsonl or .json.")
+    """The readable records. After the last, one error lists what could not be read."""
+    problems = Problems(key)
+    yield from read_entries([name], key, problems)
+    problems.raise_any()
+
+
+def read_entries(names: Iterable[str], key: str, problems: Problems) -> Iterator[Record]:
+    """The readable records of all entries. What cannot be read goes to `problems`."""
+    for index, name in enumerate(names):
+        is_empty = True
+        for found in _entry(name, key, index):
+            is_empty = False
+            if isinstance(found, Record):
+                yield found
+            else:
+                problems.add(index, found)
+        if is_empty:
+            problems.add(index, f"{key}: {name} has no rows.")
+
+
+def _entry(name: str, key: str, index: int) -> Iterator[Record | str]:
+    """Records, and a message in the place of each row or file that cannot be read."""
     try:
-        for origin, value in readers[suffix](path):
-            if not isinstance(value, dict):
-                raise LockstepError(f"{origin}: a row must be an object with columns, but is {value!r:.80}.")
-            yield Record(origin, value, has_filler_nulls=suffix == ".parquet")
-    except (OSError, pyarrow.ArrowException) as error:
-        raise LockstepError(f"{key}: cannot read {path}. {summarize(error)}") from None
+        if shards := find_shards(name, key):
+            for path in shards:
+                yield from _file(path, key, index)
+        elif dataset := HubDataset.named(name):
+            for number, row in enumerate(dataset.rows(key), 1):
+                yield Record(f"{name}, row {number}", row, True, index)
+        else:
+            yield f"{key}: there is no file {expanded(name).absolute()}."
+    except LockstepError as error:
+        yield str(error)
+    except OSError as error:
+        yield f"{key}: cannot read {name}. {summarize(error)}"
 
 
-def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
-    with pyarrow.parquet.ParquetFile(path) as file:
-        rows = (row for batch in file.iter_batches() for row in batch.to_pylist())
-        for number, row in enumerate(rows, 1):
-            yield f"{path}, row {number}", row
-
-
-def _json_lines(path: Path) -> Iterator[tuple[str, Any]]:
-    with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            if line.strip():
-                yield f"{path}, line {number}", _parse(line.rstrip(), path, number)
-
-
-def _json(path: Path) -> Iterator[tuple[str, Any]]:
-    content = path.read_bytes()
-    if content.lstrip().startswith(b"{"):  # Hugging Face `datasets` writes JSON lines under this suffix.
-        yield from _json_lines(path)
+def _file(path: Path, key: str, index: int) -> Iterator[Record | str]:
+    if (kind := format_of(path)) not in FORMATS:
+        yield f"{key}: {path} must end in one of {', '.join(FORMATS)}, and then may in {', '.join(COMPRESSIONS)}."
         return
-    rows = _parse(content, path, 1)
-    if not isinstance(rows, list):
-        raise LockstepError(f"{path} must hold a list of rows, or one row on each line.")
-    for number, row in enumerate(rows, 1):
-        yield f"{path}, row {number}", row
-
-
-def _parse(content: bytes, path: Path, first_line: int) -> Any:
+    name = str(path)
     try:
-        return json.loads(content)
-    except json.JSONDecodeError as error:
-        line, problem = first_line + error.lineno - 1, f"not valid JSON ({error.msg}, column {error.colno})"
-    except UnicodeDecodeError as error:
-        line, problem = first_line + content.count(b"\n", 0, error.start), "not UTF-8 text"
-    raise LockstepError(f"{path}, line {line}: {problem}. Mend it or remove it.")
+        for place, value in _values(path, kind):
+            if isinstance(value, dict):
+                yield Record(f"{name}, {place}", value, kind == ".parquet", index)
+            elif isinstance(value, BadRow):
+                yield f"{name}, {place}: {value}"
+            else:
+                yield f"{name}, {place}: a row must be an object with columns, but is {value!r:.80}."
+    except BadRow as error:
+        yield f"{key}: cannot read {path}. {error}"
+    except (OSError, UnicodeError, pyarrow.ArrowException) as error:
+        yield f"{key}: cannot read {path}. {summarize(error)}"
+
+
+def _values(path: Path, kind: str) -> Located:
+    with pyarrow.input_stream(path, compression=COMPRESSIONS.get(path.suffix.lower())) as stream:
+        if kind == ".parquet":
+            file = pyarrow.parquet.ParquetFile(stream if stream.seekable() else pyarrow.BufferReader(stream.read()))
+            rows = (row for batch in file.iter_batches(_PARQUET_BATCH_ROWS) for row in batch.to_pylist())
+            yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
+        else:
+            # Bytes that are not text are kept, so that the reader can name their line.
+            text = as_text(io.BufferedReader(stream), "surrogateescape")
+            yield from csv_rows(text) if kind in (".csv", ".tsv") else json_rows(text)

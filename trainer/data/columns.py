@@ -1,0 +1,186 @@
+"""Turns the columns of one record into a checked row."""
+
+import ast
+import contextlib
+import functools
+import json
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from configs.schema import DataConfig
+from rollout.prompts import Message, Row
+from trainer.data import limits
+from trainer.data.files import Record
+from trainer.data.limits import BadRow
+
+_MEDIA_COLUMNS = ("images", "videos", "audios")
+_OBJECT_COLUMNS = ("reward_model", "extra_info")
+_ENCODED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|name|tool_calls|tool_call_id)["']\s*:""")
+_TEXT_ONLY = "but inputs are text only. Remove the row, or describe it in text."
+
+
+def to_row(record: Record, config: DataConfig) -> Row:
+    """Raises `BadRow`."""
+    limits.check_size(limits.size_of(record.columns))
+    keys = (config.prompt_key, config.reward_fn_key, config.ground_truth_key)
+    columns = _with_objects(dict(zip(_spelt_as(keys, tuple(record.columns)), record.columns.values(), strict=True)))
+    for name in _MEDIA_COLUMNS:
+        if name in columns and _has_media(columns[name]):
+            raise BadRow(f"the column {name!r} is not empty, {_TEXT_ONLY}")
+    if _is_blank(prompt := _value(columns, config.prompt_key)):
+        raise _missing(columns, config.prompt_key, "Add it, or set data.prompt_key.")
+    messages = _messages(_without_nulls(prompt) if record.has_filler_nulls else prompt, config.prompt_suffix)
+    if _is_blank(source := _value(columns, config.reward_fn_key)) and not (source := config.default_data_source):
+        fix = "Add it, name another column in data.reward_fn_key, or set data.default_data_source."
+        raise _missing(columns, config.reward_fn_key, fix)
+    truth = None if config.ground_truth_key is None else _ground_truth(columns, config.ground_truth_key)
+    extra_info = {} if _is_blank(columns.get("extra_info")) else columns["extra_info"] or {}
+    if not isinstance(extra_info, dict):
+        raise BadRow(f"extra_info must be an object, but is {extra_info!r:.80}.")
+    agent_name = None if _is_blank(columns.get("agent_name")) else columns["agent_name"]
+    if not isinstance(agent_name, str | None):
+        raise BadRow(f"agent_name must be text, but is {agent_name!r:.80}.")
+    read = (config.prompt_key, config.reward_fn_key, *_OBJECT_COLUMNS, "agent_name")
+    others = {name: value for name, value in columns.items() if name not in read}
+    return Row(record.origin, messages, str(source).strip(), truth, extra_info, agent_name, others, record.file)
+
+
+@functools.lru_cache(maxsize=256)
+def _spelt_as(keys: tuple[str | None, ...], names: tuple[str, ...]) -> list[str]:
+    """`Question` is the column `question`, unless another column could be."""
+    known = {key.casefold(): key for key in (*_MEDIA_COLUMNS, *_OBJECT_COLUMNS, "agent_name", *keys) if key}
+    folded = [str(name).casefold() for name in names]
+    return [
+        known[own] if own in known and folded.count(own) == 1 else str(name)
+        for name, own in zip(names, folded, strict=True)
+    ]
+
+
+def _with_objects(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A table holds an object as encoded text, or spread over columns such as `extra_info.index`."""
+    columns = dict(given)
+    for name in _OBJECT_COLUMNS:
+        if isinstance(text := columns.get(name), str) and text.lstrip().startswith("{"):
+            columns[name] = _decoded(text, f"{name} is not valid JSON. Write it with json.dumps.")
+    for name in given:
+        if "." in name and name.partition(".")[0] in _OBJECT_COLUMNS:
+            _move_inside(columns, name)
+    return columns
+
+
+def _move_inside(columns: dict[str, Any], name: str) -> None:
+    *parents, field = name.split(".")
+    if len(parents) >= limits.MAX_NESTING:
+        raise BadRow(limits.TOO_DEEP)
+    clash, section = f"the column {name!r} and another one give the same field. Remove one.", columns
+    for parent in parents:
+        if not isinstance(fields := {} if _is_blank(section.get(parent)) else section[parent], dict):
+            raise BadRow(clash)
+        section[parent] = dict(fields)  # The record's own object stays as it is.
+        section = section[parent]
+    if field in section:
+        raise BadRow(clash)
+    section[field] = columns.pop(name)
+
+
+def _decoded(text: str, problem: str) -> Any:
+    """JSON, or the Python literal that pandas writes to a CSV cell."""
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = parse(text)
+            break
+    else:
+        raise BadRow(f"{problem} It is {text!r:.80}.")
+    limits.size_of(value)
+    return value
+
+
+def _value(columns: Mapping[str, Any], key: str, default: Any = None) -> Any:
+    """A dot in the key leads into an object, unless a column has that very name."""
+    if key in columns:
+        return columns[key]
+    outer, _, inner = key.partition(".")
+    return _value(columns[outer], inner, default) if isinstance(columns.get(outer), dict) else default
+
+
+def _ground_truth(columns: Mapping[str, Any], key: str) -> Any:
+    """A field of an object may be null. An empty cell in a column of answers is a gap, or a line of totals."""
+    truth, (outer, _, inner) = _value(columns, key, ...), key.partition(".")
+    is_null = truth is None or _is_nan(truth)
+    if truth is not ... and (inner or not is_null):
+        return None if is_null else truth
+    if inner and not _is_blank(columns.get(outer)):
+        raise BadRow(f'{outer} must be {{"{inner}": ...}}; the value may be null.')
+    raise _missing(columns, key, "Add it, or set data.ground_truth_key to the answers' column, or to null if none.")
+
+
+def _missing(columns: Mapping[str, Any], name: str, fix: str) -> BadRow:
+    present = [each for each, value in columns.items() if not _is_blank(value)]
+    state = "empty" if isinstance(columns.get(name), str) else "missing"
+    return BadRow(f"the column {name!r} is {state}; the row has {present!r:.300}. {fix}")
+
+
+def _is_nan(value: Any) -> bool:
+    """pandas' mark for a missing value."""
+    return isinstance(value, float) and math.isnan(value)
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or _is_nan(value) or (isinstance(value, str) and not value.strip())
+
+
+def _has_media(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.strip() not in ("", "[]")
+    return len(value) > 0 if isinstance(value, list | tuple) or getattr(value, "ndim", False) else not _is_blank(value)
+
+
+def _messages(prompt: Any, suffix: str) -> list[Message]:
+    if limits.size_of(prompt) > limits.MAX_PROMPT_CHARACTERS:
+        raise BadRow(f"the prompt has more than {limits.MAX_PROMPT_CHARACTERS:,} characters. Shorten it or remove it.")
+    if isinstance(prompt, str) and _ENCODED_MESSAGES.match(prompt):
+        problem = "the prompt starts like a list of messages, but is not valid JSON. Mend it, or put it in a message."
+        prompt = _decoded(prompt, problem)
+    elif isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}]
+    if not (isinstance(prompt, list) and prompt and all(map(_is_message, prompt))):
+        raise BadRow(f'the prompt must be text or a list of {{"role": ..., "content": ...}}, but is {prompt!r:.120}.')
+    messages = [_with_text_content(message) for message in prompt]
+    if suffix:
+        last = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=None)
+        if last is None:
+            raise BadRow("the prompt has no user message to end with data.prompt_suffix. Add one, or unset the key.")
+        messages[last] = {**messages[last], "content": (messages[last].get("content") or "") + suffix}
+    return messages
+
+
+def _is_message(message: Any) -> bool:
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        return False
+    content = message.get("content")
+    return isinstance(content, str | list) or (content is None and bool(message.get("tool_calls")))
+
+
+def _with_text_content(message: Message) -> Message:
+    """A template for text would print a list of parts as Python does, or fail on it."""
+    if isinstance(message.get("content"), list):
+        message = {**message, "content": "".join(map(_text_of_part, message["content"]))}
+    if not limits.is_unicode(message.get("content") or ""):
+        raise BadRow(r"the prompt has half of a surrogate pair (\ud800 to \udfff), which is not text. Remove it.")
+    return message
+
+
+def _text_of_part(part: Any) -> str:
+    if isinstance(part, str):
+        return part
+    if not isinstance(part, dict) or part.get("type", "text") != "text" or not isinstance(part.get("text"), str):
+        raise BadRow(f"a message has the part {part!r:.80}, {_TEXT_ONLY}")
+    return part["text"]
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
