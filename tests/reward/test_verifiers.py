@@ -75,6 +75,8 @@ assert symbolic_process._child is None and not {"sympy", "math_verify"} & set(sy
     [
         (gsm8k, "#### 18.", "18", 1, "18"),
         (gsm8k, "#### 18.0", 18, 1, "18"),
+        (gsm8k, "#### 1800", "9 * 200 = <<9*200=1800>>1,800\n#### 1,800\n", 1, "1800"),
+        (gsm8k, "#### 9", "9 * 2 = 18\n#### 18", 0, "9"),
         (gsm8k, "#### 18", np.float32(18), 1, "18"),
         (gsm8k, "#### 0.10", 0.1, 1, "0.1"),
         (gsm8k, "#### 0.0000001", 1e-7, 1, "0.0000001"),
@@ -193,7 +195,7 @@ def test_near_misses_are_rejected(answer, truth):
     ("verifiers", "truths"),
     [
         (MATHEMATICAL, [None, " $ ", True, float("nan"), float("inf"), ["1"], {"target": "1"}, "1" * 1001]),
-        ([gsm8k], ["eighteen", "So #### 18"]),
+        ([gsm8k], ["eighteen", "So #### eighteen", "So ####", "#### 18\nor 19"]),
         ([search], [None, "Paris", ["Paris"], {}, {"target": []}, {"target": [""]}, {"target": 3}]),
     ],
 )
