@@ -96,7 +96,7 @@ def _convert(value: Any, kind: Any, about: About) -> Any:
 
 
 def _convert_scalar(value: Any, kind: type, about: About) -> Any:
-    is_number = type(value) in (int, float) and not math.isnan(value)
+    is_number = abs(value) < 10**308 if type(value) is int else type(value) is float and not math.isnan(value)
     if (kind is float and is_number) or (kind is int and is_number and float(value).is_integer()):
         for words, bound, holds in [
             ("at least", about.at_least, operator.ge),

@@ -1,6 +1,8 @@
 """Composes the defaults, the user's YAML and the overrides with Hydra."""
 
 import logging
+import os
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,18 +23,25 @@ from configs.errors import LockstepError, summarize
 from configs.generate import DEFAULTS_FILE
 from configs.leaves import Leaves, leaves_of, over_defaults
 from configs.schema import Config
+from configs.secrets import is_secret_name
+from configs.user_yaml import UserConfigSource
 from configs.verl.translate import translate
 
 logger = logging.getLogger("lockstep")
 
 DEFAULT_NAME = DEFAULTS_FILE.stem
 _BASES = DEFAULTS_FILE.with_name("bases")
+_UNQUOTED_RANGES = re.compile(r"([\w.+]+\.rollout_(?:rs|[ir]s_threshold))=((?!null$)[\w.,+-]+)")
+_UNQUOTED_PATHS = re.compile(r"""([\w.+]+(?:files|path|dir))=(?:\[([^][{}'"\\]+)\]|([^][{}'"\\,]+))""")
 
 
 class _ShippedConfigs(SearchPathPlugin):
     """Lets a YAML file in any folder inherit `ppo_trainer` or a recipe."""
 
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        for entry in search_path.get_path():
+            if entry.provider == "main":
+                entry.path = f"{UserConfigSource.scheme()}://{entry.path.removeprefix('file://')}"
         for folder in (_BASES, DEFAULTS_FILE.parent):
             search_path.append("lockstep", f"file://{folder}")
 
@@ -75,7 +84,9 @@ def _config_folder(config_path: str | None, config_name: str) -> Path:
     folder = Path(config_path or _BASES).expanduser().resolve()
     # verl's scripts name its own folder, as `config`, together with one of its base files.
     is_base = (_BASES / f"{config_name.removesuffix('.yaml')}.yaml").is_file()
-    if folder == DEFAULTS_FILE.parent.resolve() or (is_base and (folder.match("verl/trainer/config") or not folder.is_dir())):
+    if folder == DEFAULTS_FILE.parent.resolve() or (
+        is_base and (folder.match("verl/trainer/config") or not folder.is_dir())
+    ):
         return _BASES
     if not folder.is_dir():
         raise LockstepError(f"--config-path: there is no folder {folder}.")
@@ -85,16 +96,19 @@ def _config_folder(config_path: str | None, config_name: str) -> Path:
 def _given(overrides: Sequence[str], folder: Path, config_name: str, problems: list[str]) -> Leaves:
     """What the user has set. `key=`, `+key=` and `++key=` mean the same, and `~key` gives a key its default back."""
     parser, passed, deleted = OverridesParser.create(), [], set[str]()
-    for text in overrides:
+    for text in map(_quoted_where_needed, overrides):
         try:
             override = parser.parse_override(text)
-        except HydraException:
-            problems.append(f"cannot read the override {text!r}. Write key=value; quote special text: key=\"'a=b'\".")
+        except (HydraException, ValueError, RecursionError):
+            shown = text.partition("=")[0] if is_secret_name(text.partition("=")[0]) else text
+            problems.append(
+                f"cannot read the override {shown!r:.300}. Write key=value; quote special text: key=\"'a=b'\"."
+            )
             continue
         key = override.key_or_group
         if override.is_sweep_override():
             problems.append(f"{text!r} gives several values. Write a list as [a,b], or quote the text.")
-        elif key == "hydra.searchpath" or (folder / key).is_dir():  # A folder is a config group.
+        elif key == "hydra.searchpath" or os.path.isdir(folder / key):  # noqa: PTH112  # A config group.
             passed.append(text)
         elif override.is_delete():
             deleted.add(key)
@@ -102,7 +116,20 @@ def _given(overrides: Sequence[str], folder: Path, config_name: str, problems: l
             passed.append("++" + text.lstrip("+"))
             deleted.discard(key)
     Plugins.instance().register(_ShippedConfigs)
+    Plugins.instance().register(UserConfigSource)
     with hydra.initialize_config_dir(str(folder), version_base="1.3"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*verl.* is not available")  # Our bases stand in for that search path.
         leaves = leaves_of(to_plain(hydra.compose(config_name, passed), resolve=False))
-    return {key: value for key, value in leaves.items() if not any(f"{key}.".startswith(f"{each}.") for each in deleted)}
+    return {
+        key: value for key, value in leaves.items() if not any(f"{key}.".startswith(f"{each}.") for each in deleted)
+    }
+
+
+def _quoted_where_needed(text: str) -> str:
+    """Hydra's grammar has no `~`, parentheses or accents outside quotes, and shells leave `a.b=~/c` as it is."""
+    if parts := _UNQUOTED_RANGES.fullmatch(text):  # It would read 0.5_2 as the number 0.52.
+        return f"{parts[1]}='{parts[2]}'"
+    if not (parts := _UNQUOTED_PATHS.fullmatch(text)) or not re.search(r"[~()&=#]|[^ -~]", text[parts.end(1) + 1 :]):
+        return text
+    paths = ",".join(f"'{path.strip()}'" for path in (parts[2] or parts[3]).split(","))
+    return f"{parts[1]}=[{paths}]" if parts[2] else f"{parts[1]}={paths}"

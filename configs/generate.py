@@ -2,7 +2,6 @@
 
 import html
 import json
-from configs.verl.page import render_page
 import textwrap
 import typing
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from typing import Any, Literal
 
 from configs.schema import DERIVED_DEFAULTS, Config
 from configs.schema.setting import Key, keys_of, target_of, walk
+from configs.verl.page import render_page
 
 DEFAULTS_FILE = Path(__file__).with_name("ppo_trainer.yaml")
 _ORIGIN = "Generated from configs/schema by `python -m configs.generate`."
@@ -37,13 +37,19 @@ def render_reference() -> str:
     for section in (key for key in walk(Config()) if key.is_section):
         if leaves := [key for key in keys_of(section.default, section.path) if not key.is_section]:
             lines += ["", f"## {section.path}", "", "| Key | Default | Meaning |", "|---|---|---|"]
-            lines += [f"| `{key.name}` | `{_default(key)}` | {html.escape(_meaning(key), quote=False)} |" for key in leaves]
+            lines += [
+                f"| `{key.name}` | `{_default(key)}` | {html.escape(_meaning(key), quote=False)} |" for key in leaves
+            ]
     return "\n".join(lines) + "\n"
 
 
 def generated_files() -> dict[Path, str]:
     docs = Path(__file__).parents[1] / "docs"
-    return {DEFAULTS_FILE: render_defaults(), docs / "keys.md": render_reference(), docs / "verl-keys.md": render_page()}
+    return {
+        DEFAULTS_FILE: render_defaults(),
+        docs / "keys.md": render_reference(),
+        docs / "verl-keys.md": render_page(),
+    }
 
 
 def _meaning(key: Key) -> str:

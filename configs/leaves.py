@@ -32,6 +32,17 @@ def leaves_of(tree: Mapping[Any, Any], parents: tuple[Any, ...] = ()) -> Leaves:
     return leaves
 
 
+def renamed(key: str, new: str) -> str:
+    """`new`, in which the ending that it shares with `key` keeps its parts."""
+    parts, moved = list(key.parts) if isinstance(key, _Key) else [], _Key(new)
+    ending: list[Any] = []
+    while parts and new.endswith(f".{parts[-1]}"):
+        new = new.removesuffix(f".{parts[-1]}")
+        ending.insert(0, parts.pop())
+    moved.parts = (*new.split("."), *ending)
+    return moved
+
+
 def over_defaults(leaves: Leaves) -> DictConfig:
     """null gives a section, or a key that follows another, its default."""
     tree = copy.deepcopy(_defaults())

@@ -373,7 +373,7 @@ actor_rollout_ref:
       tool_config_path: null
       # Python files or pkg:// modules with decorated tools or formats
       function_tool_path: []
-      # How the model writes a call: hermes, qwen3_coder, or one that you registered
+      # Of the model's calls: hermes, qwen3_coder, glm, seed, gpt-oss, or your own
       format: "hermes"
       # Limit on the model's replies; null or 0: none
       max_assistant_turns: null
@@ -782,7 +782,7 @@ reward:
         tool_config_path: null
         # Python files or pkg:// modules with decorated tools or formats
         function_tool_path: []
-        # How the model writes a call: hermes, qwen3_coder, or one that you registered
+        # Of the model's calls: hermes, qwen3_coder, glm, seed, gpt-oss, or your own
         format: "hermes"
         # Limit on the model's replies; null or 0: none
         max_assistant_turns: null

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,6 +17,8 @@ from reward.score import Outcome, Sample, ScoreFailure, overran
 from reward.worker import ScoreWorker
 from workers.cluster.sites import Sites
 from workers.cluster.waiting import plain_errors, wait_all
+
+logger = logging.getLogger("lockstep")
 
 _GRACE_SECONDS = 2.0
 _RELOAD_SECONDS = 600.0
@@ -87,14 +90,14 @@ class ScorerPool:
         return outcomes
 
     async def _run(
-        self, worker: Any, name: str, samples: list[Sample], together: bool = False
+        self, worker: Any, name: str, samples: list[Sample], together: bool = False, retries: int = 2
     ) -> tuple[list[Outcome], Any]:
-        """The outcomes, and the worker to use next."""
+        """The outcomes, and the worker to use next. A death need not be the call's doing, so the call is made again."""
         try:
             async with asyncio.timeout(self._timeout + _GRACE_SECONDS):
                 return await (worker.score_together if together else worker.score_each).remote(name, samples), worker
         except TimeoutError:
-            failure = overran(self._timeout, may_be_a_neighbours=True)
+            failure, retries = overran(self._timeout, may_be_a_neighbours=True), 0
         except RayActorError:
             failure = ScoreFailure(
                 "ended its process: a crash, an exit, or too little memory.", may_be_a_neighbours=True
@@ -106,6 +109,9 @@ class ScorerPool:
                 await asyncio.wait_for(asyncio.gather(*calls), limit := max(self._timeout, _RELOAD_SECONDS))
         except TimeoutError:
             raise LockstepError(f"A new scoring process did not get through {_LOADING} in {limit:g} s.") from None
+        if retries and (together or len(samples) == 1):
+            logger.warning("A scoring process died. A new one makes its call again.")
+            return await self._run(worker, name, samples, together, retries - 1)
         return [failure] * len(samples), worker
 
     def _start_worker(self) -> tuple[Any, list["ray.ObjectRef[Any]"]]:

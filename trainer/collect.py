@@ -7,7 +7,7 @@ import math
 import re
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +23,7 @@ from rollout.engine import Engine, EngineClient
 from rollout.metadata import reward_extras_of
 from rollout.prompts import Prompt, Row
 from rollout.trajectory import Session, SessionId
-from workers.cluster.waiting import REPORT_SECONDS, plain_errors
+from workers.cluster.waiting import patience, plain_errors
 
 logger = logging.getLogger("lockstep")
 
@@ -61,6 +61,8 @@ class Collector:
     runner: asyncio.Runner
     added_info: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # To every sample's extra_info.
     batches_without_score: int = 0
+    _collecting: asyncio.Task[Any] | None = None
+    _abandoned: bool = False
 
     def collect(self, prompts: Sequence[Prompt], plan: GenerationPlan, at_once: int | None = None) -> Collected:
         """Generates `at_once` prompts at a time. A reward model on the same devices leaves the engine asleep."""
@@ -70,8 +72,16 @@ class Collector:
                 collected = self.runner.run(self._collect(prompts, plan, at_once or len(prompts)))
             except ExceptionGroup as errors:
                 raise _first(errors) from None
+            except asyncio.CancelledError:
+                raise KeyboardInterrupt from None
         self._report_scoring_failures(collected.sessions)
         return collected
+
+    def abandon(self) -> None:
+        """Makes this `collect`, and any later one, raise KeyboardInterrupt. A signal handler may call it."""
+        self._abandoned = True
+        if self._collecting:
+            self._collecting.get_loop().call_soon_threadsafe(self._collecting.cancel)
 
     def _report_scoring_failures(self, sessions: Sequence[ScoredSession]) -> None:
         failed = [scored for scored in sessions if scored.score.error]
@@ -86,17 +96,24 @@ class Collector:
         logger.warning(f"Scoring failed for {len(failed)} of {len(sessions)} sessions. {first}")
 
     async def _collect(self, prompts: Sequence[Prompt], plan: GenerationPlan, at_once: int) -> Collected:
-        started = time.perf_counter()
+        self._collecting, started = asyncio.current_task(), time.perf_counter()
+        if self._abandoned:
+            raise asyncio.CancelledError
         ended: list[_Ended] = []
         async with asyncio.TaskGroup() as scoring:
             for first in range(0, len(prompts), at_once):
                 ended += await self._generate(prompts[first : first + at_once], plan, scoring)
             generated = time.perf_counter()
             _report_failures(ended, self.config.max_failure_ratio)
-            begun = [each.scoring for each in ended if each.scoring]
-            await _wait(begun, lambda _: "scoring")
+            begun = {each.scoring: _name(each.row, each.session.id) for each in ended if each.scoring}
+            await _wait(
+                begun, lambda: f"scoring, of {_some([name for task, name in begun.items() if not task.done()])}"
+            )
         finishing = asyncio.create_task(self.rewards.finish([task.result() for task in begun], self.engine.sleep))
-        await _wait([finishing], lambda _: "the scorers that run after generation")
+        try:
+            await _wait([finishing], lambda: "the scorers that run after generation")
+        finally:
+            finishing.cancel()
         scores = iter(finishing.result())
         sessions = [
             ScoredSession(each.row, each.session, self._score(each.session, next(scores) if each.scoring else None))
@@ -107,9 +124,13 @@ class Collector:
     async def _generate(
         self, prompts: Sequence[Prompt], plan: GenerationPlan, scoring: asyncio.TaskGroup
     ) -> list[_Ended]:
+        running: dict[tuple[str, int], str] = {}
+
         async def run_session(client: EngineClient, group: int, index: int) -> _Ended:
             row, uid = prompts[group].row, prompts[group].uid
+            running[uid, index] = _name(row, SessionId(uid, index))
             session = await self.agents.run(SessionTask(client, row, SessionId(uid, index), group, plan))
+            del running[uid, index]
             if session.error or session.discarded or session.score is not None:
                 return _Ended(row, session, None)
             if not self.rewards.can_score(row):
@@ -128,7 +149,7 @@ class Collector:
             await asyncio.to_thread(self.engine.expect, len(prompts), plan.samples)
         async with asyncio.TaskGroup() as tasks:
             groups = [tasks.create_task(run_group(group)) for group in range(len(prompts))]
-            await _wait(groups, lambda index: f"generation, first for {prompts[index].row.origin}")
+            await _wait(groups, lambda: f"generation, of {_some(list(running.values()))}")
         return [each for group in groups for each in group.result()]
 
     def _score(self, session: Session, from_scorers: Score | None) -> Score:
@@ -145,7 +166,7 @@ def _sample(row: Row, session: Session, added_info: Mapping[str, Any]) -> Sample
     """The row's own fields win over what Lockstep adds, unless they are null."""
     added = {**added_info, **session.metadata}
     added |= {"stop_reason": session.stop_reason.strip(), "last_reply": session.last_reply}
-    added["turn_scores"] = [reward for each in session.trajectories for reward in each.turn_rewards.values()]
+    added.setdefault("turn_scores", [reward for each in session.trajectories for reward in each.turn_rewards.values()])
     extra_info = {**row.extra_info, **{key: value for key, value in added.items() if row.extra_info.get(key) is None}}
     extra_info |= {"num_turns": session.num_turns, "rollout_reward_scores": {}}
     return Sample(row.data_source, session.answer, row.ground_truth, extra_info)
@@ -167,10 +188,18 @@ def _report_failures(ended: Sequence[_Ended], max_ratio: float) -> None:
     logger.warning(message)
 
 
-async def _wait(tasks: Sequence[asyncio.Task[Any]], describe: Callable[[int], str]) -> None:
-    while tasks and (pending := (await asyncio.wait(tasks, timeout=REPORT_SECONDS))[1]):
-        first = next(index for index, task in enumerate(tasks) if task in pending)
-        logger.info("Waiting for %s; %d of %d are left.", describe(first), len(pending), len(tasks))
+async def _wait(tasks: Collection[asyncio.Task[Any]], describe: Callable[[], str]) -> None:
+    started = time.monotonic()
+    while tasks and (await asyncio.wait(tasks, timeout=patience.seconds))[1]:
+        logger.info("Waiting for %s, for %.0f s so far.", describe(), time.monotonic() - started)
+
+
+def _name(row: Row, session: SessionId) -> str:
+    return f"{session.uid}_{session.session_id} ({row.origin})"
+
+
+def _some(names: list[str]) -> str:
+    return f"{len(names)} session(s): {'; '.join(names[:5])}{'; ...' * (len(names) > 5)}"
 
 
 def _first(error: BaseException) -> BaseException:

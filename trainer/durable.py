@@ -1,5 +1,6 @@
 """Writes that are whole or absent, even after a crash."""
 
+import contextlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,6 +18,8 @@ def write_atomically(path: Path, pieces: Iterable[str]) -> None:
         partial.replace(path)
         flush_to_disk(path.parent)
     except OSError as error:
+        with contextlib.suppress(OSError):
+            partial.unlink()
         raise LockstepError(f"Cannot write {path}: {error.strerror}.") from None
 
 

@@ -1,5 +1,8 @@
 """The fit loop."""
 
+import copy
+import dataclasses
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,12 +10,16 @@ import numpy as np
 
 from configs.schema import Config
 from rollout.engine import Engine
-from trainer.checkpoints import Checkpoints, Progress
-from trainer.collect import Collector, ScoredSession
-from trainer.data.stream import PromptStream, as_prompts
-from trainer.learning.experience import Experience
+from trainer.checkpoints.manifest import Progress
+from trainer.checkpoints.saving import Saver
+from trainer.collect import ScoredSession
+from trainer.data.stream import as_prompts
 from trainer.inputs import Inputs
+from trainer.learning.experience import Experience
 from trainer.learning.learner import Learner
+from trainer.sampling import Sampler
+from trainer.schedule import Schedule
+from trainer.stopping import Stop
 from trainer.tracking.dumps import Dumper
 from trainer.tracking.step_log import StepLog
 from trainer.tracking.trackers import Tracker
@@ -20,78 +27,109 @@ from trainer.tracking.training_metrics import session_metrics, speed_metrics
 from trainer.tracking.validation_metrics import validation_metrics
 from workers.training.roles import Roles
 
-
-def is_due(step: int, frequency: int, last_step: int) -> bool:
-    return frequency > 0 and (step % frequency == 0 or step == last_step)
+logger = logging.getLogger("lockstep")
 
 
 @dataclass
 class Trainer:
     config: Config
     inputs: Inputs
-    prompts: PromptStream
+    schedule: Schedule
     roles: Roles
     engine: Engine
-    collector: Collector
+    sampler: Sampler
     learner: Learner
-    checkpoints: Checkpoints
+    saver: Saver
     trackers: Sequence[Tracker]
-    last_step: int
-    validate_first: bool
+    stop: Stop
+    progress: Progress  # After the last completed step.
 
     def fit(self) -> None:
-        settings, log = self.config.trainer, StepLog(self.checkpoints.start.step)
-        places_turn_rewards = self.config.actor_rollout_ref.rollout.agent.turn_rewards == "token"
         self.engine.sync_weights()
-        if self.validate_first:
-            self._publish(log, [], self._validate(log))
-        for step in range(log.step + 1, self.last_step + 1):
-            log = StepLog(step)
-            with log.timed("step"):
-                sessions = self._roll_out(log)
-                self.engine.sleep()
-                self.learner.learn(Experience.of(sessions, places_turn_rewards), log)
-                if is_due(step, settings.save_freq, self.last_step):
-                    self._save(log)
+        with self.stop.reacting(self.sampler.collector.abandon):
+            try:
+                self._close_step(self.schedule.first_log(), self.schedule.validates_first)
+                for step in range(self.progress.step + 1, self.schedule.last_step + 1):
+                    self._close_step(self._train(step), self.schedule.validates(step))
+            except KeyboardInterrupt:
+                self._save_before_stopping()
+                raise
+
+    def _train(self, step: int) -> StepLog:
+        log, rollout = StepLog(step), self.config.actor_rollout_ref.rollout
+        with log.timed("step", reports=False):
+            sessions = self.sampler.sample(log)
+            log.add(session_metrics(sessions, self.inputs.renderer.format.max_length, rollout.response_length))
+            self.stop.check()
+            self.engine.sleep()
+            self.learner.learn(Experience.of(sessions, rollout.agent.turn_rewards == "token"), log)
+            # Before the checkpoint, as a resume starts after this step.
+            self._dump(self.config.trainer.rollout_data_dir, log, sessions)
+            position, state = self.sampler.prompts.position, copy.deepcopy(self.learner.state)
+            self.progress = Progress(step, position, state, log.metrics)
+            if self.schedule.saves(step) or self.saver.is_overdue:
+                self._save(log, exports_actor=step == self.schedule.last_step)
+            if not self.stop.signal:
                 with log.timed("update_weights"):
                     self.engine.sync_weights()
-            log.add(speed_metrics(log.metrics, sessions, self.roles.actor.shards.size))
-            validated = []
-            try:
-                if is_due(step, settings.test_freq, self.last_step):
-                    validated = self._validate(log)
-            finally:  # A resume starts after this step, so its records must not depend on validation.
-                self._publish(log, sessions, validated)
+        log.add(speed_metrics(log.metrics, sessions, self.roles.actor.shards.size))
+        return log
 
-    def _roll_out(self, log: StepLog) -> list[ScoredSession]:
-        plan = self.inputs.train_plan
-        collected = self.collector.collect(self.prompts.draw(log.step), plan)
-        log.add({"global_step": log.step, "epoch": self.prompts.position.epoch}, prefix="training/")
-        log.add({"gen": collected.generation_seconds, "reward": collected.scoring_seconds}, prefix="timing_s/")
-        log.add(session_metrics(collected.sessions, self.inputs.renderer.format.max_length, plan.response_length))
-        return collected.sessions
-
-    def _save(self, log: StepLog) -> None:
-        with log.timed("save_checkpoint"):
-            progress = Progress(log.step, self.prompts.position, self.learner.state)
-            self.checkpoints.save(progress, self.roles, self.inputs.renderer.tokenizer, log.step == self.last_step)
+    def _close_step(self, log: StepLog, validates: bool) -> None:
+        """Dumps come first: whoever sees a step in a tracker can rely on its files."""
+        settings, samples = self.config.trainer, []
+        try:
+            if validates:
+                sessions = self._validate(log)
+                # The same samples every time, so that they can be followed through the run.
+                shown = np.random.default_rng(settings.seed).permutation(len(sessions))[: settings.log_val_generations]
+                lines = self._dumper.lines(log.step, [sessions[index] for index in shown])
+                samples = [line for line in lines if line["is_final"]]
+        finally:  # A resume starts after this step, so its records must not depend on validation.
+            for tracker in self.trackers if log.metrics else ():
+                tracker.log(log, samples)
+        if validates and not settings.val_only:
+            self.saver.keeper.check_metric(log.metrics)
+        if log.step < self.schedule.last_step or not self.schedule.saves(log.step):
+            self.stop.check()
 
     def _validate(self, log: StepLog) -> list[ScoredSession]:
+        self.stop.check()
+        settings, plan = self.config.trainer, dataclasses.replace(self.inputs.val_plan, step=log.step)
         prompts = as_prompts(self.inputs.val_rows, label="val")
-        with log.timed("testing"):
-            sessions = self.collector.collect(prompts, self.inputs.val_plan, self.config.data.val_batch_size).sessions
-            log.add(validation_metrics(sessions))
+        with log.timed("testing", reports=False):
+            sessions = self.sampler.collector.collect(prompts, plan, self.config.data.val_batch_size).sessions
+            metrics = validation_metrics(sessions)
+            self._dump(settings.validation_data_dir, log, sessions)
+        if log.step and not settings.val_only:
+            is_saved = self.saver.latest == log.step
+            if not is_saved and self.saver.keeper.is_among_best(log.step, metrics):
+                self.engine.sleep()
+                self._save(log, exports_actor=True)
+            if self.saver.latest == log.step:
+                self.saver.keeper.record(log.step, metrics, only_if_best=not is_saved)
+        log.add(metrics)
         return sessions
 
-    def _publish(self, log: StepLog, trained: list[ScoredSession], validated: list[ScoredSession]) -> None:
-        """Dumps come first: whoever sees a step in a tracker can rely on its files."""
-        settings = self.config.trainer
-        dumper = Dumper(self.inputs.renderer.tokenizer, settings.dump_token_ids)
-        for folder, sessions in [(settings.rollout_data_dir, trained), (settings.validation_data_dir, validated)]:
-            if folder and sessions:
-                dumper.write(folder, log.step, sessions)
-        # The same samples every time, so that they can be followed through the run.
-        shown = np.random.default_rng(settings.seed).permutation(len(validated))[: settings.log_val_generations]
-        samples = [line for line in dumper.lines(log.step, [validated[index] for index in shown]) if line["is_final"]]
-        for tracker in self.trackers:
-            tracker.log(log, samples)
+    def _save(self, log: StepLog, exports_actor: bool) -> None:
+        with log.timed("save_checkpoint"):
+            self.saver.save(self.progress, self.roles, exports_actor)
+
+    def _save_before_stopping(self) -> None:
+        step, sharding = self.progress.step, self.config.actor_rollout_ref.actor.fsdp_config
+        if step > self.schedule.first_step and step != self.saver.latest:
+            if sharding.param_offload or sharding.optimizer_offload:  # They come back to the device to be saved.
+                self.engine.abort()
+                self.engine.sleep()
+            self._save(StepLog(step), exports_actor=False)
+        if self.saver.latest:
+            logger.info("Step %d is saved. The same command goes on from there.", self.saver.latest)
+
+    def _dump(self, folder: str | None, log: StepLog, sessions: Sequence[ScoredSession]) -> None:
+        if folder:
+            with log.timed("dump"):
+                self._dumper.write(folder, log.step, sessions)
+
+    @property
+    def _dumper(self) -> Dumper:
+        return Dumper(self.inputs.renderer.tokenizer, self.config.trainer.dump_token_ids)

@@ -5,6 +5,7 @@ It also serves the adapter under the name `verl`, ahead of any verl that is inst
 
 import contextlib
 import os
+import pkgutil
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
@@ -36,3 +37,8 @@ def prepare_worker() -> None:
     protect_our_packages()
     with contextlib.suppress(KeyError, OSError):  # This node may not have the folder.
         os.chdir(os.environ["LOCKSTEP_WORKING_FOLDER"])
+    from trainer.terminal import guard_own_output  # It imports our other packages, which are safe only now.
+
+    guard_own_output()
+    if users_hook := os.environ.get("LOCKSTEP_USERS_SETUP_HOOK"):
+        pkgutil.resolve_name(users_hook)()

@@ -1,5 +1,6 @@
 """Reads and checks everything that a run is given, before Ray starts or any weights load."""
 
+import functools
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +15,13 @@ from rollout.agents.generation import GenerationPlan
 from rollout.prompts import PromptFormat, PromptRenderer, Row
 from trainer.agent_checks import check_template, load_catalog
 from trainer.cluster_checks import check_sizes
+from trainer.data.custom import read_custom_records
 from trainer.data.rows import fit_to_length, load_rows
+from trainer.learning.advantages import estimator_of
 from workers.cluster.pools import ACTOR, CRITIC, REFERENCE, own_pool_shapes
 from workers.decoding.requests import Sampling
 from workers.model import files
+from workers.training.policy_losses import loss_called
 
 logger = logging.getLogger("lockstep")
 
@@ -38,10 +42,21 @@ class Inputs:
 
 def load_inputs(config: Config) -> Inputs:
     data, model, rollout = config.data, config.actor_rollout_ref.model, config.actor_rollout_ref.rollout
-    train_rows, val_rows = [] if config.trainer.val_only else load_rows(data, "train"), load_rows(data, "val")
+    source = (
+        functools.partial(read_custom_records, data, tokenizer=files.load_tokenizer(model))
+        if data.custom_cls.path
+        else None
+    )
+    train_rows, val_rows = (
+        [] if config.trainer.val_only else load_rows(data, "train", source),
+        load_rows(data, "val", source),
+    )
     catalog = load_catalog(rollout, [*train_rows, *val_rows])
     reward = RewardPlan.of(config.reward, train_rows, val_rows, may_score_itself=catalog.is_custom)
     _make_folders(config)
+    if not config.trainer.val_only:  # They may be the user's own.
+        estimator_of(config.algorithm)
+        loss_called(config.actor_rollout_ref.actor.policy_loss.loss_mode)
 
     model_config, tokenizer = files.load_model_config(model, _MODEL_KEY), files.load_tokenizer(model)
     model_configs, trains = {ACTOR: model_config}, not config.trainer.val_only

@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
+import copy
 import dataclasses
 import logging
 import os
-import signal
-import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 from configs.components import components_of
@@ -24,62 +24,124 @@ from rollout.engine import Engine
 from rollout.servers.dialect import ServerSpec
 from rollout.servers.engine import ServerEngine
 from rollout.servers.fleet import Fleet
-from trainer.checkpoints import Checkpoints
+from trainer.checkpoints.evaluation import apart_from_training
+from trainer.checkpoints.foreign import refuse_verls_run_folder
+from trainer.checkpoints.lock import locked
+from trainer.checkpoints.resume import Start, architectures_of, find_start
+from trainer.checkpoints.saving import Saver
 from trainer.cluster_checks import check_shared_folder, check_sizes
 from trainer.collect import Collector
 from trainer.data.stream import PromptStream
-from trainer.fit import Trainer, is_due
+from trainer.fit import Trainer
 from trainer.import_guard import WORKER_HOOK
 from trainer.inputs import Inputs, load_inputs
 from trainer.learning.learner import Learner
-from trainer.tracking.metrics_file import has_validation
+from trainer.restarts import Restarts
+from trainer.sampling import Sampler
+from trainer.schedule import Schedule
+from trainer.stopping import Stop
 from trainer.tracking.trackers import open_trackers
+from workers.cluster.device import Device
+from workers.cluster.faults import WorkerLost
+from workers.cluster.pool import count_nodes, wait_for_nodes
 from workers.cluster.pools import ROLLOUT, Pools
-from workers.cluster.runtime import is_private, ray_runtime
+from workers.cluster.runtime import is_private, ray_runtime, scratch_folder
 from workers.cluster.sites import Sites
+from workers.cluster.waiting import patience, reporting
 from workers.model.files import pad_id_of
 from workers.training.roles import Roles, RoleSpec
 
 logger = logging.getLogger("lockstep")
 
 
-def run(config: Config) -> None:
-    inputs, checkpoints = load_inputs(config), Checkpoints(config)
-    start, rollout = checkpoints.start, config.actor_rollout_ref.rollout
-    prompts = PromptStream(inputs.train_rows, config.data, start.data)
-    last_step = start.step if config.trainer.val_only else _last_step(config, start.step, prompts)
-    validate_first = _validates_first(config, start.step, last_step)
-    if last_step == start.step and not validate_first:
+@dataclass
+class _Run:
+    """What outlasts a restart."""
+
+    config: Config
+    inputs: Inputs
+    stop: Stop
+    restarts: Restarts
+    nodes: int = 0  # Of the cluster, when the run began.
+
+
+def run(config: Config, stop: Stop) -> None:
+    patience.seconds = config.trainer.stall_seconds
+    with contextlib.ExitStack() as stack:
+        with reporting("the search for a checkpoint"):
+            if config.trainer.val_only:
+                config = apart_from_training(config, start := find_start(config))
+            else:
+                refuse_verls_run_folder(config.trainer.run_folder)
+                stack.enter_context(locked(config.trainer.run_folder))
+                start = find_start(config)
+        with reporting("the reading of the inputs"):
+            inputs = load_inputs(config)
+        architectures = architectures_of(config, inputs.model_configs)
+        start.check_architectures(architectures)
+        if (changes := start.changes(config)) and not config.trainer.val_only:
+            logger.info("The new config wins over the checkpoint's:\n  %s", "\n  ".join(changes))
+        state, is_new_start = _Run(config, inputs, stop, Restarts(config.trainer.max_restarts)), bool(changes)
+        while True:
+            saver = Saver(config, start, architectures, inputs.renderer.tokenizer)
+            try:
+                return _attempt(state, start, saver, is_new_start)
+            except WorkerLost as fault:
+                stop.check()
+                state.restarts.allow(fault)
+            if saver.has_saved:
+                start, is_new_start = find_start(config, is_restart=True), False
+
+
+def _attempt(state: _Run, start: Start, saver: Saver, is_new_start: bool) -> None:
+    """From Ray's start to its end, so nothing of one attempt is left for the next."""
+    config, inputs, progress = state.config, state.inputs, start.progress
+    prompts = PromptStream(inputs.train_rows, config.data, progress.data)
+    if not (schedule := Schedule(config, start, prompts, is_new_start)).has_work:
         return
     with contextlib.ExitStack() as stack:
         stack.enter_context(ray_runtime(config.ray_kwargs.ray_init, WORKER_HOOK))
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # Ray's own handler prints a native stack trace.
-        pools = Pools(config, stack)
-        sites = Sites(pools.nodes, _user_files(config))
-        check_sizes(config, inputs.model_configs, lambda section: pools.of(section).shape)
-        scorers, agents = ScorerPool(config.reward, inputs.reward.functions, sites), start_agents(config, inputs, sites)
-        stack.callback(agents.close)
-        scorers.prepare()
-        check_models_are_used(inputs.reward, scorers)
-        agents.prepare()
-        pools.connect()
-        saves = config.trainer.save_freq > 0 and not config.trainer.val_only
-        check_shared_folder(_run_folder(config), checkpoints.resume_from, saves, pools)
-        # Reward models first: a server sizes its cache by the memory that is free, and they leave it all again.
-        replicas = {
-            key: start_replicas(spec, pools.of(key), _run_folder(config), stack)
-            for key, spec in inputs.reward.models.items()
-        }
-        rewards = Rewards(inputs.reward, scorers, replicas, inputs.renderer.tokenizer.chat_template is None)
+        state.stop.listen()
+        wait_for_nodes(state.nodes, config.trainer.placement_timeout)
+        state.nodes, pools = state.nodes or count_nodes(), Pools(config, stack)
+        rewards, agents = _start_helpers(config, inputs, pools, start, stack)
         roles, engine = start_models(config, inputs, pools, stack)
-        checkpoints.restore(roles)
-        collector = Collector(engine, agents, rewards, rollout.agent, stack.enter_context(asyncio.Runner()))
-        learner = Learner(config, roles, start.learner, last_step)
-        trackers = stack.enter_context(open_trackers(config, start.step, last_step))
-        Trainer(
-            config, inputs, prompts, roles, engine, collector, learner, checkpoints, trackers, last_step, validate_first
-        ).fit()
+        start.restore(roles)
+        for role in roles.all:
+            role.token_cap = state.restarts.token_caps.get(role.shards.name)
+        is_gdpo = config.reward.reward_manager.name == "gdpo"
+        added_info = {"experiment_name": config.trainer.experiment_name} if is_gdpo else {}
+        runner = stack.enter_context(asyncio.Runner())
+        collector = Collector(engine, agents, rewards, config.actor_rollout_ref.rollout.agent, runner, added_info)
+        sampler = Sampler(config, prompts, collector, inputs.train_plan)
+        learner = Learner(config, roles, copy.deepcopy(progress.learner), schedule.last_step)
+        trackers = stack.enter_context(open_trackers(config, progress.step, schedule.last_step, start.run_id))
+        Trainer(config, inputs, schedule, roles, engine, sampler, learner, saver, trackers, state.stop, progress).fit()
     logger.info("Done. The results are in %s.", config.trainer.default_local_dir)
+
+
+def _start_helpers(
+    config: Config, inputs: Inputs, pools: Pools, start: Start, stack: contextlib.ExitStack
+) -> tuple[Rewards, AgentPool]:
+    """Everything that comes before the policy's weights."""
+    sites, folder = Sites(pools.nodes, _user_files(config)), config.trainer.run_folder
+    check_sizes(config, inputs.model_configs, lambda section: pools.of(section).shape)
+    scorers, agents = ScorerPool(config.reward, inputs.reward.functions, sites), start_agents(config, inputs, sites)
+    stack.callback(agents.close)
+    scorers.prepare()
+    check_models_are_used(inputs.reward, scorers)
+    agents.prepare()
+    pools.connect()
+    if sites.files and ":" in config.actor_rollout_ref.actor.policy_loss.loss_mode:
+        pools.trainer.devices.call(_install_files, sites.files)
+    check_shared_folder(folder, start.folder, config.trainer.saves, pools)
+    # Reward models first: a server sizes its cache by the memory that is free, and they leave it all again.
+    replicas = {key: start_replicas(spec, pools.of(key), folder, stack) for key, spec in inputs.reward.models.items()}
+    return Rewards(inputs.reward, scorers, replicas, inputs.renderer.tokenizer.chat_template is None), agents
+
+
+def _install_files(device: Device, files: UserFiles) -> None:
+    files.install(scratch_folder())
 
 
 def _user_files(config: Config) -> UserFiles | None:
@@ -88,6 +150,7 @@ def _user_files(config: Config) -> UserFiles | None:
         return None
     rollout = config.actor_rollout_ref.rollout
     functions = [component.config.function.path for component in components_of(config.reward)]
+    functions.append(config.actor_rollout_ref.actor.policy_loss.loss_mode.rpartition(":")[0])
     tools = [rollout.multi_turn.tool_config_path, *rollout.multi_turn.function_tool_path]
     for location in functions:
         if location and location.startswith("pkg://"):  # Only an import shows whether it is in the working folder.
@@ -121,7 +184,7 @@ def start_models(config: Config, inputs: Inputs, pools: Pools, stack: contextlib
         return roles, OwnPoolEngine(pool, roles.actor, rollout)
     dtype = pool.dtype if rollout.dtype == "auto" else rollout.dtype
     spec = ServerSpec(rollout, model, context, inputs.renderer.format.vocabulary_size, dtype, pool.device_type)
-    fleet = Fleet(pool, spec, _run_folder(config) / "servers")
+    fleet = Fleet(pool, spec, config.trainer.run_folder / "servers")
     stack.callback(fleet.close)
     fleet.start()
     if is_colocated:
@@ -131,31 +194,3 @@ def start_models(config: Config, inputs: Inputs, pools: Pools, stack: contextlib
     return roles, ServerEngine(
         fleet, roles.actor, probe_prompt, config.actor_rollout_ref.actor.fsdp_config.param_offload
     )
-
-
-def _run_folder(config: Config) -> Path:
-    return Path(config.trainer.default_local_dir).expanduser().absolute()
-
-
-def _validates_first(config: Config, steps_done: int, last_step: int) -> bool:
-    trainer = config.trainer
-    if trainer.val_only or (trainer.val_before_train and config.data.val_files and last_step > steps_done):
-        return True
-    # An earlier run may have saved this step and then ended before its validation did.
-    was_due = steps_done > 0 and is_due(steps_done, trainer.test_freq, last_step)
-    return was_due and not has_validation(_run_folder(config), steps_done)
-
-
-def _last_step(config: Config, steps_done: int, prompts: PromptStream) -> int:
-    trainer = config.trainer
-    last, limit = steps_done + prompts.batches_left(trainer.total_epochs), f"total_epochs={trainer.total_epochs}"
-    if trainer.total_training_steps is not None and trainer.total_training_steps <= last:
-        last, limit = trainer.total_training_steps, f"total_training_steps={trainer.total_training_steps}"
-    if last <= steps_done:
-        logger.warning(
-            f"Nothing to train: the checkpoint is at step {steps_done}, and trainer.{limit} is reached. "
-            "Raise that limit to go on, or change trainer.experiment_name to start afresh."
-        )
-        return steps_done
-    logger.info("Training steps %d to %d, the limit set by trainer.%s.", steps_done + 1, last, limit)
-    return last

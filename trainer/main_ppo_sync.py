@@ -4,11 +4,14 @@ python -m trainer.main_ppo_sync actor_rollout_ref.model.path=MODEL data.train_fi
 """
 
 import argparse
+import contextlib
 import logging
 import os
 import sys
+import threading
 from collections.abc import Sequence
 
+import psutil
 from omegaconf import OmegaConf
 
 from configs.build import build_config
@@ -16,30 +19,38 @@ from configs.checks import check_config
 from configs.compose import DEFAULT_NAME, compose_tree, to_plain
 from configs.errors import LockstepError
 from configs.generate import DEFAULTS_FILE
+from configs.secrets import secret_values
+from trainer.stopping import Stop
+from trainer.terminal import log_to_stderr
 
 logger = logging.getLogger("lockstep")
+
+_EXIT_SECONDS = 10.0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse_arguments(argv)
-    _log_to_stderr()
+    log_to_stderr(secret_values(None))
+    stop = Stop()
     try:
         tree = compose_tree(arguments.overrides, arguments.config_path, arguments.config_name)
         config = build_config(to_plain(tree, resolve=True))
         if arguments.cfg:
             print(OmegaConf.to_yaml(tree, resolve=arguments.resolve), end="")
             return 0
+        log_to_stderr(secret_values(config))
         check_config(config)
+        stop.listen()
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         from trainer.launch import run  # Importing torch and Ray takes seconds. A bad key should not wait for that.
 
-        run(config)
+        run(config, stop)
     except LockstepError as error:
         logger.error("%s", error)
         return 1
     except KeyboardInterrupt:
-        logger.error("Interrupted.")
-        return 130
+        logger.error("Stopped before the end.")
+        return stop.exit_code
     return 0
 
 
@@ -58,18 +69,17 @@ def parse_arguments(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return parser.parse_intermixed_args(argv)
 
 
-class _LevelPrefix(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        prefix = f"{record.levelname.capitalize()}: " if record.levelno > logging.INFO else ""
-        return prefix + super().format(record)
-
-
-def _log_to_stderr() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_LevelPrefix())
-    logger.handlers, logger.propagate = [handler], False
-    logger.setLevel(logging.INFO)
+def _exit_in_any_case(code: int) -> None:
+    """wandb waits at exit for its own process, without a limit."""
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            child.kill()
+    os._exit(code)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    exit_code = main()
+    last_resort = threading.Timer(_EXIT_SECONDS, _exit_in_any_case, [exit_code])
+    last_resort.daemon = True
+    last_resort.start()
+    sys.exit(exit_code)

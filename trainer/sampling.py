@@ -38,13 +38,17 @@ class Sampler:
         return [scored for group in groups for scored in group]
 
     def _groups(self, prompts: Sequence[Prompt], plan: GenerationPlan, log: StepLog) -> list[Group]:
-        collected = self.collector.collect(prompts, plan)
+        collected = self.collector.collect(prompts, dataclasses.replace(plan, step=log.step))
         log.add_seconds("gen", collected.generation_seconds)
         log.add_seconds("reward", collected.scoring_seconds)
         return [collected.sessions[at : at + plan.samples] for at in range(0, len(collected.sessions), plan.samples)]
 
     def _informative_groups(self, log: StepLog) -> list[Group]:
-        settings, wanted, samples = self.config.algorithm.filter_groups, self.config.data.train_batch_size, self.plan.samples
+        settings, wanted, samples = (
+            self.config.algorithm.filter_groups,
+            self.config.data.train_batch_size,
+            self.plan.samples,
+        )
         size = min(settings.gen_batch_size or wanted, len(self.prompts))
         limit = settings.max_num_gen_batches
         limit = limit if limit > 0 else max(math.ceil(len(self.prompts) / size), _MIN_ROUNDS * math.ceil(wanted / size))
@@ -58,8 +62,8 @@ class Sampler:
                 log.add({"train/num_gen_batches": rounds})
                 return kept[:wanted]
         raise LockstepError(
-            f"Step {log.step}: after {limit} round(s) of {size} prompts, only {len(kept)} of the {wanted} groups that a "
-            f"batch needs vary in {settings.metric or 'their reward'}. The prompts are too easy or too hard for this "
+            f"Step {log.step}: after {limit} round(s) of {size} prompts, only {len(kept)} of the {wanted} groups that "
+            f"a batch needs vary in {settings.metric or 'their reward'}. The prompts are too easy or too hard for this "
             f"model. Raise {_KEY}.max_num_gen_batches or actor_rollout_ref.rollout.n, or turn the filter off."
         )
 

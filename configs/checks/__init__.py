@@ -44,7 +44,7 @@ def _input_problems(config: Config) -> Iterator[str]:
     if not isinstance(config.ray_kwargs.ray_init.get("runtime_env") or {}, Mapping):
         yield "ray_kwargs.ray_init.runtime_env must be a mapping, such as {env_vars: {NAME: value}}."
     if not data.train_files and not trainer.val_only:
-        yield "data.train_files is not set. Give a .parquet, .jsonl or .json file, or a list of them."
+        yield "data.train_files is not set. Give a parquet, JSON(L) or CSV file, a folder, or a list of them."
     if not data.val_files and (trainer.val_only or trainer.test_freq > 0 or trainer.validation_data_dir):
         yield "data.val_files is not set, but trainer.val_only, test_freq or validation_data_dir needs it."
     for name, cap in [("train_max_samples", data.train_max_samples), ("val_max_samples", data.val_max_samples)]:
@@ -104,7 +104,11 @@ def _idle_keys(config: Config) -> Iterator[str]:
         *idle_algorithm_keys(config),
         *[(not model.uses_lora, "LoRA is off", [f"{path}.{name}" for name in _LORA_KEYS]) for path, model in models],
         *[
-            (bool(model.lora_adapter_path), "the adapter has its own", [f"{path}.{name}" for name in (*_LORA_KEYS, "lora_rank")])
+            (
+                bool(model.lora_adapter_path),
+                "the adapter has its own",
+                [f"{path}.{name}" for name in (*_LORA_KEYS, "lora_rank")],
+            )
             for path, model in models
         ],
         (rollout.name != "embedded", "the servers batch requests as they come", ["trainer.deterministic"]),

@@ -22,13 +22,13 @@ def algorithm_problems(config: Config) -> Iterator[str]:
     if name == "gdpo" and weights and len(weights) != len(keys):
         yield f"algorithm.gdpo_reward_weights has {len(weights)} value(s) for {len(keys)} gdpo_reward_keys."
     if name == "gdpo" and algorithm.use_kl_in_reward:
-        yield f"gdpo reads only the reward's extras, so algorithm.use_kl_in_reward would do nothing. Use {_ACTOR}.use_kl_loss."
+        yield f"gdpo reads only extras, so algorithm.use_kl_in_reward would do nothing. Use {_ACTOR}.use_kl_loss."
     filtering = algorithm.filter_groups
     if filtering.enable and filtering.metric == "seq_final_reward" and algorithm.use_kl_in_reward:
-        yield "algorithm.filter_groups.metric=seq_final_reward would keep every group, as KL always varies. Use seq_reward."
-    if correction.loss_type == "reinforce" and correction.bypass_mode:
-        if config.actor_rollout_ref.actor.policy_loss.loss_mode not in ("vanilla", "gpg"):
-            yield f"{_CORRECTION}.loss_type=reinforce takes the place of {_ACTOR}.policy_loss.loss_mode. Set only one."
+        yield "algorithm.filter_groups.metric=seq_final_reward would keep all groups, as KL varies. Use seq_reward."
+    loss = config.actor_rollout_ref.actor.policy_loss.loss_mode
+    if correction.loss_type == "reinforce" and correction.bypass_mode and loss not in ("vanilla", "gpg"):
+        yield f"{_CORRECTION}.loss_type=reinforce takes the place of {_ACTOR}.policy_loss.loss_mode. Set only one."
     for reading in ("weight_range", "rules"):
         try:
             getattr(correction, reading)
@@ -70,7 +70,7 @@ def idle_algorithm_keys(config: Config) -> list[tuple[bool, str, list[str]]]:
 def algorithm_warnings(config: Config) -> Iterator[str]:
     name, rollout = config.algorithm.adv_estimator, config.actor_rollout_ref.rollout
     if name in _BY_GROUP and rollout.n == 1:
-        yield f"{name} with {_ROLLOUT}.n=1 has no baseline: each advantage comes from the raw reward. Set n to 2 or more."
+        yield f"{name} with {_ROLLOUT}.n=1 has no baseline: an advantage is the raw reward. Set n to 2 or more."
     if config.algorithm.filter_groups.enable and rollout.n == 1:
         yield f"algorithm.filter_groups keeps every group of one. Set {_ROLLOUT}.n to 2 or more."
     if config.algorithm.rollout_correction.is_on and rollout.narrows_sampling and not rollout.replay_top_p:

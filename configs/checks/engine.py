@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from configs.errors import LockstepError
 from configs.replicas import PoolShape, replicas_per_node
-from configs.schema import DisaggregationConfig, RolloutConfig, SamplingConfig, ServerConfig
-from configs.schema.setting import changed_keys
+from configs.schema import RolloutConfig, SamplingConfig
 
 
 def engine_problems(rollout: RolloutConfig, path: str, pool: PoolShape | None) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from configs.schema.algorithm import AlgorithmConfig, CorrectionConfig, FilterGroupsConfig, KLControlConfig
 from configs.schema.data import DataConfig, DatasetClassConfig
 from configs.schema.models import (
     ActorConfig,
@@ -41,7 +42,6 @@ from configs.schema.rollout import (
     WeightSyncConfig,
 )
 from configs.schema.setting import setting
-from configs.schema.algorithm import AlgorithmConfig, CorrectionConfig, FilterGroupsConfig, KLControlConfig
 from configs.schema.trainer import KeepBestConfig, RayConfig, TrainerConfig
 
 
@@ -139,17 +139,17 @@ __all__ = [
     "CheckpointConfig",
     "ComponentConfig",
     "Config",
-    "CriticConfig",
     "CorrectionConfig",
-    "FilterGroupsConfig",
-    "KeepBestConfig",
+    "CriticConfig",
     "DataConfig",
     "DatasetClassConfig",
     "DisaggregationConfig",
     "EngineKwargsConfig",
+    "FilterGroupsConfig",
     "FrozenShardingConfig",
     "JudgeConfig",
     "KLControlConfig",
+    "KeepBestConfig",
     "Layout",
     "ModelConfig",
     "MultiTurnConfig",

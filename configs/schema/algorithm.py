@@ -8,7 +8,16 @@ from configs.schema.models import KLEstimator
 from configs.schema.setting import FunctionPath, setting
 
 EstimatorName = Literal[
-    "gae", "grpo", "grpo_passk", "rloo", "reinforce_plus_plus", "reinforce_plus_plus_baseline", "remax", "opo", "gpg", "gdpo"
+    "gae",
+    "grpo",
+    "grpo_passk",
+    "rloo",
+    "reinforce_plus_plus",
+    "reinforce_plus_plus_baseline",
+    "remax",
+    "opo",
+    "gpg",
+    "gdpo",
 ]
 _RULES = [
     *(f"{scope}_{estimator}" for scope in ("token", "seq_sum", "seq_mean") for estimator in ("k1", "k2", "k3")),
@@ -29,7 +38,9 @@ class KLControlConfig:
 class FilterGroupsConfig:
     enable: bool = setting(False, "Drop the groups whose metric is constant, and draw prompts until the batch is full")
     metric: str | None = setting(None, "A reward extra such as acc; null or seq_reward: the reward itself")
-    max_num_gen_batches: int = setting(0, "The run stops after this many rounds; if not positive, after an epoch of them")
+    max_num_gen_batches: int = setting(
+        0, "The run stops after this many rounds; if not positive, after an epoch of them"
+    )
     gen_batch_size: int | None = setting(None, "Prompts per round; null: data.train_batch_size", at_least=1)
 
 
@@ -41,13 +52,17 @@ class RejectionRule(NamedTuple):
 
 @dataclass(frozen=True)
 class CorrectionConfig:
-    rollout_is: Literal["token", "sequence"] | None = setting(None, "Weigh the loss by the trainer's over the engine's probability")
+    rollout_is: Literal["token", "sequence"] | None = setting(
+        None, "Weigh the loss by the trainer's over the engine's probability"
+    )
     rollout_is_threshold: str = setting("2.0", "A number caps a weight; lo_hi makes one outside that range 0")
     rollout_is_batch_normalize: bool = setting(False, "Divide the weights by their mean")
     rollout_rs: str | None = setting(None, f"Rejection rules, with commas between: {', '.join(_RULES)}")
     rollout_rs_threshold: str | None = setting(None, "One for each rule, or one for all. A k1 rule also takes lo_hi")
     bypass_mode: bool = setting(False, "Take the engine's log-probs as the old ones")
-    loss_type: Literal["ppo_clip", "reinforce"] = setting("ppo_clip", "With bypass_mode: loss_mode as it is, or -w A log p")
+    loss_type: Literal["ppo_clip", "reinforce"] = setting(
+        "ppo_clip", "With bypass_mode: loss_mode as it is, or -w A log p"
+    )
 
     @property
     def is_on(self) -> bool:

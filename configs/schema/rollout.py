@@ -44,7 +44,7 @@ class MultiTurnConfig:
     enable: bool = setting(False, "Make tool_agent the default agent")
     tool_config_path: str | None = setting(None, "A YAML file of tool classes")
     function_tool_path: tuple[str, ...] = setting((), "Python files or pkg:// modules with decorated tools or formats")
-    format: str = setting("hermes", "How the model writes a call: hermes, qwen3_coder, or one that you registered")
+    format: str = setting("hermes", "Of the model's calls: hermes, qwen3_coder, glm, seed, gpt-oss, or your own")
     max_assistant_turns: int | None = setting(None, "Limit on the model's replies; null or 0: none", at_least=0)
     max_user_turns: int | None = setting(None, "Limit on the rounds of tool calls; null or 0: none", at_least=0)
     max_parallel_calls: int = setting(1, "Calls of one reply that run; the others get an error text", at_least=1)

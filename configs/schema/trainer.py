@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from configs.schema.setting import setting
@@ -37,7 +38,9 @@ class TrainerConfig:
     val_only: bool = setting(False, "Validate, and stop")
     test_freq: int = setting(-1, "If positive, validate at its multiples and at the last step")
     save_freq: int = setting(-1, "If positive, save at its multiples and at the last step")
-    save_interval_minutes: float | None = setting(None, "Also save after a step, this long after the last save", above=0)
+    save_interval_minutes: float | None = setting(
+        None, "Also save after a step, this long after the last save", above=0
+    )
     resume_mode: Literal["auto", "disable", "resume_path"] = setting("auto", "auto: the folder's latest checkpoint")
     resume_from_path: str | None = setting(None, "A global_step_N folder, for resume_mode=resume_path")
     max_actor_ckpt_to_keep: int | None = setting(None, "null: all", at_least=1)
@@ -48,6 +51,10 @@ class TrainerConfig:
     rollout_data_dir: str | None = setting(None, "Folder for each step's samples, as <step>.jsonl")
     validation_data_dir: str | None = setting(None, "Folder for each validation's samples, as <step>.jsonl")
     dump_token_ids: bool = setting(False, "Add token ids, mask and rollout log-probs to both dumps")
+
+    @property
+    def run_folder(self) -> Path:
+        return Path(self.default_local_dir).expanduser().absolute()
 
     @property
     def saves(self) -> bool:

@@ -1,10 +1,10 @@
 """The three answers that a key can get, and how a row of the table finds its keys."""
 
+import functools
+import itertools
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
-import functools
-import itertools
 from typing import Any
 
 Lookup = Callable[[str], Any]

@@ -3,7 +3,6 @@
 After a change here, run `python -m configs.generate`.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +26,7 @@ def _per_device(role: str) -> Callable[[Any, Lookup], int]:
     def convert(total: Any, lookup: Lookup) -> int:
         devices = lookup("trainer.nnodes") * (lookup("trainer.n_gpus_per_node") or 1)
         sharing = lookup(f"{role}.tensor_model_parallel_size") * lookup(f"{role}.pipeline_model_parallel_size")
-        return int(math.ceil(total / max(devices // sharing, 1)))
+        return int(-(-total // max(devices // sharing, 1)))
 
     return convert
 
@@ -58,7 +57,10 @@ _SPELLINGS: list[Answer] = [
         "reward.reward_kwargs.overlong_buffer_cfg.*",
         also=lambda _: {"reward.reward_manager.name": "dapo"},
     ),
-    Acts("reward_model.reward_loop_{source,module_path,class_name}", "reward.reward_manager.{source,module.path,module.name}"),
+    Acts(
+        "reward_model.reward_loop_{source,module_path,class_name}",
+        "reward.reward_manager.{source,module.path,module.name}",
+    ),
     Acts("reward_model.model.{path,trust_remote_code}", "reward.reward_model.{model_path,trust_remote_code}"),
     Acts(
         "reward_model.{enable,enable_resource_pool,n_gpus_per_node,nnodes,model_path,rollout.*}",
@@ -79,7 +81,12 @@ _SPELLINGS: list[Answer] = [
     ),
     Acts("data.gen_batch_size", "algorithm.filter_groups.gen_batch_size"),
     Acts("rollout.name", "rollout.name", only=("hf",), values={"hf": "embedded"}),
-    Acts("rollout.checkpoint_engine.backend", "rollout.checkpoint_engine.backend", only=("naive",), values={"naive": "auto"}),
+    Acts(
+        "rollout.checkpoint_engine.backend",
+        "rollout.checkpoint_engine.backend",
+        only=("naive",),
+        values={"naive": "auto"},
+    ),
     Acts("rollout.update_weights_bucket_megabytes", "rollout.checkpoint_engine.update_weights_bucket_megabytes"),
     Acts("trainer.{save,test}_freq", "trainer.{save,test}_freq", only=(False,), values={False: -1}),
     NoEffect("trainer.remove_previous_ckpt_in_save", "that is the default", only=(False,)),
@@ -92,9 +99,17 @@ _SPELLINGS: list[Answer] = [
     ),
     Acts("critic.{model.fsdp_config,fsdp_config}.*", "critic.fsdp.*"),
     *(Acts(f"{role}.{{grad_clip,optim.grad_clip}}", f"{role}.optim.clip_grad") for role in ("actor", "critic")),
-    *(Acts(f"{role}.optim.{{warmup_style,lr_decay_style}}", f"{role}.optim.lr_scheduler_type") for role in ("actor", "critic")),
     *(
-        Acts(f"{role}.optim.min_lr", f"{role}.optim.min_lr_ratio", convert=_share_of(f"{path}.optim.lr"), note="Divided by lr")
+        Acts(f"{role}.optim.{{warmup_style,lr_decay_style}}", f"{role}.optim.lr_scheduler_type")
+        for role in ("actor", "critic")
+    ),
+    *(
+        Acts(
+            f"{role}.optim.min_lr",
+            f"{role}.optim.min_lr_ratio",
+            convert=_share_of(f"{path}.optim.lr"),
+            note="Divided by lr",
+        )
         for role, path in [("actor", _ACTOR), ("critic", "critic")]
     ),
     *(
@@ -106,7 +121,10 @@ _SPELLINGS: list[Answer] = [
             ("ref.log_prob_micro_batch_size", "actor_rollout_ref.ref"),
         ]
     ),
-    Acts(f"{_ROLES}.megatron.{{tensor,pipeline}}_model_parallel_size", f"{_ROLES}.{{tensor,pipeline}}_model_parallel_size"),
+    Acts(
+        f"{_ROLES}.megatron.{{tensor,pipeline}}_model_parallel_size",
+        f"{_ROLES}.{{tensor,pipeline}}_model_parallel_size",
+    ),
     Acts(f"{_ROLES}.megatron.{{param,optimizer}}_offload", f"{_FSDP}.{{param,optimizer}}_offload"),
     Acts(
         f"{_FSDP}.dtype {_ROLES}.megatron.dtype",
@@ -117,7 +135,12 @@ _SPELLINGS: list[Answer] = [
     Acts(f"{_MODELS}.override_config.model_config.*", f"{_MODELS}.override_config.*"),
     NoEffect(f"{_MODELS}.lora.rank", "that is the default", only=(0,)),
     *(
-        Acts(f"{model}.lora.rank", f"{model}.lora_rank", also=_megatron_lora(path), note="alpha then defaults to 32, and the draw to xavier")
+        Acts(
+            f"{model}.lora.rank",
+            f"{model}.lora_rank",
+            also=_megatron_lora(path),
+            note="alpha then defaults to 32, and the draw to xavier",
+        )
         for model, path in [("model", _POLICY), ("critic.model", "critic.model")]
     ),
     Acts(f"{_MODELS}.lora.{{alpha,lora_A_init_method,adapter_path}}", f"{_MODELS}.lora_{{alpha,init,adapter_path}}"),
@@ -138,7 +161,10 @@ _SPELLINGS: list[Answer] = [
 _NOT_BUILT: list[Answer] = [
     NotBuilt("data.{image,video,audio}_key", "inputs are text only"),
     NotBuilt(f"data.mm_processor_kwargs.* {_ENGINES}.limit_images", "inputs are text only"),
-    NotBuilt("data.{sampler.class_path,sampler.class_name,datagen.*}", "rows are drawn by data.shuffle and data.train_weights"),
+    NotBuilt(
+        "data.{sampler.class_path,sampler.class_name,datagen.*}",
+        "rows are drawn by data.shuffle and data.train_weights",
+    ),
     NotBuilt("data.tokenizer", "use actor_rollout_ref.model.tokenizer_path"),
     NotBuilt("trainer.device", "only CUDA GPUs and CPUs are supported", only=("npu",)),
     NotBuilt("trainer.v1.trainer_mode", "training is always synchronous", off=("sync",)),
@@ -149,12 +175,21 @@ _NOT_BUILT: list[Answer] = [
         "write it as your own estimator, file.py:function",
         only=("optimal_token_baseline", "tir_optimal_token_baseline"),
     ),
-    NotBuilt("actor.policy_loss.loss_mode", "write it as your own loss, file.py:function", only=("clip_cov", "kl_cov", "dro")),
+    NotBuilt(
+        "actor.policy_loss.loss_mode", "write it as your own loss, file.py:function", only=("clip_cov", "kl_cov", "dro")
+    ),
     NotBuilt("actor.policy_loss.loss_mode", "set algorithm.rollout_correction.bypass_mode", only=("bypass_mode",)),
     NotBuilt("algorithm.use_pf_ppo", "rows are never resampled", off=(False,)),
-    NotBuilt(f"{_MODELS}.mtp.enable{{,_train,_rollout}} {_ENGINES}.mtp.enable{{,_train,_rollout}}", "there is no multi-token prediction", off=(False,)),
+    NotBuilt(
+        f"{_MODELS}.mtp.enable{{,_train,_rollout}} {_ENGINES}.mtp.enable{{,_train,_rollout}}",
+        "there is no multi-token prediction",
+        off=(False,),
+    ),
     NotBuilt(f"{_MODELS}.hf_config_path", "use override_config"),
-    NotBuilt("{model,critic.model,reward_model.model}.external_lib", "put model code in the model's folder, and set trust_remote_code"),
+    NotBuilt(
+        "{model,critic.model,reward_model.model}.external_lib",
+        "put model code in the model's folder, and set trust_remote_code",
+    ),
     NotBuilt("reward_model.model.override_config.*", "edit the reward model's config.json"),
     NotBuilt(f"{_MODELS}.lora.type", "only plain LoRA is built", off=("lora",)),
     NotBuilt(f"{_MODELS}.lora.dropout", "dropout would change the importance ratio", off=(0,)),
@@ -240,7 +275,8 @@ _NO_EFFECT: list[Answer] = [
     NoEffect(
         f"{_ROLES}.use_torch_compile actor.{{use_remove_padding,use_prefix_grouper}} "
         f"{_MODELS}.{{use_liger,lora.a2a_experimental}} {_MODELS}.override_config.{{,_}}attn_implementation "
-        f"{_FSDP}.{{use_torch_compile,forward_prefetch,use_orig_params,reshard_after_forward,wrap_policy.*,forward_only}} "
+        f"{_FSDP}.{{use_torch_compile,forward_prefetch,use_orig_params,reshard_after_forward,wrap_policy.*}} "
+        f"{_FSDP}.forward_only "
         f"{_ROLES}.megatron.{{virtual_pipeline_model_parallel_size,use_mbridge,vanilla_mbridge,use_distributed_optimizer,"
         "use_remove_padding,forward_only,dist_checkpointing_path,dist_checkpointing_prefix} "
         f"{_ROLES}.megatron.override_{{transformer,ddp,mcore_model}}_config.*",

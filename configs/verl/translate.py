@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from configs.keys import KEYS, describe_unknown, is_known
-from configs.leaves import Leaves, over_defaults
+from configs.leaves import Leaves, over_defaults, renamed
 from configs.verl.answers import Acts, Answer, NoEffect, NotBuilt, among
 from configs.verl.table import TABLE
 
@@ -49,7 +49,9 @@ class _Translator:
         result.leaves = self._implied | result.leaves
         for (kind, why), keys in self._listed.items():
             if kind is NotBuilt:
-                result.problems.append(f"Refused, as it would change results and is not built: {', '.join(keys)}: {why}.")
+                result.problems.append(
+                    f"Refused, as it would change results and is not built: {', '.join(keys)}: {why}."
+                )
             else:
                 result.notices.append(f"No effect: {', '.join(keys)}: {why}.")
         return result
@@ -89,7 +91,7 @@ class _Translator:
             self._result.problems.append(describe_unknown(key, origin))
 
     def _move(self, origin: str, answer: Acts, key: str, value: Any) -> None:
-        target = answer.target(key)
+        target = renamed(key, answer.target(key))
         self._implied |= answer.also(value) if answer.also else {}
         if answer.convert:
             self._to_convert.append((origin, answer, target, value))
@@ -97,7 +99,11 @@ class _Translator:
         spelled = next((new for old, new in (answer.values or {}).items() if among(value, (old,))), value)
         self._place(origin, target, spelled)
         if self._origins.get(target) == origin:
-            self._note(f"{origin}={value}" if answer.values else origin, f"{target}={spelled}" if answer.values else target, answer)
+            self._note(
+                f"{origin}={value}" if answer.values else origin,
+                f"{target}={spelled}" if answer.values else target,
+                answer,
+            )
 
     def _convert(self, origin: str, answer: Acts, key: str, value: Any) -> None:
         assert answer.convert

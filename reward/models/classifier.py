@@ -1,6 +1,5 @@
 """Scores a conversation with a sequence classifier."""
 
-import asyncio
 import math
 from collections.abc import Sequence
 
@@ -52,7 +51,7 @@ class ClassifierScorer:
         else:
             messages = [*earlier, last, {"role": "assistant", "content": response}]
         try:
-            async with self._dispatcher.lease() as replica, asyncio.timeout(self._timeout):
+            async with self._dispatcher.lease() as replica, self._dispatcher.time_limit(self._timeout):
                 ids, truncated = spec.fit(spec.encode(messages))
                 logits = await replica.classify(ids)
         except CannotScore as error:

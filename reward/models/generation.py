@@ -48,7 +48,7 @@ class ReplicaChat:
 
     async def ask(self, prompt: str, timeout: float) -> Replies:
         spec, config = self._spec, self._spec.config.rollout
-        async with self._dispatcher.lease(config.n) as replica, asyncio.timeout(timeout):
+        async with self._dispatcher.lease(config.n) as replica, self._dispatcher.time_limit(timeout):
             ids, truncated = spec.fit(spec.encode([{"role": "user", "content": prompt}]))
             budget = min(config.response_length, spec.context_length - len(ids))
             replies = await generate(replica, ids, configured_sampling(spec), budget, config.n, config.seed)

@@ -1,5 +1,6 @@
 """Starts a reward model's replicas on a pool, on any engine, and spreads requests over them."""
 
+import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -53,6 +54,10 @@ class Dispatcher:
     def __init__(self, endpoints: Endpoints) -> None:
         self.spec, self._clients = endpoints.spec, endpoints.clients
         self._router = Router(len(endpoints.clients), endpoints.capacity)
+
+    def time_limit(self, seconds: float) -> asyncio.Timeout:
+        """A server has its own limit, on a lack of progress. It is then restarted, which is no fault of a sample's."""
+        return asyncio.timeout(seconds if self.spec.config.rollout.name == "embedded" else None)
 
     @contextlib.asynccontextmanager
     async def lease(self, requests: int = 1) -> AsyncIterator[Any]:

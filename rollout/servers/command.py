@@ -9,6 +9,7 @@ from typing import Any
 
 from configs.errors import LockstepError
 from configs.schema import RolloutConfig
+from configs.secrets import is_secret_name
 from rollout.servers.cpu import adapt_to_cpu
 from rollout.servers.dialect import Dialect, ServerSpec
 from rollout.servers.sglang import SGLang
@@ -30,6 +31,11 @@ def users_flags(spec: ServerSpec) -> dict[str, Any]:
         raise LockstepError(
             f"{spec.section}.engine_kwargs.{config.name} cannot set {', '.join(clashes)}: "
             "Lockstep's results or the server's safety depend on it. Remove it."
+        )
+    if secrets := [name for name, value in flags.items() if isinstance(value, str) and is_secret_name(name)]:
+        raise LockstepError(
+            f"{spec.section}.engine_kwargs.{config.name}: {secrets[0]} would show on the server's command line. "
+            "Put it in the environment, as with HF_TOKEN."
         )
     return flags
 

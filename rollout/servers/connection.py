@@ -25,6 +25,10 @@ class ServerFault(Exception):
     """Its text continues the server's name."""
 
 
+class Unresponsive(ServerFault):
+    """It has died or hangs."""
+
+
 class _Transient(Exception):
     pass
 
@@ -88,7 +92,7 @@ class Connection:
                 return await self._while_progressing(attempt(), what)
             except (aiohttp.ClientError, _Transient) as error:
                 if not pauses:
-                    raise ServerFault(f"failed a request {len(_RETRY_PAUSES) + 1} times: {error}") from None
+                    raise Unresponsive(f"failed a request {len(_RETRY_PAUSES) + 1} times: {error}") from None
                 await asyncio.sleep(pauses.pop(0))
 
     async def _while_progressing(self, work: Coroutine[Any, Any, T], what: str) -> T:
@@ -98,7 +102,7 @@ class Connection:
             while (left := max(started, self._last_progress) + limit - time.monotonic()) > 0:
                 if (await asyncio.wait([task], timeout=left))[0]:
                     return task.result()
-            raise ServerFault(f"made no progress on {what} for {limit:g} s ({self._spec.section}.server_timeout)")
+            raise Unresponsive(f"made no progress on {what} for {limit:g} s ({self._spec.section}.server_timeout)")
         finally:
             task.cancel()
 
@@ -107,7 +111,7 @@ class Connection:
             async with self._session.post(call.route, json=call.body) as response:
                 text = await response.text()
         except aiohttp.ClientError as error:
-            raise ServerFault(f"did not answer {call.route}: {error}") from None
+            raise Unresponsive(f"did not answer {call.route}: {error}") from None
         # Some routes report a failure with status 200.
         if not response.ok or (text.startswith("{") and json.loads(text).get("success") is False):
             raise ServerFault(f"refused {call.route} with status {response.status}: {text[:500]}")

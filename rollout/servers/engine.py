@@ -40,6 +40,7 @@ class ServerEngine:
         self._probe_prompt = tuple(probe_prompt[: max(1, fleet.spec.context_length - _PROBE_TOKENS)])
         self._take_turns = actor_offloads and self._config.free_cache_engine
         self._sync, self._syncs = WeightSync(fleet, actor), 0
+        fleet.refill = lambda index: self._sync.refill(index, str(self._syncs))
         # Twice what a server runs at once, so that its queue does not run dry between groups.
         self._router = Router(len(fleet.servers), 2 * fleet.sequences_per_server)
 
@@ -67,6 +68,8 @@ class ServerEngine:
     def sleep(self) -> None:
         if self._fleet.pool is self._actor.pool:
             self._fleet.sleep()
+        else:  # A restart takes the actor's weights, which must not change meanwhile.
+            self._fleet.wait_until_usable()
 
     def check_log_probs(self) -> None:
         """Samples from each server without top-k or top-p, where all engines' log-probs mean what the actor's do."""

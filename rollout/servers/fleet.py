@@ -3,12 +3,14 @@
 import contextlib
 import logging
 import secrets
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import ray
+from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from configs.errors import LockstepError
@@ -63,7 +65,9 @@ class Fleet:
         )
         users_flags(spec)  # Refuses reserved ones now, before anything starts.
         self.servers: list[Any] = []
-        self.asleep = False
+        self.asleep, self._closing = False, threading.Event()
+        self._watcher = threading.Thread(target=self._revive_lost_servers, name="server watcher", daemon=True)
+        self.refill: Callable[[int], None] = lambda index: None  # Gives a restarted server what its files do not.
 
     @property
     def sequences_per_server(self) -> int:
@@ -84,34 +88,71 @@ class Fleet:
             gpus, log = [gpu for rank in ranks for gpu in places[rank][1]], self.logs / f"{name}-{index}.log"
             launches.append(server.launch.remote(self.spec, log, key, gpus, self.pool.devices_per_node))
         wait_all(launches, "the servers' launch")
-        self._wait_until_ready()
+        self._wait_until_ready(self.servers)
+        self._watcher.start()
+
+    def wait_until_usable(self) -> None:
+        """One that has died since its last request is restarted now."""
+        wait_all([server.until_usable.remote() for server in self.servers], "a server's restart")
 
     def sleep(self) -> None:
+        self.wait_until_usable()
         if self.spec.config.free_cache_engine and not self.asleep:
-            self.tell_all(self.dialect.sleep(keep_weights=self.spec.role != "policy"))
+            self.tell_all(self._sleep_calls)
             self.asleep = True
 
     def wake(self) -> None:
         """For a frozen model. A policy wakes through its weight sync."""
+        self.wait_until_usable()
         if self.asleep:
             self.tell_all(self.dialect.wake())
             self.asleep = False
 
     def tell_all(self, calls: Sequence[Call]) -> None:
-        self.tell_each([calls] * len(self.servers))
+        self.tell(dict.fromkeys(range(len(self.servers)), calls))
 
-    def tell_each(self, calls: Sequence[Sequence[Call]]) -> None:
-        pending = [server.control.remote(own) for server, own in zip(self.servers, calls, strict=True)]
-        wait_all(pending, f"the servers' {calls[0][-1].route}")
+    def tell(self, calls: Mapping[int, Sequence[Call]]) -> None:
+        """By the server's index."""
+        pending = [self.servers[index].control.remote(own) for index, own in calls.items()]
+        wait_all(pending, f"the servers' {next(iter(calls.values()))[-1].route}")
 
     def close(self) -> None:
-        with contextlib.suppress(LockstepError):  # A dead actor's server has ended with it.
-            wait_all([server.stop.remote() for server in self.servers], "the servers' stop")
+        self._closing.set()
+        for call in [server.stop.remote() for server in self.servers]:
+            with contextlib.suppress(LockstepError):  # A dead actor's server has ended with it.
+                wait_all([call], "the servers' stop")
+        if self._watcher.is_alive():
+            self._watcher.join(_PROGRESS_SECONDS)
 
-    def _wait_until_ready(self) -> None:
+    @property
+    def _sleep_calls(self) -> list[Call]:
+        return self.dialect.sleep(keep_weights=self.spec.role != "policy")
+
+    def _revive_lost_servers(self) -> None:
+        """On a thread of its own, while the driver waits for the requests that the server holds."""
+        waiting = {server.next_loss.remote(): index for index, server in enumerate(self.servers)}
+        with contextlib.suppress(RayError):  # The driver meets a dead actor by itself.
+            while (loss := ray.get(call := ray.wait(list(waiting))[0][0])) and not self._closing.is_set():
+                index, failure = waiting.pop(call), ""
+                logger.warning("%s\nRestarting that server. Its requests will be sent again.", loss)
+                try:
+                    self._revive(index)
+                except Exception as error:
+                    failure = f"A lost {self.spec.config.name} server could not be restarted. {error}"
+                self.servers[index].resume.remote(failure)
+                waiting[self.servers[index].next_loss.remote()] = index
+
+    def _revive(self, index: int) -> None:
+        wait_all([self.servers[index].relaunch.remote()], "a server's restart")
+        self._wait_until_ready([self.servers[index]])
+        if self.asleep:
+            self.tell({index: self._sleep_calls})
+        self.refill(index)
+
+    def _wait_until_ready(self, servers: Sequence[Any]) -> None:
         started = reported = time.monotonic()
         while True:
-            statuses = wait_all([server.startup_status.remote() for server in self.servers], "the servers' start")
+            statuses = wait_all([server.startup_status.remote() for server in servers], "the servers' start")
             if not (starting := [status for status in statuses if status is not None]):
                 logger.info("The servers are ready after %.0f s.", time.monotonic() - started)
                 return

@@ -51,6 +51,11 @@ class ServerProcess:
             text = file.read().decode(errors="replace").replace("\r", "\n")
         return "\n".join([line for line in _CONTROL_CHARACTERS.sub("", text).split("\n") if line.strip()][-lines:])
 
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.communicate()
+
     def stop(self) -> None:
         self._process.communicate()  # Closes the pipe, and waits for the watcher to act.
         with contextlib.suppress(ProcessLookupError):

@@ -5,29 +5,57 @@ import contextlib
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
 from configs.errors import LockstepError
 from rollout.servers.command import DIALECTS, server_command, server_python
-from rollout.servers.connection import Connection, ServerFault
+from rollout.servers.connection import Connection, ServerFault, Unresponsive
 from rollout.servers.dialect import Call, ServerSpec
 from rollout.servers.process import ServerProcess, free_port
 from workers.cluster.cores import usable_cores
+from workers.cluster.faults import WorkerLost
 from workers.cluster.runtime import scratch_folder
 from workers.decoding.requests import Generation, Request
 
+T = TypeVar("T")
+_RESTARTS_PER_REQUEST = 2  # More would suggest that the request is what kills it.
+
 
 class Server:
+    """When its process is lost, requests wait here while the fleet brings a new one up, and are then sent again."""
+
     async def launch(self, spec: ServerSpec, log: Path, key: str, gpus: Sequence[str], devices_on_node: int) -> None:
-        self._spec, dialect, port = spec, DIALECTS[spec.config.name], free_port()
         _require_engine(server_python(spec.config), spec.config.name, f"{spec.section}.server_python")
-        scratch = Path(tempfile.mkdtemp(dir=scratch_folder()))
-        command, environment = server_command(spec, port, scratch, max(1, usable_cores() // devices_on_node))
-        environment |= {dialect.key_variable: key, "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
-        self._process = ServerProcess(command, environment, log)
-        self._connection = Connection(f"http://127.0.0.1:{port}", key, dialect, spec)
-        self._last_words, self._last_spoke = "", time.monotonic()
+        self._spec, self._log, self._key, self._gpus = spec, log, key, gpus
+        self._threads = max(1, usable_cores() // devices_on_node)
+        self._losses: asyncio.Queue[str | None] = asyncio.Queue()
+        self._in_flight: set[asyncio.Task[Any]] = set()
+        self._usable, self._given_up = asyncio.Event(), ""
+        self._last_words = ""
+        self._usable.set()
+        self._start()
+
+    async def next_loss(self) -> str | None:
+        """Waits until the process is lost, and says how. None once it is stopped."""
+        return await self._losses.get()
+
+    async def relaunch(self) -> None:
+        await self._connection.close()
+        await asyncio.to_thread(self._process.kill)
+        self._start()
+
+    async def resume(self, failure: str = "") -> None:
+        self._given_up = failure
+        self._usable.set()
+
+    async def until_usable(self) -> None:
+        if self._process.exit_code is not None and not self._given_up:
+            self._lose(ServerFault("has died"))
+        await self._usable.wait()
+        if self._given_up:
+            raise WorkerLost(self._given_up)
 
     async def startup_status(self) -> str | None:
         """None when it is ready, and until then the last line of its log."""
@@ -43,12 +71,10 @@ class Server:
             return self._last_words
 
     async def generate(self, request: Request, weight_version: str | None) -> Generation:
-        with self._reporting_faults():
-            return await self._connection.generate(request, weight_version)
+        return await self._across_restarts(lambda: self._connection.generate(request, weight_version))
 
     async def classify(self, ids: list[int]) -> list[float]:
-        with self._reporting_faults():
-            return await self._connection.classify(ids)
+        return await self._across_restarts(lambda: self._connection.classify(ids))
 
     async def control(self, calls: Sequence[Call]) -> None:
         with self._reporting_faults():
@@ -56,19 +82,60 @@ class Server:
 
     async def stop(self) -> None:
         if hasattr(self, "_connection"):
+            self._losses.put_nowait(None)
             await self._connection.close()
             await asyncio.to_thread(self._process.stop)
+
+    def _start(self) -> None:
+        spec, dialect, port = self._spec, DIALECTS[self._spec.config.name], free_port()
+        command, environment = server_command(spec, port, Path(tempfile.mkdtemp(dir=scratch_folder())), self._threads)
+        environment |= {dialect.key_variable: self._key, "CUDA_VISIBLE_DEVICES": ",".join(self._gpus)}
+        self._process = ServerProcess(command, environment, self._log)
+        self._connection = Connection(f"http://127.0.0.1:{port}", self._key, dialect, spec)
+        self._last_words, self._last_spoke = "", time.monotonic()
+
+    async def _across_restarts(self, attempt: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        for _ in range(_RESTARTS_PER_REQUEST + 1):
+            await self.until_usable()
+            self._in_flight.add(task := asyncio.create_task(self._unless_lost(attempt)))
+            try:
+                await asyncio.wait([task])
+            finally:
+                self._in_flight.discard(task)
+                task.cancel()
+            if not task.cancelled():
+                return task.result()
+        raise WorkerLost(self._described(ServerFault(f"was lost {_RESTARTS_PER_REQUEST + 1} times during one request")))
+
+    async def _unless_lost(self, attempt: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        with self._reporting_faults():
+            try:
+                return await attempt()
+            except ServerFault as fault:
+                # A server whose engine has died answers with errors for a moment.
+                if not isinstance(fault, Unresponsive) and await self._connection.is_healthy():
+                    raise
+                self._lose(fault)
+                raise asyncio.CancelledError from None
+
+    def _lose(self, fault: ServerFault) -> None:
+        if self._usable.is_set():
+            self._usable.clear()
+            self._losses.put_nowait(self._described(fault))
+            for task in self._in_flight:
+                task.cancel()
 
     @contextlib.contextmanager
     def _reporting_faults(self) -> Iterator[None]:
         try:
             yield
         except ServerFault as fault:
-            process = self._process
-            ended = "" if process.exit_code is None else f" It exited with code {process.exit_code}."
-            raise LockstepError(
-                f"The {self._spec.config.name} server {fault}.{ended} The end of {process.log}:\n{process.log_tail(25)}"
-            ) from None
+            raise (WorkerLost if isinstance(fault, Unresponsive) else LockstepError)(self._described(fault)) from None
+
+    def _described(self, fault: ServerFault) -> str:
+        process = self._process
+        ended = "" if process.exit_code is None else f" It exited with code {process.exit_code}."
+        return f"The {self._spec.config.name} server {fault}.{ended} The end of {process.log}:\n{process.log_tail(25)}"
 
 
 def _require_engine(python: str, engine: str, key: str) -> None:

@@ -1,7 +1,7 @@
 """Moves the actor's weights to the servers, a bucket at a time and never through the driver."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rollout.servers.dialect import ServerSpec
 from rollout.servers.fleet import Fleet
@@ -21,18 +21,24 @@ def sender_of(rank: int, transport: str, devices_per_node: int) -> int:
 class _Feeder:
     """On each device of the servers' pool. One that has a server worker to feed offers it each bucket."""
 
-    def __init__(self, device: Device, spec: ServerSpec, transport: str, senders: set[int]) -> None:
-        channel, self._device = scratch_folder() / f"weights-{uuid.uuid4().hex}", device
-        self._sender = Sender(transport, channel, spec.config.server_timeout) if device.rank in senders else None
+    def __init__(self, device: Device, spec: ServerSpec, transport: str) -> None:
+        self._device, self._transport, self._timeout = device, transport, spec.config.server_timeout
+        self._sender: Sender | None = None
 
-    def offer_next(self, stream: BucketStream) -> Ticket | None:
+    def connect(self, senders: set[int]) -> None:
+        """A channel serves one process of a server, so a restarted one needs a new channel."""
+        if self._device.rank in senders:
+            self._sender = Sender(self._transport, scratch_folder() / f"weights-{uuid.uuid4().hex}", self._timeout)
+
+    def offer_next(self, stream: BucketStream, senders: set[int]) -> Ticket | None:
         self.release()
         bucket = stream.next()
-        return self._sender.offer(bucket) if self._sender and bucket else None
+        return self._sender.offer(bucket) if self._sender and bucket and self._device.rank in senders else None
 
-    def offer_stored(self, bucket: StoredBucket) -> Ticket | None:
+    def offer_stored(self, bucket: StoredBucket, senders: set[int]) -> Ticket | None:
         self.release()
-        return self._sender.offer(restore(bucket, self._device.torch_device)) if self._sender else None
+        is_wanted = self._device.rank in senders
+        return self._sender.offer(restore(bucket, self._device.torch_device)) if self._sender and is_wanted else None
 
     def release(self) -> None:
         if self._sender:
@@ -43,28 +49,41 @@ class WeightSync:
     def __init__(self, fleet: Fleet, actor: TrainedRole) -> None:
         self._fleet, self._actor, pool, spec, transport = fleet, actor, fleet.pool, fleet.spec, fleet.transport
         self._senders = [[sender_of(rank, transport, pool.devices_per_node) for rank in ranks] for ranks in fleet.ranks]
-        self._feeders = pool.host("weight feeder", _Feeder, spec, transport, {s for own in self._senders for s in own})
+        self._feeders = pool.host("weight feeder", _Feeder, spec, transport)
+        self._feeders.call(_Feeder.connect, {sender for own in self._senders for sender in own})
         size = spec.config.checkpoint_engine.update_weights_bucket_megabytes * 2**20
         self._stream = actor.pool.host(
             "weight stream", BucketStream, actor.shards.resident, spec.dtype, size, True, spec.unties_head
         )
 
     def run(self, version: str) -> None:
+        self._fleet.wait_until_usable()
+        self._send(version, range(len(self._senders)))
+        self._fleet.asleep = False
+
+    def refill(self, index: int, version: str) -> None:
+        """For a server that was restarted. One that sleeps gets its weights when all wake."""
+        self._feeders.call(_Feeder.connect, set(self._senders[index]))
+        if not self._fleet.asleep:
+            self._send(version, [index])
+
+    def _send(self, version: str, servers: Sequence[int]) -> None:
         """The servers' caches come back last, when the actor has offloaded and freed the buckets."""
         fleet, dialect = self._fleet, self._fleet.dialect
-        fleet.tell_all(dialect.begin_update(fleet.asleep))
-        for offers in self._offers():
+        fleet.tell(dict.fromkeys(servers, dialect.begin_update(fleet.asleep)))
+        for offers in self._offers({sender for index in servers for sender in self._senders[index]}):
             tickets = {rank: ticket for rank, ticket in enumerate(offers) if ticket}
-            fleet.tell_each([dialect.load_bucket([tickets[rank] for rank in ranks]) for ranks in self._senders])
+            fleet.tell(
+                {index: dialect.load_bucket([tickets[rank] for rank in self._senders[index]]) for index in servers}
+            )
         self._actor.rest()
-        fleet.tell_all(dialect.finish_update(version, fleet.asleep))
-        fleet.asleep = False
+        fleet.tell(dict.fromkeys(servers, dialect.finish_update(version, fleet.asleep)))
 
-    def _offers(self) -> Iterator[list[Ticket | None]]:
+    def _offers(self, senders: set[int]) -> Iterator[list[Ticket | None]]:
         if self._fleet.pool is self._actor.pool:
-            while any(offers := self._feeders.call(_Feeder.offer_next, self._stream.resident)):
+            while any(offers := self._feeders.call(_Feeder.offer_next, self._stream.resident, senders)):
                 yield offers
             return
         for bucket in stored_buckets(self._stream):
-            yield self._feeders.call(_Feeder.offer_stored, bucket)
+            yield self._feeders.call(_Feeder.offer_stored, bucket, senders)
         self._feeders.call(_Feeder.release)

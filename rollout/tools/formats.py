@@ -160,7 +160,8 @@ def _types_of(parameters: Any, name: str) -> list[Any]:
     schema = properties.get(name) if isinstance(properties, dict) else None
     if not isinstance(schema, dict):
         return []
-    options = [each.get("type") for each in [schema, *schema.get("anyOf", ())] if isinstance(each, dict)]
+    any_of = schema["anyOf"] if isinstance(schema.get("anyOf"), list) else []
+    options = [each.get("type") for each in [schema, *any_of] if isinstance(each, dict)]
     return [kind for option in options for kind in (option if isinstance(option, list) else [option])]
 
 

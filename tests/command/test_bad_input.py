@@ -18,13 +18,6 @@ def spins(ground_truth, **others):
         pass
     return 1.0
 
-def terminates_the_driver(**others):
-    if not os.path.exists("sent"):
-        open("sent", "w").close()
-        next(each for each in psutil.Process().parents() if "trainer.main_ppo_sync" in each.cmdline()).terminate()
-    time.sleep(1)
-    return 1.0
-
 def kills_the_device(**others):
     for sibling in psutil.Process().parent().children():
         with contextlib.suppress(psutil.Error):  # An earlier call has killed it, or another process has just ended.
@@ -61,17 +54,5 @@ def test_a_bad_setting(changes, fragments, tiny_model, tmp_path):
 def test_a_faulty_reward(name, fragments, tiny_model, tmp_path):
     (tmp_path / "faulty.py").write_text(FAULTY)
     function = {"reward.custom_reward_function.path": "faulty.py", "reward.custom_reward_function.name": name}
-    settings = {**toy_settings(tmp_path, tiny_model()), **function, "reward.timeout": 2}
+    settings = {**toy_settings(tmp_path, tiny_model()), **function, "reward.timeout": 2, "trainer.max_restarts": 0}
     run_command(tmp_path, settings, check=False).assert_refused(*fragments)
-
-
-def test_sigterm_ends_the_run_without_a_stack_trace(tiny_model, tmp_path):
-    (tmp_path / "faulty.py").write_text(FAULTY)
-    function = {
-        "reward.custom_reward_function.path": "faulty.py",
-        "reward.custom_reward_function.name": "terminates_the_driver",
-    }
-    finished = run_command(tmp_path, {**toy_settings(tmp_path, tiny_model()), **function}, check=False)
-    assert finished.code == 143 and "PC: @" not in finished.output and "Traceback" not in finished.output, (
-        finished.output
-    )

@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.support import plain
 from tests.support.command import (
+    TIMINGS,
     read_lines,
     read_metrics,
     read_tensors,
@@ -81,7 +82,7 @@ class AbortingClient:
         generation = await self.client.generate(request)
         return Generation([], [], "abort") if self.everything or request.sample == 1 else generation
 
-lease, leases = embedded.EmbeddedEngine.lease, []
+lease, leases = embedded.ColocatedEngine.lease, []
 
 @contextlib.asynccontextmanager
 async def aborting_lease(engine, group, samples):
@@ -89,7 +90,7 @@ async def aborting_lease(engine, group, samples):
     async with lease(engine, group, samples) as client:
         yield AbortingClient(client, everything=len(leases) > 2)  # The first is validation's.
 
-embedded.EmbeddedEngine.lease = aborting_lease
+embedded.ColocatedEngine.lease = aborting_lease
 sys.exit(main())
 """
 
@@ -182,8 +183,8 @@ def test_an_interrupted_run_resumes_to_the_same_bits(whole_run, tiny_model, tmp_
     def results(folder):
         metrics = read_metrics(folder / "run")
         steps = [
-            {name: value for name, value in metrics[step].items() if not re.search("timing|perf|^val", name)}
-            for step in (1, 2, 3, 4)
+            {name: value for name, value in metrics[step].items() if not re.search(TIMINGS, name)}
+            for step in (0, 1, 2, 3, 4)
         ]
         return steps, [(folder / f"rollouts/{step}.jsonl").read_text() for step in (1, 2, 3, 4)]
 

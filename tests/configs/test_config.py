@@ -1,3 +1,4 @@
+import ast
 import dataclasses
 import re
 import subprocess
@@ -11,20 +12,21 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from configs.checks import check_config
-from configs.checks.engine import UNSUPPORTED
 from configs.compose import compose_tree, load_config
 from configs.errors import LockstepError
-from configs.generate import DEFAULTS_FILE, render_defaults
+from configs.generate import generated_files
 from configs.keys import KEYS
-from configs.schema import Config, PassLimits
+from configs.schema import DERIVED_DEFAULTS, Config, PassLimits
+from configs.verl.translate import answer_for
 from tests.support.sessions import config_with
 
 ROOT = Path(__file__).parents[2]
 RUNNABLE = {"model.path": "m", "data.train_files": "t.jsonl"}
 
 
-def test_the_yaml_is_what_the_schema_generates_and_means_the_same():
-    assert DEFAULTS_FILE.read_text() == render_defaults(), "run: python -m configs.generate"
+def test_the_yaml_and_the_pages_of_keys_are_what_the_schema_generates():
+    for path, text in generated_files().items():
+        assert path.read_text() == text, "run: python -m configs.generate"
     assert load_config() == Config()
 
 
@@ -39,12 +41,16 @@ def test_every_section_instantiates_alone_and_is_frozen():
 
 
 def test_every_key_is_read_somewhere():
-    files = [path for package in ("reward", "rollout", "trainer", "workers") for path in (ROOT / package).rglob("*.py")]
-    source = "\n".join(path.read_text() for path in [*files, *(ROOT / "configs").rglob("*.py")])
-    # These act through other keys' defaults, or have one allowed value.
-    indirect = {"clip_ratio", "max_response_length", "policy_loss", "loss_mode"}
-    indirect |= {*UNSUPPORTED, *(key.name for key in KEYS.values() if ".disaggregation." in key.path)}
-    assert {key.name for key in KEYS.values() if not re.search(rf"\.{key.name}\b", source)} <= indirect
+    """By the run itself: a check or a warning that names a key does not count."""
+    packages = ("configs", "reward", "rollout", "trainer", "workers")
+    files = [path for package in packages for path in (ROOT / package).rglob("*.py") if "checks" not in path.parts]
+    nodes = (node for path in files for node in ast.walk(ast.parse(path.read_text())))
+    read = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    leaders = {default[2:-1] for default in DERIVED_DEFAULTS.values()}
+    unread = {key.path for key in KEYS.values() if key.name not in read and not key.is_section} - leaders
+    for_agents = {path for path in unread if path.endswith("rollout.custom")}
+    answered = {path for path in unread if answer_for(f"{path}.enable" if path.endswith(".mtp") else path, "any")}
+    assert unread - for_agents - answered == set()
 
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in (ROOT / "configs/recipes").glob("*.yaml")))
@@ -169,7 +175,13 @@ def test_a_bad_yaml_is_named(text, message, tmp_path):
         ({"critic.enable": False}, "needs a critic"),
         ({"rollout.tensor_model_parallel_size": 2}, "one replica per device"),
         ({"actor.use_dynamic_bsz": False}, "actor.ppo_micro_batch_size_per_gpu must be set"),
-        ({"rollout.val_kwargs.do_sample": True}, "val_kwargs.temperature is 0"),
+        ({"algorithm.adv_estimator": "grpo_passk"}, "n to 2 or more"),
+        ({"algorithm.adv_estimator": "gdpo"}, "needs algorithm.gdpo_reward_keys"),
+        ({"algorithm.rollout_correction.rollout_rs": "token_k4"}, "the rules are token_k1"),
+        ({"algorithm.rollout_correction.rollout_rs": "token_k1"}, "rollout_rs_threshold needs one value"),
+        ({"algorithm.rollout_correction.rollout_is_threshold": "'3_2'"}, "or lo_hi such as"),
+        ({"data.train_weights": "[1,2]"}, r"2 value\(s\) for 1 data.train_files"),
+        ({"trainer.keep_best.metric": "val-core/x"}, "needs validation"),
         ({"trainer.resume_from_path": "x"}, "go together"),
     ],
 )

@@ -13,6 +13,7 @@ from omegaconf import OmegaConf
 from configs.components import components_of
 from configs.compose import compose_tree, load_config
 from configs.errors import LockstepError
+from configs.schema import AlgorithmConfig
 from configs.user_code import import_user_module
 from reward.combine import combine
 from reward.plan import ACCURACY, RewardPlan
@@ -187,7 +188,7 @@ def failed(session, dropped=True):
 def test_a_dropped_session_has_no_action_and_is_out_of_its_baseline():
     def grpo(sessions):
         experience = Experience.of(sessions)
-        return advantages.grpo(experience.action_scores(), experience.action_offsets, experience.groups, True)
+        return advantages.grpo(experience.episodes(experience.action_scores()), AlgorithmConfig())
 
     kept = [scored("a", 0, 4.0), scored("a", 2, 5.0)]
     with_failure = [kept[0], failed(scored("a", 1, 0)), kept[1]]

@@ -2,14 +2,15 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import re
 import threading
-import time
 import urllib.error
 import urllib.request
 
 import psutil
 import pytest
+import ray
 import torch
 import transformers
 
@@ -260,9 +261,33 @@ def test_it_listens_on_loopback_and_guards_its_control_routes_with_a_key_that_is
             urllib.request.urlopen(url, data=b"{}", timeout=30)
 
 
-def test_a_server_that_dies_is_reported_with_its_log(served):
-    """Last, since the server stays dead."""
-    server_processes(served)[0].kill()
-    time.sleep(0.5)
-    with pytest.raises(LockstepError, match=rf"(?s)exited with code -9.*{served.name}-0.log"):
-        served.generate(Request(PROMPT, Sampling(), 4, 0))
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["killed in a request", "frozen", "killed in its sleep"])
+def test_a_lost_server_is_restarted_with_the_current_weights_and_its_requests_are_sent_again(served, fault, caplog):
+    served.shake(".", 0.02)
+    served.engine.sync_weights()
+    processes = server_processes(served)
+    if fault == "killed in a request":
+        threading.Timer(0.3, processes[0].kill).start()
+        [reply] = served.generate(Request(PROMPT, Sampling(), 1500, 0))
+        assert len(reply.token_ids) == 1500
+    elif fault == "frozen":
+        ray.get(served.engine._fleet.servers[0].__ray_call__.remote(shorten_patience))
+        for process in processes:
+            process.suspend()
+    else:
+        served.engine.sleep()
+        processes[0].kill()
+        psutil.wait_procs(processes[:1], timeout=1)
+        served.engine.sync_weights()
+    served.assert_follows_the_actor()
+    assert "Restarting that server" in caplog.text and f"{served.name}-0.log" in caplog.text
+    assert not psutil.wait_procs(processes, timeout=10)[1]
+    served.shake(".", 0.02)
+    served.engine.sync_weights()
+    served.assert_follows_the_actor()
+
+
+def shorten_patience(server):
+    spec = server._connection._spec
+    server._connection._spec = dataclasses.replace(spec, config=dataclasses.replace(spec.config, server_timeout=3))

@@ -17,6 +17,7 @@ import torch.distributed.checkpoint as dcp
 
 from tests.support.sessions import overrides
 
+TIMINGS = r"^timing_|perf/(?!total_num_tokens)"  # The metrics that differ from run to run.
 REWARD = """
 import numpy as np
 

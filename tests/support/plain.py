@@ -1,5 +1,6 @@
 """PPO and GRPO written plainly, on padded tensors. It shares no code with Lockstep."""
 
+import math
 import statistics
 from dataclasses import dataclass
 
@@ -110,3 +111,51 @@ def assert_tensors_agree(ours, theirs, tolerance=1e-4):
     for name, expected in theirs.items():
         gap = float((ours[name] - expected).norm())
         assert gap <= tolerance * max(float(expected.norm()), 1e-2 * largest), f"{name} is off by {gap}"
+
+
+def sequence_losses(name, log_probs, old_log_probs, advantages, low, high, dual, tau_pos=1.0, tau_neg=1.05):
+    """One sequence's token losses under any loss mode, a token at a time."""
+    gaps = log_probs - old_log_probs
+    if name == "geo_mean":
+        clipped = [
+            min(d, d.new_tensor(high)) if a > 0 else max(d, d.new_tensor(-low)) if a < 0 else 0 * d
+            for d, a in zip(gaps, advantages, strict=True)
+        ]
+        return (-advantages.mean() * torch.stack(clipped).mean().exp()).expand(len(gaps))
+    losses = []
+    for new, old, advantage in zip(log_probs, old_log_probs, advantages, strict=True):
+        ratio, p, q = (new - old).exp(), new.exp().item(), old.exp().item()
+        if name == "vanilla":
+            loss = policy_losses(new, old, advantage, low, high, dual)
+        elif name == "gspo":
+            ratio = (gaps.mean().detach() + new - new.detach()).clamp(max=10).exp()
+            loss = max(-advantage * ratio, -advantage * ratio.clamp(1 - low, 1 + high))
+        elif name == "cispo":
+            loss = -min(max(ratio.item(), 1 - low), 1 + high) * advantage * new
+        elif name == "sapo":
+            tau = tau_pos if advantage > 0 else tau_neg
+            loss = -advantage * (4 / tau) / (1 + torch.exp(-tau * (ratio - 1)))
+        elif name == "gpg":
+            loss = -advantage * new
+        else:
+            moved = abs(p - q) if name == "dppo_tv" else q * math.log(q / p) + (1 - q) * math.log((1 - q) / (1 - p))
+            too_far = (p > q and moved > high) if advantage > 0 else (p < q and moved > low)
+            loss = -advantage * min(ratio.item(), dual) * new * (not too_far)
+        losses.append(loss)
+    return torch.stack(losses)
+
+
+def importance(gaps, level, cap=None, limits=None, normalise=False):
+    """`gaps` has a list for each sequence: the trainer's log-probs minus the engine's."""
+    weights = [[math.exp(gap if level == "token" else sum(own)) for gap in own] for own in gaps]
+    weights = [[min(w, cap) if cap else w * (limits[0] <= w <= limits[1]) for w in own] for own in weights]
+    units = [w for own in weights for w in (own if level == "token" else own[:1])]
+    return [[w / (statistics.mean(units) or 1) if normalise else w for w in own] for own in weights]
+
+
+def passes(rule, low, high, gaps):
+    """For one sequence, which tokens a rejection rule keeps."""
+    values = [{"k1": -u, "k2": u * u / 2, "k3": math.exp(u) - 1 - u}[rule[-2:]] for u in gaps]
+    if rule.startswith("seq"):
+        values = [{"sum": sum, "mean": statistics.mean, "max": max}[rule[4:-3]](values)] * len(values)
+    return [math.log(low) <= value <= math.log(high) if rule.endswith("k1") else value <= high for value in values]

@@ -1,73 +1,184 @@
-import json
-import shutil
+"""Finding, checking, keeping and exporting checkpoints, which real roles on one device have written."""
 
+import json
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import threading
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
+import torch
+import transformers
 
 from configs.errors import LockstepError
+from tests.support.command import read_tensors
+from tests.support.models import load_plain, tiny_tokenizer
 from tests.support.sessions import config_with
-from trainer.checkpoints import MANIFEST, MARKER, Checkpoints
+from trainer.checkpoints import lock
+from trainer.checkpoints.conversion import convert
+from trainer.checkpoints.evaluation import apart_from_training
+from trainer.checkpoints.manifest import MANIFEST, MARKER, Progress
+from trainer.checkpoints.resume import architectures_of, find_start
+from trainer.checkpoints.saving import Saver
+from trainer.data.stream import DataPosition
+from trainer.learning.learner import LearnerState
+from workers.batch import TokenBatch
+from workers.cluster.pools import ACTOR, CRITIC
 from workers.training import storage
-from workers.training.roles import RoleSpec, build_actor
+from workers.training.losses import ValueObjective
+from workers.training.roles import Roles, RoleSpec, build_actor
+
+BATCH = TokenBatch.from_rows([[2, 7]], [[5, 6, 9]], [[1, 1, 1]], [0])
 
 
-def fake_checkpoint(root, step):
-    """The driver's files of format 1, written by hand so that a change of format shows here."""
-    folder = root / f"global_step_{step}"
-    for part in ("actor/model", "actor/optimizer", "critic/model", "critic/optimizer"):
-        (folder / part).mkdir(parents=True)
-    learner = {"kl_coefficient": 0.7, "schedule_steps": {"actor": step - 1, "critic": step}}
-    manifest = {"format_version": 1, "step": step, "data": {"epoch": 1, "rows_done": 6}, "learner": learner}
-    (folder / MANIFEST).write_text(json.dumps(manifest))
-    (root / MARKER).write_text(f"{step}\n")
-    return folder
+class InProcess:
+    """Stands where Ray would be: the shard itself is real."""
+
+    size = 1
+
+    def __init__(self, device):
+        self.device = device
+
+    def host(self, name, factory, spec):
+        shard = factory(self.device, spec)
+        return SimpleNamespace(name=name, shard=shard, call=lambda function, *args: [function(shard, *args)])
 
 
-def checkpoints_in(root, **settings):
-    return Checkpoints(config_with({"trainer.default_local_dir": root, **settings}))
+class Run:
+    def __init__(self, root, model, device, settings):
+        self.root, self.settings = root, {"model.path": model, "trainer.default_local_dir": root, **settings}
+        self.config = config_with(self.settings)
+        self.roles = Roles.start(lambda _: InProcess(device), RoleSpec(self.config, 64, 0))
+        own = transformers.AutoConfig.from_pretrained(model)
+        self.architectures = architectures_of(self.config, {ACTOR: own} | ({CRITIC: own} if self.roles.critic else {}))
+        self.saver = Saver(self.config, find_start(self.config), self.architectures, tiny_tokenizer())
+
+    def save(self, *steps):
+        for step in steps:
+            for role in self.roles.trained.values():
+                role.shards.shard.update(
+                    [(BATCH, ValueObjective(np.ones(3), self.config.critic, np.ones(3), -np.ones(3) * 4))], 0.01
+                )
+            state = LearnerState(0.7, {"actor": step - 1, "critic": step})
+            self.saver.save(Progress(step, DataPosition(1, 6), state, {"a": 1.5}), self.roles, exports_actor=True)
+        return self.root / f"global_step_{steps[-1]}"
+
+    def start(self, **changes):
+        return find_start(config_with(self.settings | changes))
+
+    def steps_with(self, role):
+        return sorted(int(path.parent.name[12:]) for path in self.root.glob(f"global_step_*/{role}"))
 
 
-def test_the_three_resume_modes(tmp_path):
-    assert checkpoints_in(tmp_path).start.step == 0
-    early, _ = fake_checkpoint(tmp_path, 2), fake_checkpoint(tmp_path, 10)
-    assert checkpoints_in(tmp_path).start.step == 10
-    assert checkpoints_in(tmp_path, **{"trainer.resume_mode": "disable"}).start.step == 0
-    by_path = checkpoints_in(tmp_path, **{"trainer.resume_mode": "resume_path", "trainer.resume_from_path": early})
-    assert (by_path.start.step, by_path.start.data.rows_done) == (2, 6)
+@pytest.fixture
+def run(tiny_model, device, tmp_path):
+    return lambda model="llama", **settings: Run(tmp_path / "run", tiny_model(model), device, settings)
 
 
-def test_what_a_resume_takes_from_the_checkpoint_and_what_from_the_config(tmp_path):
-    fake_checkpoint(tmp_path, 5)
-    fixed = checkpoints_in(tmp_path, **{"actor.checkpoint.load_contents": "[model]"}).start.learner
-    assert (fixed.kl_coefficient, fixed.schedule_steps) == (0.001, {"critic": 5})
-    adaptive = checkpoints_in(tmp_path, **{"algorithm.kl_ctrl.type": "adaptive"}).start.learner
-    assert (adaptive.kl_coefficient, adaptive.schedule_steps) == (0.7, {"actor": 4, "critic": 5})
+def test_the_three_resume_modes(run, tmp_path):
+    own = run()
+    assert own.start().progress.step == 0
+    early, _ = own.save(2), own.save(10)
+    assert (own.start().progress.step, own.start().progress.metrics) == (10, {"a": 1.5})
+    assert own.start(**{"trainer.resume_mode": "disable"}).progress.step == 0
+    by_path = {"trainer.resume_mode": "resume_path", "trainer.resume_from_path": early}
+    assert (own.start(**by_path).progress.step, own.start(**by_path).progress.data.rows_done) == (2, 6)
+    fork = own.start(**by_path, **{"trainer.default_local_dir": tmp_path / "fork"})
+    assert own.start(**by_path).run_id == own.start().run_id != fork.run_id
+
+
+def test_the_manifest_of_format_1(run):
+    stored = json.loads((run().save(3) / MANIFEST).read_text())
+    learner = {"kl_coefficient": 0.7, "schedule_steps": {"actor": 2, "critic": 3}}
+    expected = {"format_version": 1, "step": 3, "data": {"epoch": 1, "rows_done": 6}, "learner": learner}
+    assert stored.items() >= expected.items()
+    assert stored.keys() - expected.keys() == {"metrics", "run_id", "settings", "architectures", "files"}
+
+
+def test_what_a_resume_takes_from_the_checkpoint_and_what_from_the_config(run):
+    own = run(**{"algorithm.kl_ctrl.type": "adaptive", "critic.checkpoint.save_contents": "[model,extra]"})
+    own.save(5)
+    assert own.start().progress.learner == LearnerState(0.7, {"actor": 4, "critic": 5})
+    changes = {"actor.checkpoint.load_contents": "[model]", "algorithm.kl_ctrl.kl_coef": 0.2}
+    changes |= {"critic.checkpoint.load_contents": "[model,optimizer,extra]"}
+    changed = own.start(**changes)
+    assert changed.progress.learner == LearnerState(0.2, {"critic": 5})
+    assert changed.contents == {"actor": {"model"}, "critic": {"model", "extra"}}
+    assert own.start().changes(own.config) == []
+    assert "algorithm.kl_ctrl.kl_coef: 0.001 -> 0.2" in changed.changes(config_with(own.settings | changes))
+
+
+def test_a_critic_may_be_added_and_only_another_architecture_is_refused(run):
+    own = run(**{"algorithm.adv_estimator": "grpo"})
+    own.save(1)
+    start = own.start(**{"algorithm.adv_estimator": "gae"})
+    assert list(start.contents) == ["actor"]
+    start.check_architectures(own.architectures)
+    with pytest.raises(LockstepError, match="another architecture: num_attention_heads 4, not 2; lora_rank 0, not 8"):
+        start.check_architectures({"actor": own.architectures["actor"] | {"num_attention_heads": 2, "lora_rank": 8}})
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
 
 
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: (folder / MANIFEST).unlink(), "is not a Lockstep checkpoint"),
-        (lambda folder: (folder / MANIFEST).write_text('{"format_version": 2}'), "has format 2"),
-        (lambda folder: shutil.rmtree(folder / "critic"), "has no critic/model"),
-        (lambda folder: (folder.parent / MARKER).write_text("last"), "must hold a step number"),
+        (lambda folder: flip_a_bit(folder / "actor/model/__0_0.distcp"), "actor/model/__0_0.distcp is not as"),
+        (lambda folder: os.truncate(folder / "critic/optimizer/.metadata", 9), "critic/optimizer/.metadata is not as"),
+        (lambda folder: shutil.rmtree(folder / "actor/optimizer"), "cannot be read"),
+        (lambda folder: shutil.rmtree(folder / "critic"), "has no critic any more"),
+        (lambda folder: (folder / MANIFEST).write_text("{"), "checkpoint.json cannot be read"),
+        (lambda folder: (folder / MANIFEST).unlink(), "checkpoint.json cannot be read"),
     ],
 )
-def test_a_checkpoint_that_cannot_be_resumed_is_refused_before_anything_loads(damage, message, tmp_path):
-    damage(fake_checkpoint(tmp_path, 5))
+def test_a_damaged_checkpoint_is_named_and_the_one_before_it_is_used(damage, message, run, caplog):
+    own = run()
+    first, second = own.save(1), own.save(2)
+    damage(second)
+    assert own.start().folder == first and f"{second} " in caplog.text and message in caplog.text
     with pytest.raises(LockstepError, match=message):
-        checkpoints_in(tmp_path)
+        own.start(**{"trainer.resume_mode": "resume_path", "trainer.resume_from_path": second})
+    damage(first)
+    with pytest.raises(LockstepError, match="has no whole checkpoint"):
+        own.start()
 
 
-def test_pruning_has_a_limit_per_role_and_spares_what_is_not_ours(tmp_path):
-    for step in (1, 2, 9, 10, 11):
-        fake_checkpoint(tmp_path, step)
-    (tmp_path / "global_step_1" / MANIFEST).unlink()
-    checkpoints_in(tmp_path, **{"trainer.max_actor_ckpt_to_keep": 2, "trainer.max_critic_ckpt_to_keep": 1})._prune(10)
-    left = {
-        role: sorted(int(path.parent.name[12:]) for path in tmp_path.glob(f"*/{role}")) for role in ("actor", "critic")
-    }
-    assert left == {"actor": [1, 9, 10, 11], "critic": [1, 10, 11]}
-    assert not (tmp_path / "global_step_2").exists()
+def test_a_spoilt_marker_and_a_later_format(run):
+    own = run()
+    folder = own.save(1, 2)
+    (own.root / MARKER).write_text("last")
+    assert own.start().folder == folder
+    (folder / MANIFEST).write_text('{"format_version": 2}')
+    with pytest.raises(LockstepError, match="has format 2"):
+        own.start()
+
+
+class Runs:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_loading_runs_no_code_from_the_index_or_from_an_entry(run, tmp_path):
+    own = run()
+    shard, folder, sign = own.roles.actor.shards.shard, own.save(1) / "actor", tmp_path / "it ran"
+    state = read_tensors(folder / "model")
+    (folder / "model/.metadata").write_bytes(pickle.dumps(Runs(sign)))
+    torch.distributed.checkpoint.save(state | {next(iter(state)): Runs(sign)}, checkpoint_id=tmp_path / "model")
+    for each, message in [(folder, "would call posix.mkdir"), (tmp_path, "more than tensors")]:
+        with pytest.raises(LockstepError, match=message):
+            storage.load_state(shard, each, ["model"])
+    assert not sign.exists()
 
 
 def test_the_state_of_another_model_is_refused(tiny_model, device, tmp_path):
@@ -77,3 +188,109 @@ def test_the_state_of_another_model_is_refused(tiny_model, device, tmp_path):
     storage.save_state(actor("mistral"), tmp_path, ["model"])
     with pytest.raises(LockstepError, match=r"of another model.*lm_head.weight"):
         storage.load_state(actor("llama"), tmp_path, ["model"])
+
+
+def test_pruning_has_a_limit_per_role_and_spares_what_is_not_ours(run):
+    own = run(**{"trainer.max_actor_ckpt_to_keep": 2, "trainer.max_critic_ckpt_to_keep": 1})
+    own.save(11)
+    (own.save(1) / MANIFEST).unlink()
+    own.save(2, 9, 10)
+    assert (own.steps_with("actor"), own.steps_with("critic")) == ([1, 9, 10, 11], [1, 10, 11])
+    assert not (own.root / "global_step_2").exists()
+
+
+@pytest.mark.parametrize(("mode", "limit", "left", "best"), [("max", 1, [2, 4, 6], 4), ("min", None, [1, 3, 5, 6], 5)])
+def test_the_best_checkpoints_outlast_the_limits_and_a_resume(mode, limit, left, best, run):
+    rule = {"trainer.keep_best.metric": "val-core/x", "trainer.keep_best.count": 2, "trainer.keep_best.mode": mode}
+    for step, value in enumerate([0.2, 0.5, 0.4, 0.6, 0.1, 0.5], 1):
+        own, metrics = run(**rule, **{"trainer.max_actor_ckpt_to_keep": limit}), {"val-core/x": value}
+        if step % 3 == 0 or own.saver.keeper.is_among_best(step, metrics):
+            own.save(step)
+            own.saver.keeper.record(step, metrics, only_if_best=step % 3 > 0)
+    assert own.steps_with("actor") == left
+    assert (own.root / "best_checkpointed_iteration.txt").read_text() == str(best)
+
+
+@pytest.mark.parametrize(
+    ("file", "advice"),
+    [
+        ("actor/model_world_size_8_rank_0.pt", "verl.model_merger merge --backend fsdp"),
+        ("actor/dist_ckpt/common.pt", "--backend megatron"),
+        ("actor/huggingface/model.safetensors", "model.path=.*global_step_20/actor/huggingface"),
+    ],
+)
+def test_a_checkpoint_of_verls_is_recognised_in_every_mode(file, advice, tmp_path):
+    folder = tmp_path / "theirs/global_step_20"
+    (folder / file).parent.mkdir(parents=True)
+    (folder / file).touch(), (folder / "data.pt").touch(), (folder.parent / MARKER).write_text("20")
+    for settings in [
+        {"trainer.default_local_dir": folder.parent},
+        {"trainer.default_local_dir": folder.parent, "trainer.resume_mode": "disable"},
+        {"trainer.default_local_dir": tmp_path / "new", "trainer.resume_from_path": folder},
+    ]:
+        with pytest.raises(LockstepError, match=f"(?s)a checkpoint of verl's.*{advice}"):
+            find_start(config_with(settings))
+    with pytest.raises(LockstepError, match="a checkpoint of verl's"):
+        convert(folder, "actor", tmp_path / "out", "float32", None, False)
+
+
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [
+        ("llama", {}),
+        ("mixtral", {}),
+        ("gpt2", {"model.lora_rank": 2, "critic.model.lora_rank": 2}),
+        ("llama", {"model.lora_rank": 2, "critic.model.lora_rank": 2}),
+        ("llama", {"actor.checkpoint.save_contents": "[hf_model]"}),
+    ],
+    ids=str,
+)
+def test_an_export_equals_the_runs_own_in_the_chosen_precision(model, settings, run, tmp_path):
+    folder = run(model, **settings, **{"critic.checkpoint.save_contents": "[model,hf_model]"}).save(1, 2)
+    for role, kind, dtype in [("actor", "CausalLM", "bfloat16"), ("critic", "TokenClassification", "float32")]:
+        loader = getattr(transformers, f"AutoModelFor{kind}")
+        assert convert(folder.parent, role, tmp_path / role, dtype, None, False) == 2
+        ours, report = loader.from_pretrained(tmp_path / role, output_loading_info=True)
+        expected = load_plain(folder / role / "huggingface", loader).to(getattr(torch, dtype))
+        assert not any(report.values())
+        torch.testing.assert_close(ours.state_dict(), expected.state_dict(), atol=0, rtol=0)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "actor").chat_template
+    with pytest.raises(LockstepError, match="is in use"):
+        convert(folder, "actor", tmp_path / "actor", "float32", None, False)
+
+
+def test_an_evaluation_writes_nowhere_that_the_training_does(run, tmp_path):
+    own = run(**{"trainer.validation_data_dir": tmp_path / "dumps"})
+    own.save(1)
+    for dumps, is_moved in [("dumps", True), ("other", False)]:
+        config = config_with(own.settings | {"trainer.val_only": True, "trainer.validation_data_dir": tmp_path / dumps})
+        start = find_start(config)
+        trainer = apart_from_training(config, start).trainer
+        assert start.contents == {"actor": {"model"}} and trainer.run_folder.parent == tmp_path / "run-eval"
+        assert trainer.validation_data_dir == str(trainer.run_folder / "validation" if is_moved else tmp_path / dumps)
+
+
+def test_a_folder_is_refused_while_its_run_lives_and_not_after_a_kill(tmp_path):
+    holder = "import fcntl, sys; fcntl.flock(file := open(sys.argv[1], 'w'), fcntl.LOCK_EX); print(flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", holder, tmp_path / ".lock"], stdin=-1, stdout=-1) as process:
+        process.stdout.readline()
+        with pytest.raises(LockstepError, match="Another run is using"), lock.locked(tmp_path):
+            pass
+        process.kill()
+    with lock.locked(tmp_path):
+        assert (tmp_path / ".lock").exists()
+
+
+def test_a_run_on_another_node_is_seen_where_locks_stay_within_a_node(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(lock.fcntl, "flock", lambda *_: None)
+    monkeypatch.setattr(lock.socket, "gethostname", iter(["first", "second", "second"]).__next__)
+    with lock.locked(tmp_path):
+        while not (left_by_a_kill := (tmp_path / ".lock").read_text()):
+            threading.Event().wait(0.01)
+        with pytest.raises(LockstepError, match=f"process {os.getpid()} on first"), lock.locked(tmp_path):
+            pass
+    (tmp_path / ".lock").write_text(left_by_a_kill)
+    monkeypatch.setattr(lock, "SILENCE_SECONDS", 0.3)
+    with lock.locked(tmp_path):
+        assert (tmp_path / ".lock").exists()

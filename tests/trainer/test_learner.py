@@ -2,7 +2,9 @@
 
 import dataclasses
 import math
+import re
 import typing
+from pathlib import Path
 
 import pytest
 import ray
@@ -10,7 +12,7 @@ import torch
 
 from configs.errors import LockstepError
 from configs.schema import TrainerConfig
-from configs.schema.models import AggregationMode
+from configs.schema.models import AggregationMode, LossMode
 from tests.support import plain
 from tests.support.models import load_plain
 from tests.support.ranks import gradients, weights
@@ -143,6 +145,117 @@ def test_the_adaptive_coefficient_moves_after_it_is_used(start):
     steps = [learn(learner, SESSIONS, step) for step in (1, 2, 3)]
     assert [metrics["actor/reward_kl_penalty_coeff"] for metrics in steps] == pytest.approx([0.5, 0.45, 0.495])
     assert steps[1]["critic/rewards/mean"] < steps[1]["critic/score/mean"] == steps[0]["critic/rewards/mean"]
+
+
+def off_policy_sessions(folder):
+    """Two groups, from an engine that disagrees with the model. Also the padded batch and that engine's log-probs."""
+    responses, scores = [*RESPONSES[:4], [8, 9, 10], [20, 21, 22, 23], [7, 7]], [1.0, -2.0, 0.5, 3.0, 0.0, 1.0, 0.5]
+    batch = plain.Padded.of([[2, 7, 8]] * 7, responses)
+    engine = plain.log_probs_and_entropy(load_plain(folder), batch)[0].detach()
+    engine += 0.4 * torch.randn(engine.shape, generator=torch.Generator().manual_seed(1))
+    sessions = [scored("aaaabbb"[row], row, scores[row], [responses[row]]) for row in range(7)]
+    for row, each in enumerate(sessions):
+        each.session.final.rollout_log_probs = engine[row][batch.mask[row] > 0].tolist()
+    return sessions, batch, engine, plain.grpo(scores, "aaaabbb")
+
+
+CORRECTIONS = {
+    "token weights": {"rollout_is": "token", "rollout_is_threshold": 1.3},
+    "normalised": {"rollout_is": "sequence", "rollout_is_threshold": "'0.5_3.0'", "rollout_is_batch_normalize": True},
+    "rejection": {"rollout_is": "sequence", "rollout_rs": "token_k1", "rollout_rs_threshold": 1.5},
+    "bypass": {"bypass_mode": True},
+    "bypass, reinforce": {"bypass_mode": True, "loss_type": "reinforce", "rollout_is": "sequence"},
+    "bypass, all": {
+        "bypass_mode": True,
+        "loss_type": "reinforce",
+        "rollout_is": "token",
+        "rollout_is_batch_normalize": True,
+        "rollout_rs": "token_k1",
+        "rollout_rs_threshold": 1.5,
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("loss", "correction"),
+    [
+        *((name, None) for name in typing.get_args(LossMode)),
+        *(("vanilla", name) for name in CORRECTIONS),
+        ("gspo", "rejection"),
+    ],
+)
+def test_two_updates_equal_the_plain_ones_however_they_are_split(loss, correction, start, tiny_model):
+    sessions, batch, engine, advantages = off_policy_sessions(tiny_model())
+    model, options = load_plain(tiny_model()), CORRECTIONS.get(correction, {})
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2, weight_decay=0.01)
+    before, losses = plain.log_probs_and_entropy(model, batch)[0].detach(), []
+    is_bypass, reinforces = options.get("bypass_mode"), options.get("loss_type") == "reinforce"
+
+    def own(tensor, rows):
+        return [tensor[row][batch.mask[row] > 0] for row in rows]
+
+    for rows in (range(4), range(4, 7)):
+        current, entropy = plain.log_probs_and_entropy(model, batch)
+        scope = rows if is_bypass else range(7)
+        gaps = [each.tolist() for each in own((current if is_bypass else before) - engine, scope)]
+        weights = [[1.0] * len(each) for each in gaps]
+        if level := options.get("rollout_is"):
+            limit = options.get("rollout_is_threshold", 2.0)
+            bounds = (None, (0.5, 3.0)) if isinstance(limit, str) else (limit, None)
+            weights = plain.importance(gaps, level, *bounds, options.get("rollout_is_batch_normalize"))
+        terms, bonuses = [], []
+        for row in rows:
+            keep = plain.passes("token_k1", 1 / 1.5, 1.5, gaps[row - scope[0]])
+            keep = torch.tensor(keep) | ("rollout_rs" not in options)
+            new, old, bonus = (
+                own(each, [row])[0][keep] for each in (current, engine if is_bypass else before, entropy)
+            )
+            if keep.any():
+                spread = torch.full_like(old, advantages[row])
+                token_losses = plain.sequence_losses("gpg" if reinforces else loss, new, old, spread, 0.05, 0.08, 3.0)
+                terms.append(token_losses * torch.tensor(weights[row - scope[0]])[keep])
+                bonuses.append(bonus)
+        is_per_sequence = loss in ("gspo", "sapo", "geo_mean")
+        total = (torch.stack([each.mean() for each in terms]) if is_per_sequence else torch.cat(terms)).mean()
+        total = total - 0.1 * torch.cat(bonuses).mean()
+        optimizer.zero_grad(), total.backward(), optimizer.step(), losses.append(total.item())
+    expected = {name: optimizer.state[each]["exp_avg"] * 10 for name, each in model.named_parameters()}
+
+    settings = {**GRPO, "actor.policy_loss.loss_mode": loss, "actor.ppo_mini_batch_size": 1, "actor.optim.lr": 1e-2}
+    settings |= {"actor.clip_ratio_low": 0.05, "actor.clip_ratio_high": 0.08, "actor.entropy_coeff": 0.1}
+    settings |= {f"algorithm.rollout_correction.{name}": value for name, value in options.items()}
+    for devices, split in [(1, {}), (2, {"actor.ppo_micro_batch_size_per_gpu": 1})]:
+        learner, roles = start(settings | split, devices)
+        metrics = learn(learner, sessions)
+        assert metrics["actor/loss"] == pytest.approx(sum(losses) / 2, rel=1e-3, abs=1e-5)
+        plain.assert_tensors_agree(roles.actor.shards.call(gradients)[0], expected, 2e-3)
+        assert metrics["training/rollout_probs_diff_max"] > 1e-3
+        assert ("rollout_corr/rollout_is_mean" in metrics) == ("rollout_is" in options)
+        assert (0 < metrics.get("rollout_corr/rollout_rs_masked_fraction", 0) < 1) == ("rollout_rs" in options)
+
+
+def test_rejection_takes_actions_from_the_critic_too_and_may_take_all(start, tiny_model):
+    sessions, *_ = off_policy_sessions(tiny_model())
+    rule = {"algorithm.rollout_correction.rollout_rs": "token_k2", "actor.use_kl_loss": True}
+    some = learn(start({**rule, "algorithm.rollout_correction.rollout_rs_threshold": 0.05}, 1)[0], sessions)
+    assert some["critic/returns/max"] == 3.0 and some["critic/skipped_updates"] == 0
+    none = learn(start({**rule, "algorithm.rollout_correction.rollout_rs_threshold": 1e-12}, 1)[0], sessions)
+    assert none["critic/skipped_updates"] == none["actor/skipped_updates"] == 1
+
+
+def test_a_correction_names_a_session_without_log_probs(start):
+    with pytest.raises(LockstepError, match="file, line a: the agent recorded no log-probs"):
+        learn(start({**GRPO, "algorithm.rollout_correction.rollout_is": "token"}, 1)[0], SESSIONS)
+
+
+def test_the_manuals_own_estimator_and_loss(start, tiny_model, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/algorithm.md").read_text()
+    (tmp_path / "mine.py").write_text(re.search(r"(?s)```python\n(# mine.py.*?)```", page)[1])
+    own = {"algorithm.adv_estimator": "median_baseline", "actor.policy_loss.loss_mode": "squared_trust"}
+    learner, roles = start({**GRPO, **{key: f"{tmp_path}/mine.py:{name}" for key, name in own.items()}})
+    assert learn(learner, SESSIONS)["actor/drift"] == 0
+    _, expected = plain_grpo(tiny_model(), RESPONSES[:4], [score - 0.75 for score in SCORES[:4]])
+    plain.assert_tensors_agree(roles.actor.shards.call(gradients)[0], expected)
 
 
 def test_a_pool_that_cannot_be_placed_says_what_it_needs_and_what_there_is(pools):

@@ -154,8 +154,11 @@ def test_the_stored_config_has_a_version_and_no_credentials(tmp_path):
     secrets = {
         "reward.custom_reward_function.reward_kwargs.api_key": "s3",
         "ray_kwargs.ray_init.runtime_env.env_vars.HF_TOKEN": "s3",
+        "reward.custom_reward_function.reward_kwargs.hosts": "[{password: s3}]",
+        "reward.sandbox_fusion.url": "'http://me:s3@127.0.0.1/run_code?key=s3'",
+        "rollout.custom.headers.Authorization": "Bearer s3",
     }
-    with open_trackers(config_with({"trainer.default_local_dir": tmp_path, **secrets}), 0, 1):
+    with open_trackers(config_with({"trainer.default_local_dir": tmp_path, **secrets}), 0, 1, "id"):
         text = (tmp_path / "run.json").read_text()
     assert "s3" not in text and json.loads(text)["format_version"] == 1
     assert json.loads(text)["config"]["data"]["prompt_key"] == "prompt"

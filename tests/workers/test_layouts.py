@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from peft import PeftModel
 
 from configs.errors import LockstepError
 from configs.replicas import PoolShape
@@ -126,6 +127,34 @@ def test_the_critic(layout, pool, tmp_path):
     assert_gradients(roles.critic, roles.critic.update(BATCH, ROWS, objective, 1e-2), model, "", tmp_path / "saved")
     trained = plain.values_of(load_plain(tmp_path / "saved/huggingface", kind), PADDED)[PADDED.mask > 0].detach()
     np.testing.assert_allclose(roles.critic.scores(BATCH, config.critic.pass_limits), trained, atol=1e-4)
+
+
+@pytest.mark.parametrize(("layout", "layers"), [((2, 2, -1), "all-linear"), ((1, 2, -1), r"'.*\.4\..*_proj'")], ids=str)
+def test_an_adapter(layout, layers, pool, tmp_path):
+    """In the second case the first stage has nothing to train."""
+    folder, lora = saved_model("qwen3", tmp_path / "model"), {"model.lora_rank": 4, "model.target_modules": layers}
+    config, roles = start(pool, folder, layout, **lora, **{"algorithm.use_kl_in_reward": True})
+    update_actor(config, roles)  # Only after it does the first matrix have a gradient.
+    roles.actor.save(tmp_path / "first", export_weights=True)
+    model = PeftModel.from_pretrained(load_plain(folder), tmp_path / "first/lora_adapter", is_trainable=True).eval()
+    log_probs = plain.log_probs_and_entropy(model, PADDED)[0][PADDED.mask > 0]
+    (-log_probs * torch.tensor(TARGETS)).sum().backward()
+    base, merged = (
+        plain.log_probs_and_entropy(load_plain(each), PADDED)[0][PADDED.mask > 0].detach()
+        for each in (folder, tmp_path / "first/huggingface")
+    )
+    limits = config.actor_rollout_ref.ref.pass_limits
+    assert roles.reference.shards is roles.actor.shards and (merged - base).abs().max() > 0.1
+    np.testing.assert_allclose(roles.reference.scores(BATCH, limits), base, atol=1e-4)
+    for each in (roles.actor.scores(BATCH, limits), merged):
+        np.testing.assert_allclose(each, log_probs.detach(), atol=1e-4)
+
+    update_actor(config, roles)
+    roles.actor.save(tmp_path / "second", export_weights=False)
+    first, second = (read_tensors(tmp_path / each / "optimizer") for each in ("first", "second"))
+    expected = {name[11:] + ".exp_avg": each.grad for name, each in model.named_parameters() if each.requires_grad}
+    plain.assert_tensors_agree({name: (second[name] - 0.9 * first[name]) * 10 for name in expected}, expected)
+    assert len(second) == 3 * len(expected)
 
 
 @pytest.mark.extended

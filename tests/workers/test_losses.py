@@ -1,10 +1,13 @@
 import math
+import typing
 
 import numpy as np
 import pytest
 import torch
 
-from configs.schema import ActorConfig, CriticConfig, OptimizerConfig
+from configs.errors import LockstepError
+from configs.schema import ActorConfig, CriticConfig, OptimizerConfig, PolicyLossConfig
+from configs.schema.models import LossMode
 from tests.support import plain
 from workers.model import head
 from workers.model.networks import ActionOutputs
@@ -32,6 +35,37 @@ def test_the_policy_loss_with_all_three_clips():
     assert terms.averaged["pg_clipfrac"].tolist() == np.where(advantages > 0, ratio > 1.3, ratio < 0.9).tolist()
     assert terms.averaged["pg_clipfrac_lower"].tolist() == ((advantages < 0) & (ratio > 2)).tolist()
     np.testing.assert_allclose(terms.averaged["ppo_kl"].detach(), old - new)
+
+
+@pytest.mark.parametrize("name", typing.get_args(LossMode))
+def test_each_policy_loss_equals_a_plain_loop(name):
+    rng, lengths = np.random.default_rng(1), [1, 7, 30, 2, 40]
+    new, old = np.log(rng.uniform(0.02, 0.98, (2, 80)))
+    advantages = rng.normal(size=80) * (rng.random(80) < 0.9)
+    log_probs, rows = torch.tensor(new, requires_grad=True), np.repeat([3, 4, 6, 7, 9], lengths)
+    clips = {"clip_ratio_low": 0.1, "clip_ratio_high": 0.3, "clip_ratio_c": 2.0, "tau_pos": 0.7, "tau_neg": 1.3}
+    config = ActorConfig(policy_loss=PolicyLossConfig(name), **clips)
+    terms = PolicyObjective(np.ones(80), config, advantages, old, None, rows).terms(ActionOutputs(log_probs))
+    parts = zip(
+        *(each.split(lengths) for each in (log_probs, torch.tensor(old), torch.tensor(advantages))), strict=True
+    )
+    expected = torch.cat([plain.sequence_losses(name, *own, *clips.values()) for own in parts])
+    assert_same_value_and_gradient(terms.weighted["loss"], expected, log_probs)
+    assert name in ("gpg", "sapo") or 0 < terms.averaged["pg_clipfrac"].sum() < 80
+
+    idle = PolicyObjective(np.ones(80), config, 0 * advantages, old, None, rows).terms(ActionOutputs(log_probs))
+    assert not idle.weighted["loss"].any() and not torch.autograd.grad(idle.weighted["loss"].sum(), log_probs)[0].any()
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [("actions.log_probs.mean()", "one entry per action"), ("actions.advantages", "has no gradient")],
+)
+def test_a_faulty_loss_of_the_users_is_named(body, message, tmp_path):
+    (tmp_path / "my-loss.py").write_text(f"def mine(actions, config):\n    return {body}")
+    config = ActorConfig(policy_loss=PolicyLossConfig(f"{tmp_path}/my-loss.py:mine"))
+    with pytest.raises(LockstepError, match=message):
+        PolicyObjective(np.ones(3), config, np.ones(3), None, None).terms(ActionOutputs(torch.ones(3).requires_grad_()))
 
 
 def test_the_clipped_value_loss():
@@ -79,6 +113,10 @@ def test_the_chunked_head_equals_a_whole_one(scale, cap, monkeypatch):
     [
         ({}, [2, 2, 2, 2, 2, 2]),
         ({"lr_warmup_steps": 4, "lr_warmup_steps_ratio": 0.1}, [0, 0.5, 1, 1.5, 2, 2]),
+        (
+            {"lr_warmup_steps": 2, "lr_warmup_init": 1, "lr_scheduler_type": "linear", "lr_decay_steps": 4},
+            [1, 1.5, 2, 1, 0, 0],
+        ),
         ({"lr_warmup_steps_ratio": 0.4}, [0, 1, 2, 2, 2, 2]),
         (
             {"lr_warmup_steps": 2, "lr_scheduler_type": "cosine", "min_lr_ratio": 0.5},

@@ -20,7 +20,7 @@ class DataPosition:
 
 
 class PromptStream:
-    """An epoch draws as many prompts as there are rows. With weights, a file may be seen more or less than once in it."""
+    """An epoch draws as many prompts as there are rows. With weights, a file may be seen more or less often."""
 
     def __init__(self, rows: Sequence[Row], config: DataConfig, position: DataPosition) -> None:
         self._rows, self._config, self.position = rows, config, position
@@ -43,10 +43,12 @@ class PromptStream:
         return as_prompts([self._rows[index] for index in order[start : start + size]], str(step), first_place)
 
     def _shuffled(self, indices: Ints, *key: int) -> Ints:
-        return np.random.default_rng([self._config.seed, *key]).permutation(indices) if self._config.shuffle else indices
+        return (
+            np.random.default_rng([self._config.seed, *key]).permutation(indices) if self._config.shuffle else indices
+        )
 
     def _mixed_order(self, epoch: int) -> Ints:
-        """Each file goes through shuffle after shuffle of its own. Its rows are spaced evenly, so each batch has its share."""
+        """Each file has its own run of shuffles. Its rows are spaced evenly, so that each batch has its share."""
         parts, times = [], []
         for number, (indices, quota) in enumerate(self._files or ()):
             first_pass, skipped = divmod(epoch * quota, len(indices))
@@ -60,7 +62,7 @@ def _files_with_quotas(rows: Sequence[Row], config: DataConfig) -> list[tuple[In
     """Each file's rows, and how many of an epoch's prompts it gives."""
     files, shares = np.array([row.file for row in rows]), np.cumsum(config.train_weights) / sum(config.train_weights)
     quotas = np.diff(np.round(shares * len(rows)), prepend=0).astype(int).tolist()
-    result = [(np.flatnonzero(files == number), quota) for number, quota in enumerate(quotas)]
+    result: list[tuple[Ints, int]] = [(np.flatnonzero(files == number), quota) for number, quota in enumerate(quotas)]
     for name, (indices, quota) in zip(config.train_files, result, strict=True):
         if not len(indices):
             raise LockstepError(f"data.train_weights: {name} has no row left after the cap and the length filter.")

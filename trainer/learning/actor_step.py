@@ -30,8 +30,12 @@ class ActorStep:
         if correction.bypass_mode and correction.loss_type == "reinforce":
             self._config = dataclasses.replace(self._config, policy_loss=PolicyLossConfig("gpg"))
         # Rejection changes the divisor, and normalisation the weights, so a training pass cannot find them itself.
-        self._corrects_ahead = bool(correction.rollout_rs or (correction.weighs and correction.rollout_is_batch_normalize))
-        self.needs_old_first = not correction.bypass_mode and (config.algorithm.use_kl_in_reward or self._corrects_ahead)
+        self._corrects_ahead = bool(
+            correction.rollout_rs or (correction.weighs and correction.rollout_is_batch_normalize)
+        )
+        self.needs_old_first = not correction.bypass_mode and (
+            config.algorithm.use_kl_in_reward or self._corrects_ahead
+        )
         self.batch, self._engine = experience.batch, experience.rollout_log_probs
         # The actor's own, before this step's updates. NaN until a pass has computed them.
         self._own, self._entropy = np.full((2, self.batch.num_actions), np.nan, np.float32)

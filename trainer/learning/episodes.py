@@ -36,7 +36,7 @@ class Episodes:
 
     def group_sum(self, per_episode: Floats | Ints) -> Floats:
         """For each episode, the sum over its group."""
-        return np.bincount(self.groups, per_episode)[self.groups]
+        return np.bincount(self.groups, per_episode).astype(np.float64)[self.groups]
 
     def group_mean(self, per_episode: Floats) -> Floats:
         return self.group_sum(per_episode) / self.group_sizes
@@ -51,6 +51,6 @@ class Episodes:
         firsts, ends = np.repeat(offsets[:-1], self.lengths), np.repeat(offsets[1:], self.lengths)
         has_heir = ends > firsts
         heirs = np.maximum(kept_before[1:] - 1, firsts)[has_heir]
-        rewards = np.bincount(heirs, self.rewards[has_heir], minlength=offsets[-1])
+        rewards = np.bincount(heirs, self.rewards[has_heir], minlength=offsets[-1]).astype(np.float64)
         values = None if self.values is None else self.values[keep]
         return dataclasses.replace(self, offsets=offsets, rewards=rewards, values=values)

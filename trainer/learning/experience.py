@@ -1,15 +1,15 @@
 """A step's sessions as columns."""
 
 import itertools
-from configs.errors import LockstepError
-from trainer.learning.episodes import Episodes
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from configs.errors import LockstepError
 from rollout.trajectory import Trajectory
 from trainer.collect import ScoredSession
+from trainer.learning.episodes import Episodes
 from workers.batch import Floats, Ints, TokenBatch, TokenSets, offsets_of, segment_sums
 
 
@@ -48,7 +48,9 @@ class Experience:
             for place, reward in trajectory.turn_rewards.items() if placed[row] else ():
                 turn_rewards[int(first + np.searchsorted(places, place))] = reward
         scores = np.array([scored.score.value for scored in sessions])
-        return cls(batch, batch.action_offsets[offsets_of(row_counts)], groups, scores, log_probs, turn_rewards, sessions)
+        return cls(
+            batch, batch.action_offsets[offsets_of(row_counts)], groups, scores, log_probs, turn_rewards, sessions
+        )
 
     @property
     def prompts(self) -> int:

@@ -51,9 +51,13 @@ class Learner:
         updates: list[tuple[Pool, Callable[[], None]]] = []
         if (critic := roles.critic) and episodes.values is not None:
             rows = mini_batches(actor.batch, experience.prompts, critic.config, log.step)
-            updates += [(critic.pool, partial(self._update_critic, critic, actor.batch, rows, returns, episodes.values, log))]
+            updates += [
+                (critic.pool, partial(self._update_critic, critic, actor.batch, rows, returns, episodes.values, log))
+            ]
         if log.step >= config.trainer.critic_warmup:
-            updates += [(roles.actor.pool, partial(actor.update, advantages, ref_log_probs, self._next_rate(roles.actor)))]
+            updates += [
+                (roles.actor.pool, partial(actor.update, advantages, ref_log_probs, self._next_rate(roles.actor)))
+            ]
         else:
             updates += [(roles.actor.pool, actor.watch)]
         at_once(updates)

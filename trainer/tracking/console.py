@@ -10,6 +10,7 @@ from typing import Any
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from trainer.terminal import printable
 from trainer.tracking.step_log import StepLog
 
 # The few figures that matter, with their names on the bar. The rest is in metrics.jsonl.
@@ -56,4 +57,4 @@ class ConsoleTracker:
 
 
 def _line(log: StepLog, names: list[str]) -> str:
-    return " - ".join([f"step:{log.step}", *(f"{name}:{log.metrics[name]:.4g}" for name in names)])
+    return printable(" - ".join([f"step:{log.step}", *(f"{name}:{log.metrics[name]:.4g}" for name in names)]))

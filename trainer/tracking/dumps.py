@@ -12,6 +12,7 @@ from trainer.collect import ScoredSession
 from trainer.durable import write_atomically
 
 FORMAT_VERSION = 1
+SAMPLE_COLUMNS = ("step", "uid", "input", "output", "gts", "score")  # What trackers show of a line.
 
 
 @dataclass(frozen=True)

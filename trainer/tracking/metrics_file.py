@@ -3,12 +3,12 @@
 import itertools
 import json
 import logging
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from reward.score import to_json_value
+from configs.errors import LockstepError
+from rollout.json_values import to_json_value
 from trainer.durable import write_atomically
 from trainer.tracking.step_log import StepLog
 
@@ -22,8 +22,8 @@ def _read(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in text.split("\n")[:-1] if line.endswith("}}")]  # A crash can cut a line.
 
 
-def has_validation(folder: Path, step: int) -> bool:
-    return any(line["step"] == step and "timing_s/testing" in line["data"] for line in _read(folder / "metrics.jsonl"))
+def logged_metrics(folder: Path, step: int) -> dict[str, Any]:
+    return next((line["data"] for line in _read(folder / "metrics.jsonl") if line["step"] == step), {})
 
 
 class MetricsFile:
@@ -43,8 +43,11 @@ class MetricsFile:
             lines[-1]["data"] |= line["data"]  # A resumed run validates at a step that is already here.
             write_atomically(self._path, (json.dumps(line) + "\n" for line in lines))
             return
-        with self._path.open("a") as file:
-            file.write(json.dumps(line) + "\n")
+        try:
+            with self._path.open("a") as file:
+                file.write(json.dumps(line) + "\n")
+        except OSError as error:
+            raise LockstepError(f"Cannot write {self._path}: {error.strerror}.") from None
 
     def close(self, failed: bool) -> None:
         """Nothing stays open between steps."""
@@ -55,6 +58,6 @@ class MetricsFile:
         if len(kept) < len(lines):
             names = (self._path.with_name(f"metrics.{number}.jsonl") for number in itertools.count(1))
             backup = next(name for name in names if not name.exists())
-            shutil.copyfile(self._path, backup)
+            write_atomically(backup, [self._path.read_text()])
             logger.info("This run repeats steps that are in metrics.jsonl. The old file is kept as %s.", backup)
         write_atomically(self._path, (json.dumps(line) + "\n" for line in kept))

@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from workers.cluster.waiting import reporting
+
 Metrics = dict[str, float]
 
 
@@ -17,9 +19,14 @@ class StepLog:
         for name, value in metrics.items():
             self.metrics[prefix + name] = value if type(value) is int else float(value)
 
+    def add_seconds(self, phase: str, seconds: float) -> None:
+        name = f"timing_s/{phase}"
+        self.metrics[name] = self.metrics.get(name, 0.0) + seconds
+
     @contextlib.contextmanager
-    def timed(self, phase: str) -> Iterator[None]:
-        """Adds to `timing_s/<phase>`."""
-        name, started = f"timing_s/{phase}", time.perf_counter()
-        yield
-        self.metrics[name] = self.metrics.get(name, 0.0) + time.perf_counter() - started
+    def timed(self, phase: str, reports: bool = True) -> Iterator[None]:
+        """Adds to `timing_s/<phase>`. If it takes long, the log says so, unless its parts do that themselves."""
+        started = time.perf_counter()
+        with reporting(f"{phase} of step {self.step}") if reports else contextlib.nullcontext():
+            yield
+        self.add_seconds(phase, time.perf_counter() - started)

@@ -1,7 +1,6 @@
 """Where metrics go. wandb and TensorBoard are imported only when they are used."""
 
 import contextlib
-import dataclasses
 import json
 import os
 import textwrap
@@ -11,11 +10,12 @@ from typing import Any, Protocol
 
 from configs.errors import LockstepError, summarize
 from configs.schema import Config, TrainerConfig
+from configs.secrets import shareable_settings
 from trainer.tracking.console import ConsoleTracker
+from trainer.tracking.dumps import SAMPLE_COLUMNS
 from trainer.tracking.metrics_file import MetricsFile
 from trainer.tracking.step_log import StepLog
-
-SAMPLE_COLUMNS = ("step", "uid", "input", "output", "gts", "score")
+from trainer.tracking.wandb_tracker import WandbTracker
 
 
 class Tracker(Protocol):
@@ -23,34 +23,6 @@ class Tracker(Protocol):
         """`samples` are some lines of the step's validation dump."""
 
     def close(self, failed: bool) -> None: ...
-
-
-class WandbTracker:
-    def __init__(self, config: TrainerConfig, settings: dict[str, Any]) -> None:
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        import wandb
-
-        self._table = wandb.Table
-        folder = os.environ.get("WANDB_DIR") or Path(config.default_local_dir).expanduser()
-        try:
-            self._run = wandb.init(
-                project=config.project_name, name=config.experiment_name, config=settings, dir=folder
-            )
-        except wandb.Error as error:
-            raise LockstepError(
-                f"trainer.logger: wandb did not start. Run `wandb login`, or set WANDB_MODE=offline. {summarize(error)}"
-            ) from None
-
-    def log(self, log: StepLog, samples: Sequence[dict[str, Any]]) -> None:
-        data: dict[str, Any] = dict(log.metrics)
-        if samples:
-            # A column has one type in wandb, and ground truths need not.
-            rows = [[str(line[name]) if name == "gts" else line[name] for name in SAMPLE_COLUMNS] for line in samples]
-            data["val/generations"] = self._table(columns=list(SAMPLE_COLUMNS), data=rows)
-        self._run.log(data, step=log.step, commit=True)
-
-    def close(self, failed: bool) -> None:
-        self._run.finish(exit_code=int(failed))
 
 
 class TensorBoardTracker:
@@ -77,9 +49,9 @@ class TensorBoardTracker:
 
 
 @contextlib.contextmanager
-def open_trackers(config: Config, first_step: int, last_step: int) -> Iterator[list[Tracker]]:
+def open_trackers(config: Config, first_step: int, last_step: int, run_id: str) -> Iterator[list[Tracker]]:
     """Each is closed however the block ends. `first_step` is the last one that an earlier run completed, or 0."""
-    trainer, settings = config.trainer, _shareable_settings(config)
+    trainer, settings = config.trainer, shareable_settings(config)
     trackers: list[Tracker] = []
     with contextlib.ExitStack() as stack:
 
@@ -87,29 +59,11 @@ def open_trackers(config: Config, first_step: int, last_step: int) -> Iterator[l
             trackers.append(tracker)
             stack.push(lambda error_type, *_: tracker.close(failed=error_type is not None))
 
-        add(MetricsFile(Path(trainer.default_local_dir).expanduser(), settings, first_step, trainer.val_only))
+        add(MetricsFile(trainer.run_folder, settings, first_step, trainer.val_only))
         if "wandb" in trainer.logger:
-            add(WandbTracker(trainer, settings))
+            add(WandbTracker(trainer, settings, run_id))
         if "tensorboard" in trainer.logger:
             add(TensorBoardTracker(trainer))
         if "console" in trainer.logger:
             add(ConsoleTracker(first_step, last_step))
         yield trackers
-
-
-def _shareable_settings(config: Config) -> dict[str, Any]:
-    """The config without the values that tend to be credentials."""
-    secret_endings = ("key", "token", "secret", "password")
-
-    def masked(value: Any, is_free_form: bool) -> Any:
-        if not isinstance(value, dict):
-            return value
-        return {
-            name: "***"
-            if is_free_form and isinstance(item, str) and str(name).lower().endswith(secret_endings)
-            else masked(item, is_free_form or name in ("reward_kwargs", "ray_init"))
-            for name, item in value.items()
-        }
-
-    settings: dict[str, Any] = masked(dataclasses.asdict(config), False)
-    return settings

@@ -26,6 +26,7 @@ def session_metrics(sessions: Sequence[ScoredSession], prompt_limit: int, respon
     metrics = {
         "response/aborted_ratio": (responses == 0).mean(),
         "rollout/outputs_per_session": len(trajectories) / len(sessions),
+        "perf/total_num_tokens": int(prompts.sum() + responses.sum()),
     }
     metrics |= spread("training/num_turns", [scored.session.num_turns for scored in sessions])
     for name, lengths, limit in [
@@ -91,7 +92,6 @@ def speed_metrics(timings: Metrics, sessions: Sequence[ScoredSession], devices: 
         timings["timing_s/step"],
     )
     metrics = {
-        "perf/total_num_tokens": total,
         "perf/time_per_step": seconds,
         "perf/throughput": total / seconds / devices,
     }

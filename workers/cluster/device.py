@@ -22,6 +22,7 @@ class Device:
     dtype: torch.dtype  # Of compute.
     mesh: DeviceMesh
     timeout: timedelta = timedelta(minutes=10)  # Of collectives.
+    deterministic: bool = False
     meshes: dict[object, DeviceMesh] = field(default_factory=dict)  # Those of layouts, once made.
 
     @property

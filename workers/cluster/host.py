@@ -2,6 +2,9 @@
 
 import asyncio
 import functools
+import socket
+import sys
+import traceback
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -29,6 +32,7 @@ class GroupSpec:
     device_type: str
     precision: Precision
     timeout: timedelta
+    deterministic: bool
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,14 @@ class DeviceHost:
     async def run_now(self, function: Callable[..., None], *args: Any) -> None:
         function(*self._resolved(args))
 
+    async def whereabouts(self) -> str:
+        """What the compute thread is running."""
+        [thread] = self._thread._threads
+        frame = traceback.extract_stack(sys._current_frames()[thread.ident or 0])[-1]
+        return (
+            f"on {socket.gethostname()}, in {frame.name} at {'/'.join(Path(frame.filename).parts[-2:])}:{frame.lineno}"
+        )
+
     async def submit(
         self, queue: Callable[[Any, Any], Future[Any]], work: Callable[[Any], None], resident: Resident, argument: Any
     ) -> Any:
@@ -88,5 +100,9 @@ class DeviceHost:
             store = self._store or dist.TCPStore(*rendezvous, timeout=spec.timeout)
         mesh = join_group(store, self._rank, spec.world_size, spec.device_type, spec.timeout)
         return Device(
-            torch.device(spec.device_type), agree_on_dtype(spec.precision, spec.device_type), mesh, spec.timeout
+            torch.device(spec.device_type),
+            agree_on_dtype(spec.precision, spec.device_type),
+            mesh,
+            spec.timeout,
+            spec.deterministic,
         )

@@ -1,6 +1,8 @@
 """A placement group of devices, and typed handles on the objects that live on them."""
 
 import logging
+import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -27,6 +29,7 @@ T = TypeVar("T", covariant=True)
 
 # Every request of a step is an open call, and the engine starts only when all have come.
 UNBOUNDED_CALLS = 10_000_000
+_ANSWER_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
@@ -47,12 +50,12 @@ class Hosted(Generic[T]):
 
     def call(self, function: Callable[Concatenate[T, P], R], *args: P.args, **_: P.kwargs) -> list[R]:
         calls = [host.run.remote(function, self.resident, *args) for host in self.hosts]
-        return wait_all(calls, self._describe(function))
+        return wait_all(calls, self._describe(function), self._describe_ranks)
 
     def scatter(
         self, function: Callable[Concatenate[T, A, P], R], per_rank: Sequence[A], *args: P.args, **_: P.kwargs
     ) -> list[R]:
-        return wait_all(self.start(function, per_rank, *args), self._describe(function))
+        return wait_all(self.start(function, per_rank, *args), self._describe(function), self._describe_ranks)
 
     def start(self, function: Callable[..., R], per_rank: Sequence[Any], *args: Any) -> list["ray.ObjectRef[R]"]:
         """`scatter` without the wait."""
@@ -75,6 +78,14 @@ class Hosted(Generic[T]):
     def _describe(self, function: Callable[..., Any]) -> str:
         return f"the {self.name}'s {function.__name__}"
 
+    def _describe_ranks(self, late: list[int]) -> str:
+        """One that holds the others up is somewhere else than they are, or does not answer."""
+        calls, ranks = {self.hosts[rank].whereabouts.remote(): rank for rank in late}, defaultdict(list)
+        answered = ray.wait(list(calls), num_returns=len(calls), timeout=_ANSWER_SECONDS)[0]
+        for call, rank in calls.items():
+            ranks[ray.get(call) if call in answered else "no answer"].append(str(rank))
+        return "; ".join(f"rank {', '.join(own)} ({place})" for place, own in ranks.items())
+
 
 class Pool:
     """Its processes start at once and import in the background; `connect` waits for them.
@@ -91,7 +102,9 @@ class Pool:
         resource = "GPU" if self.device_type == "cuda" else "CPU"
         self._group = _place(self.shape, resource, taken, config.placement_timeout)
         timeout = timedelta(seconds=collective_timeout)
-        spec = GroupSpec(self.size, self.devices_per_node, self.device_type, config.precision, timeout)
+        spec = GroupSpec(
+            self.size, self.devices_per_node, self.device_type, config.precision, timeout, config.deterministic
+        )
         actor: Any = ray.remote(DeviceHost)
         hosts = [
             actor.options(
@@ -128,6 +141,19 @@ class Pool:
 
 def _per_node(resource: str) -> list[int]:
     return sorted((int(node["Resources"].get(resource, 0)) for node in ray.nodes() if node["Alive"]), reverse=True)
+
+
+def count_nodes() -> int:
+    return len(_per_node("CPU"))
+
+
+def wait_for_nodes(count: int, timeout: float) -> None:
+    """Gives a cluster that has lost a node the time to get one back. The rest may be enough even so."""
+    deadline = time.monotonic() + timeout
+    if count_nodes() < count:
+        logger.info("Waiting up to %g s (trainer.placement_timeout) for a lost node to be replaced.", timeout)
+    while count_nodes() < count and time.monotonic() < deadline:
+        time.sleep(1)
 
 
 def _choose_devices(config: TrainerConfig) -> tuple[str, int]:

@@ -1,6 +1,7 @@
 """Starts a private Ray on this machine, or joins a cluster."""
 
 import contextlib
+import functools
 import logging
 import os
 import secrets
@@ -11,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 
 from configs.errors import LockstepError, summarize
+from configs.secrets import is_secret_name
 from workers.cluster.cores import usable_cores
 
 # Several CPU devices may share a core, so that a layout can be tried on a laptop.
@@ -34,7 +36,8 @@ def ray_runtime(ray_init: Mapping[str, Any], setup_hook: str | None = None) -> I
     }
     if setup_hook:
         worker_env["LOCKSTEP_WORKING_FOLDER"] = str(Path.cwd())
-        runtime_env.setdefault("worker_process_setup_hook", setup_hook)
+        worker_env["LOCKSTEP_USERS_SETUP_HOOK"] = runtime_env.get("worker_process_setup_hook") or ""
+        runtime_env["worker_process_setup_hook"] = setup_hook
     options.setdefault("logging_level", logging.ERROR)
     with contextlib.ExitStack() as stack:
         environment = {}
@@ -43,10 +46,12 @@ def ray_runtime(ray_init: Mapping[str, Any], setup_hook: str | None = None) -> I
             options = {"include_dashboard": False, "num_cpus": max(usable_cores(), _MIN_CPU_SLOTS), **options}
             options["address"] = "local"
             worker_env.setdefault("HOME", str(Path.home()))  # Users' code and the model cache need the real one.
-            environment = _private_environment(home)
+            # Ray would put them on its workers' command lines. Its own environment reaches them too.
+            environment = {name: worker_env.pop(name) for name in list(worker_env) if is_secret_name(name)}
+            environment |= _private_environment(home)
         stack.callback(ray.shutdown)
         try:
-            with _environment(environment):
+            with _environment(environment), _own_process_group():
                 ray.init(**options)
         except (ConnectionError, RuntimeError, TypeError, ValueError) as error:
             raise LockstepError(f"Ray did not start. Check ray_kwargs.ray_init. {summarize(error)}") from None
@@ -84,6 +89,17 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
                 del os.environ[name]
             else:
                 os.environ[name] = value
+
+
+@contextlib.contextmanager
+def _own_process_group() -> Iterator[None]:
+    """A signal to the driver's group must spare Ray, whose workers have yet to save. It still ends with the driver."""
+    original: Any = services.ConsolePopen
+    setattr(services, "ConsolePopen", functools.partial(original, process_group=0))  # noqa: B010
+    try:
+        yield
+    finally:
+        setattr(services, "ConsolePopen", original)  # noqa: B010
 
 
 def scratch_folder() -> Path:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -35,6 +36,22 @@ patience = _Patience()
 
 
 @contextlib.contextmanager
+def reporting(what: str) -> Iterator[None]:
+    """Names the block in the log for as long as it lasts, even if its thread is stuck."""
+    ended, started = threading.Event(), time.monotonic()
+
+    def report() -> None:
+        while not ended.wait(patience.seconds):
+            logger.info("Still in %s, after %.0f s.", what, time.monotonic() - started)
+
+    threading.Thread(target=report, name="stall report", daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
+
+
+@contextlib.contextmanager
 def plain_errors(what: str) -> Iterator[None]:
     """Takes Ray's wrapping off errors that are meant for the user. A bug keeps its remote traceback."""
     try:
@@ -64,7 +81,9 @@ async def result_of(call: "ray.ObjectRef[Any]") -> Any:
 
 
 def wait_all(
-    calls: Sequence["ray.ObjectRef[Any]"], what: str, describe: Callable[[list[int]], str] = lambda late: f"workers {late}"
+    calls: Sequence["ray.ObjectRef[Any]"],
+    what: str,
+    describe: Callable[[list[int]], str] = lambda late: f"workers {late}",
 ) -> list[Any]:
     """The results in order. One rank's error must not wait for the others: they may be stuck in a collective."""
     pending, started = list(calls), time.monotonic()

@@ -72,7 +72,7 @@ class Replica:
         self._decoder_class = SharedPromptDecoder if packs else PlainDecoder
         self._inbox: queue.SimpleQueue[_Response] = queue.SimpleQueue()
         self._aborted = threading.Event()
-        self._expected = 0
+        self._expected, self._singly = 0, False
         self._pasts: dict[str, Past] = {}  # By session, the oldest first.
 
     def expect(self, requests: int) -> None:
@@ -97,7 +97,8 @@ class Replica:
         """Decodes until no request is left, taking in those that arrive meanwhile. An error goes to their futures."""
         if self._inbox.qsize() < max(self._expected, 1):
             return
-        self._expected = 0
+        # Unannounced requests come when they come. Only on its own does each round the same way every time.
+        self._singly, self._expected = self._device.deterministic and not self._expected, 0
         self._aborted.clear()
         received: list[_Response] = []
         try:
@@ -139,26 +140,30 @@ class Replica:
     def _remember(self, decoder: Decoder, index: int, response: _Response) -> None:
         """Keeps the caches of as many waiting sessions as may run at once."""
         request = response.request
-        if request.session is None or not self._config.enable_prefix_caching:
+        if request.session is None or not self._config.enable_prefix_caching or self._singly:
             return
         if past := decoder.past(index, [*request.prompt_ids, *response.token_ids]):
             self._pasts[request.session] = past
         if len(self._pasts) > self._config.max_num_seqs:
             del self._pasts[next(iter(self._pasts))]
 
+    @property
+    def _capacity(self) -> int:
+        return 1 if self._singly else self._config.max_num_seqs
+
     def _grouped(self, responses: list[_Response]) -> deque[list[_Response]]:
         """Responses to one prompt, in groups that fit the batch."""
         by_prompt = defaultdict(list)
         for response in responses:
             by_prompt[response.request.prompt_ids].append(response)
-        limit = self._config.max_num_seqs
+        limit = self._capacity
         return deque(group[at : at + limit] for group in by_prompt.values() for at in range(0, len(group), limit))
 
     def _admit(self, waiting: deque[list[_Response]], running: int) -> list[list[_Response]]:
         """Takes the groups for one prefill. A prompt over the token limit goes alone."""
         admitted: list[list[_Response]] = []
         tokens = 0
-        while waiting and running + len(waiting[0]) <= self._config.max_num_seqs:
+        while waiting and running + len(waiting[0]) <= self._capacity:
             tokens += len(waiting[0][0].request.prompt_ids)
             if admitted and tokens > self._config.max_num_batched_tokens:
                 break

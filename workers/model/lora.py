@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -53,7 +53,9 @@ class AdapterFiles:
         if str(config.get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loftq")):
             variants.append("init_lora_weights")  # Such an adapter belongs to a base that was changed.
         if variants or config.get("peft_type") != "LORA":
-            raise LockstepError(f"{key}: only plain LoRA is built, but {location} sets {', '.join(variants) or 'peft_type'}.")
+            raise LockstepError(
+                f"{key}: only plain LoRA is built, but {location} sets {', '.join(variants) or 'peft_type'}."
+            )
         return cls(config, {name.removeprefix(_FILE_PREFIX): tensor for name, tensor in tensors.items()})
 
     @property
@@ -62,7 +64,9 @@ class AdapterFiles:
         return float(self.config["lora_alpha"] * (self.config["r"] ** 0.5 if self.config.get("use_rslora") else 1))
 
 
-def add_adapter(model: PreTrainedModel, settings: ModelConfig, section: str, seed: int, head: nn.Module | None) -> Adapter:
+def add_adapter(
+    model: PreTrainedModel, settings: ModelConfig, section: str, seed: int, head: nn.Module | None
+) -> Adapter:
     """Freezes all else. A critic passes its backbone and its head, which a saved adapter may fill too."""
     from peft import LoraConfig, inject_adapter_in_model  # It takes a second, which other runs need not spend.
 
@@ -85,11 +89,13 @@ def add_adapter(model: PreTrainedModel, settings: ModelConfig, section: str, see
         raise LockstepError(f"{key}: it adapts none of the linear layers of {settings.path}.")
     # As a pattern: peft would take a list for names of an older form of the model, and adapt fused experts too.
     pattern = "|".join(map(re.escape, chosen))
-    config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=pattern, fan_in_fan_out=linear[chosen[0]])
+    config = LoraConfig(r=rank, lora_alpha=cast(int, alpha), target_modules=pattern, fan_in_fan_out=linear[chosen[0]])
     with torch.random.fork_rng(devices=[]), _as_unknown_type(model):
         torch.manual_seed(seed)  # Every rank draws the same.
         inject_adapter_in_model(config, model, _NAME).eval()
-        trained = {name.replace(f".{_NAME}.", "."): each for name, each in model.named_parameters() if each.requires_grad}
+        trained = {
+            name.replace(f".{_NAME}.", "."): each for name, each in model.named_parameters() if each.requires_grad
+        }
         for name, parameter in trained.items():
             parameter.data = parameter.data.float()
             if settings.lora_init == "xavier" and ".lora_A." in name:
@@ -143,7 +149,7 @@ def merging(adapter: Adapter, tensors: Iterable[tuple[str, Tensor]]) -> Iterator
 
 
 def write_adapter(adapter: Adapter, tensors: Mapping[str, Tensor], folder: Path, prefix: str, head: str | None) -> None:
-    """In peft's format. `tensors` have the names of the model that loads it, where `prefix` comes before our layers'."""
+    """In peft's format. `tensors` are named as in the model that loads it, which puts `prefix` before a layer."""
     folder.mkdir(parents=True, exist_ok=True)
     named = {_FILE_PREFIX + name.replace(f".{_NAME}.", "."): each.cpu().contiguous() for name, each in tensors.items()}
     save_file(named, folder / WEIGHTS_FILE, {"format": "pt"})
@@ -161,7 +167,7 @@ def write_adapter(adapter: Adapter, tensors: Mapping[str, Tensor], folder: Path,
 
 
 @contextlib.contextmanager
-def _as_unknown_type(model: PreTrainedModel) -> Iterator[None]:
+def _as_unknown_type(model: Any) -> Iterator[None]:
     """peft rewrites the targets for some model types."""
     own, model.config.model_type = model.config.model_type, "adapted"
     try:
@@ -180,7 +186,11 @@ def _choose_layers(model: nn.Module, linear: Mapping[str, bool], settings: Model
     is_all = targets in ("all-linear", ("all-linear",))
     chosen = [name for name in linear if (is_all or matches(name, targets)) and not matches(name, excluded)]
     # A list written for several families may name layers that this model lacks.
-    others = [name for name, _ in model.named_modules() if name not in linear and isinstance(targets, tuple) and matches(name, targets)]
+    others = [
+        name
+        for name, _ in model.named_modules()
+        if name not in linear and isinstance(targets, tuple) and matches(name, targets)
+    ]
     if others or not chosen:
         kinds = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
         problem = f"{others[0]} cannot take an adapter" if others else "it names no layer"
@@ -195,6 +205,6 @@ def _fill(trained: dict[str, nn.Parameter], tensors: dict[str, Tensor], head: nn
     for name in sorted(wanted.keys() | tensors.keys()):
         if name not in wanted or name not in tensors or wanted[name].shape != tensors[name].shape:
             raise LockstepError(
-                f"{key}: its {name} does not fit. It must be for this model, and adapt only linear layers in its blocks."
+                f"{key}: its {name} does not fit. It must be for this model, and adapt only its blocks' linear layers."
             )
         wanted[name].data = tensors[name].float()

@@ -83,7 +83,9 @@ class ShardedNetwork:
         for parameter in own.values():
             if parameter.grad is None:  # AdamW would skip it, and its momentum and weight decay with it.
                 parameter.grad = torch.zeros_like(parameter)
-        for parameter in (each for module in self._partial_modules for each in module.parameters() if each.requires_grad):
+        for parameter in (
+            each for module in self._partial_modules for each in module.parameters() if each.requires_grad
+        ):
             dist.all_reduce(local(parameter.grad), group=place.tensor_mesh and place.tensor_mesh.get_group())
         if place.tensor_mesh:
             copied = {name: each for name, each in own.items() if cast(DTensor, each).device_mesh == place.layer_mesh}
@@ -152,6 +154,11 @@ def _list_weights(network: Network, by_stage: list[list[nn.Module]]) -> list[Wei
     for name, parameter in network.named_parameters(remove_duplicate=False):
         names.setdefault(id(parameter), []).append(name)
     return [
-        Weight(tuple(names[id(each)]), each.shape, tuple(stage for stage, own in enumerate(held) if id(each) in own), each.requires_grad)
+        Weight(
+            tuple(names[id(each)]),
+            each.shape,
+            tuple(stage for stage, own in enumerate(held) if id(each) in own),
+            each.requires_grad,
+        )
         for each in network.parameters()
     ]

@@ -2,23 +2,22 @@
 
 import contextlib
 import copy
-import re
-from collections.abc import Iterable
-from safetensors import SafetensorError
-from configs.errors import LockstepError, summarize
-from workers.model.lora import write_adapter
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
 
+from configs.errors import LockstepError, summarize
 from workers.model.loading import value_head_name
+from workers.model.lora import write_adapter
 from workers.model.networks import ValueNetwork
 from workers.training.buckets import NamedTensors, in_buckets, in_file_form
 from workers.training.shard import ModelShard
@@ -31,7 +30,7 @@ def export_model(shard: ModelShard, folder: Path, with_weights: bool) -> None:
     model, tensors = shard.skeleton, shard.whole_weights(torch.float32)
     if with_weights and isinstance(shard.network, ValueNetwork):
         model = blank_classifier(model.config)
-        tensors = as_classifier(model, tensors, shard.whole_weights(torch.float32, part="score"))
+        tensors = _as_classifier(model, tensors, shard.whole_weights(torch.float32, part="score"))
     if shard.device.rank == 0:
         write_model(model, tensors if with_weights else None, torch.float32, folder)
     elif with_weights:
@@ -51,7 +50,10 @@ def export_adapter(shard: ModelShard, folder: Path) -> None:
         head = value_head_name(blank_classifier(shard.skeleton.config)) if has_classifier else "score"
         prefix = f"{shard.skeleton.base_model_prefix}."
     if shard.device.rank == 0:
-        renamed = {re.sub(r"^model\.|^score", lambda part: prefix if part[0] == "model." else str(head), name): each for name, each in tensors.items()}
+        renamed = {
+            re.sub(r"^model\.|^score", lambda part: prefix if part[0] == "model." else str(head), name): each
+            for name, each in tensors.items()
+        }
         with _writing(folder):
             write_adapter(adapter, renamed, folder, prefix, head)
 
@@ -75,12 +77,13 @@ def write_model(model: Any, tensors: Iterable[tuple[str, Tensor]] | None, dtype:
 
 def blank_classifier(config: Any) -> Any:
     config = copy.deepcopy(config)
-    config.num_labels, kind = 1, transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING[type(config)]
+    config.num_labels = 1
+    kind: Any = transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING[type(config)]
     with torch.device("meta"):
         return kind._from_config(config, dtype=torch.float32, attn_implementation="eager")
 
 
-def as_classifier(
+def _as_classifier(
     classifier: Any, backbone: Iterable[tuple[str, Tensor]], head: Iterable[tuple[str, Tensor]]
 ) -> Iterator[tuple[str, Tensor]]:
     yield from ((f"{classifier.base_model_prefix}.{name}", tensor) for name, tensor in backbone)

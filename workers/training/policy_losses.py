@@ -93,7 +93,9 @@ def dppo_kl(actions: Actions, config: ActorConfig) -> Diagnosed:
 
 Loss = Callable[[Actions, ActorConfig], Tensor | Diagnosed]
 # Under each of these an action of zero advantage has neither loss nor gradient.
-LOSSES: dict[str, Loss] = {each.__name__: each for each in (vanilla, gspo, cispo, sapo, geo_mean, gpg, dppo_tv, dppo_kl)}
+LOSSES: dict[str, Loss] = {
+    each.__name__: each for each in (vanilla, gspo, cispo, sapo, geo_mean, gpg, dppo_tv, dppo_kl)
+}
 # Their formulas take a mean per sequence, whatever loss_agg_mode is.
 PER_SEQUENCE = ("gspo", "sapo", "geo_mean")
 
@@ -111,7 +113,9 @@ def apply_loss(actions: Actions, config: ActorConfig) -> Diagnosed:
     try:
         result = function(actions, config)
         loss, diagnostics = result if isinstance(result, tuple) else (result, {})
-        if not all(isinstance(each, Tensor) and each.shape == log_probs.shape for each in [loss, *diagnostics.values()]):
+        if not all(
+            isinstance(each, Tensor) and each.shape == log_probs.shape for each in [loss, *diagnostics.values()]
+        ):
             raise ValueError("a loss or a diagnostic must be a tensor with one entry per action, and not their mean")
         if log_probs.requires_grad and not loss.requires_grad:
             raise ValueError("the loss has no gradient: it must follow from actions.log_probs")
@@ -136,4 +140,7 @@ def _within_divergence(divergence: Tensor, actions: Actions, config: ActorConfig
     limit = torch.where(advantages > 0, config.clip_ratio_high, config.clip_ratio_low)
     too_far, ratio = (advantages * log_ratio > 0) & (divergence > limit), log_ratio.exp()
     loss = -advantages * ratio.clamp(max=config.clip_ratio_c) * actions.log_probs
-    return torch.where(too_far, 0, loss), {"pg_clipfrac": too_far, "pg_clipfrac_lower": (ratio > config.clip_ratio_c) & ~too_far}
+    return torch.where(too_far, 0, loss), {
+        "pg_clipfrac": too_far,
+        "pg_clipfrac_lower": (ratio > config.clip_ratio_c) & ~too_far,
+    }

@@ -2,12 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
-from workers.cluster.faults import OutOfMemory, WorkerLost, kills_for_memory
-from workers.prefix_tree import build_tree
-from workers.model.lora import add_adapter
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -18,9 +14,12 @@ import ray
 from configs.schema import ActorConfig, Config, CriticConfig, Layout, PassLimits
 from workers.batch import Floats, Ints, TokenBatch
 from workers.cluster.device import Device
+from workers.cluster.faults import OutOfMemory, WorkerLost, kills_for_memory
 from workers.cluster.pool import Hosted, Pool
 from workers.cluster.pools import ACTOR, CRITIC, REFERENCE
 from workers.model.loading import load_critic, load_policy
+from workers.model.lora import add_adapter
+from workers.prefix_tree import build_tree
 from workers.training import storage
 from workers.training.export import export_adapter, export_model
 from workers.training.losses import Objective
@@ -191,7 +190,9 @@ def build_critic(device: Device, spec: RoleSpec) -> TrainedShard:
     critic = spec.config.critic
     network = load_critic(critic.model, spec.max_length)
     if critic.model.uses_lora:
-        network.adapter = add_adapter(network.model, critic.model, "critic.model", spec.config.trainer.seed, network.score)
+        network.adapter = add_adapter(
+            network.model, critic.model, "critic.model", spec.config.trainer.seed, network.score
+        )
     recompute = critic.model.enable_gradient_checkpointing
     return TrainedShard(device, network, critic.layout, critic.fsdp, spec.pad_id, critic.optim, recompute)
 

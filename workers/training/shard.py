@@ -109,7 +109,9 @@ class ModelShard:
 
     def stored_buffers(self) -> Iterator[tuple[str, Tensor]]:
         stored = self.skeleton.state_dict().keys()
-        return ((name, each.to(self.device.torch_device)) for name, each in self.skeleton.named_buffers() if name in stored)
+        return (
+            (name, each.to(self.device.torch_device)) for name, each in self.skeleton.named_buffers() if name in stored
+        )
 
     def wake(self) -> None:
         if self._parked:

@@ -1,0 +1,166 @@
+"""Every key of verl's acts, has no effect, or is refused."""
+
+import logging
+from operator import attrgetter
+
+import pytest
+
+from configs.checks import check_config
+from configs.compose import load_config
+from configs.errors import LockstepError
+from configs.keys import is_known
+from configs.schema import Config
+from configs.verl.answers import Acts, NoEffect, NotBuilt, spelled_out
+from configs.verl.table import TABLE
+from configs.verl.translate import answer_for
+from tests.support.sessions import config_with, overrides
+from tests.support.verl_scripts import NOT_BUILT, script_parameters
+
+
+def value_of(config, key):
+    return attrgetter(overrides({key: 0})[0][:-2])(config)
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ({"reward_model.enable": True, "reward_model.model.path": "m"}, {"reward.reward_model.model_path": "m"}),
+        ({"reward_model.reward_manager": "prime"}, {"reward.reward_manager.name": "naive"}),
+        ({"reward_model.sandbox_fusion.url": "http://a"}, {"reward.sandbox_fusion.url": "http://a"}),
+        (
+            {"reward.overlong_buffer.enable": True, "data.max_response_length": 900},
+            {"reward.reward_manager.name": "dapo", "reward.reward_kwargs.max_resp_len": 900},
+        ),
+        (
+            {
+                "actor.megatron.tensor_model_parallel_size": 2,
+                "actor.ppo_micro_batch_size": 32,
+                "trainer.n_gpus_per_node": 8,
+            },
+            {"ref.tensor_model_parallel_size": 2, "actor.ppo_micro_batch_size_per_gpu": 8},
+        ),
+        ({"ref.megatron.tensor_model_parallel_size": 4}, {"ref.tensor_model_parallel_size": 4}),
+        ({"critic.model.fsdp_config.param_offload": True}, {"critic.fsdp.param_offload": True}),
+        ({"rollout.name": "hf", "trainer.test_freq": False}, {"rollout.name": "embedded", "trainer.test_freq": -1}),
+        ({"algorithm.adv_estimator": "rloo_vectorized"}, {"algorithm.adv_estimator": "rloo"}),
+        (
+            {"critic.optim.min_lr": 1e-6, "critic.optim.lr_decay_style": "cosine", "critic.grad_clip": 3},
+            {"critic.optim.min_lr_ratio": 0.1, "critic.optim.lr_scheduler_type": "cosine", "critic.optim.clip_grad": 3},
+        ),
+        (
+            {"model.lora.rank": 8, "model.lora.target_modules": "[linear_fc1]"},
+            {"model.lora_rank": 8, "model.lora_alpha": 32, "model.target_modules": ("gate_proj", "up_proj")},
+        ),
+        ({"model.lora.rank": 8, "model.lora.alpha": 4}, {"model.lora_alpha": 4}),
+        (
+            {"trainer.remove_previous_ckpt_in_save": True},
+            {"trainer.max_actor_ckpt_to_keep": 1, "trainer.max_critic_ckpt_to_keep": 1},
+        ),
+        ({"actor.fsdp_config.dtype": "float32", "critic.fsdp.dtype": "fp32"}, {"trainer.precision": "fp32"}),
+        ({"data.custom_cls.path": "a.py", "data.level": 3}, {"data.custom_cls.options": {"level": 3}}),
+    ],
+)
+def test_another_spelling_acts_and_is_logged(written, meant, caplog):
+    caplog.set_level(logging.INFO)
+    config = config_with(written)
+    assert {key: value_of(config, key) for key in meant} == {
+        key: pytest.approx(value) if isinstance(value, float) else value for key, value in meant.items()
+    }
+    assert "is read as" in caplog.text or "is passed to" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        {"actor.megatron.tensor_model_parallel_size": 2, "actor.tensor_model_parallel_size": 1},
+        {"sandbox_fusion.url": "http://a", "reward_model.sandbox_fusion.url": "http://b"},
+        {"actor.ppo_micro_batch_size": 4, "actor.ppo_micro_batch_size_per_gpu": 2},
+    ],
+)
+def test_two_spellings_that_disagree_are_an_error_even_if_one_is_the_default(written):
+    with pytest.raises(LockstepError, match="they disagree") as error:
+        config_with(written)
+    assert all(key in str(error.value) for key in written)
+
+
+def test_keys_without_effect_are_listed_once_with_what_saves_memory_here(caplog):
+    caplog.set_level(logging.INFO)
+    idle = {
+        "actor.ulysses_sequence_parallel_size": 4,
+        "reward_model.rollout.layered_summon": True,
+        "model.override_config.attn_implementation": "sdpa",
+        "ray_kwargs.ray_init.runtime_env.py_executable": "'uv -v run --frozen --all-packages --extra vllm'",
+        "trainer.logger": "[console,mlflow]",
+    }
+    assert config_with(idle) == Config()
+    assert [caplog.text.count(key) for key in idle] == [1] * 5
+    assert "To save memory here, lower ppo_max_token_len_per_gpu" in caplog.text
+    own = config_with({"ray_kwargs.ray_init.runtime_env.py_executable": "uv run"})
+    assert own.ray_kwargs.ray_init["runtime_env"] == {"py_executable": "uv run"}
+
+
+def test_all_that_is_wrong_is_named_at_once_and_off_values_are_fine():
+    wrong = {
+        "model.mtp.enable_train": True,
+        "trainer.device": "npu",
+        "data.image_key": "pics",
+        "data.sed": 1,
+        "data.seed": -1,
+    }
+    with pytest.raises(LockstepError) as error:
+        config_with(wrong)
+    assert all(key in str(error.value) for key in wrong)
+    off = {
+        "model.mtp.enable_train": False,
+        "trainer.v1.trainer_mode": "sync",
+        "data.image_key": None,
+        "reward_model": None,
+    }
+    assert config_with(off) == Config()
+
+
+def test_a_users_own_mapping_is_left_alone():
+    own = {"strategy": "a", "megatron": {"seed": 1}}
+    config = config_with({"custom_reward_function.reward_kwargs": "{strategy: a, megatron: {seed: 1}}"})
+    assert config.reward.custom_reward_function.reward_kwargs == own
+
+
+@pytest.mark.parametrize("folder", [None, "config", "verl/trainer/config"])
+def test_the_megatron_base_by_name(folder):
+    config = load_config(["critic.megatron.pipeline_model_parallel_size=2"], folder, "ppo_megatron_trainer.yaml")
+    assert config.critic.layout.pipeline == 2
+
+
+def test_a_yaml_written_for_verl(tmp_path, recwarn):
+    (tmp_path / "mine.yaml").write_text(
+        "hydra: {searchpath: [file://verl/trainer/config]}\n"
+        "defaults: [ppo_megatron_trainer, _self_]\n"
+        "actor_rollout_ref:\n"
+        "  hybrid_engine: true\n"
+        "  actor: {_target_: verl.workers.config.McoreActorConfig, megatron: {tensor_model_parallel_size: 2}}\n"
+        "critic:\n"
+        "  tensor_model_parallel_size: ${actor_rollout_ref.actor.megatron.tensor_model_parallel_size}\n"
+        "custom_reward_function: {reward_kwargs: {weights: {a.b: 1, 3: x}}}\n"
+    )
+    config = load_config(["hydra.run.dir=.", "trainer.seed=3", "~trainer.seed"], str(tmp_path), "mine")
+    assert (config.critic.layout.tensor, config.trainer.seed) == (2, 42) and not recwarn
+    assert config.reward.custom_reward_function.reward_kwargs == {"weights": {"a.b": 1, 3: "x"}}
+
+
+def test_no_row_is_hidden_by_another_or_leads_nowhere():
+    for row in TABLE:
+        value = row.only[0] if row.only else "uv run --all-packages"
+        assert any(answer_for(key.replace("*", "x"), value) is row for key in spelled_out(row.keys)), row
+        for key in spelled_out(row.keys) if isinstance(row, Acts) else ():
+            target = row.target(key).removesuffix(".*")
+            assert is_known(target) or isinstance(answer_for(target, value), NoEffect | NotBuilt), target
+
+
+@pytest.mark.parametrize("script", script_parameters())
+def test_a_real_script_passes_the_checks_or_is_refused_for_what_is_not_built(script):
+    if refused := NOT_BUILT.get(script["script"]):
+        with pytest.raises(LockstepError) as error:
+            load_config(script["overrides"])
+        assert all(line.startswith("Refused") for line in str(error.value).splitlines()) and refused in str(error.value)
+    else:
+        check_config(load_config(script["overrides"]))

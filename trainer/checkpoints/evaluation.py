@@ -1,0 +1,51 @@
+"""Keeps a validation-only run from writing into the folders of the run that it evaluates."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import tempfile
+import time
+from pathlib import Path
+
+from configs.schema import Config
+from trainer.checkpoints.manifest import saved_steps
+from trainer.checkpoints.resume import Start
+
+logger = logging.getLogger("lockstep")
+
+
+def apart_from_training(config: Config, start: Start) -> Config:
+    trainer, root = config.trainer, config.trainer.run_folder
+    trainings = [start.saved.settings["trainer"]] if start.saved else []
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        trainings.append(json.loads((root / "run.json").read_bytes())["config"]["trainer"])
+    trainings = [each for each in trainings if not each["val_only"]]
+
+    def is_taken(folder: str | None, key: str) -> bool:
+        return bool(folder) and any(each[key] and _same(each[key], str(folder)) for each in trainings)
+
+    folder, dumps = root, trainer.validation_data_dir
+    if saved_steps(root) or any(root.glob("global_step_*")) or is_taken(trainer.default_local_dir, "default_local_dir"):
+        folder = _new_folder(root, start.progress.step)
+        logger.info("%s belongs to a training run, so this evaluation writes to %s.", root, folder)
+    if dumps and (is_taken(dumps, "validation_data_dir") or is_taken(dumps, "rollout_data_dir")):
+        dumps = str(folder / "validation")
+        logger.info("trainer.validation_data_dir holds the training run's dumps, so this one goes to %s.", dumps)
+    changes = dataclasses.replace(
+        trainer, default_local_dir=str(folder), validation_data_dir=dumps, rollout_data_dir=None
+    )
+    return dataclasses.replace(config, trainer=changes)
+
+
+def _same(one: str, other: str) -> bool:
+    return Path(one).expanduser().resolve() == Path(other).expanduser().resolve()
+
+
+def _new_folder(root: Path, step: int) -> Path:
+    prefix, parent = f"step_{step}-{time.strftime('%Y%m%d-%H%M%S')}-", root.with_name(f"{root.name}-eval")
+    try:
+        parent.mkdir(exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+    except OSError:  # The run is on a read-only disk.
+        return Path(tempfile.mkdtemp(prefix=f"lockstep-{prefix}"))

@@ -1,0 +1,98 @@
+"""Which checkpoints stay: the latest within the keep limits, and the best by a validation metric."""
+
+import contextlib
+import json
+import logging
+import math
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from configs.errors import LockstepError
+from configs.schema import TrainerConfig
+from trainer.checkpoints.manifest import MANIFEST, saved_steps, step_folder
+from trainer.durable import write_atomically
+from trainer.tracking.step_log import Metrics
+
+logger = logging.getLogger("lockstep")
+
+RECORD, BEST_MARKER = "validation.json", "best_checkpointed_iteration.txt"
+
+
+@dataclass(frozen=True)
+class _Record:
+    run_id: str
+    metrics: Metrics
+    only_if_best: bool  # No other rule asked for this checkpoint.
+
+
+class Keeper:
+    """Each record is in its own checkpoint, so the best steps follow from what is on the disk."""
+
+    def __init__(self, config: TrainerConfig, run_id: str) -> None:
+        self._config, self._rule, self._root, self._run_id = config, config.keep_best, config.run_folder, run_id
+
+    def check_metric(self, metrics: Metrics) -> None:
+        if self._rule.metric and self._rule.metric not in metrics:
+            names = [name for name in metrics if name.startswith("val-core/")]
+            raise LockstepError(
+                f"trainer.keep_best.metric: validation gave no {self._rule.metric}. Its main metrics are "
+                f"{', '.join(names)}, and metrics.jsonl has the others."
+            )
+
+    def is_among_best(self, step: int, metrics: Metrics) -> bool:
+        records = {**self._records(step), step: _Record(self._run_id, metrics, False)}
+        return step in self._best(records)
+
+    def record(self, step: int, metrics: Metrics, only_if_best: bool) -> None:
+        own = {
+            name: value
+            for name, value in metrics.items()
+            if name.startswith(("val-", "eval/")) or name == self._rule.metric
+        }
+        own = {name: value for name, value in own.items() if math.isfinite(value)}
+        stored = {"run_id": self._run_id, "metrics": own, "only_if_best": only_if_best}
+        write_atomically(step_folder(self._root, step) / RECORD, [json.dumps(stored, indent=2), "\n"])
+        if best := self._best(self._records(step)):
+            write_atomically(self._root / BEST_MARKER, [str(best[0])])
+            if step in best:
+                logger.info("Keeping step %d, number %d by %s.", step, best.index(step) + 1, self._rule.metric)
+        self.prune(step)
+
+    def prune(self, latest: int) -> None:
+        """The best steps do not count towards the limits."""
+        records = self._records(latest)
+        best, steps = self._best(records), [step for step in saved_steps(self._root) if step <= latest]
+        outdone = [step for step, record in records.items() if record.only_if_best and step not in (*best, latest)]
+        outdone = outdone if self._rule.metric else []
+        regular = [step for step in steps if step not in outdone and (step not in best or step == latest)]
+        for name, limit in [
+            ("actor", self._config.max_actor_ckpt_to_keep),
+            ("critic", self._config.max_critic_ckpt_to_keep),
+        ]:
+            having = [step for step in regular if (step_folder(self._root, step) / name).is_dir()]
+            for step in outdone + (having[:-limit] if limit else []):
+                _remove(step_folder(self._root, step), name)
+
+    def _records(self, latest: int) -> dict[int, _Record]:
+        records = {}
+        for step in (step for step in saved_steps(self._root) if step <= latest):
+            with contextlib.suppress(OSError, ValueError, TypeError):  # It was not validated.
+                record = _Record(**json.loads((step_folder(self._root, step) / RECORD).read_bytes()))
+                if record.run_id == self._run_id and (step_folder(self._root, step) / "actor").is_dir():
+                    records[step] = record
+        return records
+
+    def _best(self, records: dict[int, _Record]) -> list[int]:
+        """The earlier step wins a tie."""
+        sign = -1 if self._rule.mode == "max" else 1
+        values = {step: record.metrics.get(self._rule.metric or "", math.nan) for step, record in records.items()}
+        ranked = sorted((sign * value, step) for step, value in values.items() if math.isfinite(value))
+        return [step for _, step in ranked[: self._rule.count]]
+
+
+def _remove(folder: Path, role: str) -> None:
+    if (folder / role).is_dir():
+        shutil.rmtree(folder / role)
+    if folder.is_dir() and {path.name for path in folder.iterdir()} <= {MANIFEST, RECORD}:
+        shutil.rmtree(folder)

@@ -1,0 +1,82 @@
+"""Keeps a second run out of a folder while the first lives.
+
+A file lock ends with its process, but some shared file systems keep it within one node. So the holder also rewrites
+the file every few seconds, and a run on another node watches for that.
+"""
+
+import contextlib
+import fcntl
+import itertools
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from configs.errors import LockstepError
+
+logger = logging.getLogger("lockstep")
+
+BEAT_SECONDS, SILENCE_SECONDS = 2.0, 20.0
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    path, host = folder / ".lock", socket.gethostname()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    except OSError as error:
+        raise LockstepError(f"trainer.default_local_dir: cannot write in {folder}: {error.strerror}.") from None
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, descriptor)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            vouched_for = host
+        except BlockingIOError:
+            raise _in_use(path) from None
+        except OSError:  # This file system has no locks.
+            vouched_for = None
+        if (holder := _read(path)) and holder.split()[0] != vouched_for and _is_beating(path, holder):
+            raise _in_use(path)
+        ended = threading.Event()
+
+        def beat() -> None:
+            for count in itertools.count():
+                with contextlib.suppress(OSError):  # A full disk is reported where it matters.
+                    os.pwrite(descriptor, f"{host} {os.getpid()} {count}".ljust(128).encode(), 0)
+                    os.fsync(descriptor)
+                if ended.wait(BEAT_SECONDS):
+                    with contextlib.suppress(OSError):
+                        os.ftruncate(descriptor, 0)
+                    return
+
+        (thread := threading.Thread(target=beat, name="folder lock", daemon=True)).start()
+        stack.callback(thread.join)
+        stack.callback(ended.set)
+        yield
+
+
+def _read(path: Path) -> str:
+    """Opened anew each time, which makes NFS ask its server."""
+    return path.read_text(errors="replace").strip()
+
+
+def _is_beating(path: Path, holder: str) -> bool:
+    logger.info("%s was last used on %s. Watching it for %g s.", path.parent, holder.split()[0], SILENCE_SECONDS)
+    deadline = time.monotonic() + SILENCE_SECONDS
+    while time.monotonic() < deadline:
+        time.sleep(BEAT_SECONDS / 4)
+        if (now := _read(path)) != holder:
+            return bool(now)
+    return False
+
+
+def _in_use(path: Path) -> LockstepError:
+    host, pid, *_ = [*_read(path).split(), "?", "?"]
+    return LockstepError(
+        f"Another run is using {path.parent}: process {pid} on {host}. "
+        "End it, or give trainer.experiment_name or trainer.default_local_dir a new value."
+    )

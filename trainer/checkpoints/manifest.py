@@ -1,0 +1,91 @@
+"""A `global_step_N` folder's own record: the driver's state, and what the folder must hold."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from configs.errors import LockstepError, summarize
+from rollout.json_values import to_json_value
+from trainer.data.stream import DataPosition
+from trainer.durable import write_atomically
+from trainer.learning.learner import LearnerState
+from trainer.tracking.step_log import Metrics
+from workers.training.stored import fingerprint
+
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+MARKER = "latest_checkpointed_iteration.txt"
+
+
+class Damaged(LockstepError):
+    pass
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The driver's state after a step. There is no random state: every draw follows from the seeds and the step."""
+
+    step: int
+    data: DataPosition
+    learner: LearnerState
+    metrics: Metrics = field(default_factory=dict)  # The step's. A run can be killed before it has logged them.
+
+
+@dataclass(frozen=True)
+class Manifest:
+    progress: Progress
+    run_id: str  # Also the wandb run's.
+    settings: Mapping[str, Any]  # Without credentials.
+    architectures: Mapping[str, Mapping[str, Any]]  # By role.
+    files: Mapping[str, str]  # Those that a resume reads, with their fingerprints.
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        try:
+            stored = json.loads((folder / MANIFEST).read_bytes())
+            if (version := stored["format_version"]) != FORMAT_VERSION:
+                raise LockstepError(f"{folder} has format {version}; this Lockstep reads {FORMAT_VERSION}. Upgrade it.")
+            data, learner = DataPosition(**stored["data"]), LearnerState(**stored["learner"])
+            metrics = {name: value for name, value in stored["metrics"].items() if value is not None}
+            progress = Progress(int(stored["step"]), data, learner, metrics)
+            return cls(
+                progress, stored["run_id"], *(dict(stored[name]) for name in ("settings", "architectures", "files"))
+            )
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise Damaged(f"{folder} is damaged: its {MANIFEST} cannot be read. {summarize(error)}") from None
+
+    def write(self, folder: Path) -> None:
+        fields = dataclasses.asdict(self)
+        stored = {"format_version": FORMAT_VERSION, **fields.pop("progress"), **fields}
+        write_atomically(folder / MANIFEST, [json.dumps(to_json_value(stored), indent=2), "\n"])
+
+    def has(self, part: str) -> bool:
+        """`part` is a subfolder, such as actor/model."""
+        return any(name.startswith(f"{part}/") for name in self.files)
+
+    def verify(self, folder: Path, parts: Collection[str]) -> None:
+        def problem(name: str) -> str | None:
+            try:
+                return None if fingerprint(folder / name) == self.files[name] else f"{name} is not as it was written"
+            except OSError as error:
+                return f"{name} cannot be read ({error.strerror})"
+
+        names = [name for name in self.files if name.rpartition("/")[0] in parts]
+        with ThreadPoolExecutor(8) as threads:
+            for found in filter(None, threads.map(problem, names)):
+                raise Damaged(f"{folder} is damaged: {found}.")
+
+
+def step_folder(root: Path, step: int) -> Path:
+    return root / f"global_step_{step}"
+
+
+def saved_steps(root: Path) -> list[int]:
+    """Read from the disk, so limits hold across restarts. A folder without our manifest is not ours to remove."""
+    names = (re.fullmatch(r"global_step_(\d+)", path.parent.name) for path in root.glob(f"*/{MANIFEST}"))
+    return sorted(int(name[1]) for name in names if name)

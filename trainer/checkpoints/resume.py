@@ -1,0 +1,174 @@
+"""Where a run starts: which checkpoint, what is taken from it, and what the new config changes."""
+
+import dataclasses
+import logging
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from configs.errors import LockstepError
+from configs.leaves import leaves_of
+from configs.schema import Config, ModelConfig, UpdateConfig
+from configs.secrets import shareable_settings
+from trainer.checkpoints.foreign import refuse_if_verls, refuse_verls_run_folder
+from trainer.checkpoints.manifest import MARKER, Damaged, Manifest, Progress, saved_steps, step_folder
+from trainer.data.stream import DataPosition
+from trainer.learning.learner import LearnerState
+from workers.cluster.pools import ACTOR, CRITIC
+from workers.training.roles import Roles
+
+logger = logging.getLogger("lockstep")
+
+_FRESH_START = "To start afresh, change trainer.experiment_name or set trainer.resume_mode=disable."
+_SHAPE = (
+    "model_type",
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "tie_word_embeddings",
+)
+
+
+@dataclass(frozen=True)
+class Start:
+    progress: Progress
+    run_id: str
+    folder: Path | None = None
+    contents: Mapping[str, set[str]] = field(default_factory=dict)  # To load, by role.
+    saved: Manifest | None = None
+    is_own: bool = False  # The checkpoint is in the run's own folder.
+
+    def changes(self, config: Config) -> list[str]:
+        if self.saved is None:
+            return []
+        old, new = leaves_of(self.saved.settings), leaves_of(shareable_settings(config))
+        # A key that only the new side has may be one that was added to Lockstep since.
+        keys = [key for key in old | new if not key.startswith("trainer.resume_") and old.get(key) != new.get(key)]
+        return [f"{key}: {old.get(key)!r:.200} -> {new.get(key)!r:.200}" for key in keys]
+
+    def check_architectures(self, current: Mapping[str, Mapping[str, Any]]) -> None:
+        for role in self.contents if self.saved else ():
+            assert self.saved
+            old, new = self.saved.architectures[role], current[role]
+            if different := [f"{name} {old[name]}, not {new.get(name)}" for name in old if old[name] != new.get(name)]:
+                raise LockstepError(
+                    f"The {role} in {self.folder} has another architecture: {'; '.join(different)}. "
+                    f"Give the model and LoRA settings that it was trained with. {_FRESH_START}"
+                )
+
+    def restore(self, roles: Roles) -> None:
+        if self.folder:
+            for name, contents in self.contents.items():
+                roles.trained[name].load(self.folder / name, contents)
+            logger.info("Resumed from %s.", self.folder)
+
+
+def architectures_of(config: Config, model_configs: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    def described(section: str, settings: ModelConfig) -> dict[str, Any]:
+        text = model_configs[section].get_text_config()
+        rank = "its adapter's" if settings.lora_adapter_path else settings.lora_rank
+        return {name: getattr(text, name, None) for name in _SHAPE} | {"lora_rank": rank}
+
+    roles = [("actor", ACTOR, config.actor_rollout_ref.model), ("critic", CRITIC, config.critic.model)]
+    return {name: described(section, settings) for name, section, settings in roles if section in model_configs}
+
+
+def find_start(config: Config, is_restart: bool = False) -> Start:
+    """`is_restart`: this process has saved a checkpoint, and wants all of it back, whatever the resume settings are."""
+    trainer, root = config.trainer, config.trainer.run_folder
+    if not (trainer.val_only and (trainer.resume_from_path or trainer.resume_mode == "disable")):
+        refuse_verls_run_folder(root)
+    if trainer.resume_from_path is not None and not is_restart:
+        folder = Path(trainer.resume_from_path).expanduser().absolute()
+        if not folder.is_dir():
+            raise LockstepError(f"trainer.resume_from_path: there is no folder {folder}.")
+        refuse_if_verls(folder, "remove trainer.resume_from_path and trainer.resume_mode")
+        if steps := saved_steps(folder):
+            raise LockstepError(
+                f"trainer.resume_from_path must name one step, such as {step_folder(folder, steps[-1])}."
+            )
+        return _start_from(folder, config, is_restart)
+    steps, damage = _steps_to_try(root) if is_restart or trainer.resume_mode == "auto" else [], None
+    for step in steps:
+        try:
+            return _start_from(step_folder(root, step), config, is_restart)
+        except Damaged as error:
+            logger.warning("%s%s", error, " Trying the one before it." * (step != steps[-1]))
+            damage = error
+    if damage:
+        raise LockstepError(f"{root} has no whole checkpoint. {damage}\n{_FRESH_START}")
+    return Start(Progress(0, DataPosition(), LearnerState(config.algorithm.kl_ctrl.kl_coef)), _new_run_id())
+
+
+def _steps_to_try(root: Path) -> list[int]:
+    """The marker's step, and then the earlier ones of the same run."""
+    marker, steps = root / MARKER, saved_steps(root)[::-1]
+    if not marker.exists():
+        return []
+    if not (text := marker.read_text(errors="replace").strip()).isdecimal():
+        logger.warning("%s must hold a step number, but holds %.40r. Taking the latest step.", marker, text)
+        return steps
+    named, earlier = int(text), [step for step in steps if step < int(text)]
+    if not step_folder(root, named).is_dir():
+        logger.warning("%s names step %d, whose folder is gone.", marker, named)
+        return earlier
+    run_id = _run_id(root, named)
+    return [named, *(step for step in earlier if run_id is None or _run_id(root, step) in (run_id, None))]
+
+
+def _run_id(root: Path, step: int) -> str | None:
+    try:
+        return Manifest.read(step_folder(root, step)).run_id
+    except Damaged:
+        return None
+
+
+def _new_run_id() -> str:
+    return uuid.uuid4().hex[:16]
+
+
+def _start_from(folder: Path, config: Config, is_restart: bool) -> Start:
+    saved, is_own = Manifest.read(folder), folder.resolve().parent == config.trainer.run_folder.resolve()
+    contents = _contents_to_load(folder, saved, config, is_restart)
+    saved.verify(folder, [f"{role}/{content}" for role, own in contents.items() for content in own])
+    learner, control = saved.progress.learner, config.algorithm.kl_ctrl
+    before = saved.settings.get("algorithm", {}).get("kl_ctrl", {})
+    goes_on_adapting = control.type == "adaptive" and before.get("kl_coef") == control.kl_coef
+    state = LearnerState(
+        learner.kl_coefficient if goes_on_adapting else control.kl_coef,
+        {role: done for role, done in learner.schedule_steps.items() if "extra" in contents.get(role, ())},
+    )
+    progress = dataclasses.replace(saved.progress, learner=state)
+    return Start(progress, saved.run_id if is_own else _new_run_id(), folder, contents, saved, is_own)
+
+
+def _contents_to_load(folder: Path, saved: Manifest, config: Config, is_restart: bool) -> dict[str, set[str]]:
+    roles: dict[str, UpdateConfig] = {"actor": config.actor_rollout_ref.actor}
+    if config.uses_critic and not config.trainer.val_only:
+        if "critic" in saved.architectures:
+            roles["critic"] = config.critic
+        else:
+            logger.warning("The run that saved %s had no critic. The critic starts from critic.model.path.", folder)
+    contents: dict[str, set[str]] = {}
+    for name, role in roles.items():
+        if not saved.has(f"{name}/model"):
+            raise LockstepError(f"{folder} has no {name}/model: checkpoint.save_contents left it out. {_FRESH_START}")
+        if not (folder / name).is_dir():
+            raise Damaged(f"{folder} has no {name} any more: a keep limit has removed it, or someone has.")
+        asked = (
+            ()
+            if config.trainer.val_only
+            else role.checkpoint.save_contents
+            if is_restart
+            else role.checkpoint.load_contents
+        )
+        contents[name] = {"model", *asked} - {"hf_model"}  # The weights are always taken, and never from the export.
+        if "optimizer" in contents[name] and not saved.has(f"{name}/optimizer"):
+            logger.warning("%s was saved without the %s's optimizer, which starts afresh.", folder, name)
+            contents[name].remove("optimizer")
+    return contents

@@ -1,0 +1,88 @@
+"""Writes a checkpoint, whole or not at all."""
+
+import logging
+import shutil
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from configs.errors import LockstepError, summarize
+from configs.schema import Config
+from configs.secrets import shareable_settings
+from trainer.checkpoints.keeping import Keeper
+from trainer.checkpoints.manifest import MARKER, Manifest, Progress, saved_steps, step_folder
+from trainer.checkpoints.resume import Start
+from trainer.durable import flush_to_disk, write_atomically
+from workers.cluster.faults import WorkerLost
+from workers.training.roles import Roles
+
+logger = logging.getLogger("lockstep")
+
+
+class Saver:
+    def __init__(
+        self, config: Config, start: Start, architectures: Mapping[str, Mapping[str, Any]], tokenizer: Any
+    ) -> None:
+        self._config, self._root, self._tokenizer = config, config.trainer.run_folder, tokenizer
+        self._run_id, self._architectures = start.run_id, architectures
+        self.keeper, self._saved_at = Keeper(config.trainer, start.run_id), time.monotonic()
+        self.latest = start.progress.step if start.is_own else None  # The step of the marker's checkpoint.
+        self.has_saved = False
+        later = [step for step in saved_steps(self._root) if step > start.progress.step]
+        if later and config.trainer.saves:
+            logger.warning("%s has checkpoints of steps %s. Saving one of those steps replaces it.", self._root, later)
+
+    @property
+    def is_overdue(self) -> bool:
+        minutes = self._config.trainer.save_interval_minutes
+        return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
+
+    def save(self, progress: Progress, roles: Roles, exports_actor: bool) -> None:
+        """Older checkpoints go only after this one is complete and the marker names it."""
+        folder, partial, replaced = (
+            step_folder(self._root, progress.step),
+            self._root / ".saving",
+            self._root / ".replaced",
+        )
+        try:
+            for leftover in (partial, replaced):
+                shutil.rmtree(leftover, ignore_errors=True)
+            self._write(partial, progress, roles, exports_actor)
+            if folder.exists():
+                folder.rename(replaced)
+            partial.rename(folder)
+            write_atomically(self._root / MARKER, [str(progress.step)])
+            self.latest, self.has_saved, self._saved_at = progress.step, True, time.monotonic()
+            shutil.rmtree(replaced, ignore_errors=True)
+            self.keeper.prune(progress.step)
+        except WorkerLost:
+            raise
+        except (OSError, LockstepError) as error:
+            free = shutil.disk_usage(self._root).free
+            shutil.rmtree(partial, ignore_errors=True)
+            cause = str(error) if isinstance(error, LockstepError) else summarize(error)
+            whole = "" if self.latest is None else f" {step_folder(self._root, self.latest)} is whole."
+            raise LockstepError(
+                f"Cannot save {folder}, with {free / 2**20:,.0f} MiB left on its disk.{whole} If the disk is full, "
+                f"make room or set trainer.max_actor_ckpt_to_keep, and start the run again.\n{cause}"
+            ) from None
+
+    def _write(self, folder: Path, progress: Progress, roles: Roles, exports_actor: bool) -> None:
+        files: dict[Path, str] = {}
+        for name, role in roles.trained.items():
+            exports = "hf_model" in role.config.checkpoint.save_contents or (exports_actor and name == "actor")
+            files |= role.save(folder / name, export_weights=exports)
+            try:
+                self._tokenizer.save_pretrained(folder / name / "huggingface")
+            except Exception as error:  # `tokenizers` raises no narrower kind.
+                raise LockstepError(f"Cannot write the tokenizer. {summarize(error)}") from None
+        for path in {
+            *files,
+            *folder.rglob("*"),
+        }:  # It also fails if a rank wrote to a disk that this node does not see.
+            flush_to_disk(path)
+        fingerprints = {str(path.relative_to(folder)): files[path] for path in sorted(files)}
+        Manifest(progress, self._run_id, shareable_settings(self._config), self._architectures, fingerprints).write(
+            folder
+        )

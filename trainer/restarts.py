@@ -1,0 +1,44 @@
+"""Decides whether a run goes on after a fault of its machinery, and with what."""
+
+import logging
+from dataclasses import dataclass, field
+
+from configs.errors import LockstepError
+from workers.cluster.faults import WorkerLost
+from workers.training.roles import PassTooLarge
+
+logger = logging.getLogger("lockstep")
+
+_BUDGET_KEYS = {
+    "actor": "actor_rollout_ref.actor.ppo_max_token_len_per_gpu",
+    "reference": "actor_rollout_ref.ref.log_prob_max_token_len_per_gpu",
+    "critic": "critic.ppo_max_token_len_per_gpu",
+}
+
+
+@dataclass
+class Restarts:
+    limit: int
+    count: int = 0  # Those for memory are not among them: halving ends by itself.
+    token_caps: dict[str, int] = field(default_factory=dict)  # By role.
+
+    def allow(self, fault: WorkerLost) -> None:
+        """Raises if the run has to end."""
+        if isinstance(fault, PassTooLarge) and fault.tokens > 1:
+            self.token_caps[fault.role] = cap = fault.tokens // 2
+            logger.warning(
+                f"{fault}\nGoing on from the last checkpoint with half the {fault.role}'s micro-batch budget: {cap} "
+                f"tokens. The update stays the same. To start with it next time, set {_BUDGET_KEYS[fault.role]}={cap}."
+            )
+            return
+        if isinstance(fault, PassTooLarge):
+            raise LockstepError(
+                f"{fault}\nThe {fault.role}'s micro-batches were single sequences already. Use more devices, "
+                "gradient checkpointing, offloading, LoRA or shorter responses."
+            )
+        if self.count >= self.limit:
+            raise LockstepError(f"{fault}\nThe run has used up trainer.max_restarts={self.limit}.")
+        self.count += 1
+        logger.warning(
+            f"{fault}\nRebuilding the workers from the last checkpoint: restart {self.count} of {self.limit}."
+        )
