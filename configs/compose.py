@@ -31,6 +31,7 @@ logger = logging.getLogger("lockstep")
 
 DEFAULT_NAME = DEFAULTS_FILE.stem
 _BASES = DEFAULTS_FILE.with_name("bases")
+_LONGEST_KEY = 250  # Hydra looks for a folder of that name.
 _UNQUOTED_RANGES = re.compile(r"([\w.+]+\.rollout_(?:rs|[ir]s_threshold))=((?!null$)[\w.,+-]+)")
 _UNQUOTED_PATHS = re.compile(r"""([\w.+]+(?:files|path|dir))=(?:\[([^][{}'"\\]+)\]|([^][{}'"\\,]+))""")
 
@@ -106,7 +107,9 @@ def _given(overrides: Sequence[str], folder: Path, config_name: str, problems: l
             )
             continue
         key = override.key_or_group
-        if override.is_sweep_override():
+        if len(key) > _LONGEST_KEY:
+            problems.append(f"there is no key as long as {key:.60}...")
+        elif override.is_sweep_override():
             problems.append(f"{text!r} gives several values. Write a list as [a,b], or quote the text.")
         elif key == "hydra.searchpath" or os.path.isdir(folder / key):  # noqa: PTH112  # A config group.
             passed.append(text)

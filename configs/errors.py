@@ -1,5 +1,11 @@
 """The error that every layer raises for something the user can fix."""
 
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
 
 class LockstepError(Exception):
     """Its message names the key, file or row and the fix. The entry point prints it without a traceback."""
@@ -9,3 +15,43 @@ def summarize(error: BaseException) -> str:
     """One line about another library's exception, to quote in a `LockstepError`."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:400]}" if lines else type(error).__name__
+
+
+class Problems(LockstepError):
+    def __init__(self, messages: Sequence[str]) -> None:
+        super().__init__(list(messages))
+        self.messages = list(messages)
+
+    def __str__(self) -> str:
+        listed = [f"{number}. {text}".replace("\n", "\n   ") for number, text in enumerate(self.messages, 1)]
+        return "\n".join([f"There are {len(listed)} problems.", *listed]) if listed[1:] else self.messages[0]
+
+
+class Findings:
+    """Goes on after a failed check, so that one start reports every problem."""
+
+    def __init__(self) -> None:
+        self._messages: list[str] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._messages)
+
+    def add(self, message: str) -> None:
+        if message not in self._messages:
+            self._messages.append(message)
+
+    def attempt(self, check: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R | None:
+        """None if it failed. After a finding, any other kind of error is taken to follow from that one."""
+        try:
+            return check(*args, **kwargs)
+        except LockstepError as error:
+            for message in error.messages if isinstance(error, Problems) else [str(error)]:
+                self.add(message)
+        except Exception:
+            if not self:
+                raise
+        return None
+
+    def raise_any(self) -> None:
+        if self:
+            raise Problems(self._messages)

@@ -59,7 +59,7 @@ class RewardPlan:
             )
         sources = {row.data_source for row in [*train_rows, *val_rows]}
         for component in plan.components:
-            if not any(map(component.covers, sources)):
+            if sources and not any(map(component.covers, sources)):
                 logger.warning("%s matches none of %s.", component.key("data_sources"), ", ".join(sorted(sources)))
         return plan
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from configs.errors import LockstepError
-from configs.schema import AgentConfig
+from configs.schema import AgentConfig, Config
 from reward.rewards import Rewards, Scoring
 from reward.score import Sample, Score
 from rollout.agents.catalog import SECTION
@@ -136,7 +136,7 @@ class Collector:
             if not self.rewards.can_score(row):
                 error = f"gave no score, and no scorer covers its row. Its stop reason is {session.stop_reason}."
                 return _Ended(row, dataclasses.replace(session, error=error), None)
-            sample = _sample(row, session, self.added_info)
+            sample = sample_of(row, session, self.added_info)
             begun = self.rewards.begin(row, sample, len(session.final.response_ids), plan.validating)
             return _Ended(row, session, scoring.create_task(begun))
 
@@ -162,9 +162,14 @@ class Collector:
         return dataclasses.replace(score, value=value, extras=extras)
 
 
-def _sample(row: Row, session: Session, added_info: Mapping[str, Any]) -> Sample:
+def added_info(config: Config) -> dict[str, Any]:
+    """What verl's reward manager of that name adds to every sample's extra_info."""
+    return {"experiment_name": config.trainer.experiment_name} if config.reward.reward_manager.name == "gdpo" else {}
+
+
+def sample_of(row: Row, session: Session, for_all: Mapping[str, Any]) -> Sample:
     """The row's own fields win over what Lockstep adds, unless they are null."""
-    added = {**added_info, **session.metadata}
+    added = {**for_all, **session.metadata}
     added |= {"stop_reason": session.stop_reason.strip(), "last_reply": session.last_reply}
     added.setdefault("turn_scores", [reward for each in session.trajectories for reward in each.turn_rewards.values()])
     extra_info = {**row.extra_info, **{key: value for key, value in added.items() if row.extra_info.get(key) is None}}

@@ -29,13 +29,16 @@ from trainer.checkpoints.foreign import refuse_verls_run_folder
 from trainer.checkpoints.lock import locked
 from trainer.checkpoints.resume import Start, architectures_of, find_start
 from trainer.checkpoints.saving import Saver
-from trainer.cluster_checks import check_shared_folder, check_sizes
-from trainer.collect import Collector
+from trainer.collect import Collector, added_info
 from trainer.data.stream import PromptStream
 from trainer.fit import Trainer
 from trainer.import_guard import WORKER_HOOK
 from trainer.inputs import Inputs, load_inputs
 from trainer.learning.learner import Learner
+from trainer.preflight.cluster import check_shared_folder, check_sizes
+from trainer.preflight.fitting import shortfalls, workload_of
+from trainer.preflight.hardware import Hardware
+from trainer.preflight.reward_trial import RewardTrial
 from trainer.restarts import Restarts
 from trainer.sampling import Sampler
 from trainer.schedule import Schedule
@@ -63,6 +66,7 @@ class _Run:
     stop: Stop
     restarts: Restarts
     nodes: int = 0  # Of the cluster, when the run began.
+    is_checked: bool = False
 
 
 def run(config: Config, stop: Stop) -> None:
@@ -79,9 +83,9 @@ def run(config: Config, stop: Stop) -> None:
             inputs = load_inputs(config)
         architectures = architectures_of(config, inputs.model_configs)
         start.check_architectures(architectures)
-        if (changes := start.changes(config)) and not config.trainer.val_only:
-            logger.info("The new config wins over the checkpoint's:\n  %s", "\n  ".join(changes))
-        state, is_new_start = _Run(config, inputs, stop, Restarts(config.trainer.max_restarts)), bool(changes)
+        start.report_changes(config)
+        state = _Run(config, inputs, stop, Restarts(config.trainer.max_restarts))
+        is_new_start = bool(start.changes(config))
         while True:
             saver = Saver(config, start, architectures, inputs.renderer.tokenizer)
             try:
@@ -104,15 +108,15 @@ def _attempt(state: _Run, start: Start, saver: Saver, is_new_start: bool) -> Non
         state.stop.listen()
         wait_for_nodes(state.nodes, config.trainer.placement_timeout)
         state.nodes, pools = state.nodes or count_nodes(), Pools(config, stack)
-        rewards, agents = _start_helpers(config, inputs, pools, start, stack)
+        runner = stack.enter_context(asyncio.Runner())
+        rewards, agents = _start_helpers(state, pools, start, runner, stack)
         roles, engine = start_models(config, inputs, pools, stack)
         start.restore(roles)
         for role in roles.all:
             role.token_cap = state.restarts.token_caps.get(role.shards.name)
-        is_gdpo = config.reward.reward_manager.name == "gdpo"
-        added_info = {"experiment_name": config.trainer.experiment_name} if is_gdpo else {}
-        runner = stack.enter_context(asyncio.Runner())
-        collector = Collector(engine, agents, rewards, config.actor_rollout_ref.rollout.agent, runner, added_info)
+        collector = Collector(
+            engine, agents, rewards, config.actor_rollout_ref.rollout.agent, runner, added_info(config)
+        )
         sampler = Sampler(config, prompts, collector, inputs.train_plan)
         learner = Learner(config, roles, copy.deepcopy(progress.learner), schedule.last_step)
         trackers = stack.enter_context(open_trackers(config, progress.step, schedule.last_step, start.run_id))
@@ -121,9 +125,10 @@ def _attempt(state: _Run, start: Start, saver: Saver, is_new_start: bool) -> Non
 
 
 def _start_helpers(
-    config: Config, inputs: Inputs, pools: Pools, start: Start, stack: contextlib.ExitStack
+    state: _Run, pools: Pools, start: Start, runner: asyncio.Runner, stack: contextlib.ExitStack
 ) -> tuple[Rewards, AgentPool]:
     """Everything that comes before the policy's weights."""
+    config, inputs = state.config, state.inputs
     sites, folder = Sites(pools.nodes, _user_files(config)), config.trainer.run_folder
     check_sizes(config, inputs.model_configs, lambda section: pools.of(section).shape)
     scorers, agents = ScorerPool(config.reward, inputs.reward.functions, sites), start_agents(config, inputs, sites)
@@ -132,6 +137,13 @@ def _start_helpers(
     check_models_are_used(inputs.reward, scorers)
     agents.prepare()
     pools.connect()
+    if not state.is_checked:
+        rows = [*inputs.train_rows, *inputs.val_rows]
+        RewardTrial(config, inputs.reward, inputs.catalog, rows).in_pool(scorers, runner)
+        if workload := workload_of(config, inputs):
+            for shortfall in shortfalls(config, workload, Hardware.of_pool(config, pools.trainer)):
+                logger.warning(shortfall)
+        state.is_checked = True
     if sites.files and ":" in config.actor_rollout_ref.actor.policy_loss.loss_mode:
         pools.trainer.devices.call(_install_files, sites.files)
     check_shared_folder(folder, start.folder, config.trainer.saves, pools)

@@ -17,7 +17,7 @@ from omegaconf import OmegaConf
 from configs.build import build_config
 from configs.checks import check_config
 from configs.compose import DEFAULT_NAME, compose_tree, to_plain
-from configs.errors import LockstepError
+from configs.errors import Findings, LockstepError
 from configs.generate import DEFAULTS_FILE
 from configs.secrets import secret_values
 from trainer.stopping import Stop
@@ -39,10 +39,17 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(OmegaConf.to_yaml(tree, resolve=arguments.resolve), end="")
             return 0
         log_to_stderr(secret_values(config))
-        check_config(config)
-        stop.listen()
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-        from trainer.launch import run  # Importing torch and Ray takes seconds. A bad key should not wait for that.
+        (findings := Findings()).attempt(check_config, config)
+        # Importing torch and Ray takes seconds. A bad key should not wait for that.
+        if config.trainer.dry_run:
+            from trainer.preflight.dry_run import dry_run
+
+            dry_run(config, findings)
+            return 0
+        findings.raise_any()
+        stop.listen()
+        from trainer.launch import run
 
         run(config, stop)
     except LockstepError as error:

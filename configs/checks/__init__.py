@@ -8,7 +8,7 @@ from pathlib import Path
 from configs.checks.algorithm import algorithm_problems, algorithm_warnings, idle_algorithm_keys
 from configs.checks.engine import policy_engine_problems
 from configs.checks.reward import idle_reward_keys, reward_problems
-from configs.errors import LockstepError
+from configs.errors import Problems
 from configs.keys import KEYS
 from configs.replicas import known_shape
 from configs.schema import Config, PoolConfig, ServerConfig, UpdateConfig
@@ -30,7 +30,7 @@ def check_config(config: Config) -> None:
         *algorithm_problems(config),
     ]
     if problems:
-        raise LockstepError("\n".join(problems))
+        raise Problems(problems)
     for warning in _warnings(config):
         logger.warning(warning)
 

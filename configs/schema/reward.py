@@ -107,6 +107,7 @@ class RewardConfig:
     on_error: Literal["raise", "drop"] | float = setting(
         "raise", "When scoring fails: raise, drop (no loss, and out of the baseline), or a number as the reward"
     )
+    trial_rows: int = setting(3, "Rows on which your functions are tried before the start; 0: none", at_least=0)
     validation_accuracy: bool = setting(True, "Where a model scores a row, validate with its built-in scorer too")
     components: Mapping[str, ComponentConfig] = setting(
         {}, "Named scorers, each with type, weight, data_sources, and a section function, reward_model or judge"

@@ -1,5 +1,6 @@
 """The table as a page of the manual."""
 
+import os
 from collections.abc import Iterator
 
 from configs.verl.answers import Acts, Answer, NoEffect, NotBuilt, spelled_out
@@ -53,7 +54,8 @@ def _listed(pattern: str) -> str:
 def _braced(options: list[str]) -> str:
     if len(options) == 1:
         return options[0]
-    end = "." if all(option.endswith(".") for option in options) else ""
+    end = os.path.commonprefix([option[::-1] for option in options])[::-1]
+    end = end[end.index(".") :] if "." in end else ""
     return f"{{{', '.join(option.removesuffix(end) for option in options)}}}{end}"
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,18 +24,31 @@ def server_python(config: RolloutConfig) -> str:
     return str(Path(config.server_python).expanduser()) if config.server_python else sys.executable
 
 
-def users_flags(spec: ServerSpec) -> dict[str, Any]:
-    config = spec.config
+def require_engine(config: RolloutConfig, section: str) -> None:
+    python, engine, key = server_python(config), config.name, f"{section}.server_python"
+    probe = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec('{engine}'))"
+    try:
+        missing = subprocess.run([python, "-c", probe], cwd="/", timeout=120).returncode
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise LockstepError(f"{key}: cannot run {python}. {error}") from None
+    if missing:
+        raise LockstepError(
+            f"{engine} is not installed for {python}. Run `scripts/install_engine {engine}` (with --cpu to test "
+            f"without a GPU), and set {key} to the path that it prints."
+        )
+
+
+def users_flags(config: RolloutConfig, section: str) -> dict[str, Any]:
     given = config.engine_kwargs.vllm if config.name == "vllm" else config.engine_kwargs.sglang
     flags = {name.replace("_", "-"): value for name, value in given.items() if value is not None}
     if clashes := sorted(flags.keys() & DIALECTS[config.name].reserved_flags):
         raise LockstepError(
-            f"{spec.section}.engine_kwargs.{config.name} cannot set {', '.join(clashes)}: "
+            f"{section}.engine_kwargs.{config.name} cannot set {', '.join(clashes)}: "
             "Lockstep's results or the server's safety depend on it. Remove it."
         )
     if secrets := [name for name, value in flags.items() if isinstance(value, str) and is_secret_name(name)]:
         raise LockstepError(
-            f"{spec.section}.engine_kwargs.{config.name}: {secrets[0]} would show on the server's command line. "
+            f"{section}.engine_kwargs.{config.name}: {secrets[0]} would show on the server's command line. "
             "Put it in the environment, as with HF_TOKEN."
         )
     return flags
@@ -46,7 +60,7 @@ def server_command(spec: ServerSpec, port: int, scratch: Path, threads: int) -> 
     launch = dialect.launch(spec, port, scratch)
     if spec.device_type == "cpu":
         adapt_to_cpu(launch, spec, threads)
-    flags = launch.flags | users_flags(spec)
+    flags = launch.flags | users_flags(spec.config, spec.section)
     words = [word for name, value in flags.items() for word in _words(name, value, dialect.negation_prefix)]
     # Another interpreter must not see the packages of this one.
     inherited = [] if spec.config.server_python else os.environ.get("PYTHONPATH", "").split(os.pathsep)

@@ -63,7 +63,7 @@ class Fleet:
         self.transport = choose_transport(
             spec.config.checkpoint_engine.backend, pool.device_type, pool.devices_per_node
         )
-        users_flags(spec)  # Refuses reserved ones now, before anything starts.
+        users_flags(spec.config, spec.section)  # Refuses reserved ones now, before anything starts.
         self.servers: list[Any] = []
         self.asleep, self._closing = False, threading.Event()
         self._watcher = threading.Thread(target=self._revive_lost_servers, name="server watcher", daemon=True)

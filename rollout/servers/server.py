@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Coroutine, Iterator, Sequence
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from configs.errors import LockstepError
-from rollout.servers.command import DIALECTS, server_command, server_python
+from rollout.servers.command import DIALECTS, require_engine, server_command
 from rollout.servers.connection import Connection, ServerFault, Unresponsive
 from rollout.servers.dialect import Call, ServerSpec
 from rollout.servers.process import ServerProcess, free_port
@@ -27,7 +26,7 @@ class Server:
     """When its process is lost, requests wait here while the fleet brings a new one up, and are then sent again."""
 
     async def launch(self, spec: ServerSpec, log: Path, key: str, gpus: Sequence[str], devices_on_node: int) -> None:
-        _require_engine(server_python(spec.config), spec.config.name, f"{spec.section}.server_python")
+        require_engine(spec.config, spec.section)
         self._spec, self._log, self._key, self._gpus = spec, log, key, gpus
         self._threads = max(1, usable_cores() // devices_on_node)
         self._losses: asyncio.Queue[str | None] = asyncio.Queue()
@@ -136,16 +135,3 @@ class Server:
         process = self._process
         ended = "" if process.exit_code is None else f" It exited with code {process.exit_code}."
         return f"The {self._spec.config.name} server {fault}.{ended} The end of {process.log}:\n{process.log_tail(25)}"
-
-
-def _require_engine(python: str, engine: str, key: str) -> None:
-    probe = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec('{engine}'))"
-    try:
-        missing = subprocess.run([python, "-c", probe], cwd="/", timeout=120).returncode
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise LockstepError(f"{key}: cannot run {python}. {error}") from None
-    if missing:
-        raise LockstepError(
-            f"{engine} is not installed for {python}. Run `scripts/install_engine {engine}` (with --cpu to test "
-            f"without a GPU), and set {key} to the path that it prints."
-        )

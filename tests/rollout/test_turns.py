@@ -10,8 +10,8 @@ from rollout.agents.builtin import tool_message
 from rollout.prompts import PromptFormat, PromptRenderer
 from rollout.tools import ToolCall, ToolResult
 from tests.support.agents import CHATML, ROW, byte_tokenizer, pieces, play
-from trainer.agent_checks import check_template, load_catalog
 from trainer.data.rows import fit_to_length
+from trainer.preflight.agents import check_template, load_catalog
 
 TOOL = {
     "name": "add",
@@ -115,6 +115,6 @@ def test_the_length_filter_measures_a_prompt_with_its_tools():
     rollout = RolloutConfig(multi_turn=MultiTurnConfig(function_tool_path=("pkg://rollout.tools.calculator",)))
     rows = [ROW, dataclasses.replace(ROW, agent_name="tool_agent")]
     renderer = PromptRenderer(byte_tokenizer(), PromptFormat(300, "error", {}, 999, "key"))
-    assert fit_to_length(rows, renderer, load_catalog(rollout, rows).schemas_for, True, "train") == [ROW]
+    assert fit_to_length(rows, renderer, load_catalog(rollout, rows).schemas_for, True, "train").rows == [ROW]
     with pytest.raises(LockstepError, match="the row: agent_name is 'mine', but the agents are"):
         load_catalog(rollout, [dataclasses.replace(ROW, agent_name="mine")])

@@ -175,7 +175,7 @@ def test_loading_runs_no_code_from_the_index_or_from_an_entry(run, tmp_path):
     state = read_tensors(folder / "model")
     (folder / "model/.metadata").write_bytes(pickle.dumps(Runs(sign)))
     torch.distributed.checkpoint.save(state | {next(iter(state)): Runs(sign)}, checkpoint_id=tmp_path / "model")
-    for each, message in [(folder, "would call posix.mkdir"), (tmp_path, "more than tensors")]:
+    for each, message in [(folder, "would call posix.mkdir"), (tmp_path, "would call .*BytesStorageMetadata")]:
         with pytest.raises(LockstepError, match=message):
             storage.load_state(shard, each, ["model"])
     assert not sign.exists()

@@ -22,6 +22,7 @@ from workers.training.roles import Roles
 logger = logging.getLogger("lockstep")
 
 _FRESH_START = "To start afresh, change trainer.experiment_name or set trainer.resume_mode=disable."
+_NOT_OF_THE_RUN = ("trainer.resume_", "trainer.dry_run")
 _SHAPE = (
     "model_type",
     "vocab_size",
@@ -47,9 +48,12 @@ class Start:
         if self.saved is None:
             return []
         old, new = leaves_of(self.saved.settings), leaves_of(shareable_settings(config))
-        # A key that only the new side has may be one that was added to Lockstep since.
-        keys = [key for key in old | new if not key.startswith("trainer.resume_") and old.get(key) != new.get(key)]
+        keys = [key for key in old | new if not key.startswith(_NOT_OF_THE_RUN) and old.get(key) != new.get(key)]
         return [f"{key}: {old.get(key)!r:.200} -> {new.get(key)!r:.200}" for key in keys]
+
+    def report_changes(self, config: Config) -> None:
+        if (changes := self.changes(config)) and not config.trainer.val_only:
+            logger.info("The new config wins over the checkpoint's:\n  %s", "\n  ".join(changes))
 
     def check_architectures(self, current: Mapping[str, Mapping[str, Any]]) -> None:
         for role in self.contents if self.saved else ():

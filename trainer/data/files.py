@@ -13,7 +13,7 @@ from configs.errors import LockstepError, summarize
 from configs.user_text import as_text
 from trainer.data.hub import HubDataset
 from trainer.data.limits import BadRow
-from trainer.data.problems import Problems
+from trainer.data.problems import BadRows
 from trainer.data.shards import COMPRESSIONS, FORMATS, expanded, find_shards, format_of
 from trainer.data.text_formats import Located, csv_rows, json_rows
 
@@ -30,12 +30,12 @@ class Record:
 
 def read_records(name: str, key: str) -> Iterator[Record]:
     """The readable records. After the last, one error lists what could not be read."""
-    problems = Problems(key)
+    problems = BadRows(key)
     yield from read_entries([name], key, problems)
     problems.raise_any()
 
 
-def read_entries(names: Iterable[str], key: str, problems: Problems) -> Iterator[Record]:
+def read_entries(names: Iterable[str], key: str, problems: BadRows) -> Iterator[Record]:
     """The readable records of all entries. What cannot be read goes to `problems`."""
     for index, name in enumerate(names):
         is_empty = True

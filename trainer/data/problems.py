@@ -5,7 +5,7 @@ from configs.errors import LockstepError
 LISTED = 10
 
 
-class Problems:
+class BadRows:
     def __init__(self, key: str) -> None:
         self.count, self._key = 0, key
         self._messages: dict[object, list[str]] = {}

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,8 @@ from rollout.prompts import PromptRenderer, Row, Schemas
 from trainer.data.columns import to_row
 from trainer.data.files import Record, read_entries
 from trainer.data.limits import MAX_EXTRA_INFO_FIELDS, BadRow
-from trainer.data.problems import Problems
+from trainer.data.problems import BadRows
+from workers.batch import Ints
 
 logger = logging.getLogger("lockstep")
 
@@ -23,6 +24,11 @@ RecordSource = Callable[[Sequence[str], int, str], Iterable[Record]]  # Of the f
 _TOKENIZED_AT_ONCE = 256
 
 
+class Fitted(NamedTuple):
+    rows: list[Row]
+    lengths: Ints  # Of every prompt, before any was dropped or cut.
+
+
 def load_rows(config: DataConfig, split: Split, source: RecordSource | None = None) -> list[Row]:
     """`source` replaces the file readers, and applies the cap itself."""
     is_train, key = split == "train", f"data.{split}_files"
@@ -30,7 +36,7 @@ def load_rows(config: DataConfig, split: Split, source: RecordSource | None = No
     cap = config.train_max_samples if is_train else config.val_max_samples
     if not files:
         return []
-    rows, problems = [], Problems(key)
+    rows, problems = [], BadRows(key)
     for record in source(files, cap, key) if source else read_entries(files, key, problems):
         try:
             rows.append(to_row(record, config))
@@ -64,11 +70,12 @@ def _extra_info_gaps(rows: Sequence[Row]) -> dict[str, None]:
 
 def fit_to_length(
     rows: Sequence[Row], renderer: PromptRenderer, tools_of: Callable[[Row], Schemas], drop_overlong: bool, split: Split
-) -> list[Row]:
+) -> Fitted:
     """Renders every row now, so that one that cannot be used stops the run at its start."""
     limit, key = renderer.format.max_length, f"data.{split}_files"
-    kept, overlong, problems = [], [], Problems(key)
+    kept, overlong, lengths, problems = [], [], [], BadRows(key)
     for row, length in _lengths(rows, renderer, tools_of, problems):
+        lengths.append(length)
         try:
             if not drop_overlong:
                 renderer.check_length(row, length)
@@ -81,17 +88,17 @@ def fit_to_length(
             kept.append(row)
     problems.raise_any()
     if not overlong:
-        return kept
+        return Fitted(kept, np.array(lengths, np.int64))
     if not kept:
         raise LockstepError(f"{key}: every prompt is over {limit} tokens. Raise {renderer.format.limit_key}.")
     action = "dropped" if drop_overlong else f"truncated ({renderer.format.truncation})"
     examples = "; ".join(row.origin for row in overlong[:3]) + ("; ..." if len(overlong) > 3 else "")
     logger.warning(f"{key}: {action} {len(overlong)} of {len(rows)} prompts over {limit} tokens: {examples}")
-    return kept
+    return Fitted(kept, np.array(lengths, np.int64))
 
 
 def _lengths(
-    rows: Sequence[Row], renderer: PromptRenderer, tools_of: Callable[[Row], Schemas], problems: Problems
+    rows: Sequence[Row], renderer: PromptRenderer, tools_of: Callable[[Row], Schemas], problems: BadRows
 ) -> Iterator[tuple[Row, int]]:
     """Of the rows that can be rendered. A batch that fails is gone through row by row, to name each bad one."""
     for start in range(0, len(rows), _TOKENIZED_AT_ONCE):

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from workers.batch import TokenSets
 
 # Logits per chunk. The CPU's chunk stays under the size at which each allocation maps fresh pages.
-_CHUNK_LOGITS = {"cpu": 2**23 - 2**16, "cuda": 2**28}
+CHUNK_LOGITS = {"cpu": 2**23 - 2**16, "cuda": 2**28}
 _EXCLUDED = -1e9  # Finite, so that p log p is 0 and not NaN.
 
 
@@ -63,7 +63,7 @@ def restrict(logits: Tensor, kept: TokenSets | None, first_action: int = 0) -> T
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    rows = max(1, _CHUNK_LOGITS[hidden.device.type] // len(weight))
+    rows = max(1, CHUNK_LOGITS[hidden.device.type] // len(weight))
     return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
 
 

@@ -18,7 +18,7 @@ from rollout.tools.formats import FORMATS
 from rollout.tools.toolbox import Toolbox
 from rollout.trajectory import SessionId
 from tests.support.agents import ROW, Puppet, byte_tokenizer, pieces
-from trainer.agent_checks import load_catalog
+from trainer.preflight.agents import load_catalog
 from trainer.verl_adapter.tools.schemas import OpenAIFunctionToolSchema
 from workers.decoding.requests import Sampling
 

@@ -9,7 +9,7 @@ from typing import Any
 import ray
 
 from configs.components import served_models
-from configs.errors import LockstepError
+from configs.errors import Findings, LockstepError
 from configs.replicas import PoolShape, replicas_per_node
 from configs.schema import Config
 from workers.cluster.device import Device
@@ -23,13 +23,15 @@ def check_sizes(config: Config, model_configs: Mapping[str, Any], shape_of: Call
     """`model_configs` has each role that the run has, by its section."""
     roles = config.actor_rollout_ref
     layouts = {ACTOR: roles.actor.layout, REFERENCE: roles.ref.layout, CRITIC: config.critic.layout}
+    findings = Findings()
     for section, model_config in model_configs.items():
-        check_layout(layouts[section], section, model_config, shape_of(section))
+        findings.attempt(check_layout, layouts[section], section, model_config, shape_of(section))
     engines = [(ROLLOUT, ROLLOUT, roles.rollout)]
     engines += [(key, f"{key}.rollout", model.rollout) for key, model in served_models(config.reward)]
     for section, path, engine in engines:
         if shape := shape_of(section):
-            replicas_per_node(engine, path, shape)
+            findings.attempt(replicas_per_node, engine, path, shape)
+    findings.raise_any()
 
 
 def check_shared_folder(run_folder: Path, resumed_from: Path | None, saves: bool, pools: Pools) -> None:

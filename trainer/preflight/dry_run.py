@@ -1,0 +1,55 @@
+"""`trainer.dry_run`: every check that needs neither Ray nor weights, and then the plan. It writes nothing."""
+
+import functools
+import logging
+
+from configs.components import served_models
+from configs.errors import Findings
+from configs.schema import Config, RolloutConfig
+from configs.secrets import secret_values
+from rollout.servers.command import require_engine, users_flags
+from rollout.servers.fleet import choose_transport
+from trainer.checkpoints.resume import architectures_of, find_start
+from trainer.data.stream import PromptStream
+from trainer.inputs import read_inputs
+from trainer.preflight.cluster import check_sizes
+from trainer.preflight.fitting import workload_of
+from trainer.preflight.hardware import Hardware
+from trainer.preflight.plan import Plan
+from trainer.preflight.reward_trial import RewardTrial, Tried
+from trainer.schedule import Schedule
+from trainer.terminal import printable
+from workers.cluster.pools import ROLLOUT
+
+logger = logging.getLogger("lockstep")
+
+
+def dry_run(config: Config, findings: Findings) -> None:
+    """`findings` has the config's own problems."""
+    hardware, tried = Hardware.assumed(config), list[Tried]()
+    start = findings.attempt(find_start, config)
+    inputs = read_inputs(config, findings, lambda *found: tried.extend(RewardTrial(config, *found).without_ray()))
+    engines = [(ROLLOUT, ROLLOUT, config.actor_rollout_ref.rollout)]
+    engines += [(key, f"{key}.rollout", model.rollout) for key, model in served_models(config.reward)]
+    for key, section, engine in (each for each in engines if each[2].name != "embedded"):
+        _check_server(engine, section, hardware.pool_of(config, key).devices_per_node, hardware, findings)
+    prompts = None
+    if inputs:
+        findings.attempt(check_sizes, config, inputs.model_configs, functools.partial(hardware.pool_of, config))
+    if inputs and start:
+        findings.attempt(start.check_architectures, architectures_of(config, inputs.model_configs))
+        prompts = findings.attempt(PromptStream, inputs.train_rows, config.data, start.progress.data)
+    findings.raise_any()
+    assert inputs and start and prompts is not None
+    start.report_changes(config)
+    schedule = Schedule(config, start, prompts, bool(start.changes(config)))
+    plan = Plan(config, inputs, schedule, hardware, workload_of(config, inputs), tried)
+    print(printable(str(plan), secret_values(config)), flush=True)
+    logger.info("The dry run found no problem in the settings or the data.")
+
+
+def _check_server(engine: RolloutConfig, section: str, per_node: int, hardware: Hardware, findings: Findings) -> None:
+    findings.attempt(users_flags, engine, section)
+    findings.attempt(choose_transport, engine.checkpoint_engine.backend, hardware.device_type, per_node)
+    if hardware.is_here:
+        findings.attempt(require_engine, engine, section)

@@ -1,0 +1,64 @@
+"""A model's sizes, from its config alone."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from workers.model.layers import layers_of
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    layers: int
+    in_layers: int  # Parameters, like the next two.
+    embedding: int
+    head: int  # 0 if it is the embedding.
+    per_lora_rank: int  # The parameters that an adapter on every linear layer has for each unit of rank.
+    width: int
+    mlp_width: int  # Of all the experts that one token visits.
+    query_width: int
+    key_width: int
+    vocabulary: int
+    stored_bytes: int  # Per parameter, in its files.
+
+    @classmethod
+    def of(cls, config: Any, trust_remote_code: bool) -> "ModelShape":
+        text = config.get_text_config()
+        classifies = (config.architectures or [""])[0].endswith("Classification")
+        loader: Any = transformers.AutoModel if classifies else transformers.AutoModelForCausalLM
+        with torch.device("meta"):
+            model = loader.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+        layers, embedding = nn.ModuleList(layers_of(model)), model.get_input_embeddings().weight.numel()
+        in_layers, width, heads = _count(layers), text.hidden_size, getattr(text, "num_attention_heads", 1)
+        head_width = getattr(text, "head_dim", None) or width // heads
+        mlp_width = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None)
+        return cls(
+            max(len(layers), 1),
+            in_layers,
+            embedding,
+            _count(model) - in_layers - embedding,
+            sum(sum(each.weight.shape) for each in layers.modules() if isinstance(each, nn.Linear)),
+            width,
+            (mlp_width or 4 * width) * (getattr(text, "num_experts_per_tok", None) or 1),
+            heads * head_width,
+            (getattr(text, "num_key_value_heads", None) or heads) * head_width,
+            text.vocab_size,
+            (config.dtype or torch.float32).itemsize,
+        )
+
+    @property
+    def parameters(self) -> int:
+        return self.in_layers + self.embedding + self.head
+
+    @property
+    def cached_per_token(self) -> int:
+        """Numbers in the cache of keys and values."""
+        return 2 * self.layers * self.key_width
+
+
+def _count(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
