@@ -55,4 +55,5 @@ def test_a_faulty_reward(name, fragments, tiny_model, tmp_path):
     (tmp_path / "faulty.py").write_text(FAULTY)
     function = {"reward.custom_reward_function.path": "faulty.py", "reward.custom_reward_function.name": name}
     settings = {**toy_settings(tmp_path, tiny_model()), **function, "reward.timeout": 2, "trainer.max_restarts": 0}
+    settings["reward.trial_rows"] = 0
     run_command(tmp_path, settings, check=False).assert_refused(*fragments)

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.support import plain
 from tests.support.command import (
-    TIMINGS,
+    assert_same_bits,
     read_lines,
     read_metrics,
     read_tensors,
@@ -179,19 +179,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(whole_run, tiny_model, tmp_
         assert [path.name for path in run.glob("global_step_*")] == [f"global_step_{saved_step}"]
     assert "Resumed from" in run_command(tmp_path, settings).output
     assert [path.name for path in run.iterdir() if path.is_dir()] == ["global_step_4"]
-
-    def results(folder):
-        metrics = read_metrics(folder / "run")
-        steps = [
-            {name: value for name, value in metrics[step].items() if not re.search(TIMINGS, name)}
-            for step in (0, 1, 2, 3, 4)
-        ]
-        return steps, [(folder / f"rollouts/{step}.jsonl").read_text() for step in (1, 2, 3, 4)]
-
-    assert results(tmp_path) == results(whole_run[0])
-    for part in ("actor/model", "actor/optimizer", "critic/model", "critic/optimizer"):
-        ours, theirs = (read_tensors(folder / "run/global_step_4" / part) for folder in (tmp_path, whole_run[0]))
-        torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+    assert_same_bits(tmp_path, whole_run[0])
     assert "Nothing to train" in run_command(tmp_path, settings).output
 
 
@@ -219,6 +207,7 @@ def test_a_failed_validation_loses_no_step_and_is_made_up_for(tiny_model, tmp_pa
         **settings_in(tmp_path, tiny_model()),
         "trainer.total_training_steps": 1,
         "trainer.val_before_train": False,
+        "reward.trial_rows": 0,
     }
     (tmp_path / "reward.py").write_text(SHADOWING_REWARD.replace('ground_truth == "4"', "None"))
     run_command(tmp_path, settings, check=False).assert_refused("val.jsonl, line")

@@ -1,4 +1,4 @@
-"""Real launch scripts through the real command, with only the model, data, sizes, devices, engine and logger changed."""
+"""Real launch scripts through the command, with only the model, data, sizes, devices, engine and logger changed."""
 
 import pytest
 

@@ -50,13 +50,9 @@ JUDGE = {"reward.judge.template": "'{response}'"}
         ({**MODEL, f"{ENGINE}.data_parallel_size": 2}, "one replica per device"),
         ({**MODEL, f"{ENGINE}.load_format": "dummy"}, "random weights"),
         *[
-            ({**MODEL, f"{ENGINE}.{name}": value}, f"{ENGINE}.{name.partition('.')[0]}.* is not supported")
+            ({**MODEL, f"{ENGINE}.{name}": value}, f"{ENGINE}.{name}")
             for name, value in {
-                "expert_parallel_size": 2,
-                "layered_summon": True,
-                "multi_stage_wake_up": True,
                 "limit_images": 1,
-                "skip_tokenizer_init": True,
                 "quantization_config_file": "q.json",
                 "mtp.enable": True,
                 "disaggregation.enabled": True,

@@ -65,8 +65,8 @@ def test_transports_and_who_feeds_whom():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"name": "sglang", "mtp.enable": True}, "rollout.mtp is not supported"),
-        ({"name": "sglang", "disaggregation.prefill_replicas": 2}, "disaggregation.prefill_replicas is not supported"),
+        ({"name": "sglang", "mtp.enable": True}, "rollout.mtp.enable"),
+        ({"name": "sglang", "disaggregation.prefill_replicas": 2}, "every server prefills and decodes"),
         ({"name": "vllm", "engine_kwargs.vllm.host": "example.org"}, "engine_kwargs.vllm cannot set host"),
         ({"name": "vllm", "temperature": 0.001}, "at least 0.01"),
         ({"name": "sglang", "quantization": "fp8"}, "quantization is not supported on sglang"),

@@ -3,8 +3,10 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 import warnings
@@ -73,36 +75,69 @@ class Finished:
         assert "Traceback" not in self.output and "ray::" not in self.output, self.output
 
 
-def run_command(folder, settings, *flags, check=True, launcher=("-m", "trainer.main_ppo_sync"), wrapper=(), **env):
-    """Also checks that no process of the run outlives it."""
+class Running:
+    def __init__(self, process, log, mark):
+        self.process, self._log, self._mark = process, log, mark
+
+    @property
+    def output(self):
+        return os.pread(self._log.fileno(), 2**26, 0).decode(errors="replace")
+
+    def wait_for(self, condition, seconds=600):
+        """`condition` is a function, or a pattern for the output."""
+        holds = condition if callable(condition) else lambda: re.search(condition, self.output)
+        deadline = time.monotonic() + seconds
+        while not (found := holds()):
+            assert self.process.poll() is None and time.monotonic() < deadline, f"no {condition}:\n{self.output}"
+            time.sleep(0.05)
+        return found
+
+    def processes(self, named=""):
+        """Those of this run alone, whose command line has that text."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("LOCKSTEP_TEST_RUN") == self._mark and named in " ".join(process.cmdline()):
+                    found.append(process)
+        return found
+
+    def finish(self, check=True, seconds=1800):
+        """Also checks that no process of the run outlives it."""
+        code = self.process.wait(seconds)
+        assert not check or code == 0, self.output
+        deadline = time.monotonic() + 30
+        while (left := self.processes()) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        assert not left, f"left behind: {left}"
+        return Finished(code, self.output)
+
+
+@contextlib.contextmanager
+def start_command(folder, settings, *flags, launcher=("-m", "trainer.main_ppo_sync"), wrapper=(), **env):
+    """In a process group of its own, as a shell would start it."""
     mark = uuid.uuid4().hex
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     # Ray renames its processes by overwriting their environment, unless told not to.
     environment |= {"LOCKSTEP_TEST_RUN": mark, "SPT_NOENV": "1", "OMP_WAIT_POLICY": "PASSIVE", **env}
-    process = subprocess.run(
-        [*wrapper, sys.executable, *launcher, *flags, *overrides(settings)],
-        cwd=folder,
-        env=environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=1800,
-    )
-    assert not check or process.returncode == 0, process.stdout
-    deadline = time.monotonic() + 30
-    while (left := _marked_processes(mark)) and time.monotonic() < deadline:
-        time.sleep(0.2)
-    assert not left, f"left behind: {left}"
-    return Finished(process.returncode, process.stdout)
+    command = [*wrapper, sys.executable, *launcher, *flags, *overrides(settings)]
+    with (
+        tempfile.TemporaryFile("a+b") as log,
+        subprocess.Popen(
+            command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0
+        ) as process,
+    ):
+        running = Running(process, log, mark)
+        try:
+            yield running
+        finally:
+            for left in running.processes():
+                with contextlib.suppress(psutil.Error):
+                    left.kill()
 
 
-def _marked_processes(mark):
-    found = []
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error):
-            if process.environ().get("LOCKSTEP_TEST_RUN") == mark:
-                found.append(process.cmdline())
-    return found
+def run_command(folder, settings, *flags, check=True, **options):
+    with start_command(folder, settings, *flags, **options) as running:
+        return running.finish(check)
 
 
 def read_lines(path):
@@ -127,6 +162,27 @@ def read_tensors(folder):
     with warnings.catch_warnings(action="ignore"):
         dcp.load(tensors, checkpoint_id=folder, no_dist=True)
     return tensors
+
+
+def assert_same_bits(one, other):
+    """Two runs from `toy_settings` have the same last checkpoint, metrics (timings aside) and dumps."""
+
+    def metrics(folder):
+        steps = read_metrics(folder / "run").items()
+        return [(step, {name: own[name] for name in own if not re.search(TIMINGS, name)}) for step, own in steps]
+
+    def dumps(folder):
+        paths = [*folder.glob("rollouts/*.jsonl"), *folder.glob("validation/*.jsonl")]
+        return {path.relative_to(folder): path.read_text() for path in paths}
+
+    def tensors(folder):
+        last = folder / f"run/global_step_{metrics(folder)[-1][0]}"
+        return {path.parts[-3:-1]: read_tensors(path.parent) for path in last.glob("*/*/.metadata")}
+
+    assert metrics(one) == metrics(other)
+    assert dumps(one) and dumps(one) == dumps(other)
+    assert ("actor", "optimizer") in tensors(one)
+    torch.testing.assert_close(tensors(one), tensors(other), atol=0, rtol=0)
 
 
 def read_wandb(run_folder):

@@ -1,0 +1,80 @@
+"""`trainer.dry_run`, through the entry point."""
+
+import logging
+import shutil
+
+import pytest
+import ray
+import transformers
+
+from tests.support.command import toy_settings, write_rows
+from tests.support.sessions import overrides
+from trainer.main_ppo_sync import main
+
+# The published shape of Qwen2.5-7B.
+LARGE = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064}
+LARGE |= {"num_attention_heads": 28, "num_key_value_heads": 4, "tie_word_embeddings": False}
+
+
+@pytest.fixture
+def dry_run(tiny_model, tmp_path, capsys, monkeypatch):
+    """On a model folder without weights. Returns the exit code and the output."""
+    model = shutil.copytree(tiny_model(), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    settings = toy_settings(tmp_path, model, rows=7) | {"trainer.dry_run": True}
+    for name in ("handlers", "propagate", "level"):  # The entry point sets them.
+        monkeypatch.setattr(logger := logging.getLogger("lockstep"), name, getattr(logger, name))
+    monkeypatch.setattr(ray, "init", lambda **options: pytest.fail("a dry run started Ray"))
+    monkeypatch.chdir(tmp_path)
+    return lambda changes: (main(overrides(settings | changes)), "".join(capsys.readouterr()))
+
+
+def test_the_plan_counts_what_a_run_would_do_and_writes_nothing(dry_run, tiny_model, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_model())
+    first = tokenizer.apply_chat_template([{"role": "user", "content": "row 0"}], add_generation_prompt=True)
+    shortest = len(first["input_ids"])  # Rows 1 and 4 have two more, and rows 2 and 5 four.
+    changes = {"data.train_batch_size": 2, "trainer.total_epochs": 3, "data.max_prompt_length": shortest + 2}
+    changes |= {"data.filter_overlong_prompts": True, "actor.ppo_mini_batch_size": 1, "actor.ppo_epochs": 2}
+    code, output = dry_run(changes | {"trainer.critic_warmup": 3, "trainer.save_freq": 4})
+    assert code == 0, output
+    for line in [
+        "actor_rollout_ref.rollout: 1 embedded replica(s) of 1 device(s)",
+        "6 step(s) of 2 prompts x 3",
+        "16 optimizer update(s) of the actor, 4 per step",
+        "0 validation(s) and 2 scheduled checkpoint(s)",
+        f"train: 5 rows, 2 dropped (limit {shortest + 2}); tokens: min {shortest}, p50 {shortest + 2}",
+        "row 0",
+        "gives 1.6 for 'I do not know.'",
+        "It should fit.",
+    ]:
+        assert line in output, output
+    assert not (tmp_path / "run").exists() and not (tmp_path / "rollouts").exists()
+
+
+def test_a_cluster_that_is_not_there_and_advice_that_works(dry_run, tmp_path):
+    transformers.Qwen2Config(**LARGE, dtype="bfloat16").save_pretrained(tmp_path / "model")
+    job = {"trainer.device": "cuda", "trainer.precision": "auto", "trainer.nnodes": 2, "trainer.n_gpus_per_node": 8}
+    job |= {"rollout.name": "vllm", "rollout.tensor_model_parallel_size": 2, "rollout.gpu_memory_utilization": 0.9}
+    job |= {"data.max_response_length": 2000, "trainer.device_memory_gb": 40, "reward.trial_rows": 0}
+    code, output = dry_run(job)
+    assert code == 0, output
+    assert "2 node(s) x 8 cuda device(s) of 40 GiB, computing in bfloat16" in output
+    assert "DP 16, 7,615,616,512 parameters" in output and "8 vllm replica(s) of 2 device(s)" in output
+    [advice] = [line for line in output.splitlines() if "The generation needs about" in line]
+    changes = dict(word.replace("actor_rollout_ref.", "").split("=") for word in advice.split("with: ")[1].split())
+    assert "It should fit." in dry_run(job | changes)[1]
+
+
+def test_all_problems_are_reported_at_once(dry_run, tmp_path):
+    (tmp_path / "my_reward.py").write_text("def compute_score(extra_info, **others):\n    return extra_info['level']")
+    (broken := write_rows(tmp_path / "val.jsonl", 2)).write_text(broken.read_text() + "{oops\n")
+    changes = {"data.val_files": broken, "data.train_batch_size": 8, "algorithm.adv_estimator": "absent.py:mine"}
+    code, output = dry_run(changes | {"trainer.resume_mode": "resume_path"})
+    assert code == 1 and "Traceback (most" not in output.partition("my_reward.py")[0]
+    for problem in ["val.jsonl, line 3", "there are 7 training rows", "absent.py", "KeyError: 'level'", "resume_from_path"]:
+        assert problem in output, output
+
+
+def test_a_reward_that_hangs_is_reported(dry_run, tmp_path):
+    (tmp_path / "my_reward.py").write_text("def compute_score(**others):\n    while True: pass")
+    code, output = dry_run({"reward.timeout": 0.2, "reward.trial_rows": 1})
+    assert code == 1 and "train.jsonl, line 1" in output and "reward.timeout=0.2 s" in output, output
