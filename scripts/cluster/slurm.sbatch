@@ -6,6 +6,7 @@
 #SBATCH --cpus-per-task=64
 #SBATCH --mem=512G
 #SBATCH --time=04:00:00
+#SBATCH --signal=B:TERM@300
 #
 # Starts a Ray cluster on the allocation and trains on it. Arguments go to the trainer:
 #
@@ -69,9 +70,12 @@ check_ray() {
 run_on_ray() {
   "$@" &
   local pid=$!
+  # The trainer saves on SIGTERM, and needs Ray for that.
+  # shellcheck disable=SC2064 # The pid is meant to be filled in now.
+  trap "kill -TERM $pid 2>/dev/null || exit 143" TERM
   while kill -0 "$pid" 2>/dev/null; do
     check_ray
-    sleep 1
+    sleep 1 || true
   done
   wait "$pid"
 }
