@@ -181,7 +181,7 @@ def start_agents(config: Config, inputs: Inputs, sites: Sites) -> AgentPool:
     if (location := config.data.custom_cls.path) is not None:  # The driver has seen what that file registers.
         source = dataclasses.replace(source, imports={"data.custom_cls.path": location})
     setup = WorkerSetup(model, inputs.renderer.format, source, sandbox, worker_count(catalog), sites, config)
-    return AgentPool(setup, catalog)
+    return AgentPool(setup, catalog, [*inputs.train_rows, *inputs.val_rows])
 
 
 def start_models(config: Config, inputs: Inputs, pools: Pools, stack: contextlib.ExitStack) -> tuple[Roles, Engine]:

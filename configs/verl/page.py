@@ -54,7 +54,7 @@ def _listed(pattern: str) -> str:
 def _braced(options: list[str]) -> str:
     if len(options) == 1:
         return options[0]
-    end = os.path.commonprefix([option[::-1] for option in options])[::-1]
+    end = os.path.commonprefix([option[::-1] for option in options])[::-1]  # noqa: RUF071 (they are not paths)
     end = end[end.index(".") :] if "." in end else ""
     return f"{{{', '.join(option.removesuffix(end) for option in options)}}}{end}"
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +11,9 @@ import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from rollout.agents.catalog import SECTION, SINGLE_TURN, Catalog
+from rollout.agents.gateway import Gateway
 from rollout.agents.session import CLEANUP_SECONDS, failed_session
-from rollout.agents.worker import AgentWorker, SessionTask, WorkerSetup
+from rollout.agents.worker import AgentWorker, SessionRunner, SessionTask, WorkerSetup
 from rollout.prompts import Row
 from rollout.trajectory import Session, Trajectory
 from workers.cluster.cores import default_worker_count
@@ -42,9 +44,13 @@ class _Worker:
 class AgentPool:
     """Its processes start at once and import in the background; `prepare` waits for them."""
 
-    def __init__(self, setup: WorkerSetup, catalog: Catalog) -> None:
+    def __init__(self, setup: WorkerSetup, catalog: Catalog, rows: Iterable[Row]) -> None:
         self._setup, self._catalog, self._config = setup, catalog, setup.catalog.config.agent
-        self._workers = [self._start(index) for index in range(setup.workers)]
+        # A lone process that runs no user code would shield nothing, and costs an import of torch.
+        is_plain = not (catalog.tools or catalog.source.agents_yaml or catalog.source.imports)
+        is_here = setup.workers == 1 and is_plain and all(catalog.name_for(row) == SINGLE_TURN for row in rows)
+        self._here = SessionRunner(setup, 0, Gateway()) if is_here else None
+        self._workers = [] if is_here else [self._start(index) for index in range(setup.workers)]
         self._slots = asyncio.Semaphore(self._config.max_concurrent_sessions or UNBOUNDED_CALLS)
         self._alone = asyncio.Lock()
 
@@ -58,8 +64,10 @@ class AgentPool:
 
     async def run(self, task: SessionTask) -> Session:
         """A session whose process is lost starts again. The third time it runs alone, to see if it is the cause."""
-        index = (task.group * task.plan.samples + task.id.session_id) % len(self._workers)
         async with self._slots:
+            if self._here:
+                return await self._here.run(task)
+            index = (task.group * task.plan.samples + task.id.session_id) % len(self._workers)
             for turn in (contextlib.nullcontext(), contextlib.nullcontext(), self._alone):
                 async with turn:
                     while True:
@@ -79,7 +87,8 @@ class AgentPool:
     def close(self) -> None:
         with contextlib.suppress(RayError):
             calls = [worker.actor.drain.remote(2 * CLEANUP_SECONDS) for worker in self._workers]
-            ray.wait(calls, num_returns=len(calls), timeout=2 * CLEANUP_SECONDS)
+            if calls:
+                ray.wait(calls, num_returns=len(calls), timeout=2 * CLEANUP_SECONDS)
 
     async def _attempt(self, worker: _Worker, task: SessionTask) -> Session | None:
         """None if the process was lost."""

@@ -70,7 +70,13 @@ def test_all_problems_are_reported_at_once(dry_run, tmp_path):
     changes = {"data.val_files": broken, "data.train_batch_size": 8, "algorithm.adv_estimator": "absent.py:mine"}
     code, output = dry_run(changes | {"trainer.resume_mode": "resume_path"})
     assert code == 1 and "Traceback (most" not in output.partition("my_reward.py")[0]
-    for problem in ["val.jsonl, line 3", "there are 7 training rows", "absent.py", "KeyError: 'level'", "resume_from_path"]:
+    for problem in [
+        "val.jsonl, line 3",
+        "there are 7 training rows",
+        "absent.py",
+        "KeyError: 'level'",
+        "resume_from_path",
+    ]:
         assert problem in output, output
 
 

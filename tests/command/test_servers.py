@@ -36,7 +36,9 @@ def train(folder, model, engine, python, settings):
     # The KL term makes every row run, so that the mismatch metrics cover them all.
     settings = {**toy_settings(folder, model), **GRPO, "actor.use_kl_loss": True, **server, **settings}
     (folder / "my_reward.py").write_text(REWARD + CHECKS_SOCKETS)
-    return run_command(folder, {**settings, "reward.custom_reward_function.name": "checked_score", "reward.trial_rows": 0}).output
+    return run_command(
+        folder, {**settings, "reward.custom_reward_function.name": "checked_score", "reward.trial_rows": 0}
+    ).output
 
 
 def assert_servers_followed(folder, steps):

@@ -87,7 +87,8 @@ class Plan:
             if not len(lengths):
                 continue
             rows = len(kept.get(split, self.inputs.val_rows))
-            cut = f", {over:,} truncated" * bool(over := np.count_nonzero(lengths > limit) - (len(lengths) - rows))
+            over = np.count_nonzero(lengths > limit) - (len(lengths) - rows)
+            cut = f", {over:,} truncated" if over else ""
             marks = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
             spread = ", ".join(f"{name} {np.percentile(lengths, at, method='higher')}" for name, at in marks.items())
             yield f"{split}: {rows:,} rows, {len(lengths) - rows:,} dropped{cut} (limit {limit}); tokens: {spread}"
