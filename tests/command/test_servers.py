@@ -82,6 +82,14 @@ def test_layouts_on_two_devices(parallel, engine, server_python, tiny_model, tmp
 @pytest.mark.engine
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
+def test_servers_follow_an_adapter(engine, server_python, tiny_model, tmp_path):
+    train(tmp_path, tiny_model("served"), engine, server_python(engine), {**TINY, "model.lora_rank": 4})
+    assert_servers_followed(tmp_path, 3)
+
+
+@pytest.mark.engine
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ENGINES)
 def test_smollm2_is_followed_through_three_steps_and_a_resume(engine, server_python, tmp_path):
     settings = {**SMOL, "trainer.save_freq": 3, "trainer.max_actor_ckpt_to_keep": 1}
     train(tmp_path, None, engine, server_python(engine), settings)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import transformers
@@ -107,6 +108,18 @@ def test_a_classifier_on_two_devices(engine, size, server_python, reward_model, 
         pytest.skip("it is refused")
     with scorers(checked_config(model_settings(reward_model("decoder"), **changes)), pool_of(2), tmp_path) as running:
         assert_scores_like_transformers(running, reward_model("decoder"))
+
+
+@pytest.mark.parametrize("engine", SLOW_SERVERS)
+def test_a_killed_server_is_restarted_and_scores_the_same(engine, server_python, reward_model, pool_of, tmp_path, caplog):
+    folder = reward_model("decoder")
+    config = checked_config(model_settings(folder, **engine_settings(engine, server_python)))
+    with scorers(config, pool_of(1), tmp_path) as running:
+        described = [each.as_dict(["pid", "cmdline"]) for each in psutil.Process().children(recursive=True)]
+        for pid in [each["pid"] for each in described if str(folder) in (each["cmdline"] or ())]:
+            psutil.Process(pid).kill()
+        assert_scores_like_transformers(running, folder)
+    assert "Restarting that server" in caplog.text
 
 
 def test_a_colocated_model_waits_for_generation_and_one_on_its_own_pool_does_not(reward_model, pool_of, tmp_path):

@@ -1,7 +1,9 @@
 """Two Ray nodes, each with its own network, processes and working folder. No route leads beyond them."""
 
 import contextlib
+import itertools
 import os
+import signal
 import secrets
 import shutil
 import subprocess
@@ -16,6 +18,7 @@ from tests.support.command import Finished
 from tests.support.sessions import overrides
 
 ADDRESSES = ["10.77.0.1", "10.77.0.2"]
+_SPARE_ADDRESS = "10.77.0.3"
 _ISOLATE = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
 
@@ -37,24 +40,31 @@ class Cluster:
             "OMP_WAIT_POLICY": "PASSIVE",
             "HF_HUB_OFFLINE": "1",
         }
-        self._nodes = [_start_node(stack) for _ in ADDRESSES]
-        self._run(0, "ip", "link", "set", "lo", "up")
-        self._run(1, "ip", "link", "set", "lo", "up")
-        ends = [word for pid in self._nodes for word in ("name", "eth0", "netns", str(pid))]
-        subprocess.run(["ip", "link", "add", *ends[:4], "type", "veth", "peer", *ends[4:]], check=True)
-        self._run(1, "mount", "-t", "tmpfs", "empty", self.work)
-        for node, address in enumerate(ADDRESSES):
-            self._run(node, "sh", "-c", f"ip address add {address}/24 dev eth0 && ip link set eth0 up")
-            self._run(node, "mount", "-t", "tmpfs", "own", ray_folder)
-            role = (
-                ["--head", "--port=6379", f"--temp-dir={ray_folder}"]
-                if node == 0
-                else [f"--address={ADDRESSES[0]}:6379"]
-            )
-            sizes = [f"--num-cpus={cpus[node]}", "--num-gpus=0", "--object-store-memory=200000000"]
-            self._run(
-                node, Path(sys.executable).with_name("ray"), "start", f"--node-ip-address={address}", *role, *sizes
-            )
+        self._stack, self._cpus, self._ray_folder = stack, cpus, ray_folder
+        self._nodes, self._links = [_start_node(stack) for _ in ADDRESSES], itertools.count()
+        self._run(0, "ip", "link", "add", "eth0", "address", "02:00:00:00:00:01", "type", "bridge")
+        self._bring_up(0, ADDRESSES[0])
+        self._bring_up(1, ADDRESSES[1])
+
+    def kill_second_node(self):
+        os.kill(self._nodes[1], signal.SIGKILL)
+
+    def replace_second_node(self):
+        self._nodes[1] = _start_node(self._stack)
+        self._bring_up(1, _SPARE_ADDRESS)
+
+    def _bring_up(self, node, address):
+        role = ["--head", "--port=6379", f"--temp-dir={self._ray_folder}"]
+        if node:
+            role, link = [f"--address={ADDRESSES[0]}:6379"], f"link{next(self._links)}"
+            near, far = ["name", link, "netns", str(self._nodes[0])], ["name", "eth0", "netns", str(self._nodes[1])]
+            subprocess.run(["ip", "link", "add", *near, "type", "veth", "peer", *far], check=True)
+            self._run(0, "ip", "link", "set", link, "master", "eth0", "up")
+            self._run(node, "mount", "-t", "tmpfs", "empty", self.work)
+        self._run(node, "sh", "-c", f"ip link set lo up && ip address add {address}/24 dev eth0 && ip link set eth0 up")
+        self._run(node, "mount", "-t", "tmpfs", "own", self._ray_folder)
+        sizes = [f"--num-cpus={self._cpus[node]}", "--num-gpus=0", "--object-store-memory=200000000"]
+        self._run(node, Path(sys.executable).with_name("ray"), "start", f"--node-ip-address={address}", *role, *sizes)
 
     def submit(self, settings):
         job = [Path(sys.executable).with_name("ray"), "job", "submit", "--address=http://127.0.0.1:8265", "--"]
