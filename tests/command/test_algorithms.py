@@ -69,7 +69,11 @@ def test_a_lora_run_keeps_its_best_step_and_is_evaluated_and_exported_while_it_g
     with start_command(tmp_path, settings) as running:
         wait_until_held(running, tmp_path)
         before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file() and path.name != ".lock"}
-        only = {"trainer.val_only": True, "data.train_files": None, "reward.custom_reward_function.name": "compute_score"}
+        only = {
+            "trainer.val_only": True,
+            "data.train_files": None,
+            "reward.custom_reward_function.name": "compute_score",
+        }
         ungated = {key: value for key, value in settings.items() if "reward_kwargs" not in key}
         run_command(tmp_path, ungated | only)
         subprocess.run([sys.executable, "-m", "trainer.export", run, tmp_path / "exported"], check=True)

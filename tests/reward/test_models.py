@@ -111,7 +111,9 @@ def test_a_classifier_on_two_devices(engine, size, server_python, reward_model, 
 
 
 @pytest.mark.parametrize("engine", SLOW_SERVERS)
-def test_a_killed_server_is_restarted_and_scores_the_same(engine, server_python, reward_model, pool_of, tmp_path, caplog):
+def test_a_killed_server_is_restarted_and_scores_the_same(
+    engine, server_python, reward_model, pool_of, tmp_path, caplog
+):
     folder = reward_model("decoder")
     config = checked_config(model_settings(folder, **engine_settings(engine, server_python)))
     with scorers(config, pool_of(1), tmp_path) as running:

@@ -3,9 +3,9 @@
 import contextlib
 import itertools
 import os
-import signal
 import secrets
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
