@@ -558,6 +558,8 @@ reward:
   timeout: 300.0
   # When scoring fails: raise, drop (no loss, and out of the baseline), or a number as the reward [raise, drop]
   on_error: "raise"
+  # Rows on which your functions are tried before the start; 0: none
+  trial_rows: 3
   # Where a model scores a row, validate with its built-in scorer too
   validation_accuracy: true
   # Named scorers, each with type, weight, data_sources, and a section function, reward_model or judge
@@ -845,6 +847,8 @@ trainer:
   experiment_name: "run"
   # The run's folder: checkpoints and metrics.jsonl
   default_local_dir: checkpoints/${trainer.project_name}/${trainer.experiment_name}
+  # Check everything and print the plan, without Ray or weights
+  dry_run: false
   # The default of every other seed
   seed: 42
   # auto: cuda if there is a GPU [auto, cuda, cpu]
@@ -855,6 +859,8 @@ trainer:
   nnodes: 1
   # Devices per node; null: all GPUs, or one CPU process
   n_gpus_per_node: null
+  # For the memory estimate; null: as found, or 80 for a GPU
+  device_memory_gb: null
   # Seconds to wait for devices that are in use
   placement_timeout: 60.0
   # Times that lost workers are rebuilt from the last checkpoint

@@ -62,7 +62,7 @@ def failing_save(role, *args, **kwargs):
     saves.append(role)
     if len(saves) == 4:
         raise OSError(28, "No space left on device")
-    save(role, *args, **kwargs)
+    return save(role, *args, **kwargs)
 
 TrainedRole.save = failing_save
 sys.exit(main())

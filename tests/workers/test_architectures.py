@@ -53,7 +53,7 @@ def plain_gradients(model, advantages):
 def test_gradients_equal_the_plain_ones_and_the_export_is_the_trained_model(
     name, tiny_model, device, tmp_path, monkeypatch
 ):
-    monkeypatch.setitem(head._CHUNK_LOGITS, "cpu", 400)
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 400)
     spec = spec_of(tiny_model(name), **{"actor.entropy_coeff": 0.1, "actor.optim.clip_grad": 1e9})
     actor, advantages = build_actor(device, spec), np.linspace(-1, 2, BATCH.num_actions)
     assert actor.fast_paths().packing == (name not in PLAIN), actor.fast_paths()

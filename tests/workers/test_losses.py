@@ -97,7 +97,7 @@ def test_kl_estimators_and_their_straight_through_forms(names, formula):
 
 @pytest.mark.parametrize(("scale", "cap"), [(1.0, None), (0.5, 2.0)])
 def test_the_chunked_head_equals_a_whole_one(scale, cap, monkeypatch):
-    monkeypatch.setitem(head._CHUNK_LOGITS, "cpu", 90)
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 90)
     torch.manual_seed(0)
     hidden, weight, bias = (torch.randn(shape, requires_grad=True) for shape in [(11, 6), (30, 6), (30,)])
     targets, mix = torch.randint(30, (11,)), torch.randn(2, 11)

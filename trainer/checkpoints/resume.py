@@ -164,14 +164,11 @@ def _contents_to_load(folder: Path, saved: Manifest, config: Config, is_restart:
             raise LockstepError(f"{folder} has no {name}/model: checkpoint.save_contents left it out. {_FRESH_START}")
         if not (folder / name).is_dir():
             raise Damaged(f"{folder} has no {name} any more: a keep limit has removed it, or someone has.")
-        asked = (
-            ()
-            if config.trainer.val_only
-            else role.checkpoint.save_contents
-            if is_restart
-            else role.checkpoint.load_contents
-        )
-        contents[name] = {"model", *asked} - {"hf_model"}  # The weights are always taken, and never from the export.
+        asked = role.checkpoint.save_contents if is_restart else role.checkpoint.load_contents
+        # The weights are always taken, and never from the export.
+        contents[name] = {"model"}
+        if not config.trainer.val_only:
+            contents[name].update(content for content in asked if content != "hf_model")
         if "optimizer" in contents[name] and not saved.has(f"{name}/optimizer"):
             logger.warning("%s was saved without the %s's optimizer, which starts afresh.", folder, name)
             contents[name].remove("optimizer")

@@ -57,6 +57,7 @@ class _Batch(NamedTuple):
 
 def estimate(config: Config, workload: Workload, hardware: Hardware) -> list[Phase]:
     roles, engines = _roles(config, workload, hardware), _engines(config, workload, hardware)
+    residents: dict[str, _Role | _Engine] = {**roles, **engines}
     rollout, data = config.actor_rollout_ref.rollout, config.data
     response = min(rollout.response_length, workload.context - workload.mean_prompt)
     batch = _Batch(data.train_batch_size, rollout.n, workload.mean_prompt, response)
@@ -64,7 +65,7 @@ def estimate(config: Config, workload: Workload, hardware: Hardware) -> list[Pha
 
     def phase(name: str, section: str, working: float) -> Phase:
         owner = ACTOR if section == REFERENCE and config.reference_is_actor else section
-        pool, residents = hardware.pool_of(config, owner), {**roles, **engines}
+        pool = hardware.pool_of(config, owner)
         others = [key for key in residents if key != owner and hardware.pool_of(config, key) == pool]
         resting = sum(residents[key].at_rest for key in others)
         return Phase(name, section, pool, _IDLE[hardware.device_type] + resting + working)
