@@ -205,7 +205,8 @@ def test_a_judges_sampling_settings_act(reward_model, pool_of, tmp_path):
     assert len(set(replies(temperature=1).texts)) == 3 and replies(temperature=1) == replies(temperature=1)
     for narrowed in ({"top_k": 1}, {"top_p": 0.001}, {"do_sample": False}):
         assert replies(temperature=1, **narrowed).texts == [greedy] * 3
-    assert replies(prompt_length=8).truncated and replies(response_length=1, ignore_eos=True).cut_off
+    assert replies(prompt_length=8).truncated and replies(response_length=1, temperature=2, n=8).cut_off
+    assert not replies(response_length=1, ignore_eos=True).cut_off
     stopping, endless = (replies(temperature=2, n=8, response_length=200, ignore_eos=flag) for flag in (False, True))
     assert min(map(len, endless.texts)) > 150 > min(map(len, stopping.texts))
 
