@@ -111,10 +111,12 @@ def test_ctrl_c_saves_and_a_second_one_exits_at_once(tiny_model, tmp_path):
     hold_at(tmp_path, 3)
     with start_command(tmp_path, settings) as second:
         wait_until_held(second, tmp_path)
-        second.processes("ray::DeviceHost")[0].suspend()  # So the save cannot end.
+        (rank := second.processes("ray::DeviceHost")[0]).suspend()  # So the save cannot end.
         signal_group(second)
         second.wait_for("Another Ctrl-C exits at once")
         signal_group(second)
+        second.process.wait(60)
+        rank.resume()
         assert (second.finish(check=False, seconds=60).code, saved_step(tmp_path)) == (130, 1)
 
 

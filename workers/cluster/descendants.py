@@ -1,4 +1,4 @@
-"""Keeps the processes that a user's code starts from outliving the worker that it runs in."""
+"""Keeps processes from outliving the one that started them, however it ends."""
 
 import os
 import subprocess
@@ -17,3 +17,8 @@ def end_descendants_with_this_process() -> None:
     open_ends = [held]
     # A forked child would keep the pipe open.
     os.register_at_fork(after_in_child=lambda: os.close(open_ends.pop()) if open_ends else None)
+
+
+def end_group_with_this_process(group: int) -> "subprocess.Popen[bytes]":
+    """Puts a watcher in another process group. Leaving its `with` block also kills that group."""
+    return subprocess.Popen(["sh", "-c", "read _; kill -KILL 0"], stdin=subprocess.PIPE, process_group=group)

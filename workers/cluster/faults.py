@@ -19,9 +19,13 @@ class OutOfMemory(WorkerLost):
     pass
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error))))
+
+
 def fault_in(error: BaseException, what: str) -> WorkerLost | None:
     """What a worker's exception says about the machinery, if anything."""
-    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error))):
+    if is_out_of_memory(error):
         return OutOfMemory(f"Memory ran out during {what}. {summarize(error)}")
     is_of_group = type(error).__module__ == "torch.distributed" or _BROKEN_GROUP.search(str(error))
     if isinstance(error, RuntimeError) and is_of_group:

@@ -1,7 +1,6 @@
 """Starts a private Ray on this machine, or joins a cluster."""
 
 import contextlib
-import functools
 import logging
 import os
 import secrets
@@ -17,6 +16,7 @@ from ray._private import ray_constants, services
 from configs.errors import LockstepError, summarize
 from configs.secrets import is_secret_name
 from workers.cluster.cores import usable_cores
+from workers.cluster.descendants import end_group_with_this_process
 
 # Several CPU devices may share a core, so that a layout can be tried on a laptop.
 _MIN_CPU_SLOTS = 8
@@ -49,9 +49,10 @@ def ray_runtime(ray_init: Mapping[str, Any], setup_hook: str | None = None) -> I
             # Ray would put them on its workers' command lines. Its own environment reaches them too.
             environment = {name: worker_env.pop(name) for name in list(worker_env) if is_secret_name(name)}
             environment |= _private_environment(home)
+        watchers = stack.enter_context(contextlib.ExitStack())
         stack.callback(ray.shutdown)
         try:
-            with _environment(environment), _own_process_group():
+            with _environment(environment), _own_process_groups(watchers):
                 ray.init(**options)
         except (ConnectionError, RuntimeError, TypeError, ValueError) as error:
             raise LockstepError(f"Ray did not start. Check ray_kwargs.ray_init. {summarize(error)}") from None
@@ -92,10 +93,17 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _own_process_group() -> Iterator[None]:
+def _own_process_groups(watchers: contextlib.ExitStack) -> Iterator[None]:
     """A signal to the driver's group must spare Ray, whose workers have yet to save. It still ends with the driver."""
     original: Any = services.ConsolePopen
-    setattr(services, "ConsolePopen", functools.partial(original, process_group=0))  # noqa: B010
+
+    def start(command: list[str], **options: Any) -> Any:
+        process = original(command, process_group=0, **options)
+        if Path(command[0]).name == "raylet":  # Its agents would outlive it by a minute or more.
+            watchers.enter_context(end_group_with_this_process(process.pid))
+        return process
+
+    setattr(services, "ConsolePopen", start)  # noqa: B010
     try:
         yield
     finally:

@@ -13,6 +13,7 @@ from torch import Tensor
 from configs.errors import LockstepError
 from configs.schema import ActorConfig
 from configs.user_code import import_user_function, user_traceback
+from workers.cluster.faults import is_out_of_memory
 
 _KEY = "actor_rollout_ref.actor.policy_loss.loss_mode"
 Diagnosed = tuple[Tensor, dict[str, Tensor]]
@@ -120,7 +121,7 @@ def apply_loss(actions: Actions, config: ActorConfig) -> Diagnosed:
         if log_probs.requires_grad and not loss.requires_grad:
             raise ValueError("the loss has no gradient: it must follow from actions.log_probs")
     except Exception as error:
-        if name in LOSSES:
+        if name in LOSSES or is_out_of_memory(error):
             raise
         raise LockstepError(f"{_KEY}={name} failed:\n{user_traceback(error)}") from None
     none = torch.zeros_like(log_probs)
