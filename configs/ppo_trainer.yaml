@@ -349,7 +349,7 @@ actor_rollout_ref:
       _target_: configs.schema.AgentConfig
       # Agent processes; null: one per 8 cores, from 1 to 8
       num_workers: null
-      # For rows without agent_name; null: tool_agent with multi_turn.enable, else single_turn_agent
+      # For rows without agent_name; null: tool_agent if multi_turn has tools and is on, else one turn
       default_agent_loop: null
       # A YAML list of your agents: name, _target_ and arguments
       agent_loop_config_path: null
@@ -760,7 +760,7 @@ reward:
         _target_: configs.schema.AgentConfig
         # Agent processes; null: one per 8 cores, from 1 to 8
         num_workers: null
-        # For rows without agent_name; null: tool_agent with multi_turn.enable, else single_turn_agent
+        # For rows without agent_name; null: tool_agent if multi_turn has tools and is on, else one turn
         default_agent_loop: null
         # A YAML list of your agents: name, _target_ and arguments
         agent_loop_config_path: null

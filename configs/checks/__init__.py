@@ -95,6 +95,7 @@ def _idle_keys(config: Config) -> Iterator[str]:
     """Keys that were set, but belong to something that is off."""
     rollout = config.actor_rollout_ref.rollout
     is_greedy = rollout.val_kwargs.sampling_temperature == 0
+    has_tools = rollout.multi_turn.tool_config_path or rollout.multi_turn.function_tool_path
     models = [("actor_rollout_ref.model", config.actor_rollout_ref.model), ("critic.model", config.critic.model)]
     for_servers = [key.path for key in keys_of(ServerConfig(), _ROLLOUT)]
     if rollout.enable_resource_pool:  # There the embedded engine is sent its weights in buckets too.
@@ -135,6 +136,7 @@ def _idle_keys(config: Config) -> Iterator[str]:
             for path, own in _pool_sections(config)
         ],
         (not config.uses_reference, "there is no reference", ["actor_rollout_ref.ref.enable_resource_pool"]),
+        (not has_tools, "there are no tools", [f"{_ROLLOUT}.multi_turn.enable"]),
         (is_greedy, "validation is greedy", [f"{_ROLLOUT}.val_kwargs.top_"]),
     ]:
         keys = [key for key in KEYS.values() if not key.is_section and key.path.startswith(tuple(prefixes))]

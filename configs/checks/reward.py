@@ -46,6 +46,8 @@ def reward_problems(reward: RewardConfig, trainer_pool: PoolShape | None) -> Ite
         yield "reward.reward_manager.name=batch needs reward.custom_reward_function.path."
     if overlong.enable and reward.reward_manager.name != "dapo":
         yield "reward.reward_kwargs.overlong_buffer_cfg.enable needs reward.reward_manager.name=dapo."
+    if overlong.enable and not overlong.len:
+        yield "reward.reward_kwargs.overlong_buffer_cfg.len is 0. Give the penalty some tokens, or turn it off."
     if overlong.enable and overlong.len > reward.reward_kwargs.max_resp_len:
         yield (
             f"reward.reward_kwargs.overlong_buffer_cfg.len={overlong.len} is more than "
@@ -58,16 +60,10 @@ def reward_problems(reward: RewardConfig, trainer_pool: PoolShape | None) -> Ite
     models = served_models(reward)
     if reward.reward_model.enable and "reward.reward_model" not in [model.key for model in models]:
         yield "reward.reward_model.enable is true, but no scorer would use that model. Turn it off."
-    if reward.reward_model.model_path and not reward.reward_model.enable and not _has_other_scorer(reward):
-        yield "reward.reward_model.model_path is set, but reward.reward_model.enable is false. Enable it, or remove it."
     for component in components_of(reward):
         yield from _component_problems(component)
     for model in models:
         yield from _model_problems(model, trainer_pool)
-
-
-def _has_other_scorer(reward: RewardConfig) -> bool:
-    return bool(reward.custom_reward_function.path or reward.components or reward.judge.url)
 
 
 def _component_problems(component: Component) -> Iterator[str]:

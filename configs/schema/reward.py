@@ -26,7 +26,7 @@ class RewardManagerConfig:
 @dataclass(frozen=True)
 class OverlongBufferConfig:
     enable: bool = setting(False, "Penalise responses that reach into the last `len` tokens of max_resp_len")
-    len: int = setting(512, "Tokens over which the penalty grows", at_least=1)
+    len: int = setting(512, "Tokens over which the penalty grows", at_least=0)
     penalty_factor: float = setting(1.0, "The penalty at max_resp_len", at_least=0)
     log: bool = setting(False, "Add the extras overlong_reward and overlong")
 

@@ -25,7 +25,7 @@ class SamplingConfig:
 class AgentConfig:
     num_workers: int | None = setting(None, "Agent processes; null: one per 8 cores, from 1 to 8", at_least=1)
     default_agent_loop: str | None = setting(
-        None, "For rows without agent_name; null: tool_agent with multi_turn.enable, else single_turn_agent"
+        None, "For rows without agent_name; null: tool_agent if multi_turn has tools and is on, else one turn"
     )
     agent_loop_config_path: str | None = setting(None, "A YAML list of your agents: name, _target_ and arguments")
     max_concurrent_sessions: int | None = setting(None, "Over all processes; null: what the engine takes", at_least=1)

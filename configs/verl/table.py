@@ -10,10 +10,21 @@ from configs.verl.answers import Acts, Answer, Lookup, NoEffect, NotBuilt
 
 _ROLES, _TRAINED, _MODELS = "{actor,ref,critic}", "{actor,critic}", "{model,critic.model}"
 _FSDP = "{actor.fsdp_config,ref.fsdp_config,critic.fsdp}"
+_COMPUTE_DTYPES = f"{_FSDP}.{{dtype,mixed_precision.param_dtype}} {_ROLES}.megatron.dtype"
 _ENGINES = "{rollout,reward.reward_model.rollout,reward.components.NAME.reward_model.rollout}"
 _ENTROPY = "{checkpointing,from_logits_with_chunking,from_logits_with_chunking_chunk_size}"
 _BUDGET = "To save memory here, lower ppo_max_token_len_per_gpu"
 _OTHER_LOGGERS = ("file", "mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb")
+_LONG_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_MEGATRON_KERNELS = (
+    "account_for_embedding_in_pipeline_split,account_for_loss_in_pipeline_split,apply_rope_fusion,attention_backend,"
+    "attention_softmax_in_fp32,batch_p2p_comm,bias_activation_fusion,bias_dropout_fusion,cross_entropy_fusion_impl,"
+    "cross_entropy_loss_fusion,deallocate_pipeline_outputs,gradient_accumulation_fusion,masked_softmax_fusion,"
+    "moe_enable_deepep,moe_grouped_gemm,moe_permute_fusion,moe_router_dtype,moe_router_fusion,"
+    "moe_shared_expert_overlap,moe_token_dispatcher_type,num_layers_in_first_pipeline_stage,"
+    "num_layers_in_last_pipeline_stage,overlap_p2p_comm,persist_layer_norm,pipeline_model_parallel_layout,"
+    "sequence_parallel,tp_comm_overlap,use_flash_attn,variable_seq_lengths"
+)
 _MEGATRON_LAYERS = {
     "linear_qkv": ["q_proj", "k_proj", "v_proj"],
     "linear_proj": ["o_proj"],
@@ -71,7 +82,7 @@ _SPELLINGS: list[Answer] = [
         "reward.reward_manager.name",
         only=("prime", "remote", "rate_limited"),
         values=dict.fromkeys(["prime", "remote", "rate_limited"], "naive"),
-        note="Scoring always runs in reward.num_workers processes",
+        note="Scoring always runs in reward.num_workers processes, with no limit on its rate",
     ),
     Acts(
         "algorithm.adv_estimator",
@@ -81,6 +92,8 @@ _SPELLINGS: list[Answer] = [
     ),
     Acts("data.gen_batch_size", "algorithm.filter_groups.gen_batch_size"),
     Acts("rollout.name", "rollout.name", only=("hf",), values={"hf": "embedded"}),
+    Acts("rollout.dtype", "rollout.dtype", only=tuple(_LONG_DTYPES), values=_LONG_DTYPES),
+    NoEffect("trainer.resume_from_path", "that is the default", only=(False,)),
     Acts(
         "rollout.checkpoint_engine.backend",
         "rollout.checkpoint_engine.backend",
@@ -127,7 +140,7 @@ _SPELLINGS: list[Answer] = [
     ),
     Acts(f"{_ROLES}.megatron.{{param,optimizer}}_offload", f"{_FSDP}.{{param,optimizer}}_offload"),
     Acts(
-        f"{_FSDP}.dtype {_ROLES}.megatron.dtype",
+        _COMPUTE_DTYPES,
         "trainer.precision",
         only=("float32", "fp32"),
         values={"float32": "fp32"},
@@ -159,7 +172,8 @@ _SPELLINGS: list[Answer] = [
 ]
 
 _NOT_BUILT: list[Answer] = [
-    NotBuilt("data.{image,video,audio}_key", "inputs are text only"),
+    NotBuilt("data.image_key", "inputs are text only"),
+    NotBuilt("data.{video,audio}_key", "inputs are text only", off=("videos", "audios")),
     NotBuilt(f"data.mm_processor_kwargs.* {_ENGINES}.limit_images", "inputs are text only"),
     NotBuilt(
         "data.{sampler.class_path,sampler.class_name,datagen.*}",
@@ -204,7 +218,7 @@ _NOT_BUILT: list[Answer] = [
         "the optimizer steps on the device in fp32. To save memory here, set optimizer_offload",
     ),
     NotBuilt(f"{_TRAINED}.optim.override_optimizer_config.*", "AdamW takes lr, betas and weight_decay"),
-    NotBuilt(f"{_FSDP}.dtype {_ROLES}.megatron.dtype", "compute is bf16 or fp32", only=("float16", "fp16")),
+    NotBuilt(_COMPUTE_DTYPES, "compute is bf16 or fp32", only=("float16", "fp16")),
     NotBuilt(
         f"{_ROLES}.megatron.override_transformer_config.{{moe_aux_loss_coeff,moe_z_loss_coeff,mtp_num_layers,fp8}}",
         "there are no auxiliary losses and no fp8 training",
@@ -279,7 +293,8 @@ _NO_EFFECT: list[Answer] = [
         f"{_FSDP}.forward_only "
         f"{_ROLES}.megatron.{{virtual_pipeline_model_parallel_size,use_mbridge,vanilla_mbridge,use_distributed_optimizer,"
         "use_remove_padding,forward_only,dist_checkpointing_path,dist_checkpointing_prefix} "
-        f"{_ROLES}.megatron.override_{{transformer,ddp,mcore_model}}_config.*",
+        f"{_ROLES}.megatron.override_{{ddp,mcore_model}}_config.* "
+        f"{_ROLES}.megatron.override_transformer_config.{{{_MEGATRON_KERNELS}}}",
         "Lockstep chooses its own kernels, packing and schedule",
     ),
     NoEffect(f"{_FSDP}.{{seed,full_determinism}} {_ROLES}.megatron.seed", "see trainer.seed and trainer.deterministic"),
@@ -320,8 +335,15 @@ _NO_EFFECT: list[Answer] = [
         "critic.forward_{max_token_len_per_gpu,micro_batch_size,micro_batch_size_per_gpu}",
         "the critic's passes all take its ppo_ limits",
     ),
-    NoEffect("data.trust_remote_code critic.model.tokenizer_path", "the tokenizer follows actor_rollout_ref.model"),
-    NoEffect("data.validation_shuffle", "validation uses every row, in order"),
+    NoEffect(
+        "data.trust_remote_code critic.model.{tokenizer_path,custom_chat_template}",
+        "the tokenizer follows the key of that name under actor_rollout_ref.model",
+    ),
+    NoEffect(
+        "{reward,reward_model}.{max_concurrent,max_rpm,max_tpm}",
+        "a reward function must limit its own rate. A judge has max_concurrent",
+    ),
+    NoEffect("data.validation_shuffle", "the order of the rows changes no validation metric"),
     NoEffect(
         f"data.{{dataloader_num_workers,filter_overlong_prompts_workers,use_shm}} {_MODELS}.use_shm transfer_queue.* "
         "actor_rollout_ref.hybrid_engine critic.nccl_timeout algorithm.filter_groups.max_inflight_gen_batches "
@@ -340,4 +362,10 @@ _NO_EFFECT: list[Answer] = [
     ),
 ]
 
-TABLE = [*_SPELLINGS, *_NOT_BUILT, *_NO_EFFECT]
+_THE_REST = NotBuilt(
+    f"{_ROLES}.megatron.override_transformer_config.*",
+    "the model is as its Hugging Face config says. To change that, use override_config",
+    off=(False, "none"),
+)
+
+TABLE = [*_SPELLINGS, *_NOT_BUILT, *_NO_EFFECT, _THE_REST]

@@ -61,7 +61,8 @@ class Catalog:
         for name, target in REGISTERED.items():
             if name not in self.agents or self.agents[name].target in _BUILT_IN:
                 self._add(name, target, {}, f"{target.__module__}.{target.__name__}")
-        self._default = config.agent.default_agent_loop or (TOOL_AGENT if config.multi_turn.enable else SINGLE_TURN)
+        has_tools = config.multi_turn.enable and self.tools
+        self._default = config.agent.default_agent_loop or (TOOL_AGENT if has_tools else SINGLE_TURN)
         self._require(self._default, f"{SECTION}.default_agent_loop")
 
     def name_for(self, row: Row) -> str:

@@ -57,6 +57,8 @@ def value_of(config, key):
             {"trainer.max_actor_ckpt_to_keep": 1, "trainer.max_critic_ckpt_to_keep": 1},
         ),
         ({"actor.fsdp_config.dtype": "float32", "critic.fsdp.dtype": "fp32"}, {"trainer.precision": "fp32"}),
+        ({"actor.fsdp_config.mixed_precision.param_dtype": "fp32"}, {"trainer.precision": "fp32"}),
+        ({"rollout.dtype": "bf16"}, {"rollout.dtype": "bfloat16"}),
         ({"data.custom_cls.path": "a.py", "data.level": 3}, {"data.custom_cls.options": {"level": 3}}),
     ],
 )
@@ -104,6 +106,8 @@ def test_all_that_is_wrong_is_named_at_once_and_off_values_are_fine():
         "model.mtp.enable_train": True,
         "trainer.device": "npu",
         "data.image_key": "pics",
+        "actor.megatron.override_transformer_config.moe_router_topk": 1,
+        "actor.fsdp_config.mixed_precision.param_dtype": "fp16",
         "data.sed": 1,
         "data.seed": -1,
     }
@@ -117,6 +121,15 @@ def test_all_that_is_wrong_is_named_at_once_and_off_values_are_fine():
         "reward_model": None,
     }
     assert config_with(off) == Config()
+
+
+def test_what_a_script_sets_beside_a_switch_that_is_off_gets_a_notice(caplog):
+    settings = {"model.path": "m", "data.train_files": "f", "rollout.multi_turn.enable": True}
+    settings |= {"reward_model.enable": False, "reward_model.model.path": "r", "trainer.resume_from_path": False}
+    check_config(
+        config_with(settings | {"reward.reward_kwargs.overlong_buffer_cfg.len": 0, "data.video_key": "videos"})
+    )
+    assert "enable is false: reward.reward_model.model_path" in caplog.text and "there are no tools" in caplog.text
 
 
 def test_a_users_own_mapping_is_left_alone():

@@ -43,7 +43,6 @@ JUDGE = {"reward.judge.template": "'{response}'"}
     [
         ({"reward.reward_model.inference.name": "vllm"}, r"now called rollout: use reward.reward_model.rollout.name"),
         ({"reward.reward_model.enable": True}, "model_path is not set"),
-        ({"reward.reward_model.model_path": "m"}, "enable is false"),
         ({**MODEL, **SIZES, "trainer.n_gpus_per_node": 8}, r"needs 12 devices .* has 8 .*trainer.n_gpus_per_node"),
         ({**MODEL, **SIZES, **OWN_POOL}, r"needs 12 devices .* has 1 .*reward.reward_model.n_gpus_per_node"),
         ({**MODEL, **OWN_POOL, "reward.reward_model.nnodes": 0}, "each of 0 node"),

@@ -122,6 +122,17 @@ def test_a_critic_may_be_added_and_only_another_architecture_is_refused(run):
         start.check_architectures({"actor": own.architectures["actor"] | {"num_attention_heads": 2, "lora_rank": 8}})
 
 
+def test_another_scale_of_an_adapter_is_refused_and_a_damaged_one_is_not_exported(run, tiny_model, tmp_path):
+    own = run(**{"model.lora_rank": 2, "model.lora_alpha": 128})
+    folder, forgetful = own.save(1), config_with({"model.lora_rank": 2})
+    current = architectures_of(forgetful, {ACTOR: transformers.AutoConfig.from_pretrained(tiny_model())})
+    with pytest.raises(LockstepError, match=r"lora_alpha 128.0, not 16.0"):
+        own.start(**{"trainer.val_only": True}).check_architectures(current)
+    flip_a_bit(folder / "actor/lora_adapter/adapter_model.safetensors")
+    with pytest.raises(LockstepError, match=r"adapter_model.safetensors is not as it was written"):
+        convert(folder, "actor", tmp_path / "out", "float32", None, False)
+
+
 def flip_a_bit(path):
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1
@@ -215,6 +226,7 @@ def test_the_best_checkpoints_outlast_the_limits_and_a_resume(mode, limit, left,
     ("file", "advice"),
     [
         ("actor/model_world_size_8_rank_0.pt", "verl.model_merger merge --backend fsdp"),
+        ("actor/lora_train_meta.json", "model.path=merged .*lora_adapter_path=merged/lora_adapter"),
         ("actor/dist_ckpt/common.pt", "--backend megatron"),
         ("actor/huggingface/model.safetensors", "model.path=.*global_step_20/actor/huggingface"),
     ],

@@ -80,6 +80,7 @@ def _blank(settings: ModelConfig, role: str) -> Any:
 def _weights(folder: Path, role: str, saved: Manifest, own: ModelConfig, base_model: str | None) -> Tensors:
     """By their names in the role's network."""
     if (folder / role / "lora_adapter").is_dir():
+        saved.verify(folder, [f"{role}/lora_adapter"])
         adapter = AdapterFiles.read(str(folder / role / "lora_adapter"), "the checkpoint")
         section = saved.settings["critic"] if role == "critic" else saved.settings["actor_rollout_ref"]
         path = base_model or adapter.config["base_model_name_or_path"]

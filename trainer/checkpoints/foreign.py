@@ -18,6 +18,8 @@ def refuse_if_verls(folder: Path, what_else: str) -> None:
     exports = [
         each for each in (actor / "huggingface", actor / "model/huggingface") if _has(each, ("*.safetensors", "*.bin"))
     ]
+    if (actor / "lora_train_meta.json").exists() and not (actor / "lora_adapter").is_dir():
+        exports = []  # Only the merger takes the adapter out.
     merge, weights = "", exports[0] if exports else Path("merged")
     if not exports:
         backend = "megatron" if _has(folder, _MEGATRON_FILES) else "fsdp"
@@ -25,11 +27,21 @@ def refuse_if_verls(folder: Path, what_else: str) -> None:
             "in verl's environment, run:\n  python -m verl.model_merger merge "
             f"--backend {backend} --local_dir {shlex.quote(str(actor))} --target_dir merged\nThen "
         )
+    keys = f"actor_rollout_ref.model.path={shlex.quote(str(weights))}"
+    if adapter := _adapter_of(actor):
+        keys += f" actor_rollout_ref.model.lora_adapter_path={shlex.quote(str(adapter))}"
+    critic = " For its critic, merge critic/ too and set critic.model.path." * (folder / "critic").is_dir()
     raise LockstepError(
         f"{folder} is a checkpoint of verl's. Lockstep cannot resume it, and has changed nothing there.\n"
-        f"To start from its weights: {merge}"
-        f"set actor_rollout_ref.model.path={shlex.quote(str(weights))}, and {what_else}."
+        f"To start from its weights: {merge}set {keys}, and {what_else}.{critic}"
     )
+
+
+def _adapter_of(actor: Path) -> Path | None:
+    """verl's merger leaves the base weights as they are, and writes the adapter beside them."""
+    if (actor / "lora_adapter").is_dir():
+        return actor / "lora_adapter"
+    return Path("merged/lora_adapter") if (actor / "lora_train_meta.json").exists() else None
 
 
 def refuse_verls_run_folder(root: Path) -> None:

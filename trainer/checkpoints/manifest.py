@@ -42,7 +42,7 @@ class Manifest:
     run_id: str  # Also the wandb run's.
     settings: Mapping[str, Any]  # Without credentials.
     architectures: Mapping[str, Mapping[str, Any]]  # By role.
-    files: Mapping[str, str]  # Those that a resume reads, with their fingerprints.
+    files: Mapping[str, str]  # The state and the adapters, with their fingerprints.
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":

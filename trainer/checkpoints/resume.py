@@ -22,6 +22,7 @@ from workers.training.roles import Roles
 logger = logging.getLogger("lockstep")
 
 _FRESH_START = "To start afresh, change trainer.experiment_name or set trainer.resume_mode=disable."
+_MODEL = "actor_rollout_ref.model"
 _NOT_OF_THE_RUN = ("trainer.resume_", "trainer.dry_run")
 _SHAPE = (
     "model_type",
@@ -52,7 +53,8 @@ class Start:
         return [f"{key}: {old.get(key)!r:.200} -> {new.get(key)!r:.200}" for key in keys]
 
     def report_changes(self, config: Config) -> None:
-        if (changes := self.changes(config)) and not config.trainer.val_only:
+        shown = f"{_MODEL}." if config.trainer.val_only else ""
+        if changes := [change for change in self.changes(config) if change.startswith(shown)]:
             logger.info("The new config wins over the checkpoint's:\n  %s", "\n  ".join(changes))
 
     def check_architectures(self, current: Mapping[str, Mapping[str, Any]]) -> None:
@@ -76,7 +78,8 @@ def architectures_of(config: Config, model_configs: Mapping[str, Any]) -> dict[s
     def described(section: str, settings: ModelConfig) -> dict[str, Any]:
         text = model_configs[section].get_text_config()
         rank = "its adapter's" if settings.lora_adapter_path else settings.lora_rank
-        return {name: getattr(text, name, None) for name in _SHAPE} | {"lora_rank": rank}
+        alpha = settings.lora_alpha if settings.lora_rank and not settings.lora_adapter_path else None
+        return {name: getattr(text, name, None) for name in _SHAPE} | {"lora_rank": rank, "lora_alpha": alpha}
 
     roles = [("actor", ACTOR, config.actor_rollout_ref.model), ("critic", CRITIC, config.critic.model)]
     return {name: described(section, settings) for name, section, settings in roles if section in model_configs}

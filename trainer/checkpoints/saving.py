@@ -16,6 +16,7 @@ from trainer.checkpoints.resume import Start
 from trainer.durable import flush_to_disk, write_atomically
 from workers.cluster.faults import WorkerLost
 from workers.training.roles import Roles
+from workers.training.stored import fingerprint
 
 logger = logging.getLogger("lockstep")
 
@@ -73,14 +74,13 @@ class Saver:
         for name, role in roles.trained.items():
             exports = "hf_model" in role.config.checkpoint.save_contents or (exports_actor and name == "actor")
             files |= role.save(folder / name, export_weights=exports)
+            files |= {path: fingerprint(path) for path in (folder / name).glob("lora_adapter/*")}
             try:
                 self._tokenizer.save_pretrained(folder / name / "huggingface")
             except Exception as error:  # `tokenizers` raises no narrower kind.
                 raise LockstepError(f"Cannot write the tokenizer. {summarize(error)}") from None
-        for path in {
-            *files,
-            *folder.rglob("*"),
-        }:  # It also fails if a rank wrote to a disk that this node does not see.
+        # It also fails if a rank wrote to a disk that this node does not see.
+        for path in {*files, *folder.rglob("*")}:
             flush_to_disk(path)
         fingerprints = {str(path.relative_to(folder)): files[path] for path in sorted(files)}
         Manifest(progress, self._run_id, shareable_settings(self._config), self._architectures, fingerprints).write(
