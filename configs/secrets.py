@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from configs.schema import Config
@@ -23,7 +23,9 @@ def is_secret_name(name: object) -> bool:
 
 def shareable_settings(config: Config) -> dict[str, Any]:
     """As plain JSON values."""
-    settings: dict[str, Any] = json.loads(json.dumps(_masked(dataclasses.asdict(config), [], False), default=repr))
+    settings: dict[str, Any] = json.loads(
+        json.dumps(_without_secrets(dataclasses.asdict(config), [], False), default=repr)
+    )
     return settings
 
 
@@ -31,22 +33,28 @@ def secret_values(config: Config | None) -> list[str]:
     """Those in the environment and in the config, the longest first."""
     found = [value for name, value in os.environ.items() if is_secret_name(name) and not value.startswith("/")]
     if config:
-        _masked(dataclasses.asdict(config), found, False)
+        _without_secrets(dataclasses.asdict(config), found, False)
     return sorted({value for value in found if len(value) >= _SHORTEST}, key=len, reverse=True)
 
 
-def _masked(value: Any, found: list[str], is_free_form: bool, is_secret: bool = False) -> Any:
+def masked(text: str, secrets: Sequence[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, MASK)
+    return text
+
+
+def _without_secrets(value: Any, found: list[str], is_free_form: bool, is_secret: bool = False) -> Any:
     if isinstance(value, Mapping):
         if isinstance(variable := value.get("api_key_env"), str):
             found.append(os.environ.get(variable, ""))
         return {
-            name: _masked(
+            name: _without_secrets(
                 item, found, is_free_form or name in _FREE_FORM, is_secret or (is_free_form and is_secret_name(name))
             )
             for name, item in value.items()
         }
     if isinstance(value, list | tuple):
-        return [_masked(item, found, is_free_form, is_secret) for item in value]
+        return [_without_secrets(item, found, is_free_form, is_secret) for item in value]
     if isinstance(value, str) and is_secret:
         found += [value, value.rpartition(" ")[2]]  # Also without a scheme, such as Bearer.
         return MASK

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from configs.schema import Config
+from configs.secrets import secret_values
 from rollout.engine import Engine
 from trainer.checkpoints.manifest import Progress
 from trainer.checkpoints.saving import Saver
@@ -62,7 +63,7 @@ class Trainer:
             log.add(session_metrics(sessions, self.inputs.renderer.format.max_length, rollout.response_length))
             self.stop.check()
             self.engine.sleep()
-            self.learner.learn(Experience.of(sessions, rollout.agent.turn_rewards == "token"), log)
+            self.learner.learn(Experience.of(sessions, rollout.agent.turn_rewards == "token"), log, self.stop.check)
             # Before the checkpoint, as a resume starts after this step.
             self._dump(self.config.trainer.rollout_data_dir, log, sessions)
             position, state = self.sampler.prompts.position, copy.deepcopy(self.learner.state)
@@ -123,7 +124,9 @@ class Trainer:
                 self.engine.sleep()
             self._save(StepLog(step), exports_actor=False)
         if self.saver.latest:
-            logger.info("Step %d is saved. The same command goes on from there.", self.saver.latest)
+            is_auto = self.config.trainer.resume_mode == "auto"
+            command = "The same command" + " without trainer.resume_mode and resume_from_path" * (not is_auto)
+            logger.info("Step %d is saved. %s goes on from there.", self.saver.latest, command)
 
     def _dump(self, folder: str | None, log: StepLog, sessions: Sequence[ScoredSession]) -> None:
         if folder:
@@ -132,4 +135,4 @@ class Trainer:
 
     @property
     def _dumper(self) -> Dumper:
-        return Dumper(self.inputs.renderer.tokenizer, self.config.trainer.dump_token_ids)
+        return Dumper(self.inputs.renderer.tokenizer, self.config.trainer.dump_token_ids, secret_values(self.config))

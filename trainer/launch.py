@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import copy
 import dataclasses
+import functools
 import logging
 import os
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from pathlib import Path
 from configs.components import components_of
 from configs.errors import LockstepError
 from configs.schema import Config
+from configs.secrets import secret_values
 from configs.user_code import import_user_module
 from configs.user_files import UserFiles
 from reward.models.replicas import start_replicas
@@ -43,12 +45,13 @@ from trainer.restarts import Restarts
 from trainer.sampling import Sampler
 from trainer.schedule import Schedule
 from trainer.stopping import Stop
+from trainer.terminal import printable
 from trainer.tracking.trackers import open_trackers
 from workers.cluster.device import Device
 from workers.cluster.faults import WorkerLost
 from workers.cluster.pool import count_nodes, wait_for_nodes
 from workers.cluster.pools import ROLLOUT, Pools
-from workers.cluster.runtime import is_private, ray_runtime, scratch_folder
+from workers.cluster.runtime import edit_worker_output, is_private, ray_runtime, scratch_folder
 from workers.cluster.sites import Sites
 from workers.cluster.waiting import patience, reporting
 from workers.model.files import pad_id_of
@@ -71,6 +74,7 @@ class _Run:
 
 def run(config: Config, stop: Stop) -> None:
     patience.seconds = config.trainer.stall_seconds
+    edit_worker_output(functools.partial(printable, secrets=secret_values(config)))
     with contextlib.ExitStack() as stack:
         with reporting("the search for a checkpoint"):
             if config.trainer.val_only:
@@ -100,7 +104,7 @@ def run(config: Config, stop: Stop) -> None:
 def _attempt(state: _Run, start: Start, saver: Saver, is_new_start: bool) -> None:
     """From Ray's start to its end, so nothing of one attempt is left for the next."""
     config, inputs, progress = state.config, state.inputs, start.progress
-    prompts = PromptStream(inputs.train_rows, config.data, progress.data)
+    prompts = PromptStream.resumed(inputs.train_rows, config.data, progress.data)
     if not (schedule := Schedule(config, start, prompts, is_new_start)).has_work:
         return
     with contextlib.ExitStack() as stack:

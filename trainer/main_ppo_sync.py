@@ -21,7 +21,7 @@ from configs.errors import Findings, LockstepError
 from configs.generate import DEFAULTS_FILE
 from configs.secrets import secret_values
 from trainer.stopping import Stop
-from trainer.terminal import log_to_stderr
+from trainer.terminal import drop_unwritable_output, log_to_stderr
 
 logger = logging.getLogger("lockstep")
 
@@ -86,6 +86,7 @@ def _exit_in_any_case(code: int) -> None:
 
 if __name__ == "__main__":
     exit_code = main()
+    drop_unwritable_output()
     last_resort = threading.Timer(_EXIT_SECONDS, _exit_in_any_case, [exit_code])
     last_resort.daemon = True
     last_resort.start()

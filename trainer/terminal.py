@@ -1,12 +1,13 @@
 """What reaches the terminal and the log holds no control characters and no credentials."""
 
 import logging
+import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
 
-from configs.secrets import MASK, secret_values
+from configs.secrets import masked, secret_values
 
 logger = logging.getLogger("lockstep")
 
@@ -15,9 +16,7 @@ _CONTROL = re.compile("\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202
 
 def printable(text: str, secrets: Sequence[str] = ()) -> str:
     """Newlines and tabs stay. An escape sequence shows as the text \\x1b[..."""
-    for secret in secrets:
-        text = text.replace(secret, MASK)
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), masked(text, secrets))
 
 
 class _Formatter(logging.Formatter):
@@ -54,6 +53,15 @@ class _PrintableStream:
 
 
 def guard_own_output() -> None:
-    """Ray passes on what a worker prints, and reward functions often print responses."""
+    """In a worker, whose output Ray keeps in files. Reward functions often print responses."""
     secrets = secret_values(None)
     sys.stdout, sys.stderr = _PrintableStream(sys.stdout, secrets), _PrintableStream(sys.stderr, secrets)
+
+
+def drop_unwritable_output() -> None:
+    """Python would try it again at exit, and then change the exit code."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

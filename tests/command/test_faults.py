@@ -46,10 +46,10 @@ async def run(episode):
 """
 
 INDISCREET = """
-import os, sys
+import os, subprocess
 
 def indiscreet(api_key, **arguments):
-    print("\\x1b]0;title\\x07", api_key, os.environ["MY_TOKEN"], file=sys.stderr)
+    subprocess.run(["cat"], input=f"\\x1b]0;title\\x07 {api_key} {os.environ['MY_TOKEN']}\\n", text=True)
     if os.path.exists("fail"):
         raise ValueError(f"\\x1b[2J {api_key}")
     return compute_score(**arguments)
@@ -69,7 +69,7 @@ def saved_step(folder):
 
 @pytest.mark.extended
 def test_sigterm_sigkill_damage_and_a_dead_rank_change_no_bit(undisturbed, tiny_model, tmp_path):
-    settings = stateful_settings(tmp_path, tiny_model()) | {"trainer.stall_seconds": 2}
+    settings = stateful_settings(tmp_path, tiny_model()) | {"trainer.stall_seconds": 2, "reward.trial_rows": 0}
     hold_at(tmp_path, 2)
     with start_command(tmp_path, settings) as first:
         wait_until_held(first, tmp_path)
@@ -89,7 +89,7 @@ def test_sigterm_sigkill_damage_and_a_dead_rank_change_no_bit(undisturbed, tiny_
     [shard] = tmp_path.glob("run/global_step_4/critic/optimizer/*.distcp")
     shard.write_bytes(shard.read_bytes()[:-100])
     hold_at(tmp_path, 4)
-    with start_command(tmp_path, settings | {"reward.trial_rows": 0}) as third:
+    with start_command(tmp_path, settings) as third:
         third.wait_for(r"(?s)global_step_4 is damaged: critic/optimizer.*Resumed from \S+global_step_2.*step:3 ")
         wait_until_held(third, tmp_path)
         [rank] = third.processes("ray::DeviceHost")
@@ -118,6 +118,13 @@ def test_ctrl_c_saves_and_a_second_one_exits_at_once(tiny_model, tmp_path):
         second.process.wait(60)
         rank.resume()
         assert (second.finish(check=False, seconds=60).code, saved_step(tmp_path)) == (130, 1)
+
+
+@pytest.mark.slow
+def test_a_run_whose_output_pipe_closes_goes_on(undisturbed, tiny_model, tmp_path):
+    piped = ["bash", "-o", "pipefail", "-c", '"$@" 2>&1 | head -n 3', "bash"]
+    run_command(tmp_path, stateful_settings(tmp_path, tiny_model()), wrapper=piped)
+    assert_same_bits(tmp_path, undisturbed)
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from tests.support.models import save_tiny_model
 
 _STEPS_PER_KILL = 4
 _PATIENCE_SECONDS = 240
+_VITAL = {"main_ppo_sync", "gcs_server"}  # Only these may end the command.
 
 
 def wait_for_a_step(running):
@@ -44,7 +45,7 @@ def disturb(folder, settings, kills, draws):
     """A command that ends early is started again, as a scheduler would."""
     done, starts = 0, 0
     while True:
-        starts += 1
+        starts, victims = starts + 1, set()
         with start_command(folder, settings) as running:
             while done < kills:
                 if draws.random() < 0.15:  # In a start or a restart.
@@ -54,6 +55,7 @@ def disturb(folder, settings, kills, draws):
                 if running.process.poll() is not None:
                     break
                 if name := kill_one(running, draws):
+                    victims.add(name)
                     print(f"Kill {(done := done + 1)}: {name}", flush=True)
             while wait_for_a_step(running):
                 pass
@@ -62,7 +64,7 @@ def disturb(folder, settings, kills, draws):
         if finished.code == 0:
             assert done == kills, f"The run was over after {done} kills."
             return starts
-        assert starts <= done, f"The command fails without a kill:\n{finished.output}"
+        assert victims & _VITAL, f"The command should have survived {victims}:\n{finished.output[-5000:]}"
         print(f"  The command ended with code {finished.code}. Starting it again.", flush=True)
 
 

@@ -94,9 +94,14 @@ def test_the_three_resume_modes(run, tmp_path):
 def test_the_manifest_of_format_1(run):
     stored = json.loads((run().save(3) / MANIFEST).read_text())
     learner = {"kl_coefficient": 0.7, "schedule_steps": {"actor": 2, "critic": 3}}
-    expected = {"format_version": 1, "step": 3, "data": {"epoch": 1, "rows_done": 6}, "learner": learner}
+    expected = {
+        "format_version": 1,
+        "step": 3,
+        "data": {"epoch": 1, "rows_done": 6, "fingerprint": ""},
+        "learner": learner,
+    }
     assert stored.items() >= expected.items()
-    assert stored.keys() - expected.keys() == {"metrics", "run_id", "settings", "architectures", "files"}
+    assert stored.keys() - expected.keys() == {"metrics", "run_id", "settings", "architectures", "files", "checksum"}
 
 
 def test_what_a_resume_takes_from_the_checkpoint_and_what_from_the_config(run):
@@ -133,6 +138,10 @@ def test_another_scale_of_an_adapter_is_refused_and_a_damaged_one_is_not_exporte
         convert(folder, "actor", tmp_path / "out", "float32", None, False)
 
 
+def change_the_position(path):
+    path.write_text(path.read_text().replace('"rows_done": 6', '"rows_done": 4'))
+
+
 def flip_a_bit(path):
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1
@@ -147,6 +156,7 @@ def flip_a_bit(path):
         (lambda folder: shutil.rmtree(folder / "actor/optimizer"), "cannot be read"),
         (lambda folder: shutil.rmtree(folder / "critic"), "has no critic any more"),
         (lambda folder: (folder / MANIFEST).write_text("{"), "checkpoint.json cannot be read"),
+        (lambda folder: change_the_position(folder / MANIFEST), "checkpoint.json is not as it was written"),
         (lambda folder: (folder / MANIFEST).unlink(), "checkpoint.json cannot be read"),
     ],
 )

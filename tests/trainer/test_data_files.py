@@ -8,6 +8,7 @@ import json
 import sys
 from pathlib import Path
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -111,6 +112,8 @@ FAULTS = [
     ("a.csv", "question,answer\na,1\nTotal,", "line 3: the column 'answer' is missing"),
     ("a.csv", "question,answer\n", "has no rows"),
     ("a.jsonl", '{"question": "a", "answer": 1, "answer": 2}', "line 1: an object has the key 'answer' twice"),
+    ("a.jsonl", '{"question": "a", "answer": " "}', "line 1: the column 'answer' is empty"),
+    ("a.csv", table([{"question": '[{"from": "human", "value": "a"}]', "answer": 1}]), "the prompt must be text or"),
     ("a.jsonl", '{"question": " ", "answer": 1}', "line 1: the column 'question' is empty"),
     ("a.jsonl", '{"question": "a", "answer": NaN}', "line 1: the column 'answer' is missing.*data.ground_truth_key"),
     ("a.jsonl", r'{"question": "\ud83d", "answer": 1}', "line 1: the prompt has half of a surrogate pair"),
@@ -157,8 +160,9 @@ def test_fields_of_extra_info_cannot_grow_with_the_rows(save):
             "reward_model.ground_truth": 5,
             "extra_info.split": "a",
         },
+        {name: str(np.array(value) if name == "prompt" else value) for name, value in ROW.items()},
     ],
-    ids=["json", "pandas", "flattened"],
+    ids=["json", "pandas", "flattened", "numpy"],
 )
 def test_nested_values_in_a_table(columns, save):
     [row] = load(save("a.csv", table([columns])))
@@ -195,6 +199,18 @@ def test_inputs_are_text_only(save):
     for media in [{"images": ["a.png"]}, {"videos": "a.mp4"}, {"audios": [{}]}, saying(text, {"type": "image"})]:
         with pytest.raises(LockstepError, match=r"line 1: .*inputs are text only"):
             load(save("a.jsonl", lines([{**ROW, **media}])))
+
+
+@pytest.mark.parametrize("names", [("training", "validation"), ("trainset", "testset"), ("rows", "test")])
+def test_a_folder_with_held_out_rows_is_refused(names, save):
+    files = [save(f"rows/{name}.jsonl", lines([ROW])) for name in names]
+    with pytest.raises(LockstepError, match="several splits"):
+        load(files[0].parent)
+
+
+def test_encoded_messages_may_begin_with_any_key(save):
+    [row] = load(save("a.jsonl", lines([ROW | {"prompt": json.dumps([{"id": 1, **MESSAGES[1]}])}])))
+    assert row.messages[0]["content"] == MESSAGES[1]["content"]
 
 
 def test_a_folder_or_a_pattern_is_one_entry(save, tmp_path, monkeypatch):

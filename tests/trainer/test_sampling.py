@@ -72,3 +72,14 @@ def test_which_groups_are_kept(scores, metric, expected):
 def test_a_metric_that_the_reward_lacks_is_named():
     with pytest.raises(LockstepError, match=r"metric is 'acc', but the reward has only \['seq_reward', 'score'\]"):
         is_informative(group_of(Score(1.0, {"score": 1.0})), "acc")
+
+
+def test_a_resume_on_other_rows_starts_the_epoch_again(caplog):
+    def resumed(words, position):
+        rows = [Row(word, [{"role": "user", "content": word}], "", None, {}) for word in words]
+        return PromptStream.resumed(rows, DataConfig(train_batch_size=2), position)
+
+    first = resumed("abcd", DataPosition())
+    first.draw(1)
+    assert resumed("abcd", first.position).batches_left(1) == 1 and not caplog.text
+    assert resumed("abce", first.position).batches_left(1) == 2 and "epoch 0 starts again" in caplog.text

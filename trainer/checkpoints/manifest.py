@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+import zlib
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -50,6 +51,8 @@ class Manifest:
             stored = json.loads((folder / MANIFEST).read_bytes())
             if (version := stored["format_version"]) != FORMAT_VERSION:
                 raise LockstepError(f"{folder} has format {version}; this Lockstep reads {FORMAT_VERSION}. Upgrade it.")
+            if stored.pop("checksum") != _checksum(stored):
+                raise Damaged(f"{folder} is damaged: its {MANIFEST} is not as it was written.")
             data, learner = DataPosition(**stored["data"]), LearnerState(**stored["learner"])
             metrics = {name: value for name, value in stored["metrics"].items() if value is not None}
             progress = Progress(int(stored["step"]), data, learner, metrics)
@@ -61,8 +64,8 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         fields = dataclasses.asdict(self)
-        stored = {"format_version": FORMAT_VERSION, **fields.pop("progress"), **fields}
-        write_atomically(folder / MANIFEST, [json.dumps(to_json_value(stored), indent=2), "\n"])
+        stored = to_json_value({"format_version": FORMAT_VERSION, **fields.pop("progress"), **fields})
+        write_atomically(folder / MANIFEST, [json.dumps(stored | {"checksum": _checksum(stored)}, indent=2), "\n"])
 
     def has(self, part: str) -> bool:
         """`part` is a subfolder, such as actor/model."""
@@ -79,6 +82,10 @@ class Manifest:
         with ThreadPoolExecutor(8) as threads:
             for found in filter(None, threads.map(problem, names)):
                 raise Damaged(f"{folder} is damaged: {found}.")
+
+
+def _checksum(stored: Mapping[str, Any]) -> str:
+    return f"{zlib.crc32(json.dumps(stored).encode()):08x}"
 
 
 def step_folder(root: Path, step: int) -> Path:

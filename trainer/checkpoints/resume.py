@@ -32,6 +32,9 @@ _SHAPE = (
     "num_hidden_layers",
     "num_attention_heads",
     "num_key_value_heads",
+    "head_dim",
+    "num_experts",
+    "num_local_experts",
     "tie_word_embeddings",
 )
 
@@ -77,12 +80,18 @@ class Start:
 def architectures_of(config: Config, model_configs: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     def described(section: str, settings: ModelConfig) -> dict[str, Any]:
         text = model_configs[section].get_text_config()
-        rank = "its adapter's" if settings.lora_adapter_path else settings.lora_rank
-        alpha = settings.lora_alpha if settings.lora_rank and not settings.lora_adapter_path else None
-        return {name: getattr(text, name, None) for name in _SHAPE} | {"lora_rank": rank, "lora_alpha": alpha}
+        return {name: getattr(text, name, None) for name in _SHAPE} | _adapter_shape(settings)
 
     roles = [("actor", ACTOR, config.actor_rollout_ref.model), ("critic", CRITIC, config.critic.model)]
     return {name: described(section, settings) for name, section, settings in roles if section in model_configs}
+
+
+def _adapter_shape(settings: ModelConfig) -> dict[str, Any]:
+    if settings.lora_adapter_path or not settings.lora_rank:
+        return {"lora_rank": "its adapter's" if settings.lora_adapter_path else 0}
+    layers = {"target_modules": settings.target_modules, "exclude_modules": settings.exclude_modules}
+    layers = {name: own if isinstance(own, str) else ",".join(sorted(own or ())) for name, own in layers.items()}
+    return {"lora_rank": settings.lora_rank, "lora_alpha": settings.lora_alpha, **layers}
 
 
 def find_start(config: Config, is_restart: bool = False) -> Start:

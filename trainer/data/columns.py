@@ -17,7 +17,9 @@ from trainer.data.limits import BadRow
 
 _MEDIA_COLUMNS = ("images", "videos", "audios")
 _OBJECT_COLUMNS = ("reward_model", "extra_info")
-_ENCODED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|name|tool_calls|tool_call_id)["']\s*:""")
+_ENCODED_MESSAGES = re.compile(
+    r"""\s*\[\s*\{(?:[^{}]{0,200},)?\s*["'](?:role|content|tool_calls|tool_call_id|from)["']\s*:"""
+)
 _TEXT_ONLY = "but inputs are text only. Remove the row, or describe it in text."
 
 
@@ -87,7 +89,7 @@ def _move_inside(columns: dict[str, Any], name: str) -> None:
 
 def _decoded(text: str, problem: str) -> Any:
     """JSON, or the Python literal that pandas writes to a CSV cell."""
-    for parse in (json.loads, ast.literal_eval):
+    for parse in (json.loads, _python_literal):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             value = parse(text)
             break
@@ -95,6 +97,11 @@ def _decoded(text: str, problem: str) -> Any:
         raise BadRow(f"{problem} It is {text!r:.80}.")
     limits.size_of(value)
     return value
+
+
+def _python_literal(text: str) -> Any:
+    """NumPy puts a line break between the items of an array, and no comma."""
+    return ast.literal_eval(text.replace("}\n {", "}, {"))
 
 
 def _value(columns: Mapping[str, Any], key: str, default: Any = None) -> Any:
@@ -109,7 +116,7 @@ def _ground_truth(columns: Mapping[str, Any], key: str) -> Any:
     """A field of an object may be null. An empty cell in a column of answers is a gap, or a line of totals."""
     truth, (outer, _, inner) = _value(columns, key, ...), key.partition(".")
     is_null = truth is None or _is_nan(truth)
-    if truth is not ... and (inner or not is_null):
+    if truth is not ... and (inner or not _is_blank(truth)):
         return None if is_null else truth
     if inner and not _is_blank(columns.get(outer)):
         raise BadRow(f'{outer} must be {{"{inner}": ...}}; the value may be null.')

@@ -13,7 +13,7 @@ logger = logging.getLogger("lockstep")
 FORMATS = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 
-_SPLIT = re.compile(r"(?<![a-z])(?:train|test|val|valid|validation|dev|eval)(?![a-z])")
+_SPLIT = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev|eval)(?:ing|set|data)?(?![a-z])")
 
 
 def format_of(path: Path) -> str:
@@ -49,7 +49,8 @@ def _in_folder(folder: Path, key: str) -> list[Path]:
         raise LockstepError(f"{key}: the folder {folder} has no file that ends in {', '.join(FORMATS)}.")
     # These would be the same rows twice, a file of metadata, or test rows in training.
     formats = {format_of(path) for path in shards}
-    splits = {found[0] for path in shards if (found := _SPLIT.search(str(path).lower()))}
+    splits = {found[1] if (found := _SPLIT.search(str(path).lower())) else "unnamed" for path in shards}
+    splits -= {"unnamed"} if "train" in splits else set()
     for what, kinds in [("formats", formats), ("splits", splits)]:
         if len(kinds) > 1:
             raise LockstepError(

@@ -1,5 +1,7 @@
 """Draws the training batches."""
 
+import logging
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +12,8 @@ from configs.schema import DataConfig
 from rollout.prompts import Prompt, Row
 from workers.batch import Ints
 
+logger = logging.getLogger("lockstep")
+
 
 @dataclass(frozen=True)
 class DataPosition:
@@ -17,6 +21,7 @@ class DataPosition:
 
     epoch: int = 0
     rows_done: int = 0
+    fingerprint: str = ""  # Of the rows that those are counted in.
 
 
 class PromptStream:
@@ -25,6 +30,18 @@ class PromptStream:
     def __init__(self, rows: Sequence[Row], config: DataConfig, position: DataPosition) -> None:
         self._rows, self._config, self.position = rows, config, position
         self._files = _files_with_quotas(rows, config) if config.train_weights and rows else None
+
+    @classmethod
+    def resumed(cls, rows: Sequence[Row], config: DataConfig, saved: DataPosition) -> "PromptStream":
+        """A count of rows done means nothing in other rows."""
+        checksum = 0
+        for row in () if config.custom_cls.path else rows:  # Such a class may vary its prompts at random.
+            checksum = zlib.crc32(repr(row.messages).encode(), checksum)
+        position = DataPosition(saved.epoch, saved.rows_done, f"{len(rows)}:{checksum:08x}")
+        if rows and saved.rows_done and saved.fingerprint != position.fingerprint:
+            logger.warning("The training rows differ from the checkpoint's, so epoch %d starts again.", saved.epoch)
+            position = DataPosition(saved.epoch, 0, position.fingerprint)
+        return cls(rows, config, position)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -38,7 +55,7 @@ class PromptStream:
         size, epoch, start = size or self._config.train_batch_size, self.position.epoch, self.position.rows_done
         if start + size > len(self._rows):
             epoch, start = epoch + 1, 0
-        self.position = DataPosition(epoch, start + size)
+        self.position = DataPosition(epoch, start + size, self.position.fingerprint)
         order = self._mixed_order(epoch) if self._files else self._shuffled(np.arange(len(self._rows)), epoch)
         return as_prompts([self._rows[index] for index in order[start : start + size]], str(step), first_place)
 

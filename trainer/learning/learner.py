@@ -37,7 +37,8 @@ class Learner:
     def __init__(self, config: Config, roles: Roles, state: LearnerState, total_steps: int) -> None:
         self._config, self._roles, self.state, self._total_steps = config, roles, state, total_steps
 
-    def learn(self, experience: Experience, log: StepLog) -> None:
+    def learn(self, experience: Experience, log: StepLog, before_updates: Callable[[], None] = lambda: None) -> None:
+        """`before_updates` is the last chance to give the step up: no weight has changed yet."""
         config, roles = self._config, self._roles
         actor, rewards = ActorStep(config, roles.actor, experience, log), experience.action_scores()
         ref_log_probs, values = self._forward_passes(actor, log)
@@ -48,6 +49,7 @@ class Learner:
             if (keep := actor.reject()) is not None:
                 episodes, ref_log_probs = episodes.keeping(keep), None if ref_log_probs is None else ref_log_probs[keep]
             advantages, returns = estimate(episodes, config.algorithm)
+        before_updates()
         updates: list[tuple[Pool, Callable[[], None]]] = []
         if (critic := roles.critic) and episodes.values is not None:
             rows = mini_batches(actor.batch, experience.prompts, critic.config, log.step)

@@ -38,7 +38,7 @@ def dry_run(config: Config, findings: Findings) -> None:
         findings.attempt(check_sizes, config, inputs.model_configs, functools.partial(hardware.pool_of, config))
     if inputs and start:
         findings.attempt(start.check_architectures, architectures_of(config, inputs.model_configs))
-        prompts = findings.attempt(PromptStream, inputs.train_rows, config.data, start.progress.data)
+        prompts = findings.attempt(PromptStream.resumed, inputs.train_rows, config.data, start.progress.data)
     findings.raise_any()
     assert inputs and start and prompts is not None
     start.report_changes(config)

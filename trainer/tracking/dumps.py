@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from configs.secrets import masked
 from rollout.json_values import to_json_value
 from rollout.trajectory import SessionId, output_key, parse_output_key
 from trainer.collect import ScoredSession
@@ -19,6 +20,7 @@ SAMPLE_COLUMNS = ("step", "uid", "input", "output", "gts", "score")  # What trac
 class Dumper:
     tokenizer: Any
     with_token_ids: bool
+    secrets: Sequence[str] = ()  # An error's text may quote one.
 
     def write(self, folder: str, step: int, sessions: Sequence[ScoredSession]) -> None:
         lines = (json.dumps(line, ensure_ascii=False) + "\n" for line in self.lines(step, sessions))
@@ -37,14 +39,14 @@ class Dumper:
                     "gts": to_json_value(scored.row.ground_truth),
                     "score": value,
                     "reward": value,
-                    "reward_error": scored.score.error,
+                    "reward_error": scored.score.error and masked(scored.score.error, self.secrets),
                     "reward_truncated": scored.score.truncated,
                     "step": step,
                     "uid": output_key(session.id, index),
                     "is_final": is_final,
                     "data_source": scored.row.data_source,
                     "stop_reason": session.stop_reason,
-                    "error": session.error,
+                    "error": session.error and masked(session.error, self.secrets),
                     "metadata": {**trajectory.metadata, **(session.metadata or {})}
                     if is_final
                     else trajectory.metadata,

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,8 @@ from trainer.tracking.metrics_file import MetricsFile
 from trainer.tracking.step_log import StepLog
 from trainer.tracking.wandb_tracker import WandbTracker
 
+logger = logging.getLogger("lockstep")
+
 
 class Tracker(Protocol):
     def log(self, log: StepLog, samples: Sequence[dict[str, Any]]) -> None:
@@ -26,12 +29,14 @@ class Tracker(Protocol):
 
 
 class TensorBoardTracker:
-    def __init__(self, config: TrainerConfig) -> None:
+    def __init__(self, config: TrainerConfig, first_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         default = Path("tensorboard_log", config.project_name, config.experiment_name)
         try:
-            self._writer = SummaryWriter(os.environ.get("TENSORBOARD_DIR") or str(default))
+            # It then hides what an earlier run logged after the checkpoint.
+            abandoned = first_step + 1 if first_step and not config.val_only else None
+            self._writer = SummaryWriter(os.environ.get("TENSORBOARD_DIR") or str(default), purge_step=abandoned)
         except OSError as error:
             raise LockstepError(f"TensorBoard cannot write there. Set TENSORBOARD_DIR. {summarize(error)}") from None
 
@@ -46,6 +51,25 @@ class TensorBoardTracker:
 
     def close(self, failed: bool) -> None:
         self._writer.close()
+
+
+class _Dispensable:
+    """A closed pipe, or another disk that is full, must not cost the run."""
+
+    def __init__(self, name: str, tracker: Tracker) -> None:
+        self._name, self._tracker, self._has_failed = name, tracker, False
+
+    def log(self, log: StepLog, samples: Sequence[dict[str, Any]]) -> None:
+        try:
+            if not self._has_failed:
+                self._tracker.log(log, samples)
+        except OSError as error:
+            self._has_failed = True
+            logger.warning("%s cannot be written. Training goes on without it. %s", self._name, summarize(error))
+
+    def close(self, failed: bool) -> None:
+        with contextlib.suppress(OSError):
+            self._tracker.close(failed)
 
 
 @contextlib.contextmanager
@@ -63,7 +87,7 @@ def open_trackers(config: Config, first_step: int, last_step: int, run_id: str) 
         if "wandb" in trainer.logger:
             add(WandbTracker(trainer, settings, run_id))
         if "tensorboard" in trainer.logger:
-            add(TensorBoardTracker(trainer))
+            add(_Dispensable("TensorBoard's log", TensorBoardTracker(trainer, first_step)))
         if "console" in trainer.logger:
-            add(ConsoleTracker(first_step, last_step))
+            add(_Dispensable("The console", ConsoleTracker(first_step, last_step)))
         yield trackers

@@ -1,17 +1,18 @@
 """Starts a private Ray on this machine, or joins a cluster."""
 
 import contextlib
+import functools
 import logging
 import os
 import secrets
 import site
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray._private import ray_constants, services
+from ray._private import ray_constants, services, worker
 
 from configs.errors import LockstepError, summarize
 from configs.secrets import is_secret_name
@@ -108,6 +109,18 @@ def _own_process_groups(watchers: contextlib.ExitStack) -> Iterator[None]:
         yield
     finally:
         setattr(services, "ConsolePopen", original)  # noqa: B010
+
+
+def edit_worker_output(edit: Callable[[str], str]) -> None:
+    """Each line that Ray passes on from a worker or its children. Call it before Ray starts."""
+    original: Any = getattr(worker.print_to_stdstream, "__wrapped__", worker.print_to_stdstream)
+
+    @functools.wraps(original)
+    def print_edited(data: dict[str, Any], *args: Any, **options: Any) -> None:
+        with contextlib.suppress(OSError):
+            original({**data, "lines": [edit(line) for line in data.get("lines", ())]}, *args, **options)
+
+    worker.print_to_stdstream = print_edited
 
 
 def scratch_folder() -> Path:
