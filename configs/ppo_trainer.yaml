@@ -9,6 +9,8 @@ data:
   train_weights: []
   # Likewise, for validation
   val_files: []
+  # Make data/<this> first, if the files are in it and it is missing [arithmetic, sentiment, calculator, gsm8k, math]
+  prepare: null
   # Prompts per step; an epoch's incomplete last batch is left out
   train_batch_size: 1024
   # Validation prompts in flight at once; null: all
@@ -246,8 +248,6 @@ actor_rollout_ref:
     gpu_memory_utilization: 0.5
     # Release that memory during training
     free_cache_engine: true
-    # No CUDA graphs
-    enforce_eager: false
     # Prefill a long prompt in several steps
     enable_chunked_prefill: true
     # Batch sizes that get a CUDA graph
@@ -311,6 +311,8 @@ actor_rollout_ref:
     replay_top_p: false
     # Reuse the cache of a shared prefix, such as a session's earlier turns
     enable_prefix_caching: true
+    # No CUDA graphs
+    enforce_eager: false
     # Generate up to the length limit
     ignore_eos: false
     # Limit on a prompt; the smaller of this and the data limit holds
@@ -657,8 +659,6 @@ reward:
       gpu_memory_utilization: 0.5
       # Release that memory during training
       free_cache_engine: true
-      # No CUDA graphs
-      enforce_eager: false
       # Prefill a long prompt in several steps
       enable_chunked_prefill: true
       # Batch sizes that get a CUDA graph
@@ -722,6 +722,8 @@ reward:
       replay_top_p: false
       # Reuse the cache of a shared prefix, such as a session's earlier turns
       enable_prefix_caching: true
+      # No CUDA graphs
+      enforce_eager: false
       # Generate up to the length limit
       ignore_eos: false
       # Limit on a prompt; the smaller of this and the data limit holds
@@ -912,6 +914,8 @@ trainer:
   validation_data_dir: null
   # Add token ids, mask and rollout log-probs to both dumps
   dump_token_ids: false
+  # Steps of which each device writes a torch.profiler trace
+  profile_steps: []
 
 ray_kwargs:
   _target_: configs.schema.RayConfig

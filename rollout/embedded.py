@@ -1,9 +1,11 @@
 """The embedded engine: one replica on each device of its pool."""
 
 import contextlib
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from configs.schema import RolloutConfig
+from rollout.occupancy import Occupancy
 from workers.cluster.pool import Hosted, Pool
 from workers.decoding.replica import Replica
 from workers.decoding.requests import Generation, Request
@@ -23,10 +25,13 @@ class EmbeddedClient:
 
 class _EmbeddedEngine:
     _replicas: Hosted[PolicyReplica]
+    occupancy: Occupancy
 
-    def lease(self, group: int, samples: int) -> contextlib.AbstractAsyncContextManager[EmbeddedClient]:
+    @contextlib.asynccontextmanager
+    async def lease(self, group: int, samples: int) -> AsyncIterator[EmbeddedClient]:
         # Not by load: what shares a batch must follow from the data alone, or the bits would vary between runs.
-        return contextlib.nullcontext(EmbeddedClient(self._replicas, group % self._replicas.size))
+        with self.occupancy.holding(rank := group % self._replicas.size):
+            yield EmbeddedClient(self._replicas, rank)
 
     def expect(self, groups: int, samples: int) -> None:
         size = self._replicas.size
@@ -41,6 +46,7 @@ class ColocatedEngine(_EmbeddedEngine):
 
     def __init__(self, actor: TrainedRole, config: RolloutConfig) -> None:
         self._replicas, self._asleep = actor.pool.host("engine", ActorReplica, actor.shards.resident, config), True
+        self.occupancy = Occupancy(actor.pool.size)
 
     def sync_weights(self) -> None:
         self._replicas.call(ActorReplica.load_weights)
@@ -60,6 +66,7 @@ class OwnPoolEngine(_EmbeddedEngine):
         skeleton = actor.shards.call(lambda shard: None if shard.device.rank else shard.skeleton)[0]
         assert skeleton is not None
         self._actor, self._replicas = actor, pool.host("engine", PolicyReplica, skeleton, actor.packs, config)
+        self.occupancy = Occupancy(pool.size)
         size = config.checkpoint_engine.update_weights_bucket_megabytes * 2**20
         self._stream = actor.pool.host(
             "weight stream", BucketStream, actor.shards.resident, pool.dtype, size, False, False

@@ -3,6 +3,7 @@
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
+from rollout.occupancy import Occupancy
 from workers.decoding.requests import Generation, Request
 
 
@@ -14,6 +15,8 @@ class EngineClient(Protocol):
 
 class Engine(Protocol):
     """The driver's handle."""
+
+    occupancy: Occupancy
 
     def lease(self, group: int, samples: int) -> AbstractAsyncContextManager[EngineClient]:
         """A replica for one prompt's sessions. They keep it for all their turns, which share its prefix cache."""

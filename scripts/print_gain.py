@@ -25,6 +25,7 @@ def main() -> None:
         after = f", {last:{style}} after (step {last_step})" if len(points) > 1 else ""
         print(f"Validation {what}: {first:{style}} before (step {first_step}){after}  [{name}]")
     print(f"Results: {folder}")
+    print(f"Report:  {folder / 'report.html'}")
     exports = folder.glob("global_step_*/actor/huggingface/*.safetensors")
     if latest := max(exports, key=lambda path: path.stat().st_mtime, default=None):
         print(f"Model:   {latest.parent}")

@@ -2,4 +2,6 @@
 
 from trainer.import_guard import protect_our_packages
 
+__version__ = "0.1.0"
+
 protect_our_packages()

@@ -18,13 +18,16 @@ from trainer.data.stream import as_prompts
 from trainer.inputs import Inputs
 from trainer.learning.experience import Experience
 from trainer.learning.learner import Learner
+from trainer.profiling import profiled
+from trainer.report.samples import Split, folder_of, keep_excerpt
 from trainer.sampling import Sampler
 from trainer.schedule import Schedule
 from trainer.stopping import Stop
 from trainer.tracking.dumps import Dumper
+from trainer.tracking.speed_metrics import speed_metrics
 from trainer.tracking.step_log import StepLog
 from trainer.tracking.trackers import Tracker
-from trainer.tracking.training_metrics import session_metrics, speed_metrics
+from trainer.tracking.training_metrics import session_metrics
 from trainer.tracking.validation_metrics import validation_metrics
 from workers.training.roles import Roles
 
@@ -51,21 +54,24 @@ class Trainer:
             try:
                 self._close_step(self.schedule.first_log(), self.schedule.validates_first)
                 for step in range(self.progress.step + 1, self.schedule.last_step + 1):
-                    self._close_step(self._train(step), self.schedule.validates(step))
+                    self._close_step(self.train(step), self.schedule.validates(step))
             except KeyboardInterrupt:
                 self._save_before_stopping()
                 raise
 
-    def _train(self, step: int) -> StepLog:
+    def train(self, step: int) -> StepLog:
         log, rollout = StepLog(step), self.config.actor_rollout_ref.rollout
-        with log.timed("step", reports=False):
+        with profiled(step, self.config.trainer, self.roles), log.timed("step", reports=False):
+            busy_before = self.engine.occupancy.seconds
             sessions = self.sampler.sample(log)
+            log.replicas_busy_seconds = self.engine.occupancy.seconds - busy_before
             log.add(session_metrics(sessions, self.inputs.renderer.format.max_length, rollout.response_length))
             self.stop.check()
-            self.engine.sleep()
+            with log.timed("sleep"):
+                self.engine.sleep()
             self.learner.learn(Experience.of(sessions, rollout.agent.turn_rewards == "token"), log, self.stop.check)
             # Before the checkpoint, as a resume starts after this step.
-            self._dump(self.config.trainer.rollout_data_dir, log, sessions)
+            self._dump("train", log, sessions)
             position, state = self.sampler.prompts.position, copy.deepcopy(self.learner.state)
             self.progress = Progress(step, position, state, log.metrics)
             if self.schedule.saves(step) or self.saver.is_overdue:
@@ -73,7 +79,7 @@ class Trainer:
             if not self.stop.signal:
                 with log.timed("update_weights"):
                     self.engine.sync_weights()
-        log.add(speed_metrics(log.metrics, sessions, self.roles.actor.shards.size))
+        log.add(speed_metrics(log, sessions, self.roles.actor.shards.size))
         return log
 
     def _close_step(self, log: StepLog, validates: bool) -> None:
@@ -101,7 +107,7 @@ class Trainer:
         with log.timed("testing", reports=False):
             sessions = self.sampler.collector.collect(prompts, plan, self.config.data.val_batch_size).sessions
             metrics = validation_metrics(sessions)
-            self._dump(settings.validation_data_dir, log, sessions)
+            self._dump("validation", log, sessions)
         if log.step and not settings.val_only:
             is_saved = self.saver.latest == log.step
             if not is_saved and self.saver.keeper.is_among_best(log.step, metrics):
@@ -128,10 +134,13 @@ class Trainer:
             command = "The same command" + " without trainer.resume_mode and resume_from_path" * (not is_auto)
             logger.info("Step %d is saved. %s goes on from there.", self.saver.latest, command)
 
-    def _dump(self, folder: str | None, log: StepLog, sessions: Sequence[ScoredSession]) -> None:
-        if folder:
-            with log.timed("dump"):
+    def _dump(self, split: Split, log: StepLog, sessions: Sequence[ScoredSession]) -> None:
+        folder, is_dump = folder_of(self.config.trainer, split)
+        with log.timed("dump"):
+            if is_dump:
                 self._dumper.write(folder, log.step, sessions)
+            else:
+                keep_excerpt(self._dumper, folder, log.step, sessions)
 
     @property
     def _dumper(self) -> Dumper:

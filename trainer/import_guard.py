@@ -4,6 +4,7 @@ It also serves the adapter under the name `verl`, ahead of any verl that is inst
 """
 
 import contextlib
+import gc
 import os
 import pkgutil
 import sys
@@ -32,9 +33,15 @@ def protect_our_packages() -> None:
             sys.meta_path.insert(0, finder)
 
 
+def collect_garbage_less_often() -> None:
+    """Full collections would take a quarter of the time that importing torch and transformers takes."""
+    gc.set_threshold(*gc.get_threshold()[:2], 200)
+
+
 def prepare_worker() -> None:
     """On a cluster a worker starts in Ray's folder. Relative paths should mean what they mean to the driver."""
     protect_our_packages()
+    collect_garbage_less_often()
     with contextlib.suppress(KeyError, OSError):  # This node may not have the folder.
         os.chdir(os.environ["LOCKSTEP_WORKING_FOLDER"])
     from trainer.terminal import guard_own_output  # It imports our other packages, which are safe only now.

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -72,7 +73,7 @@ class _Run:
     is_checked: bool = False
 
 
-def run(config: Config, stop: Stop) -> None:
+def run(config: Config, stop: Stop, drive: Callable[[Trainer], None] = Trainer.fit) -> None:
     patience.seconds = config.trainer.stall_seconds
     edit_worker_output(functools.partial(printable, secrets=secret_values(config)))
     with contextlib.ExitStack() as stack:
@@ -93,7 +94,7 @@ def run(config: Config, stop: Stop) -> None:
         while True:
             saver = Saver(config, start, architectures, inputs.renderer.tokenizer)
             try:
-                return _attempt(state, start, saver, is_new_start)
+                return _attempt(state, start, saver, is_new_start, drive)
             except WorkerLost as fault:
                 stop.check()
                 state.restarts.allow(fault)
@@ -101,7 +102,7 @@ def run(config: Config, stop: Stop) -> None:
                 start, is_new_start = find_start(config, is_restart=True), False
 
 
-def _attempt(state: _Run, start: Start, saver: Saver, is_new_start: bool) -> None:
+def _attempt(state: _Run, start: Start, saver: Saver, is_new_start: bool, drive: Callable[[Trainer], None]) -> None:
     """From Ray's start to its end, so nothing of one attempt is left for the next."""
     config, inputs, progress = state.config, state.inputs, start.progress
     prompts = PromptStream.resumed(inputs.train_rows, config.data, progress.data)
@@ -122,9 +123,11 @@ def _attempt(state: _Run, start: Start, saver: Saver, is_new_start: bool) -> Non
             engine, agents, rewards, config.actor_rollout_ref.rollout.agent, runner, added_info(config)
         )
         sampler = Sampler(config, prompts, collector, inputs.train_plan)
-        learner = Learner(config, roles, copy.deepcopy(progress.learner), schedule.last_step)
+        learner = Learner(
+            config, roles, copy.deepcopy(progress.learner), schedule.last_step, pools.of(ROLLOUT).peak_rate
+        )
         trackers = stack.enter_context(open_trackers(config, progress.step, schedule.last_step, start.run_id))
-        Trainer(config, inputs, schedule, roles, engine, sampler, learner, saver, trackers, state.stop, progress).fit()
+        drive(Trainer(config, inputs, schedule, roles, engine, sampler, learner, saver, trackers, state.stop, progress))
     logger.info("Done. The results are in %s.", config.trainer.default_local_dir)
 
 

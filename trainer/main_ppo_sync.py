@@ -5,6 +5,7 @@ python -m trainer.main_ppo_sync actor_rollout_ref.model.path=MODEL data.train_fi
 
 import argparse
 import contextlib
+import gc
 import logging
 import os
 import sys
@@ -20,6 +21,9 @@ from configs.compose import DEFAULT_NAME, compose_tree, to_plain
 from configs.errors import Findings, LockstepError
 from configs.generate import DEFAULTS_FILE
 from configs.secrets import secret_values
+from trainer import __version__
+from trainer.import_guard import collect_garbage_less_often
+from trainer.prepare import prepare_if_missing
 from trainer.stopping import Stop
 from trainer.terminal import drop_unwritable_output, log_to_stderr
 
@@ -43,11 +47,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         (findings := Findings()).attempt(check_config, config)
         # Importing torch and Ray takes seconds. A bad key should not wait for that.
         if config.trainer.dry_run:
+            prepare_if_missing(config.data, is_dry_run=True)
             from trainer.preflight.dry_run import dry_run
 
             dry_run(config, findings)
             return 0
         findings.raise_any()
+        prepare_if_missing(config.data, is_dry_run=False)
         stop.listen()
         from trainer.launch import run
 
@@ -73,6 +79,7 @@ def parse_arguments(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--config-name", "-cn", default=DEFAULT_NAME, help="a YAML file there, or recipes/NAME")
     parser.add_argument("--cfg", "-c", choices=["job"], help="print the composed config and stop")
     parser.add_argument("--resolve", action="store_true", help="with --cfg: fill in ${...} references")
+    parser.add_argument("--version", action="version", version=f"lockstep-rl {__version__}")
     return parser.parse_intermixed_args(argv)
 
 
@@ -85,7 +92,9 @@ def _exit_in_any_case(code: int) -> None:
 
 
 if __name__ == "__main__":
+    collect_garbage_less_often()
     exit_code = main()
+    gc.freeze()  # Spares the interpreter's exit a second of collecting.
     drop_unwritable_output()
     last_resort = threading.Timer(_EXIT_SECONDS, _exit_in_any_case, [exit_code])
     last_resort.daemon = True

@@ -1,10 +1,11 @@
 # @package _global_
-# PPO on two-digit sums and differences, for a CPU. `scripts/quickstart` makes the data and runs it.
+# PPO on two-digit sums and differences, for a CPU. `scripts/quickstart` runs it.
 defaults:
   - /ppo_trainer
   - _self_
 
 data:
+  prepare: arithmetic
   train_files: data/arithmetic/train.jsonl
   val_files: data/arithmetic/test.jsonl
   train_batch_size: 8

@@ -1,11 +1,11 @@
 # @package _global_
 # GRPO teaches a small model to call a calculator, on a CPU.
-# Make the data and the warmed-up model first: python scripts/prepare_calculator.py data/calculator
 defaults:
   - /ppo_trainer
   - _self_
 
 data:
+  prepare: calculator
   train_files: data/calculator/train.jsonl
   val_files: data/calculator/test.jsonl
   train_batch_size: 4

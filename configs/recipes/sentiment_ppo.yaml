@@ -1,11 +1,11 @@
 # @package _global_
 # Classic RLHF, for a CPU: PPO with a critic and KL in the reward teaches GPT-2 to continue reviews positively.
-# Make the data first: python scripts/make_sentiment_data.py data/sentiment
 defaults:
   - /ppo_trainer
   - _self_
 
 data:
+  prepare: sentiment
   train_files: data/sentiment/train.jsonl
   val_files: data/sentiment/test.jsonl
   train_batch_size: 32

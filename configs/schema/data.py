@@ -7,6 +7,7 @@ from typing import Any, Literal
 from configs.schema.setting import setting
 
 Truncation = Literal["error", "left", "right", "middle"]
+PreparedData = Literal["arithmetic", "sentiment", "calculator", "gsm8k", "math"]
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class DataConfig:
     train_files: tuple[str, ...] = setting((), "Parquet, JSON(L), CSV or TSV files, folders, globs or Hub data sets")
     train_weights: tuple[float, ...] = setting((), "Each training file's share of the prompts; empty: by size", above=0)
     val_files: tuple[str, ...] = setting((), "Likewise, for validation")
+    prepare: PreparedData | None = setting(None, "Make data/<this> first, if the files are in it and it is missing")
     train_batch_size: int = setting(1024, "Prompts per step; an epoch's incomplete last batch is left out", at_least=1)
     val_batch_size: int | None = setting(None, "Validation prompts in flight at once; null: all", at_least=1)
     train_max_samples: int = setting(-1, "Row cap: a random subset if shuffle is on, else the first rows", at_least=-1)

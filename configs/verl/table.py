@@ -358,7 +358,7 @@ _NO_EFFECT: list[Answer] = [
     NoEffect(
         "global_profiler.* {actor,ref,critic,rollout,reward_model}.profiler.* rollout.{trace,prometheus}.* "
         "ray_kwargs.timeline_json_file",
-        "verl's profilers and tracers are not built. See the timing_s metrics and trainer.rollout_data_dir",
+        "verl's profilers and tracers are not built. See trainer.profile_steps and trainer.rollout_data_dir",
     ),
 ]
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from configs.errors import LockstepError
+from rollout.occupancy import Occupancy
 from rollout.servers.fleet import Fleet
 from rollout.servers.router import Router
 from rollout.servers.sync import WeightSync
@@ -43,6 +44,7 @@ class ServerEngine:
         fleet.refill = lambda index: self._sync.refill(index, str(self._syncs))
         # Twice what a server runs at once, so that its queue does not run dry between groups.
         self._router = Router(len(fleet.servers), 2 * fleet.sequences_per_server)
+        self.occupancy = Occupancy(len(fleet.servers))
 
     def sync_weights(self) -> None:
         self._syncs += 1
@@ -53,7 +55,8 @@ class ServerEngine:
     @contextlib.asynccontextmanager
     async def lease(self, group: int, samples: int) -> AsyncIterator[ServerClient]:
         async with self._router.lease(samples) as index:
-            yield ServerClient(self._fleet.servers[index], str(self._syncs))
+            with self.occupancy.holding(index):
+                yield ServerClient(self._fleet.servers[index], str(self._syncs))
 
     def wake(self) -> None:
         if self._fleet.asleep:

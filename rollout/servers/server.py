@@ -36,6 +36,10 @@ class Server:
         self._usable.set()
         self._start()
 
+    async def address(self) -> tuple[str, str]:
+        """Its URL on its own node, and its key."""
+        return self._url, self._key
+
     async def next_loss(self) -> str | None:
         """Waits until the process is lost, and says how. None once it is stopped."""
         return await self._losses.get()
@@ -90,7 +94,8 @@ class Server:
         command, environment = server_command(spec, port, Path(tempfile.mkdtemp(dir=scratch_folder())), self._threads)
         environment |= {dialect.key_variable: self._key, "CUDA_VISIBLE_DEVICES": ",".join(self._gpus)}
         self._process = ServerProcess(command, environment, self._log)
-        self._connection = Connection(f"http://127.0.0.1:{port}", self._key, dialect, spec)
+        self._url = f"http://127.0.0.1:{port}"
+        self._connection = Connection(self._url, self._key, dialect, spec)
         self._last_words, self._last_spoke = "", time.monotonic()
 
     async def _across_restarts(self, attempt: Callable[[], Coroutine[Any, Any, T]]) -> T:

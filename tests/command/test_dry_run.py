@@ -1,5 +1,6 @@
 """`trainer.dry_run`, through the entry point."""
 
+import json
 import logging
 import shutil
 
@@ -10,10 +11,16 @@ import transformers
 from tests.support.command import toy_settings, write_rows
 from tests.support.sessions import overrides
 from trainer.main_ppo_sync import main
+from trainer.prepare import prepare
 
-# The published shape of Qwen2.5-7B.
+# The published shapes of Qwen2.5-7B, 0.5B and 32B.
 LARGE = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064}
 LARGE |= {"num_attention_heads": 28, "num_key_value_heads": 4, "tie_word_embeddings": False}
+
+SMALL = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "vocab_size": 151936}
+SMALL |= {"num_attention_heads": 14, "num_key_value_heads": 2, "tie_word_embeddings": True}
+LARGEST = LARGE | {"hidden_size": 5120, "intermediate_size": 27648, "num_hidden_layers": 64}
+LARGEST |= {"num_attention_heads": 40, "num_key_value_heads": 8}
 
 
 @pytest.fixture
@@ -25,7 +32,11 @@ def dry_run(tiny_model, tmp_path, capsys, monkeypatch):
         monkeypatch.setattr(logger := logging.getLogger("lockstep"), name, getattr(logger, name))
     monkeypatch.setattr(ray, "init", lambda **options: pytest.fail("a dry run started Ray"))
     monkeypatch.chdir(tmp_path)
-    return lambda changes: (main(overrides(settings | changes)), "".join(capsys.readouterr()))
+
+    def run(changes, *flags, base=settings):
+        return main([*flags, *overrides(base | changes)]), "".join(capsys.readouterr())
+
+    return run
 
 
 def test_the_plan_counts_what_a_run_would_do_and_writes_nothing(dry_run, tiny_model, tmp_path):
@@ -84,3 +95,20 @@ def test_a_reward_that_hangs_is_reported(dry_run, tmp_path):
     (tmp_path / "my_reward.py").write_text("def compute_score(**others):\n    while True: pass")
     code, output = dry_run({"reward.timeout": 0.2, "reward.trial_rows": 1})
     assert code == 1 and "train.jsonl, line 1" in output and "reward.timeout=0.2 s" in output, output
+
+
+@pytest.mark.parametrize(
+    ("recipe", "data", "shape"),
+    [("gsm8k_ppo", "gsm8k", SMALL), ("math_grpo_7b", "math", LARGE), ("math_dapo_32b", "math", LARGEST)],
+)
+def test_a_gpu_recipe_passes_and_fits(recipe, data, shape, dry_run, tmp_path):
+    """With its model's shape and made-up rows, so that nothing is downloaded."""
+    transformers.Qwen2Config(**shape, dtype="bfloat16").save_pretrained(tmp_path / "shape")
+    row = {"question": "1 + 1?", "answer": "#### 2", "problem": "1 + 1?", "solution": r"$\boxed{2}$"}
+    (tmp_path / "raw.jsonl").write_text((json.dumps(row) + "\n") * 600)
+    settings = {"trainer.dry_run": True, "model.path": "shape", "model.tokenizer_path": "model"}
+    code, output = dry_run(settings, f"--config-name=recipes/{recipe}", base={})
+    assert code == 1 and f"python -m trainer.prepare {data}" in output
+    prepare(data, tmp_path / "data" / data, train="raw.jsonl", test="raw.jsonl")
+    code, output = dry_run(settings, f"--config-name=recipes/{recipe}", base={})
+    assert code == 0 and "Warning" not in output and "not fit" not in output, output

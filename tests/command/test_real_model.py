@@ -2,7 +2,6 @@
 
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -24,7 +23,6 @@ def test_the_quickstart_gains_30_points(tmp_path):
 
 
 def test_the_sentiment_recipe_gains_reward_at_a_bounded_kl(tmp_path):
-    subprocess.run([sys.executable, ROOT / "scripts/make_sentiment_data.py", tmp_path / "data/sentiment"], check=True)
     run_command(tmp_path, {}, "--config-name=recipes/sentiment_ppo")
     metrics = read_metrics(tmp_path / "checkpoints/lockstep/sentiment_ppo")
     before, after = (metrics[step]["val-core/reviews/reward/mean@1"] for step in (0, max(metrics)))
@@ -33,7 +31,6 @@ def test_the_sentiment_recipe_gains_reward_at_a_bounded_kl(tmp_path):
 
 
 def test_the_calculator_recipes_raise_tool_use_and_accuracy(tmp_path):
-    subprocess.run([sys.executable, ROOT / "scripts/prepare_calculator.py", tmp_path / "data/calculator"], check=True)
     for recipe in ("calculator_grpo", "calculator_openai"):
         run_command(tmp_path, {}, f"--config-name=recipes/{recipe}")
         metrics = read_metrics(tmp_path / "checkpoints/lockstep" / recipe)

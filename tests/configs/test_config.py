@@ -192,10 +192,12 @@ def test_settings_that_contradict_each_other(settings, message):
 
 def test_a_key_of_something_that_is_off_is_listed(caplog):
     check_config(
-        config_with({**RUNNABLE, "actor.kl_loss_coef": 0.1, "rollout.enforce_eager": True, "algorithm.lam": 0.9})
+        config_with(
+            {**RUNNABLE, "actor.kl_loss_coef": 0.1, "rollout.enable_chunked_prefill": False, "algorithm.lam": 0.9}
+        )
     )
     assert [message.rpartition(" ")[2] for message in caplog.messages if message.startswith("No effect")] == [
-        "actor_rollout_ref.rollout.enforce_eager.",
+        "actor_rollout_ref.rollout.enable_chunked_prefill.",
         "actor_rollout_ref.actor.kl_loss_coef.",
     ]
 

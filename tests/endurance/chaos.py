@@ -16,7 +16,8 @@ from tests.support.models import save_tiny_model
 
 _STEPS_PER_KILL = 4
 _PATIENCE_SECONDS = 240
-_VITAL = {"main_ppo_sync", "gcs_server"}  # Only these may end the command.
+# Only these may end the command: Ray ends a driver that loses them, and a raylet ends with its agents.
+_VITAL = {"main_ppo_sync", "gcs_server", "raylet", "ray::DashboardAgent", "ray::RuntimeEnvAgent"}
 
 
 def wait_for_a_step(running):
@@ -59,7 +60,8 @@ def disturb(folder, settings, kills, draws):
                     print(f"Kill {(done := done + 1)}: {name}", flush=True)
             while wait_for_a_step(running):
                 pass
-            finished = running.finish(check=False)
+            # `sh` is what ends Ray's agents with the driver. Without it they take a minute or two to notice.
+            finished = running.finish(check=False, lingering=240 if "sh" in victims else 30)
         (folder / f"start-{starts}.log").write_text(finished.output)
         if finished.code == 0:
             assert done == kills, f"The run was over after {done} kills."

@@ -101,11 +101,11 @@ class Running:
                     found.append(process)
         return found
 
-    def finish(self, check=True, seconds=1800):
+    def finish(self, check=True, seconds=1800, lingering=30):
         """Also checks that no process of the run outlives it."""
         code = self.process.wait(seconds)
         assert not check or code == 0, self.output
-        deadline = time.monotonic() + 30
+        deadline = time.monotonic() + lingering
         while (left := self.processes()) and time.monotonic() < deadline:
             time.sleep(0.2)
         assert not left, f"left behind: {left}"
@@ -113,13 +113,15 @@ class Running:
 
 
 @contextlib.contextmanager
-def start_command(folder, settings, *flags, launcher=("-m", "trainer.main_ppo_sync"), wrapper=(), **env):
+def start_command(
+    folder, settings, *flags, launcher=("-m", "trainer.main_ppo_sync"), wrapper=(), python=sys.executable, **env
+):
     """In a process group of its own, as a shell would start it."""
     mark = uuid.uuid4().hex
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     # Ray renames its processes by overwriting their environment, unless told not to.
     environment |= {"LOCKSTEP_TEST_RUN": mark, "SPT_NOENV": "1", "OMP_WAIT_POLICY": "PASSIVE", **env}
-    command = [*wrapper, sys.executable, *launcher, *flags, *overrides(settings)]
+    command = [*wrapper, python, *launcher, *flags, *overrides(settings)]
     with (
         tempfile.TemporaryFile("a+b") as log,
         subprocess.Popen(

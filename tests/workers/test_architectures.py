@@ -9,15 +9,17 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from torch.utils.flop_counter import FlopCounterMode
 
 from configs.errors import LockstepError
-from tests.support import plain
+from tests.support import plain, tracing
 from tests.support.models import ARCHITECTURES, EOS_IDS, PLAIN, load_plain, tiny_config
 from tests.support.ranks import gradients as gradients_of
 from tests.support.sessions import config_with
 from workers.batch import TokenBatch
 from workers.decoding.requests import Request, Sampling
 from workers.decoding.weights import ActorReplica
+from workers.flops import Cost, Work
 from workers.model import attention, head
 from workers.model.loading import load_critic
 from workers.model.packing import pack
@@ -76,11 +78,17 @@ def test_gradients_equal_the_plain_ones_and_the_export_is_the_trained_model(
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path).dtype == torch.float32
 
 
+@pytest.mark.parametrize("as_on_cuda", [False, True])
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_the_engine_follows_the_updated_model_while_responses_come_and_go(name, tiny_model, device, tmp_path):
+def test_the_engine_follows_the_updated_model_while_responses_come_and_go(
+    name, as_on_cuda, tiny_model, device, tmp_path
+):
     spec = spec_of(tiny_model(name), **{"rollout.max_num_seqs": 5, "rollout.max_num_batched_tokens": 10})
     actor = build_actor(device, spec)
     replica = ActorReplica(device, actor, spec.config.actor_rollout_ref.rollout)
+    if as_on_cuda:
+        tracing.decode_as_on_cuda(replica)
+    replays = tracing.capture.replays
     replica.load_weights()
     replica.release()
     update(actor, spec, np.ones(BATCH.num_actions), rate=1e-2)
@@ -105,6 +113,42 @@ def test_the_engine_follows_the_updated_model_while_responses_come_and_go(name, 
     padded = plain.Padded.of(prompts, [generation.token_ids for generation in generations])
     expected = plain.log_probs_and_entropy(load_plain(tmp_path), padded, 0.7)[0][padded.mask > 0].detach()
     np.testing.assert_allclose(np.concatenate([each.log_probs for each in generations]), expected, atol=1e-4)
+    if as_on_cuda and actor.fast_paths().packing and name not in ("gpt2", "mixtral"):  # Those make the host wait.
+        assert tracing.capture.replays > replays
+
+
+def test_no_micro_batch_makes_the_host_wait(tiny_model, device):
+    spec = spec_of(tiny_model(), **{"actor.entropy_coeff": 0.1})
+    actor, ones = build_actor(device, spec), np.ones(BATCH.num_actions)
+    objective, waits = PolicyObjective(ones, spec.config.actor_rollout_ref.actor, ones, None, None), []
+    for count in (1, 1, 4):
+        with tracing.Recording() as recording:
+            actor.update([(BATCH, objective)] * count, 0.0)
+        waits.append(len(recording.waits))
+    assert waits[1] == waits[2] > 0
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "qwen3", "mixtral"])
+def test_the_counted_flops_are_those_that_torch_counts(name, tiny_model):
+    """Eager attention multiplies all pairs of tokens, and the model's own head runs on every token."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tiny_model(name), attn_implementation="eager", experts_implementation="eager"
+    )
+    with FlopCounterMode(display=False) as counter:
+        model(torch.arange(5, 25)[None])
+    assert Cost.of(model).forward(Work(20, 20, 400, 20)) == pytest.approx(counter.get_total_flops(), rel=0.002)
+
+
+def test_the_work_of_a_batch_counts_what_a_group_shares_once():
+    prefixes = {
+        (group, *row[:end])
+        for group, prompt, response in zip([0, 0, 0, 1, 1], PROMPTS, RESPONSES, strict=True)
+        for row in [prompt + response]
+        for end in range(1, len(row))
+    }
+    work = Work.of(BATCH, np.arange(5))
+    assert (work.tokens, work.pairs) == (len(prefixes), sum(len(prefix) - 1 for prefix in prefixes))
+    assert work.actions == sum(map(sum, MASKS)) and Work.of(BATCH, np.arange(0)) == Work(0, 0, 0, 0)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "lfm2"])

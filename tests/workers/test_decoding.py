@@ -8,6 +8,7 @@ import transformers
 from configs.errors import LockstepError
 from tests.support.models import load_plain
 from tests.support.sessions import config_with
+from tests.support.tracing import decode_as_on_cuda
 from workers.decoding.requests import Generation, Request, Sampling
 from workers.decoding.sampler import sample
 from workers.decoding.weights import ActorReplica
@@ -21,11 +22,13 @@ def actor(tiny_model, device):
     return build_actor(device, RoleSpec(config_with({"model.path": tiny_model()}), 256, 0))
 
 
-def generate(actor, requests, **limits):
+def generate(actor, requests, as_on_cuda=False, **limits):
     replica = ActorReplica(
         actor.device, actor, dataclasses.replace(config_with({}).actor_rollout_ref.rollout, **limits)
     )
     replica.load_weights()
+    if as_on_cuda:
+        decode_as_on_cuda(replica)
     futures = [replica.submit(request) for request in requests]
     replica.serve()
     return [future.result(0) for future in futures]
@@ -79,6 +82,16 @@ def test_tokens_do_not_depend_on_what_shares_the_batch(actor):
     assert len({tuple(each.token_ids) for each in together}) == 12
     assert {each.finish_reason for each in together} == {"stop", "length"}
     for one, other in zip(together, in_pairs, strict=True):
+        assert one.log_probs == pytest.approx(other.log_probs, abs=1e-4)
+
+
+@pytest.mark.parametrize("limit", [5, 256])
+def test_bursts_and_replayed_steps_of_fixed_shape_give_the_same_responses(limit, actor):
+    requests = [dataclasses.replace(each, max_new_tokens=300 - 20 * each.sample) for each in many_requests()]
+    requests[0] = dataclasses.replace(requests[0], sampling=Sampling())
+    expected = generate(actor, requests)
+    for one, other in zip(generate(actor, requests, True, max_num_seqs=limit), expected, strict=True):
+        assert (one.token_ids, one.finish_reason) == (other.token_ids, other.finish_reason)
         assert one.log_probs == pytest.approx(other.log_probs, abs=1e-4)
 
 

@@ -42,6 +42,7 @@ class ActorStep:
         self._weights: Floats | None = None
         self._has_updated, self._is_logged = False, False
         self._bypass_metrics: list[Metrics] = []
+        self.updated_rows: Ints = np.empty(0, np.int64)
 
     @property
     def old_log_probs(self) -> Floats:
@@ -72,6 +73,7 @@ class ActorStep:
     def update(self, advantages: Floats, ref_log_probs: Floats | None, rate: float) -> None:
         batch, config, log = self.batch, self._config, self._log
         runs = self._rows_to_run(advantages)
+        self.updated_rows = np.flatnonzero(runs)
         if not runs.any():
             self.watch()
         updates = mini_batches(batch, self._experience.prompts, config, log.step)

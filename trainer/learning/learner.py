@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from configs.schema import Config, KLControlConfig, PassLimits
+from configs.schema import Config, KLControlConfig, ModelConfig, PassLimits, UpdateConfig
 from trainer.learning.actor_step import ActorStep
 from trainer.learning.advantages import estimate
 from trainer.learning.experience import Experience
@@ -18,6 +18,7 @@ from trainer.tracking.training_metrics import reward_metrics
 from workers.batch import Floats, Ints, TokenBatch
 from workers.cluster.pool import Pool
 from workers.cluster.pools import at_once
+from workers.flops import Work
 from workers.training.losses import ValueObjective, kl_estimate
 from workers.training.roles import PassResult, Role, Roles, TrainedRole
 from workers.training.schedule import learning_rate
@@ -33,8 +34,16 @@ def adapt_kl_coefficient(coefficient: float, measured: float, rows: int, control
     return coefficient * (1 + min(max(measured / control.target_kl - 1, -0.2), 0.2) * rows / control.horizon)
 
 
+def _passes_per_update(config: UpdateConfig, model: ModelConfig) -> int:
+    """In forward passes. A backward pass is two, or one where the weights need no gradient."""
+    return config.ppo_epochs * (2 if model.uses_lora else 3)
+
+
 class Learner:
-    def __init__(self, config: Config, roles: Roles, state: LearnerState, total_steps: int) -> None:
+    def __init__(
+        self, config: Config, roles: Roles, state: LearnerState, total_steps: int, engine_rate: float | None = None
+    ) -> None:
+        self._engine_rate = engine_rate  # The FLOP/s of the engine's pool.
         self._config, self._roles, self.state, self._total_steps = config, roles, state, total_steps
 
     def learn(self, experience: Experience, log: StepLog, before_updates: Callable[[], None] = lambda: None) -> None:
@@ -65,6 +74,23 @@ class Learner:
         at_once(updates)
         log.add(reward_metrics(experience, rewards, advantages, returns, episodes.values))
         actor.log_mismatch()
+        self._log_work(experience.batch, actor.updated_rows, log)
+
+    def _log_work(self, batch: TokenBatch, updated_rows: Ints, log: StepLog) -> None:
+        actor, reference, critic = self._roles.actor, self._roles.reference, self._roles.critic
+        whole = Work.of(batch, np.arange(len(batch)))
+        updated = whole if len(updated_rows) == len(batch) else Work.of(batch, updated_rows)
+        log.work["gen"] = actor.cost.forward(whole), self._engine_rate or actor.pool.peak_rate
+        for phase, role, work, passes in [
+            ("ref", reference, whole, 1),
+            ("values", critic, whole, 1),
+            ("update_critic", critic, whole, _passes_per_update(self._config.critic, self._config.critic.model)),
+            ("update_actor", actor, updated, _passes_per_update(actor.config, self._config.actor_rollout_ref.model)),
+        ]:
+            if role:
+                log.work[phase] = passes * role.cost.forward(work), role.pool.peak_rate
+        if whole.tokens and actor.packs:
+            log.add({"perf/shared_token_ratio": 1 - whole.tokens / whole.unshared_tokens})
 
     def _forward_passes(self, actor: ActorStep, log: StepLog) -> tuple[Floats | None, Floats | None]:
         """The reference's log-probs and the values. The old log-probs too, if the advantages need them."""

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from configs.secrets import masked
 from rollout.json_values import to_json_value
-from rollout.trajectory import SessionId, output_key, parse_output_key
+from rollout.trajectory import SessionId, Trajectory, output_key, parse_output_key
 from trainer.collect import ScoredSession
 from trainer.durable import write_atomically
 
@@ -22,7 +24,7 @@ class Dumper:
     with_token_ids: bool
     secrets: Sequence[str] = ()  # An error's text may quote one.
 
-    def write(self, folder: str, step: int, sessions: Sequence[ScoredSession]) -> None:
+    def write(self, folder: str | Path, step: int, sessions: Sequence[ScoredSession]) -> None:
         lines = (json.dumps(line, ensure_ascii=False) + "\n" for line in self.lines(step, sessions))
         write_atomically(Path(folder).expanduser() / f"{step}.jsonl", lines)
 
@@ -36,6 +38,7 @@ class Dumper:
                 line = {
                     "input": self.tokenizer.decode(list(trajectory.prompt_ids), skip_special_tokens=True),
                     "output": self.tokenizer.decode(list(trajectory.response_ids), skip_special_tokens=True),
+                    "inserted_spans": self._inserted_spans(trajectory),
                     "gts": to_json_value(scored.row.ground_truth),
                     "score": value,
                     "reward": value,
@@ -64,6 +67,15 @@ class Dumper:
                 yield line | {
                     f"extra_{key}" if key in line else key: scored.score.extras.get(key) for key in extra_keys
                 }
+
+    def _inserted_spans(self, trajectory: Trajectory) -> list[tuple[int, int]]:
+        """The characters of the output that the model did not sample."""
+        if all(mask := trajectory.loss_mask):
+            return []
+        edges = np.flatnonzero(np.diff([1, *mask, 1]))
+        ids = list(trajectory.response_ids)
+        places = [len(self.tokenizer.decode(ids[:edge], skip_special_tokens=True)) for edge in edges]
+        return list(zip(places[::2], places[1::2], strict=True))
 
 
 def read_sessions(path: str | Path) -> dict[SessionId, list[dict[str, Any]]]:

@@ -14,6 +14,8 @@ Metrics = dict[str, float]
 class StepLog:
     step: int
     metrics: Metrics = field(default_factory=dict)
+    work: dict[str, tuple[float, float]] = field(default_factory=dict)  # By phase: its FLOPs, and its pool's FLOP/s.
+    replicas_busy_seconds: float = 0.0
 
     def add(self, metrics: Mapping[str, float], prefix: str = "") -> None:
         for name, value in metrics.items():

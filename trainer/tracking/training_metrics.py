@@ -82,22 +82,3 @@ def balance_metrics(batch: TokenBatch, ran: NDArray[np.bool_], epochs: int, resu
     metrics = {"min": plain.min(), "max": plain.max(), "minmax_diff": np.ptp(plain), "mean": plain.mean()}
     metrics |= {"balanced_min": balanced.min(), "balanced_max": balanced.max()}
     return {f"global_seqlen/{name}": value for name, value in metrics.items()}
-
-
-def speed_metrics(timings: Metrics, sessions: Sequence[ScoredSession], devices: int) -> Metrics:
-    trajectories = [trajectory for scored in sessions for trajectory in scored.session.trajectories]
-    generated = sum(len(trajectory.response_ids) for trajectory in trajectories)
-    total, seconds = (
-        generated + sum(len(trajectory.prompt_ids) for trajectory in trajectories),
-        timings["timing_s/step"],
-    )
-    metrics = {
-        "perf/time_per_step": seconds,
-        "perf/throughput": total / seconds / devices,
-    }
-    for phase in ("gen", "ref", "values", "adv", "update_critic", "update_actor"):
-        if f"timing_s/{phase}" in timings:
-            # With no response tokens no phase has read anything, not even the prompts.
-            tokens = generated if phase == "gen" or not generated else total
-            metrics[f"timing_per_token_ms/{phase}"] = timings[f"timing_s/{phase}"] * 1000 / tokens if tokens else 0.0
-    return metrics

@@ -19,6 +19,7 @@ from configs.schema import TrainerConfig
 from workers.cluster.device import Device
 from workers.cluster.host import DeviceHost, GroupSpec, Resident
 from workers.cluster.waiting import result_of, wait_all
+from workers.flops import peak_rate
 
 logger = logging.getLogger("lockstep")
 
@@ -98,7 +99,7 @@ class Pool:
     ) -> None:
         self.device_type, self.devices_per_node = _choose_devices(config)
         self.shape = PoolShape(config.nnodes, self.devices_per_node, section)
-        self.size, self.dtype = config.nnodes * self.devices_per_node, ""
+        self.size, self.dtype, self.peak_rate = config.nnodes * self.devices_per_node, "", 0.0
         resource = "GPU" if self.device_type == "cuda" else "CPU"
         self._group = _place(self.shape, resource, taken, config.placement_timeout)
         timeout = timedelta(seconds=collective_timeout)
@@ -122,11 +123,12 @@ class Pool:
         return list(ray.util.placement_group_table(self._group)["bundles_to_node_id"].values())
 
     def connect(self) -> None:
-        """Also sets `dtype`, the name of the compute dtype."""
+        """Also sets `dtype`, the name of the compute dtype, and `peak_rate`, the FLOP/s of all the devices."""
         hosts = self.devices.hosts
         [rendezvous] = wait_all([hosts[0].open_rendezvous.remote()], "the start of the devices")
         wait_all([host.join.remote(rendezvous) for host in hosts], "the start of the devices")
         self.dtype = self.devices.call(lambda device: str(device.dtype).removeprefix("torch."))[0]
+        self.peak_rate = sum(self.devices.call(peak_rate))
         purpose = "" if self.shape.section == "trainer" else f" for {self.shape.section}"
         logger.info("Using %d %s device(s)%s, computing in %s.", self.size, self.device_type, purpose, self.dtype)
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from workers.batch import Ints
+from workers.upload import upload
 
 _LENGTH_STEP = 64
 
@@ -35,6 +35,11 @@ class SlotCache:
     def __init__(self) -> None:
         self._layers: list[Tensor] = []
         self._slots = self._length = 0
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The tensors stay where they are until this changes."""
+        return self._slots, self._length
 
     def reserve(self, slots: int, length: int) -> None:
         if slots > self._slots:
@@ -67,7 +72,7 @@ class SlotCache:
         """Slot i takes the first `length` entries of slot order[i]."""
         moves = [(new, old) for new, old in enumerate(order) if new != old]
         if moves and length:
-            targets, sources = torch.tensor(moves, device=self._layers[0].device).T
+            targets, sources = upload(moves, self._layers[0].device).T
             for layer in self._layers:
                 layer[:, targets, :, :length] = layer[:, sources, :, :length]
 

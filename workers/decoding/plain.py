@@ -35,8 +35,8 @@ class PlainDecoder:
             self._sequences += [sequence, *(copy.deepcopy(sequence) for _ in range(count - 1))]
         return torch.stack(logits)
 
-    def advance(self, tokens: Sequence[int]) -> Tensor:
-        for sequence, token in zip(self._sequences, tokens, strict=True):
+    def advance(self, tokens: Tensor) -> Tensor:
+        for sequence, token in zip(self._sequences, tokens.tolist(), strict=True):
             sequence.tokens.append(token)
         return torch.stack([self._next_logits(sequence) for sequence in self._sequences])
 
@@ -46,6 +46,9 @@ class PlainDecoder:
     def past(self, response: int, tokens: Sequence[int]) -> Past | None:
         """Recurrent layers cannot be relied on to continue their cache by several tokens at once."""
         return None
+
+    def close(self) -> None:
+        self._sequences = []
 
     def _next_logits(self, sequence: _Sequence) -> Tensor:
         unread = torch.tensor([sequence.tokens[sequence.cached :]], device=self._device)

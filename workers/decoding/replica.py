@@ -20,10 +20,14 @@ from configs.schema import RolloutConfig
 from workers.batch import Ints
 from workers.cluster.device import Device
 from workers.decoding.cache import Past, compacted
+from workers.decoding.graphs import Capture, CudaCapture
 from workers.decoding.plain import PlainDecoder
 from workers.decoding.requests import FinishReason, Generation, Request, Sampling
 from workers.decoding.sampler import penalize_repeats, sample
 from workers.decoding.shared import SharedPromptDecoder
+from workers.upload import upload
+
+_CUDA_BURST = 8
 
 
 class Decoder(Protocol):
@@ -32,7 +36,7 @@ class Decoder(Protocol):
     def start(self, prompts: Sequence[Sequence[int]], counts: Sequence[int], pasts: Sequence[Past | None]) -> Tensor:
         """Appends counts[i] responses to prompts[i], and returns their first logits."""
 
-    def advance(self, tokens: Sequence[int]) -> Tensor:
+    def advance(self, tokens: Tensor) -> Tensor:
         """Feeds every response its latest token."""
 
     def keep(self, order: Sequence[int]) -> None:
@@ -40,6 +44,8 @@ class Decoder(Protocol):
 
     def past(self, response: int, tokens: Sequence[int]) -> Past | None:
         """A copy of a response's cache, if a later `start` can use one. `tokens` are its prompt's and its own."""
+
+    def close(self) -> None: ...
 
 
 @dataclass
@@ -50,9 +56,17 @@ class _Response:
     log_probs: list[float] = field(default_factory=list)
     top_p_sets: list[Ints] = field(default_factory=list)
 
+    @property
+    def position(self) -> int:
+        return len(self.request.prompt_ids) + len(self.token_ids)
+
+    @property
+    def has_stopped(self) -> bool:
+        return bool(self.token_ids) and self.token_ids[-1] in self.request.sampling.stop_ids
+
     def finish_if_complete(self, aborted: bool = False) -> bool:
         reason: FinishReason
-        if self.token_ids and self.token_ids[-1] in self.request.sampling.stop_ids:
+        if self.has_stopped:
             reason = "stop"
         elif len(self.token_ids) >= self.request.max_new_tokens:
             reason = "length"
@@ -69,7 +83,9 @@ class _Response:
 class Replica:
     def __init__(self, device: Device, model: PreTrainedModel, packs: bool, config: RolloutConfig) -> None:
         self._device, self._model, self._config = device, model, config
-        self._decoder_class = SharedPromptDecoder if packs else PlainDecoder
+        self._packs, is_cuda = packs, device.torch_device.type == "cuda"
+        self.capture: Capture | None = CudaCapture() if is_cuda and not config.enforce_eager else None
+        self.burst = _CUDA_BURST if is_cuda and packs else 1  # Tokens that are drawn before the host looks at them.
         self._inbox: queue.SimpleQueue[_Response] = queue.SimpleQueue()
         self._aborted = threading.Event()
         self._expected, self._singly = 0, False
@@ -102,15 +118,19 @@ class Replica:
         self._aborted.clear()
         received: list[_Response] = []
         try:
-            self._decode(received)
+            with contextlib.closing(self._new_decoder()) as decoder:
+                self._decode(decoder, received)
         except Exception as error:
             for response in received:
                 with contextlib.suppress(InvalidStateError):
                     response.future.set_exception(error)
 
+    def _new_decoder(self) -> Decoder:
+        model, device = self._model, self._device.torch_device
+        return SharedPromptDecoder(model, device, self.capture) if self._packs else PlainDecoder(model, device)
+
     @torch.no_grad()
-    def _decode(self, received: list[_Response]) -> None:
-        decoder: Decoder = self._decoder_class(self._model, self._device.torch_device)
+    def _decode(self, decoder: Decoder, received: list[_Response]) -> None:
         waiting: deque[list[_Response]] = deque()
         running: list[_Response] = []
         while not self._aborted.is_set():
@@ -125,7 +145,7 @@ class Replica:
                 _extend(extended, decoder.start(prompts, [len(group) for group in admitted], pasts))
                 running += extended
             elif running:
-                _extend(running, decoder.advance([response.token_ids[-1] for response in running]))
+                self._advance(decoder, running)
             else:
                 break
             order = compacted([not response.finish_if_complete() for response in running])
@@ -136,6 +156,20 @@ class Replica:
                 running = [running[index] for index in order]
         for response in itertools.chain(running, *waiting):
             response.finish_if_complete(aborted=True)
+
+    def _advance(self, decoder: Decoder, running: list[_Response]) -> None:
+        tokens = upload([response.token_ids[-1] for response in running], self._device.torch_device)
+        sampling, *others = {response.request.sampling for response in running}
+        if others or sampling.records_sets or sampling.repetition_penalty != 1:
+            return _extend(running, decoder.advance(tokens))
+        room = min(response.request.max_new_tokens - len(response.token_ids) for response in running)
+        seeds, drawn = [response.request.seed for response in running], []
+        for ahead in range(min(self.burst, room)):
+            positions = [response.position + ahead for response in running]
+            tokens, log_probs, _ = sample(decoder.advance(tokens), sampling, seeds, positions)
+            drawn.append((tokens, log_probs))
+        for tokens, log_probs in drawn:
+            _append(running, tokens, log_probs)
 
     def _remember(self, decoder: Decoder, index: int, response: _Response) -> None:
         """Keeps the caches of as many waiting sessions as may run at once."""
@@ -184,16 +218,22 @@ def _extend(responses: list[_Response], logits: Tensor) -> None:
     for sampling, rows in by_sampling.items():
         chosen = [responses[row] for row in rows]
         seeds = [response.request.seed for response in chosen]
-        positions = [len(response.request.prompt_ids) + len(response.token_ids) for response in chosen]
+        positions = [response.position for response in chosen]
         draws = sample(logits if len(by_sampling) == 1 else logits[rows], sampling, seeds, positions)
         if sampling.records_sets:
             for response, kept in zip(chosen, draws.kept_sets(), strict=True):
                 response.top_p_sets.append(kept)
-        for response, token, log_prob in zip(chosen, draws.tokens.tolist(), draws.log_probs.tolist(), strict=True):
-            if not math.isfinite(log_prob):
-                raise LockstepError(
-                    "The model's logits are not finite. If training has begun, it has diverged: "
-                    "lower actor_rollout_ref.actor.optim.lr. Otherwise check the weights."
-                )
-            response.token_ids.append(token)
-            response.log_probs.append(log_prob)
+        _append(chosen, draws.tokens, draws.log_probs)
+
+
+def _append(responses: list[_Response], tokens: Tensor, log_probs: Tensor) -> None:
+    for response, token, log_prob in zip(responses, tokens.tolist(), log_probs.tolist(), strict=True):
+        if response.has_stopped:  # Earlier in the same burst.
+            continue
+        if not math.isfinite(log_prob):
+            raise LockstepError(
+                "The model's logits are not finite. If training has begun, it has diverged: "
+                "lower actor_rollout_ref.actor.optim.lr. Otherwise check the weights."
+            )
+        response.token_ids.append(token)
+        response.log_probs.append(log_prob)

@@ -17,6 +17,7 @@ from torch.nn import functional
 
 from workers.batch import Ints
 from workers.decoding.requests import Sampling
+from workers.upload import upload
 
 _BLOCK = 256
 _LIKELY_NUCLEUS = 1024
@@ -34,7 +35,7 @@ class Draws(NamedTuple):
 
 def penalize_repeats(logits: Tensor, seen: Sequence[int], penalty: float) -> None:
     """In place, on one row."""
-    index = torch.tensor(seen, device=logits.device)
+    index = upload(seen, logits.device)
     scores = logits[index]
     logits[index] = torch.where(scores > 0, scores / penalty, scores * penalty)
 
@@ -54,7 +55,7 @@ def sample(logits: Tensor, sampling: Sampling, seeds: Sequence[int], positions: 
     if spare := -logits.shape[1] % _BLOCK:
         probabilities = functional.pad(probabilities, (0, spare))
     blocks = probabilities.view(len(logits), -1, _BLOCK)
-    noise = torch.from_numpy(_gumbel_noise(seeds, positions, _BLOCK + blocks.shape[1])).to(logits.device)
+    noise = upload(_gumbel_noise(seeds, positions, _BLOCK + blocks.shape[1]), logits.device, torch.float32)
     block = (blocks.sum(-1).log() + noise[:, _BLOCK:]).argmax(-1)
     inside = blocks[torch.arange(len(logits), device=logits.device), block].log()
     offset = (inside + noise[:, :_BLOCK]).argmax(-1)
@@ -68,10 +69,11 @@ def _keep_from(logits: Tensor, floor: Tensor) -> Tensor:
 def _nucleus_floor(logits: Tensor, top_p: float) -> Tensor:
     """The lowest logit of the smallest set of likeliest tokens whose probability reaches top_p."""
     normalizer = logits.logsumexp(-1, keepdim=True)
-    for count in (min(_LIKELY_NUCLEUS, logits.shape[1]), logits.shape[1]):  # A full sort is rarely needed.
+    # A full sort is rarely needed. On a GPU it is quick, and finding that out would make the host wait.
+    for count in [_LIKELY_NUCLEUS] * (logits.is_cpu and logits.shape[1] > _LIKELY_NUCLEUS) + [logits.shape[1]]:
         best = logits.topk(count).values
         mass = (best - normalizer).exp().cumsum(-1)
-        if bool((mass[:, -1] >= top_p).all()):
+        if count < logits.shape[1] and bool((mass[:, -1] >= top_p).all()):
             break
     return best.gather(1, (mass < top_p).sum(-1, keepdim=True).clamp(max=count - 1))
 

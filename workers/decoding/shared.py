@@ -10,15 +10,19 @@ from transformers import PreTrainedModel
 
 from workers.batch import Ints, offsets_of
 from workers.decoding.cache import Past, SlotCache, compacted
-from workers.model.attention import Layout, attend_block, backbone_of, bias_of, merge_block, packed_hidden_states
+from workers.decoding.graphs import Capture, ReplayedStep
+from workers.decoding.step import Step, StepLayout, StepShape
+from workers.model.attention import Layout, backbone_of, packed_hidden_states
 from workers.model.head import OutputHead
-from workers.model.packing import to_device, tree_layout
+from workers.model.packing import tree_layout
 from workers.prefix_tree import PrefixTree, build_tree
+from workers.upload import upload
 
 
 class SharedPromptDecoder:
-    def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
+    def __init__(self, model: PreTrainedModel, device: torch.device, capture: Capture | None = None) -> None:
         self._backbone, self._head = backbone_of(model), OutputHead.of(model)
+        self._replayed = ReplayedStep(capture) if capture else None
         self.device = device
         self.prompts, self.responses = SlotCache(), SlotCache()
         self.prompt_lengths: Ints = np.empty(0, np.int64)  # Per prompt slot.
@@ -49,23 +53,35 @@ class SharedPromptDecoder:
     ) -> None:
         self.prompt_lengths = np.concatenate([self.prompt_lengths, [len(prompt) for prompt in prompts]])
         self.prompts.reserve(len(self.prompt_lengths), int(self.prompt_lengths.max()))
-        inputs = to_device(tokens, self.device), to_device(positions, self.device)
+        inputs = upload(tokens, self.device), upload(positions, self.device)
         logits = self._head.logits(packed_hidden_states(self._backbone, *inputs, layout)[ends])
         self._in_slots += zip(prompts, logits, strict=True)
 
     def past(self, response: int, tokens: Sequence[int]) -> Past | None:
-        slot, own = int(self.prompt_slots[response]), int(self.response_lengths[response])
+        slot = int(self.prompt_slots[response])
+        own = len(tokens) - 1 - int(self.prompt_lengths[slot])  # A burst may have gone past its last token.
         parts = [self.prompts.entries(slot, int(self.prompt_lengths[slot]))]
         parts += [self.responses.entries(response, own)] if own else []
         layers = [torch.cat(layer, dim=2) for layer in zip(*parts, strict=True)]
         return Past(np.array(tokens[: layers[0].shape[2]]), layers)
 
-    def advance(self, tokens: Sequence[int]) -> Tensor:
-        positions = to_device(self.prompt_lengths[self.prompt_slots] + self.response_lengths, self.device)
-        self.responses.reserve(len(tokens), int(self.response_lengths.max()) + 1)
-        hidden = packed_hidden_states(self._backbone, torch.tensor(tokens, device=self.device), positions, _Step(self))
-        self.response_lengths += 1
-        return self._head.logits(hidden)
+    def advance(self, tokens: Tensor) -> Tensor:
+        step = Step(self.prompt_slots, self.response_lengths, self.prompt_lengths)
+        shape = self._replayed.shape_for(step.shape) if self._replayed else step.shape
+        self.responses.reserve(shape.rows, shape.own_width)
+        self.prompts.reserve(shape.prompts, shape.prompt_width)
+        indices, self.response_lengths = upload(step.indices(shape), self.device), self.response_lengths + 1
+        if self._replayed:
+            return self._replayed.run(self._step, shape, tokens, indices, (self.prompts.size, self.responses.size))
+        return self._step(shape, tokens, indices)
+
+    def _step(self, shape: StepShape, tokens: Tensor, indices: Tensor) -> Tensor:
+        layout = StepLayout(shape, indices, self.prompts, self.responses)
+        return self._head.logits(packed_hidden_states(self._backbone, tokens, layout.positions, layout))
+
+    def close(self) -> None:
+        """A graph refers back to its decoder, and their memory must not wait for the garbage collector."""
+        self._replayed = None
 
     def keep(self, order: Sequence[int]) -> None:
         self.prompt_slots, self.response_lengths = self.prompt_slots[list(order)], self.response_lengths[list(order)]
@@ -90,7 +106,7 @@ class _Prefill:
         index = np.concatenate(tree.paths)
         slots = np.repeat(first_slot + np.arange(len(tree.paths)), [len(path) for path in tree.paths])
         self._index, self._slots, self._offsets = (
-            to_device(array, decoder.device) for array in (index, slots, tree.positions[index])
+            upload(array, decoder.device) for array in (index, slots, tree.positions[index])
         )
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
@@ -128,55 +144,3 @@ class _Resume:
             )
         self._layer += 1
         return torch.cat(outputs, dim=2)
-
-
-class _Step:
-    """One new token per response. It attends to its own tokens and to its prompt separately, and merges the two.
-
-    All the queries that read one prompt form one block, so the prompt's keys are read once per group.
-    """
-
-    def __init__(self, decoder: SharedPromptDecoder) -> None:
-        self._decoder, self._layer = decoder, 0
-        slots = decoder.prompt_slots
-        by_slot = np.argsort(slots, kind="stable")
-        seats = np.empty_like(slots)  # Each response's place among those of its prompt.
-        seats[by_slot] = np.arange(len(slots)) - np.searchsorted(slots[by_slot], slots[by_slot])
-        seated = np.zeros((len(decoder.prompt_lengths), seats.max() + 1), np.int64)  # Spare seats repeat response 0.
-        seated[slots, seats] = np.arange(len(slots))
-        self._rows, self._slots, self._seats, self._seated, self._own_lengths, self._prompt_lengths = (
-            to_device(array, decoder.device)
-            for array in (np.arange(len(slots)), slots, seats, seated, decoder.response_lengths, decoder.prompt_lengths)
-        )
-        self._own_width, self._prompt_width = int(decoder.response_lengths.max()) + 1, int(decoder.prompt_lengths.max())
-        self._biases: dict[tuple[int | None, int], tuple[Tensor, Tensor]] = {}
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        decoder, layer = self._decoder, self._layer
-        self._layer += 1
-        (_, heads, rows, size), kv_heads, (prompts, seats) = query.shape, key.shape[1], self._seated.shape
-        repeats = heads // kv_heads
-        if (window, repeats) not in self._biases:
-            self._biases[window, repeats] = self._make_biases(window, repeats, query.dtype)
-        own_bias, prompt_bias = self._biases[window, repeats]
-
-        decoder.responses.write(layer, self._rows, self._own_lengths, key[0].transpose(0, 1), value[0].transpose(0, 1))
-        queries = query[0].transpose(0, 1).reshape(rows, kv_heads, repeats, size)
-        output, lse = attend_block(queries, *decoder.responses.read(layer, rows, self._own_width), scale, own_bias)
-
-        grouped = queries[self._seated].transpose(1, 2).reshape(prompts, kv_heads, seats * repeats, size)
-        shared = attend_block(grouped, *decoder.prompts.read(layer, prompts, self._prompt_width), scale, prompt_bias)
-        output = output.float()
-        merge_block(output, lse, *(part.unflatten(2, (seats, repeats))[self._slots, :, self._seats] for part in shared))
-        return output.to(query.dtype).reshape(1, rows, heads, size).transpose(1, 2)
-
-    def _make_biases(self, window: int | None, repeats: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        device = self._decoder.device
-        own_distances = self._own_lengths[:, None] - torch.arange(self._own_width, device=device)
-        to_prompt_end = self._prompt_lengths[:, None, None] - torch.arange(self._prompt_width, device=device)
-        sees_own, sees_prompt = own_distances >= 0, to_prompt_end > 0
-        if window is not None:
-            sees_own &= own_distances < window
-            within = to_prompt_end + self._own_lengths[self._seated][:, :, None] < window
-            sees_prompt = (sees_prompt & within).repeat_interleave(repeats, dim=1)
-        return bias_of(sees_own, dtype)[:, None, None], bias_of(sees_prompt, dtype)[:, None]

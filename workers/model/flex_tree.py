@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from workers.prefix_tree import PrefixTree
+from workers.upload import upload
 
 BLOCK = 128
 _NO_WINDOW = 2**30
@@ -40,8 +41,8 @@ def block_mask(tree: PrefixTree, window: int | None, device: torch.device) -> Bl
     """The mask for the tree rounded up to whole blocks, built from each block's extremes and not from token pairs."""
     size = len(tree.tokens)
     filler = np.arange(size, size + -size % BLOCK)  # Each sees only itself.
-    ends = torch.from_numpy(np.concatenate([tree.subtree_ends, filler + 1])).to(device)
-    positions = torch.from_numpy(np.concatenate([tree.positions, filler])).to(device)
+    ends = upload(np.concatenate([tree.subtree_ends, filler + 1]), device)
+    positions = upload(np.concatenate([tree.positions, filler]), device)
     reach = positions + (window or _NO_WINDOW)  # The first position that no longer sees each token.
 
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:

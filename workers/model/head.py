@@ -10,6 +10,7 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from workers.batch import TokenSets
+from workers.upload import upload
 
 # Logits per chunk. The CPU's chunk stays under the size at which each allocation maps fresh pages.
 CHUNK_LOGITS = {"cpu": 2**23 - 2**16, "cuda": 2**28}
@@ -55,8 +56,8 @@ def restrict(logits: Tensor, kept: TokenSets | None, first_action: int = 0) -> T
     if kept is None:
         return logits
     offsets = kept.offsets[first_action : first_action + len(logits) + 1]
-    sizes = torch.tensor(np.diff(offsets), device=logits.device)
-    ids = torch.tensor(kept.ids[offsets[0] : offsets[-1]], dtype=torch.int64, device=logits.device)
+    sizes = upload(np.diff(offsets), logits.device)
+    ids = upload(kept.ids[offsets[0] : offsets[-1]], logits.device)
     excluded = (sizes > 0)[:, None].repeat(1, logits.shape[1])
     excluded[torch.repeat_interleave(sizes, output_size=len(ids)), ids] = False
     return logits.masked_fill(excluded, _EXCLUDED)

@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.batch import Ints, TokenBatch, TokenSets
+from workers.batch import TokenBatch, TokenSets
 from workers.model.attention import Layout
 from workers.model.flex_tree import FlexTreeLayout
 from workers.model.tiled_tree import TiledTreeLayout
 from workers.prefix_tree import PrefixTree, build_tree
+from workers.upload import upload
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,6 @@ class PackedBatch:
     kept: TokenSets | None
 
 
-def to_device(array: Ints, device: torch.device) -> Tensor:
-    return torch.tensor(array, dtype=torch.int64, device=device)
-
-
 def tree_layout(tree: PrefixTree, device: torch.device) -> Layout:
     return TiledTreeLayout(tree) if device.type == "cpu" else FlexTreeLayout(tree, device)
 
@@ -37,10 +34,10 @@ def pack(batch: TokenBatch, pad_id: int, device: torch.device) -> PackedBatch:
     tree = build_tree([batch.inputs(row) for row in rows] if batch.num_actions else [np.array([pad_id])])
     sources = [tree.paths[row][batch.action_positions(row) - 1] for row in rows if batch.action_counts[row]]
     return PackedBatch(
-        tokens=to_device(tree.tokens, device),
-        positions=to_device(tree.positions, device),
+        tokens=upload(tree.tokens, device),
+        positions=upload(tree.positions, device),
         layout=tree_layout(tree, device),
-        sources=to_device(np.concatenate([np.empty(0, np.int64), *sources]), device),
-        targets=to_device(batch.tokens[batch.is_action], device),
+        sources=upload(np.concatenate([np.empty(0, np.int64), *sources]), device),
+        targets=upload(batch.tokens[batch.is_action], device),
         kept=batch.kept,
     )

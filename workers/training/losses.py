@@ -18,6 +18,7 @@ from workers.batch import Floats, Ints
 from workers.model.networks import ActionOutputs
 from workers.training.correction import importance_weights
 from workers.training.policy_losses import Actions, apply_loss
+from workers.upload import upload
 
 
 def row_weights(action_counts: Ints, config: UpdateConfig, mode: AggregationMode | None = None) -> Floats:
@@ -72,7 +73,7 @@ class LossTerms:
 
 
 def _like(outputs: ActionOutputs, array: Floats | Ints) -> Tensor:
-    return outputs.scores.new_tensor(array)
+    return upload(array, outputs.scores.device, outputs.scores.dtype)
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ class PolicyObjective(Objective):
             log_probs,
             old_log_probs,
             _like(outputs, self.advantages),
-            torch.tensor(sequences, device=log_probs.device),
+            upload(sequences, log_probs.device),
             _like(outputs, lengths),
         )
         loss, averaged = apply_loss(actions, config)

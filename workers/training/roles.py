@@ -62,7 +62,7 @@ class Role(Generic[Shard]):
         if layout[:2] != (1, 1):
             logger.info("The %s runs as TP %d x PP %d x DP %d.", shards.name, *layout[:2], self._data_size)
         fast_paths = shards.call(ModelShard.fast_paths)[0]
-        self.packs = fast_paths.packing
+        self.packs, self.cost = fast_paths.packing, shards.call(lambda shard: shard.cost)[0]
         if not self.packs:
             logger.info("The %s takes the plain path, one sequence at a time: %s.", shards.name, fast_paths.why_not)
 

@@ -21,6 +21,7 @@ from configs.errors import LockstepError, summarize
 from configs.schema import FrozenShardingConfig, Layout, OptimizerConfig, ShardingConfig
 from workers.batch import Floats, TokenBatch
 from workers.cluster.device import Device
+from workers.flops import Cost
 from workers.model import lora
 from workers.model.networks import ActionOutputs, FastPaths, Network
 from workers.model.packing import PackedBatch, pack
@@ -28,6 +29,7 @@ from workers.parallel import schedule
 from workers.parallel.place import Place
 from workers.parallel.sharded import ShardedNetwork, local
 from workers.training.losses import Objective
+from workers.upload import upload
 
 
 @dataclass
@@ -52,7 +54,7 @@ class ModelShard:
     ) -> None:
         self.device, self.network, self._pad_id = device, network, pad_id
         self._offload = sharding.param_offload
-        self.skeleton = _without_weights(network.model)
+        self.skeleton, self.cost = _without_weights(network.model), Cost.of(network.model)
         self.sharded = ShardedNetwork(network, layout, device)
         self._parked = False
         if device.dtype != torch.float32:
@@ -187,7 +189,10 @@ class TrainedShard(ModelShard):
 
         def loss_of(index: int, outputs: ActionOutputs) -> Tensor:
             objective = micro_batches[index][1]
-            terms, weights = objective.terms(outputs), outputs.scores.new_tensor(objective.weights)
+            terms, weights = (
+                objective.terms(outputs),
+                upload(objective.weights, self.device.torch_device, torch.float32),
+            )
             for name, term in terms.weighted.items():
                 weighted_sums[name] += (term.detach().double() * weights).sum()
             for name, term in terms.averaged.items():

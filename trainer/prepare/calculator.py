@@ -4,7 +4,6 @@ SmolLM2-135M-Instruct never writes a valid call by chance, so a short supervised
 out of eight. In the others the answer comes at once. Learning that the calculator pays is left to the RL run.
 """
 
-import argparse
 import json
 import random
 from pathlib import Path
@@ -12,6 +11,8 @@ from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from trainer.prepare.rows import write_rows
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM = "You may use the calculator."
@@ -60,22 +61,10 @@ def warm_up(pairs: list[tuple[int, int]], folder: Path) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
-    folder.mkdir(parents=True, exist_ok=True)
+def make(folder: Path) -> None:
     pairs = [(a, b) for a in range(320, 1000) for b in range(32, 100)]  # Every product has five digits.
     random.Random(0).shuffle(pairs)
     for name, count in ROWS.items():
         own, pairs = pairs[:count], pairs[count:]
-        rows = [
-            {"prompt": prompt(a, b), "data_source": "products", "reward_model": {"ground_truth": str(a * b)}}
-            for a, b in own
-        ]
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        write_rows(folder / f"{name}.jsonl", "products", [(prompt(a, b), str(a * b)) for a, b in own])
     warm_up(pairs, folder / "model")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,10 +1,10 @@
 """Writes the prompts of the sentiment recipe: neutral openings of reviews, in train.jsonl and test.jsonl."""
 
-import argparse
 import itertools
-import json
 import random
 from pathlib import Path
+
+from trainer.prepare.rows import write_rows
 
 OCCASIONS = ["Last night", "Yesterday", "On Sunday", "Last week", "This morning", "A year ago", "After work", "Today"]
 VISITS = [
@@ -16,17 +16,8 @@ OPENINGS = [", and", ", and it was", ". The ending", ". I thought", ". To be hon
 TEST_ROWS = 64
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
+def make(folder: Path) -> None:
     prompts = [f"{when} I {what}{opening}" for when, what, opening in itertools.product(OCCASIONS, VISITS, OPENINGS)]
     random.Random(0).shuffle(prompts)
-    folder.mkdir(parents=True, exist_ok=True)
     for name, own in [("test", prompts[:TEST_ROWS]), ("train", prompts[TEST_ROWS:])]:
-        rows = [{"prompt": prompt, "data_source": "reviews", "reward_model": {"ground_truth": None}} for prompt in own]
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-
-
-if __name__ == "__main__":
-    main()
+        write_rows(folder / f"{name}.jsonl", "reviews", [(prompt, None) for prompt in own])

@@ -1,0 +1,71 @@
+"""Times Lockstep and TRL's GRPO trainer in turns, on the same work. Run nothing else meanwhile."""
+
+import argparse
+import importlib.metadata
+import json
+import platform
+import re
+import tempfile
+from pathlib import Path
+
+import torch
+
+from scripts.benchmarking import curves, servers, steps
+from scripts.benchmarking.workloads import SMOLLM2, Bench, save_random_model
+from workers.cluster.cores import usable_cores
+from workers.cluster.device import has_fast_bf16
+
+_DEFAULT = ["short", "long", "ppo", "agent"]
+_OTHERS = ["scale", "vllm", "sglang", "curves"]
+
+
+def describe_machine(device: str) -> str:
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    instructions = torch.backends.cpu.get_cpu_capability()
+    cpu = f"{usable_cores()} cores of {name[1] if name else platform.machine()}, {instructions}"
+    versions = (f"{package} {importlib.metadata.version(package)}" for package in ("torch", "transformers", "ray"))
+    return f"{torch.cuda.get_device_name() if device == 'cuda' else cpu}; {', '.join(versions)}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"default: {' '.join(_DEFAULT)}; also: {' '.join(_OTHERS)}")
+    parser.add_argument("--model", help=f"default: {SMOLLM2}; on a GPU, random weights in Qwen2.5-1.5B's shape")
+    parser.add_argument("--gsm8k", metavar="FILE", help="with question and answer; default: made-up text as long")
+    parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
+    parser.add_argument("--rounds", type=int, default=2, help="runs of each side, in turns (default: 2)")
+    parser.add_argument("--steps", type=int, default=2, help="timed steps per run, after the first (default: 2)")
+    parser.add_argument("--prompts", type=int, default=1, help="multiplies the prompts per step")
+    parser.add_argument("--no-trl", action="store_true", help="time Lockstep alone")
+    parser.add_argument("--trl-settings", type=json.loads, metavar="JSON", help="of GRPOConfig; default: search")
+    parser.add_argument("--vllm-python", help="for the vllm part, and for trying TRL's vLLM mode")
+    parser.add_argument("--sglang-python", help="for the sglang part")
+    parser.add_argument("--folder", type=Path, help="for the runs and their logs; default: a temporary one")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - {*_DEFAULT, *_OTHERS}:
+        parser.error(f"No part is called {', '.join(unknown)}.")
+    if min(options.rounds, options.steps, options.prompts) < 1:
+        parser.error("--rounds, --steps and --prompts must be at least 1.")
+    device, folder = (
+        "cuda" if torch.cuda.is_available() else "cpu",
+        options.folder or Path(tempfile.mkdtemp(prefix="lockstep-benchmark-")),
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    precision = options.precision if options.precision != "auto" else "bf16" if has_fast_bf16(device) else "fp32"
+    model = options.model or (save_random_model(folder / "model") if device == "cuda" else SMOLLM2)
+    model = str(Path(model).absolute()) if Path(model).exists() else model
+    bench = Bench(folder.absolute(), model, device, precision, options)
+    print(f"{describe_machine(device)}; {precision}; {model}. The runs are in {folder}.", flush=True)
+    parts = options.parts or _DEFAULT
+    if timed := [part for part in parts if part in (*_DEFAULT, "scale")]:
+        steps.compare(bench, timed)
+    for engine in ("vllm", "sglang"):
+        if engine in parts:
+            servers.measure(bench, engine)
+    if "curves" in parts:
+        curves.compare(bench)
+
+
+if __name__ == "__main__":
+    main()

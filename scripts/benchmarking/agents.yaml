@@ -1,0 +1,2 @@
+- {name: scripted_turns, _target_: scripts.benchmarking.user_code.scripted_turns}
+- {name: long_tailed, _target_: scripts.benchmarking.user_code.long_tailed}

@@ -1,0 +1,102 @@
+"""Steps on two server replicas with long-tailed lengths, and the agent loop beside a bare client of them."""
+
+import asyncio
+import dataclasses
+import os
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from statistics import fmean
+from typing import cast
+
+import aiohttp
+
+from configs.compose import load_config
+from configs.secrets import secret_values
+from rollout.agents.generation import request_seed
+from rollout.prompts import Prompt
+from rollout.servers.command import DIALECTS
+from rollout.servers.engine import ServerClient
+from rollout.trajectory import SessionId
+from scripts.benchmarking.running import as_overrides
+from scripts.benchmarking.steps import agent_settings
+from scripts.benchmarking.user_code import tail_length
+from scripts.benchmarking.workloads import Bench
+from trainer.data.stream import as_prompts
+from trainer.fit import Trainer
+from trainer.launch import run
+from trainer.stopping import Stop
+from trainer.terminal import log_to_stderr
+from workers.decoding.requests import Request
+
+_LIMIT = 256
+
+
+def measure(bench: Bench, engine: str) -> None:
+    rollout = "actor_rollout_ref.rollout"
+    settings = bench.settings(4) | agent_settings("long_tailed") | {"trainer.n_gpus_per_node": 2, f"{rollout}.n": 4}
+    settings |= {f"{rollout}.name": engine, f"{rollout}.server_python": getattr(bench.options, f"{engine}_python")}
+    settings |= {"data.max_response_length": _LIMIT, "data.max_prompt_length": 256}
+    settings |= {"trainer.default_local_dir": tempfile.mkdtemp(prefix=f"{engine}-", dir=bench.folder)}
+    os.environ["RAY_ADDRESS"] = "local"
+    log_to_stderr(secret_values(None))
+    figures: dict[str, list[float]] = defaultdict(list)
+    run(load_config(as_overrides(settings)), Stop(), lambda trainer: _drive(trainer, bench, figures))
+    print(f"\n| {engine} | Mean (range) |\n|---|---|")
+    for name, values in figures.items():
+        print(f"| {name} | {fmean(values):.2f} ({min(values):.2f}-{max(values):.2f}) |")
+
+
+def _drive(trainer: Trainer, bench: Bench, figures: dict[str, list[float]]) -> None:
+    engine, plan = trainer.engine, trainer.sampler.plan
+    engine.sync_weights()
+    trainer.train(1)
+    for step in range(2, bench.options.steps + 2):
+        metrics = trainer.train(step).metrics
+        for name in ("step", "gen", "sleep", "update_actor", "update_weights"):
+            figures[f"timing_s/{name}"].append(metrics[f"timing_s/{name}"])
+        figures["perf/replica_idle_ratio"].append(metrics["perf/replica_idle_ratio"])
+    prompts = as_prompts(trainer.inputs.train_rows[: trainer.config.data.train_batch_size], "bare")
+    sides: dict[str, Callable[[], float]] = {
+        "agent loop": lambda: trainer.sampler.collector.collect(prompts, plan).generation_seconds,
+        "bare client": lambda: asyncio.run(_bare_seconds(trainer, prompts)),
+    }
+    for turn in range(bench.options.rounds):
+        for name in list(sides)[:: -1 if turn % 2 else 1]:
+            started = time.perf_counter()
+            engine.sync_weights()  # It also clears the prefix caches.
+            figures["Seconds of a sync without a wake"].append(time.perf_counter() - started)
+            figures[f"Seconds to generate, {name}"].append(sides[name]())
+        ours, bare = (figures[f"Seconds to generate, {name}"][-1] for name in sides)
+        figures["The agent loop's share of the bare client's throughput"].append(bare / ours)
+
+
+async def _bare_seconds(trainer: Trainer, prompts: Sequence[Prompt]) -> float:
+    """The same requests, straight to the servers and not streamed. Groups go to the replicas in turn."""
+    config, plan = trainer.config.actor_rollout_ref.rollout, trainer.sampler.plan
+    async with trainer.engine.lease(0, 1) as one, trainer.engine.lease(1, 1) as other:  # One on each replica.
+        addresses = [await cast(ServerClient, client).server.address.remote() for client in (one, other)]
+
+    async def ask(session: aiohttp.ClientSession, request: Request) -> None:
+        call, (url, key) = DIALECTS[config.name].generate(request, config), addresses[request.group % len(addresses)]
+        headers = {"Authorization": f"Bearer {key}", **call.headers}
+        async with session.post(url + call.route, json=call.body | {"stream": False}, headers=headers) as response:
+            response.raise_for_status()
+            await response.json()
+
+    requests = []
+    for group, prompt in enumerate(prompts):
+        first = Request(tuple(trainer.inputs.renderer.ids(prompt.row)), plan.sampling, 0, 0, group)
+        for sample in range(plan.samples):
+            length, seed = (
+                tail_length(prompt.row.origin, sample, _LIMIT),
+                request_seed(plan.seed, SessionId(prompt.uid, sample)),
+            )
+            requests.append(dataclasses.replace(first, max_new_tokens=length, seed=seed))
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(3600)
+    ) as session:
+        started = time.perf_counter()
+        await asyncio.gather(*(ask(session, request) for request in requests))
+        return time.perf_counter() - started

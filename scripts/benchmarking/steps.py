@@ -1,0 +1,163 @@
+"""Seconds per step, beside TRL's and beside the machine's limit."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from scripts.benchmarking.running import Run, RunFailed, run_lockstep, run_trl
+from scripts.benchmarking.workloads import NEW_TOKENS, SAMPLES, Bench
+from workers.flops import product_rate
+
+PROMPTS_AND_EXAMPLES = {"short": (8, 0), "long": (2, 4)}
+_PHASES = ("gen", "values", "update_critic", "update_actor")
+_MICRO_BATCH = "per_device_train_batch_size"
+
+
+def agent_settings(name: str) -> dict[str, Any]:
+    agent = "actor_rollout_ref.rollout.agent"
+    return {
+        f"{agent}.agent_loop_config_path": Path(__file__).with_name("agents.yaml"),
+        f"{agent}.default_agent_loop": name,
+    }
+
+
+def compare(bench: Bench, parts: Sequence[str]) -> None:
+    results: dict[str, dict[str, list[Run]]] = {}
+    rates = []
+    for part in parts:
+        sides = _sides(bench, part)
+        results[part] = {name: [] for name in sides}
+        for _ in range(bench.options.rounds):
+            for name, start in sides.items():
+                rates.append(_product_rate(bench))
+                results[part][name].append(run := start())
+                print(
+                    f"{part}, {name}: {', '.join(f'{own:.1f}' for own in _values([run], 'timing_s/step'))} s",
+                    flush=True,
+                )
+    print(
+        f"\nMatrix products: {max(rates) / 1e9:,.0f} GFLOP/s at best, and {min(rates) / 1e9:,.0f} in the slowest try.\n"
+    )
+    print(
+        "| Workload | Trainer | Seconds per step (range) | Ratio | Peak GiB | Seconds by phase (share of the limit) |"
+    )
+    print("|---|---|---|---|---|---|")
+    for part, sides_runs in results.items():
+        ours = fmean(_values(sides_runs["Lockstep"], "timing_s/step"))
+        for name, runs in sides_runs.items():
+            seconds = _values(runs, "timing_s/step")
+            spread = f"{fmean(seconds):.1f} ({min(seconds):.1f}-{max(seconds):.1f})"
+            peak, phases = max(run.peak_gib for run in runs), _phases(runs, max(rates))
+            print(f"| {part} | {name} | {spread} | {fmean(seconds) / ours:.2f} | {peak:.1f} | {phases} |")
+    print()
+    for part, sides_runs in results.items():
+        for name in (name for name in sides_runs if name != "TRL"):
+            print(f"{part}, {name}: {_details(sides_runs[name])}")
+
+
+def _sides(bench: Bench, part: str) -> dict[str, Callable[[], Run]]:
+    ours = partial(run_lockstep, bench, part)
+    if part == "ppo":
+        critic = {
+            "critic.model.enable_gradient_checkpointing": False,
+            "critic.ppo_max_token_len_per_gpu": bench.token_budget,
+        }
+        return {"Lockstep": partial(ours, bench.settings(8) | critic | {"algorithm.adv_estimator": "gae"})}
+    if part == "scale":
+        return {"Lockstep": partial(ours, bench.settings(2)), "Ten times the batch": partial(ours, bench.settings(20))}
+    if part == "agent":
+        settings = bench.settings(4) | agent_settings("scripted_turns") | {"actor_rollout_ref.rollout.n": 4}
+        off = {
+            "actor_rollout_ref.rollout.enable_prefix_caching": False,
+            "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu": 1,
+        }
+        return {"Lockstep": partial(ours, settings), "No sharing or cache reuse": partial(ours, settings | off)}
+    settings = bench.settings(*PROMPTS_AND_EXAMPLES[part])
+    if bench.options.no_trl:
+        return {"Lockstep": partial(ours, settings)}
+    theirs = partial(_run_trl, bench, part, settings)
+    best = bench.options.trl_settings or _fastest_settings(bench, theirs, settings["data.train_batch_size"] * SAMPLES)
+    print(f"{part}: TRL runs with {best}", flush=True)
+    return {"Lockstep": partial(ours, settings), "TRL": partial(theirs, best, bench.options.steps + 1)}
+
+
+def _run_trl(bench: Bench, part: str, ours: dict[str, Any], settings: dict[str, Any], steps: int) -> Run:
+    config = {
+        "num_generations": SAMPLES,
+        "max_completion_length": NEW_TOKENS,
+        "max_steps": steps,
+        "shuffle_dataset": False,
+    }
+    config |= {"generation_kwargs": {"ignore_eos": True}} if settings.get("use_vllm") else {}
+    job = {"rows": ours["data.train_files"], "responses": ours["data.train_batch_size"] * SAMPLES, "reward": "digits"}
+    run = run_trl(bench, part, job | {"config": {_MICRO_BATCH: 4, **config, **settings}})
+    if any(step["response_length/mean"] != NEW_TOKENS for step in run.steps):
+        raise RunFailed(f"TRL did not generate exactly {NEW_TOKENS} tokens per response.")
+    return run
+
+
+def _fastest_settings(bench: Bench, run: Callable[[dict[str, Any], int], Run], responses: int) -> dict[str, Any]:
+    """Generation and the update do not affect each other, so one try serves a candidate for each."""
+    generators: list[dict[str, Any]] = [{}, {"use_transformers_continuous_batching": True}]
+    generators += [{"use_vllm": True}] * bool(bench.options.vllm_python)
+    sizes = [size for size in ((8, 16, 32, 64) if bench.device == "cuda" else (1, 2, 4, 8)) if size <= responses]
+    generating, updating = [], []
+    while sizes or generators:
+        generator, size = (
+            generators.pop(0) if generators else min(generating, key=lambda each: each[0])[1],
+            sizes[0] if sizes else 4,
+        )
+        try:
+            step = run({**generator, _MICRO_BATCH: size}, 2 if bench.device == "cuda" else 1).steps[-1]
+        except RunFailed as error:
+            print(f"TRL with {generator} and micro-batches of {size} failed. {error}", flush=True)
+            if not generating:
+                raise
+            sizes = sizes if generator else sizes[1:]
+            continue
+        gen, update, sizes = step["timing_s/gen"], step["timing_s/update_actor"], sizes[1:]
+        print(
+            f"TRL with {generator}: {gen:.1f} s to generate; micro-batches of {size}: {update:.1f} s to update",
+            flush=True,
+        )
+        generating.append((gen, generator))
+        updating.append((update, size))
+    return {**min(generating, key=lambda each: each[0])[1], _MICRO_BATCH: min(updating)[1]}
+
+
+def _product_rate(bench: Bench) -> float:
+    dtype = torch.bfloat16 if bench.precision == "bf16" else torch.float32
+    return product_rate(torch.device(bench.device), dtype, seconds=1, size=8192 if bench.device == "cuda" else 2048)
+
+
+def _values(runs: Sequence[Run], name: str) -> list[float]:
+    return [step[name] for run in runs for step in run.steps[1:] if name in step]
+
+
+def _phases(runs: Sequence[Run], rate: float) -> str:
+    described, total = [], 0.0
+    for phase in _PHASES:
+        if seconds := _values(runs, f"timing_s/{phase}"):
+            limit = fmean(_values(runs, f"perf/tflop/{phase}") or [0]) * 1e12 / rate
+            described.append(f"{phase} {fmean(seconds):.1f}" + f" ({limit / fmean(seconds):.0%})" * bool(limit))
+            total += limit
+    return ", ".join(described) + f"; limit {total:.1f} ({total / fmean(_values(runs, 'timing_s/step')):.0%})" * bool(
+        total
+    )
+
+
+def _details(runs: Sequence[Run]) -> str:
+    def mean(name: str) -> float:
+        return fmean(_values(runs, name) or [0])
+
+    inside = sum(mean(f"timing_s/{phase}") for phase in (*_PHASES, "reward"))
+    return (
+        f"{1 - inside / mean('timing_s/step'):.1%} of a step is outside generation, scoring and updates; "
+        f"the first step starts after {max(run.seconds_to_start for run in runs):.0f} s; "
+        f"prompts have {mean('prompt_length/mean'):.0f} tokens; the update's MFU is {mean('perf/mfu/actor'):.0%}; "
+        f"the training process peaks at {max(_values(runs, 'actor/perf/cpu_memory_used_gb')):.1f} GiB of host memory."
+    )

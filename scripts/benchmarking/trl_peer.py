@@ -1,0 +1,87 @@
+"""Trains with TRL's GRPO trainer, and writes `metrics.jsonl` under Lockstep's names. Its argument is a job, as JSON."""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from reward import arithmetic
+from scripts.benchmarking import user_code
+
+
+class TimedTrainer(GRPOTrainer):
+    metrics: dict[str, float]
+
+    def _generate_and_score_completions(self, inputs: Any) -> Any:
+        started = _now()
+        outputs = super()._generate_and_score_completions(inputs)
+        self.metrics["timing_s/gen"] = _now() - started
+        self.metrics["response_length/mean"] = float(outputs["completion_mask"].sum(1).float().mean())
+        return outputs
+
+
+def _now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def main() -> None:
+    job, metrics = json.loads(sys.argv[1]), dict[str, float]()
+
+    def reward(completions: list[Any], completion_ids: list[list[int]], truth: list[str], **others: Any) -> list[float]:
+        texts = [messages[0]["content"] for messages in completions]
+        if job["reward"] == "digits":
+            scores = [user_code.compute_score(text) for text in texts]
+        else:
+            ends = ["completed" if ids[-1] == trainer.processing_class.eos_token_id else "" for ids in completion_ids]
+            rows = zip(texts, truth, ends, strict=True)
+            scores = [arithmetic.compute_score("", text, own, {"stop_reason": end})["score"] for text, own, end in rows]
+        metrics["critic/score/mean"] = sum(scores) / len(scores)
+        return scores
+
+    class Recorder(TrainerCallback):
+        def on_step_begin(self, *args: Any, **others: Any) -> None:
+            self.started = _now()
+
+        def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+            metrics["timing_s/step"] = _now() - self.started
+            metrics["timing_s/update_actor"] = metrics["timing_s/step"] - metrics["timing_s/gen"]
+            if torch.cuda.is_available():
+                metrics["actor/perf/max_memory_reserved_gb"] = torch.cuda.max_memory_reserved() / 2**30
+            with Path(job["folder"], "metrics.jsonl").open("a") as file:
+                print(json.dumps({"step": state.global_step, "data": metrics}), file=file)
+
+    rows = [json.loads(line) for line in Path(job["rows"]).read_text().splitlines()]
+    # Lockstep's defaults, where TRL's differ.
+    same = {"lr_scheduler_type": "constant", "weight_decay": 0.01, "disable_dropout": True, "beta": 0.0}
+    config = GRPOConfig(
+        output_dir=job["folder"],
+        model_init_kwargs={"dtype": torch.float32},
+        bf16=job["precision"] == "bf16",
+        use_cpu=not torch.cuda.is_available(),
+        gradient_checkpointing=False,
+        gradient_accumulation_steps=job["responses"] // job["config"]["per_device_train_batch_size"],
+        save_strategy="no",
+        report_to="none",
+        **same | job["config"],
+    )
+    dataset = Dataset.from_list(
+        [{"prompt": row["prompt"], "truth": row["reward_model"]["ground_truth"]} for row in rows]
+    )
+    trainer = TimedTrainer(job["model"], reward, config, dataset, callbacks=[Recorder()])
+    trainer.metrics = metrics
+    if job["reward"] == "digits":  # No token ends a response.
+        trainer.eos_token_ids = [-1]
+        trainer.generation_kwargs["eos_token_id"] = trainer.generation_config.eos_token_id = -1
+    trainer.train()
+
+
+if __name__ == "__main__":
+    main()

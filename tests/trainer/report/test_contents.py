@@ -1,0 +1,93 @@
+import json
+import logging
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from configs.errors import LockstepError
+from tests.support.models import tiny_tokenizer
+from tests.support.runs import metrics_at, write_run
+from tests.support.sessions import scored
+from trainer.report.build import write_report
+from trainer.report.live import LiveReport
+from trainer.report.samples import MAX_STEPS, SampleReader, keep_excerpt, steps_in, thinned
+from trainer.tracking.dumps import Dumper
+from trainer.tracking.step_log import StepLog
+
+
+def data_of(folder):
+    write_report([folder], folder / "report.html", SampleReader())
+    return json.loads(re.search(r'application/json">([^<]*)</script>', (folder / "report.html").read_text())[1])[
+        "runs"
+    ][0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "warning"),
+    [
+        ({}, None),
+        ({"critic/score/max": 0}, "Every reward is equal"),
+        ({"response_length/clip_ratio": 0.6}, "Most responses are truncated"),
+        ({"actor/entropy": 0.05}, "Entropy is collapsing"),
+        ({"rollout_corr/k3_kl": 0.1}, "The engine and the trainer disagree"),
+        ({"critic/vf_explained_var": -0.1}, "The critic explains nothing"),
+    ],
+)
+def test_each_warning_is_printed_once_and_only_for_its_cause(changes, warning, tmp_path, caplog):
+    live = LiveReport(write_run(tmp_path / "run", 0), {})
+    with caplog.at_level(logging.WARNING, "lockstep"):
+        for step in range(1, 31):
+            live.log(StepLog(step, metrics_at(step, **changes if step > 5 else {})), [])
+    assert [re.match(r"Step \d+: ([^.]*)", text)[1] for text in caplog.messages] == [warning] * bool(warning)
+
+
+def test_a_report_that_cannot_be_written_stops_nothing(tmp_path, caplog):
+    (write_run(tmp_path, 1) / "report.html").mkdir()
+    LiveReport(tmp_path, {}).log(StepLog(1, metrics_at(1)), [])
+    assert "The report is not up to date" in caplog.text
+
+
+@given(st.sets(st.integers(0, 5000), min_size=1, max_size=300).map(sorted))
+def test_thinning_keeps_the_ends_within_the_limit(steps):
+    kept = thinned(steps)
+    assert len(kept) <= MAX_STEPS and {steps[0], steps[-1]} <= set(kept) <= set(steps)
+    assert len(steps) > MAX_STEPS or kept == steps
+
+
+def test_an_excerpt_stays_small_and_has_the_best_and_the_worst_group(tmp_path):
+    dumper = Dumper(tiny_tokenizer(), with_token_ids=False)
+    sessions = [scored(f"{group}", 0, {17: 9.0, 23: -9.0}.get(group, 0.0)) for group in range(40)]
+    for step in range(1, 101):
+        keep_excerpt(dumper, tmp_path, step, sessions)
+    steps = steps_in(tmp_path)
+    assert (steps[0], steps[-1]) == (1, 100) and MAX_STEPS // 2 <= len(steps) <= MAX_STEPS
+    groups = SampleReader().read(tmp_path, steps)[0][100].groups
+    assert len(groups) <= 8 and {group[0]["score"] for group in groups} == {9, 0, -9}
+
+
+def test_tool_tokens_are_set_apart(tmp_path):
+    tokenizer = tiny_tokenizer()
+    ids = tokenizer.convert_tokens_to_ids([*"ab", "<end>", *"xyz", *"cd", *"w"])
+    sessions = [scored("a", 0, 1.0, responses=[ids], masks=[[1, 1, 1, 0, 0, 0, 1, 1, 0]])]
+    Dumper(tokenizer, with_token_ids=False).write(tmp_path, 1, sessions)
+    [[line]] = SampleReader().read(tmp_path, [1])[0][1].groups
+    assert line["parts"] == [("ab", 0), ("xyz", 1), ("cd", 0), ("w", 1)]
+
+
+def test_broken_lines_are_counted_and_steps_of_an_earlier_run_left_out(tmp_path):
+    write_run(tmp_path, 2)
+    (tmp_path / "dumps/9.jsonl").write_text((tmp_path / "dumps/1.jsonl").read_text())
+    with (tmp_path / "dumps/2.jsonl").open("a") as file:
+        file.write('{"input": "a", "output": "b", "score": NaN}\n[]\n{"input": "cu')
+    samples = data_of(tmp_path)["samples"]["train"]
+    assert (list(samples["steps"]), samples["lines"], samples["unreadable"]) == (["1", "2"], 15, 2)
+
+
+def test_a_folder_that_is_no_run_or_a_later_versions_is_refused(tmp_path):
+    with pytest.raises(LockstepError, match=r"has no readable run\.json"):
+        data_of(tmp_path)
+    (tmp_path / "run.json").write_text('{"format_version": 2}')
+    with pytest.raises(LockstepError, match="later version"):
+        data_of(tmp_path)

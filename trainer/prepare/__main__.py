@@ -1,0 +1,36 @@
+"""Makes a recipe's data, as train.jsonl and test.jsonl."""
+
+import argparse
+import logging
+import sys
+import typing
+from pathlib import Path
+
+from configs.errors import LockstepError
+from configs.schema.data import PreparedData
+from configs.secrets import secret_values
+from trainer.prepare import default_folder, prepare
+from trainer.terminal import log_to_stderr
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m trainer.prepare", description=__doc__)
+    parser.add_argument("name", choices=typing.get_args(PreparedData))
+    parser.add_argument("folder", nargs="?", type=Path, help="default: data/NAME, where the recipes look")
+    for split in ("train", "test"):
+        parser.add_argument(f"--{split}", metavar="FILE", help="gsm8k and math: a local file in the Hub's place")
+    arguments = parser.parse_args()
+    sources = {split: file for split in ("train", "test") if (file := getattr(arguments, split))}
+    if sources and arguments.name not in ("gsm8k", "math"):
+        parser.error(f"{arguments.name} is generated, and reads no files.")
+    log_to_stderr(secret_values(None))
+    try:
+        prepare(arguments.name, (arguments.folder or default_folder(arguments.name)).expanduser(), **sources)
+    except LockstepError as error:
+        logging.getLogger("lockstep").error("%s", error)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

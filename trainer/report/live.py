@@ -1,0 +1,52 @@
+"""Keeps a run's report up to date, and prints its warnings as they arise."""
+
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from configs.errors import LockstepError
+from trainer.report.build import REPORT_NAME, write_report
+from trainer.report.samples import SampleReader
+from trainer.report.symptoms import is_training, symptoms_of
+from trainer.tracking.metrics_file import read_steps
+from trainer.tracking.step_log import StepLog
+
+logger = logging.getLogger("lockstep")
+
+_MAX_SHARE_OF_TIME = 0.005
+
+
+class LiveReport:
+    """It reads `metrics.jsonl`, so that tracker must come first."""
+
+    def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
+        self._folder, self._reader, self._unseen = folder, SampleReader(), symptoms_of(settings)
+        self._steps = [line["data"] for line in read_steps(folder) if is_training(line["data"])]
+        self._due, self._is_stale, self._has_warned = 0.0, False, False
+
+    def log(self, log: StepLog, samples: Sequence[dict[str, Any]]) -> None:
+        if is_training(log.metrics):
+            self._steps.append(log.metrics)
+            for symptom in list(self._unseen):
+                if evidence := symptom.at(self._steps, len(self._steps)):
+                    self._unseen.remove(symptom)
+                    logger.warning("Step %d: %s. %s %s", log.step, symptom.title, evidence, symptom.advice)
+        self._is_stale = True
+        if time.monotonic() >= self._due:
+            self._write()
+
+    def close(self, failed: bool) -> None:
+        if self._is_stale:
+            self._write()
+
+    def _write(self) -> None:
+        started = time.monotonic()
+        try:
+            write_report([self._folder], self._folder / REPORT_NAME, self._reader)
+        except (LockstepError, OSError) as error:
+            if not self._has_warned:
+                logger.warning("The report is not up to date. Training goes on. %s", error)
+            self._has_warned = True
+        self._due, self._is_stale = started + (time.monotonic() - started) / _MAX_SHARE_OF_TIME, False

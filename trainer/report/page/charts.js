@@ -1,0 +1,116 @@
+// The curves. Each is drawn when it comes into view.
+const COLOURS = ["#3b7ddd", "#e8833a", "#2fa36b", "#d6504d", "#9068d0", "#20a5b8", "#c9a227", "#d867a8", "#8a94a3", "#8c6d4f"];
+const MAX_POINTS = 500;
+// A pattern's first group names the line. With `each`, every line is a chart of its own.
+const CHARTS = {
+  learning: [
+    {title: "Validation", match: /^val-core\/(.*\/(?:mean|pass)@\d+)$/},
+    {title: "Training reward", match: /^critic\/score\/(mean|max|min)$/, main: "mean"},
+    {title: "Entropy", match: /^actor\/(entropy)$/},
+    {title: "Reward", match: /^reward_extra\/(.*)\/mean$/, each: true},
+    {title: "Validation", match: /^val-aux\/(.*)\/mean@\d+$/, each: true},
+    {title: "KL to the reference", match: /^actor\/(kl_loss|reward_kl_penalty)$/},
+    {title: "KL within a step", match: /^actor\/(ppo_kl)$/},
+    {title: "KL between engine and trainer", match: /^rollout_corr\/(k3_kl)$/},
+    {title: "Gradient norm", match: /^(actor|critic)\/grad_norm$/},
+    {title: "Variance that the critic explains", match: /^critic\/(vf_explained_var)$/, floor: -1},
+  ],
+  sessions: [
+    {title: "Response length in tokens", match: /^response_length\/(mean|max|min)$/, main: "mean"},
+    {title: "Stop reasons", match: /^rollout\/stop_reason\/(.*)\/ratio$/, stacks: true, share: true},
+    {title: "Turns", match: /^rollout\/num_turn\/(p\d+|max)$/, main: "p50"},
+    {title: "Truncated or failed", match: /^(response_length|rollout|reward)\/(?:clip_ratio|failed\/ratio)$/, share: true,
+      labels: {response_length: "at the length limit", rollout: "session failed", reward: "scoring failed"}},
+  ],
+  time: [
+    {title: "Seconds per step", match: /^timing_s\/(?!step$|testing$)(.*)$/, stacks: true},
+    {title: "Tokens that sharing saved", match: /^perf\/(shared_token_ratio)$/, share: true},
+    {title: "Share of the devices' FLOP/s", match: /^perf\/mfu\/(.*)$/, share: true},
+  ],
+};
+
+// Plotly reads tags and links in its labels.
+const asText = text => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;").replaceAll("%", "&#37;");
+
+function linesOf(chart, run) {
+  return Object.keys(run.series).flatMap(name => {
+    const label = name.match(chart.match)?.[1], own = label === undefined ? null : points(run, name);
+    if (!own?.y.length || (chart.stacks && !own.y.some(Boolean)) || (compares && chart.main && label !== chart.main)) return [];
+    if (!chart.stacks) return [{run, label: chart.labels?.[label] ?? label, ...own}];
+    // A phase that a step lacks took no time in it.
+    const trained = (_, index) => run.series["timing_s/step"]?.[index] !== null;
+    return [{run, label, x: run.steps.filter(trained), y: run.series[name].filter(trained).map(value => value ?? 0)}];
+  }).sort((a, b) => (b.label === chart.main) - (a.label === chart.main));
+}
+
+function averaged({x, y}) {
+  const size = Math.ceil(x.length / MAX_POINTS), mean = values => values.reduce((a, b) => a + b) / values.length;
+  const starts = x.map((_, index) => index).filter(index => index % size === 0);
+  return {x: starts.map(at => x.slice(at, at + size).at(-1)), y: starts.map(at => mean(y.slice(at, at + size)))};
+}
+
+function draw(plot) {
+  const {chart, lines} = plot.content, style = getComputedStyle(document.documentElement);
+  const colour = name => style.getPropertyValue(name), axis = {gridcolor: colour("--line"), zeroline: false, automargin: true};
+  const traces = lines.map(line => ({
+    ...averaged(line), name: asText(line.name), type: "scatter", stackgroup: chart.stacks ? "all" : undefined,
+    mode: line.x.length < (chart.stacks ? 2 : 25) ? "lines+markers" : "lines", marker: {size: 4},
+    line: {color: line.colour, width: chart.stacks ? 0.5 : line.isMinor ? 1 : 1.8, dash: line.dash},
+    opacity: line.isMinor ? 0.6 : 1,
+  }));
+  const isLow = lines.some(line => line.y.some(value => value < chart.floor));
+  Plotly.react(plot, traces, {
+    margin: {l: 8, r: 8, t: 8, b: 8}, showlegend: false, hovermode: "x unified",
+    paper_bgcolor: "rgba(0,0,0,0)", plot_bgcolor: "rgba(0,0,0,0)",
+    font: {color: colour("--faint"), size: 11, family: "system-ui, sans-serif"},
+    hoverlabel: {bgcolor: colour("--card"), bordercolor: colour("--line"), namelength: 40},
+    xaxis: {...axis, showgrid: false, dtick: lines.every(line => line.x.at(-1) - line.x[0] < 8) ? 1 : undefined},
+    yaxis: {...axis, tickformat: chart.share ? ".0%" : undefined, hoverformat: chart.share ? ".1%" : ".4~g",
+      exponentformat: "e", range: isLow ? [chart.floor, 1] : undefined,
+      ...(chart.share && !chart.stacks ? {rangemode: "nonnegative", autorangeoptions: {include: [0, 0.1]}} : {})},
+  }, {displayModeBar: false, responsive: true});
+}
+
+const appearing = new IntersectionObserver(entries => {
+  for (const {target} of entries.filter(entry => entry.isIntersecting)) {
+    appearing.unobserve(target);
+    draw(target);
+  }
+}, {rootMargin: "200px"});
+
+function addChart(section, chart, title, lines) {
+  if (!lines.length) return;
+  const labels = [...new Set(lines.map(line => line.label))], byRun = compares && !chart.stacks;
+  for (const line of lines) {
+    const place = labels.indexOf(line.label);
+    line.isMinor = Boolean(chart.main) && line.label !== chart.main;
+    line.colour = COLOURS[(byRun ? runs.indexOf(line.run) : place) % COLOURS.length];
+    line.dash = byRun ? ["solid", "dot", "dash", "dashdot"][place % 4] : "solid";
+    line.name = !byRun ? line.label : labels.length > 1 ? `${line.run.name}: ${line.label} (${line.dash})` : line.run.name;
+  }
+  const plot = Object.assign(element("div", "plot"), {content: {chart, lines}});
+  const keys = lines.length > 1 || compares || chart.stacks || title === "Validation" ? lines : [];
+  const legend = element("div", "legend", ...keys.map(line => {
+    const swatch = element("i");
+    swatch.style.background = line.colour;
+    return element("span", "", swatch, line.name);
+  }));
+  byId(section).querySelector(".charts").append(element("div", "card", element("h3", "", title), plot, legend));
+  appearing.observe(plot);
+}
+
+for (const [section, charts] of Object.entries(CHARTS)) {
+  for (const chart of charts) {
+    const lines = runs.flatMap(run => linesOf(chart, run)), where = test => lines.filter(test);
+    if (chart.each) for (const label of new Set(lines.map(line => line.label))) {
+      addChart(section, chart, `${chart.title}: ${label}`, where(line => line.label === label));
+    } else if (chart.stacks && compares) for (const run of runs) {
+      addChart(section, chart, `${chart.title}: ${run.name}`, where(line => line.run === run));
+    } else addChart(section, chart, chart.title, lines);
+  }
+  byId(section).hidden = !byId(section).querySelector(".plot");
+}
+if (runs.some(run => run.steps.length > MAX_POINTS)) {
+  byId("about").append(` · a curve of more than ${MAX_POINTS} steps shows the means of neighbouring steps`);
+}
+matchMedia("(prefers-color-scheme: dark)").onchange = () => document.querySelectorAll(".js-plotly-plot").forEach(draw);

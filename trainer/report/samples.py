@@ -1,0 +1,153 @@
+"""The samples that a report shows: some groups of some steps.
+
+Prompts are picked by a hash of their text, so the same ones come up at every step that has them.
+"""
+
+import contextlib
+import json
+import zlib
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from configs.errors import LockstepError
+from configs.schema import TrainerConfig
+
+if TYPE_CHECKING:  # They import torch, which the report's command does without.
+    from trainer.collect import ScoredSession
+    from trainer.tracking.dumps import Dumper
+
+Split = Literal["train", "validation"]
+SPLITS: tuple[Split, ...] = ("train", "validation")
+Line = dict[str, Any]
+
+MAX_STEPS, MAX_SESSIONS, MAX_CHARACTERS = 32, 16, 8000  # Per split, per group and per text.
+_LATEST_STEPS, _PROMPTS = 3, 6
+_CHARACTERS_PER_STEP = 250_000
+_SHOWN = ("uid", "gts", "score", "data_source", "stop_reason", "error", "reward_error")
+_NOT_EXTRAS = {*_SHOWN, "input", "output", "reward", "reward_truncated", "step", "is_final", "format_version"}
+
+
+def folder_of(config: TrainerConfig, split: Split) -> tuple[Path, bool]:
+    """Where a split's samples are, and whether that is a full dump."""
+    dumps = config.rollout_data_dir if split == "train" else config.validation_data_dir
+    return (Path(dumps).expanduser().absolute(), True) if dumps else (config.run_folder / "samples" / split, False)
+
+
+def steps_in(folder: Path) -> list[int]:
+    return sorted(int(path.stem) for path in folder.glob("*.jsonl") if path.stem.isdecimal())
+
+
+def thinned(steps: Sequence[int]) -> list[int]:
+    """The first, the latest, and the multiples of a power of two: a step that was left out is never wanted again."""
+    stride = 1
+    while len(kept := {*steps[:1], *steps[-_LATEST_STEPS:], *(s for s in steps if not s % stride)}) > MAX_STEPS:
+        stride *= 2
+    return sorted(kept)
+
+
+def pick_groups(groups: Iterable[tuple[str, str, str, float]]) -> list[str]:
+    """From each group's name, source, prompt and mean score: the best, the worst, and a few of each source in turn."""
+    ranked = sorted(groups, key=lambda group: zlib.crc32(group[2].encode(errors="replace")))
+    seen: dict[str, int] = defaultdict(int)
+    turns = {}
+    for name, source, *_ in ranked:
+        turns[name], seen[source] = seen[source], seen[source] + 1
+    fixed = sorted(turns, key=turns.__getitem__)[:_PROMPTS]
+    extremes = [choose(ranked, key=lambda group: group[3])[0] for choose in (max, min) if ranked]
+    return list(dict.fromkeys([*fixed[:1], *extremes, *fixed[1:]]))
+
+
+def keep_excerpt(dumper: "Dumper", folder: Path, step: int, sessions: Sequence["ScoredSession"]) -> None:
+    """For a run without dumps. It is only for the report, so a failure to write it stops nothing."""
+    groups = defaultdict(list)
+    for scored in sessions:
+        groups[scored.session.id.uid].append(scored)
+    picked = pick_groups(
+        (uid, own[0].row.data_source, repr(own[0].row.messages), sum(each.score.value for each in own) / len(own))
+        for uid, own in groups.items()
+    )
+    with contextlib.suppress(OSError, LockstepError):
+        folder.mkdir(parents=True, exist_ok=True)
+        dumper.write(folder, step, [scored for uid in picked for scored in groups[uid][:MAX_SESSIONS]])
+        steps = steps_in(folder)
+        for old in set(steps) - set(thinned([each for each in steps if each <= step])):
+            (folder / f"{old}.jsonl").unlink()
+
+
+@dataclass(frozen=True)
+class StepSamples:
+    groups: list[list[Line]]
+    lines: int  # In the file.
+    unreadable: int
+
+
+@dataclass
+class SampleReader:
+    """Reads each file once, for as long as it is shown."""
+
+    _known: dict[Path, dict[tuple[int, int], StepSamples]] = field(default_factory=dict)
+
+    def read(self, folder: Path, logged: Collection[int]) -> tuple[dict[int, StepSamples], int]:
+        """The chosen steps, and how many there are. Files of steps that the run has not logged are another run's."""
+        steps, known = [step for step in steps_in(folder) if step in logged], self._known.get(folder, {})
+        kept = self._known[folder] = {}
+        for step in thinned(steps):
+            with contextlib.suppress(FileNotFoundError):  # A live run may have just thinned it out.
+                key = step, (path := folder / f"{step}.jsonl").stat().st_mtime_ns
+                kept[key] = known.get(key) or _read_step(path)
+        return {step: samples for (step, _), samples in kept.items()}, len(steps)
+
+
+def _read_step(path: Path) -> StepSamples:
+    groups: dict[str, list[Line]] = defaultdict(list)
+    count = unreadable = 0
+    with path.open(encoding="utf-8", errors="replace") as file:
+        for text in filter(str.strip, file):
+            count += 1
+            try:
+                line = _shown(json.loads(text), count)
+            except (ValueError, KeyError, TypeError, AttributeError):
+                unreadable += 1
+            else:
+                if line["session"] < MAX_SESSIONS:
+                    groups[line["group"]].append(line)
+    picked = pick_groups(
+        (name, str(own[0]["data_source"]), own[0]["input"], sum(line["score"] or 0 for line in own) / len(own))
+        for name, own in groups.items()
+    )
+    chosen, size = [], 0
+    for name in picked:
+        if size < _CHARACTERS_PER_STEP:
+            chosen.append(groups[name])
+            size += sum(len(line["input"]) + sum(len(text) for text, _ in line["parts"]) for line in groups[name])
+    return StepSamples(chosen, count, unreadable)
+
+
+def _shown(line: Line, number: int) -> Line:
+    group, *numbers = str(line.get("uid", number)).rsplit("_", 2)
+    if len(numbers) != 2 or not all(map(str.isdecimal, numbers)):
+        group, numbers = str(line.get("uid", number)), ["0", "0"]
+    output, edges = line["output"], [0, *(edge for span in line.get("inserted_spans") or () for edge in span)]
+    pieces = [output[start:end] for start, end in zip(edges, [*edges[1:], len(output)], strict=True)]
+    extras = {
+        name: _cut(value, 200) if isinstance(value, str) else value
+        for name, value in line.items()
+        if name not in _NOT_EXTRAS and isinstance(value, int | float | str)
+    }
+    return {name: None if line.get(name) is None else _cut(str(line[name]), 1000) for name in _SHOWN} | {
+        "score": None if line.get("score") is None else float(line["score"]),
+        "group": group,
+        "session": int(numbers[0]),
+        "index": int(numbers[1]),
+        "input": _cut(line["input"]),
+        "parts": [(_cut(piece), index % 2) for index, piece in enumerate(pieces) if piece],  # 1: not the model's.
+        "extras": extras,
+    }
+
+
+def _cut(text: str, limit: int = MAX_CHARACTERS) -> str:
+    spare = len(text) - limit
+    return text if spare <= 0 else f"{text[: limit // 2]}\n[… {spare:,} characters left out …]\n{text[-limit // 2 :]}"

@@ -1,0 +1,97 @@
+"""Signs in the metrics that a run is not learning what it should."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+Steps = Sequence[Mapping[str, Any]]  # The metrics of training steps, in order.
+
+
+@dataclass(frozen=True)
+class Symptom:
+    title: str
+    advice: str
+    window: int  # Steps.
+    evidence: Callable[[Steps, Steps], str | None]  # From the latest window and the run's first.
+
+    def at(self, steps: Steps, end: int) -> str | None:
+        return self.evidence(steps[end - self.window : end], steps[: self.window]) if end >= self.window else None
+
+
+def _mean(steps: Steps, name: str) -> float:
+    """NaN, which passes no comparison, unless every step has it."""
+    return fmean(float("nan") if step.get(name) is None else step[name] for step in steps)
+
+
+def _equal_rewards(latest: Steps, first: Steps) -> str | None:
+    if _mean(latest, "critic/score/max") == (score := _mean(latest, "critic/score/min")):
+        return f"Within each of {len(latest)} steps all responses scored the same, {score:.3g} on average."
+    return None
+
+
+def _truncation(latest: Steps, first: Steps) -> str | None:
+    share = _mean(latest, "response_length/clip_ratio")
+    return f"{share:.0%} of the responses of {len(latest)} steps reached the limit." if share > 0.5 else None
+
+
+def _collapse(latest: Steps, first: Steps) -> str | None:
+    now, before = _mean(latest, "actor/entropy"), _mean(first, "actor/entropy")
+    return f"It has fallen from {before:.3g} to {now:.3g}." if now < min(0.2 * before, 0.2) else None
+
+
+def _mismatch(latest: Steps, first: Steps) -> str | None:
+    kl = _mean(latest, "rollout_corr/k3_kl")
+    return f"Their KL is {kl:.3g} per token. Rounding alone gives less than 0.01." if kl > 0.02 else None
+
+
+def _blind_critic(latest: Steps, first: Steps) -> str | None:
+    share = _mean(latest, "critic/vf_explained_var")
+    varies = _mean(latest, "critic/returns/max") > _mean(latest, "critic/returns/min")
+    is_settled = latest[0].get("training/global_step", 0) > len(latest)  # Every critic starts by explaining nothing.
+    return (
+        f"Its explained variance is {share:.2f} over {len(latest)} steps."
+        if is_settled and varies and share < 0.02
+        else None
+    )
+
+
+SYMPTOMS = [
+    Symptom(
+        "Every reward is equal",
+        "Read some responses, and check reward.custom_reward_function or the data_source. "
+        "If the task is too hard or too easy, change data.train_files or raise actor_rollout_ref.rollout.n.",
+        3,
+        _equal_rewards,
+    ),
+    Symptom("Most responses are truncated", "Look at data.max_response_length.", 3, _truncation),
+    Symptom(
+        "Entropy is collapsing",
+        "Look at actor_rollout_ref.actor.optim.lr, entropy_coeff and clip_ratio_high.",
+        3,
+        _collapse,
+    ),
+    Symptom(
+        "The engine and the trainer disagree",
+        "Look at actor_rollout_ref.rollout.top_p, top_k and replay_top_p, its quantization, and trainer.precision; "
+        "or correct for it with algorithm.rollout_correction.",
+        2,
+        _mismatch,
+    ),
+    Symptom(
+        "The critic explains nothing",
+        "Look at critic.optim.lr and trainer.critic_warmup, or do without it: algorithm.adv_estimator=grpo.",
+        10,
+        _blind_critic,
+    ),
+]
+
+
+def symptoms_of(config: Mapping[str, Any]) -> list[Symptom]:
+    """With ignore_eos, responses reach the limit on purpose."""
+    ignores_eos = config.get("actor_rollout_ref", {}).get("rollout", {}).get("ignore_eos")
+    return [symptom for symptom in SYMPTOMS if not (ignores_eos and symptom.evidence is _truncation)]
+
+
+def is_training(metrics: Mapping[str, Any]) -> bool:
+    return "timing_s/step" in metrics

@@ -1,0 +1,93 @@
+"""Replays a decoding step as a CUDA graph, which needs fixed shapes and addresses."""
+
+import logging
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor
+
+from configs.errors import summarize
+from workers.decoding.step import StepShape
+
+logger = logging.getLogger("lockstep")
+
+Forward = Callable[[StepShape, Tensor, Tensor], Tensor]  # From tokens and indices to logits.
+Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
+
+_ROUND_TO = StepShape(rows=8, prompts=4, seats=1, own_width=256, prompt_width=64)
+_TOLERANCE = 0.02
+
+
+class CudaCapture:
+    """A model that cannot be captured, as most mixtures of experts cannot, is left to run as it is."""
+
+    def __init__(self) -> None:
+        self._is_possible = True
+
+    def __call__(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        if self._is_possible:
+            try:
+                return _captured(run)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                self._is_possible = False
+                logger.warning("The embedded engine decodes without CUDA graphs. %s", summarize(error))
+        return run
+
+
+def _captured(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """A step may run twice: it writes the same keys and values to the same places."""
+    stream, mode = torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
+    stream.wait_stream(torch.cuda.current_stream())
+    torch.cuda.set_sync_debug_mode("error")  # Here it only raises. In a capture it would spoil the stream.
+    try:
+        with torch.cuda.stream(stream):
+            expected = run()
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+        torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream, capture_error_mode="thread_local"):
+        logits = run()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return logits
+
+    if not (replay() - expected).norm() <= _TOLERANCE * expected.norm():
+        raise RuntimeError("A replayed step differs from the step itself.")
+    return replay
+
+
+class ReplayedStep:
+    """Keeps one graph, of a shape with room to spare, for as long as the steps fit it and half fill it."""
+
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
+        self._shape: StepShape | None = None
+        self._key: Hashable = None
+        self._replay: Callable[[], Tensor] | None = None
+
+    def shape_for(self, needed: StepShape) -> StepShape:
+        rounded, shape = (
+            StepShape(*(-(-size // unit) * unit for size, unit in zip(needed, _ROUND_TO, strict=True))),
+            self._shape,
+        )
+        if (
+            not shape
+            or any(size > room for size, room in zip(needed, shape, strict=True))
+            or 2 * rounded.rows <= shape.rows
+        ):
+            self._shape = shape = rounded
+        return shape
+
+    def run(self, forward: Forward, shape: StepShape, tokens: Tensor, indices: Tensor, storage: Hashable) -> Tensor:
+        """`storage` changes whenever the caches move. The logits last until the next call."""
+        if self._replay is None or self._key != (shape, storage):
+            self._replay, self._key = None, (shape, storage)  # Frees the old graph first.
+            self._tokens, self._indices = own_tokens, own_indices = tokens.new_zeros(shape.rows), indices.clone()
+            own_tokens[: len(tokens)] = tokens
+            self._replay = self._capture(lambda: forward(shape, own_tokens, own_indices))
+        self._tokens[: len(tokens)] = tokens
+        self._indices.copy_(indices)
+        return self._replay()[: len(tokens)]

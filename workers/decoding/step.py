@@ -1,0 +1,93 @@
+"""One new token for every response: its inputs as one array, and the attention that reads them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workers.batch import Ints
+from workers.decoding.cache import SlotCache
+from workers.model.attention import attend_block, bias_of, merge_block
+
+
+class StepShape(NamedTuple):
+    """Any of them may be larger than it needs to be. Spare rows write to unused slots, and nothing reads them."""
+
+    rows: int
+    prompts: int
+    seats: int  # Responses to one prompt.
+    own_width: int
+    prompt_width: int
+
+
+@dataclass(frozen=True)
+class Step:
+    prompt_slots: Ints  # Per response, like the next.
+    own_lengths: Ints
+    prompt_lengths: Ints  # Per prompt slot.
+
+    @property
+    def shape(self) -> StepShape:
+        seats, widths = np.bincount(self.prompt_slots).max(), (self.own_lengths.max() + 1, self.prompt_lengths.max())
+        return StepShape(len(self.prompt_slots), len(self.prompt_lengths), int(seats), *map(int, widths))
+
+    def indices(self, shape: StepShape) -> Ints:
+        """What `StepLayout` reads."""
+        slots, rows = self.prompt_slots, len(self.prompt_slots)
+        by_slot = np.argsort(slots, kind="stable")
+        per_row = np.zeros((3, shape.rows), np.int64)
+        per_row[0, :rows], per_row[1, :rows] = slots, self.own_lengths
+        per_row[2, by_slot] = np.arange(rows) - np.searchsorted(slots[by_slot], slots[by_slot])
+        seated = np.zeros((shape.prompts, shape.seats), np.int64)  # Spare seats repeat response 0.
+        seated[slots, per_row[2, :rows]] = np.arange(rows)
+        lengths = np.pad(self.prompt_lengths, (0, shape.prompts - len(self.prompt_lengths)))
+        return np.concatenate([per_row.ravel(), seated.ravel(), lengths])
+
+
+class StepLayout:
+    """A token attends to its own response and to its prompt separately, and merges the two.
+
+    All the queries that read one prompt form one block, so the prompt's keys are read once per group.
+    """
+
+    def __init__(self, shape: StepShape, indices: Tensor, prompts: SlotCache, responses: SlotCache) -> None:
+        self._shape, self._prompts, self._responses, self._layer = shape, prompts, responses, 0
+        per_row, seated, self._prompt_lengths = indices.split(
+            [3 * shape.rows, shape.prompts * shape.seats, shape.prompts]
+        )
+        self._slots, self._own_lengths, self._seats = per_row.view(3, -1)
+        self._seated, self._rows = seated.view(shape.prompts, -1), torch.arange(shape.rows, device=indices.device)
+        self.positions = self._prompt_lengths[self._slots] + self._own_lengths
+        self._biases: dict[tuple[int | None, int], tuple[Tensor, Tensor]] = {}
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        layer, (rows, prompts, seats, own_width, prompt_width) = self._layer, self._shape
+        self._layer += 1
+        (_, heads, _, size), kv_heads = query.shape, key.shape[1]
+        repeats = heads // kv_heads
+        if (window, repeats) not in self._biases:
+            self._biases[window, repeats] = self._make_biases(window, repeats, query.dtype)
+        own_bias, prompt_bias = self._biases[window, repeats]
+
+        self._responses.write(layer, self._rows, self._own_lengths, key[0].transpose(0, 1), value[0].transpose(0, 1))
+        queries = query[0].transpose(0, 1).reshape(rows, kv_heads, repeats, size)
+        output, lse = attend_block(queries, *self._responses.read(layer, rows, own_width), scale, own_bias)
+
+        grouped = queries[self._seated].transpose(1, 2).reshape(prompts, kv_heads, seats * repeats, size)
+        shared = attend_block(grouped, *self._prompts.read(layer, prompts, prompt_width), scale, prompt_bias)
+        output = output.float()
+        merge_block(output, lse, *(part.unflatten(2, (seats, repeats))[self._slots, :, self._seats] for part in shared))
+        return output.to(query.dtype).reshape(1, rows, heads, size).transpose(1, 2)
+
+    def _make_biases(self, window: int | None, repeats: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        shape, device = self._shape, self._rows.device
+        own_distances = self._own_lengths[:, None] - torch.arange(shape.own_width, device=device)
+        to_prompt_end = self._prompt_lengths[:, None, None] - torch.arange(shape.prompt_width, device=device)
+        sees_own, sees_prompt = own_distances >= 0, to_prompt_end > 0
+        if window is not None:
+            sees_own &= own_distances < window
+            within = to_prompt_end + self._own_lengths[self._seated][:, :, None] < window
+            sees_prompt = (sees_prompt & within).repeat_interleave(repeats, dim=1)
+        return bias_of(sees_own, dtype)[:, None, None], bias_of(sees_prompt, dtype)[:, None]

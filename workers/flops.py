@@ -1,0 +1,87 @@
+"""The floating-point operations that a batch needs, and the rate at which a device can do them."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from workers.batch import Ints, TokenBatch
+from workers.cluster.device import Device
+from workers.model.layers import layers_of
+from workers.prefix_tree import depth_first
+
+# The makers' dense bf16 figures, which MFU is quoted against. The first name that matches counts.
+_GPU_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+
+
+@dataclass(frozen=True)
+class Work:
+    """Of one forward pass, with the tokens that a group's rows share counted once."""
+
+    tokens: int
+    unshared_tokens: int
+    pairs: int  # Of a token and one that it may attend to.
+    actions: int
+
+    @classmethod
+    def of(cls, batch: TokenBatch, rows: Ints) -> "Work":
+        rows = rows[batch.action_counts[rows] > 0]
+        rows = rows[np.argsort(batch.groups[rows], kind="stable")]
+        tokens = unshared = pairs = 0
+        for group in np.split(rows, np.flatnonzero(np.diff(batch.groups[rows])) + 1):
+            inputs = [batch.inputs(row) for row in group]
+            for index, shared in depth_first(inputs):
+                length = len(inputs[index])
+                tokens, unshared = tokens + length - shared, unshared + length
+                pairs += (length * (length + 1) - shared * (shared + 1)) // 2
+        return cls(tokens, unshared, pairs, int(batch.action_counts[rows].sum()))
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of a model's matrix products. Sliding windows and adapters are left out."""
+
+    per_token: float
+    per_pair: float
+    per_action: float
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> "Cost":
+        config, layers, head = model.config.get_text_config(), list(layers_of(model)), model.get_output_embeddings()
+        experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None) or 1
+        visited = (getattr(config, "num_experts_per_tok", None) or experts) / experts
+        weights = sum(
+            each.numel() * (visited if ".experts." in name else 1)
+            for layer in layers
+            for name, each in layer.named_parameters()
+            if each.dim() > 1 and "lora_" not in name
+        )
+        heads, head_size = getattr(config, "num_attention_heads", 0), getattr(config, "head_dim", None)
+        query_width = heads * (head_size or config.hidden_size // max(heads, 1))
+        return cls(2 * weights, 4 * len(layers) * query_width, 0 if head is None else 2 * head.weight.numel())
+
+    def forward(self, work: Work) -> float:
+        return self.per_token * work.tokens + self.per_pair * work.pairs + self.per_action * work.actions
+
+
+def peak_rate(device: Device) -> float:
+    """In FLOP/s: the published figure of a known GPU, or else a quick measurement."""
+    if device.torch_device.type == "cuda" and device.dtype == torch.bfloat16:
+        name = torch.cuda.get_device_name()
+        if known := [rate for model, rate in _GPU_TFLOPS.items() if model in name]:
+            return known[0] * 1e12
+    return product_rate(device.torch_device, device.dtype, seconds=0.05)
+
+
+def product_rate(device: torch.device, dtype: torch.dtype, seconds: float, size: int | None = None) -> float:
+    """The best FLOP/s of a square matrix product in that time."""
+    size = size or (8192 if device.type == "cuda" else 768)
+    matrix, best, deadline = torch.full((size, size), 0.01, dtype=dtype, device=device), 0.0, None
+    while deadline is None or time.perf_counter() < deadline:
+        started = time.perf_counter()
+        float(torch.nn.functional.linear(matrix, matrix)[0, 0])
+        best = max(best, 2 * size**3 / (time.perf_counter() - started))
+        deadline = deadline or time.perf_counter() + seconds  # The first product sets the library up.
+    return best
