@@ -86,7 +86,7 @@ def _sides(bench: Bench, part: str) -> dict[str, Callable[[], Run]]:
 
 
 def _run_trl(bench: Bench, part: str, ours: dict[str, Any], settings: dict[str, Any], steps: int) -> Run:
-    config = {
+    config: dict[str, Any] = {
         "num_generations": SAMPLES,
         "max_completion_length": NEW_TOKENS,
         "max_steps": steps,
@@ -105,7 +105,7 @@ def _fastest_settings(bench: Bench, run: Callable[[dict[str, Any], int], Run], r
     generators: list[dict[str, Any]] = [{}, {"use_transformers_continuous_batching": True}]
     generators += [{"use_vllm": True}] * bool(bench.options.vllm_python)
     sizes = [size for size in ((8, 16, 32, 64) if bench.device == "cuda" else (1, 2, 4, 8)) if size <= responses]
-    generating, updating = [], []
+    generating, updating = list[tuple[float, dict[str, Any]]](), list[tuple[float, int]]()
     while sizes or generators:
         generator, size = (
             generators.pop(0) if generators else min(generating, key=lambda each: each[0])[1],

@@ -1,14 +1,12 @@
 // The curves. Each is drawn when it comes into view.
 const COLOURS = ["#3b7ddd", "#e8833a", "#2fa36b", "#d6504d", "#9068d0", "#20a5b8", "#c9a227", "#d867a8", "#8a94a3", "#8c6d4f"];
 const MAX_POINTS = 500;
-// A pattern's first group names the line. With `each`, every line is a chart of its own.
+// A pattern's first group names the line.
 const CHARTS = {
   learning: [
-    {title: "Validation", match: /^val-core\/(.*\/(?:mean|pass)@\d+)$/},
+    {title: "Validation", match: /^val-core\/(.*\/(?:mean|pass)@\d+)$/, namesLines: true},
     {title: "Training reward", match: /^critic\/score\/(mean|max|min)$/, main: "mean"},
     {title: "Entropy", match: /^actor\/(entropy)$/},
-    {title: "Reward", match: /^reward_extra\/(.*)\/mean$/, each: true},
-    {title: "Validation", match: /^val-aux\/(.*)\/mean@\d+$/, each: true},
     {title: "KL to the reference", match: /^actor\/(kl_loss|reward_kl_penalty)$/},
     {title: "KL within a step", match: /^actor\/(ppo_kl)$/},
     {title: "KL between engine and trainer", match: /^rollout_corr\/(k3_kl)$/},
@@ -66,8 +64,8 @@ function draw(plot) {
     hoverlabel: {bgcolor: colour("--card"), bordercolor: colour("--line"), namelength: 40},
     xaxis: {...axis, showgrid: false, dtick: lines.every(line => line.x.at(-1) - line.x[0] < 8) ? 1 : undefined},
     yaxis: {...axis, tickformat: chart.share ? ".0%" : undefined, hoverformat: chart.share ? ".1%" : ".4~g",
-      exponentformat: "e", range: isLow ? [chart.floor, 1] : undefined,
-      ...(chart.share && !chart.stacks ? {rangemode: "nonnegative", autorangeoptions: {include: [0, 0.1]}} : {})},
+      exponentformat: "e", ticklabelstandoff: 4, range: isLow ? [chart.floor, 1] : undefined,
+      ...(chart.share && !chart.stacks ? {rangemode: "nonnegative", autorangeoptions: {include: [0, 0.1, 1.08 * Math.max(...traces.flatMap(trace => trace.y))]}} : {})},
   }, {displayModeBar: false, responsive: true});
 }
 
@@ -89,7 +87,7 @@ function addChart(section, chart, title, lines) {
     line.name = !byRun ? line.label : labels.length > 1 ? `${line.run.name}: ${line.label} (${line.dash})` : line.run.name;
   }
   const plot = Object.assign(element("div", "plot"), {content: {chart, lines}});
-  const keys = lines.length > 1 || compares || chart.stacks || title === "Validation" ? lines : [];
+  const keys = lines.length > 1 || compares || chart.stacks || chart.namesLines ? lines : [];
   const legend = element("div", "legend", ...keys.map(line => {
     const swatch = element("i");
     swatch.style.background = line.colour;
@@ -102,14 +100,23 @@ function addChart(section, chart, title, lines) {
 for (const [section, charts] of Object.entries(CHARTS)) {
   for (const chart of charts) {
     const lines = runs.flatMap(run => linesOf(chart, run)), where = test => lines.filter(test);
-    if (chart.each) for (const label of new Set(lines.map(line => line.label))) {
-      addChart(section, chart, `${chart.title}: ${label}`, where(line => line.label === label));
-    } else if (chart.stacks && compares) for (const run of runs) {
+    if (chart.stacks && compares) for (const run of runs) {
       addChart(section, chart, `${chart.title}: ${run.name}`, where(line => line.run === run));
     } else addChart(section, chart, chart.title, lines);
   }
-  byId(section).hidden = !byId(section).querySelector(".plot");
 }
+
+// One chart for each reward component or extra, with training and validation together.
+const extras = runs.flatMap(run => linesOf({match: /^reward_extra\/(.*)\/mean$/}, run))
+  .map(line => ({...line, extra: line.label, label: "training"}));
+for (const line of runs.flatMap(run => linesOf({match: /^val-aux\/(.*)\/mean@\d+$/}, run))) {
+  const extra = extras.find(known => line.label.endsWith(`/${known.extra}`))?.extra ?? line.label.split("/").at(-1);
+  extras.push({...line, extra, label: `validation, ${line.label.slice(0, -extra.length - 1)}`});
+}
+for (const extra of new Set(extras.map(line => line.extra))) {
+  addChart("rewards", {namesLines: true}, extra, extras.filter(line => line.extra === extra));
+}
+for (const {parentElement: section} of document.querySelectorAll(".charts")) section.hidden = !section.querySelector(".plot");
 if (runs.some(run => run.steps.length > MAX_POINTS)) {
   byId("about").append(` · a curve of more than ${MAX_POINTS} steps shows the means of neighbouring steps`);
 }

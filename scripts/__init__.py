@@ -1,0 +1,1 @@
+"""Set-up, measurements and benchmarks. They are not part of the package."""
