@@ -83,7 +83,7 @@ def agent_settings(folder, model, rows):
     }
 
 
-@pytest.mark.parametrize("estimator", [pytest.param("gae", marks=pytest.mark.extended), "grpo"])
+@pytest.mark.parametrize("estimator", [pytest.param("gae", marks=pytest.mark.slow), "grpo"])
 def test_a_step_on_turns_and_outputs_equals_the_plain_unshared_computation(estimator, tiny_model, tmp_path):
     names = ["summariser", "tool_agent", "chatter", None, "tool_agent"]
     model, is_ppo = tiny_model("qwen2" if estimator == "grpo" else "llama"), estimator == "gae"  # qwen2 has spare ids.

@@ -67,16 +67,13 @@ def gradients(folder, role, step):
     return {name: 10 * (tensor - 0.9 * before.get(name, 0)) for name, tensor in momentum(step).items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "name"),
     [
-        pytest.param("llama", "own-pools", marks=pytest.mark.extended),
-        *(
-            pytest.param(m, n, marks=pytest.mark.slow)
-            for m in ("llama", "qwen3")
-            for n in ("dp2", "tp2", "pp2", "tp2-pp2")
-        ),
-        pytest.param("qwen3", "tp2-pp2-dp2", marks=pytest.mark.slow),
+        ("llama", "own-pools"),
+        *((model, name) for model in ("llama", "qwen3") for name in ("dp2", "tp2", "pp2", "tp2-pp2")),
+        ("qwen3", "tp2-pp2-dp2"),
     ],
 )
 def test_ppo_is_the_same_as_on_one_device(model, name, finished):

@@ -169,6 +169,7 @@ def test_every_tracker_has_the_last_metrics_and_each_dump_came_first(whole_run):
     assert [event.step for event in events.Scalars("val-core/held/out/acc/mean@1")] == [0, 3, 4]
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_resumes_to_the_same_bits(whole_run, tiny_model, tmp_path):
     """It resumes in the middle of an epoch after a failed save, and then at the end of one."""
     keep_one = {"trainer.save_freq": 1, "trainer.max_actor_ckpt_to_keep": 1, "trainer.max_critic_ckpt_to_keep": 1}
@@ -183,6 +184,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(whole_run, tiny_model, tmp_
     assert "Nothing to train" in run_command(tmp_path, settings).output
 
 
+@pytest.mark.slow
 def test_val_only_on_two_devices_generates_with_the_saved_actor(whole_run, tiny_model, tmp_path):
     checkpoint = whole_run[0] / "run/global_step_4"
     resume = {"trainer.resume_mode": "resume_path", "trainer.resume_from_path": checkpoint, "data.train_files": None}
@@ -202,6 +204,7 @@ def test_val_only_on_two_devices_generates_with_the_saved_actor(whole_run, tiny_
     ]
 
 
+@pytest.mark.slow
 def test_a_failed_validation_loses_no_step_and_is_made_up_for(tiny_model, tmp_path):
     settings = {
         **settings_in(tmp_path, tiny_model()),
@@ -231,6 +234,7 @@ def test_aborted_requests_crash_nothing_even_when_all_are(tiny_model, tmp_path):
     torch.testing.assert_close(before, after, atol=0, rtol=0)
 
 
+@pytest.mark.extended
 def test_a_hybrid_model_with_a_users_yaml_an_older_spelling_and_ignore_eos(tiny_model, tmp_path):
     (tmp_path / "constant.py").write_text("async def fixed(**arguments):\n    return 0.37")
     (tmp_path / "mine.yaml").write_text(

@@ -47,6 +47,7 @@ CASES = [
     ("mixtral", (2, 2, -1)),
     ("phi", (2, 1, -1)),
 ]
+QUICK = [("llama", (2, 2, -1)), ("llama", (1, 1, 2)), ("qwen3", (2, 2, -1))]
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +97,7 @@ def assert_gradients(role, result, model, prefix, folder):
     )
 
 
-@pytest.mark.parametrize(("name", "layout"), CASES, ids=str)
+@pytest.mark.parametrize(("name", "layout"), [pytest.param(*case, marks=[pytest.mark.slow] * (case not in QUICK)) for case in CASES], ids=str)
 def test_the_actor_and_the_reference(name, layout, pool, tmp_path):
     folder = saved_model(name, tmp_path / "model")
     config, roles = start(pool, folder, layout, **{"algorithm.use_kl_in_reward": True})
@@ -115,7 +116,7 @@ def test_the_actor_and_the_reference(name, layout, pool, tmp_path):
         torch.testing.assert_close(weights, dict(exported.named_parameters()), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("layout", [(2, 2, -1), (1, 4, -1)], ids=str)
+@pytest.mark.parametrize("layout", [(2, 2, -1), pytest.param((1, 4, -1), marks=pytest.mark.slow)], ids=str)
 def test_the_critic(layout, pool, tmp_path):
     kind = transformers.AutoModelForTokenClassification
     folder = saved_model("qwen3", tmp_path / "critic", kind, num_labels=1)
@@ -130,6 +131,7 @@ def test_the_critic(layout, pool, tmp_path):
 
 
 @pytest.mark.parametrize(("layout", "layers"), [((2, 2, -1), "all-linear"), ((1, 2, -1), r"'.*\.4\..*_proj'")], ids=str)
+@pytest.mark.slow
 def test_an_adapter(layout, layers, pool, tmp_path):
     """In the second case the first stage has nothing to train."""
     folder, lora = saved_model("qwen3", tmp_path / "model"), {"model.lora_rank": 4, "model.target_modules": layers}
@@ -157,7 +159,7 @@ def test_an_adapter(layout, layers, pool, tmp_path):
     assert len(second) == 3 * len(expected)
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_a_checkpoint_goes_on_in_any_other_layout(pool, tmp_path):
     """Steps of one row have fewer micro-batches than stages, and leave data-parallel ranks without work."""
     folder, steps = saved_model("llama", tmp_path / "model"), [ROWS, ROWS[:1], ROWS[3:], ROWS[6:7], ROWS[:5]]
