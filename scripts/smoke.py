@@ -54,7 +54,12 @@ def checks(pythons: Mapping[str, str | None]) -> Iterator[Check]:
         missing = None if python else f"not installed; give --{engine}-python"
         yield Check(f"GRPO on {engine}", 1, settings, missing)
         yield Check(f"GRPO on {engine}, from TP 2", 2, settings | layout(2, 1, ACTOR), missing)
-    yield Check("The servers' CUDA graphs, the nccl weight transport, separate pools", 1, {}, "this script has no check for them")
+    yield Check(
+        "The servers' CUDA graphs, the nccl weight transport, separate pools",
+        1,
+        {},
+        "this script has no check for them",
+    )
 
 
 def write_inputs(folder: Path) -> None:

@@ -1,5 +1,6 @@
 """Seconds per step, beside TRL's and beside the machine's limit."""
 
+import json
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -8,13 +9,13 @@ from typing import Any
 
 import torch
 
-from scripts.benchmarking.running import Run, RunFailed, run_lockstep, run_trl
-from scripts.benchmarking.workloads import NEW_TOKENS, SAMPLES, Bench
+from scripts.benchmarking.peer import Peer
+from scripts.benchmarking.running import Run, run_lockstep
+from scripts.benchmarking.workloads import SAMPLES, Bench
 from workers.flops import product_rate
 
 PROMPTS_AND_EXAMPLES = {"short": (8, 0), "long": (2, 4)}
 _PHASES = ("gen", "values", "update_critic", "update_actor")
-_MICRO_BATCH = "per_device_train_batch_size"
 
 
 def agent_settings(name: str) -> dict[str, Any]:
@@ -68,7 +69,7 @@ def _sides(bench: Bench, part: str) -> dict[str, Callable[[], Run]]:
         }
         return {"Lockstep": partial(ours, bench.settings(8) | critic | {"algorithm.adv_estimator": "gae"})}
     if part == "scale":
-        return {"Lockstep": partial(ours, bench.settings(2)), "Ten times the batch": partial(ours, bench.settings(20))}
+        return {"Lockstep": partial(ours, bench.settings(1)), "Ten times the batch": partial(ours, bench.settings(10))}
     if part == "agent":
         settings = bench.settings(4) | agent_settings("scripted_turns") | {"actor_rollout_ref.rollout.n": 4}
         off = {
@@ -79,54 +80,10 @@ def _sides(bench: Bench, part: str) -> dict[str, Callable[[], Run]]:
     settings = bench.settings(*PROMPTS_AND_EXAMPLES[part])
     if bench.options.no_trl:
         return {"Lockstep": partial(ours, settings)}
-    theirs = partial(_run_trl, bench, part, settings)
-    best = bench.options.trl_settings or _fastest_settings(bench, theirs, settings["data.train_batch_size"] * SAMPLES)
-    print(f"{part}: TRL runs with {best}", flush=True)
-    return {"Lockstep": partial(ours, settings), "TRL": partial(theirs, best, bench.options.steps + 1)}
-
-
-def _run_trl(bench: Bench, part: str, ours: dict[str, Any], settings: dict[str, Any], steps: int) -> Run:
-    config: dict[str, Any] = {
-        "num_generations": SAMPLES,
-        "max_completion_length": NEW_TOKENS,
-        "max_steps": steps,
-        "shuffle_dataset": False,
-    }
-    config |= {"generation_kwargs": {"ignore_eos": True}} if settings.get("use_vllm") else {}
-    job = {"rows": ours["data.train_files"], "responses": ours["data.train_batch_size"] * SAMPLES, "reward": "digits"}
-    run = run_trl(bench, part, job | {"config": {_MICRO_BATCH: 4, **config, **settings}})
-    if any(step["response_length/mean"] != NEW_TOKENS for step in run.steps):
-        raise RunFailed(f"TRL did not generate exactly {NEW_TOKENS} tokens per response.")
-    return run
-
-
-def _fastest_settings(bench: Bench, run: Callable[[dict[str, Any], int], Run], responses: int) -> dict[str, Any]:
-    """Generation and the update do not affect each other, so one try serves a candidate for each."""
-    generators: list[dict[str, Any]] = [{}, {"use_transformers_continuous_batching": True}]
-    generators += [{"use_vllm": True}] * bool(bench.options.vllm_python)
-    sizes = [size for size in ((8, 16, 32, 64) if bench.device == "cuda" else (1, 2, 4, 8)) if size <= responses]
-    generating, updating = list[tuple[float, dict[str, Any]]](), list[tuple[float, int]]()
-    while sizes or generators:
-        generator, size = (
-            generators.pop(0) if generators else min(generating, key=lambda each: each[0])[1],
-            sizes[0] if sizes else 4,
-        )
-        try:
-            step = run({**generator, _MICRO_BATCH: size}, 2 if bench.device == "cuda" else 1).steps[-1]
-        except RunFailed as error:
-            print(f"TRL with {generator} and micro-batches of {size} failed. {error}", flush=True)
-            if not generating:
-                raise
-            sizes = sizes if generator else sizes[1:]
-            continue
-        gen, update, sizes = step["timing_s/gen"], step["timing_s/update_actor"], sizes[1:]
-        print(
-            f"TRL with {generator}: {gen:.1f} s to generate; micro-batches of {size}: {update:.1f} s to update",
-            flush=True,
-        )
-        generating.append((gen, generator))
-        updating.append((update, size))
-    return {**min(generating, key=lambda each: each[0])[1], _MICRO_BATCH: min(updating)[1]}
+    peer = Peer(bench, part, settings["data.train_files"], settings["data.train_batch_size"] * SAMPLES)
+    best = bench.options.trl_settings or peer.fastest_settings()
+    print(f"{part}: TRL runs with {json.dumps(best)}", flush=True)
+    return {"Lockstep": partial(ours, settings), "TRL": partial(peer.train, best)}
 
 
 def _product_rate(bench: Bench) -> float:

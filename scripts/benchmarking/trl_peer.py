@@ -1,5 +1,6 @@
 """Trains with TRL's GRPO trainer, and writes `metrics.jsonl` under Lockstep's names. Its argument is a job, as JSON."""
 
+import functools
 import json
 import sys
 import time
@@ -10,6 +11,7 @@ import torch
 from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
+from trl.generation import vllm_generation
 
 from reward import arithmetic
 from scripts.benchmarking import user_code
@@ -17,6 +19,15 @@ from scripts.benchmarking import user_code
 
 class TimedTrainer(GRPOTrainer):
     metrics: dict[str, float]
+    only: str | None  # In a search for settings, the one phase that matters.
+
+    def _generate_single_turn(self, prompt_ids: Any, *args: Any, **options: Any) -> Any:
+        if self.only != "update":
+            return super()._generate_single_turn(prompt_ids, *args, **options)
+        return torch.randint(2, 40, (len(prompt_ids), self.args.max_completion_length)).tolist(), None, None
+
+    def compute_loss(self, *args: Any, **options: Any) -> Any:
+        return torch.zeros((), requires_grad=True) + 0 if self.only == "gen" else super().compute_loss(*args, **options)
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
         started = _now()
@@ -75,11 +86,16 @@ def main() -> None:
     dataset = Dataset.from_list(
         [{"prompt": row["prompt"], "truth": row["reward_model"]["ground_truth"]} for row in rows]
     )
+    if config.use_vllm:  # TRL has no setting for its precision, which would follow the model's files.
+        options: dict[str, Any] = {"dtype": "bfloat16" if config.bf16 else "float32"}
+        options |= {"kv_cache_memory_bytes": 2**30} if config.use_cpu else {}
+        vllm_generation.LLM = functools.partial(vllm_generation.LLM, **options)
     trainer = TimedTrainer(job["model"], reward, config, dataset, callbacks=[Recorder()])
-    trainer.metrics = metrics
+    trainer.metrics, trainer.only = metrics, job.get("only")
     if job["reward"] == "digits":  # No token ends a response.
         trainer.eos_token_ids = [-1]
-        trainer.generation_kwargs["eos_token_id"] = trainer.generation_config.eos_token_id = -1
+        if not config.use_vllm:
+            trainer.generation_kwargs["eos_token_id"] = trainer.generation_config.eos_token_id = -1
     trainer.train()
 
 

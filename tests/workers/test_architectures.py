@@ -20,7 +20,7 @@ from workers.batch import TokenBatch
 from workers.decoding.requests import Request, Sampling
 from workers.decoding.weights import ActorReplica
 from workers.flops import Cost, Work
-from workers.model import attention, head
+from workers.model import attention, head, products
 from workers.model.loading import load_critic
 from workers.model.packing import pack
 from workers.model.selfcheck import choose_fast_paths
@@ -56,6 +56,7 @@ def test_gradients_equal_the_plain_ones_and_the_export_is_the_trained_model(
     name, tiny_model, device, tmp_path, monkeypatch
 ):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 400)
+    monkeypatch.setattr(products, "_LARGE_WEIGHT", 0)
     spec = spec_of(tiny_model(name), **{"actor.entropy_coeff": 0.1, "actor.optim.clip_grad": 1e9})
     actor, advantages = build_actor(device, spec), np.linspace(-1, 2, BATCH.num_actions)
     assert actor.fast_paths().packing == (name not in PLAIN), actor.fast_paths()
@@ -78,22 +79,26 @@ def test_gradients_equal_the_plain_ones_and_the_export_is_the_trained_model(
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path).dtype == torch.float32
 
 
-@pytest.mark.parametrize("as_on_cuda", [False, True])
+@pytest.mark.parametrize("way", ["plain", "prepacked", "as on cuda"])
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_the_engine_follows_the_updated_model_while_responses_come_and_go(
-    name, as_on_cuda, tiny_model, device, tmp_path
+    name, way, tiny_model, device, tmp_path, monkeypatch
 ):
     spec = spec_of(tiny_model(name), **{"rollout.max_num_seqs": 5, "rollout.max_num_batched_tokens": 10})
     actor = build_actor(device, spec)
     replica = ActorReplica(device, actor, spec.config.actor_rollout_ref.rollout)
-    if as_on_cuda:
+    if way == "prepacked":
+        monkeypatch.setattr(products, "_LARGE_WEIGHT", 0)
+    if way == "as on cuda":
         tracing.decode_as_on_cuda(replica)
-    replays = tracing.capture.replays
     replica.load_weights()
+    replica.submit(Request((2, 9), Sampling(), 2, 0))
+    replica.serve()
     replica.release()
     update(actor, spec, np.ones(BATCH.num_actions), rate=1e-2)
     replica.load_weights()
     export_model(actor, tmp_path, with_weights=True)
+    replays = tracing.capture.replays
 
     prompts = [(2, 9, 8, *range(10, 10 + extra)) for extra in (0, 9, 3, 14, 1) for _ in range(1 + extra % 4)]
     sampling = Sampling(temperature=0.7, stop_ids=(1, 3, 5))
@@ -113,7 +118,9 @@ def test_the_engine_follows_the_updated_model_while_responses_come_and_go(
     padded = plain.Padded.of(prompts, [generation.token_ids for generation in generations])
     expected = plain.log_probs_and_entropy(load_plain(tmp_path), padded, 0.7)[0][padded.mask > 0].detach()
     np.testing.assert_allclose(np.concatenate([each.log_probs for each in generations]), expected, atol=1e-4)
-    if as_on_cuda and actor.fast_paths().packing and name not in ("gpt2", "mixtral"):  # Those make the host wait.
+    if (
+        way == "as on cuda" and actor.fast_paths().packing and name not in ("gpt2", "mixtral")
+    ):  # Those make the host wait.
         assert tracing.capture.replays > replays
 
 

@@ -125,9 +125,9 @@ def test_a_stop_token_on_the_last_allowed_place_is_a_stop_and_no_budget_is_no_to
     assert empty == Generation([], [], "length")
 
 
-def test_on_one_fp32_device_the_engine_holds_no_copy_of_the_weights(actor):
+def test_on_one_fp32_device_a_sync_copies_no_weight(actor):
     generate(actor, [])
-    addresses = [parameter.to_local().data_ptr() for parameter in actor.network.parameters()]
+    addresses = [parameter.data_ptr() for parameter in actor.network.parameters()]
     assert [parameter.data_ptr() for parameter in actor.skeleton.parameters()] == addresses
 
 

@@ -97,7 +97,9 @@ def assert_gradients(role, result, model, prefix, folder):
     )
 
 
-@pytest.mark.parametrize(("name", "layout"), [pytest.param(*case, marks=[pytest.mark.slow] * (case not in QUICK)) for case in CASES], ids=str)
+@pytest.mark.parametrize(
+    ("name", "layout"), [pytest.param(*case, marks=[pytest.mark.slow] * (case not in QUICK)) for case in CASES], ids=str
+)
 def test_the_actor_and_the_reference(name, layout, pool, tmp_path):
     folder = saved_model(name, tmp_path / "model")
     config, roles = start(pool, folder, layout, **{"algorithm.use_kl_in_reward": True})

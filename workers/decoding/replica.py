@@ -25,6 +25,7 @@ from workers.decoding.plain import PlainDecoder
 from workers.decoding.requests import FinishReason, Generation, Request, Sampling
 from workers.decoding.sampler import penalize_repeats, sample
 from workers.decoding.shared import SharedPromptDecoder
+from workers.model.products import PrepackedLayers
 from workers.upload import upload
 
 _CUDA_BURST = 8
@@ -90,6 +91,7 @@ class Replica:
         self._aborted = threading.Event()
         self._expected, self._singly = 0, False
         self._pasts: dict[str, Past] = {}  # By session, the oldest first.
+        self._prepacked: PrepackedLayers | None = None
 
     def expect(self, requests: int) -> None:
         """Holds decoding until this many requests have come.
@@ -118,7 +120,8 @@ class Replica:
         self._aborted.clear()
         received: list[_Response] = []
         try:
-            with contextlib.closing(self._new_decoder()) as decoder:
+            self._prepacked = self._prepacked or PrepackedLayers(self._model)
+            with self._prepacked.in_use(), contextlib.closing(self._new_decoder()) as decoder:
                 self._decode(decoder, received)
         except Exception as error:
             for response in received:

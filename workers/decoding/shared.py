@@ -1,5 +1,6 @@
 """Decoding that computes and stores each prompt once, however many responses it has."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -21,7 +22,8 @@ from workers.upload import upload
 
 class SharedPromptDecoder:
     def __init__(self, model: PreTrainedModel, device: torch.device, capture: Capture | None = None) -> None:
-        self._backbone, self._head = backbone_of(model), OutputHead.of(model)
+        self._backbone = backbone_of(model)
+        self._head = dataclasses.replace(OutputHead.of(model), product=model.get_output_embeddings())
         self._replayed = ReplayedStep(capture) if capture else None
         self.device = device
         self.prompts, self.responses = SlotCache(), SlotCache()

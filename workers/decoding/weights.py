@@ -23,6 +23,7 @@ class PolicyReplica(Replica):
 
     def _take(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         self._pasts.clear()
+        self._prepacked = None
         parameters = dict(self._model.named_parameters())
         for name, weight in weights:
             if name in parameters:  # Its buffers never change.

@@ -10,6 +10,7 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from workers.batch import TokenSets
+from workers.model.products import Product, can_prepack, prepacked
 from workers.upload import upload
 
 # Logits per chunk. The CPU's chunk stays under the size at which each allocation maps fresh pages.
@@ -25,15 +26,17 @@ class OutputHead:
     bias: Tensor | None
     scale: float = 1.0
     cap: float | None = None
+    product: Product | None = None  # A quicker way to apply the weight and bias.
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "OutputHead":
-        config, linear = model.config.get_text_config(), cast(nn.Linear, model.get_output_embeddings())
+        config, layer = model.config.get_text_config(), cast(nn.Linear, model.get_output_embeddings())
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        return cls(linear.weight, linear.bias, scale, getattr(config, "final_logit_softcapping", None))
+        return cls(layer.weight, layer.bias, scale, getattr(config, "final_logit_softcapping", None))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = functional.linear(hidden.to(self.weight.dtype), self.weight, self.bias).float()
+        hidden = hidden.to(self.weight.dtype)
+        logits = (self.product(hidden) if self.product else functional.linear(hidden, self.weight, self.bias)).float()
         if self.scale != 1:
             logits *= self.scale
         return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
@@ -81,7 +84,9 @@ class _ChunkedLogProbs(torch.autograd.Function):
         with_entropy: bool,
         kept: TokenSets | None,
     ) -> tuple[Tensor, Tensor]:
-        head = OutputHead(weight, bias, scale, cap)
+        # The copy pays for itself within a few chunks.
+        ctx.product = prepacked(weight, bias) if can_prepack(weight) and len(_chunks(hidden, weight)) > 2 else None
+        head = OutputHead(weight, bias, scale, cap, ctx.product)
         chosen, entropy = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
         for chunk in _chunks(hidden, weight):
             log_probs = restrict(head.logits(hidden[chunk]), kept, chunk.start).log_softmax(-1)
@@ -98,7 +103,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
         hidden, weight, bias, targets, entropy = ctx.saved_tensors
         grad_chosen, grad_entropy = grad_outputs
         grad_chosen = torch.zeros_like(entropy) if grad_chosen is None else grad_chosen
-        head = OutputHead(weight, bias, ctx.scale, ctx.cap)
+        head, ctx.product = OutputHead(weight, bias, ctx.scale, ctx.cap, ctx.product), None
         grad_hidden, grad_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
         grad_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
         for chunk in _chunks(hidden, weight):

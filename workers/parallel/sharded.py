@@ -8,8 +8,8 @@ from typing import cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard
 
 from configs.schema import Layout
 from workers.cluster.device import Device
@@ -38,7 +38,9 @@ class Weight:
 class ShardedNetwork:
     def __init__(self, network: Network, layout: Layout, device: Device) -> None:
         self.network, self.place, self._device = network, place_in(layout, device), device
-        place, values = self.place, _take_values(network, device.dtype)
+        # There FSDP would shard nothing and cast nothing, and yet copy every weight and gradient in each pass.
+        self._is_whole = device.world_size == 1 and device.dtype == torch.float32 and device.torch_device.type == "cpu"
+        place, values = self.place, _take_values(network, device.dtype, "cpu" if self._is_whole else "meta")
         by_stage: list[list[nn.Module]] = (
             stages.modules_by_stage(network, place.stages) if place.pipeline_mesh else [[network]]
         )
@@ -50,17 +52,29 @@ class ShardedNetwork:
             dist.all_reduce(torch.zeros(1, device=device.torch_device), group=place.pipeline_mesh.get_group())
         self._partial_modules = split_tensors(backbone, place.tensor_mesh) if place.tensor_mesh else []
         self.layers = [layer for layer in layers_of(network) if any(True for _ in layer.parameters())]
-        policy = MixedPrecisionPolicy(device.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for layer in self.layers:
-            fully_shard(layer, mesh=place.layer_mesh, mp_policy=policy)
-        # Embeddings and head stay together in the root's group, which keeps tied weights one parameter.
-        fully_shard(network, mesh=place.outer_mesh, mp_policy=policy)
+        if not self._is_whole:
+            policy = MixedPrecisionPolicy(device.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+            for layer in self.layers:
+                fully_shard(layer, mesh=place.layer_mesh, mp_policy=policy)
+            # Embeddings and head stay together in the root's group, which keeps tied weights one parameter.
+            fully_shard(network, mesh=place.outer_mesh, mp_policy=policy)
+        target = device.torch_device
+        network._apply(lambda each: torch.empty_like(each, device=target) if each.is_meta else each.to(target))
+        # Optimizer, checkpoints and exports see one kind of parameter. These share the memory of the network's.
+        self._as_shards = {
+            name: nn.Parameter(self._as_shard(each.detach()), each.requires_grad)
+            for name, each in (self._in_network() if self._is_whole else {}).items()
+        }
         self._fill(values)
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """This rank's, by their names in checkpoints."""
-        own = dict(self.network.named_parameters(remove_duplicate=False))
-        return {weight.names[0]: own[name] for weight in self.weights for name in weight.names if name in own}
+        return self._as_shards or self._in_network()
+
+    def reshard(self) -> None:
+        """After a pass without gradients. Otherwise only a backward pass frees the root's group."""
+        if isinstance(self.network, FSDPModule):
+            self.network.reshard()
 
     def trained_parameters(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.parameters().items() if parameter.requires_grad}
@@ -80,6 +94,9 @@ class ShardedNetwork:
     def finish_gradients(self) -> float:
         """Adds up the gradients that several ranks hold parts of, and returns the norm of the whole network's."""
         own, place = self.trained_parameters(), self.place
+        for name, parameter in self._in_network().items() if self._is_whole else ():
+            if parameter.grad is not None:
+                own[name].grad, parameter.grad = self._as_shard(parameter.grad), None
         for parameter in own.values():
             if parameter.grad is None:  # AdamW would skip it, and its momentum and weight decay with it.
                 parameter.grad = torch.zeros_like(parameter)
@@ -101,10 +118,15 @@ class ShardedNetwork:
         dist.all_reduce(total := torch.stack(squares).sum(), group=self._device.mesh.get_group())
         return float(total.sqrt())
 
+    def _in_network(self) -> dict[str, nn.Parameter]:
+        own = dict(self.network.named_parameters(remove_duplicate=False))
+        return {weight.names[0]: own[name] for weight in self.weights for name in weight.names if name in own}
+
+    def _as_shard(self, tensor: Tensor) -> DTensor:
+        return DTensor.from_local(tensor, self._device.mesh, [Shard(0)])
+
     @torch.no_grad()
     def _fill(self, values: dict[str, Tensor]) -> None:
-        target = self._device.torch_device
-        self.network._apply(lambda each: torch.empty_like(each, device=target) if each.is_meta else each.to(target))
         for name, parameter in self.parameters().items():
             [chunk] = cast(DTensor, parameter).__create_chunk_list__()
             own = tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
@@ -130,8 +152,8 @@ def _shard_count(tensor: DTensor) -> int:
     return count
 
 
-def _take_values(network: Network, compute_dtype: torch.dtype) -> dict[str, Tensor]:
-    """Leaves the network's parameters on the meta device. The values are views of the model's files."""
+def _take_values(network: Network, compute_dtype: torch.dtype, blank_on: str) -> dict[str, Tensor]:
+    """Leaves the network with blank parameters. The values are views of the model's files."""
     values = {name: parameter.detach() for name, parameter in network.named_parameters()}
     frozen = {parameter.dtype for parameter in network.parameters() if not parameter.requires_grad}
     # What never updates needs no master copy. But the base of an adapter is exported, so it must not be rounded.
@@ -139,7 +161,7 @@ def _take_values(network: Network, compute_dtype: torch.dtype) -> dict[str, Tens
 
     def blank(parameter: nn.Parameter) -> nn.Parameter:
         dtype = torch.float32 if parameter.requires_grad else frozen_dtype
-        return nn.Parameter(torch.empty(parameter.shape, dtype=dtype, device="meta"), parameter.requires_grad)
+        return nn.Parameter(torch.empty(parameter.shape, dtype=dtype, device=blank_on), parameter.requires_grad)
 
     blanks = {id(parameter): blank(parameter) for parameter in network.parameters()}
     for module, name, parameter in [(m, *entry) for m in network.modules() for entry in m._parameters.items()]:

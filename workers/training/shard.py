@@ -12,7 +12,6 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
@@ -84,7 +83,7 @@ class ModelShard:
             return own.scores
 
         self._run(schedule.forward_only, micro_batches, keep)
-        cast(FSDPModule, self.network).reshard()  # Otherwise only a backward pass frees the root's group.
+        self.sharded.reshard()
         return _report(outputs)
 
     def forward_without_adapter(self, micro_batches: list[TokenBatch]) -> RankReport:

@@ -1,0 +1,73 @@
+"""Linear layers for products of few rows on a CPU, without gradients.
+
+BLAS copies a weight into its own layout in every product, which costs as much as multiplying dozens of rows by it.
+These keep a copy in oneDNN's layout instead.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+Product = Callable[[Tensor], Tensor]
+
+_FEW_ROWS, _TYPICAL_ROWS, _LARGE_WEIGHT = 256, 64, 2**16
+_SAME_INPUT = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]
+
+
+def can_prepack(weight: Tensor) -> bool:
+    is_x86 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return is_x86 and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LARGE_WEIGHT
+
+
+def prepacked(weight: Tensor, bias: Tensor | None) -> Product:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
+    return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
+
+
+class _Fused:
+    """Layers that are usually given the same tensor. The first to get it computes the outputs of all."""
+
+    def __init__(self, layers: Sequence[nn.Linear]) -> None:
+        self.layers, self._widths = layers, [len(layer.weight) for layer in layers]
+        bias = None if layers[0].bias is None else torch.cat([layer.bias.detach() for layer in layers])
+        self._product = prepacked(torch.cat([each.weight for each in layers]) if layers[1:] else layers[0].weight, bias)
+        self._inputs: Tensor | None = None
+
+    def forward(self, index: int, inputs: Tensor) -> Tensor:
+        if inputs.numel() > _FEW_ROWS * inputs.shape[-1]:
+            return functional.linear(inputs, self.layers[index].weight, self.layers[index].bias)
+        if len(self._widths) == 1:
+            return self._product(inputs)
+        if inputs is not self._inputs:
+            self._inputs, self._outputs = inputs, self._product(inputs).split_with_sizes(self._widths, -1)
+        return self._outputs[index].contiguous()
+
+
+class PrepackedLayers:
+    """Of a model's weights as they are now."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._groups: list[_Fused] = []
+        for parent in model.modules():
+            own = {name: child for name, child in parent.named_children() if type(child) is nn.Linear}
+            groups = [
+                [own.pop(name) for name in names]
+                for names in _SAME_INPUT
+                if all(name in own for name in names)
+                and len({(own[name].weight.shape[1:], own[name].bias is None) for name in names}) == 1
+            ]
+            groups += [[layer] for layer in own.values()]
+            self._groups += [_Fused(group) for group in groups if can_prepack(group[0].weight)]
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            for group in self._groups:
+                for index, layer in enumerate(group.layers):
+                    vars(layer)["forward"] = functools.partial(group.forward, index)
+                    undo.callback(delattr, layer, "forward")
+            yield
