@@ -80,7 +80,11 @@ def _run(command: Sequence[str], bench: Bench, folder: Path) -> Run:
                 first_ended = first_ended or (folder / "metrics.jsonl").stat().st_mtime
             time.sleep(0.25)
     if process.returncode:
-        raise RunFailed(f"It ended with code {process.returncode}; see {log}. {log.read_text().strip()[-300:]}")
+        raise RunFailed(f"It ended with code {process.returncode}; see {log}. {_last_error(log)}")
     steps = [json.loads(line)["data"] for line in (folder / "metrics.jsonl").read_text().splitlines()]
     on_gpu = steps[-1].get("actor/perf/max_memory_reserved_gb")
     return Run(steps, on_gpu or peak / 2**30, first_ended - started - steps[0].get("timing_s/step", 0))
+
+
+def _last_error(log: Path) -> str:
+    return next((line[:300] for line in log.read_text().splitlines()[::-1] if "Error" in line), "")

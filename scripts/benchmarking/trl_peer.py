@@ -20,14 +20,23 @@ from scripts.benchmarking import user_code
 class TimedTrainer(GRPOTrainer):
     metrics: dict[str, float]
     only: str | None  # In a search for settings, the one phase that matters.
+    hurries_first_step: bool  # It is not timed, and on a CPU one micro-batch warms everything up.
+    passes = 0
+
+    @property
+    def is_hurrying(self) -> bool:
+        return self.hurries_first_step and not self.state.global_step
 
     def _generate_single_turn(self, prompt_ids: Any, *args: Any, **options: Any) -> Any:
-        if self.only != "update":
-            return super()._generate_single_turn(prompt_ids, *args, **options)
-        return torch.randint(2, 40, (len(prompt_ids), self.args.max_completion_length)).tolist(), None, None
+        if self.only == "update" or self.is_hurrying:
+            return torch.randint(3, 40, (len(prompt_ids), self.args.max_completion_length)).tolist(), None, None
+        return super()._generate_single_turn(prompt_ids, *args, **options)
 
     def compute_loss(self, *args: Any, **options: Any) -> Any:
-        return torch.zeros((), requires_grad=True) + 0 if self.only == "gen" else super().compute_loss(*args, **options)
+        self.passes += 1
+        if self.only == "gen" or (self.is_hurrying and self.passes > 1):
+            return torch.zeros((), requires_grad=True) + 0
+        return super().compute_loss(*args, **options)
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
         started = _now()
@@ -92,6 +101,7 @@ def main() -> None:
         vllm_generation.LLM = functools.partial(vllm_generation.LLM, **options)
     trainer = TimedTrainer(job["model"], reward, config, dataset, callbacks=[Recorder()])
     trainer.metrics, trainer.only = metrics, job.get("only")
+    trainer.hurries_first_step = bool(config.use_cpu and job["reward"] == "digits" and not trainer.only)
     if job["reward"] == "digits":  # No token ends a response.
         trainer.eos_token_ids = [-1]
         if not config.use_vllm:
