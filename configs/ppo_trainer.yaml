@@ -70,6 +70,8 @@ actor_rollout_ref:
     enable_gradient_checkpointing: true
     # Pack sequences in a prefix tree; false runs them one at a time
     use_remove_padding: true
+    # false packs every row whole, to measure what sharing saves
+    share_prefixes: true
     # If positive, only a LoRA adapter of this rank trains
     lora_rank: 0
     # The adapter's output is scaled by this over the rank
@@ -470,6 +472,8 @@ critic:
     enable_gradient_checkpointing: true
     # Pack sequences in a prefix tree; false runs them one at a time
     use_remove_padding: true
+    # false packs every row whole, to measure what sharing saves
+    share_prefixes: true
     # If positive, only a LoRA adapter of this rank trains
     lora_rank: 0
     # The adapter's output is scaled by this over the rank

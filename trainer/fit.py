@@ -19,7 +19,7 @@ from trainer.inputs import Inputs
 from trainer.learning.experience import Experience
 from trainer.learning.learner import Learner
 from trainer.profiling import profiled
-from trainer.report.samples import Split, folder_of, keep_excerpt
+from trainer.report.samples import Split, excerpt_folder, keep_excerpt
 from trainer.sampling import Sampler
 from trainer.schedule import Schedule
 from trainer.stopping import Stop
@@ -135,12 +135,11 @@ class Trainer:
             logger.info("Step %d is saved. %s goes on from there.", self.saver.latest, command)
 
     def _dump(self, split: Split, log: StepLog, sessions: Sequence[ScoredSession]) -> None:
-        folder, is_dump = folder_of(self.config.trainer, split)
+        settings = self.config.trainer
         with log.timed("dump"):
-            if is_dump:
+            if folder := settings.dump_folders.get(split):
                 self._dumper.write(folder, log.step, sessions)
-            else:
-                keep_excerpt(self._dumper, folder, log.step, sessions)
+            keep_excerpt(self._dumper, excerpt_folder(settings.run_folder, split), log.step, sessions)
 
     @property
     def _dumper(self) -> Dumper:

@@ -32,12 +32,12 @@ def depth_first(sequences: Sequence[Ints]) -> Iterator[tuple[int, int]]:
         previous = sequence
 
 
-def build_tree(sequences: Sequence[Ints]) -> PrefixTree:
+def build_tree(sequences: Sequence[Ints], shares: bool = True) -> PrefixTree:
     tokens, positions, subtree_ends = np.empty((3, sum(map(len, sequences))), np.int64)
     path: Ints = np.empty(0, np.int64)
     paths, size = [path] * len(sequences), 0
     for index, shared in depth_first(sequences):
-        sequence = sequences[index]
+        sequence, shared = sequences[index], shared * shares
         end = size + len(sequence) - shared
         tokens[size:end] = sequence[shared:]
         positions[size:end] = np.arange(shared, len(sequence))

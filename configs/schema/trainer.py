@@ -60,6 +60,11 @@ class TrainerConfig:
         return Path(self.default_local_dir).expanduser().absolute()
 
     @property
+    def dump_folders(self) -> dict[str, Path]:
+        given = {"train": self.rollout_data_dir, "validation": self.validation_data_dir}
+        return {split: Path(folder).expanduser().absolute() for split, folder in given.items() if folder}
+
+    @property
     def saves(self) -> bool:
         return not self.val_only and bool(self.save_freq > 0 or self.save_interval_minutes or self.keep_best.metric)
 

@@ -5,12 +5,15 @@ import importlib.metadata
 import json
 import platform
 import re
+import sys
 import tempfile
 from pathlib import Path
 
 import torch
 
+from configs.errors import LockstepError
 from scripts.benchmarking import curves, servers, steps
+from scripts.benchmarking.running import RunFailed
 from scripts.benchmarking.workloads import SMOLLM2, Bench, save_random_model
 from workers.cluster.cores import usable_cores
 from workers.cluster.device import has_fast_bf16
@@ -57,14 +60,16 @@ def main() -> None:
     model = str(Path(model).absolute()) if Path(model).exists() else model
     bench = Bench(folder.absolute(), model, device, precision, options)
     print(f"{describe_machine(device)}; {precision}; {model}. The runs are in {folder}.", flush=True)
-    parts = options.parts or _DEFAULT
-    if timed := [part for part in parts if part in (*_DEFAULT, "scale")]:
-        steps.compare(bench, timed)
-    for engine in ("vllm", "sglang"):
-        if engine in parts:
-            servers.measure(bench, engine)
-    if "curves" in parts:
-        curves.compare(bench)
+    for part in options.parts or _DEFAULT:
+        try:
+            if part == "curves":
+                curves.compare(bench)
+            elif part in ("vllm", "sglang"):
+                servers.measure(bench, part)
+            else:
+                steps.compare(bench, part)
+        except (RunFailed, LockstepError) as error:
+            sys.exit(f"{part}: {error}")
 
 
 if __name__ == "__main__":

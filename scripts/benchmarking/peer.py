@@ -32,6 +32,8 @@ class Peer:
                 {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": cache}
             ]
         generators += [{"use_vllm": True, "vllm_max_model_length": 2048}] * bool(self.bench.options.vllm_python)
+        if len(generators) < 3:
+            print("TRL's continuous batching is tried only in fp32, and its vLLM mode only with --vllm-python.")
         sizes = [size for size in ((1, 2, 4, 8) if is_small else (8, 16, 32, 64)) if size <= self.responses]
 
         def generating(settings: Settings) -> float:

@@ -30,6 +30,7 @@ class Run:
     steps: list[dict[str, float]]  # Each with Lockstep's names of metrics.
     peak_gib: float  # On a CPU the resident memory of all its processes, and on a GPU what torch reserved there.
     seconds_to_start: float
+    seconds_per_step: float  # By the clock outside it, so with the logging between steps.
 
 
 def as_overrides(settings: Mapping[str, Any]) -> list[str]:
@@ -67,7 +68,7 @@ def with_trl(python: str) -> str:
 
 def _run(command: Sequence[str], bench: Bench, folder: Path) -> Run:
     environment = {**os.environ, "RAY_ADDRESS": "local", "HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1"}
-    log, started, peak, first_ended = folder / "output.log", time.time(), 0, 0.0
+    log, metrics, started, peak, first_ended = folder / "output.log", folder / "metrics.jsonl", time.time(), 0, 0.0
     with (
         log.open("w") as output,
         subprocess.Popen(command, cwd=bench.folder, env=environment, stdout=output, stderr=output) as process,
@@ -77,13 +78,14 @@ def _run(command: Sequence[str], bench: Bench, folder: Path) -> Run:
                 root = psutil.Process(process.pid)
                 peak = max(peak, sum(each.memory_info().rss for each in [root, *root.children(recursive=True)]))
             with contextlib.suppress(FileNotFoundError):
-                first_ended = first_ended or (folder / "metrics.jsonl").stat().st_mtime
+                first_ended = first_ended or metrics.stat().st_mtime
             time.sleep(0.25)
     if process.returncode:
         raise RunFailed(f"It ended with code {process.returncode}; see {log}. {_last_error(log)}")
-    steps = [json.loads(line)["data"] for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    steps = [json.loads(line)["data"] for line in metrics.read_text().splitlines()]
     on_gpu = steps[-1].get("actor/perf/max_memory_reserved_gb")
-    return Run(steps, on_gpu or peak / 2**30, first_ended - started - steps[0].get("timing_s/step", 0))
+    per_step = (metrics.stat().st_mtime - first_ended) / max(len(steps) - 1, 1)
+    return Run(steps, on_gpu or peak / 2**30, first_ended - started - steps[0].get("timing_s/step", 0), per_step)
 
 
 def _last_error(log: Path) -> str:

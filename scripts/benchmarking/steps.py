@@ -26,38 +26,23 @@ def agent_settings(name: str) -> dict[str, Any]:
     }
 
 
-def compare(bench: Bench, parts: Sequence[str]) -> None:
-    results: dict[str, dict[str, list[Run]]] = {}
-    rates = []
-    for part in parts:
-        sides = _sides(bench, part)
-        results[part] = {name: [] for name in sides}
-        for _ in range(bench.options.rounds):
-            for name, start in sides.items():
-                rates.append(_product_rate(bench))
-                results[part][name].append(run := start())
-                print(
-                    f"{part}, {name}: {', '.join(f'{own:.1f}' for own in _values([run], 'timing_s/step'))} s",
-                    flush=True,
-                )
-    print(
-        f"\nMatrix products: {max(rates) / 1e9:,.0f} GFLOP/s at best, and {min(rates) / 1e9:,.0f} in the slowest try.\n"
-    )
-    print(
-        "| Workload | Trainer | Seconds per step (range) | Ratio | Peak GiB | Seconds by phase (share of the limit) |"
-    )
-    print("|---|---|---|---|---|---|")
-    for part, sides_runs in results.items():
-        ours = fmean(_values(sides_runs["Lockstep"], "timing_s/step"))
-        for name, runs in sides_runs.items():
-            seconds = _values(runs, "timing_s/step")
-            spread = f"{fmean(seconds):.1f} ({min(seconds):.1f}-{max(seconds):.1f})"
-            peak, phases = max(run.peak_gib for run in runs), _phases(runs, max(rates))
-            print(f"| {part} | {name} | {spread} | {fmean(seconds) / ours:.2f} | {peak:.1f} | {phases} |")
-    print()
-    for part, sides_runs in results.items():
-        for name in (name for name in sides_runs if name != "TRL"):
-            print(f"{part}, {name}: {_details(sides_runs[name])}")
+def compare(bench: Bench, part: str) -> None:
+    sides, rates = _sides(bench, part), [_product_rate(bench)]
+    results: dict[str, list[Run]] = {name: [] for name in sides}
+    for _ in range(bench.options.rounds):
+        for name, start in sides.items():
+            results[name].append(run := start())
+            rates.append(_product_rate(bench))
+            print(f"{part}, {name}: {_values([run], 'timing_s/step')} s", flush=True)
+    print(f"\n| {part} | Seconds per step (range) | Ratio | Peak GiB | Seconds by phase (share of the limit) |")
+    print("|---|---|---|---|---|")
+    ours = fmean(_values(results["Lockstep"], "timing_s/step"))
+    for name, runs in results.items():
+        seconds, peak = _values(runs, "timing_s/step"), max(run.peak_gib for run in runs)
+        spread = f"{fmean(seconds):.1f} ({min(seconds):.1f}-{max(seconds):.1f})"
+        print(f"| {name} | {spread} | {fmean(seconds) / ours:.2f} | {peak:.1f} | {_phases(runs, max(rates))} |")
+    print(f"\nMatrix products ran at {min(rates) / 1e9:,.0f} to {max(rates) / 1e9:,.0f} GFLOP/s.")
+    print(*(f"{name}: {_details(runs)}" for name, runs in results.items() if name != "TRL"), "", sep="\n", flush=True)
 
 
 def _sides(bench: Bench, part: str) -> dict[str, Callable[[], Run]]:
@@ -74,7 +59,7 @@ def _sides(bench: Bench, part: str) -> dict[str, Callable[[], Run]]:
         settings = bench.settings(4) | agent_settings("scripted_turns") | {"actor_rollout_ref.rollout.n": 4}
         off = {
             "actor_rollout_ref.rollout.enable_prefix_caching": False,
-            "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu": 1,
+            "actor_rollout_ref.model.share_prefixes": False,
         }
         return {"Lockstep": partial(ours, settings), "No sharing or cache reuse": partial(ours, settings | off)}
     settings = bench.settings(*PROMPTS_AND_EXAMPLES[part])
@@ -112,8 +97,9 @@ def _details(runs: Sequence[Run]) -> str:
         return fmean(_values(runs, name) or [0])
 
     inside = sum(mean(f"timing_s/{phase}") for phase in (*_PHASES, "reward"))
+    outside = 1 - inside / fmean(run.seconds_per_step for run in runs)
     return (
-        f"{1 - inside / mean('timing_s/step'):.1%} of a step is outside generation, scoring and updates; "
+        f"{outside:.1%} of a step is outside generation, scoring and updates; "
         f"the first step starts after {max(run.seconds_to_start for run in runs):.0f} s; "
         f"prompts have {mean('prompt_length/mean'):.0f} tokens; the update's MFU is {mean('perf/mfu/actor'):.0%}; "
         f"the training process peaks at {max(_values(runs, 'actor/perf/cpu_memory_used_gb')):.1f} GiB of host memory."

@@ -20,7 +20,7 @@ from scripts.benchmarking import user_code
 class TimedTrainer(GRPOTrainer):
     metrics: dict[str, float]
     only: str | None  # In a search for settings, the one phase that matters.
-    hurries_first_step: bool  # It is not timed, and on a CPU one micro-batch warms everything up.
+    hurries_first_step: bool  # It is not timed, and on a CPU one response and one micro-batch warm everything up.
     passes = 0
 
     @property
@@ -28,6 +28,8 @@ class TimedTrainer(GRPOTrainer):
         return self.hurries_first_step and not self.state.global_step
 
     def _generate_single_turn(self, prompt_ids: Any, *args: Any, **options: Any) -> Any:
+        if self.is_hurrying:
+            super()._generate_single_turn(prompt_ids[:1], *args, **options)
         if self.only == "update" or self.is_hurrying:
             return torch.randint(3, 40, (len(prompt_ids), self.args.max_completion_length)).tolist(), None, None
         return super()._generate_single_turn(prompt_ids, *args, **options)
@@ -101,7 +103,9 @@ def main() -> None:
         vllm_generation.LLM = functools.partial(vllm_generation.LLM, **options)
     trainer = TimedTrainer(job["model"], reward, config, dataset, callbacks=[Recorder()])
     trainer.metrics, trainer.only = metrics, job.get("only")
-    trainer.hurries_first_step = bool(config.use_cpu and job["reward"] == "digits" and not trainer.only)
+    trainer.hurries_first_step = bool(
+        config.use_cpu and job["reward"] == "digits" and not (trainer.only or config.use_vllm)
+    )
     if job["reward"] == "digits":  # No token ends a response.
         trainer.eos_token_ids = [-1]
         if not config.use_vllm:

@@ -41,6 +41,7 @@ def test_the_wheel_has_every_file_and_runs_a_recipe_from_any_folder(tiny_model, 
     with start_command(work, {}, "--version", **options) as running:
         assert running.finish().output == f"lockstep-rl {__version__}\n"
     settings = {"model.path": tiny_model(), "trainer.total_training_steps": 2, "trainer.profile_steps": "[2]"}
+    settings |= {"actor.skip_zero_advantage": False}
     with start_command(work, settings, "--config-name=recipes/arithmetic_grpo", **options) as running:
         running.finish()
     run = work / "checkpoints/lockstep/arithmetic_grpo"

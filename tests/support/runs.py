@@ -21,7 +21,7 @@ def write_run(folder, steps, prompts=2, samples=3, rate=1e-5, words=1):
     """Prompt p of each step is the same, and its sample s scores s."""
     (folder / "dumps").mkdir(parents=True)
     config = {"actor": {"lr": rate}, "name": HOSTILE}
-    (folder / "run.json").write_text(json.dumps({"format_version": 1, "samples": {"train": "dumps"}, "config": config}))
+    (folder / "run.json").write_text(json.dumps({"format_version": 1, "dumps": {"train": "dumps"}, "config": config}))
     with (folder / "metrics.jsonl").open("w") as file:
         for step in range(1, steps + 1):
             metrics = metrics_at(step, **{"response_length/clip_ratio": 0.9, f"val-core/{HOSTILE}/acc/mean@1": 0.5})

@@ -81,6 +81,18 @@ def test_loss_and_gradient_do_not_depend_on_how_a_mini_batch_is_split(mode, star
             plain.assert_tensors_agree(roles.actor.shards.call(gradients)[0], expected)
 
 
+@pytest.mark.parametrize(
+    ("changes", "saved"),
+    [({}, 10), ({"model.share_prefixes": False}, 0), ({"actor.ppo_micro_batch_size_per_gpu": 1}, 0)],
+)
+def test_sharing_changes_no_gradient_and_its_metric_counts_what_was_saved(changes, saved, start, tiny_model):
+    """Of 25 input tokens, three rows repeat the prompt's 3, and one repeats a response's first token."""
+    learner, roles = start(GRPO | changes, devices=1)
+    assert learn(learner, SESSIONS)["perf/shared_token_ratio"] == pytest.approx(saved / 25)
+    _, expected = plain_grpo(tiny_model(), RESPONSES[:4], plain.grpo(SCORES[:4], "aaaa"))
+    plain.assert_tensors_agree(roles.actor.shards.call(gradients)[0], expected)
+
+
 @pytest.mark.parametrize("model", ["llama", "gpt2", "mixtral", "lfm2"])
 def test_five_rows_of_two_sessions_all_train_on_two_ranks(model, start, tiny_model):
     outputs = [[5, 6], [7], [7, 8, 9], [10, 11], [12]]

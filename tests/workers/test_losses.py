@@ -95,8 +95,10 @@ def test_kl_estimators_and_their_straight_through_forms(names, formula):
         assert torch.autograd.grad(estimate.sum(), log_probs)[0].tolist() == gaps
 
 
+@pytest.mark.parametrize("is_fused", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("scale", "cap"), [(1.0, None), (0.5, 2.0)])
-def test_the_chunked_head_equals_a_whole_one(scale, cap, monkeypatch):
+def test_the_chunked_head_equals_a_whole_one(scale, cap, is_fused, monkeypatch):
+    monkeypatch.setattr(head, "FUSED_ON", {"cpu"} if is_fused else set())
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 90)
     torch.manual_seed(0)
     hidden, weight, bias = (torch.randn(shape, requires_grad=True) for shape in [(11, 6), (30, 6), (30,)])

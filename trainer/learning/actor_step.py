@@ -43,6 +43,7 @@ class ActorStep:
         self._has_updated, self._is_logged = False, False
         self._bypass_metrics: list[Metrics] = []
         self.updated_rows: Ints = np.empty(0, np.int64)
+        self.packed_tokens = 0.0  # In one epoch of its updates.
 
     @property
     def old_log_probs(self) -> Floats:
@@ -89,6 +90,7 @@ class ActorStep:
 
         with log.timed("update_actor"):
             results = optimize(self._actor, updates, update, rate, log)
+        self.packed_tokens = sum(result.tokens_per_rank.sum() for result in results) / config.ppo_epochs
         log.add({"actor/zero_advantage_rows": int(np.count_nonzero(batch.action_counts) - runs.sum())})
         log.add(training_metrics.balance_metrics(batch, runs, config.ppo_epochs, results))
         if config.use_kl_loss:

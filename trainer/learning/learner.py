@@ -74,12 +74,12 @@ class Learner:
         at_once(updates)
         log.add(reward_metrics(experience, rewards, advantages, returns, episodes.values))
         actor.log_mismatch()
-        self._log_work(experience.batch, actor.updated_rows, log)
+        self._log_work(experience.batch, actor, log)
 
-    def _log_work(self, batch: TokenBatch, updated_rows: Ints, log: StepLog) -> None:
+    def _log_work(self, batch: TokenBatch, step: ActorStep, log: StepLog) -> None:
         actor, reference, critic = self._roles.actor, self._roles.reference, self._roles.critic
         whole = Work.of(batch, np.arange(len(batch)))
-        updated = whole if len(updated_rows) == len(batch) else Work.of(batch, updated_rows)
+        updated = whole if len(step.updated_rows) == len(batch) else Work.of(batch, step.updated_rows)
         log.work["gen"] = actor.cost.forward(whole), self._engine_rate or actor.pool.peak_rate
         for phase, role, work, passes in [
             ("ref", reference, whole, 1),
@@ -89,8 +89,8 @@ class Learner:
         ]:
             if role:
                 log.work[phase] = passes * role.cost.forward(work), role.pool.peak_rate
-        if whole.tokens and actor.packs:
-            log.add({"perf/shared_token_ratio": 1 - whole.tokens / whole.unshared_tokens})
+        if step.packed_tokens:
+            log.add({"perf/shared_token_ratio": 1 - step.packed_tokens / updated.unshared_tokens})
 
     def _forward_passes(self, actor: ActorStep, log: StepLog) -> tuple[Floats | None, Floats | None]:
         """The reference's log-probs and the values. The old log-probs too, if the advantages need them."""

@@ -20,6 +20,8 @@ def prepare(name: str, folder: Path, **sources: str) -> None:
     """The folder appears whole, or not at all."""
     if folder.is_file() or (folder.exists() and any(folder.iterdir())):
         raise LockstepError(f"{folder} is not empty. Remove it, or choose another folder.")
+    if folder.resolve() == Path.cwd():
+        raise LockstepError(f"Name a new folder, such as {default_folder(name)}.")
     try:
         folder.absolute().parent.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder.absolute().parent))

@@ -23,6 +23,8 @@ def main() -> int:
     sources = {split: file for split in ("train", "test") if (file := getattr(arguments, split))}
     if sources and arguments.name not in ("gsm8k", "math"):
         parser.error(f"{arguments.name} is generated, and reads no files.")
+    if len(sources) == 1:
+        parser.error("Give both --train and --test, or neither.")
     log_to_stderr(secret_values(None))
     try:
         prepare(arguments.name, (arguments.folder or default_folder(arguments.name)).expanduser(), **sources)

@@ -18,10 +18,13 @@ class Published:
     final_answer: Callable[[str], str | None]
 
     def make(self, folder: Path, **files: str) -> None:
-        """With any local file, only the splits that have one are made."""
         sources: Mapping[str, str] = files or {split: f"{self.hub_name}@{split}" for split in ("train", "test")}
         for split, source in sources.items():
-            write_rows(folder / f"{split}.jsonl", self.hub_name.partition(":")[0], self._rows(source, f"--{split}"))
+            write_rows(
+                folder / f"{split}.jsonl",
+                self.hub_name.partition(":")[0],
+                self._rows(source, f"--{split}" if files else "data.prepare"),
+            )
 
     def _rows(self, source: str, key: str) -> Iterator[tuple[Any, str]]:
         for record in read_records(source, key):

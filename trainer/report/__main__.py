@@ -17,9 +17,11 @@ def main() -> int:
     arguments = parser.parse_args()
     folders = [run.expanduser() for run in arguments.runs]
     path = arguments.output or (folders[0] / REPORT_NAME if len(folders) == 1 else Path("comparison.html"))
+    if path.expanduser().is_dir():
+        parser.error(f"{path} is a folder. Name a file.")
     try:
         write_report(folders, path.expanduser(), SampleReader())
-    except LockstepError as error:
+    except (LockstepError, OSError) as error:
         print(printable(f"Error: {error}"), file=sys.stderr)
         return 1
     print(path.expanduser().absolute())

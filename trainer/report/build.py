@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.durable import write_atomically
-from trainer.report.samples import MAX_CHARACTERS, MAX_SESSIONS, SPLITS, SampleReader
+from trainer.report.samples import MAX_SESSIONS, SPLITS, SampleReader, excerpt_folder, steps_in
 from trainer.report.symptoms import is_training, symptoms_of
 from trainer.tracking.metrics_file import read_description, read_steps
 
@@ -22,13 +22,13 @@ _CHARTED = re.compile(
     r"val-core/|val-aux/.*/mean@|reward_extra/|timing_s/|perf/(mfu/|shared|replica)|rollout/num_turn/"
     r"|rollout/stop_reason/.*/ratio|(rollout|reward)/failed/ratio|critic/(score/|rewards/mean|vf_explained|vf_loss)"
     r"|(actor|critic)/grad_norm|actor/(entropy$|kl_loss|ppo_kl|reward_kl_penalty$|pg_clipfrac$)|rollout_corr/k3_kl"
-    r"|response_length/|prompt_length/mean"
+    r"|response_length/|prompt_length/mean|reward/uniform"
 )
 
 
-def write_report(folders: Sequence[Path], path: Path, reader: SampleReader) -> None:
-    runs = [_run(folder, name, reader) for folder, name in zip(folders, _names(folders), strict=True)]
-    limits = {"sessions": MAX_SESSIONS, "characters": MAX_CHARACTERS}
+def write_report(folders: Sequence[Path], path: Path, reader: SampleReader, reads_dumps: bool = True) -> None:
+    runs = [_run(folder, name, reader, reads_dumps) for folder, name in zip(folders, _names(folders), strict=True)]
+    limits = {"sessions": MAX_SESSIONS}
     data = {"runs": runs, "written": time.strftime("%Y-%m-%d %H:%M:%S %Z"), "limits": limits}
     library = importlib.resources.files("plotly").joinpath("package_data/plotly.min.js").read_text("utf-8")
     scripts = [library, "".join((_PAGE / f"{name}.js").read_text("utf-8") for name in ("page", "charts", "samples"))]
@@ -51,7 +51,7 @@ def _names(folders: Sequence[Path]) -> list[str]:
     return [str(Path(*path[-depth:])) for path in paths]
 
 
-def _run(folder: Path, name: str, reader: SampleReader) -> dict[str, Any]:
+def _run(folder: Path, name: str, reader: SampleReader, reads_dumps: bool) -> dict[str, Any]:
     description, by_step = read_description(folder), dict[int, dict[str, Any]]()
     for line in read_steps(folder):
         by_step.setdefault(line["step"], {}).update(line["data"])
@@ -59,14 +59,17 @@ def _run(folder: Path, name: str, reader: SampleReader) -> dict[str, Any]:
     names = sorted(filter(_CHARTED.match, set().union(*by_step.values())))
     samples = {}
     for split in SPLITS:
-        place = description.get("samples", {}).get(split, f"samples/{split}")
-        steps, count = reader.read((folder / place).resolve(), by_step)
+        dumps = description.get("dumps", {}).get(split) if reads_dumps else None
+        dumps = dumps if dumps and steps_in((folder / dumps).resolve()) else None
+        marker = "timing_s/step" if split == "train" else "timing_s/testing"
+        logged = {step for step, metrics in by_step.items() if marker in metrics}
+        steps, count = reader.read((folder / dumps).resolve() if dumps else excerpt_folder(folder, split), logged)
         samples[split] = {
             "steps": {step: own.groups for step, own in steps.items()},
             "stored_steps": count,
             "lines": sum(own.lines for own in steps.values()),
             "unreadable": sum(own.unreadable for own in steps.values()),
-            "folder": place,
+            "dumps": dumps,
         }
     return {
         "name": name,

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from configs.errors import LockstepError
+from configs.errors import summarize
 from trainer.report.build import REPORT_NAME, write_report
 from trainer.report.samples import SampleReader
 from trainer.report.symptoms import is_training, symptoms_of
@@ -15,7 +15,7 @@ from trainer.tracking.step_log import StepLog
 
 logger = logging.getLogger("lockstep")
 
-_MAX_SHARE_OF_TIME = 0.005
+_SHARE_OF_TIME, _LONGEST_PAUSE = 0.005, 300.0
 
 
 class LiveReport:
@@ -33,6 +33,7 @@ class LiveReport:
                 if evidence := symptom.at(self._steps, len(self._steps)):
                     self._unseen.remove(symptom)
                     logger.warning("Step %d: %s. %s %s", log.step, symptom.title, evidence, symptom.advice)
+                    self._due = 0.0
         self._is_stale = True
         if time.monotonic() >= self._due:
             self._write()
@@ -44,9 +45,9 @@ class LiveReport:
     def _write(self) -> None:
         started = time.monotonic()
         try:
-            write_report([self._folder], self._folder / REPORT_NAME, self._reader)
-        except (LockstepError, OSError) as error:
+            write_report([self._folder], self._folder / REPORT_NAME, self._reader, reads_dumps=False)
+        except Exception as error:  # No fault of the report is worth a run.
             if not self._has_warned:
-                logger.warning("The report is not up to date. Training goes on. %s", error)
+                logger.warning("The report is not up to date. Training goes on. %s", summarize(error))
             self._has_warned = True
-        self._due, self._is_stale = started + (time.monotonic() - started) / _MAX_SHARE_OF_TIME, False
+        self._due, self._is_stale = started + min((time.monotonic() - started) / _SHARE_OF_TIME, _LONGEST_PAUSE), False

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from configs.errors import LockstepError
-from configs.schema import TrainerConfig
 
 if TYPE_CHECKING:  # They import torch, which the report's command does without.
     from trainer.collect import ScoredSession
@@ -23,17 +22,15 @@ Split = Literal["train", "validation"]
 SPLITS: tuple[Split, ...] = ("train", "validation")
 Line = dict[str, Any]
 
-MAX_STEPS, MAX_SESSIONS, MAX_CHARACTERS = 32, 16, 8000  # Per split, per group and per text.
+MAX_STEPS, MAX_SESSIONS, MAX_OUTPUTS = 32, 16, 8  # Per split, per group and per session.
 _LATEST_STEPS, _PROMPTS = 3, 6
-_CHARACTERS_PER_STEP = 250_000
+_CHARACTERS_PER_STEP, _CHARACTERS_PER_GROUP, _CHARACTERS_PER_TEXT, _PARTS = 250_000, 80_000, 8000, 40
 _SHOWN = ("uid", "gts", "score", "data_source", "stop_reason", "error", "reward_error")
 _NOT_EXTRAS = {*_SHOWN, "input", "output", "reward", "reward_truncated", "step", "is_final", "format_version"}
 
 
-def folder_of(config: TrainerConfig, split: Split) -> tuple[Path, bool]:
-    """Where a split's samples are, and whether that is a full dump."""
-    dumps = config.rollout_data_dir if split == "train" else config.validation_data_dir
-    return (Path(dumps).expanduser().absolute(), True) if dumps else (config.run_folder / "samples" / split, False)
+def excerpt_folder(run_folder: Path, split: Split) -> Path:
+    return run_folder / ".report" / split
 
 
 def steps_in(folder: Path) -> list[int]:
@@ -61,7 +58,7 @@ def pick_groups(groups: Iterable[tuple[str, str, str, float]]) -> list[str]:
 
 
 def keep_excerpt(dumper: "Dumper", folder: Path, step: int, sessions: Sequence["ScoredSession"]) -> None:
-    """For a run without dumps. It is only for the report, so a failure to write it stops nothing."""
+    """The report need not read whole dumps, and a run need not have any. A failure to write it stops nothing."""
     groups = defaultdict(list)
     for scored in sessions:
         groups[scored.session.id.uid].append(scored)
@@ -109,21 +106,43 @@ def _read_step(path: Path) -> StepSamples:
             count += 1
             try:
                 line = _shown(json.loads(text), count)
-            except (ValueError, KeyError, TypeError, AttributeError):
+            except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
                 unreadable += 1
             else:
                 if line["session"] < MAX_SESSIONS:
                     groups[line["group"]].append(line)
+    means = {name: sum(line["score"] or 0 for line in own) / len(own) for name, own in groups.items()}
     picked = pick_groups(
-        (name, str(own[0]["data_source"]), own[0]["input"], sum(line["score"] or 0 for line in own) / len(own))
-        for name, own in groups.items()
+        (name, str(own[0]["data_source"]), own[0]["input"], means[name]) for name, own in groups.items()
     )
+    if len(groups) <= _PROMPTS + 2:  # An excerpt has been picked already.
+        picked = list(dict.fromkeys([*picked, *groups]))
     chosen, size = [], 0
     for name in picked:
-        if size < _CHARACTERS_PER_STEP:
-            chosen.append(groups[name])
-            size += sum(len(line["input"]) + sum(len(text) for text, _ in line["parts"]) for line in groups[name])
+        group = _shortened(groups[name])
+        size += sum(len(line["input"]) + sum(len(text) for text, _ in line["parts"]) for line in group)
+        chosen += [group] * (len(chosen) < 3 or size < _CHARACTERS_PER_STEP)
     return StepSamples(chosen, count, unreadable)
+
+
+def _shortened(group: list[Line]) -> list[Line]:
+    """A session keeps its first output and its last ones, and a long text its two ends."""
+    last = {line["session"]: line["index"] for line in sorted(group, key=lambda line: line["index"])}
+    lines = [line for line in group if not line["index"] or last[line["session"]] - line["index"] < MAX_OUTPUTS - 1]
+    room = min(_CHARACTERS_PER_GROUP // len(lines) // 2, _CHARACTERS_PER_TEXT)
+    for place, line in enumerate(lines):
+        parts = line["parts"]
+        if len(parts) > _PARTS:
+            parts = [*parts[: _PARTS // 2], (f"[… {len(parts) - _PARTS} parts left out …]", 1), *parts[-_PARTS // 2 :]]
+        if sum(len(text) for text, _ in parts) > room:
+            parts = [(_cut(text, max(room // len(parts), 60)), is_inserted) for text, is_inserted in parts]
+        # The page shows a group's prompt once, above all its responses.
+        is_repeat = place and line["prompt"] == lines[0]["prompt"]
+        line["parts"], line["input"] = (
+            parts,
+            "" if is_repeat else _cut(line["input"], room if place else _CHARACTERS_PER_TEXT),
+        )
+    return lines
 
 
 def _shown(line: Line, number: int) -> Line:
@@ -142,12 +161,13 @@ def _shown(line: Line, number: int) -> Line:
         "group": group,
         "session": int(numbers[0]),
         "index": int(numbers[1]),
-        "input": _cut(line["input"]),
-        "parts": [(_cut(piece), index % 2) for index, piece in enumerate(pieces) if piece],  # 1: not the model's.
+        "input": line["input"],
+        "prompt": zlib.crc32(line["input"].encode(errors="replace")),
+        "parts": [(piece, index % 2) for index, piece in enumerate(pieces) if piece],  # 1: not the model's.
         "extras": extras,
     }
 
 
-def _cut(text: str, limit: int = MAX_CHARACTERS) -> str:
+def _cut(text: str, limit: int) -> str:
     spare = len(text) - limit
     return text if spare <= 0 else f"{text[: limit // 2]}\n[… {spare:,} characters left out …]\n{text[-limit // 2 :]}"

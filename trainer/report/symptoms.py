@@ -27,6 +27,8 @@ def _mean(steps: Steps, name: str) -> float:
 def _equal_rewards(latest: Steps, first: Steps) -> str | None:
     if _mean(latest, "critic/score/max") == (score := _mean(latest, "critic/score/min")):
         return f"Within each of {len(latest)} steps all responses scored the same, {score:.3g} on average."
+    if _mean(latest, "reward/uniform_group_ratio") == 1:
+        return f"For {len(latest)} steps, all responses to a prompt scored the same, so none was better than another."
     return None
 
 

@@ -53,14 +53,12 @@ class MetricsFile:
         settings: dict[str, Any],
         first_step: int,
         append_only: bool,
-        samples: Mapping[str, Path] | None = None,
+        dumps: Mapping[str, Path] | None = None,
     ) -> None:
         self._path, self._first_step = folder / "metrics.jsonl", None if append_only else first_step
         if not (append_only and (folder / "run.json").exists()):
-            places = {
-                split: os.path.relpath(path.resolve(), folder.resolve()) for split, path in (samples or {}).items()
-            }
-            description = {"format_version": FORMAT_VERSION, "samples": places, "config": to_json_value(settings)}
+            places = {split: os.path.relpath(path.resolve(), folder.resolve()) for split, path in (dumps or {}).items()}
+            description = {"format_version": FORMAT_VERSION, "dumps": places, "config": to_json_value(settings)}
             write_atomically(folder / "run.json", [json.dumps(description, indent=2), "\n"])
         if not append_only and self._path.exists():
             self._drop_steps_after(first_step or -1)

@@ -13,7 +13,6 @@ from configs.errors import LockstepError, summarize
 from configs.schema import Config, TrainerConfig
 from configs.secrets import shareable_settings
 from trainer.report.live import LiveReport
-from trainer.report.samples import SPLITS, folder_of
 from trainer.tracking.console import ConsoleTracker
 from trainer.tracking.dumps import SAMPLE_COLUMNS
 from trainer.tracking.metrics_file import MetricsFile
@@ -85,8 +84,7 @@ def open_trackers(config: Config, first_step: int, last_step: int, run_id: str) 
             trackers.append(tracker)
             stack.push(lambda error_type, *_: tracker.close(failed=error_type is not None))
 
-        samples: dict[str, Path] = {split: folder_of(trainer, split)[0] for split in SPLITS}
-        add(MetricsFile(trainer.run_folder, settings, first_step, trainer.val_only, samples))
+        add(MetricsFile(trainer.run_folder, settings, first_step, trainer.val_only, trainer.dump_folders))
         add(LiveReport(trainer.run_folder, settings))
         if "wandb" in trainer.logger:
             add(WandbTracker(trainer, settings, run_id))

@@ -14,7 +14,7 @@ logger = logging.getLogger("lockstep")
 Forward = Callable[[StepShape, Tensor, Tensor], Tensor]  # From tokens and indices to logits.
 Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
 
-_ROUND_TO = StepShape(rows=8, prompts=4, seats=1, own_width=256, prompt_width=64)
+_LEAST = StepShape(rows=16, prompts=4, seats=1, own_width=256, prompt_width=64)
 _TOLERANCE = 0.02
 
 
@@ -22,12 +22,12 @@ class CudaCapture:
     """A model that cannot be captured, as most mixtures of experts cannot, is left to run as it is."""
 
     def __init__(self) -> None:
-        self._is_possible = True
+        self._is_possible, self._stream = True, torch.cuda.Stream()  # cuBLAS keeps a workspace for each stream.
 
     def __call__(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         if self._is_possible:
             try:
-                return _captured(run)
+                return _captured(run, self._stream)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
@@ -36,9 +36,9 @@ class CudaCapture:
         return run
 
 
-def _captured(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+def _captured(run: Callable[[], Tensor], stream: torch.cuda.Stream) -> Callable[[], Tensor]:
     """A step may run twice: it writes the same keys and values to the same places."""
-    stream, mode = torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
+    mode = torch.cuda.get_sync_debug_mode()
     stream.wait_stream(torch.cuda.current_stream())
     torch.cuda.set_sync_debug_mode("error")  # Here it only raises. In a capture it would spoil the stream.
     try:
@@ -59,6 +59,12 @@ def _captured(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
     return replay
 
 
+def _with_room(size: int, least: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, ...: few shapes, and at most half as much cache again."""
+    unit = 1 << max(size.bit_length() - 2, 0)
+    return max(least, -(-size // unit) * unit)
+
+
 class ReplayedStep:
     """Keeps one graph, of a shape with room to spare, for as long as the steps fit it and half fill it."""
 
@@ -69,17 +75,11 @@ class ReplayedStep:
         self._replay: Callable[[], Tensor] | None = None
 
     def shape_for(self, needed: StepShape) -> StepShape:
-        rounded, shape = (
-            StepShape(*(-(-size // unit) * unit for size, unit in zip(needed, _ROUND_TO, strict=True))),
-            self._shape,
-        )
-        if (
-            not shape
-            or any(size > room for size, room in zip(needed, shape, strict=True))
-            or 2 * rounded.rows <= shape.rows
-        ):
-            self._shape = shape = rounded
-        return shape
+        rounded = StepShape(*map(_with_room, needed, _LEAST))
+        if not self._shape or 2 * rounded.rows <= self._shape.rows:
+            self._shape = rounded
+        self._shape = StepShape(*map(max, self._shape, rounded))
+        return self._shape
 
     def run(self, forward: Forward, shape: StepShape, tokens: Tensor, indices: Tensor, storage: Hashable) -> Tensor:
         """`storage` changes whenever the caches move. The logits last until the next call."""

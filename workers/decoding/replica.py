@@ -222,7 +222,9 @@ def _extend(responses: list[_Response], logits: Tensor) -> None:
         chosen = [responses[row] for row in rows]
         seeds = [response.request.seed for response in chosen]
         positions = [response.position for response in chosen]
-        draws = sample(logits if len(by_sampling) == 1 else logits[rows], sampling, seeds, positions)
+        draws = sample(
+            logits if len(by_sampling) == 1 else logits[upload(rows, logits.device)], sampling, seeds, positions
+        )
         if sampling.records_sets:
             for response, kept in zip(chosen, draws.kept_sets(), strict=True):
                 response.top_p_sets.append(kept)

@@ -56,7 +56,7 @@ class SharedPromptDecoder:
         self.prompt_lengths = np.concatenate([self.prompt_lengths, [len(prompt) for prompt in prompts]])
         self.prompts.reserve(len(self.prompt_lengths), int(self.prompt_lengths.max()))
         inputs = upload(tokens, self.device), upload(positions, self.device)
-        logits = self._head.logits(packed_hidden_states(self._backbone, *inputs, layout)[ends])
+        logits = self._head.logits(packed_hidden_states(self._backbone, *inputs, layout)[upload(ends, self.device)])
         self._in_slots += zip(prompts, logits, strict=True)
 
     def past(self, response: int, tokens: Sequence[int]) -> Past | None:

@@ -1,7 +1,9 @@
 """The output head: log-probs and entropy in chunks, so that no [tokens, vocabulary] tensor exists for a batch."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -15,6 +17,8 @@ from workers.upload import upload
 
 # Logits per chunk. The CPU's chunk stays under the size at which each allocation maps fresh pages.
 CHUNK_LOGITS = {"cpu": 2**23 - 2**16, "cuda": 2**28}
+FUSED_ON = {"cuda"}
+Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 _EXCLUDED = -1e9  # Finite, so that p log p is 0 and not NaN.
 
 
@@ -35,11 +39,11 @@ class OutputHead:
         return cls(layer.weight, layer.bias, scale, getattr(config, "final_logit_softcapping", None))
 
     def logits(self, hidden: Tensor) -> Tensor:
+        return _transformed(self.products(hidden), self.scale, self.cap)
+
+    def products(self, hidden: Tensor) -> Tensor:
         hidden = hidden.to(self.weight.dtype)
-        logits = (self.product(hidden) if self.product else functional.linear(hidden, self.weight, self.bias)).float()
-        if self.scale != 1:
-            logits *= self.scale
-        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+        return self.product(hidden) if self.product else functional.linear(hidden, self.weight, self.bias)
 
     def log_probs(
         self, hidden: Tensor, targets: Tensor, temperature: float, with_entropy: bool, kept: TokenSets | None = None
@@ -54,16 +58,69 @@ class OutputHead:
         return cast(tuple[Tensor, Tensor], outputs)
 
 
-def restrict(logits: Tensor, kept: TokenSets | None, first_action: int = 0) -> Tensor:
-    """Leaves no probability outside each action's set. The rows are consecutive actions."""
+def restrict(logits: Tensor, kept: TokenSets | None) -> Tensor:
+    """Leaves no probability outside each action's set."""
+    return _without(logits, _excluded(logits, kept, 0))
+
+
+def _excluded(logits: Tensor, kept: TokenSets | None, first_action: int) -> Tensor | None:
+    """The rows are consecutive actions."""
     if kept is None:
-        return logits
+        return None
     offsets = kept.offsets[first_action : first_action + len(logits) + 1]
-    sizes = upload(np.diff(offsets), logits.device)
-    ids = upload(kept.ids[offsets[0] : offsets[-1]], logits.device)
+    sizes, ids = upload(np.diff(offsets), logits.device), upload(kept.ids[offsets[0] : offsets[-1]], logits.device)
     excluded = (sizes > 0)[:, None].repeat(1, logits.shape[1])
-    excluded[torch.repeat_interleave(sizes, output_size=len(ids)), ids] = False
-    return logits.masked_fill(excluded, _EXCLUDED)
+    excluded[torch.repeat_interleave(sizes, output_size=len(ids)), ids] = excluded.new_zeros(())
+    return excluded
+
+
+def _without(logits: Tensor, excluded: Tensor | None) -> Tensor:
+    return logits if excluded is None else logits.masked_fill(excluded, _EXCLUDED)
+
+
+def _transformed(products: Tensor, scale: float, cap: float | None) -> Tensor:
+    logits = products.float() if scale == 1 else products.float() * scale
+    return logits if cap is None else torch.tanh(logits / cap) * cap
+
+
+def _chunk_scores(
+    products: Tensor, scale: float, cap: float | None, excluded: Tensor | None, targets: Tensor, with_entropy: bool
+) -> tuple[Tensor, Tensor]:
+    log_probs = _without(_transformed(products, scale, cap), excluded).log_softmax(-1)
+    chosen = log_probs.gather(1, targets[:, None])[:, 0]
+    return chosen, -log_probs.exp().mul_(log_probs).sum(-1) if with_entropy else torch.zeros_like(chosen)
+
+
+def _chunk_gradient(
+    products: Tensor,
+    scale: float,
+    cap: float | None,
+    excluded: Tensor | None,
+    targets: Tensor,
+    entropy: Tensor,
+    grad_chosen: Tensor,
+    grad_entropy: Tensor | None,
+) -> Tensor:
+    whole = _transformed(products, scale, cap)
+    logits = _without(whole, excluded)
+    # d log p(target) = onehot - p, and d entropy = -p (log p + entropy).
+    factor = grad_chosen[:, None]
+    if grad_entropy is not None:
+        factor = factor + grad_entropy[:, None] * (logits.log_softmax(-1) + entropy[:, None])
+    grad = logits.softmax(-1).mul_(-factor).scatter_add_(1, targets[:, None], grad_chosen[:, None])
+    if cap is not None:
+        grad *= 1 - (whole / cap).square()
+    if scale != 1:
+        grad *= scale
+    return grad.to(products.dtype)
+
+
+_compiled = functools.cache(torch.compile)
+
+
+def _fused(function: Kernel, device_type: str) -> Kernel:
+    """On a GPU the passes over a chunk's logits cost more than its product. On a CPU compiling does not pay."""
+    return cast(Kernel, _compiled(function, dynamic=True)) if device_type in FUSED_ON else function
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
@@ -86,13 +143,12 @@ class _ChunkedLogProbs(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         # The copy pays for itself within a few chunks.
         ctx.product = prepacked(weight, bias) if can_prepack(weight) and len(_chunks(hidden, weight)) > 2 else None
-        head = OutputHead(weight, bias, scale, cap, ctx.product)
+        head, scores = OutputHead(weight, bias, product=ctx.product), _fused(_chunk_scores, hidden.device.type)
         chosen, entropy = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
         for chunk in _chunks(hidden, weight):
-            log_probs = restrict(head.logits(hidden[chunk]), kept, chunk.start).log_softmax(-1)
-            chosen[chunk] = log_probs.gather(1, targets[chunk, None])[:, 0]
-            if with_entropy:
-                entropy[chunk] = -log_probs.exp().mul_(log_probs).sum(-1)
+            products = head.products(hidden[chunk])
+            excluded = _excluded(products, kept, chunk.start)
+            chosen[chunk], entropy[chunk] = scores(products, scale, cap, excluded, targets[chunk], with_entropy)
         ctx.save_for_backward(hidden, weight, bias, targets, entropy)
         ctx.scale, ctx.cap, ctx.kept = scale, cap, kept
         ctx.set_materialize_grads(False)
@@ -103,27 +159,20 @@ class _ChunkedLogProbs(torch.autograd.Function):
         hidden, weight, bias, targets, entropy = ctx.saved_tensors
         grad_chosen, grad_entropy = grad_outputs
         grad_chosen = torch.zeros_like(entropy) if grad_chosen is None else grad_chosen
-        head, ctx.product = OutputHead(weight, bias, ctx.scale, ctx.cap, ctx.product), None
-        grad_hidden, grad_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
-        grad_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
+        head, ctx.product = OutputHead(weight, bias, product=ctx.product), None
+        gradient, grad_hidden = _fused(_chunk_gradient, hidden.device.type), torch.empty_like(hidden)
+        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        grad_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for chunk in _chunks(hidden, weight):
-            whole = head.logits(hidden[chunk])
-            logits = restrict(whole, ctx.kept, chunk.start)
-            # d log p(target) = onehot - p, and d entropy = -p (log p + entropy).
-            factor = grad_chosen[chunk, None]
-            if grad_entropy is not None:
-                factor = factor + grad_entropy[chunk, None] * (logits.log_softmax(-1) + entropy[chunk, None])
-            grad = logits.softmax(-1).mul_(-factor).scatter_add_(1, targets[chunk, None], grad_chosen[chunk, None])
-            if head.cap is not None:
-                grad *= 1 - (whole / head.cap).square()
-            if head.scale != 1:
-                grad *= head.scale
-            if grad_bias is not None:
-                grad_bias += grad.sum(0)
-            grad = grad.to(weight.dtype)
+            products = head.products(hidden[chunk])
+            grads = grad_chosen[chunk], None if grad_entropy is None else grad_entropy[chunk]
+            excluded = _excluded(products, ctx.kept, chunk.start)
+            grad = gradient(products, ctx.scale, ctx.cap, excluded, targets[chunk], entropy[chunk], *grads)
             grad_hidden[chunk] = grad @ weight
-            if weight.dtype == torch.float32:
+            if grad_bias is not None:
+                grad_bias += grad.sum(0, dtype=torch.float32)
+            if grad_weight is not None and weight.dtype == torch.float32:
                 grad_weight.addmm_(grad.T, hidden[chunk])
-            else:
+            elif grad_weight is not None:
                 grad_weight += grad.T @ hidden[chunk]
         return grad_hidden, grad_weight, grad_bias, None, None, None, None, None

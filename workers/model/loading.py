@@ -1,6 +1,7 @@
 """Opens models. Unless a dtype is asked for, the weights are views of their files, and nothing is read yet."""
 
 import copy
+import dataclasses
 from pathlib import Path
 from typing import Any, cast
 
@@ -27,8 +28,7 @@ _CLASSIFIERS = {
 def load_policy(settings: ModelConfig, max_length: int, temperature: float, with_entropy: bool) -> PolicyNetwork:
     key = "actor_rollout_ref.model.path"
     model = _load(transformers.AutoModelForCausalLM, settings, load_model_config(settings, key), key)
-    fast_paths = choose_fast_paths(model, settings.use_remove_padding, max_length)
-    return PolicyNetwork(model, fast_paths, temperature, with_entropy)
+    return PolicyNetwork(model, _fast_paths(model, settings, max_length), temperature, with_entropy)
 
 
 def load_critic(settings: ModelConfig, max_length: int) -> ValueNetwork:
@@ -45,7 +45,7 @@ def load_critic(settings: ModelConfig, max_length: int) -> ValueNetwork:
     score.weight.data = own_head.weight.data.float() if classifier else torch.zeros_like(score.weight)
     score.bias.data = own_head.bias.data.float() if classifier and own_head.bias is not None else torch.zeros(1)
     backbone = backbone_of(model)
-    return ValueNetwork(backbone, choose_fast_paths(backbone, settings.use_remove_padding, max_length), score)
+    return ValueNetwork(backbone, _fast_paths(backbone, settings, max_length), score)
 
 
 def load_classifier(settings: ModelConfig, key: str, dtype: torch.dtype) -> PreTrainedModel:
@@ -63,6 +63,11 @@ def load_generator(settings: ModelConfig, key: str, max_length: int) -> tuple[Pr
 
 def value_head_name(classifier: PreTrainedModel) -> str:
     return "score" if hasattr(classifier, "score") else "classifier"
+
+
+def _fast_paths(model: PreTrainedModel, settings: ModelConfig, max_length: int) -> FastPaths:
+    possible = choose_fast_paths(model, settings.use_remove_padding, max_length)
+    return dataclasses.replace(possible, sharing=settings.share_prefixes)
 
 
 def _load(

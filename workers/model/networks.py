@@ -29,6 +29,7 @@ class FastPaths:
     packing: bool
     chunked_head: bool
     why_not: str = ""
+    sharing: bool = True
 
 
 @dataclass

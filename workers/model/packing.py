@@ -28,10 +28,10 @@ def tree_layout(tree: PrefixTree, device: torch.device) -> Layout:
     return TiledTreeLayout(tree) if device.type == "cpu" else FlexTreeLayout(tree, device)
 
 
-def pack(batch: TokenBatch, pad_id: int, device: torch.device) -> PackedBatch:
+def pack(batch: TokenBatch, pad_id: int, device: torch.device, shares: bool = True) -> PackedBatch:
     """A batch with no actions becomes one pad token without loss, so its device still joins the pass's collectives."""
     rows = range(len(batch))
-    tree = build_tree([batch.inputs(row) for row in rows] if batch.num_actions else [np.array([pad_id])])
+    tree = build_tree([batch.inputs(row) for row in rows] if batch.num_actions else [np.array([pad_id])], shares)
     sources = [tree.paths[row][batch.action_positions(row) - 1] for row in rows if batch.action_counts[row]]
     return PackedBatch(
         tokens=upload(tree.tokens, device),

@@ -25,13 +25,17 @@ class _Row:
     shared: int  # With the row before it in its group.
 
 
-def plan_passes(batch: TokenBatch, rows: Ints, limits: PassLimits, world_size: int) -> list[list[Bundle]]:
+def plan_passes(
+    batch: TokenBatch, rows: Ints, limits: PassLimits, world_size: int, shares: bool = True
+) -> list[list[Bundle]]:
     """For each rank, its micro-batches. All ranks get the same number; some may be empty.
 
     A group stays whole where it fits, since splitting it computes its prompt again. A row over the token budget
     gets a micro-batch of its own. Rows without actions are left out.
     """
     groups = _sorted_groups(batch, rows[batch.action_counts[rows] > 0])
+    if not shares:
+        groups = [[_Row(row.index, row.tokens, 0)] for group in groups for row in group]
     if not groups:
         return [[] for _ in range(world_size)]
     total = sum(row.tokens - row.shared for group in groups for row in group)

@@ -63,6 +63,7 @@ class Role(Generic[Shard]):
             logger.info("The %s runs as TP %d x PP %d x DP %d.", shards.name, *layout[:2], self._data_size)
         fast_paths = shards.call(ModelShard.fast_paths)[0]
         self.packs, self.cost = fast_paths.packing, shards.call(lambda shard: shard.cost)[0]
+        self._shares = fast_paths.sharing
         if not self.packs:
             logger.info("The %s takes the plain path, one sequence at a time: %s.", shards.name, fast_paths.why_not)
 
@@ -93,7 +94,9 @@ class Role(Generic[Shard]):
             if not isinstance(error, OutOfMemory) and kills_for_memory() == kills:
                 raise
             parts = [part for rank in plan for part in rank if len(part) > 1]
-            largest = max((len(build_tree([batch.inputs(row) for row in part]).tokens) for part in parts), default=0)
+            largest = max(
+                (len(build_tree([batch.inputs(row) for row in part], self._shares).tokens) for part in parts), default=0
+            )
             raise PassTooLarge(str(error), self.shards.name, min(largest, self.token_cap or largest)) from None
 
     def _on_data_ranks(self, function: Callable[..., RankReport], work: Sequence[Any], *args: Any) -> list[RankReport]:
@@ -108,7 +111,7 @@ class Role(Generic[Shard]):
         limits = limits if self.packs else dataclasses.replace(limits, rows=1)
         if self.token_cap:
             limits = dataclasses.replace(limits, tokens=min(limits.tokens or self.token_cap, self.token_cap))
-        plan = plan_passes(batch, rows, limits, self._data_size)
+        plan = plan_passes(batch, rows, limits, self._data_size, self._shares)
         tokens_per_rank = np.array([sum(bundle.tokens for bundle in rank) for rank in plan])
         return [[np.array(bundle.rows, np.int64) for bundle in rank] for rank in plan], tokens_per_rank
 

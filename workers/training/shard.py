@@ -137,7 +137,7 @@ class ModelShard:
 
         @functools.lru_cache(place.stages + 1)
         def packed(index: int) -> PackedBatch:
-            return pack(micro_batches[index], self._pad_id, device.torch_device)
+            return pack(micro_batches[index], self._pad_id, device.torch_device, self.fast_paths().sharing)
 
         def make_buffer(index: int) -> Tensor:
             shape = (1, len(packed(index).tokens), self.skeleton.config.get_text_config().hidden_size)

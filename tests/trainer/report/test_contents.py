@@ -29,6 +29,7 @@ def data_of(folder):
     [
         ({}, None),
         ({"critic/score/max": 0}, "Every reward is equal"),
+        ({"reward/uniform_group_ratio": 1}, "Every reward is equal"),
         ({"response_length/clip_ratio": 0.6}, "Most responses are truncated"),
         ({"actor/entropy": 0.05}, "Entropy is collapsing"),
         ({"rollout_corr/k3_kl": 0.1}, "The engine and the trainer disagree"),
@@ -91,3 +92,17 @@ def test_a_folder_that_is_no_run_or_a_later_versions_is_refused(tmp_path):
     (tmp_path / "run.json").write_text('{"format_version": 2}')
     with pytest.raises(LockstepError, match="later version"):
         data_of(tmp_path)
+
+
+def test_huge_groups_are_shortened_and_the_extremes_stay(tmp_path):
+    lines = [
+        {"uid": f"{group}_{session}_{index}", "input": f"{group}/{index}" * 900, "output": "x" * 9000, "score": group}
+        | {"inserted_spans": [[at, at + 50] for at in range(0, 9000, 3000)]}
+        for group in range(10)
+        for session in range(4)
+        for index in range(20)
+    ]
+    (tmp_path / "1.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    groups = SampleReader().read(tmp_path, [1])[0][1].groups
+    assert {0, 9} <= {group[0]["score"] for group in groups} and len(json.dumps(groups)) < 400_000
+    assert {line["index"] for line in groups[0]} == {0, *range(13, 20)}

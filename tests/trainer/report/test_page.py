@@ -43,7 +43,7 @@ def test_text_stays_text_and_the_filters_and_following_work(show, page, tmp_path
     page.execute_script("Plotly.Fx.hover(document.querySelector('.plot'), {xval: 2})")
     WebDriverWait(page, 60).until(lambda _: show.texts(".hoverlayer text"))
     assert page.title == "run" and not show.texts("main img, main script, main svg a")
-    assert show.texts("#rewards h3") == [HOSTILE] and HOSTILE in show.texts(".response pre")[0]
+    assert show.texts("#rewards h3") == [HOSTILE, "acc"] and HOSTILE in show.texts(".response pre")[0]
     assert set(show.texts(".inserted")) == {"RESULT"} and len(show.texts(".response")) == 24
     assert "Most responses are truncated (first at step 3" in show.texts(".warning")[0]
     choose("step", "2")

@@ -1,5 +1,5 @@
 // The curves. Each is drawn when it comes into view.
-const COLOURS = ["#3b7ddd", "#e8833a", "#2fa36b", "#d6504d", "#9068d0", "#20a5b8", "#c9a227", "#d867a8", "#8a94a3", "#8c6d4f"];
+const COLOURS = ["#3b7ddd", "#e8833a", "#2fa36b", "#d6504d", "#9068d0", "#20a5b8", "#c9a227", "#d867a8", "#8a94a3", "#8c6d4f", "#1f4e8c", "#9bbb3c", "#7a2f5a"];
 const MAX_POINTS = 500;
 // A pattern's first group names the line.
 const CHARTS = {
@@ -7,10 +7,11 @@ const CHARTS = {
     {title: "Validation", match: /^val-core\/(.*\/(?:mean|pass)@\d+)$/, namesLines: true},
     {title: "Training reward", match: /^critic\/score\/(mean|max|min)$/, main: "mean"},
     {title: "Entropy", match: /^actor\/(entropy)$/},
+    {title: "Groups whose rewards are all equal", match: /^reward\/(uniform_group_ratio)$/, share: true},
     {title: "KL to the reference", match: /^actor\/(kl_loss|reward_kl_penalty)$/},
     {title: "KL within a step", match: /^actor\/(ppo_kl)$/},
     {title: "KL between engine and trainer", match: /^rollout_corr\/(k3_kl)$/},
-    {title: "Gradient norm", match: /^(actor|critic)\/grad_norm$/},
+    {title: "Gradient norm", match: /^(actor|critic)\/grad_norm$/, peaks: true},
     {title: "Variance that the critic explains", match: /^critic\/(vf_explained_var)$/, floor: -1},
   ],
   sessions: [
@@ -21,7 +22,7 @@ const CHARTS = {
       labels: {response_length: "at the length limit", rollout: "session failed", reward: "scoring failed"}},
   ],
   time: [
-    {title: "Seconds per step", match: /^timing_s\/(?!step$|testing$)(.*)$/, stacks: true},
+    {title: "Seconds per step, without validation", bars: true, match: /^timing_s\/(?!step$|testing$)(.*)$/, stacks: true},
     {title: "Tokens that sharing saved", match: /^perf\/(shared_token_ratio)$/, share: true},
     {title: "Share of the devices' FLOP/s", match: /^perf\/mfu\/(.*)$/, share: true},
   ],
@@ -41,30 +42,33 @@ function linesOf(chart, run) {
   }).sort((a, b) => (b.label === chart.main) - (a.label === chart.main));
 }
 
-function averaged({x, y}) {
-  const size = Math.ceil(x.length / MAX_POINTS), mean = values => values.reduce((a, b) => a + b) / values.length;
-  const starts = x.map((_, index) => index).filter(index => index % size === 0);
-  return {x: starts.map(at => x.slice(at, at + size).at(-1)), y: starts.map(at => mean(y.slice(at, at + size)))};
+function thinned({x, y, label}, chart) {
+  const size = Math.ceil(x.length / MAX_POINTS), starts = x.map((_, index) => index).filter(index => index % size === 0);
+  const join = values => label === "max" || chart.peaks ? Math.max(...values)
+    : label === "min" ? Math.min(...values) : values.reduce((a, b) => a + b) / values.length;
+  return {x: starts.map(at => x.slice(at, at + size).at(-1)), y: starts.map(at => join(y.slice(at, at + size)))};
 }
 
 function draw(plot) {
   const {chart, lines} = plot.content, style = getComputedStyle(document.documentElement);
   const colour = name => style.getPropertyValue(name), axis = {gridcolor: colour("--line"), zeroline: false, automargin: true};
-  const traces = lines.map(line => ({
-    ...averaged(line), name: asText(line.name), type: "scatter", stackgroup: chart.stacks ? "all" : undefined,
+  const traces = lines.map(line => chart.bars && line.x.length <= 100 ? {
+    x: line.x, y: line.y, name: asText(line.name), type: "bar", marker: {color: line.colour},
+  } : ({
+    ...thinned(line, chart), name: asText(line.name), type: "scatter", stackgroup: chart.stacks ? "all" : undefined,
     mode: line.x.length < (chart.stacks ? 2 : 25) ? "lines+markers" : "lines", marker: {size: 4},
     line: {color: line.colour, width: chart.stacks ? 0.5 : line.isMinor ? 1 : 1.8, dash: line.dash},
     opacity: line.isMinor ? 0.6 : 1,
   }));
   const isLow = lines.some(line => line.y.some(value => value < chart.floor));
   Plotly.react(plot, traces, {
-    margin: {l: 8, r: 8, t: 8, b: 8}, showlegend: false, hovermode: "x unified",
+    margin: {l: 8, r: 8, t: 8, b: 8}, showlegend: false, barmode: "stack", hovermode: "x unified",
     paper_bgcolor: "rgba(0,0,0,0)", plot_bgcolor: "rgba(0,0,0,0)",
     font: {color: colour("--faint"), size: 11, family: "system-ui, sans-serif"},
     hoverlabel: {bgcolor: colour("--card"), bordercolor: colour("--line"), namelength: 40},
     xaxis: {...axis, showgrid: false, dtick: lines.every(line => line.x.at(-1) - line.x[0] < 8) ? 1 : undefined},
     yaxis: {...axis, tickformat: chart.share ? ".0%" : undefined, hoverformat: chart.share ? ".1%" : ".4~g",
-      exponentformat: "e", ticklabelstandoff: 4, range: isLow ? [chart.floor, 1] : undefined,
+      exponentformat: "e", ticklabelstandoff: 4, range: isLow ? [chart.floor, 1] : chart.range,
       ...(chart.share && !chart.stacks ? {rangemode: "nonnegative", autorangeoptions: {include: [0, 0.1, 1.08 * Math.max(...traces.flatMap(trace => trace.y))]}} : {})},
   }, {displayModeBar: false, responsive: true});
 }
@@ -76,9 +80,9 @@ const appearing = new IntersectionObserver(entries => {
   }
 }, {rootMargin: "200px"});
 
-function addChart(section, chart, title, lines) {
+function addChart(section, chart, title, lines, related = lines) {
   if (!lines.length) return;
-  const labels = [...new Set(lines.map(line => line.label))], byRun = compares && !chart.stacks;
+  const labels = [...new Set(related.map(line => line.label))], byRun = compares && !chart.stacks;
   for (const line of lines) {
     const place = labels.indexOf(line.label);
     line.isMinor = Boolean(chart.main) && line.label !== chart.main;
@@ -101,7 +105,8 @@ for (const [section, charts] of Object.entries(CHARTS)) {
   for (const chart of charts) {
     const lines = runs.flatMap(run => linesOf(chart, run)), where = test => lines.filter(test);
     if (chart.stacks && compares) for (const run of runs) {
-      addChart(section, chart, `${chart.title}: ${run.name}`, where(line => line.run === run));
+      const longest = runs.flatMap(each => points(each, "timing_s/step").y).reduce((a, b) => Math.max(a, b), 0);
+      addChart(section, {...chart, range: [0, chart.share ? 1 : longest]}, `${run.name}: ${chart.title}`, where(line => line.run === run), lines);
     } else addChart(section, chart, chart.title, lines);
   }
 }
@@ -109,8 +114,9 @@ for (const [section, charts] of Object.entries(CHARTS)) {
 // One chart for each reward component or extra, with training and validation together.
 const extras = runs.flatMap(run => linesOf({match: /^reward_extra\/(.*)\/mean$/}, run))
   .map(line => ({...line, extra: line.label, label: "training"}));
-for (const line of runs.flatMap(run => linesOf({match: /^val-aux\/(.*)\/mean@\d+$/}, run))) {
-  const extra = extras.find(known => line.label.endsWith(`/${known.extra}`))?.extra ?? line.label.split("/").at(-1);
+for (const line of runs.flatMap(run => linesOf({match: /^val-(?:aux|core)\/(.*)\/mean@\d+$/}, run))) {
+  const extra = extras.map(known => known.extra).filter(name => line.label.endsWith(`/${name}`))
+    .sort((a, b) => b.length - a.length)[0] ?? line.label.split("/").at(-1);
   extras.push({...line, extra, label: `validation, ${line.label.slice(0, -extra.length - 1)}`});
 }
 for (const extra of new Set(extras.map(line => line.extra))) {
@@ -118,6 +124,6 @@ for (const extra of new Set(extras.map(line => line.extra))) {
 }
 for (const {parentElement: section} of document.querySelectorAll(".charts")) section.hidden = !section.querySelector(".plot");
 if (runs.some(run => run.steps.length > MAX_POINTS)) {
-  byId("about").append(` · a curve of more than ${MAX_POINTS} steps shows the means of neighbouring steps`);
+  byId("about").append(` · a curve of more than ${MAX_POINTS} steps joins neighbouring steps`);
 }
 matchMedia("(prefers-color-scheme: dark)").onchange = () => document.querySelectorAll(".js-plotly-plot").forEach(draw);

@@ -1,6 +1,6 @@
 // The sample browser.
 const filters = byId("filters").elements, GROUPS_AT_ONCE = 10;
-let followed = null;  // A prompt's text, while it is followed across steps.
+let followed = null;  // A prompt's hash, while it is followed across steps.
 
 const chosenRun = () => runs[filters.run.value];
 const allGroups = split => Object.entries(split.steps).flatMap(([step, groups]) => groups.map(lines => ({step, lines})));
@@ -27,13 +27,13 @@ function sessionsOf(lines) {
   return sessions.filter(Boolean);
 }
 
-function passes(outputs) {
+function passes(outputs, prompt) {
   const {score, data_source, stop_reason} = outputs.at(-1), {source, reason, low, high} = filters;
   const words = filters.text.value.toLowerCase(), has = text => text.toLowerCase().includes(words);
   return (!source.value || data_source === source.value) && (!reason.value || stop_reason === reason.value)
     && (low.value === "" || (score !== null && score >= Number(low.value)))
     && (high.value === "" || (score !== null && score <= Number(high.value)))
-    && (!words || outputs.some(line => has(line.input) || line.parts.some(([text]) => has(text))));
+    && (!words || has(prompt) || outputs.some(line => has(line.input) || line.parts.some(([text]) => has(text))));
 }
 
 function responseCard(outputs, prompt, mean) {
@@ -43,8 +43,8 @@ function responseCard(outputs, prompt, mean) {
   const card = element("div", "response", element("b", `score${side}`, last.score === null ? "dropped" : figure(last.score)),
     element("small", "", [last.stop_reason, ...extras].filter(Boolean).join(" · ")));
   for (const line of outputs) {
-    const label = `Output ${line.index + 1} of ${outputs.length}`;
-    if (line.input !== prompt) card.append(element("details", "", element("summary", "", `${label}: its own prompt`), element("pre", "prompt", line.input)));
+    const label = `Output ${line.index + 1} of ${last.index + 1}`;
+    if (line.prompt !== prompt) card.append(element("details", "", element("summary", "", `${label}: its own prompt`), element("pre", "prompt", line.input)));
     else if (outputs.length > 1) card.append(element("div", "", element("small", "", label)));
     const parts = line.parts.map(([text, isInserted]) => isInserted ? element("span", "inserted", text.trim()) : text);
     card.append(element("pre", "", ...(parts.length ? parts : [element("small", "", "(empty)")])));
@@ -56,9 +56,11 @@ function responseCard(outputs, prompt, mean) {
 function groupCard({step, lines, shown}) {
   const [first] = lines, scores = sessionsOf(lines).map(outputs => outputs.at(-1).score).filter(score => score !== null);
   const mean = scores.length ? scores.reduce((a, b) => a + b) / scores.length : null;
-  const follow = element("button", "", followed === null ? "Follow this prompt across steps" : "Back to all prompts");
+  const steps = new Set(allGroups(chosenRun().samples[filters.split.value]).filter(group => group.lines[0].prompt === first.prompt).map(group => group.step));
+  const follow = element("button", "", followed === null ? `Follow this prompt across ${steps.size} steps` : "Back to all prompts");
+  follow.hidden = steps.size < 2;
   follow.onclick = () => {
-    followed = followed === null ? first.input : null;
+    followed = followed === null ? first.prompt : null;
     filters.step.value = "";
     showSamples();
     byId("samples").scrollIntoView();
@@ -67,17 +69,17 @@ function groupCard({step, lines, shown}) {
   return element("article", "card group",
     element("header", "", element("h3", "", `Step ${step}`), element("span", "", facts.filter(Boolean).join(" · ")), follow),
     element("pre", "prompt", first.input),
-    element("div", "responses", ...shown.map(outputs => responseCard(outputs, first.input, mean))));
+    element("div", "responses", ...shown.map(outputs => responseCard(outputs, first.prompt, mean))));
 }
 
 function describeSampling(split, groups) {
   const count = number => number.toLocaleString("en"), shown = groups.reduce((sum, group) => sum + group.lines.length, 0);
-  const isExcerpt = split.folder.startsWith("samples/");
-  return `This page holds ${count(shown)} outputs, from ${count(Object.keys(split.steps).length)} of the `
-    + `${count(split.stored_steps)} steps in ${split.folder}; those steps have ${count(split.lines)} there. `
-    + (isExcerpt ? "That folder is itself an excerpt: trainer.rollout_data_dir and validation_data_dir keep everything. " : "")
+  const steps = count(Object.keys(split.steps).length);
+  return `This page holds ${count(shown)} outputs, from ` + (split.dumps
+    ? `${steps} of the ${count(split.stored_steps)} steps in ${split.dumps}, which have ${count(split.lines)}. `
+    : `${steps} steps of the excerpt that the run keeps. `)
     + `Each step gives its best and its worst group, and a few prompts picked by a hash of their text, with up to `
-    + `${report.limits.sessions} sessions each. Filters see only these. Shaded text came from a tool or the template.`
+    + `${report.limits.sessions} sessions each. Filters see only these. Validation prompts recur, and can be followed across steps. Shaded text came from a tool or the template.`
     + (split.unreadable ? ` ${count(split.unreadable)} line(s) could not be read.` : "");
 }
 
@@ -85,12 +87,11 @@ function showSamples() {
   offerChoices();
   const split = chosenRun().samples[filters.split.value], list = byId("groups");
   list.replaceChildren();
-  byId("sampled").textContent = split ? describeSampling(split, allGroups(split))
-    : `No samples were found in ${Object.values(chosenRun().samples).map(own => own.folder).join(" or ")}.`;
+  byId("sampled").textContent = split ? describeSampling(split, allGroups(split)) : "This run has no samples.";
   if (!split) return;
   const groups = allGroups(split)
-    .filter(({step, lines}) => (!filters.step.value || step === filters.step.value) && (followed ?? lines[0].input) === lines[0].input)
-    .map(group => ({...group, shown: sessionsOf(group.lines).filter(passes)})).filter(group => group.shown.length)
+    .filter(({step, lines}) => (!filters.step.value || step === filters.step.value) && (followed ?? lines[0].prompt) === lines[0].prompt)
+    .map(group => ({...group, shown: sessionsOf(group.lines).filter(outputs => passes(outputs, group.lines[0].input))})).filter(group => group.shown.length)
     .sort((a, b) => followed === null ? b.step - a.step : a.step - b.step);
   if (!groups.length) {
     followed = null;
