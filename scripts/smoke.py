@@ -190,7 +190,7 @@ def main() -> int:
         if reason := check.missing or (
             check.devices > len(names) and f"needs {check.devices} devices, has {len(names)}"
         ):
-            print(f"SKIPPED {check.name}: {reason}", flush=True)
+            print(f"SKIPPED {check.name}: {reason}\n", end="", flush=True)  # One write: other threads print too.
             return True
         try:
             with devices.take(check.devices) as own:

@@ -47,8 +47,8 @@ def test_a_bad_setting(changes, fragments, tiny_model, tmp_path):
     [
         ("raises", ["train.jsonl, line 4", "ZeroDivisionError", 'faulty.py", line 5']),
         ("returns_nan", ["train.jsonl, line 4", "returned nan"]),
-        ("spins", ["train.jsonl, line 4", "reward.timeout=2 s"]),
-        ("kills_the_device", ["A worker process died"]),
+        pytest.param("spins", ["train.jsonl, line 4", "reward.timeout=2 s"], marks=pytest.mark.extended),
+        pytest.param("kills_the_device", ["A worker process died"], marks=pytest.mark.extended),
     ],
 )
 def test_a_faulty_reward(name, fragments, tiny_model, tmp_path):

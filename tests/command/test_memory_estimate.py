@@ -11,8 +11,8 @@ RUNS = {
     "grpo": GRPO,
     "ppo-with-reference": {"algorithm.use_kl_in_reward": True},
     "no-checkpointing": GRPO | {"model.enable_gradient_checkpointing": False},
-    "lora-bf16": GRPO | {"model.lora_rank": 16, "trainer.precision": "bf16"},
-    "two-devices-bf16": GRPO | {"trainer.n_gpus_per_node": 2, "trainer.precision": "bf16"},
+    "lora": GRPO | {"model.lora_rank": 16, "trainer.precision": "auto"},
+    "two-devices": GRPO | {"trainer.n_gpus_per_node": 2, "trainer.precision": "auto"},
 }
 
 

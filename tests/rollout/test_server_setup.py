@@ -162,7 +162,7 @@ PARSED = {
         "disable_decode_cuda_graph": (False, True),
         "enable_memory_saver": (True, False),
         "cuda_graph_bs_decode": (None, [1, 8]),
-        "schedule_policy": ("fcfs", "priority"),
+        "schedule_policy": ("fcfs", "lpm"),
         "enable_metrics": (False, True),
         "tp_size": (1, 2),
         "pp_size": (1, 3),
@@ -180,7 +180,7 @@ COMMON = {
 @pytest.mark.parametrize("engine", PARSERS)
 def test_the_engines_own_parser_reads_our_gpu_command_lines(engine, server_python, tmp_path):
     python, expected = server_python(engine), PARSED[engine] | COMMON
-    changed = CHANGED | ({"quantization": "fp8"} if engine == "vllm" else {})
+    changed = CHANGED | ({"quantization": "fp8"} if engine == "vllm" else {"scheduling_policy": "lpm"})
     commands = [gpu_command(tmp_path, name=engine, **settings)[0] for settings in ({}, changed)]
     program = f"""import argparse, json, sys
 {PARSERS[engine]}

@@ -254,7 +254,7 @@ def test_gradient_checkpointing_saves_activations(tiny_model, device):
     assert saved_bytes(True) < saved_bytes(False) / 3
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral"])
+@pytest.mark.parametrize("name", [pytest.param("llama", marks=pytest.mark.extended), "mistral"])
 def test_memory_grows_linearly_up_to_32000_tokens(name, tiny_model):
     def megabytes(length):
         command = [sys.executable, "-m", "tests.support.peak_memory", str(tiny_model(name)), str(length)]

@@ -117,7 +117,7 @@ def _read_step(path: Path) -> StepSamples:
     )
     if len(groups) <= _PROMPTS + 2:  # An excerpt has been picked already.
         picked = list(dict.fromkeys([*picked, *groups]))
-    chosen, size = [], 0
+    chosen, size = list[list[Line]](), 0
     for name in picked:
         group = _shortened(groups[name])
         size += sum(len(line["input"]) + sum(len(text) for text, _ in line["parts"]) for line in group)

@@ -42,7 +42,7 @@ def session_metrics(sessions: Sequence[ScoredSession], prompt_limit: int, respon
             if isinstance(value, int | float):
                 extras[key].append(value)
     metrics |= {f"reward_extra/{key}/mean": float(np.mean(values)) for key, values in extras.items()}
-    groups = defaultdict(list)
+    groups: dict[str, list[float]] = defaultdict(list)
     for scored in sessions:
         groups[scored.session.id.uid] += [scored.score.value] * (not scored.score.dropped)
     if uniform := [len(set(scores)) == 1 for scores in groups.values() if len(scores) > 1]:
