@@ -179,7 +179,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(whole_run, tiny_model, tmp_
         failed.assert_refused(f"global_step_{saved_step + 1}", "No space left")
         assert [path.name for path in run.glob("global_step_*")] == [f"global_step_{saved_step}"]
     assert "Resumed from" in run_command(tmp_path, settings).output
-    assert [path.name for path in run.iterdir() if path.is_dir()] == ["global_step_4"]
+    assert [path.name for path in run.iterdir() if path.is_dir() and path.name != ".report"] == ["global_step_4"]
     assert_same_bits(tmp_path, whole_run[0])
     assert "Nothing to train" in run_command(tmp_path, settings).output
 

@@ -215,7 +215,8 @@ class _Engine:
 
     @property
     def _weights(self) -> float:
-        return 0 if self.shares_weights else self.shape.parameters * self._size / self._split
+        prepacks = self.config.name == "embedded" and self.hardware.device_type == "cpu" and self._size == _FP32
+        return ((not self.shares_weights) + prepacks) * self.shape.parameters * self._size / self._split
 
     @property
     def _split(self) -> int:
@@ -251,7 +252,6 @@ def _engines(config: Config, workload: Workload, hardware: Hardware) -> dict[str
     roles, pool = config.actor_rollout_ref, hardware.pool_of(config, ROLLOUT)
     is_alone = pool == hardware.pool and pool.nodes * pool.devices_per_node == 1
     shares = roles.rollout.name == "embedded" and is_alone and hardware.dtype == "float32" and not roles.model.uses_lora
-    shares &= hardware.device_type == "cuda"  # On a CPU it keeps a copy in another layout.
     return {ROLLOUT: _Engine(workload.shapes[ACTOR], roles.rollout, pool, hardware, shares, is_policy=True)} | {
         key: _Engine(workload.shapes[key], model.rollout, hardware.pool_of(config, key), hardware)
         for key, model in served_models(config.reward)
