@@ -94,7 +94,7 @@ def _exit_in_any_case(code: int) -> None:
 if __name__ == "__main__":
     collect_garbage_less_often()
     exit_code = main()
-    gc.freeze()  # Spares the interpreter's exit a second of collecting.
+    gc.freeze()  # Spares the interpreter's exit a collection of all that was imported.
     drop_unwritable_output()
     last_resort = threading.Timer(_EXIT_SECONDS, _exit_in_any_case, [exit_code])
     last_resort.daemon = True

@@ -1,16 +1,16 @@
 """The floating-point operations that a batch needs, and the rate at which a device can do them."""
 
+import itertools
 import time
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from transformers import PreTrainedModel
 
 from workers.batch import Ints, TokenBatch
 from workers.cluster.device import Device
 from workers.model.layers import layers_of
-from workers.prefix_tree import depth_first
+from workers.training.planning import sorted_groups
 
 # The makers' dense bf16 figures, which MFU is quoted against. The first name that matches counts.
 _GPU_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
@@ -27,15 +27,10 @@ class Work:
 
     @classmethod
     def of(cls, batch: TokenBatch, rows: Ints) -> "Work":
-        rows = rows[batch.action_counts[rows] > 0]
-        rows = rows[np.argsort(batch.groups[rows], kind="stable")]
         tokens = unshared = pairs = 0
-        for group in np.split(rows, np.flatnonzero(np.diff(batch.groups[rows])) + 1):
-            inputs = [batch.inputs(row) for row in group]
-            for index, shared in depth_first(inputs):
-                length = len(inputs[index])
-                tokens, unshared = tokens + length - shared, unshared + length
-                pairs += (length * (length + 1) - shared * (shared + 1)) // 2
+        for row in itertools.chain.from_iterable(sorted_groups(batch, rows)):
+            tokens, unshared = tokens + row.tokens - row.shared, unshared + row.tokens
+            pairs += (row.tokens * (row.tokens + 1) - row.shared * (row.shared + 1)) // 2
         return cls(tokens, unshared, pairs, int(batch.action_counts[rows].sum()))
 
 

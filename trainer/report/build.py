@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rollout.json_values import to_json_value
 from trainer.durable import write_atomically
 from trainer.report.samples import MAX_SESSIONS, SPLITS, SampleReader, excerpt_folder, steps_in
 from trainer.report.symptoms import is_training, symptoms_of
@@ -37,7 +38,7 @@ def write_report(folders: Sequence[Path], path: Path, reader: SampleReader, read
         "HASHES": " ".join(f"'sha256-{each}'" for each in hashes),
         "STYLE": (_PAGE / "page.css").read_text("utf-8"),
         # Without a "<", no text in it can end its element.
-        "DATA": json.dumps(_finite(data), separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+        "DATA": json.dumps(to_json_value(data), separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
         "SCRIPTS": "".join(f"<script>{script}</script>" for script in scripts),
     }
     pieces = re.split(r"\{\{(\w+)\}\}", (_PAGE / "page.html").read_text("utf-8"))
@@ -101,8 +102,3 @@ def _flat(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, s
 
 def _rounded(value: Any) -> float | None:
     return float(f"{value:.5g}") if isinstance(value, int | float) and math.isfinite(value) else None
-
-
-def _finite(data: dict[str, Any]) -> Any:
-    """JSON has no NaN, but a dump that another program wrote may."""
-    return json.loads(json.dumps(data), parse_constant=lambda _: None)

@@ -119,7 +119,7 @@ _compiled = functools.cache(torch.compile)
 
 
 def _fused(function: Kernel, device_type: str) -> Kernel:
-    """On a GPU the passes over a chunk's logits cost more than its product. On a CPU compiling does not pay."""
+    """Compiling joins the passes over a chunk's logits. On a CPU they are a few percent of an update."""
     return cast(Kernel, _compiled(function, dynamic=True)) if device_type in FUSED_ON else function
 
 

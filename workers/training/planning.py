@@ -33,7 +33,7 @@ def plan_passes(
     A group stays whole where it fits, since splitting it computes its prompt again. A row over the token budget
     gets a micro-batch of its own. Rows without actions are left out.
     """
-    groups = _sorted_groups(batch, rows[batch.action_counts[rows] > 0])
+    groups = sorted_groups(batch, rows)
     if not shares:
         groups = [[_Row(row.index, row.tokens, 0)] for group in groups for row in group]
     if not groups:
@@ -50,9 +50,10 @@ def plan_passes(
     return min(plans, key=_duration)
 
 
-def _sorted_groups(batch: TokenBatch, rows: Ints) -> list[list[_Row]]:
+def sorted_groups(batch: TokenBatch, rows: Ints) -> list[list[_Row]]:
+    """The rows that have actions, each group's in depth-first order."""
     members = defaultdict(list)
-    for row in rows.tolist():
+    for row in rows[batch.action_counts[rows] > 0].tolist():
         members[int(batch.groups[row])].append(row)
     groups = []
     for group in members.values():
