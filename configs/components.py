@@ -4,12 +4,19 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from configs.schema import ComponentConfig, RewardConfig, RewardModelConfig
+from configs.schema import ComponentConfig, Config, RewardConfig, RewardModelConfig, RolloutConfig
+from configs.sections import ROLLOUT
 
 
 class ModelSection(NamedTuple):
     key: str
     config: RewardModelConfig
+
+
+class EngineSection(NamedTuple):
+    role: str  # The section that has its pool's keys.
+    key: str
+    config: RolloutConfig
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,12 @@ def components_of(reward: RewardConfig) -> list[Component]:
 
 def served_models(reward: RewardConfig) -> list[ModelSection]:
     return list({each.model.key: each.model for each in components_of(reward) if each.model}.values())
+
+
+def engines_of(config: Config) -> list[EngineSection]:
+    """The policy's, and each reward model's."""
+    of_models = [EngineSection(key, f"{key}.rollout", model.rollout) for key, model in served_models(config.reward)]
+    return [EngineSection(ROLLOUT, ROLLOUT, config.actor_rollout_ref.rollout), *of_models]
 
 
 def _single_scorer(reward: RewardConfig) -> ComponentConfig:

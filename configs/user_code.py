@@ -25,7 +25,8 @@ def import_user_module(location: str, key: str) -> ModuleType:
         path = locate(location.removeprefix("file://"))
         if not path.is_file() or path.suffix != ".py":
             raise LockstepError(f"{key}: there is no Python file {path}.")
-        sys.path += [str(path.parent)] * (str(path.parent) not in sys.path)  # For its siblings.
+        if str(path.parent) not in sys.path:  # For its siblings.
+            sys.path.append(str(path.parent))
         _check_siblings(path, key)
         return _import_file(path)
     except LockstepError:

@@ -69,7 +69,8 @@ class RewardPlan:
         has_verifier = any(each.config.type == "builtin" for each in components)
         if validating and self.config.validation_accuracy and uses_model and not has_verifier:
             has_truth = row.ground_truth is not None and row.ground_truth != ""
-            return [ACCURACY] * (has_truth and verifier_for(row.data_source) is not None) + components
+            if has_truth and verifier_for(row.data_source) is not None:
+                return [ACCURACY, *components]
         return components
 
     def can_score(self, row: Row) -> bool:

@@ -9,10 +9,10 @@ from configs.components import Component
 from configs.errors import LockstepError
 from reward.combine import combine, describe_failure
 from reward.models.classifier import ClassifierScorer
-from reward.models.front import function_arguments
 from reward.models.generation import ReplicaChat
 from reward.models.judge import Judge
 from reward.models.replicas import Dispatcher, RewardReplicas
+from reward.models.routes import function_arguments
 from reward.plan import RewardPlan
 from reward.pool import ScorerPool
 from reward.score import Outcome, Sample, Score, ScoreFailure

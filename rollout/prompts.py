@@ -95,3 +95,7 @@ class PromptRenderer:
                 f"{row.origin}: the prompt has {length} tokens, and the limit is {self.format.max_length}. Raise "
                 f"{self.format.limit_key}, set data.filter_overlong_prompts=true, or choose a data.truncation."
             )
+
+
+def special_tokens_of(tokenizer: Any) -> dict[int, str]:
+    return {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}

@@ -1,20 +1,18 @@
 """Prints a run's first and last validation result, and where its files are. It takes the run's own arguments."""
 
-import json
-from pathlib import Path
-
 from configs.compose import load_config
 from trainer.main_ppo_sync import parse_arguments
+from trainer.tracking.metrics_file import read_steps
 
 
 def main() -> None:
     arguments = parse_arguments()
     config = load_config(arguments.overrides, arguments.config_path, arguments.config_name)
-    folder = Path(config.trainer.default_local_dir).expanduser().absolute()
+    folder = config.trainer.run_folder
     if arguments.cfg or not (folder / "metrics.jsonl").exists():
         return
     series: dict[str, list[tuple[int, float]]] = {}
-    for line in map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()):
+    for line in read_steps(folder):
         for name, value in line["data"].items():
             if name.startswith("val-core/") and "/mean@" in name:
                 series.setdefault(name, []).append((line["step"], value))

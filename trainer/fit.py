@@ -19,7 +19,8 @@ from trainer.inputs import Inputs
 from trainer.learning.experience import Experience
 from trainer.learning.learner import Learner
 from trainer.profiling import profiled
-from trainer.report.samples import Split, excerpt_folder, keep_excerpt
+from trainer.report.excerpt import keep_excerpt
+from trainer.report.picking import Split, excerpt_folder
 from trainer.sampling import Sampler
 from trainer.schedule import Schedule
 from trainer.stopping import Stop
@@ -131,8 +132,8 @@ class Trainer:
             self._save(StepLog(step), exports_actor=False)
         if self.saver.latest:
             is_auto = self.config.trainer.resume_mode == "auto"
-            command = "The same command" + " without trainer.resume_mode and resume_from_path" * (not is_auto)
-            logger.info("Step %d is saved. %s goes on from there.", self.saver.latest, command)
+            change = "" if is_auto else " without trainer.resume_mode and resume_from_path"
+            logger.info("Step %d is saved. The same command%s goes on from there.", self.saver.latest, change)
 
     def _dump(self, split: Split, log: StepLog, sessions: Sequence[ScoredSession]) -> None:
         settings = self.config.trainer

@@ -11,6 +11,7 @@ from typing import Any
 from configs.errors import Findings, LockstepError
 from configs.replicas import known_shape
 from configs.schema import Config, RolloutConfig, TrainerConfig
+from configs.sections import ACTOR, CRITIC, REFERENCE
 from reward.plan import RewardPlan
 from rollout.agents.catalog import Catalog
 from rollout.agents.generation import GenerationPlan
@@ -21,7 +22,7 @@ from trainer.learning.advantages import estimator_of
 from trainer.preflight.agents import check_template, load_catalog
 from trainer.preflight.cluster import check_sizes
 from workers.batch import Ints
-from workers.cluster.pools import ACTOR, CRITIC, REFERENCE, own_pool_shapes
+from workers.cluster.pools import own_pool_shapes
 from workers.decoding.requests import Sampling
 from workers.model import files
 from workers.training.policy_losses import loss_called

@@ -6,17 +6,12 @@ import copy
 import dataclasses
 import functools
 import logging
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
-from configs.components import components_of
-from configs.errors import LockstepError
 from configs.schema import Config
 from configs.secrets import secret_values
-from configs.user_code import import_user_module
-from configs.user_files import UserFiles
+from configs.sections import ROLLOUT
 from reward.models.replicas import start_replicas
 from reward.pool import ScorerPool
 from reward.rewards import Rewards, check_models_are_used
@@ -39,24 +34,25 @@ from trainer.import_guard import WORKER_HOOK
 from trainer.inputs import Inputs, load_inputs
 from trainer.learning.learner import Learner
 from trainer.preflight.cluster import check_shared_folder, check_sizes
-from trainer.preflight.fitting import shortfalls, workload_of
 from trainer.preflight.hardware import Hardware
 from trainer.preflight.reward_trial import RewardTrial
+from trainer.preflight.shortfalls import shortfalls, workload_of
 from trainer.restarts import Restarts
 from trainer.sampling import Sampler
 from trainer.schedule import Schedule
+from trainer.shipping import files_to_ship, install_files
 from trainer.stopping import Stop
 from trainer.terminal import printable
 from trainer.tracking.trackers import open_trackers
-from workers.cluster.device import Device
 from workers.cluster.faults import WorkerLost
 from workers.cluster.pool import count_nodes, wait_for_nodes
-from workers.cluster.pools import ROLLOUT, Pools
-from workers.cluster.runtime import edit_worker_output, is_private, ray_runtime, scratch_folder
+from workers.cluster.pools import Pools
+from workers.cluster.runtime import edit_worker_output, ray_runtime
 from workers.cluster.sites import Sites
 from workers.cluster.waiting import patience, reporting
 from workers.model.files import pad_id_of
-from workers.training.roles import Roles, RoleSpec
+from workers.training.building import RoleSpec
+from workers.training.roles import Roles
 
 logger = logging.getLogger("lockstep")
 
@@ -136,7 +132,7 @@ def _start_helpers(
 ) -> tuple[Rewards, AgentPool]:
     """Everything that comes before the policy's weights."""
     config, inputs = state.config, state.inputs
-    sites, folder = Sites(pools.nodes, _user_files(config)), config.trainer.run_folder
+    sites, folder = Sites(pools.nodes, files_to_ship(config)), config.trainer.run_folder
     check_sizes(config, inputs.model_configs, lambda section: pools.of(section).shape)
     scorers, agents = ScorerPool(config.reward, inputs.reward.functions, sites), start_agents(config, inputs, sites)
     stack.callback(agents.close)
@@ -152,34 +148,11 @@ def _start_helpers(
                 logger.warning(shortfall)
         state.is_checked = True
     if sites.files and ":" in config.actor_rollout_ref.actor.policy_loss.loss_mode:
-        pools.trainer.devices.call(_install_files, sites.files)
+        pools.trainer.devices.call(install_files, sites.files)
     check_shared_folder(folder, start.folder, config.trainer.saves, pools)
     # Reward models first: a server sizes its cache by the memory that is free, and they leave it all again.
     replicas = {key: start_replicas(spec, pools.of(key), folder, stack) for key, spec in inputs.reward.models.items()}
     return Rewards(inputs.reward, scorers, replicas, inputs.renderer.tokenizer.chat_template is None), agents
-
-
-def _install_files(device: Device, files: UserFiles) -> None:
-    files.install(scratch_folder())
-
-
-def _user_files(config: Config) -> UserFiles | None:
-    """None for a private Ray, whose workers see what the driver sees."""
-    if is_private(config.ray_kwargs.ray_init):
-        return None
-    rollout = config.actor_rollout_ref.rollout
-    functions = [component.config.function.path for component in components_of(config.reward)]
-    functions.append(config.actor_rollout_ref.actor.policy_loss.loss_mode.rpartition(":")[0])
-    tools = [rollout.multi_turn.tool_config_path, *rollout.multi_turn.function_tool_path]
-    for location in functions:
-        if location and location.startswith("pkg://"):  # Only an import shows whether it is in the working folder.
-            with contextlib.suppress(LockstepError):
-                import_user_module(location, "")
-    files = UserFiles.gather([*functions, *tools, rollout.agent.agent_loop_config_path, config.data.custom_cls.path])
-    if (tools_yaml := rollout.multi_turn.tool_config_path) and not tools_yaml.startswith("pkg://"):
-        path = Path(os.path.normpath(Path(tools_yaml).expanduser().absolute()))
-        files.files[path] = path.read_bytes()  # An agent may read it for itself.
-    return files
 
 
 def start_agents(config: Config, inputs: Inputs, sites: Sites) -> AgentPool:
@@ -201,7 +174,7 @@ def start_models(config: Config, inputs: Inputs, pools: Pools, stack: contextlib
         if is_colocated:
             return roles, ColocatedEngine(roles.actor, rollout)
         return roles, OwnPoolEngine(pool, roles.actor, rollout)
-    dtype = pool.dtype if rollout.dtype == "auto" else rollout.dtype
+    dtype = rollout.dtype_beside(pool.dtype)
     spec = ServerSpec(rollout, model, context, inputs.renderer.format.vocabulary_size, dtype, pool.device_type)
     fleet = Fleet(pool, spec, config.trainer.run_folder / "servers")
     stack.callback(fleet.close)

@@ -4,16 +4,13 @@ import logging
 from dataclasses import dataclass, field
 
 from configs.errors import LockstepError
+from configs.sections import ACTOR, CRITIC, REFERENCE, TOKEN_BUDGET_KEYS
 from workers.cluster.faults import WorkerLost
 from workers.training.roles import PassTooLarge
 
 logger = logging.getLogger("lockstep")
 
-_BUDGET_KEYS = {
-    "actor": "actor_rollout_ref.actor.ppo_max_token_len_per_gpu",
-    "reference": "actor_rollout_ref.ref.log_prob_max_token_len_per_gpu",
-    "critic": "critic.ppo_max_token_len_per_gpu",
-}
+_SECTIONS = {"actor": ACTOR, "reference": REFERENCE, "critic": CRITIC}
 
 
 @dataclass
@@ -26,9 +23,10 @@ class Restarts:
         """Raises if the run has to end."""
         if isinstance(fault, PassTooLarge) and fault.tokens > 1:
             self.token_caps[fault.role] = cap = fault.tokens // 2
+            key = TOKEN_BUDGET_KEYS[_SECTIONS[fault.role]]
             logger.warning(
                 f"{fault}\nGoing on from the last checkpoint with half the {fault.role}'s micro-batch budget: {cap} "
-                f"tokens. The update stays the same. To start with it next time, set {_BUDGET_KEYS[fault.role]}={cap}."
+                f"tokens. The update stays the same. To start with it next time, set {key}={cap}."
             )
             return
         if isinstance(fault, PassTooLarge):

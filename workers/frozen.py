@@ -21,7 +21,7 @@ class FrozenModel:
         self.device.release_memory()
 
 
-class Classifier(FrozenModel):
+class FrozenClassifier(FrozenModel):
     def __init__(self, device: Device, config: RewardModelConfig, key: str, dtype: str) -> None:
         super().__init__(device, load_classifier(config.model, key, getattr(torch, dtype)))
 
@@ -33,7 +33,7 @@ class Classifier(FrozenModel):
         return logits
 
 
-class Generator(FrozenModel, Replica):
+class FrozenGenerator(FrozenModel, Replica):
     def __init__(self, device: Device, config: RewardModelConfig, key: str, dtype: str, context_length: int) -> None:
         model, fast_paths = load_generator(config.model, key, context_length)
         for parameter in model.parameters():  # Buffers, such as rotary frequencies, stay in fp32.

@@ -37,7 +37,8 @@ def build_tree(sequences: Sequence[Ints], shares: bool = True) -> PrefixTree:
     path: Ints = np.empty(0, np.int64)
     paths, size = [path] * len(sequences), 0
     for index, shared in depth_first(sequences):
-        sequence, shared = sequences[index], shared * shares
+        sequence = sequences[index]
+        shared = shared if shares else 0
         end = size + len(sequence) - shared
         tokens[size:end] = sequence[shared:]
         positions[size:end] = np.arange(shared, len(sequence))

@@ -40,7 +40,10 @@ async def call(function: Callable[[], Any], when_ended: Callable[[], None] = lam
     except (SystemExit, KeyboardInterrupt) as error:
         raise _as_exception(error) from None
     finally:
-        thread.add_done_callback(report_end) if thread else when_ended()
+        if thread:
+            thread.add_done_callback(report_end)
+        else:
+            when_ended()
 
 
 def _as_exception(error: BaseException) -> Exception:

@@ -13,18 +13,18 @@ from configs.keys import KEYS
 from configs.replicas import known_shape
 from configs.schema import Config, PoolConfig, ServerConfig, UpdateConfig
 from configs.schema.setting import keys_of
+from configs.sections import ACTOR, MODEL, REFERENCE, ROLLOUT
 
 logger = logging.getLogger("lockstep")
 
-_ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 _LORA_KEYS = ("lora_alpha", "lora_init", "target_modules", "exclude_modules")
 
 
 def check_config(config: Config) -> None:
-    pool = known_shape(config, config.actor_rollout_ref.rollout, _ROLLOUT)
+    pool = known_shape(config, config.actor_rollout_ref.rollout, ROLLOUT)
     problems = [
         *_input_problems(config),
-        *policy_engine_problems(config.actor_rollout_ref.rollout, _ROLLOUT, pool),
+        *policy_engine_problems(config.actor_rollout_ref.rollout, ROLLOUT, pool),
         *reward_problems(config.reward, known_shape(config)),
         *_update_problems(config),
         *algorithm_problems(config),
@@ -72,7 +72,7 @@ def _input_problems(config: Config) -> Iterator[str]:
 
 def _pool_sections(config: Config) -> list[tuple[str, PoolConfig]]:
     roles = config.actor_rollout_ref
-    return [(_ROLLOUT, roles.rollout), ("actor_rollout_ref.ref", roles.ref), ("critic", config.critic)]
+    return [(ROLLOUT, roles.rollout), (REFERENCE, roles.ref), ("critic", config.critic)]
 
 
 def _update_problems(config: Config) -> Iterator[str]:
@@ -81,10 +81,10 @@ def _update_problems(config: Config) -> Iterator[str]:
             yield f"{path}.enable_resource_pool needs {path}.nnodes and n_gpus_per_node of at least 1."
     roles = config.actor_rollout_ref
     for prefix, limits in [
-        (f"{_ACTOR}.ppo", roles.actor.pass_limits),
+        (f"{ACTOR}.ppo", roles.actor.pass_limits),
         ("critic.ppo", config.critic.pass_limits),
         ("actor_rollout_ref.ref.log_prob", roles.ref.pass_limits),
-        (f"{_ROLLOUT}.log_prob", roles.rollout.pass_limits),
+        (f"{ROLLOUT}.log_prob", roles.rollout.pass_limits),
     ]:
         if limits.tokens is None and limits.rows is None:
             yield f"{prefix}_micro_batch_size_per_gpu must be set when its use_dynamic_bsz is false."
@@ -96,8 +96,8 @@ def _idle_keys(config: Config) -> Iterator[str]:
     rollout = config.actor_rollout_ref.rollout
     is_greedy = rollout.val_kwargs.sampling_temperature == 0
     has_tools = rollout.multi_turn.tool_config_path or rollout.multi_turn.function_tool_path
-    models = [("actor_rollout_ref.model", config.actor_rollout_ref.model), ("critic.model", config.critic.model)]
-    for_servers = [key.path for key in keys_of(ServerConfig(), _ROLLOUT)]
+    models = [(MODEL, config.actor_rollout_ref.model), ("critic.model", config.critic.model)]
+    for_servers = [key.path for key in keys_of(ServerConfig(), ROLLOUT)]
     if rollout.enable_resource_pool:  # There the embedded engine is sent its weights in buckets too.
         for_servers = [f"{path}.backend" if path.endswith("checkpoint_engine") else path for path in for_servers]
     for is_off, reason, prefixes in [
@@ -126,7 +126,7 @@ def _idle_keys(config: Config) -> Iterator[str]:
                 "critic.pipeline_",
             ],
         ),
-        (not rollout.narrows_sampling, "neither top_p nor top_k narrows the sampling", [f"{_ROLLOUT}.replay_top_p"]),
+        (not rollout.narrows_sampling, "neither top_p nor top_k narrows the sampling", [f"{ROLLOUT}.replay_top_p"]),
         *[
             (
                 not own.enable_resource_pool,
@@ -136,8 +136,8 @@ def _idle_keys(config: Config) -> Iterator[str]:
             for path, own in _pool_sections(config)
         ],
         (not config.uses_reference, "there is no reference", ["actor_rollout_ref.ref.enable_resource_pool"]),
-        (not has_tools, "there are no tools", [f"{_ROLLOUT}.multi_turn.enable"]),
-        (is_greedy, "validation is greedy", [f"{_ROLLOUT}.val_kwargs.top_"]),
+        (not has_tools, "there are no tools", [f"{ROLLOUT}.multi_turn.enable"]),
+        (is_greedy, "validation is greedy", [f"{ROLLOUT}.val_kwargs.top_"]),
     ]:
         keys = [key for key in KEYS.values() if not key.is_section and key.path.startswith(tuple(prefixes))]
         if is_off and (changed := [key.path for key in keys if attrgetter(key.path)(config) != key.default]):
@@ -151,8 +151,8 @@ def _warnings(config: Config) -> Iterator[str]:
     rollout, trainer = config.actor_rollout_ref.rollout, config.trainer
     yield from _idle_keys(config)
     if rollout.val_kwargs.n > 1 and rollout.val_kwargs.sampling_temperature == 0:
-        yield f"Validation is greedy, so its n responses are all the same. Set {_ROLLOUT}.val_kwargs.temperature."
-    for path, sampling in [(_ROLLOUT, rollout), (f"{_ROLLOUT}.val_kwargs", rollout.val_kwargs)]:
+        yield f"Validation is greedy, so its n responses are all the same. Set {ROLLOUT}.val_kwargs.temperature."
+    for path, sampling in [(ROLLOUT, rollout), (f"{ROLLOUT}.val_kwargs", rollout.val_kwargs)]:
         if sampling.do_sample and sampling.temperature == 0:
             yield f"{path}.do_sample is true, but its temperature is 0, which is greedy. Set {path}.temperature."
     if trainer.val_only:
@@ -163,7 +163,7 @@ def _warnings(config: Config) -> Iterator[str]:
     if not trainer.saves:
         yield "No checkpoint will be saved, not even at the end. Set trainer.save_freq to keep the model."
         return
-    updates: list[tuple[str, UpdateConfig]] = [(_ACTOR, config.actor_rollout_ref.actor), ("critic", config.critic)]
+    updates: list[tuple[str, UpdateConfig]] = [(ACTOR, config.actor_rollout_ref.actor), ("critic", config.critic)]
     for path, update in updates:
         if "model" not in update.checkpoint.save_contents:
             yield f"{path}.checkpoint.save_contents lacks model, so this run cannot be resumed."

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from configs.schema import Config
+from configs.sections import ACTOR, ROLLOUT
 
-_ACTOR, _ROLLOUT, _CORRECTION = "actor_rollout_ref.actor", "actor_rollout_ref.rollout", "algorithm.rollout_correction"
+_CORRECTION = "algorithm.rollout_correction"
 _BY_GROUP = ("grpo", "rloo", "reinforce_plus_plus_baseline", "opo", "gpg", "gdpo")
 
 
@@ -16,19 +17,19 @@ def algorithm_problems(config: Config) -> Iterator[str]:
     if config.trainer.critic_warmup > 1 and not config.uses_critic:
         yield "trainer.critic_warmup would hold the actor back, but there is no critic to warm up. Set it to 0."
     if name == "grpo_passk" and config.actor_rollout_ref.rollout.n < 2:
-        yield f"algorithm.adv_estimator=grpo_passk compares the best two responses. Set {_ROLLOUT}.n to 2 or more."
+        yield f"algorithm.adv_estimator=grpo_passk compares the best two responses. Set {ROLLOUT}.n to 2 or more."
     if name == "gdpo" and not keys:
         yield "algorithm.adv_estimator=gdpo needs algorithm.gdpo_reward_keys: the reward's extras to use."
     if name == "gdpo" and weights and len(weights) != len(keys):
         yield f"algorithm.gdpo_reward_weights has {len(weights)} value(s) for {len(keys)} gdpo_reward_keys."
     if name == "gdpo" and algorithm.use_kl_in_reward:
-        yield f"gdpo reads only extras, so algorithm.use_kl_in_reward would do nothing. Use {_ACTOR}.use_kl_loss."
+        yield f"gdpo reads only extras, so algorithm.use_kl_in_reward would do nothing. Use {ACTOR}.use_kl_loss."
     filtering = algorithm.filter_groups
     if filtering.enable and filtering.metric == "seq_final_reward" and algorithm.use_kl_in_reward:
         yield "algorithm.filter_groups.metric=seq_final_reward would keep all groups, as KL varies. Use seq_reward."
     loss = config.actor_rollout_ref.actor.policy_loss.loss_mode
     if correction.loss_type == "reinforce" and correction.bypass_mode and loss not in ("vanilla", "gpg"):
-        yield f"{_CORRECTION}.loss_type=reinforce takes the place of {_ACTOR}.policy_loss.loss_mode. Set only one."
+        yield f"{_CORRECTION}.loss_type=reinforce takes the place of {ACTOR}.policy_loss.loss_mode. Set only one."
     for reading in ("weight_range", "rules"):
         try:
             getattr(correction, reading)
@@ -47,16 +48,16 @@ def idle_algorithm_keys(config: Config) -> list[tuple[bool, str, list[str]]]:
         (name, "estimator", "algorithm.lam", ("gae",)),
         (name, "estimator", "algorithm.norm_adv_by_std_in_grpo", ("grpo", "grpo_passk", "gdpo")),
         (name, "estimator", "algorithm.gdpo_", ("gdpo",)),
-        (loss, "loss", f"{_ACTOR}.tau_", ("sapo",)),
-        (loss, "loss", f"{_ACTOR}.clip_ratio_c", ("vanilla", "dppo_tv", "dppo_kl")),
+        (loss, "loss", f"{ACTOR}.tau_", ("sapo",)),
+        (loss, "loss", f"{ACTOR}.clip_ratio_c", ("vanilla", "dppo_tv", "dppo_kl")),
         *(
-            (loss, "loss", f"{_ACTOR}.clip_ratio_{end}", ("vanilla", "gspo", "cispo", "geo_mean", "dppo_tv", "dppo_kl"))
+            (loss, "loss", f"{ACTOR}.clip_ratio_{end}", ("vanilla", "gspo", "cispo", "geo_mean", "dppo_tv", "dppo_kl"))
             for end in ("low", "high")
         ),
     ]
     weighing = [f"{_CORRECTION}.rollout_is_"] if correction.rollout_is is None else [f"{_CORRECTION}.rollout_is"]
     return [
-        (not actor.use_kl_loss, "use_kl_loss is false", [f"{_ACTOR}.kl_loss_"]),
+        (not actor.use_kl_loss, "use_kl_loss is false", [f"{ACTOR}.kl_loss_"]),
         (not algorithm.use_kl_in_reward, "use_kl_in_reward is false", ["algorithm.kl_"]),
         # A user's own function may read any of them.
         *((own not in users and ":" not in own, f"the {kind} is {own}", [key]) for own, kind, key, users in readers),
@@ -70,11 +71,11 @@ def idle_algorithm_keys(config: Config) -> list[tuple[bool, str, list[str]]]:
 def algorithm_warnings(config: Config) -> Iterator[str]:
     name, rollout = config.algorithm.adv_estimator, config.actor_rollout_ref.rollout
     if name in _BY_GROUP and rollout.n == 1:
-        yield f"{name} with {_ROLLOUT}.n=1 has no baseline: an advantage is the raw reward. Set n to 2 or more."
+        yield f"{name} with {ROLLOUT}.n=1 has no baseline: an advantage is the raw reward. Set n to 2 or more."
     if config.algorithm.filter_groups.enable and rollout.n == 1:
-        yield f"algorithm.filter_groups keeps every group of one. Set {_ROLLOUT}.n to 2 or more."
+        yield f"algorithm.filter_groups keeps every group of one. Set {ROLLOUT}.n to 2 or more."
     if config.algorithm.rollout_correction.is_on and rollout.narrows_sampling and not rollout.replay_top_p:
         yield (
             "top_p or top_k narrows the sampling, so rollout correction also sees that as a gap between engine and "
-            f"trainer. Set {_ROLLOUT}.replay_top_p, or sample from the whole vocabulary."
+            f"trainer. Set {ROLLOUT}.replay_top_p, or sample from the whole vocabulary."
         )

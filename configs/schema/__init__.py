@@ -43,6 +43,7 @@ from configs.schema.rollout import (
 )
 from configs.schema.setting import setting
 from configs.schema.trainer import KeepBestConfig, RayConfig, TrainerConfig
+from configs.sections import ACTOR, CRITIC, MODEL, REFERENCE, ROLLOUT
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,12 @@ class Config:
     ray_kwargs: RayConfig = field(default_factory=RayConfig)
 
     @property
+    def layouts(self) -> dict[str, Layout]:
+        """By section, whether or not the run has that role."""
+        roles = self.actor_rollout_ref
+        return {ACTOR: roles.actor.layout, REFERENCE: roles.ref.layout, CRITIC: self.critic.layout}
+
+    @property
     def uses_critic(self) -> bool:
         return self.algorithm.adv_estimator == "gae" if self.critic.enable is None else self.critic.enable
 
@@ -79,9 +86,6 @@ class Config:
         return self.uses_reference and roles.model.uses_lora and not roles.ref.enable_resource_pool
 
 
-_MODEL, _ACTOR = "actor_rollout_ref.model", "actor_rollout_ref.actor"
-_REF, _ROLLOUT = "actor_rollout_ref.ref", "actor_rollout_ref.rollout"
-
 # Keys whose default is taken from other keys. Setting one to null also gives that default.
 DERIVED_DEFAULTS: dict[str, str] = {
     "trainer.default_local_dir": "checkpoints/${trainer.project_name}/${trainer.experiment_name}",
@@ -89,32 +93,32 @@ DERIVED_DEFAULTS: dict[str, str] = {
         follower: f"${{{leader}}}"
         for follower, leader in [
             ("data.seed", "trainer.seed"),
-            (f"{_MODEL}.tokenizer_path", f"{_MODEL}.path"),
-            (f"{_ACTOR}.data_loader_seed", "trainer.seed"),
-            (f"{_ACTOR}.clip_ratio_low", f"{_ACTOR}.clip_ratio"),
-            (f"{_ACTOR}.clip_ratio_high", f"{_ACTOR}.clip_ratio"),
-            (f"{_ACTOR}.loss_scale_factor", f"{_ROLLOUT}.response_length"),
+            (f"{MODEL}.tokenizer_path", f"{MODEL}.path"),
+            (f"{ACTOR}.data_loader_seed", "trainer.seed"),
+            (f"{ACTOR}.clip_ratio_low", f"{ACTOR}.clip_ratio"),
+            (f"{ACTOR}.clip_ratio_high", f"{ACTOR}.clip_ratio"),
+            (f"{ACTOR}.loss_scale_factor", f"{ROLLOUT}.response_length"),
             *[
-                (f"{_REF}.{name}_model_parallel_size", f"{_ACTOR}.{name}_model_parallel_size")
+                (f"{REFERENCE}.{name}_model_parallel_size", f"{ACTOR}.{name}_model_parallel_size")
                 for name in ("tensor", "pipeline")
             ],
-            (f"{_ROLLOUT}.seed", "trainer.seed"),
-            ("reward.reward_kwargs.max_resp_len", f"{_ROLLOUT}.response_length"),
-            (f"{_ROLLOUT}.prompt_length", "data.max_prompt_length"),
-            (f"{_ROLLOUT}.response_length", "data.max_response_length"),
-            *[(f"{role}.checkpoint.load_contents", f"{role}.checkpoint.save_contents") for role in (_ACTOR, "critic")],
+            (f"{ROLLOUT}.seed", "trainer.seed"),
+            ("reward.reward_kwargs.max_resp_len", f"{ROLLOUT}.response_length"),
+            (f"{ROLLOUT}.prompt_length", "data.max_prompt_length"),
+            (f"{ROLLOUT}.response_length", "data.max_response_length"),
+            *[(f"{role}.checkpoint.load_contents", f"{role}.checkpoint.save_contents") for role in (ACTOR, "critic")],
             *[
-                (f"{section}.log_prob_{name}", f"{_ACTOR}.{actor_name}")
-                for section in (_REF, _ROLLOUT)
+                (f"{section}.log_prob_{name}", f"{ACTOR}.{actor_name}")
+                for section in (REFERENCE, ROLLOUT)
                 for name, actor_name in [
                     ("use_dynamic_bsz", "use_dynamic_bsz"),
                     ("max_token_len_per_gpu", "ppo_max_token_len_per_gpu"),
                     ("micro_batch_size_per_gpu", "ppo_micro_batch_size_per_gpu"),
                 ]
             ],
-            *[(f"critic.model.{name}", f"{_MODEL}.{name}") for name in ("path", "trust_remote_code")],
+            *[(f"critic.model.{name}", f"{MODEL}.{name}") for name in ("path", "trust_remote_code")],
             *[
-                (f"critic.{name}", f"{_ACTOR}.{name}")
+                (f"critic.{name}", f"{ACTOR}.{name}")
                 for name in (
                     "ppo_mini_batch_size",
                     "ppo_epochs",

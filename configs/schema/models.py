@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from configs.schema.setting import FunctionPath, setting
@@ -62,6 +63,12 @@ class ModelConfig:
     exclude_modules: str | tuple[str, ...] | None = setting(None, "Likewise, for those to leave out")
     lora_init: Literal["kaiming", "xavier"] = setting("kaiming", "How the adapter's first matrix is drawn")
     lora_adapter_path: str | None = setting(None, "A peft adapter to go on training, with its own rank and layers")
+
+    @property
+    def location(self) -> str:
+        """`path`, in a form that holds in any working folder."""
+        folder = Path(self.path).expanduser()
+        return str(folder.absolute()) if folder.is_dir() else self.path
 
     @property
     def uses_lora(self) -> bool:

@@ -103,6 +103,9 @@ class ServerConfig:
     checkpoint_engine: WeightSyncConfig = WeightSyncConfig()
     disaggregation: DisaggregationConfig = DisaggregationConfig()
 
+    def dtype_beside(self, trainers_dtype: str) -> str:
+        return trainers_dtype if self.dtype == "auto" else self.dtype
+
 
 @dataclass(frozen=True)
 class RolloutConfig(ServerConfig, PoolConfig, LogProbPassConfig, SamplingConfig):

@@ -44,7 +44,7 @@ def _listed(pattern: str) -> str:
     sections: dict[str, list[str]] = {}
     for key in (key.removeprefix("actor_rollout_ref.") for key in spelled_out(pattern)):
         section, dot, name = key.removesuffix(".*").rpartition(".")
-        sections.setdefault(name + ".*" * key.endswith(".*"), []).append(section + dot)
+        sections.setdefault(f"{name}.*" if key.endswith(".*") else name, []).append(section + dot)
     names: dict[tuple[str, ...], list[str]] = {}
     for name, own in sections.items():
         names.setdefault(tuple(own), []).append(name)

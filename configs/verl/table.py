@@ -6,6 +6,7 @@ After a change here, run `python -m configs.generate`.
 from collections.abc import Callable
 from typing import Any
 
+from configs.sections import ACTOR, MODEL, REFERENCE
 from configs.verl.answers import Acts, Answer, Lookup, NoEffect, NotBuilt
 
 _ROLES, _TRAINED, _MODELS = "{actor,ref,critic}", "{actor,critic}", "{model,critic.model}"
@@ -53,8 +54,6 @@ def _share_of(rate: str) -> Callable[[Any, Lookup], float]:
 def _megatron_lora(model: str) -> Callable[[Any], dict[str, Any]]:
     return lambda rank: {f"{model}.lora_alpha": 32, f"{model}.lora_init": "xavier"}
 
-
-_ACTOR, _POLICY = "actor_rollout_ref.actor", "actor_rollout_ref.model"
 
 _SPELLINGS: list[Answer] = [
     Acts("custom_reward_function.*", "reward.custom_reward_function.*"),
@@ -123,15 +122,15 @@ _SPELLINGS: list[Answer] = [
             convert=_share_of(f"{path}.optim.lr"),
             note="Divided by lr",
         )
-        for role, path in [("actor", _ACTOR), ("critic", "critic")]
+        for role, path in [("actor", ACTOR), ("critic", "critic")]
     ),
     *(
         Acts(key, f"{key}_per_gpu", convert=_per_device(role), note="Divided by the data-parallel size")
         for key, role in [
-            ("actor.ppo_micro_batch_size", _ACTOR),
+            ("actor.ppo_micro_batch_size", ACTOR),
             ("critic.ppo_micro_batch_size", "critic"),
-            ("rollout.log_prob_micro_batch_size", _ACTOR),
-            ("ref.log_prob_micro_batch_size", "actor_rollout_ref.ref"),
+            ("rollout.log_prob_micro_batch_size", ACTOR),
+            ("ref.log_prob_micro_batch_size", REFERENCE),
         ]
     ),
     Acts(
@@ -154,7 +153,7 @@ _SPELLINGS: list[Answer] = [
             also=_megatron_lora(path),
             note="alpha then defaults to 32, and the draw to xavier",
         )
-        for model, path in [("model", _POLICY), ("critic.model", "critic.model")]
+        for model, path in [("model", MODEL), ("critic.model", "critic.model")]
     ),
     Acts(f"{_MODELS}.lora.{{alpha,lora_A_init_method,adapter_path}}", f"{_MODELS}.lora_{{alpha,init,adapter_path}}"),
     Acts(

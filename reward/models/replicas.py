@@ -16,18 +16,18 @@ from rollout.servers.fleet import Fleet
 from rollout.servers.router import Router
 from workers.cluster.pool import Hosted, Pool
 from workers.cluster.waiting import result_of
-from workers.frozen import Classifier, FrozenModel, Generator
+from workers.frozen import FrozenClassifier, FrozenGenerator, FrozenModel
 
 logger = logging.getLogger("lockstep")
 
 
 @dataclass(frozen=True)
 class _EmbeddedClassifier:
-    replicas: Hosted[Classifier]
+    replicas: Hosted[FrozenClassifier]
     rank: int
 
     async def classify(self, ids: list[int]) -> list[float]:
-        return await self.replicas.ask(self.rank, Classifier.logits, ids)
+        return await self.replicas.ask(self.rank, FrozenClassifier.logits, ids)
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class RewardReplicas:
 def start_replicas(spec: RewardModelSpec, pool: Pool, run_folder: Path, stack: contextlib.ExitStack) -> RewardReplicas:
     """On the trainer's pool they are left asleep."""
     rollout = spec.config.rollout
-    dtype = pool.dtype if rollout.dtype == "auto" else rollout.dtype
+    dtype = rollout.dtype_beside(pool.dtype)
     if rollout.name == "embedded":
         replicas = _start_embedded(spec, pool, dtype)
     else:
@@ -95,11 +95,11 @@ def _start_embedded(spec: RewardModelSpec, pool: Pool, dtype: str) -> RewardRepl
     config, path_key, ranks = spec.config, f"{spec.key}.model_path", range(pool.size)
     hosted: Hosted[FrozenModel]
     if spec.labels:
-        hosted = classifiers = pool.host(spec.key, Classifier, config, path_key, dtype)
+        hosted = classifiers = pool.host(spec.key, FrozenClassifier, config, path_key, dtype)
         # One runs while the next waits.
         endpoints = Endpoints(spec, [_EmbeddedClassifier(classifiers, rank) for rank in ranks], 2)
     else:
-        hosted = generators = pool.host(spec.key, Generator, config, path_key, dtype, spec.context_length)
+        hosted = generators = pool.host(spec.key, FrozenGenerator, config, path_key, dtype, spec.context_length)
         endpoints = Endpoints(spec, [EmbeddedClient(generators, rank) for rank in ranks], config.rollout.max_num_seqs)
     rest = FrozenModel.sleep if config.rollout.free_cache_engine else FrozenModel.wake
     return RewardReplicas(endpoints, lambda: hosted.call(FrozenModel.wake), lambda: hosted.call(rest))

@@ -11,6 +11,7 @@ from configs.components import ModelSection
 from configs.errors import LockstepError, summarize
 from configs.schema import RewardModelConfig
 from reward.score import CannotScore
+from rollout.prompts import special_tokens_of
 from workers.model import files
 
 _read_tokenizer = functools.cache(files.read_tokenizer)
@@ -76,7 +77,7 @@ class RewardModelSpec:
 
     @functools.cached_property
     def _special_tokens(self) -> dict[int, str]:
-        return {index: token.content for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        return special_tokens_of(self.tokenizer)
 
     @property
     def input_limit(self) -> int:

@@ -190,5 +190,6 @@ def _as_events(completion: dict[str, Any], with_usage: bool) -> str:
     deltas += [{"tool_calls": [{"index": index, **call}]} for index, call in enumerate(message.get("tool_calls", ()))]
     events = [{**chunk, "choices": [{"index": 0, "delta": delta, "finish_reason": None}]} for delta in deltas]
     events.append({**chunk, "choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]})
-    events += [{**chunk, "choices": [], "usage": completion["usage"]}] * with_usage
+    if with_usage:
+        events.append({**chunk, "choices": [], "usage": completion["usage"]})
     return "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n"

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from configs.errors import summarize
-from rollout.prompts import Message, PromptRenderer, Schemas
+from rollout.prompts import Message, PromptRenderer, Schemas, special_tokens_of
 
 _REPLY, _ADDED, _BREAK = (f"lockstep{uuid.uuid4().hex}" for _ in range(3))
 
@@ -26,7 +26,7 @@ def ids_between_turns(
     tools: Schemas,
 ) -> list[int]:
     """The end of the assistant's turn, unless it was sampled; the added messages; and the start of the next turn."""
-    tokenizer, specials = renderer.tokenizer, _special_tokens(renderer)
+    tokenizer, specials = renderer.tokenizer, special_tokens_of(renderer.tokenizer)
     ends = [specials[index] for index in stop_ids if index in specials]
     ids = _encode(renderer, _after_reply(renderer, [_inert(each, specials.values()) for each in added], tools, ends))
     if last_sampled in stop_ids and last_sampled in ids:
@@ -38,15 +38,11 @@ def ids_between_turns(
 
 def dialogue_ids(renderer: PromptRenderer, messages: Sequence[Message], tools: Schemas) -> list[int]:
     """A whole prompt from messages that an agent made."""
-    inert = [_inert(message, _special_tokens(renderer).values()) for message in messages]
+    inert = [_inert(message, special_tokens_of(renderer.tokenizer).values()) for message in messages]
     try:
         return _encode(renderer, renderer.text(inert, tools), starts_plain_text=not renderer.tokenizer.chat_template)
     except Exception as error:  # A template is a program, and can raise anything.
         raise TemplateError(f"The chat template cannot render these messages: {summarize(error)}") from None
-
-
-def _special_tokens(renderer: PromptRenderer) -> dict[int, str]:
-    return {index: token.content for index, token in renderer.tokenizer.added_tokens_decoder.items() if token.special}
 
 
 def _encode(renderer: PromptRenderer, text: str, starts_plain_text: bool = False) -> list[int]:

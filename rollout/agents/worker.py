@@ -65,7 +65,9 @@ class SessionRunner:
         for name, spec in self._catalog.tools.items():
             # This process's share of the limit.
             limits = [len(range(index, spec.max_concurrency, setup.workers))] if spec.max_concurrency else []
-            if limits := limits + [self._sandbox.concurrency] * spec.needs_sandbox:
+            if spec.needs_sandbox:
+                limits.append(self._sandbox.concurrency)
+            if limits:
                 self._slots[name] = asyncio.Semaphore(min(limits))
 
     async def check_sandbox(self) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from configs.schema import ModelConfig, RolloutConfig
+from configs.sections import ROLLOUT
 from rollout.servers.plugins.lockstep_transport import Ticket
 from workers.decoding.requests import Request
 
@@ -24,7 +25,7 @@ class ServerSpec:
     dtype: str
     device_type: str
     role: Literal["policy", "classifier", "generator"] = "policy"  # The other two are frozen reward models.
-    section: str = "actor_rollout_ref.rollout"  # Where `config` was set.
+    section: str = ROLLOUT  # Where `config` was set.
 
     @property
     def load_format(self) -> str:
@@ -98,8 +99,3 @@ class Dialect(Protocol):
 
     def finish_update(self, version: str, asleep: bool) -> list[Call]:
         """Labels the weights, takes back the rest of the memory, and clears the prefix cache."""
-
-
-def model_location(model: ModelConfig) -> str:
-    folder = Path(model.path).expanduser()
-    return str(folder.absolute()) if folder.is_dir() else model.path

@@ -42,7 +42,9 @@ def place_servers(config: RolloutConfig, section: str, pool: PoolShape) -> list[
 
 
 def choose_transport(backend: str, device_type: str, devices_per_node: int) -> str:
-    usable = ["gloo", "folder"] if device_type == "cpu" else ["ipc", "folder"] + ["nccl"] * (devices_per_node > 1)
+    usable = ["gloo", "folder"] if device_type == "cpu" else ["ipc", "folder"]
+    if device_type != "cpu" and devices_per_node > 1:
+        usable.append("nccl")
     if backend not in ("auto", *usable):
         raise LockstepError(
             f"actor_rollout_ref.rollout.checkpoint_engine.backend={backend} cannot work on {devices_per_node} "

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from configs.schema import RolloutConfig
-from rollout.servers.dialect import STREAM_INTERVAL, Call, Chunk, Launch, ServerSpec, model_location
+from rollout.servers.dialect import STREAM_INTERVAL, Call, Chunk, Launch, ServerSpec
 from rollout.servers.plugins.lockstep_transport import Ticket
 from workers.decoding.requests import Request
 
@@ -44,7 +44,7 @@ class SGLang:
         flags = {
             **_FIXED_FLAGS,
             "port": port,
-            "model-path": model_location(spec.model),
+            "model-path": spec.model.location,
             "dtype": spec.dtype,
             "load-format": spec.load_format,
             "quantization": config.quantization,
@@ -122,7 +122,8 @@ class SGLang:
         return [Call("/flush_cache?timeout=60"), Call("/release_memory_occupation", {})]
 
     def begin_update(self, asleep: bool) -> list[Call]:
-        return [Call("/resume_memory_occupation", {"tags": ["weights"]})] * asleep + [Call("/begin_weight_update", {})]
+        waking = [Call("/resume_memory_occupation", {"tags": ["weights"]})] if asleep else []
+        return [*waking, Call("/begin_weight_update", {})]
 
     def load_bucket(self, tickets: Sequence[Ticket]) -> list[Call]:
         payloads = [pickle.dumps([(json.dumps(ticket), torch.zeros(1))]) for ticket in tickets]
@@ -133,7 +134,7 @@ class SGLang:
     def finish_update(self, version: str, asleep: bool) -> list[Call]:
         return [
             Call("/end_weight_update", {}),
-            *[Call("/resume_memory_occupation", {})] * asleep,
+            *(self.wake() if asleep else []),
             Call("/update_weight_version", {"new_version": version, "abort_all_requests": False}),
             Call("/flush_cache?timeout=60"),
         ]

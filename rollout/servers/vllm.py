@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from configs.schema import RolloutConfig
-from rollout.servers.dialect import STREAM_INTERVAL, Call, Chunk, Launch, ServerSpec, model_location
+from rollout.servers.dialect import STREAM_INTERVAL, Call, Chunk, Launch, ServerSpec
 from rollout.servers.plugins.lockstep_transport import Ticket
 from workers.decoding.requests import Request
 
@@ -67,7 +67,7 @@ class VLLM:
             # Its pooling routes do not start without a tokenizer, though they are sent ids.
             flags |= {"runner": "pooling", "skip-tokenizer-init": None, **dict.fromkeys(optional)}
         environment = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-        return Launch(["-m", "lockstep_guard", "serve", model_location(spec.model)], flags, environment)
+        return Launch(["-m", "lockstep_guard", "serve", spec.model.location], flags, environment)
 
     def generate(self, request: Request, config: RolloutConfig) -> Call:
         sampling = request.sampling
@@ -111,11 +111,12 @@ class VLLM:
         return [Call("/wake_up")]
 
     def begin_update(self, asleep: bool) -> list[Call]:
-        return [Call("/wake_up?tags=weights")] * asleep + [Call("/start_weight_update")]
+        waking = [Call("/wake_up?tags=weights")] if asleep else []
+        return [*waking, Call("/start_weight_update")]
 
     def load_bucket(self, tickets: Sequence[Ticket]) -> list[Call]:
         return [Call("/update_weights", {"update_info": [{"ticket": ticket} for ticket in tickets]})]
 
     def finish_update(self, version: str, asleep: bool) -> list[Call]:
         finish = Call("/finish_weight_update", {"weight_version": version})
-        return [finish, *[Call("/wake_up")] * asleep, Call("/reset_prefix_cache")]
+        return [finish, *(self.wake() if asleep else []), Call("/reset_prefix_cache")]

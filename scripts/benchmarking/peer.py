@@ -31,7 +31,8 @@ class Peer:
             generators += [
                 {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": cache}
             ]
-        generators += [{"use_vllm": True, "vllm_max_model_length": 2048}] * bool(self.bench.options.vllm_python)
+        if self.bench.options.vllm_python:
+            generators.append({"use_vllm": True, "vllm_max_model_length": 2048})
         if len(generators) < 3:
             print("TRL's continuous batching is tried only in fp32, and its vLLM mode only with --vllm-python.")
         sizes = [size for size in ((1, 2, 4, 8) if is_small else (8, 16, 32, 64)) if size <= self.responses]

@@ -85,11 +85,11 @@ def _phases(runs: Sequence[Run], rate: float) -> str:
     for phase in _PHASES:
         if seconds := _values(runs, f"timing_s/{phase}"):
             limit = fmean(_values(runs, f"perf/tflop/{phase}") or [0]) * 1e12 / rate
-            described.append(f"{phase} {fmean(seconds):.1f}" + f" ({limit / fmean(seconds):.0%})" * bool(limit))
+            share = f" ({limit / fmean(seconds):.0%})" if limit else ""
+            described.append(f"{phase} {fmean(seconds):.1f}{share}")
             total += limit
-    return ", ".join(described) + f"; limit {total:.1f} ({total / fmean(_values(runs, 'timing_s/step')):.0%})" * bool(
-        total
-    )
+    whole = f"; limit {total:.1f} ({total / fmean(_values(runs, 'timing_s/step')):.0%})" if total else ""
+    return ", ".join(described) + whole
 
 
 def _details(runs: Sequence[Run]) -> str:

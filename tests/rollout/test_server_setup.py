@@ -24,7 +24,7 @@ from rollout.servers.plugins.lockstep_transport import Sender, receive
 from rollout.servers.sync import sender_of
 from tests.support.sessions import config_with
 from workers.training.buckets import BucketStream
-from workers.training.roles import RoleSpec, build_actor
+from workers.training.building import RoleSpec, build_actor
 
 
 def roles_config(**rollout):

@@ -1,7 +1,9 @@
-"""Prints the megabytes that one update on two sequences of the given length adds to a fresh process's peak."""
+"""Prints the megabytes that one update on two sequences adds to a process's memory, for each of some rising lengths."""
 
+import re
 import sys
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,8 +12,8 @@ import torch.distributed as dist
 from tests.support.sessions import config_with
 from workers.batch import TokenBatch
 from workers.cluster.device import Device, join_group
+from workers.training.building import RoleSpec, build_actor
 from workers.training.losses import PolicyObjective
-from workers.training.roles import RoleSpec, build_actor
 
 
 def update(length):
@@ -20,14 +22,19 @@ def update(length):
     batch = TokenBatch.from_rows([prompt] * 2, responses, np.ones_like(responses), [0, 0])
     ones = np.ones(batch.num_actions)
     assert actor.update([(batch, PolicyObjective(ones, config.actor_rollout_ref.actor, ones, None, None))], 0).grad_norm
-    with open("/proc/self/status") as status:  # noqa: PTH123
-        return int(next(line for line in status if line.startswith("VmHWM")).split()[1]) / 1024
+
+
+def megabytes(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 with tempfile.TemporaryDirectory() as folder:
     mesh = join_group(dist.FileStore(f"{folder}/store", 1), 0, 1, "cpu", dist.default_pg_timeout)
     config = config_with({"model.path": sys.argv[1]})
     actor = build_actor(Device(torch.device("cpu"), torch.float32, mesh), RoleSpec(config, 32768, 0))
-    baseline = update(16)
-    print(update(int(sys.argv[2])) - baseline)
+    update(16)
+    resting = megabytes("VmRSS")
+    for length in sys.argv[2:]:
+        update(int(length))
+        print(megabytes("VmHWM") - resting)
     dist.destroy_process_group()

@@ -15,6 +15,7 @@ import torch
 import transformers
 
 from configs.errors import LockstepError
+from configs.sections import ACTOR, CRITIC
 from tests.support.command import read_tensors
 from tests.support.models import load_plain, tiny_tokenizer
 from tests.support.sessions import config_with
@@ -27,10 +28,10 @@ from trainer.checkpoints.saving import Saver
 from trainer.data.stream import DataPosition
 from trainer.learning.learner import LearnerState
 from workers.batch import TokenBatch
-from workers.cluster.pools import ACTOR, CRITIC
 from workers.training import storage
+from workers.training.building import RoleSpec, build_actor
 from workers.training.losses import ValueObjective
-from workers.training.roles import Roles, RoleSpec, build_actor
+from workers.training.roles import Roles
 
 BATCH = TokenBatch.from_rows([[2, 7]], [[5, 6, 9]], [[1, 1, 1]], [0])
 

@@ -21,7 +21,8 @@ from trainer.learning.experience import Experience
 from trainer.learning.learner import Learner, LearnerState
 from trainer.tracking.step_log import StepLog
 from workers.cluster.pool import Pool
-from workers.training.roles import Roles, RoleSpec
+from workers.training.building import RoleSpec
+from workers.training.roles import Roles
 
 RESPONSES = [[5], [6, 7], [6, 7, 8, 9, 10], list(range(11, 20)), []]
 SCORES = [1.0, -2.0, 0.5, 3.0, 50.0]

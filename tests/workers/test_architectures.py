@@ -1,6 +1,7 @@
 """Each kind of model against its own plain forward: training, decoding and export."""
 
 import dataclasses
+import os
 import subprocess
 import sys
 
@@ -24,9 +25,9 @@ from workers.model import attention, head, products
 from workers.model.loading import load_critic
 from workers.model.packing import pack
 from workers.model.selfcheck import choose_fast_paths
+from workers.training.building import RoleSpec, build_actor, build_critic
 from workers.training.export import export_model
 from workers.training.losses import PolicyObjective
-from workers.training.roles import RoleSpec, build_actor, build_critic
 
 PROMPTS = [[2, 9, 8, 7, 6, 5, 11, 12]] * 3 + [[2, 9, 8, 20]] * 2
 RESPONSES = [[10, 11, 12, 13, 14, 15, 16, 17, 1], [10, 11, 30], [21], [5, 6, 7, 8, 9], [5, 6, 7, 8, 9]]
@@ -256,10 +257,9 @@ def test_gradient_checkpointing_saves_activations(tiny_model, device):
 
 @pytest.mark.parametrize("name", [pytest.param("llama", marks=pytest.mark.extended), "mistral"])
 def test_memory_grows_linearly_up_to_32000_tokens(name, tiny_model):
-    def megabytes(length):
-        command = [sys.executable, "-m", "tests.support.peak_memory", str(tiny_model(name)), str(length)]
-        return float(subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()[-1])
-
-    short, long = megabytes(8000), megabytes(32000)
+    command = [sys.executable, "-m", "tests.support.peak_memory", str(tiny_model(name)), "8000", "32000"]
+    # Otherwise malloc keeps freed tensors, more or fewer of them from run to run.
+    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}
+    short, long = map(float, subprocess.check_output(command, env=environment, text=True).split()[-2:])
     # Four times the length. One boolean mask of 32,000 squared alone would take 1,000 MB.
     assert long < 5 * short and long < 600, (short, long)

@@ -12,7 +12,7 @@ from tests.support.tracing import decode_as_on_cuda
 from workers.decoding.requests import Generation, Request, Sampling
 from workers.decoding.sampler import sample
 from workers.decoding.weights import ActorReplica
-from workers.training.roles import RoleSpec, build_actor
+from workers.training.building import RoleSpec, build_actor
 
 PROMPT = (2, 9, 8, 7)
 

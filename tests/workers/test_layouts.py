@@ -18,10 +18,11 @@ from tests.support.sessions import config_with
 from workers.batch import TokenBatch
 from workers.cluster.pool import Pool
 from workers.cluster.pools import at_once
-from workers.parallel.fitting import check_layout
+from workers.parallel.layout_check import check_layout
 from workers.training import export
+from workers.training.building import RoleSpec, build_actor
 from workers.training.losses import PolicyObjective, ValueObjective
-from workers.training.roles import Roles, RoleSpec, build_actor
+from workers.training.roles import Roles
 
 RNG = np.random.default_rng(0)
 PROMPTS = [[2, *range(9, 12 + row // 3 * 2)] for row in range(9)]

@@ -12,9 +12,9 @@ from tests.support.models import load_plain
 from tests.support.sessions import config_with
 from workers.batch import TokenBatch
 from workers.cluster.device import Device
+from workers.training.building import RoleSpec, build_actor, build_critic
 from workers.training.export import export_adapter, export_model
 from workers.training.losses import PolicyObjective, ValueObjective
-from workers.training.roles import RoleSpec, build_actor, build_critic
 
 PROMPTS, RESPONSES = [[2, 7, 8]] * 2, [[5, 6, 9], [10, 11, 12, 13]]
 BATCH = TokenBatch.from_rows(PROMPTS, RESPONSES, [[1] * 3, [1] * 4], [0, 0])

@@ -11,8 +11,8 @@ from configs.schema.models import LossMode
 from tests.support import plain
 from workers.model import head
 from workers.model.networks import ActionOutputs
+from workers.training.learning_rate import learning_rate
 from workers.training.losses import PolicyObjective, ValueObjective, kl_estimate
-from workers.training.schedule import learning_rate
 
 
 def assert_same_value_and_gradient(ours, theirs, *inputs):

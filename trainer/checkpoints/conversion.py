@@ -20,8 +20,8 @@ from workers.model.files import load_model_config, reading
 from workers.model.loading import load_critic, load_policy, value_head_name
 from workers.model.lora import Adapter, AdapterFiles
 from workers.training.export import blank_classifier, write_model
+from workers.training.safe_reading import stored_tensors
 from workers.training.storage import BUFFER_PREFIX
-from workers.training.stored import stored_tensors
 
 Tensors = Iterator[tuple[str, Tensor]]
 

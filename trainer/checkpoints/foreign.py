@@ -30,7 +30,7 @@ def refuse_if_verls(folder: Path, what_else: str) -> None:
     keys = f"actor_rollout_ref.model.path={shlex.quote(str(weights))}"
     if adapter := _adapter_of(actor):
         keys += f" actor_rollout_ref.model.lora_adapter_path={shlex.quote(str(adapter))}"
-    critic = " For its critic, merge critic/ too and set critic.model.path." * (folder / "critic").is_dir()
+    critic = " For its critic, merge critic/ too and set critic.model.path." if (folder / "critic").is_dir() else ""
     raise LockstepError(
         f"{folder} is a checkpoint of verl's. Lockstep cannot resume it, and has changed nothing there.\n"
         f"To start from its weights: {merge}set {keys}, and {what_else}.{critic}"

@@ -16,7 +16,7 @@ from trainer.data.stream import DataPosition
 from trainer.durable import write_atomically
 from trainer.learning.learner import LearnerState
 from trainer.tracking.step_log import Metrics
-from workers.training.stored import fingerprint
+from workers.training.safe_reading import fingerprint
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"

@@ -12,17 +12,16 @@ from configs.errors import LockstepError
 from configs.leaves import leaves_of
 from configs.schema import Config, ModelConfig, UpdateConfig
 from configs.secrets import shareable_settings
+from configs.sections import ACTOR, CRITIC, MODEL
 from trainer.checkpoints.foreign import refuse_if_verls, refuse_verls_run_folder
 from trainer.checkpoints.manifest import MARKER, Damaged, Manifest, Progress, saved_steps, step_folder
 from trainer.data.stream import DataPosition
 from trainer.learning.learner import LearnerState
-from workers.cluster.pools import ACTOR, CRITIC
 from workers.training.roles import Roles
 
 logger = logging.getLogger("lockstep")
 
 _FRESH_START = "To start afresh, change trainer.experiment_name or set trainer.resume_mode=disable."
-_MODEL = "actor_rollout_ref.model"
 _NOT_OF_THE_RUN = ("trainer.resume_", "trainer.dry_run")
 _SHAPE = (
     "model_type",
@@ -56,7 +55,7 @@ class Start:
         return [f"{key}: {old.get(key)!r:.200} -> {new.get(key)!r:.200}" for key in keys]
 
     def report_changes(self, config: Config) -> None:
-        shown = f"{_MODEL}." if config.trainer.val_only else ""
+        shown = f"{MODEL}." if config.trainer.val_only else ""
         if changes := [change for change in self.changes(config) if change.startswith(shown)]:
             logger.info("The new config wins over the checkpoint's:\n  %s", "\n  ".join(changes))
 
@@ -114,7 +113,7 @@ def find_start(config: Config, is_restart: bool = False) -> Start:
         try:
             return _start_from(step_folder(root, step), config, is_restart)
         except Damaged as error:
-            logger.warning("%s%s", error, " Trying the one before it." * (step != steps[-1]))
+            logger.warning("%s%s", error, "" if step == steps[-1] else " Trying the one before it.")
             damage = error
     if damage:
         raise LockstepError(f"{root} has no whole checkpoint. {damage}\n{_FRESH_START}")

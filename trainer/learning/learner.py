@@ -19,9 +19,9 @@ from workers.batch import Floats, Ints, TokenBatch
 from workers.cluster.pool import Pool
 from workers.cluster.pools import at_once
 from workers.flops import Work
+from workers.training.learning_rate import learning_rate
 from workers.training.losses import ValueObjective, kl_estimate
 from workers.training.roles import PassResult, Role, Roles, TrainedRole
-from workers.training.schedule import learning_rate
 
 
 @dataclass
@@ -62,15 +62,13 @@ class Learner:
         updates: list[tuple[Pool, Callable[[], None]]] = []
         if (critic := roles.critic) and episodes.values is not None:
             rows = mini_batches(actor.batch, experience.prompts, critic.config, log.step)
-            updates += [
-                (critic.pool, partial(self._update_critic, critic, actor.batch, rows, returns, episodes.values, log))
-            ]
+            update_critic = partial(self._update_critic, critic, actor.batch, rows, returns, episodes.values, log)
+            updates.append((critic.pool, update_critic))
         if log.step >= config.trainer.critic_warmup:
-            updates += [
-                (roles.actor.pool, partial(actor.update, advantages, ref_log_probs, self._next_rate(roles.actor)))
-            ]
+            update_actor = partial(actor.update, advantages, ref_log_probs, self._next_rate(roles.actor))
+            updates.append((roles.actor.pool, update_actor))
         else:
-            updates += [(roles.actor.pool, actor.watch)]
+            updates.append((roles.actor.pool, actor.watch))
         at_once(updates)
         log.add(reward_metrics(experience, rewards, advantages, returns, episodes.values))
         actor.log_mismatch()
@@ -105,8 +103,11 @@ class Learner:
             ("ref", roles.reference, config.actor_rollout_ref.ref.pass_limits),
             ("values", roles.critic, config.critic.pass_limits),
         ]:
-            jobs += [(role.pool, partial(score, phase, role, limits))] if role else []
-        at_once(jobs + [(roles.actor.pool, actor.compute_all_old)] * actor.needs_old_first)
+            if role:
+                jobs.append((role.pool, partial(score, phase, role, limits)))
+        if actor.needs_old_first:
+            jobs.append((roles.actor.pool, actor.compute_all_old))
+        at_once(jobs)
         return results.get("ref"), results.get("values")
 
     def _kl_penalty(self, batch: TokenBatch, log_probs: Floats, ref_log_probs: Floats, log: StepLog) -> Floats:

@@ -8,27 +8,24 @@ from typing import Any
 
 import ray
 
-from configs.components import served_models
+from configs.components import engines_of
 from configs.errors import Findings, LockstepError
 from configs.replicas import PoolShape, replicas_per_node
 from configs.schema import Config
+from configs.sections import CRITIC
 from workers.cluster.device import Device
-from workers.cluster.pools import ACTOR, CRITIC, REFERENCE, ROLLOUT, Pools
-from workers.parallel.fitting import check_layout
+from workers.cluster.pools import Pools
+from workers.parallel.layout_check import check_layout
 
 _PROPAGATION_SECONDS = 10.0  # A network file system may take a moment to show a new file.
 
 
 def check_sizes(config: Config, model_configs: Mapping[str, Any], shape_of: Callable[[str], PoolShape | None]) -> None:
     """`model_configs` has each role that the run has, by its section."""
-    roles = config.actor_rollout_ref
-    layouts = {ACTOR: roles.actor.layout, REFERENCE: roles.ref.layout, CRITIC: config.critic.layout}
     findings = Findings()
     for section, model_config in model_configs.items():
-        findings.attempt(check_layout, layouts[section], section, model_config, shape_of(section))
-    engines = [(ROLLOUT, ROLLOUT, roles.rollout)]
-    engines += [(key, f"{key}.rollout", model.rollout) for key, model in served_models(config.reward)]
-    for section, path, engine in engines:
+        findings.attempt(check_layout, config.layouts[section], section, model_config, shape_of(section))
+    for section, path, engine in engines_of(config):
         if shape := shape_of(section):
             findings.attempt(replicas_per_node, engine, path, shape)
     findings.raise_any()
@@ -37,7 +34,7 @@ def check_sizes(config: Config, model_configs: Mapping[str, Any], shape_of: Call
 def check_shared_folder(run_folder: Path, resumed_from: Path | None, saves: bool, pools: Pools) -> None:
     """Each rank writes and reads its own part of a checkpoint, so all must see the driver's folder."""
     probe = run_folder / f".probe-{uuid.uuid4().hex}"
-    wanted = [probe] * saves + ([resumed_from] if resumed_from else [])
+    wanted = [path for path in (probe if saves else None, resumed_from) if path]
     try:
         if saves:
             probe.touch()

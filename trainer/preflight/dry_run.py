@@ -3,7 +3,7 @@
 import functools
 import logging
 
-from configs.components import served_models
+from configs.components import engines_of
 from configs.errors import Findings
 from configs.schema import Config, RolloutConfig
 from configs.secrets import secret_values
@@ -13,13 +13,12 @@ from trainer.checkpoints.resume import architectures_of, find_start
 from trainer.data.stream import PromptStream
 from trainer.inputs import read_inputs
 from trainer.preflight.cluster import check_sizes
-from trainer.preflight.fitting import workload_of
 from trainer.preflight.hardware import Hardware
 from trainer.preflight.plan import Plan
 from trainer.preflight.reward_trial import RewardTrial, Tried
+from trainer.preflight.shortfalls import workload_of
 from trainer.schedule import Schedule
 from trainer.terminal import printable
-from workers.cluster.pools import ROLLOUT
 
 logger = logging.getLogger("lockstep")
 
@@ -29,10 +28,9 @@ def dry_run(config: Config, findings: Findings) -> None:
     hardware, tried = Hardware.assumed(config), list[Tried]()
     start = findings.attempt(find_start, config)
     inputs = read_inputs(config, findings, lambda *found: tried.extend(RewardTrial(config, *found).without_ray()))
-    engines = [(ROLLOUT, ROLLOUT, config.actor_rollout_ref.rollout)]
-    engines += [(key, f"{key}.rollout", model.rollout) for key, model in served_models(config.reward)]
-    for key, section, engine in (each for each in engines if each[2].name != "embedded"):
-        _check_server(engine, section, hardware.pool_of(config, key).devices_per_node, hardware, findings)
+    for role, section, engine in engines_of(config):
+        if engine.name != "embedded":
+            _check_server(engine, section, hardware.pool_of(config, role).devices_per_node, hardware, findings)
     prompts = None
     if inputs:
         findings.attempt(check_sizes, config, inputs.model_configs, functools.partial(hardware.pool_of, config))

@@ -19,9 +19,9 @@ from configs.schema import (
     ShardingConfig,
     UpdateConfig,
 )
+from configs.sections import ACTOR, CRITIC, REFERENCE, ROLLOUT
 from trainer.preflight.hardware import GIB, Hardware
 from trainer.preflight.shapes import ModelShape
-from workers.cluster.pools import ACTOR, CRITIC, REFERENCE, ROLLOUT
 from workers.model.head import CHUNK_LOGITS
 
 _FP32 = 4
@@ -211,7 +211,7 @@ class _Engine:
 
     @property
     def _size(self) -> int:
-        return _bytes_of(self.hardware.dtype if self.config.dtype == "auto" else self.config.dtype)
+        return _bytes_of(self.config.dtype_beside(self.hardware.dtype))
 
     @property
     def _weights(self) -> float:

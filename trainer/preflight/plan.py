@@ -7,16 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from configs.components import served_models
+from configs.components import engines_of
 from configs.replicas import replicas_per_node
-from configs.schema import Config, Layout, UpdateConfig
+from configs.schema import Config, UpdateConfig
 from trainer.inputs import Inputs
-from trainer.preflight.fitting import shortfalls
 from trainer.preflight.hardware import GIB, Hardware
 from trainer.preflight.memory import Workload, estimate
 from trainer.preflight.reward_trial import Tried
+from trainer.preflight.shortfalls import shortfalls
 from trainer.schedule import Schedule
-from workers.cluster.pools import ACTOR, CRITIC, REFERENCE, ROLLOUT, own_pool_shapes
+from workers.cluster.pools import own_pool_shapes
 
 _SHOWN_CHARACTERS = 4000
 
@@ -43,10 +43,7 @@ class Plan:
         return "\n\n".join(f"{title}\n{body}" for title, body in bodies.items() if body)
 
     def _pools(self) -> Iterator[str]:
-        config, hardware, roles = self.config, self.hardware, self.config.actor_rollout_ref
-        layouts: dict[str, Layout] = {ACTOR: roles.actor.layout, REFERENCE: roles.ref.layout}
-        layouts[CRITIC] = config.critic.layout
-        engines = {ROLLOUT: roles.rollout} | {key: model.rollout for key, model in served_models(config.reward)}
+        config, hardware = self.config, self.hardware
         for pool in [hardware.pool, *own_pool_shapes(config).values()]:
             size = pool.nodes * pool.devices_per_node
             yield (
@@ -54,10 +51,10 @@ class Plan:
                 f"of {hardware.memory / GIB:.0f} GiB, computing in {hardware.dtype}"
             )
             for key in (key for key in self.inputs.model_configs if hardware.pool_of(config, key) == pool):
-                tensor, pipeline, _ = layouts[key]
+                tensor, pipeline, _ = config.layouts[key]
                 weights = f", {self.workload.shapes[key].parameters:,} parameters" if self.workload else ""
                 yield f"  {key}: TP {tensor} x PP {pipeline} x DP {size // (tensor * pipeline)}{weights}"
-            for key, engine in (each for each in engines.items() if hardware.pool_of(config, each[0]) == pool):
+            for key, _, engine in (each for each in engines_of(config) if hardware.pool_of(config, each.role) == pool):
                 count = pool.nodes * replicas_per_node(engine, key, pool)
                 yield f"  {key}: {count} {engine.name} replica(s) of {engine.devices_per_replica} device(s)"
         if not hardware.is_here:
@@ -70,7 +67,8 @@ class Plan:
         steps = range(schedule.first_step + 1, schedule.last_step + 1)
         if schedule.first_step:
             yield f"From the checkpoint of step {schedule.first_step}"
-        yield f"{len(steps):,} step(s)" + f" of {prompts} prompts x {self.inputs.train_plan.samples}" * bool(steps)
+        size = f" of {prompts} prompts x {self.inputs.train_plan.samples}" if steps else ""
+        yield f"{len(steps):,} step(s){size}"
         updates: list[tuple[str, UpdateConfig, int]] = [
             ("actor", config.actor_rollout_ref.actor, sum(step >= config.trainer.critic_warmup for step in steps)),
             ("critic", config.critic, len(steps) * config.uses_critic),

@@ -11,19 +11,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from configs.leaves import leaves_of
 from rollout.json_values import to_json_value
 from trainer.durable import write_atomically
-from trainer.report.samples import MAX_SESSIONS, SPLITS, SampleReader, excerpt_folder, steps_in
+from trainer.report.picking import MAX_SESSIONS, SPLITS, excerpt_folder, steps_in
+from trainer.report.samples import SampleReader
 from trainer.report.symptoms import is_training, symptoms_of
 from trainer.tracking.metrics_file import read_description, read_steps
 
 REPORT_NAME = "report.html"
 _PAGE = Path(__file__).with_name("page")
+# The metrics that the page's scripts draw.
 _CHARTED = re.compile(
-    r"val-core/|val-aux/.*/mean@|reward_extra/|timing_s/|perf/(mfu/|shared|replica)|rollout/num_turn/"
-    r"|rollout/stop_reason/.*/ratio|(rollout|reward)/failed/ratio|critic/(score/|rewards/mean|vf_explained|vf_loss)"
-    r"|(actor|critic)/grad_norm|actor/(entropy$|kl_loss|ppo_kl|reward_kl_penalty$|pg_clipfrac$)|rollout_corr/k3_kl"
-    r"|response_length/|prompt_length/mean|reward/uniform"
+    r"val-core/|val-aux/.*/mean@|reward_extra/|timing_s/|perf/(mfu/|shared)|rollout/num_turn/(p|max)"
+    r"|rollout/stop_reason/.*/ratio|(rollout|reward)/failed/ratio|critic/(score/|vf_explained)|(actor|critic)/grad_norm"
+    r"|actor/(entropy$|kl_loss|ppo_kl|reward_kl_penalty$)|rollout_corr/k3_kl|response_length/|reward/uniform"
 )
 
 
@@ -74,7 +76,7 @@ def _run(folder: Path, name: str, reader: SampleReader, reads_dumps: bool) -> di
         }
     return {
         "name": name,
-        "config": dict(_flat(description["config"])),
+        "config": {key: _as_text(value) for key, value in leaves_of(description["config"]).items()},
         "steps": list(by_step),
         "series": {name: [_rounded(metrics.get(name)) for metrics in by_step.values()] for name in names},
         "warnings": list(_warnings(description["config"], by_step)),
@@ -92,12 +94,8 @@ def _warnings(config: Mapping[str, Any], by_step: Mapping[int, Mapping[str, Any]
             yield {"title": symptom.title, "evidence": evidence, "advice": symptom.advice, **times}
 
 
-def _flat(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for name, value in section.items():
-        if isinstance(value, dict) and value:
-            yield from _flat(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _rounded(value: Any) -> float | None:

@@ -9,7 +9,7 @@ from typing import Any
 from configs.errors import summarize
 from trainer.report.build import REPORT_NAME, write_report
 from trainer.report.samples import SampleReader
-from trainer.report.symptoms import is_training, symptoms_of
+from trainer.report.symptoms import LONGEST_WINDOW, is_training, symptoms_of
 from trainer.tracking.metrics_file import read_steps
 from trainer.tracking.step_log import StepLog
 
@@ -29,6 +29,7 @@ class LiveReport:
     def log(self, log: StepLog, samples: Sequence[dict[str, Any]]) -> None:
         if is_training(log.metrics):
             self._steps.append(log.metrics)
+            del self._steps[LONGEST_WINDOW:-LONGEST_WINDOW]  # A symptom reads only the first steps and the latest.
             for symptom in list(self._unseen):
                 if evidence := symptom.at(self._steps, len(self._steps)):
                     self._unseen.remove(symptom)

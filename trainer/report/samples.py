@@ -1,77 +1,22 @@
-"""The samples that a report shows: some groups of some steps.
-
-Prompts are picked by a hash of their text, so the same ones come up at every step that has them.
-"""
+"""Reads dumps or an excerpt, and shortens the picked samples to what a page can hold."""
 
 import contextlib
 import json
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any
 
-from configs.errors import LockstepError
+from rollout.trajectory import parse_output_key
+from trainer.report.picking import MAX_GROUPS, MAX_SESSIONS, pick_groups, steps_in, thinned
 
-if TYPE_CHECKING:  # They import torch, which the report's command does without.
-    from trainer.collect import ScoredSession
-    from trainer.tracking.dumps import Dumper
-
-Split = Literal["train", "validation"]
-SPLITS: tuple[Split, ...] = ("train", "validation")
 Line = dict[str, Any]
-
-MAX_STEPS, MAX_SESSIONS, MAX_OUTPUTS = 32, 16, 8  # Per split, per group and per session.
-_LATEST_STEPS, _PROMPTS = 3, 6
+_MAX_OUTPUTS = 8  # Per session.
 _CHARACTERS_PER_STEP, _CHARACTERS_PER_GROUP, _CHARACTERS_PER_TEXT, _PARTS = 250_000, 80_000, 8000, 40
 _SHOWN = ("uid", "gts", "score", "data_source", "stop_reason", "error", "reward_error")
 _NOT_EXTRAS = {*_SHOWN, "input", "output", "reward", "reward_truncated", "step", "is_final", "format_version"}
-
-
-def excerpt_folder(run_folder: Path, split: Split) -> Path:
-    return run_folder / ".report" / split
-
-
-def steps_in(folder: Path) -> list[int]:
-    return sorted(int(path.stem) for path in folder.glob("*.jsonl") if path.stem.isdecimal())
-
-
-def thinned(steps: Sequence[int]) -> list[int]:
-    """The first, the latest, and the multiples of a power of two: a step that was left out is never wanted again."""
-    stride = 1
-    while len(kept := {*steps[:1], *steps[-_LATEST_STEPS:], *(s for s in steps if not s % stride)}) > MAX_STEPS:
-        stride *= 2
-    return sorted(kept)
-
-
-def pick_groups(groups: Iterable[tuple[str, str, str, float]]) -> list[str]:
-    """From each group's name, source, prompt and mean score: the best, the worst, and a few of each source in turn."""
-    ranked = sorted(groups, key=lambda group: zlib.crc32(group[2].encode(errors="replace")))
-    seen: dict[str, int] = defaultdict(int)
-    turns = {}
-    for name, source, *_ in ranked:
-        turns[name], seen[source] = seen[source], seen[source] + 1
-    fixed = sorted(turns, key=turns.__getitem__)[:_PROMPTS]
-    extremes = [choose(ranked, key=lambda group: group[3])[0] for choose in (max, min) if ranked]
-    return list(dict.fromkeys([*fixed[:1], *extremes, *fixed[1:]]))
-
-
-def keep_excerpt(dumper: "Dumper", folder: Path, step: int, sessions: Sequence["ScoredSession"]) -> None:
-    """The report need not read whole dumps, and a run need not have any. A failure to write it stops nothing."""
-    groups = defaultdict(list)
-    for scored in sessions:
-        groups[scored.session.id.uid].append(scored)
-    picked = pick_groups(
-        (uid, own[0].row.data_source, repr(own[0].row.messages), sum(each.score.value for each in own) / len(own))
-        for uid, own in groups.items()
-    )
-    with contextlib.suppress(OSError, LockstepError):
-        folder.mkdir(parents=True, exist_ok=True)
-        dumper.write(folder, step, [scored for uid in picked for scored in groups[uid][:MAX_SESSIONS]])
-        steps = steps_in(folder)
-        for old in set(steps) - set(thinned([each for each in steps if each <= step])):
-            (folder / f"{old}.jsonl").unlink()
 
 
 @dataclass(frozen=True)
@@ -115,20 +60,21 @@ def _read_step(path: Path) -> StepSamples:
     picked = pick_groups(
         (name, str(own[0]["data_source"]), own[0]["input"], means[name]) for name, own in groups.items()
     )
-    if len(groups) <= _PROMPTS + 2:  # An excerpt has been picked already.
+    if len(groups) <= MAX_GROUPS:  # An excerpt has been picked already.
         picked = list(dict.fromkeys([*picked, *groups]))
     chosen, size = list[list[Line]](), 0
     for name in picked:
         group = _shortened(groups[name])
         size += sum(len(line["input"]) + sum(len(text) for text, _ in line["parts"]) for line in group)
-        chosen += [group] * (len(chosen) < 3 or size < _CHARACTERS_PER_STEP)
+        if len(chosen) < 3 or size < _CHARACTERS_PER_STEP:
+            chosen.append(group)
     return StepSamples(chosen, count, unreadable)
 
 
 def _shortened(group: list[Line]) -> list[Line]:
     """A session keeps its first output and its last ones, and a long text its two ends."""
     last = {line["session"]: line["index"] for line in sorted(group, key=lambda line: line["index"])}
-    lines = [line for line in group if not line["index"] or last[line["session"]] - line["index"] < MAX_OUTPUTS - 1]
+    lines = [line for line in group if not line["index"] or last[line["session"]] - line["index"] < _MAX_OUTPUTS - 1]
     room = min(_CHARACTERS_PER_GROUP // len(lines) // 2, _CHARACTERS_PER_TEXT)
     for place, line in enumerate(lines):
         parts = line["parts"]
@@ -146,9 +92,7 @@ def _shortened(group: list[Line]) -> list[Line]:
 
 
 def _shown(line: Line, number: int) -> Line:
-    group, *numbers = str(line.get("uid", number)).rsplit("_", 2)
-    if len(numbers) != 2 or not all(map(str.isdecimal, numbers)):
-        group, numbers = str(line.get("uid", number)), ["0", "0"]
+    session, index = parse_output_key(str(line.get("uid", number)))
     output, edges = line["output"], [0, *(edge for span in line.get("inserted_spans") or () for edge in span)]
     pieces = [output[start:end] for start, end in zip(edges, [*edges[1:], len(output)], strict=True)]
     extras = {
@@ -158,12 +102,12 @@ def _shown(line: Line, number: int) -> Line:
     }
     return {name: None if line.get(name) is None else _cut(str(line[name]), 1000) for name in _SHOWN} | {
         "score": None if line.get("score") is None else float(line["score"]),
-        "group": group,
-        "session": int(numbers[0]),
-        "index": int(numbers[1]),
+        "group": session.uid,
+        "session": max(session.session_id, 0),
+        "index": index,
         "input": line["input"],
         "prompt": zlib.crc32(line["input"].encode(errors="replace")),
-        "parts": [(piece, index % 2) for index, piece in enumerate(pieces) if piece],  # 1: not the model's.
+        "parts": [(piece, place % 2) for place, piece in enumerate(pieces) if piece],  # 1: not the model's.
         "extras": extras,
     }
 

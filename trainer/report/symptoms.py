@@ -44,7 +44,7 @@ def _collapse(latest: Steps, first: Steps) -> str | None:
 
 def _mismatch(latest: Steps, first: Steps) -> str | None:
     kl = _mean(latest, "rollout_corr/k3_kl")
-    return f"Their KL is {kl:.3g} per token. Rounding alone gives less than 0.01." if kl > 0.02 else None
+    return f"Their KL is {kl:.3g} per token." if kl > 0.02 else None
 
 
 def _blind_critic(latest: Steps, first: Steps) -> str | None:
@@ -87,6 +87,7 @@ SYMPTOMS = [
         _blind_critic,
     ),
 ]
+LONGEST_WINDOW = max(symptom.window for symptom in SYMPTOMS)
 
 
 def symptoms_of(config: Mapping[str, Any]) -> list[Symptom]:

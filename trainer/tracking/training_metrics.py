@@ -44,7 +44,8 @@ def session_metrics(sessions: Sequence[ScoredSession], prompt_limit: int, respon
     metrics |= {f"reward_extra/{key}/mean": float(np.mean(values)) for key, values in extras.items()}
     groups: dict[str, list[float]] = defaultdict(list)
     for scored in sessions:
-        groups[scored.session.id.uid] += [scored.score.value] * (not scored.score.dropped)
+        if not scored.score.dropped:
+            groups[scored.session.id.uid].append(scored.score.value)
     if uniform := [len(set(scores)) == 1 for scores in groups.values() if len(scores) > 1]:
         metrics["reward/uniform_group_ratio"] = np.mean(uniform)
     return metrics | outcome_metrics(sessions, "rollout/", "reward/")

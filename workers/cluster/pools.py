@@ -10,15 +10,9 @@ from typing import Any
 from configs.components import served_models
 from configs.replicas import PoolShape
 from configs.schema import Config, PoolConfig
+from configs.sections import CRITIC, REFERENCE, ROLLOUT
 from workers.cluster.pool import Pool
 from workers.threads import in_thread
-
-ACTOR, REFERENCE, CRITIC, ROLLOUT = (
-    "actor_rollout_ref.actor",
-    "actor_rollout_ref.ref",
-    "critic",
-    "actor_rollout_ref.rollout",
-)
 
 
 def own_pool_shapes(config: Config) -> dict[str, PoolShape]:

@@ -161,6 +161,7 @@ class Replica:
             response.finish_if_complete(aborted=True)
 
     def _advance(self, decoder: Decoder, running: list[_Response]) -> None:
+        """Draws a burst of tokens where no draw needs the host to see the one before it, and else one token."""
         tokens = upload([response.token_ids[-1] for response in running], self._device.torch_device)
         sampling, *others = {response.request.sampling for response in running}
         if others or sampling.records_sets or sampling.repetition_penalty != 1:

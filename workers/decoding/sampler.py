@@ -70,7 +70,8 @@ def _nucleus_floor(logits: Tensor, top_p: float) -> Tensor:
     """The lowest logit of the smallest set of likeliest tokens whose probability reaches top_p."""
     normalizer = logits.logsumexp(-1, keepdim=True)
     # A full sort is rarely needed. On a GPU it is quick, and finding that out would make the host wait.
-    for count in [_LIKELY_NUCLEUS] * (logits.is_cpu and logits.shape[1] > _LIKELY_NUCLEUS) + [logits.shape[1]]:
+    tries_few = logits.is_cpu and logits.shape[1] > _LIKELY_NUCLEUS
+    for count in [_LIKELY_NUCLEUS, logits.shape[1]] if tries_few else [logits.shape[1]]:
         best = logits.topk(count).values
         mass = (best - normalizer).exp().cumsum(-1)
         if count < logits.shape[1] and bool((mass[:, -1] >= top_p).all()):

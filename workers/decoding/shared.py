@@ -13,7 +13,7 @@ from workers.batch import Ints, offsets_of
 from workers.decoding.cache import Past, SlotCache, compacted
 from workers.decoding.graphs import Capture, ReplayedStep
 from workers.decoding.step import Step, StepLayout, StepShape
-from workers.model.attention import Layout, backbone_of, packed_hidden_states
+from workers.model.attention import AttentionLayout, backbone_of, packed_hidden_states
 from workers.model.head import OutputHead
 from workers.model.packing import tree_layout
 from workers.prefix_tree import PrefixTree, build_tree
@@ -51,7 +51,7 @@ class SharedPromptDecoder:
         return torch.stack([self._in_slots[slot][1] for slot in own_slots])
 
     def _prefill(
-        self, prompts: list[tuple[int, ...]], tokens: Ints, positions: Ints, ends: list[int], layout: Layout
+        self, prompts: list[tuple[int, ...]], tokens: Ints, positions: Ints, ends: list[int], layout: AttentionLayout
     ) -> None:
         self.prompt_lengths = np.concatenate([self.prompt_lengths, [len(prompt) for prompt in prompts]])
         self.prompts.reserve(len(self.prompt_lengths), int(self.prompt_lengths.max()))

@@ -16,7 +16,7 @@ PACKED_ATTENTION = "lockstep"
 HIDDEN = -1e30
 
 
-class Layout(Protocol):
+class AttentionLayout(Protocol):
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         """Called once per layer. Inputs and output are [1, heads, tokens, head size]."""
 
@@ -28,7 +28,9 @@ def backbone_of(model: PreTrainedModel) -> PreTrainedModel:
     return cast(PreTrainedModel, model.base_model)
 
 
-def packed_hidden_states(backbone: PreTrainedModel, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+def packed_hidden_states(
+    backbone: PreTrainedModel, tokens: Tensor, positions: Tensor, layout: AttentionLayout
+) -> Tensor:
     output = backbone(input_ids=tokens[None], position_ids=positions[None], use_cache=False, lockstep_layout=layout)
     return cast(Tensor, output[0][0])
 
@@ -80,7 +82,7 @@ def _packed_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    lockstep_layout: Layout,
+    lockstep_layout: AttentionLayout,
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:

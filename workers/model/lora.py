@@ -102,9 +102,7 @@ def add_adapter(
                 nn.init.xavier_normal_(parameter)
     if saved:
         _fill(trained, tensors, head, key)
-    folder = Path(settings.path).expanduser()
-    base_path = str(folder.absolute()) if folder.is_dir() else settings.path
-    return Adapter(rank, alpha, {name: linear[name] for name in chosen}, base_path)
+    return Adapter(rank, alpha, {name: linear[name] for name in chosen}, settings.location)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from workers.batch import TokenBatch, TokenSets
-from workers.model.attention import Layout
+from workers.model.attention import AttentionLayout
 from workers.model.flex_tree import FlexTreeLayout
 from workers.model.tiled_tree import TiledTreeLayout
 from workers.prefix_tree import PrefixTree, build_tree
@@ -18,13 +18,13 @@ from workers.upload import upload
 class PackedBatch:
     tokens: Tensor
     positions: Tensor
-    layout: Layout
+    layout: AttentionLayout
     sources: Tensor  # For each action, the packed token whose hidden state predicts it.
     targets: Tensor  # For each action, its id.
     kept: TokenSets | None
 
 
-def tree_layout(tree: PrefixTree, device: torch.device) -> Layout:
+def tree_layout(tree: PrefixTree, device: torch.device) -> AttentionLayout:
     return TiledTreeLayout(tree) if device.type == "cpu" else FlexTreeLayout(tree, device)
 
 

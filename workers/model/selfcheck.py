@@ -33,7 +33,8 @@ def _sample_of_layers_in_fp32(model: PreTrainedModel) -> Iterator[None]:
     types = getattr(model.config.get_text_config(), "layer_types", None) or ()
     for index, layer in enumerate(layers):
         kind = (type(layer), tuple(types[index : index + 1]), *((n, p.shape) for n, p in layer.named_parameters()))
-        skipped += [layer] * (index >= 2 and kind in kinds)
+        if index >= 2 and kind in kinds:
+            skipped.append(layer)
         kinds.add(kind)
     unread = {id(parameter) for layer in skipped for parameter in layer.parameters()}
     unread -= {id(parameter) for layer in layers if layer not in skipped for parameter in layer.parameters()}

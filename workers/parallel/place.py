@@ -49,7 +49,7 @@ def place_in(layout: Layout, device: Device) -> Place:
     outer = {"pipeline": layout.pipeline, "replicate": data // shards}
     whole = mesh(**outer, shard=shards, tensor=layout.tensor)
     widened = mesh(**outer, wide=shards * layout.tensor) if layout.tensor > 1 else None
-    hybrid = ("replicate",) * (data > shards)
+    hybrid = ("replicate",) if data > shards else ()
     return Place(
         whole[*hybrid, "shard"],
         widened[*hybrid, "wide"] if widened else whole[*hybrid, "shard"],

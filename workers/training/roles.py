@@ -11,16 +11,14 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import ray
 
-from configs.schema import ActorConfig, Config, CriticConfig, Layout, PassLimits
+from configs.schema import ActorConfig, CriticConfig, Layout, PassLimits
+from configs.sections import ACTOR, CRITIC, REFERENCE
 from workers.batch import Floats, Ints, TokenBatch
-from workers.cluster.device import Device
 from workers.cluster.faults import OutOfMemory, WorkerLost, kills_for_memory
 from workers.cluster.pool import Hosted, Pool
-from workers.cluster.pools import ACTOR, CRITIC, REFERENCE
-from workers.model.loading import load_critic, load_policy
-from workers.model.lora import add_adapter
 from workers.prefix_tree import build_tree
 from workers.training import storage
+from workers.training.building import RoleSpec, build_actor, build_critic, build_reference
 from workers.training.export import export_adapter, export_model
 from workers.training.losses import Objective
 from workers.training.planning import plan_passes
@@ -162,42 +160,6 @@ def _gather(batch: TokenBatch, plan: list[list[Ints]], tokens_per_rank: Ints, re
         metrics[name] = sum(report.plain_sums.get(name, 0.0) for report in reports) / len(actions)
     scores = np.concatenate([report.scores for report in reports])
     return PassResult(actions, scores, np.concatenate(entropies) if entropies else None, tokens_per_rank, metrics)
-
-
-@dataclass(frozen=True)
-class RoleSpec:
-    """What a device needs to build a role."""
-
-    config: Config
-    max_length: int
-    pad_id: int
-
-
-def build_actor(device: Device, spec: RoleSpec) -> TrainedShard:
-    roles = spec.config.actor_rollout_ref
-    model, actor = roles.model, roles.actor
-    network = load_policy(model, spec.max_length, roles.rollout.log_prob_temperature, with_entropy=True)
-    if model.uses_lora:
-        network.adapter = add_adapter(network.model, model, "actor_rollout_ref.model", spec.config.trainer.seed, None)
-    recompute = model.enable_gradient_checkpointing
-    return TrainedShard(device, network, actor.layout, actor.fsdp_config, spec.pad_id, actor.optim, recompute)
-
-
-def build_reference(device: Device, spec: RoleSpec) -> ModelShard:
-    roles = spec.config.actor_rollout_ref
-    network = load_policy(roles.model, spec.max_length, roles.rollout.log_prob_temperature, with_entropy=False)
-    return ModelShard(device, network.requires_grad_(False), roles.ref.layout, roles.ref.fsdp_config, spec.pad_id)
-
-
-def build_critic(device: Device, spec: RoleSpec) -> TrainedShard:
-    critic = spec.config.critic
-    network = load_critic(critic.model, spec.max_length)
-    if critic.model.uses_lora:
-        network.adapter = add_adapter(
-            network.model, critic.model, "critic.model", spec.config.trainer.seed, network.score
-        )
-    recompute = critic.model.enable_gradient_checkpointing
-    return TrainedShard(device, network, critic.layout, critic.fsdp, spec.pad_id, critic.optim, recompute)
 
 
 @dataclass(frozen=True)

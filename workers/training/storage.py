@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 
 from configs.errors import LockstepError, summarize
+from workers.training.safe_reading import StateReader, fingerprint
 from workers.training.shard import TrainedShard
-from workers.training.stored import StateReader, fingerprint
 
 _STATES = ("model", "optimizer")
 BUFFER_PREFIX = "buffer."
@@ -28,7 +28,8 @@ def save_state(shard: TrainedShard, folder: Path, contents: Collection[str]) -> 
             except CheckpointException as error:
                 raise LockstepError(f"Cannot write {folder / content}. {_first_cause(error)}") from None
             written += (folder / content).glob(f"__{shard.device.rank}_*")
-            written += [folder / content / ".metadata"] * (shard.device.rank == 0)
+            if shard.device.rank == 0:
+                written.append(folder / content / ".metadata")
     return {path: fingerprint(path) for path in written}
 
 

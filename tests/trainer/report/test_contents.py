@@ -11,8 +11,10 @@ from tests.support.models import tiny_tokenizer
 from tests.support.runs import metrics_at, write_run
 from tests.support.sessions import scored
 from trainer.report.build import write_report
+from trainer.report.excerpt import keep_excerpt
 from trainer.report.live import LiveReport
-from trainer.report.samples import MAX_STEPS, SampleReader, keep_excerpt, steps_in, thinned
+from trainer.report.picking import MAX_STEPS, steps_in, thinned
+from trainer.report.samples import SampleReader
 from trainer.tracking.dumps import Dumper
 from trainer.tracking.step_log import StepLog
 

@@ -23,14 +23,14 @@ Body = dict[str, Any]
 
 
 def function_arguments(endpoints: Endpoints) -> dict[str, Any]:
-    """Starts the front on a thread of its own, since a plain function blocks while it waits for it."""
+    """Serves them on a thread of its own, since a plain function blocks while it waits for it."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="reward front", daemon=True).start()
-    _, port = asyncio.run_coroutine_threadsafe(chat_api.serve(_Front(endpoints).app, "127.0.0.1"), loop).result()
+    threading.Thread(target=loop.run_forever, name="reward routes", daemon=True).start()
+    _, port = asyncio.run_coroutine_threadsafe(chat_api.serve(_Routes(endpoints).app, "127.0.0.1"), loop).result()
     return {"reward_router_address": f"127.0.0.1:{port}", "reward_model_tokenizer": endpoints.spec.tokenizer}
 
 
-class _Front:
+class _Routes:
     def __init__(self, endpoints: Endpoints) -> None:
         self._spec, self._dispatcher, self.app = endpoints.spec, Dispatcher(endpoints), chat_api.application()
         self._draws = 0  # A function that asks twice, to vote, must get two draws.

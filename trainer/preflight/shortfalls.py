@@ -11,16 +11,15 @@ import numpy as np
 
 from configs.errors import summarize
 from configs.schema import Config
+from configs.sections import ACTOR, CRITIC, MODEL, REFERENCE, ROLLOUT, TOKEN_BUDGET_KEYS
 from trainer.inputs import Inputs
 from trainer.preflight.hardware import GIB, Hardware
 from trainer.preflight.memory import Phase, Workload, estimate
 from trainer.preflight.shapes import ModelShape
-from workers.cluster.pools import ACTOR, CRITIC, REFERENCE, ROLLOUT
 from workers.model.files import load_model_config
 
 logger = logging.getLogger("lockstep")
 
-_MODEL = "actor_rollout_ref.model"
 _OFFLOADS = [
     f"{REFERENCE}.fsdp_config.param_offload",
     "critic.fsdp.optimizer_offload",
@@ -28,11 +27,6 @@ _OFFLOADS = [
     "critic.fsdp.param_offload",
     f"{ACTOR}.fsdp_config.param_offload",
 ]
-_BUDGETS = {
-    ACTOR: f"{ACTOR}.ppo_max_token_len_per_gpu",
-    CRITIC: "critic.ppo_max_token_len_per_gpu",
-    REFERENCE: f"{REFERENCE}.log_prob_max_token_len_per_gpu",
-}
 
 
 def workload_of(config: Config, inputs: Inputs) -> Workload | None:
@@ -68,7 +62,8 @@ def shortfalls(config: Config, workload: Workload, hardware: Hardware) -> Iterat
             advice = f"It would take {_gib(needed)} with: {overrides}"
         else:
             advice = "Use more devices (trainer.nnodes, trainer.n_gpus_per_node), shorter sequences, or LoRA."
-            advice += f" It would still take {_gib(needed)} with: {overrides}" * bool(changes)
+            if changes:
+                advice += f" It would still take {_gib(needed)} with: {overrides}"
         problem = f"needs about {_gib(phase.bytes)}, and a device has {_gib(hardware.memory)}"
         if math.isinf(phase.bytes):
             problem = "has a server whose gpu_memory_utilization does not hold its weights and one sequence"
@@ -82,15 +77,16 @@ def _remedies(config: Config, phase: Phase) -> Iterator[tuple[str, Sequence[Any]
         value = attrgetter(key)(config) or 1
         return key, [value >> times for times in range(1, value.bit_length())]
 
-    if phase.section in _BUDGETS:
-        model = "critic.model" if phase.section == CRITIC else _MODEL
+    if phase.section in TOKEN_BUDGET_KEYS:
+        model = "critic.model" if phase.section == CRITIC else MODEL
         yield f"{model}.enable_gradient_checkpointing", [True]
         yield f"{ROLLOUT}.free_cache_engine", [True]
-        yield halves(_BUDGETS[phase.section])
-        yield halves(_BUDGETS[phase.section].replace("max_token_len", "micro_batch_size"))
+        yield halves(TOKEN_BUDGET_KEYS[phase.section])
+        yield halves(TOKEN_BUDGET_KEYS[phase.section].replace("max_token_len", "micro_batch_size"))
     elif phase.section == ROLLOUT:
         yield halves(f"{ROLLOUT}.max_num_seqs")
-        yield f"{ROLLOUT}.tensor_model_parallel_size", [2, 4, 8] * math.isinf(phase.bytes)
+        if math.isinf(phase.bytes):
+            yield f"{ROLLOUT}.tensor_model_parallel_size", [2, 4, 8]
         yield f"{ROLLOUT}.gpu_memory_utilization", [0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3]
     yield from ((key, [True]) for key in _OFFLOADS)
 
