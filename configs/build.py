@@ -64,7 +64,8 @@ def _first_leaf(path: str, value: Any) -> str:
 
 def _convert(value: Any, kind: Any, about: About) -> Any:
     """The value as `kind`. Otherwise a ValueError whose text says what was expected."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    origin = typing.get_origin(kind)
+    arguments = typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
         if value is None and types.NoneType in arguments:
             return None

@@ -55,7 +55,8 @@ def load_config(
 
 def compose_tree(overrides: Sequence[str], config_path: str | None, config_name: str) -> DictConfig:
     """Every key that cannot be taken is reported at once."""
-    folder, problems = _config_folder(config_path, config_name), list[str]()
+    folder = _config_folder(config_path, config_name)
+    problems: list[str] = []
     try:
         translation = translate(_given(overrides, folder, config_name, problems))
         tree = over_defaults(translation.leaves)
@@ -96,7 +97,9 @@ def _config_folder(config_path: str | None, config_name: str) -> Path:
 
 def _given(overrides: Sequence[str], folder: Path, config_name: str, problems: list[str]) -> Leaves:
     """What the user has set. `key=`, `+key=` and `++key=` mean the same, and `~key` gives a key its default back."""
-    parser, passed, deleted = OverridesParser.create(), [], set[str]()
+    parser = OverridesParser.create()
+    passed = []
+    deleted: set[str] = set()
     for text in map(_quoted_where_needed, overrides):
         try:
             override = parser.parse_override(text)

@@ -34,7 +34,8 @@ def leaves_of(tree: Mapping[Any, Any], parents: tuple[Any, ...] = ()) -> Leaves:
 
 def renamed(key: str, new: str) -> str:
     """`new`, in which the ending that it shares with `key` keeps its parts."""
-    parts, moved = list(key.parts) if isinstance(key, _Key) else [], _Key(new)
+    parts = list(key.parts) if isinstance(key, _Key) else []
+    moved = _Key(new)
     ending: list[Any] = []
     while parts and new.endswith(f".{parts[-1]}"):
         new = new.removesuffix(f".{parts[-1]}")

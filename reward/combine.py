@@ -17,7 +17,8 @@ def combine(outcomes: Sequence[tuple[Component, Outcome]], response_length: int,
     """If any component failed, `on_error` decides the whole reward. The others' extras stay."""
     scores = [(component, outcome) for component, outcome in outcomes if isinstance(outcome, Score)]
     failures = [describe_failure(each, outcome) for each, outcome in outcomes if isinstance(outcome, ScoreFailure)]
-    extras, truncated = _extras(outcomes), any(score.truncated for _, score in scores)
+    extras = _extras(outcomes)
+    truncated = any(score.truncated for _, score in scores)
     if failures:
         fallback = config.on_error if isinstance(config.on_error, float) else 0.0
         return Score(fallback, extras, truncated, error=failures[0], dropped=config.on_error == "drop")

@@ -58,11 +58,13 @@ class Verifier:
     config: RewardConfig
 
     def load(self) -> Loaded:
-        function, at_once = importlib.import_module(self.module).compute_score, 1
+        function = importlib.import_module(self.module).compute_score
+        at_once = 1
         if "sandbox" in inspect.signature(function).parameters:
             from workers.sandbox.choose import open_sandbox, require_sandbox
 
             sandbox = open_sandbox(self.config.sandbox_fusion, scoring_processes(self.config))
             asyncio.get_event_loop().run_until_complete(require_sandbox(sandbox))
-            function, at_once = functools.partial(function, sandbox=sandbox), sandbox.concurrency
+            function = functools.partial(function, sandbox=sandbox)
+            at_once = sandbox.concurrency
         return Loaded(lambda solution_str, ground_truth, **_: function(solution_str, ground_truth), Traits(at_once))

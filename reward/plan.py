@@ -83,7 +83,8 @@ class RewardPlan:
         return row.ground_truth == "" and any(each.config.type == "builtin" for each in self.components_for(row, False))
 
     def _add(self, component: Component) -> None:
-        config, spec = component.config, self.models[component.model.key] if component.model else None
+        config = component.config
+        spec = self.models[component.model.key] if component.model else None
         if component.is_function:
             self.functions[component.key("function")] = UserFunction(component.key("function"), config.function)
         elif config.type == "reward_model" and spec:

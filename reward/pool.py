@@ -30,7 +30,9 @@ class ScorerPool:
     """Its processes start at once and import in the background; `prepare` waits for them."""
 
     def __init__(self, config: RewardConfig, functions: Mapping[str, UserFunction | Verifier], sites: Sites) -> None:
-        self._timeout, self._functions, self._sites = config.timeout, functions, sites
+        self._timeout = config.timeout
+        self._functions = functions
+        self._sites = sites
         self._started = itertools.count()
         self._attached: dict[str, Callable[[], Mapping[str, Any]]] = {}
         count = scoring_processes(config) if functions else 0
@@ -97,7 +99,8 @@ class ScorerPool:
             async with asyncio.timeout(self._timeout + _GRACE_SECONDS):
                 return await (worker.score_together if together else worker.score_each).remote(name, samples), worker
         except TimeoutError:
-            failure, retries = overran(self._timeout, may_be_a_neighbours=True), 0
+            failure = overran(self._timeout, may_be_a_neighbours=True)
+            retries = 0
         except RayActorError:
             failure = ScoreFailure(
                 "ended its process: a crash, an exit, or too little memory.", may_be_a_neighbours=True

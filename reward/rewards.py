@@ -51,7 +51,9 @@ class Rewards:
     def __init__(
         self, plan: RewardPlan, pool: ScorerPool, replicas: Mapping[str, RewardReplicas], continues_prompt: bool
     ) -> None:
-        self._plan, self._pool, timeout = plan, pool, plan.config.timeout
+        self._plan = plan
+        self._pool = pool
+        timeout = plan.config.timeout
         dispatchers = {key: Dispatcher(own.endpoints) for key, own in replicas.items()}
         self._scorers: dict[str | None, ClassifierScorer | Judge] = {}
         self._colocated: dict[str | None, RewardReplicas] = {}  # By the name of the component that uses it.

@@ -21,7 +21,8 @@ class ScoreWorker:
         sites.settle_in()
         self._loop = asyncio.new_event_loop()  # One for all calls, so a function can keep a client open.
         asyncio.set_event_loop(self._loop)
-        self._functions, self._timeout = {name: function.load() for name, function in functions.items()}, timeout
+        self._functions = {name: function.load() for name, function in functions.items()}
+        self._timeout = timeout
         return {name: function.traits for name, function in self._functions.items()}
 
     def attach(self, name: str, model_arguments: Callable[[], Mapping[str, Any]]) -> None:

@@ -45,7 +45,8 @@ class ColocatedEngine(_EmbeddedEngine):
     _replicas: Hosted[ActorReplica]
 
     def __init__(self, actor: TrainedRole, config: RolloutConfig) -> None:
-        self._replicas, self._asleep = actor.pool.host("engine", ActorReplica, actor.shards.resident, config), True
+        self._replicas = actor.pool.host("engine", ActorReplica, actor.shards.resident, config)
+        self._asleep = True
         self.occupancy = Occupancy(actor.pool.size)
 
     def sync_weights(self) -> None:
@@ -65,7 +66,8 @@ class OwnPoolEngine(_EmbeddedEngine):
     def __init__(self, pool: Pool, actor: TrainedRole, config: RolloutConfig) -> None:
         skeleton = actor.shards.call(lambda shard: None if shard.device.rank else shard.skeleton)[0]
         assert skeleton is not None
-        self._actor, self._replicas = actor, pool.host("engine", PolicyReplica, skeleton, actor.packs, config)
+        self._actor = actor
+        self._replicas = pool.host("engine", PolicyReplica, skeleton, actor.packs, config)
         self.occupancy = Occupancy(pool.size)
         size = config.checkpoint_engine.update_weights_bucket_megabytes * 2**20
         self._stream = actor.pool.host(

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 
 class Occupancy:
     def __init__(self, replicas: int) -> None:
-        self._holders, self._since, self._busy = [0] * replicas, [0.0] * replicas, 0.0
+        self._holders = [0] * replicas
+        self._since = [0.0] * replicas
+        self._busy = 0.0
 
     @property
     def seconds(self) -> float:

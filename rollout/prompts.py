@@ -81,7 +81,8 @@ class PromptRenderer:
         return list(ids)
 
     def ids(self, row: Row, tools: Schemas = ()) -> list[int]:
-        ids, limit = self.whole_ids(row, tools), self.format.max_length
+        ids = self.whole_ids(row, tools)
+        limit = self.format.max_length
         if len(ids) <= limit:
             return ids
         self.check_length(row, len(ids))

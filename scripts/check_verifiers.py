@@ -91,7 +91,8 @@ def main() -> None:
     for path in arguments.files:
         print(path)
         for name, trial in check(path, arguments.seed).items():
-            hits, total = len(trial.accepted), len(trial.accepted) + len(trial.rejected)
+            hits = len(trial.accepted)
+            total = len(trial.accepted) + len(trial.rejected)
             speed = total / trial.cpu_seconds
             print(f"  {name}: {hits} of {total} score 1 ({hits / total:.2%}), {speed:,.0f} samples per CPU-second")
             for answer, truth in trial.rejected if name.startswith("self") else trial.accepted:

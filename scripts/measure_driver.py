@@ -45,8 +45,10 @@ class RoleWithoutRanks(TrainedRole):
 
 def sessions(count: int) -> Iterator[ScoredSession]:
     """Each is unpickled, as if an agent process had sent it."""
-    rng, row = np.random.default_rng(0), Row("synthetic", [], "synthetic", None, {})
-    prompt, responses = rng.integers(50_000, size=PROMPT).tolist(), rng.integers(50_000, size=(SAMPLES, RESPONSE))
+    rng = np.random.default_rng(0)
+    row = Row("synthetic", [], "synthetic", None, {})
+    prompt = rng.integers(50_000, size=PROMPT).tolist()
+    responses = rng.integers(50_000, size=(SAMPLES, RESPONSE))
     outputs = [Trajectory(prompt, ids.tolist(), None, [-1.0] * RESPONSE).compacted() for ids in responses]
     sent = [pickle.dumps(([output], "word" * RESPONSE)) for output in outputs]
     for index in range(count):
@@ -58,9 +60,11 @@ def sessions(count: int) -> Iterator[ScoredSession]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trajectories", type=int)
-    count, config = parser.parse_args().trajectories, load_config(["algorithm.adv_estimator=grpo"])
+    count = parser.parse_args().trajectories
+    config = load_config(["algorithm.adv_estimator=grpo"])
     actor = RoleWithoutRanks(cast(Any, Ranks()), cast(Any, Ranks()), config.actor_rollout_ref.actor)
-    before, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    started = time.process_time()
     collected = list(sessions(count))
     session_metrics(collected, PROMPT, RESPONSE)
     Learner(config, Roles(actor, None, None), LearnerState(0.0), 1).learn(Experience.of(collected), StepLog(1))

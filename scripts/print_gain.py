@@ -18,7 +18,8 @@ def main() -> None:
                 series.setdefault(name, []).append((line["step"], value))
     print()
     for name, points in series.items():
-        (first_step, first), (last_step, last) = points[0], points[-1]
+        first_step, first = points[0]
+        last_step, last = points[-1]
         what, style = ("accuracy", ".1%") if "/acc/" in name else ("reward", ".3f")
         after = f", {last:{style}} after (step {last_step})" if len(points) > 1 else ""
         print(f"Validation {what}: {first:{style}} before (step {first_step}){after}  [{name}]")

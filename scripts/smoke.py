@@ -26,7 +26,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SAMPLES, TOLERANCE = 4, 0.1  # The second is relative, per tensor.
 REWARD = "def compute_score(solution_str, **others):\n    return sum(map(str.isalnum, solution_str))\n"
-ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+ACTOR = "actor_rollout_ref.actor"
+ROLLOUT = "actor_rollout_ref.rollout"
 
 
 class Check(NamedTuple):
@@ -65,7 +66,8 @@ def checks(pythons: Mapping[str, str | None]) -> Iterator[Check]:
 def write_inputs(folder: Path) -> None:
     alphabet = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<end>"]
     backend = Tokenizer(models.BPE({token: index for index, token in enumerate(alphabet)}, []))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>").save_pretrained(folder / "model")
     sizes: dict[str, Any] = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 257}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": True, "eos_token_id": 256}
@@ -112,7 +114,8 @@ def gradient_error(run: Path) -> float:
     advantages = (scores - scores.mean(1, keepdim=True)) / (scores.std(1, keepdim=True) + 1e-6)
     tokens = sum(len(line["response_ids"]) for line in lines)
     for line, advantage in zip(lines, advantages.flatten(), strict=True):
-        ids, first = torch.tensor(line["prompt_ids"] + line["response_ids"]), len(line["prompt_ids"])
+        ids = torch.tensor(line["prompt_ids"] + line["response_ids"])
+        first = len(line["prompt_ids"])
         logits = model(ids[None]).logits[0, first - 1 : -1]
         (advantage * torch.nn.functional.cross_entropy(logits, ids[first:], reduction="sum") / tokens).backward()
     expected = {
@@ -144,7 +147,8 @@ def run_check(check: Check, run: Path, device: str, devices: list[str], referenc
         return "step 2 went on from step 1"
     [metrics] = train(run, device, devices, {"algorithm.adv_estimator": "grpo", **check.settings})
     with reference:
-        error, gap = gradient_error(run), metrics["rollout_corr/log_ppl_abs_diff"]
+        error = gradient_error(run)
+        gap = metrics["rollout_corr/log_ppl_abs_diff"]
     result = f"gradient error {error:.3f}, engine's log-prob gap {gap:.4f}"
     if not (error < TOLERANCE and gap < TOLERANCE):
         raise RuntimeError(f"{result}; the limit is {TOLERANCE}")
@@ -155,7 +159,8 @@ class Devices:
     """Checks run side by side, each on devices of its own."""
 
     def __init__(self, names: list[str]) -> None:
-        self._free, self._changed = list(names), threading.Condition()
+        self._free = list(names)
+        self._changed = threading.Condition()
 
     @contextlib.contextmanager
     def take(self, count: int) -> Iterator[list[str]]:

@@ -96,7 +96,8 @@ class Collector:
         logger.warning(f"Scoring failed for {len(failed)} of {len(sessions)} sessions. {first}")
 
     async def _collect(self, prompts: Sequence[Prompt], plan: GenerationPlan, at_once: int) -> Collected:
-        self._collecting, started = asyncio.current_task(), time.perf_counter()
+        self._collecting = asyncio.current_task()
+        started = time.perf_counter()
         if self._abandoned:
             raise asyncio.CancelledError
         ended: list[_Ended] = []
@@ -155,7 +156,8 @@ class Collector:
     def _score(self, session: Session, from_scorers: Score | None) -> Score:
         """The scorers' or the agent's own, with the agent's extras and turn rewards."""
         score = from_scorers or Score(session.score or 0.0, dropped=session.score is None or session.discarded)
-        extras, value = reward_extras_of(session.metadata) | score.extras, score.value
+        extras = reward_extras_of(session.metadata) | score.extras
+        value = score.value
         if self.config.turn_rewards != "ignore" and not score.dropped and not score.error:
             extras["turn_rewards"] = sum(sum(each.turn_rewards.values()) for each in session.trajectories)
             value += extras["turn_rewards"]
@@ -183,7 +185,8 @@ def _report_failures(ended: Sequence[_Ended], max_ratio: float) -> None:
     # Errors that differ only in their message count as one kind.
     kinds = [re.sub(r"(?ms)^([\w.]+): .*", r"\1", each.session.error or "") for each in failed]
     [(commonest, count)] = Counter(kinds).most_common(1)
-    example, origins = failed[kinds.index(commonest)], list(dict.fromkeys(each.row.origin for each in failed))
+    example = failed[kinds.index(commonest)]
+    origins = list(dict.fromkeys(each.row.origin for each in failed))
     message = (
         f"{len(failed)} of {len(ended)} sessions failed: {'; '.join(origins[:5])}{'; ...' * (len(origins) > 5)}.\n"
         f"The commonest error, {count} times, as for {example.row.origin}: the agent {example.session.error}"

@@ -42,7 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ["HF_HUB_OFFLINE"] = "1"
     from trainer.checkpoints.conversion import convert  # It imports torch, and reads that variable.
 
-    dtype, output = _DTYPES.get(arguments.precision, arguments.precision), arguments.output.expanduser()
+    dtype = _DTYPES.get(arguments.precision, arguments.precision)
+    output = arguments.output.expanduser()
     try:
         step = convert(
             arguments.checkpoint.expanduser(),

@@ -61,7 +61,8 @@ class Trainer:
                 raise
 
     def train(self, step: int) -> StepLog:
-        log, rollout = StepLog(step), self.config.actor_rollout_ref.rollout
+        log = StepLog(step)
+        rollout = self.config.actor_rollout_ref.rollout
         with profiled(step, self.config.trainer, self.roles), log.timed("step", reports=False):
             busy_before = self.engine.occupancy.seconds
             sessions = self.sampler.sample(log)
@@ -73,7 +74,8 @@ class Trainer:
             self.learner.learn(Experience.of(sessions, rollout.agent.turn_rewards == "token"), log, self.stop.check)
             # Before the checkpoint, as a resume starts after this step.
             self._dump("train", log, sessions)
-            position, state = self.sampler.prompts.position, copy.deepcopy(self.learner.state)
+            position = self.sampler.prompts.position
+            state = copy.deepcopy(self.learner.state)
             self.progress = Progress(step, position, state, log.metrics)
             if self.schedule.saves(step) or self.saver.is_overdue:
                 self._save(log, exports_actor=step == self.schedule.last_step)
@@ -103,7 +105,8 @@ class Trainer:
 
     def _validate(self, log: StepLog) -> list[ScoredSession]:
         self.stop.check()
-        settings, plan = self.config.trainer, dataclasses.replace(self.inputs.val_plan, step=log.step)
+        settings = self.config.trainer
+        plan = dataclasses.replace(self.inputs.val_plan, step=log.step)
         prompts = as_prompts(self.inputs.val_rows, label="val")
         with log.timed("testing", reports=False):
             sessions = self.sampler.collector.collect(prompts, plan, self.config.data.val_batch_size).sessions
@@ -124,7 +127,8 @@ class Trainer:
             self.saver.save(self.progress, self.roles, exports_actor)
 
     def _save_before_stopping(self) -> None:
-        step, sharding = self.progress.step, self.config.actor_rollout_ref.actor.fsdp_config
+        step = self.progress.step
+        sharding = self.config.actor_rollout_ref.actor.fsdp_config
         if step > self.schedule.first_step and step != self.saver.latest:
             if sharding.param_offload or sharding.optimizer_offload:  # They come back to the device to be saved.
                 self.engine.abort()

@@ -56,8 +56,11 @@ def read_inputs(
     config: Config, findings: Findings, try_rewards: Callable[[RewardPlan, Catalog, list[Row]], None] | None = None
 ) -> Inputs | None:
     """Makes every check that an earlier problem does not rule out. None if something could not be read."""
-    data, model, rollout = config.data, config.actor_rollout_ref.model, config.actor_rollout_ref.rollout
-    attempt, trains = findings.attempt, not config.trainer.val_only
+    data = config.data
+    model = config.actor_rollout_ref.model
+    rollout = config.actor_rollout_ref.rollout
+    attempt = findings.attempt
+    trains = not config.trainer.val_only
     attempt(_check_folders, config.trainer)
     if trains:  # They may be the user's own.
         attempt(estimator_of, config.algorithm)
@@ -84,7 +87,8 @@ def read_inputs(
     if not (context := attempt(_context_length, config, list(model_configs.values()))):
         return None
     renderer = _renderer(config, tokenizer, context, model_config.get_text_config().vocab_size)
-    tools_of, drops = catalog.schemas_for if catalog else lambda row: (), data.filter_overlong_prompts
+    tools_of = catalog.schemas_for if catalog else lambda row: ()
+    drops = data.filter_overlong_prompts
     fitted = {split: attempt(fit_to_length, rows[split], renderer, tools_of, drops, split) for split in splits}
     kept = {split: own.rows for split, own in fitted.items() if own}
     if 0 < (count := len(kept.get("train", ()))) < data.train_batch_size:
@@ -129,7 +133,8 @@ def _generation_plan(
     rollout: RolloutConfig, validating: bool, renderer: PromptRenderer, context: int, stop_ids: tuple[int, ...]
 ) -> GenerationPlan:
     options = rollout.val_kwargs if validating else rollout
-    temperature, penalty = options.sampling_temperature, rollout.repetition_penalty
+    temperature = options.sampling_temperature
+    penalty = rollout.repetition_penalty
     replays = rollout.replay_top_p and rollout.narrows_sampling and not validating
     sampling = Sampling(temperature, options.top_k, options.top_p, penalty, stop_ids, replays)
     return GenerationPlan(

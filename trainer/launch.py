@@ -95,12 +95,15 @@ def run(config: Config, stop: Stop, drive: Callable[[Trainer], None] = Trainer.f
                 stop.check()
                 state.restarts.allow(fault)
             if saver.has_saved:
-                start, is_new_start = find_start(config, is_restart=True), False
+                start = find_start(config, is_restart=True)
+                is_new_start = False
 
 
 def _attempt(state: _Run, start: Start, saver: Saver, is_new_start: bool, drive: Callable[[Trainer], None]) -> None:
     """From Ray's start to its end, so nothing of one attempt is left for the next."""
-    config, inputs, progress = state.config, state.inputs, start.progress
+    config = state.config
+    inputs = state.inputs
+    progress = start.progress
     prompts = PromptStream.resumed(inputs.train_rows, config.data, progress.data)
     if not (schedule := Schedule(config, start, prompts, is_new_start)).has_work:
         return
@@ -108,7 +111,8 @@ def _attempt(state: _Run, start: Start, saver: Saver, is_new_start: bool, drive:
         stack.enter_context(ray_runtime(config.ray_kwargs.ray_init, WORKER_HOOK))
         state.stop.listen()
         wait_for_nodes(state.nodes, config.trainer.placement_timeout)
-        state.nodes, pools = state.nodes or count_nodes(), Pools(config, stack)
+        state.nodes = state.nodes or count_nodes()
+        pools = Pools(config, stack)
         runner = stack.enter_context(asyncio.Runner())
         rewards, agents = _start_helpers(state, pools, start, runner, stack)
         roles, engine = start_models(config, inputs, pools, stack)
@@ -132,9 +136,11 @@ def _start_helpers(
 ) -> tuple[Rewards, AgentPool]:
     """Everything that comes before the policy's weights."""
     config, inputs = state.config, state.inputs
-    sites, folder = Sites(pools.nodes, files_to_ship(config)), config.trainer.run_folder
+    sites = Sites(pools.nodes, files_to_ship(config))
+    folder = config.trainer.run_folder
     check_sizes(config, inputs.model_configs, lambda section: pools.of(section).shape)
-    scorers, agents = ScorerPool(config.reward, inputs.reward.functions, sites), start_agents(config, inputs, sites)
+    scorers = ScorerPool(config.reward, inputs.reward.functions, sites)
+    agents = start_agents(config, inputs, sites)
     stack.callback(agents.close)
     scorers.prepare()
     check_models_are_used(inputs.reward, scorers)
@@ -156,7 +162,9 @@ def _start_helpers(
 
 
 def start_agents(config: Config, inputs: Inputs, sites: Sites) -> AgentPool:
-    catalog, model, sandbox = inputs.catalog, config.actor_rollout_ref.model, config.reward.sandbox_fusion
+    catalog = inputs.catalog
+    model = config.actor_rollout_ref.model
+    sandbox = config.reward.sandbox_fusion
     source = catalog.source
     if (location := config.data.custom_cls.path) is not None:  # The driver has seen what that file registers.
         source = dataclasses.replace(source, imports={"data.custom_cls.path": location})
@@ -166,8 +174,11 @@ def start_agents(config: Config, inputs: Inputs, sites: Sites) -> AgentPool:
 
 def start_models(config: Config, inputs: Inputs, pools: Pools, stack: contextlib.ExitStack) -> tuple[Roles, Engine]:
     """The engine has no weights until its first sync."""
-    model, rollout, pool = config.actor_rollout_ref.model, config.actor_rollout_ref.rollout, pools.of(ROLLOUT)
-    context, is_colocated = inputs.train_plan.context_length, pool is pools.trainer
+    model = config.actor_rollout_ref.model
+    rollout = config.actor_rollout_ref.rollout
+    pool = pools.of(ROLLOUT)
+    context = inputs.train_plan.context_length
+    is_colocated = pool is pools.trainer
     role_spec = RoleSpec(config, context, pad_id_of(inputs.renderer.tokenizer))
     if rollout.name == "embedded":
         roles = Roles.start(pools.of, role_spec)

@@ -44,11 +44,9 @@ class Sampler:
         return [collected.sessions[at : at + plan.samples] for at in range(0, len(collected.sessions), plan.samples)]
 
     def _informative_groups(self, log: StepLog) -> list[Group]:
-        settings, wanted, samples = (
-            self.config.algorithm.filter_groups,
-            self.config.data.train_batch_size,
-            self.plan.samples,
-        )
+        settings = self.config.algorithm.filter_groups
+        wanted = self.config.data.train_batch_size
+        samples = self.plan.samples
         size = min(settings.gen_batch_size or wanted, len(self.prompts))
         limit = settings.max_num_gen_batches
         limit = limit if limit > 0 else max(math.ceil(len(self.prompts) / size), _MIN_ROUNDS * math.ceil(wanted / size))

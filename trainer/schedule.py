@@ -14,7 +14,8 @@ logger = logging.getLogger("lockstep")
 class Schedule:
     def __init__(self, config: Config, start: Start, prompts: PromptStream, is_new_start: bool = True) -> None:
         """`is_new_start` is false where an interrupted run goes on as it was, and so must log nothing extra."""
-        self._trainer, self.first_step = config.trainer, start.progress.step
+        self._trainer = config.trainer
+        self.first_step = start.progress.step
         self.last_step = self.first_step if config.trainer.val_only else self._last_step(config, prompts)
         logged = logged_metrics(config.trainer.run_folder, self.first_step) if start.is_own else {}
         # An earlier run may have saved this step, and then ended before its log or its validation did.
@@ -44,11 +45,13 @@ class Schedule:
 
     def _last_step(self, config: Config, prompts: PromptStream) -> int:
         trainer, done = self._trainer, self.first_step
-        last, limit = done + prompts.batches_left(trainer.total_epochs), f"total_epochs={trainer.total_epochs}"
+        last = done + prompts.batches_left(trainer.total_epochs)
+        limit = f"total_epochs={trainer.total_epochs}"
         if config.algorithm.filter_groups.enable:  # A step draws as many prompts as it needs, so epochs count in steps.
             last = trainer.total_epochs * (len(prompts) // config.data.train_batch_size)
         if trainer.total_training_steps is not None and trainer.total_training_steps <= last:
-            last, limit = trainer.total_training_steps, f"total_training_steps={trainer.total_training_steps}"
+            last = trainer.total_training_steps
+            limit = f"total_training_steps={trainer.total_training_steps}"
         if last <= done:
             logger.warning(
                 f"Nothing to train: the checkpoint is at step {done}, and trainer.{limit} is reached. "

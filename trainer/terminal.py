@@ -55,7 +55,8 @@ class _PrintableStream:
 def guard_own_output() -> None:
     """In a worker, whose output Ray keeps in files. Reward functions often print responses."""
     secrets = secret_values(None)
-    sys.stdout, sys.stderr = _PrintableStream(sys.stdout, secrets), _PrintableStream(sys.stderr, secrets)
+    sys.stdout = _PrintableStream(sys.stdout, secrets)
+    sys.stderr = _PrintableStream(sys.stderr, secrets)
 
 
 def drop_unwritable_output() -> None:

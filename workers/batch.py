@@ -18,7 +18,8 @@ def offsets_of(counts: Sequence[int] | Ints) -> Ints:
 
 def segment_sums(values: Floats, offsets: Ints) -> Floats:
     """The sum of each `values[offsets[i]:offsets[i + 1]]`, in fp64. An empty one is 0."""
-    sums, filled = np.zeros(len(offsets) - 1), np.diff(offsets) > 0
+    sums = np.zeros(len(offsets) - 1)
+    filled = np.diff(offsets) > 0
     if filled.any():
         sums[filled] = np.add.reduceat(values[: offsets[-1]], offsets[:-1][filled], dtype=np.float64)
     return sums
@@ -71,11 +72,14 @@ class TokenBatch:
         kept: TokenSets | None = None,
     ) -> "TokenBatch":
         offsets = offsets_of([len(prompt) + len(response) for prompt, response in zip(prompts, responses, strict=True)])
-        tokens, is_action = np.empty(offsets[-1], np.int32), np.zeros(offsets[-1], np.bool_)
+        tokens = np.empty(offsets[-1], np.int32)
+        is_action = np.zeros(offsets[-1], np.bool_)
         for row, (prompt, response, mask) in enumerate(zip(prompts, responses, masks, strict=True)):
             if not len(prompt):
                 raise ValueError("a row needs a prompt: its first action is predicted from the token before it")
-            start, middle, end = offsets[row], offsets[row] + len(prompt), offsets[row + 1]
+            start = offsets[row]
+            middle = offsets[row] + len(prompt)
+            end = offsets[row + 1]
             tokens[start:middle], tokens[middle:end], is_action[middle:end] = prompt, response, mask
         return cls(tokens, is_action, offsets, np.asarray(groups, np.int64), kept)
 

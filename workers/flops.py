@@ -29,7 +29,8 @@ class Work:
     def of(cls, batch: TokenBatch, rows: Ints) -> "Work":
         tokens = unshared = pairs = 0
         for row in itertools.chain.from_iterable(sorted_groups(batch, rows)):
-            tokens, unshared = tokens + row.tokens - row.shared, unshared + row.tokens
+            tokens = tokens + row.tokens - row.shared
+            unshared = unshared + row.tokens
             pairs += (row.tokens * (row.tokens + 1) - row.shared * (row.shared + 1)) // 2
         return cls(tokens, unshared, pairs, int(batch.action_counts[rows].sum()))
 
@@ -44,7 +45,9 @@ class Cost:
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Cost":
-        config, layers, head = model.config.get_text_config(), list(layers_of(model)), model.get_output_embeddings()
+        config = model.config.get_text_config()
+        layers = list(layers_of(model))
+        head = model.get_output_embeddings()
         experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None) or 1
         visited = (getattr(config, "num_experts_per_tok", None) or experts) / experts
         weights = sum(
@@ -53,7 +56,8 @@ class Cost:
             for name, each in layer.named_parameters()
             if each.dim() > 1 and "lora_" not in name
         )
-        heads, head_size = getattr(config, "num_attention_heads", 0), getattr(config, "head_dim", None)
+        heads = getattr(config, "num_attention_heads", 0)
+        head_size = getattr(config, "head_dim", None)
         query_width = heads * (head_size or config.hidden_size // max(heads, 1))
         return cls(2 * weights, 4 * len(layers) * query_width, 0 if head is None else 2 * head.weight.numel())
 
@@ -73,7 +77,9 @@ def peak_rate(device: Device) -> float:
 def product_rate(device: torch.device, dtype: torch.dtype, seconds: float, size: int | None = None) -> float:
     """The best FLOP/s of a square matrix product in that time."""
     size = size or (8192 if device.type == "cuda" else 768)
-    matrix, best, deadline = torch.full((size, size), 0.01, dtype=dtype, device=device), 0.0, None
+    matrix = torch.full((size, size), 0.01, dtype=dtype, device=device)
+    best = 0.0
+    deadline = None
     while deadline is None or time.perf_counter() < deadline:
         started = time.perf_counter()
         float(torch.nn.functional.linear(matrix, matrix)[0, 0])

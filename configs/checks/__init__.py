@@ -148,7 +148,8 @@ def _idle_keys(config: Config) -> Iterator[str]:
 
 
 def _warnings(config: Config) -> Iterator[str]:
-    rollout, trainer = config.actor_rollout_ref.rollout, config.trainer
+    rollout = config.actor_rollout_ref.rollout
+    trainer = config.trainer
     yield from _idle_keys(config)
     if rollout.val_kwargs.n > 1 and rollout.val_kwargs.sampling_temperature == 0:
         yield f"Validation is greedy, so its n responses are all the same. Set {ROLLOUT}.val_kwargs.temperature."

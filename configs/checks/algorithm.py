@@ -10,8 +10,11 @@ _BY_GROUP = ("grpo", "rloo", "reinforce_plus_plus_baseline", "opo", "gpg", "gdpo
 
 
 def algorithm_problems(config: Config) -> Iterator[str]:
-    algorithm, correction = config.algorithm, config.algorithm.rollout_correction
-    name, keys, weights = algorithm.adv_estimator, algorithm.gdpo_reward_keys, algorithm.gdpo_reward_weights
+    algorithm = config.algorithm
+    correction = config.algorithm.rollout_correction
+    name = algorithm.adv_estimator
+    keys = algorithm.gdpo_reward_keys
+    weights = algorithm.gdpo_reward_weights
     if name == "gae" and not config.uses_critic:
         yield "algorithm.adv_estimator=gae needs a critic, but critic.enable is false. Use grpo, or enable it."
     if config.trainer.critic_warmup > 1 and not config.uses_critic:
@@ -39,8 +42,11 @@ def algorithm_problems(config: Config) -> Iterator[str]:
 
 def idle_algorithm_keys(config: Config) -> list[tuple[bool, str, list[str]]]:
     """Whether something is off, why, and how the keys that belong to it begin."""
-    actor, algorithm, correction = config.actor_rollout_ref.actor, config.algorithm, config.algorithm.rollout_correction
-    name, loss = algorithm.adv_estimator, actor.policy_loss.loss_mode
+    actor = config.actor_rollout_ref.actor
+    algorithm = config.algorithm
+    correction = config.algorithm.rollout_correction
+    name = algorithm.adv_estimator
+    loss = actor.policy_loss.loss_mode
     if correction.bypass_mode and correction.loss_type == "reinforce":
         loss = "gpg"
     readers = [
@@ -69,7 +75,8 @@ def idle_algorithm_keys(config: Config) -> list[tuple[bool, str, list[str]]]:
 
 
 def algorithm_warnings(config: Config) -> Iterator[str]:
-    name, rollout = config.algorithm.adv_estimator, config.actor_rollout_ref.rollout
+    name = config.algorithm.adv_estimator
+    rollout = config.actor_rollout_ref.rollout
     if name in _BY_GROUP and rollout.n == 1:
         yield f"{name} with {ROLLOUT}.n=1 has no baseline: an advantage is the raw reward. Set n to 2 or more."
     if config.algorithm.filter_groups.enable and rollout.n == 1:

@@ -32,7 +32,8 @@ _POLICY_ONLY = (
 
 
 def reward_problems(reward: RewardConfig, trainer_pool: PoolShape | None) -> Iterator[str]:
-    function, overlong = reward.custom_reward_function, reward.reward_kwargs.overlong_buffer_cfg
+    function = reward.custom_reward_function
+    overlong = reward.reward_kwargs.overlong_buffer_cfg
     if function.path is None and function != RewardFunctionConfig():
         yield "reward.custom_reward_function has a name or reward_kwargs but no path. Set its path."
     if reward.judge != JudgeConfig() and not reward.judge.is_set:

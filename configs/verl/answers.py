@@ -65,7 +65,8 @@ class Acts(Answer):
     note: str = ""
 
     def target(self, key: str) -> str:
-        sources, targets = spelled_out(self.keys), spelled_out(self.to)
+        sources = spelled_out(self.keys)
+        targets = spelled_out(self.to)
         for source, target in zip(sources, targets * len(sources) if len(targets) == 1 else targets, strict=True):
             if key == source:
                 return target

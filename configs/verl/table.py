@@ -9,7 +9,9 @@ from typing import Any
 from configs.sections import ACTOR, MODEL, REFERENCE
 from configs.verl.answers import Acts, Answer, Lookup, NoEffect, NotBuilt
 
-_ROLES, _TRAINED, _MODELS = "{actor,ref,critic}", "{actor,critic}", "{model,critic.model}"
+_ROLES = "{actor,ref,critic}"
+_TRAINED = "{actor,critic}"
+_MODELS = "{model,critic.model}"
 _FSDP = "{actor.fsdp_config,ref.fsdp_config,critic.fsdp}"
 _COMPUTE_DTYPES = f"{_FSDP}.{{dtype,mixed_precision.param_dtype}} {_ROLES}.megatron.dtype"
 _ENGINES = "{rollout,reward.reward_model.rollout,reward.components.NAME.reward_model.rollout}"

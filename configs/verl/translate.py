@@ -65,7 +65,8 @@ class _Translator:
             with contextlib.suppress(OmegaConfBaseException):
                 value = OmegaConf.select(self._as_written(), origin)
                 value = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
-        answer, is_unset = answer_for(key, value), value in (None, {})
+        answer = answer_for(key, value)
+        is_unset = value in (None, {})
         if isinstance(answer, Acts) and not is_unset:
             self._move(origin, answer, key, value)
         elif isinstance(answer, NoEffect | NotBuilt) and not is_unset:

@@ -40,12 +40,16 @@ class ClassifierScorer:
     """`continues_prompt`: the policy has no chat template, so its response carries on the prompt's text."""
 
     def __init__(self, dispatcher: Dispatcher, timeout: float, continues_prompt: bool) -> None:
-        self._dispatcher, self._timeout, self._spec = dispatcher, timeout, dispatcher.spec
+        self._dispatcher = dispatcher
+        self._timeout = timeout
+        self._spec = dispatcher.spec
         self._label = chosen_label(self._spec)
         self._joins = continues_prompt and self._spec.tokenizer.chat_template is None
 
     async def score(self, row: Row, sample: Sample) -> Outcome:
-        spec, (*earlier, last), response = self._spec, row.messages, self._spec.plain(sample.solution_str)
+        spec = self._spec
+        *earlier, last = row.messages
+        response = self._spec.plain(sample.solution_str)
         if self._joins:
             messages = [*earlier, {**last, "content": text_of(last) + response}]
         else:

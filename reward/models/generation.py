@@ -64,7 +64,8 @@ class RemoteChat:
         if judge.api_key_env and not self._secret:
             # The value is not shown: it may be the key itself, put here by mistake.
             raise LockstepError(f"{key}.api_key_env must be the name of an environment variable that is set.")
-        self._slots, self._count = asyncio.Semaphore(judge.max_concurrent), sampling.n
+        self._slots = asyncio.Semaphore(judge.max_concurrent)
+        self._count = sampling.n
         self._options = {
             "model": judge.model,
             "max_tokens": sampling.response_length,

@@ -28,7 +28,9 @@ def _read_template(path: str) -> str:
 
 class JudgeRule:
     def __init__(self, config: JudgeConfig, key: str) -> None:
-        self._config, self._key, self._pattern = config, key, re.compile(config.pattern)
+        self._config = config
+        self._key = key
+        self._pattern = re.compile(config.pattern)
         self._choices = {str(verdict).casefold(): float(score) for verdict, score in config.choices.items()}
         try:
             self._template = _read_template(config.template_path) if config.template_path else config.template or ""

@@ -92,7 +92,9 @@ def start_replicas(spec: RewardModelSpec, pool: Pool, run_folder: Path, stack: c
 
 
 def _start_embedded(spec: RewardModelSpec, pool: Pool, dtype: str) -> RewardReplicas:
-    config, path_key, ranks = spec.config, f"{spec.key}.model_path", range(pool.size)
+    config = spec.config
+    path_key = f"{spec.key}.model_path"
+    ranks = range(pool.size)
     hosted: Hosted[FrozenModel]
     if spec.labels:
         hosted = classifiers = pool.host(spec.key, FrozenClassifier, config, path_key, dtype)

@@ -32,7 +32,9 @@ def function_arguments(endpoints: Endpoints) -> dict[str, Any]:
 
 class _Routes:
     def __init__(self, endpoints: Endpoints) -> None:
-        self._spec, self._dispatcher, self.app = endpoints.spec, Dispatcher(endpoints), chat_api.application()
+        self._spec = endpoints.spec
+        self._dispatcher = Dispatcher(endpoints)
+        self.app = chat_api.application()
         self._draws = 0  # A function that asks twice, to vote, must get two draws.
         if self._spec.labels:
             routes = {"/classify": self._classify, "/v1/embeddings": self._embeddings}
@@ -96,10 +98,8 @@ class _Routes:
         return chat_api.envelope("text_completion", body.get("model"), choices, len(ids), tokens)
 
     async def _raw(self, body: Body) -> Body:
-        ids, options = (
-            self._ids(body.get("input_ids") or body.get("text"), "input_ids"),
-            optional(body, "sampling_params", dict) or {},
-        )
+        ids = self._ids(body.get("input_ids") or body.get("text"), "input_ids")
+        options = optional(body, "sampling_params", dict) or {}
         if Options.of(options).n > 1:
             raise ApiError("/generate gives one reply. Use /v1/completions for several.", "n")
         [(text, reason, tokens)] = await self._generate(ids, options)
@@ -120,7 +120,9 @@ class _Routes:
 
     async def _generate(self, ids: list[int], body: Body) -> list[tuple[str, str, list[int]]]:
         """Text, finish reason and ids of each reply. What the request leaves open comes from the config."""
-        spec, config, options = self._spec, self._spec.config.rollout, Options.of(body)
+        spec = self._spec
+        config = self._spec.config.rollout
+        options = Options.of(body)
         if options.stream or body.get("tools"):
             raise ApiError("The reward model's routes have no streaming and no tools.")
         asked: dict[str, Any] = {"temperature": options.temperature, "top_k": options.top_k, "top_p": options.top_p}

@@ -34,8 +34,11 @@ class RewardModelSpec:
 
     @classmethod
     def read(cls, section: ModelSection) -> "RewardModelSpec":
-        (key, config), rollout, path_key = section, section.config.rollout, f"{section.key}.model_path"
-        model, tokenizer = files.load_model_config(config.model, path_key), _tokenizer(section)
+        key, config = section
+        rollout = section.config.rollout
+        path_key = f"{section.key}.model_path"
+        model = files.load_model_config(config.model, path_key)
+        tokenizer = _tokenizer(section)
         architecture = (model.architectures or [""])[0]
         classifies = architecture.endswith("ForSequenceClassification")
         generates = architecture.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")) or (
@@ -131,5 +134,6 @@ def text_of(message: Mapping[str, Any]) -> str:
 
 
 def _tokenizer(section: ModelSection) -> Any:
-    model, fix = section.config.model, "Save the model's tokenizer beside it."
+    model = section.config.model
+    fix = "Save the model's tokenizer beside it."
     return _read_tokenizer(model.path, model.trust_remote_code, f"{section.key}.model_path", fix)

@@ -69,7 +69,8 @@ class _Case:
 
 
 async def compute_score(solution_str: str, ground_truth: Any, sandbox: Sandbox) -> dict[str, Any]:
-    cases, code = _read_cases(ground_truth), _extract_code(solution_str)
+    cases = _read_cases(ground_truth)
+    code = _extract_code(solution_str)
     # One at a time: with a slot for each sample, none spends its time limit waiting behind another's cases.
     passed = [bool(code.strip()) and await _passes(code, case, sandbox) for case in cases]
     return {"score": sum(passed) / len(passed), "acc": all(passed)}

@@ -47,7 +47,8 @@ def _equal(pred: str, truth: str) -> bool:
         return False
     if _TIME_OR_RATIO.findall(pred) != _TIME_OR_RATIO.findall(truth):  # math-verify divides: 4:30 would be 2:15.
         return False
-    pred_bases, truth_bases = _BASE.findall(pred), _BASE.findall(truth)
+    pred_bases = _BASE.findall(pred)
+    truth_bases = _BASE.findall(truth)
     if pred_bases and truth_bases and pred_bases != truth_bases:  # math-verify drops the base of `204_5`.
         return False
     return symbolic_process.equal(pred, truth)

@@ -30,7 +30,8 @@ def equal(answer: str, truth: str) -> bool:
 
 
 def equal_values(answer: str, truth: str) -> bool:
-    answer_value, truth_value = _parse(answer)[0], _parse(truth)[0]
+    answer_value = _parse(answer)[0]
+    truth_value = _parse(truth)[0]
     if answer_value is None or truth_value is None:
         return False
     # At the default precision, any two values below 1e-15 are equal.

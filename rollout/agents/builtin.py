@@ -39,7 +39,8 @@ async def tool_agent(episode: Episode) -> AgentResult:
 
 
 async def _call_tools_until_done(episode: Episode, all_results: list[ToolResult]) -> str:
-    limits, chat = episode.limits, episode.conversation(tools=episode.tools.schemas)
+    limits = episode.limits
+    chat = episode.conversation(tools=episode.tools.schemas)
     answers: list[Message] = []
     for turn in itertools.count(1):
         reply = await chat.reply(*answers)

@@ -96,13 +96,15 @@ class Catalog:
             self._add(entry["name"], import_user_object(entry["_target_"], path.parent, where), arguments, where)
 
     def _add(self, name: str, target: Any, arguments: Mapping[str, Any], where: str) -> None:
-        is_adapted, label = hasattr(target, "as_agent"), getattr(target, "__name__", repr(target))
+        is_adapted = hasattr(target, "as_agent")
+        label = getattr(target, "__name__", repr(target))
         # Never the single-turn agent: the engine counts on its one request.
         replaces_built_in = is_adapted and name == TOOL_AGENT and self.agents[name].target is tool_agent
         if name in self.agents and not replaces_built_in:
             raise LockstepError(f"{where}: there is an agent called {name} already. Rename it.")
         if is_adapted:
-            target, arguments = target.as_agent(name, arguments, where), {}
+            target = target.as_agent(name, arguments, where)
+            arguments = {}
         if not callable(getattr(target, "run", None) if isinstance(target, type) else target):
             raise LockstepError(f"{where}: {label} must be a function, or a class with a method `run`.")
         try:

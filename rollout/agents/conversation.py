@@ -27,12 +27,17 @@ class Conversation:
     def __init__(
         self, generator: Generator, renderer: PromptRenderer, opening: Sequence[Message], ids: list[int], tools: Schemas
     ) -> None:
-        self._generator, self._renderer, self._opening, self._tools = generator, renderer, list(opening), tools
+        self._generator = generator
+        self._renderer = renderer
+        self._opening = list(opening)
+        self._tools = tools
         self.trajectory = Trajectory(ids, rollout_log_probs=[])
 
     async def reply(self, *messages: Message, max_tokens: int | None = None, stop: Sequence[str] = ()) -> Reply:
         """Adds the messages, and samples the assistant's next turn. Without messages, an unfinished turn goes on."""
-        stop_ids, sampled, added = self._generator.plan.sampling.stop_ids, self.trajectory.response_ids, []
+        stop_ids = self._generator.plan.sampling.stop_ids
+        sampled = self.trajectory.response_ids
+        added = []
         stop = [stop] if isinstance(stop, str) else stop
         if messages and sampled:
             added = ids_between_turns(self._renderer, sampled[-1], stop_ids, messages, self._tools)
@@ -41,7 +46,8 @@ class Conversation:
         elif sampled and sampled[-1] in stop_ids:
             raise ValueError("The assistant's turn has ended. Add a message, or start another conversation.")
         generation = await self._generator.extend(self.trajectory, added, max_tokens, stop)
-        ids, decode = generation.token_ids, self._renderer.tokenizer.decode
+        ids = generation.token_ids
+        decode = self._renderer.tokenizer.decode
         words = ids[:-1] if ids and ids[-1] in stop_ids else ids
         text, marked_up = (before_stop(decode(words, skip_special_tokens=skip), stop) for skip in (True, False))
         return Reply(text, marked_up, generation.finish_reason, ids)

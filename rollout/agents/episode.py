@@ -80,7 +80,8 @@ class Episode:
 
     def parse(self, reply: Reply, tools: Schemas | None = None) -> ParsedReply:
         """Finds tool calls by `multi_turn.format`."""
-        parser, schemas = FORMATS[self.limits.format], self.tools.schemas if tools is None else tools
+        parser = FORMATS[self.limits.format]
+        schemas = self.tools.schemas if tools is None else tools
         if isinstance(parser, TokenFormat):
             return parser.parse(list(reply.token_ids), self.tokenizer, schemas)
         return parser(reply.marked_up, schemas)

@@ -33,7 +33,8 @@ class _Recorder:
     """One session's requests. One that extends an earlier exchange continues its trajectory."""
 
     def __init__(self, episode: Episode) -> None:
-        self.episode, self.key = episode, f"sk-{secrets.token_urlsafe(24)}"
+        self.episode = episode
+        self.key = f"sk-{secrets.token_urlsafe(24)}"
         self._threads: list[_Thread] = []
 
     async def answer(
@@ -116,7 +117,8 @@ class Gateway:
         self._recorders.pop(self._names.pop(episode, ""), None)
 
     def _recorder(self, request: web.Request) -> _Recorder:
-        recorder, given = self._recorders.get(request.match_info["session"]), request.headers.get("Authorization", "")
+        recorder = self._recorders.get(request.match_info["session"])
+        given = request.headers.get("Authorization", "")
         if not recorder or not secrets.compare_digest(
             given.encode(errors="replace"), f"Bearer {recorder.key}".encode()
         ):
@@ -129,8 +131,11 @@ class Gateway:
         return web.json_response({"object": "list", "data": [model]})
 
     async def _complete(self, request: web.Request) -> web.Response:
-        recorder, body = self._recorder(request), await chat_api.read_body(request)
-        options, messages, tools = Options.of(body), chat_api.read_messages(body), _read_tools(body)
+        recorder = self._recorder(request)
+        body = await chat_api.read_body(request)
+        options = Options.of(body)
+        messages = chat_api.read_messages(body)
+        tools = _read_tools(body)
         if options.n > 1:
             raise ApiError(
                 "n must be 1. Each session is one sample; actor_rollout_ref.rollout.n sets their number.", "n"
@@ -184,7 +189,8 @@ def _read_tools(body: dict[str, Any]) -> Schemas:
 
 def _as_events(completion: dict[str, Any], with_usage: bool) -> str:
     """The whole reply as a stream. It is sent once it is complete, when it is known which part is a tool call."""
-    [choice], chunk = completion["choices"], {**completion, "object": "chat.completion.chunk", "usage": None}
+    [choice] = completion["choices"]
+    chunk = {**completion, "object": "chat.completion.chunk", "usage": None}
     message = choice["message"]
     deltas = [{"role": "assistant", "content": message["content"] or ""}]
     deltas += [{"tool_calls": [{"index": index, **call}]} for index, call in enumerate(message.get("tool_calls", ()))]

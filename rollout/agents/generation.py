@@ -140,7 +140,8 @@ class Generator:
     async def _request(self, ids: list[int], max_tokens: int, sampling: Sampling) -> Generation:
         if self.closed:
             raise RuntimeError("The session has ended.")
-        seed, sample = request_seed(self.plan.seed, self._session, next(self._numbers)), self._session.session_id
+        seed = request_seed(self.plan.seed, self._session, next(self._numbers))
+        sample = self._session.session_id
         request = Request(tuple(ids), sampling, max_tokens, seed, self._group, sample, self._cache_key)
         self._in_flight.add(task := asyncio.create_task(self._engine.generate(request)))
         try:

@@ -45,7 +45,9 @@ class AgentPool:
     """Its processes start at once and import in the background; `prepare` waits for them."""
 
     def __init__(self, setup: WorkerSetup, catalog: Catalog, rows: Iterable[Row]) -> None:
-        self._setup, self._catalog, self._config = setup, catalog, setup.catalog.config.agent
+        self._setup = setup
+        self._catalog = catalog
+        self._config = setup.catalog.config.agent
         # A lone process that runs no user code would shield nothing, and costs an import of torch.
         is_plain = not (catalog.tools or catalog.source.agents_yaml or catalog.source.imports)
         is_here = setup.workers == 1 and is_plain and all(catalog.name_for(row) == SINGLE_TURN for row in rows)

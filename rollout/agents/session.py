@@ -22,7 +22,8 @@ CLEANUP_SECONDS = 5.0
 
 async def run_session(agent: Agent, episode: Episode, timeout: float | None) -> Session:
     """It raises only if the engine failed."""
-    generator, running = episode.generator, asyncio.create_task(_result_of(agent, episode))
+    generator = episode.generator
+    running = asyncio.create_task(_result_of(agent, episode))
     release_error: BaseException | None = None
     try:
         in_time = (await asyncio.wait([running], timeout=timeout))[0]

@@ -26,7 +26,8 @@ def ids_between_turns(
     tools: Schemas,
 ) -> list[int]:
     """The end of the assistant's turn, unless it was sampled; the added messages; and the start of the next turn."""
-    tokenizer, specials = renderer.tokenizer, special_tokens_of(renderer.tokenizer)
+    tokenizer = renderer.tokenizer
+    specials = special_tokens_of(renderer.tokenizer)
     ends = [specials[index] for index in stop_ids if index in specials]
     ids = _encode(renderer, _after_reply(renderer, [_inert(each, specials.values()) for each in added], tools, ends))
     if last_sampled in stop_ids and last_sampled in ids:

@@ -59,9 +59,12 @@ class SessionRunner:
 
     def __init__(self, setup: WorkerSetup, index: int, gateway: Gateway) -> None:
         self._renderer = PromptRenderer(load_tokenizer(setup.model), setup.prompt_format)
-        self._catalog, self._config, self._gateway = Catalog(setup.catalog), setup.catalog.config, gateway
+        self._catalog = Catalog(setup.catalog)
+        self._config = setup.catalog.config
+        self._gateway = gateway
         self._run_config = setup.run_config
-        self._sandbox, self._slots = open_sandbox(setup.sandbox, setup.workers), {}
+        self._sandbox = open_sandbox(setup.sandbox, setup.workers)
+        self._slots = {}
         for name, spec in self._catalog.tools.items():
             # This process's share of the limit.
             limits = [len(range(index, spec.max_concurrency, setup.workers))] if spec.max_concurrency else []
@@ -76,7 +79,8 @@ class SessionRunner:
 
     async def run(self, task: SessionTask) -> Session:
         _RUNNING.set(task.id)
-        name, limits = self._catalog.name_for(task.row), self._config.multi_turn
+        name = self._catalog.name_for(task.row)
+        limits = self._config.multi_turn
         row = task.row if name == SINGLE_TURN else copy.deepcopy(task.row)  # An agent may well append to its messages.
         tools = Toolbox(
             tools_for(row, self._catalog.tools) if name != SINGLE_TURN else {}, row, limits, self._slots, self._sandbox
@@ -96,13 +100,16 @@ class SessionRunner:
 class AgentWorker:
     async def prepare(self, setup: WorkerSetup, index: int) -> None:
         setup.sites.settle_in()
-        self._loop, self._last_beat = asyncio.new_event_loop(), time.monotonic()
+        self._loop = asyncio.new_event_loop()
+        self._last_beat = time.monotonic()
         self._owners: weakref.WeakKeyDictionary[asyncio.Task[Any], SessionId | None] = weakref.WeakKeyDictionary()
         self._loop.set_task_factory(self._make_task)
         self._loop.call_soon(self._beat)
         threading.Thread(target=self._loop.run_forever, name="sessions", daemon=True).start()
-        gateway, host = Gateway(), setup.catalog.config.agent.gateway_host
-        self._runner, self._unfinished = SessionRunner(setup, index, gateway), 0
+        gateway = Gateway()
+        host = setup.catalog.config.agent.gateway_host
+        self._runner = SessionRunner(setup, index, gateway)
+        self._unfinished = 0
         await self._runner.check_sandbox()
         if setup.catalog.agents_yaml:  # Only users' agents can want it.
             try:

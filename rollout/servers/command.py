@@ -25,7 +25,9 @@ def server_python(config: RolloutConfig) -> str:
 
 
 def require_engine(config: RolloutConfig, section: str) -> None:
-    python, engine, key = server_python(config), config.name, f"{section}.server_python"
+    python = server_python(config)
+    engine = config.name
+    key = f"{section}.server_python"
     probe = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec('{engine}'))"
     try:
         missing = subprocess.run([python, "-c", probe], cwd="/", timeout=120).returncode
@@ -56,7 +58,8 @@ def users_flags(config: RolloutConfig, section: str) -> dict[str, Any]:
 
 def server_command(spec: ServerSpec, port: int, scratch: Path, threads: int) -> tuple[list[str], dict[str, str]]:
     """The environment holds only what is added to the launching process's."""
-    dialect, python = DIALECTS[spec.config.name], server_python(spec.config)
+    dialect = DIALECTS[spec.config.name]
+    python = server_python(spec.config)
     launch = dialect.launch(spec, port, scratch)
     if spec.device_type == "cpu":
         adapt_to_cpu(launch, spec, threads)

@@ -97,7 +97,9 @@ class Connection:
 
     async def _while_progressing(self, work: Coroutine[Any, Any, T], what: str) -> T:
         """Any reply from the server counts as progress, so a request may wait in its queue for as long as it takes."""
-        task, started, limit = asyncio.ensure_future(work), time.monotonic(), self._spec.config.server_timeout
+        task = asyncio.ensure_future(work)
+        started = time.monotonic()
+        limit = self._spec.config.server_timeout
         try:
             while (left := max(started, self._last_progress) + limit - time.monotonic()) > 0:
                 if (await asyncio.wait([task], timeout=left))[0]:
@@ -126,14 +128,18 @@ class Connection:
 
     async def _stream(self, request: Request) -> tuple[Generation, set[str]]:
         call = self._dialect.generate(request, self._spec.config)
-        token_ids, log_probs, versions, finish_reason = [], [], set(), None
+        token_ids = []
+        log_probs = []
+        versions = set()
+        finish_reason = None
         sets: list[Ints] = []
         async with self._session.post(call.route, json=call.body, headers=call.headers) as response:
             await _require_accepted(response)
             async for line in response.content:
                 if not line.startswith(b"data: {"):
                     continue
-                self._last_progress, event = time.monotonic(), json.loads(line[6:])
+                self._last_progress = time.monotonic()
+                event = json.loads(line[6:])
                 if "error" in event:
                     raise ServerFault(f"failed a request: {str(event['error'])[:500]}")
                 chunk = self._dialect.read_chunk(event)
@@ -155,7 +161,8 @@ async def _require_accepted(response: aiohttp.ClientResponse) -> None:
 
 
 def _reply_problem(request: Request, reply: Generation, vocabulary_size: int) -> str | None:
-    ids, stop_ids = reply.token_ids, set(request.sampling.stop_ids)
+    ids = reply.token_ids
+    stop_ids = set(request.sampling.stop_ids)
     if len(reply.log_probs) != len(ids) or not all(
         value is not None and math.isfinite(value) for value in reply.log_probs
     ):
@@ -168,7 +175,8 @@ def _reply_problem(request: Request, reply: Generation, vocabulary_size: int) ->
         return "its tokens are not each in a set of kept tokens"
     if len(ids) > request.max_new_tokens or stop_ids.intersection(ids[:-1]):
         return "it went on past its limit or a stop token"
-    stopped, full = bool(ids) and ids[-1] in stop_ids, len(ids) == request.max_new_tokens
+    stopped = bool(ids) and ids[-1] in stop_ids
+    full = len(ids) == request.max_new_tokens
     if not {"stop": stopped, "length": full, "abort": True}.get(reply.finish_reason):
         return (
             f"it ended with {reply.finish_reason!r} after {len(ids)} of {request.max_new_tokens} tokens, on {ids[-1:]}"

@@ -37,7 +37,9 @@ class ServerClient:
 
 class ServerEngine:
     def __init__(self, fleet: Fleet, actor: TrainedRole, probe_prompt: Sequence[int], actor_offloads: bool) -> None:
-        self._fleet, self._actor, self._config = fleet, actor, fleet.spec.config
+        self._fleet = fleet
+        self._actor = actor
+        self._config = fleet.spec.config
         self._probe_prompt = tuple(probe_prompt[: max(1, fleet.spec.context_length - _PROBE_TOKENS)])
         self._take_turns = actor_offloads and self._config.free_cache_engine
         self._sync, self._syncs = WeightSync(fleet, actor), 0
@@ -76,7 +78,9 @@ class ServerEngine:
 
     def check_log_probs(self) -> None:
         """Samples from each server without top-k or top-p, where all engines' log-probs mean what the actor's do."""
-        config, prompt, servers = self._config, self._probe_prompt, self._fleet.servers
+        config = self._config
+        prompt = self._probe_prompt
+        servers = self._fleet.servers
         length = min(_PROBE_TOKENS, self._fleet.spec.context_length - len(prompt))
         requests = [
             Request(prompt, Sampling(config.log_prob_temperature), length, seed, seed) for seed in range(_PROBES)
@@ -85,7 +89,8 @@ class ServerEngine:
         replies: list[Generation] = wait_all(calls, "the servers' log-prob check")
         if self._take_turns:  # An actor that offloads may not fit beside the servers.
             self.sleep()
-        responses, count = [reply.token_ids for reply in replies], len(replies)
+        responses = [reply.token_ids for reply in replies]
+        count = len(replies)
         batch = TokenBatch.from_rows([prompt] * count, responses, [[1] * len(ids) for ids in responses], [0] * count)
         differences = np.abs(
             self._actor.scores(batch, config.pass_limits) - np.concatenate([r.log_probs for r in replies])

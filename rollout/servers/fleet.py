@@ -30,7 +30,8 @@ _PROGRESS_SECONDS = 20
 
 def place_servers(config: RolloutConfig, section: str, pool: PoolShape) -> list[range]:
     """The pool's ranks whose devices each server shares."""
-    server, per_node = DIALECTS[config.name].devices_per_server(config), pool.devices_per_node
+    server = DIALECTS[config.name].devices_per_server(config)
+    per_node = pool.devices_per_node
     used = replicas_per_node(config, section, pool) * config.devices_per_replica
     if used < per_node:
         logger.warning(
@@ -60,7 +61,10 @@ def _whereabouts(device: Device) -> tuple[str, list[str]]:
 
 class Fleet:
     def __init__(self, pool: Pool, spec: ServerSpec, logs: Path) -> None:
-        self.pool, self.spec, self.dialect, self.logs = pool, spec, DIALECTS[spec.config.name], logs
+        self.pool = pool
+        self.spec = spec
+        self.dialect = DIALECTS[spec.config.name]
+        self.logs = logs
         self.ranks = place_servers(spec.config, spec.section, pool.shape)
         self.transport = choose_transport(
             spec.config.checkpoint_engine.backend, pool.device_type, pool.devices_per_node
@@ -78,8 +82,11 @@ class Fleet:
 
     def start(self) -> None:
         """Call before the roles load: a server sizes its cache by the memory that is free."""
-        places, key = self.pool.devices.call(_whereabouts), secrets.token_urlsafe(32)
-        name, actor, launches = self.spec.config.name, ray.remote(Server), []
+        places = self.pool.devices.call(_whereabouts)
+        key = secrets.token_urlsafe(32)
+        name = self.spec.config.name
+        actor = ray.remote(Server)
+        launches = []
         logger.info("Starting %d %s server(s). Their logs are in %s.", len(self.ranks), name, self.logs)
         for index, ranks in enumerate(self.ranks):
             beside = NodeAffinitySchedulingStrategy(places[ranks[0]][0], soft=False)
@@ -87,7 +94,8 @@ class Fleet:
                 num_cpus=0, max_concurrency=UNBOUNDED_CALLS, scheduling_strategy=beside
             ).remote()
             self.servers.append(server)
-            gpus, log = [gpu for rank in ranks for gpu in places[rank][1]], self.logs / f"{name}-{index}.log"
+            gpus = [gpu for rank in ranks for gpu in places[rank][1]]
+            log = self.logs / f"{name}-{index}.log"
             launches.append(server.launch.remote(self.spec, log, key, gpus, self.pool.devices_per_node))
         wait_all(launches, "the servers' launch")
         self._wait_until_ready(self.servers)

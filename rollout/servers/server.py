@@ -90,7 +90,9 @@ class Server:
             await asyncio.to_thread(self._process.stop)
 
     def _start(self) -> None:
-        spec, dialect, port = self._spec, DIALECTS[self._spec.config.name], free_port()
+        spec = self._spec
+        dialect = DIALECTS[self._spec.config.name]
+        port = free_port()
         command, environment = server_command(spec, port, Path(tempfile.mkdtemp(dir=scratch_folder())), self._threads)
         environment |= {dialect.key_variable: self._key, "CUDA_VISIBLE_DEVICES": ",".join(self._gpus)}
         self._process = ServerProcess(command, environment, self._log)

@@ -40,7 +40,8 @@ class SGLang:
         return config.devices_per_replica // config.data_parallel_size
 
     def launch(self, spec: ServerSpec, port: int, scratch: Path) -> Launch:
-        config, untied = spec.config, {"tie_word_embeddings": False} if spec.unties_head else {}
+        config = spec.config
+        untied = {"tie_word_embeddings": False} if spec.unties_head else {}
         flags = {
             **_FIXED_FLAGS,
             "port": port,

@@ -22,7 +22,9 @@ class _Feeder:
     """On each device of the servers' pool. One that has a server worker to feed offers it each bucket."""
 
     def __init__(self, device: Device, spec: ServerSpec, transport: str) -> None:
-        self._device, self._transport, self._timeout = device, transport, spec.config.server_timeout
+        self._device = device
+        self._transport = transport
+        self._timeout = spec.config.server_timeout
         self._sender: Sender | None = None
 
     def connect(self, senders: set[int]) -> None:
@@ -47,7 +49,11 @@ class _Feeder:
 
 class WeightSync:
     def __init__(self, fleet: Fleet, actor: TrainedRole) -> None:
-        self._fleet, self._actor, pool, spec, transport = fleet, actor, fleet.pool, fleet.spec, fleet.transport
+        self._fleet = fleet
+        self._actor = actor
+        pool = fleet.pool
+        spec = fleet.spec
+        transport = fleet.transport
         self._senders = [[sender_of(rank, transport, pool.devices_per_node) for rank in ranks] for ranks in fleet.ranks]
         self._feeders = pool.host("weight feeder", _Feeder, spec, transport)
         self._feeders.call(_Feeder.connect, {sender for own in self._senders for sender in own})

@@ -91,7 +91,8 @@ def call_from_json(name: str, arguments: str) -> ToolCall:
 
 def _tool_call_blocks(text: str, namespace: str = "") -> tuple[str, list[str]]:
     """A closing tag may be missing. A call that the model only mentions while it thinks is none."""
-    opening, closing = f"<{namespace}tool_call>", f"</{namespace}tool_call>"
+    opening = f"<{namespace}tool_call>"
+    closing = f"</{namespace}tool_call>"
     thinking, end, answer = text.partition(f"</{namespace}think>")
     in_a_call = opening in thinking.rpartition(closing)[2] and closing in answer.partition(opening)[0]
     if not end or in_a_call:

@@ -77,7 +77,8 @@ def _yaml_tools(content: Any, path: Path) -> Iterator[ToolSpec]:
 
 def _module_tools(location: str, known_classes: set[Any]) -> list[ToolSpec]:
     """Its decorated functions, imported ones too, and the tool classes that it defines."""
-    key, formats = f"{SECTION}.function_tool_path", dict(FORMATS)
+    key = f"{SECTION}.function_tool_path"
+    formats = dict(FORMATS)
     module, specs = import_user_module(location, key), []
     members = {id(value): value for value in vars(module).values()}.values()
     for member in members:

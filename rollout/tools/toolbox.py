@@ -118,7 +118,10 @@ class Toolbox:
 
     async def _open(self, spec: ToolSpec) -> Tool:
         tool = spec.make()
-        tool.config, tool.row, tool.shared, tool.sandbox = spec.config, self._row, self.shared, self._sandbox
+        tool.config = spec.config
+        tool.row = self._row
+        tool.shared = self.shared
+        tool.sandbox = self._sandbox
         self._made.append(tool)
         if type(tool).open is not Tool.open:
             own = ((self._row.extra_info.get("tools_kwargs") or {}).get(spec.name) or {}).get("create_kwargs") or {}

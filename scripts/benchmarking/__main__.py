@@ -50,10 +50,8 @@ def main() -> None:
         parser.error(f"No part is called {', '.join(unknown)}.")
     if min(options.rounds, options.steps, options.prompts) < 1:
         parser.error("--rounds, --steps and --prompts must be at least 1.")
-    device, folder = (
-        "cuda" if torch.cuda.is_available() else "cpu",
-        options.folder or Path(tempfile.mkdtemp(prefix="lockstep-benchmark-")),
-    )
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    folder = options.folder or Path(tempfile.mkdtemp(prefix="lockstep-benchmark-"))
     folder.mkdir(parents=True, exist_ok=True)
     precision = options.precision if options.precision != "auto" else "bf16" if has_fast_bf16(device) else "fp32"
     model = options.model or (save_random_model(folder / "model") if device == "cuda" else SMOLLM2)

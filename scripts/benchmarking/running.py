@@ -68,7 +68,11 @@ def with_trl(python: str) -> str:
 
 def _run(command: Sequence[str], bench: Bench, folder: Path) -> Run:
     environment = {**os.environ, "RAY_ADDRESS": "local", "HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1"}
-    log, metrics, started, peak, first_ended = folder / "output.log", folder / "metrics.jsonl", time.time(), 0, 0.0
+    log = folder / "output.log"
+    metrics = folder / "metrics.jsonl"
+    started = time.time()
+    peak = 0
+    first_ended = 0.0
     with (
         log.open("w") as output,
         subprocess.Popen(command, cwd=bench.folder, env=environment, stdout=output, stderr=output) as process,

@@ -74,12 +74,14 @@ def _drive(trainer: Trainer, bench: Bench, figures: dict[str, list[float]]) -> N
 
 async def _bare_seconds(trainer: Trainer, prompts: Sequence[Prompt]) -> float:
     """The same requests, straight to the servers and not streamed. Groups go to the replicas in turn."""
-    config, plan = trainer.config.actor_rollout_ref.rollout, trainer.sampler.plan
+    config = trainer.config.actor_rollout_ref.rollout
+    plan = trainer.sampler.plan
     async with trainer.engine.lease(0, 1) as one, trainer.engine.lease(1, 1) as other:  # One on each replica.
         addresses = [await cast(ServerClient, client).server.address.remote() for client in (one, other)]
 
     async def ask(session: aiohttp.ClientSession, request: Request) -> None:
-        call, (url, key) = DIALECTS[config.name].generate(request, config), addresses[request.group % len(addresses)]
+        call = DIALECTS[config.name].generate(request, config)
+        url, key = addresses[request.group % len(addresses)]
         headers = {"Authorization": f"Bearer {key}", **call.headers}
         async with session.post(url + call.route, json=call.body | {"stream": False}, headers=headers) as response:
             response.raise_for_status()
@@ -89,10 +91,8 @@ async def _bare_seconds(trainer: Trainer, prompts: Sequence[Prompt]) -> float:
     for group, prompt in enumerate(prompts):
         first = Request(tuple(trainer.inputs.renderer.ids(prompt.row)), plan.sampling, 0, 0, group)
         for sample in range(plan.samples):
-            length, seed = (
-                tail_length(prompt.row.origin, sample, _LIMIT),
-                request_seed(plan.seed, SessionId(prompt.uid, sample)),
-            )
+            length = tail_length(prompt.row.origin, sample, _LIMIT)
+            seed = request_seed(plan.seed, SessionId(prompt.uid, sample))
             requests.append(dataclasses.replace(first, max_new_tokens=length, seed=seed))
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(3600)

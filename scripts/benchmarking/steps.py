@@ -38,7 +38,8 @@ def compare(bench: Bench, part: str) -> None:
     print("|---|---|---|---|---|")
     ours = fmean(_values(results["Lockstep"], "timing_s/step"))
     for name, runs in results.items():
-        seconds, peak = _values(runs, "timing_s/step"), max(run.peak_gib for run in runs)
+        seconds = _values(runs, "timing_s/step")
+        peak = max(run.peak_gib for run in runs)
         spread = f"{fmean(seconds):.1f} ({min(seconds):.1f}-{max(seconds):.1f})"
         print(f"| {name} | {spread} | {fmean(seconds) / ours:.2f} | {peak:.1f} | {_phases(runs, max(rates))} |")
     print(f"\nMatrix products ran at {min(rates) / 1e9:,.0f} to {max(rates) / 1e9:,.0f} GFLOP/s.")

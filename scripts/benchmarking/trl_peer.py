@@ -55,7 +55,8 @@ def _now() -> float:
 
 
 def main() -> None:
-    job, metrics = json.loads(sys.argv[1]), dict[str, float]()
+    job = json.loads(sys.argv[1])
+    metrics: dict[str, float] = {}
 
     def reward(completions: list[Any], completion_ids: list[list[int]], truth: list[str], **others: Any) -> list[float]:
         texts = [messages[0]["content"] for messages in completions]

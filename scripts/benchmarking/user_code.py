@@ -20,10 +20,8 @@ def compute_score(solution_str: str, **others: Any) -> float:
 
 async def scripted_turns(episode: "Episode") -> None:
     """Each turn is an output of its own, whose prompt is all that came before."""
-    trajectory, feedback = (
-        episode.conversation().trajectory,
-        episode.tokenizer.encode(FEEDBACK, add_special_tokens=False),
-    )
+    trajectory = episode.conversation().trajectory
+    feedback = episode.tokenizer.encode(FEEDBACK, add_special_tokens=False)
     for _ in range(TURNS):
         await episode.generate(trajectory, max_tokens=TURN_TOKENS)
         trajectory = type(trajectory)([*trajectory.ids, *feedback])

@@ -40,7 +40,8 @@ class Bench:
 
     def settings(self, prompts: int, examples: int = 0) -> dict[str, Any]:
         """Lockstep's, for one update per step."""
-        prompts, steps = prompts * self.options.prompts, self.options.steps + 1
+        prompts = prompts * self.options.prompts
+        steps = self.options.steps + 1
         return {
             "actor_rollout_ref.model.path": self.model,
             "actor_rollout_ref.model.enable_gradient_checkpointing": False,

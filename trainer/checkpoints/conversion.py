@@ -29,13 +29,16 @@ Tensors = Iterator[tuple[str, Tensor]]
 def convert(checkpoint: Path, role: str, output: Path, dtype: str, base_model: str | None, trusts_code: bool) -> int:
     """Returns the step. The output appears whole, or not at all."""
     folder = _step_in(checkpoint)
-    saved, small_files = Manifest.read(folder), folder / role / "huggingface"
+    saved = Manifest.read(folder)
+    small_files = folder / role / "huggingface"
     if not small_files.is_dir():
         raise LockstepError(f"{folder} has no {role}: the run had none, or a keep limit has removed it.")
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise LockstepError(f"{output} is in use. Give a new or empty folder.")
-    settings, kind = ModelConfig(str(small_files), trusts_code), getattr(torch, dtype)
-    model, tensors = _blank(settings, role), _weights(folder, role, saved, settings, base_model)
+    settings = ModelConfig(str(small_files), trusts_code)
+    kind = getattr(torch, dtype)
+    model = _blank(settings, role)
+    tensors = _weights(folder, role, saved, settings, base_model)
     if role == "critic":
         tensors = _as_token_classifier(model, tensors)
     else:

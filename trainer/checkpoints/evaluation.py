@@ -43,7 +43,8 @@ def _same(one: str, other: str) -> bool:
 
 
 def _new_folder(root: Path, step: int) -> Path:
-    prefix, parent = f"step_{step}-{time.strftime('%Y%m%d-%H%M%S')}-", root.with_name(f"{root.name}-eval")
+    prefix = f"step_{step}-{time.strftime('%Y%m%d-%H%M%S')}-"
+    parent = root.with_name(f"{root.name}-eval")
     try:
         parent.mkdir(exist_ok=True)
         return Path(tempfile.mkdtemp(prefix=prefix, dir=parent))

@@ -20,7 +20,8 @@ def refuse_if_verls(folder: Path, what_else: str) -> None:
     ]
     if (actor / "lora_train_meta.json").exists() and not (actor / "lora_adapter").is_dir():
         exports = []  # Only the merger takes the adapter out.
-    merge, weights = "", exports[0] if exports else Path("merged")
+    merge = ""
+    weights = exports[0] if exports else Path("merged")
     if not exports:
         backend = "megatron" if _has(folder, _MEGATRON_FILES) else "fsdp"
         merge = (

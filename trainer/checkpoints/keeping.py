@@ -16,7 +16,8 @@ from trainer.tracking.step_log import Metrics
 
 logger = logging.getLogger("lockstep")
 
-RECORD, BEST_MARKER = "validation.json", "best_checkpointed_iteration.txt"
+RECORD = "validation.json"
+BEST_MARKER = "best_checkpointed_iteration.txt"
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,10 @@ class Keeper:
     """Each record is in its own checkpoint, so the best steps follow from what is on the disk."""
 
     def __init__(self, config: TrainerConfig, run_id: str) -> None:
-        self._config, self._rule, self._root, self._run_id = config, config.keep_best, config.run_folder, run_id
+        self._config = config
+        self._rule = config.keep_best
+        self._root = config.run_folder
+        self._run_id = run_id
 
     def check_metric(self, metrics: Metrics) -> None:
         if self._rule.metric and self._rule.metric not in metrics:
@@ -62,7 +66,8 @@ class Keeper:
     def prune(self, latest: int) -> None:
         """The best steps do not count towards the limits."""
         records = self._records(latest)
-        best, steps = self._best(records), [step for step in saved_steps(self._root) if step <= latest]
+        best = self._best(records)
+        steps = [step for step in saved_steps(self._root) if step <= latest]
         outdone = [step for step, record in records.items() if record.only_if_best and step not in (*best, latest)]
         outdone = outdone if self._rule.metric else []
         regular = [step for step in steps if step not in outdone and (step not in best or step == latest)]

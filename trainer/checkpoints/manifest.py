@@ -53,7 +53,8 @@ class Manifest:
                 raise LockstepError(f"{folder} has format {version}; this Lockstep reads {FORMAT_VERSION}. Upgrade it.")
             if stored.pop("checksum") != _checksum(stored):
                 raise Damaged(f"{folder} is damaged: its {MANIFEST} is not as it was written.")
-            data, learner = DataPosition(**stored["data"]), LearnerState(**stored["learner"])
+            data = DataPosition(**stored["data"])
+            learner = LearnerState(**stored["learner"])
             metrics = {name: value for name, value in stored["metrics"].items() if value is not None}
             progress = Progress(int(stored["step"]), data, learner, metrics)
             return cls(

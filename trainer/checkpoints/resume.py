@@ -50,7 +50,8 @@ class Start:
     def changes(self, config: Config) -> list[str]:
         if self.saved is None:
             return []
-        old, new = leaves_of(self.saved.settings), leaves_of(shareable_settings(config))
+        old = leaves_of(self.saved.settings)
+        new = leaves_of(shareable_settings(config))
         keys = [key for key in old | new if not key.startswith(_NOT_OF_THE_RUN) and old.get(key) != new.get(key)]
         return [f"{key}: {old.get(key)!r:.200} -> {new.get(key)!r:.200}" for key in keys]
 
@@ -108,7 +109,8 @@ def find_start(config: Config, is_restart: bool = False) -> Start:
                 f"trainer.resume_from_path must name one step, such as {step_folder(folder, steps[-1])}."
             )
         return _start_from(folder, config, is_restart)
-    steps, damage = _steps_to_try(root) if is_restart or trainer.resume_mode == "auto" else [], None
+    steps = _steps_to_try(root) if is_restart or trainer.resume_mode == "auto" else []
+    damage = None
     for step in steps:
         try:
             return _start_from(step_folder(root, step), config, is_restart)
@@ -128,7 +130,8 @@ def _steps_to_try(root: Path) -> list[int]:
     if not (text := marker.read_text(errors="replace").strip()).isdecimal():
         logger.warning("%s must hold a step number, but holds %.40r. Taking the latest step.", marker, text)
         return steps
-    named, earlier = int(text), [step for step in steps if step < int(text)]
+    named = int(text)
+    earlier = [step for step in steps if step < int(text)]
     if not step_folder(root, named).is_dir():
         logger.warning("%s names step %d, whose folder is gone.", marker, named)
         return earlier
@@ -148,10 +151,12 @@ def _new_run_id() -> str:
 
 
 def _start_from(folder: Path, config: Config, is_restart: bool) -> Start:
-    saved, is_own = Manifest.read(folder), folder.resolve().parent == config.trainer.run_folder.resolve()
+    saved = Manifest.read(folder)
+    is_own = folder.resolve().parent == config.trainer.run_folder.resolve()
     contents = _contents_to_load(folder, saved, config, is_restart)
     saved.verify(folder, [f"{role}/{content}" for role, own in contents.items() for content in own])
-    learner, control = saved.progress.learner, config.algorithm.kl_ctrl
+    learner = saved.progress.learner
+    control = config.algorithm.kl_ctrl
     before = saved.settings.get("algorithm", {}).get("kl_ctrl", {})
     goes_on_adapting = control.type == "adaptive" and before.get("kl_coef") == control.kl_coef
     state = LearnerState(

@@ -25,9 +25,13 @@ class Saver:
     def __init__(
         self, config: Config, start: Start, architectures: Mapping[str, Mapping[str, Any]], tokenizer: Any
     ) -> None:
-        self._config, self._root, self._tokenizer = config, config.trainer.run_folder, tokenizer
-        self._run_id, self._architectures = start.run_id, architectures
-        self.keeper, self._saved_at = Keeper(config.trainer, start.run_id), time.monotonic()
+        self._config = config
+        self._root = config.trainer.run_folder
+        self._tokenizer = tokenizer
+        self._run_id = start.run_id
+        self._architectures = architectures
+        self.keeper = Keeper(config.trainer, start.run_id)
+        self._saved_at = time.monotonic()
         self.latest = start.progress.step if start.is_own else None  # The step of the marker's checkpoint.
         self.has_saved = False
         later = [step for step in saved_steps(self._root) if step > start.progress.step]
@@ -41,11 +45,9 @@ class Saver:
 
     def save(self, progress: Progress, roles: Roles, exports_actor: bool) -> None:
         """Older checkpoints go only after this one is complete and the marker names it."""
-        folder, partial, replaced = (
-            step_folder(self._root, progress.step),
-            self._root / ".saving",
-            self._root / ".replaced",
-        )
+        folder = step_folder(self._root, progress.step)
+        partial = self._root / ".saving"
+        replaced = self._root / ".replaced"
         try:
             for leftover in (partial, replaced):
                 shutil.rmtree(leftover, ignore_errors=True)
@@ -54,7 +56,9 @@ class Saver:
                 folder.rename(replaced)
             partial.rename(folder)
             write_atomically(self._root / MARKER, [str(progress.step)])
-            self.latest, self.has_saved, self._saved_at = progress.step, True, time.monotonic()
+            self.latest = progress.step
+            self.has_saved = True
+            self._saved_at = time.monotonic()
             shutil.rmtree(replaced, ignore_errors=True)
             self.keeper.prune(progress.step)
         except WorkerLost:

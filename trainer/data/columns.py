@@ -76,7 +76,8 @@ def _move_inside(columns: dict[str, Any], name: str) -> None:
     *parents, field = name.split(".")
     if len(parents) >= limits.MAX_NESTING:
         raise BadRow(limits.TOO_DEEP)
-    clash, section = f"the column {name!r} and another one give the same field. Remove one.", columns
+    clash = f"the column {name!r} and another one give the same field. Remove one."
+    section = columns
     for parent in parents:
         if not isinstance(fields := {} if _is_blank(section.get(parent)) else section[parent], dict):
             raise BadRow(clash)
@@ -114,7 +115,8 @@ def _value(columns: Mapping[str, Any], key: str, default: Any = None) -> Any:
 
 def _ground_truth(columns: Mapping[str, Any], key: str) -> Any:
     """A field of an object may be null. An empty cell in a column of answers is a gap, or a line of totals."""
-    truth, (outer, _, inner) = _value(columns, key, ...), key.partition(".")
+    truth = _value(columns, key, ...)
+    outer, _, inner = key.partition(".")
     is_null = truth is None or _is_nan(truth)
     if truth is not ... and (inner or not _is_blank(truth)):
         return None if is_null else truth

@@ -22,7 +22,8 @@ def read_custom_records(
     config: DataConfig, files: Sequence[str], max_samples: int, key: str, tokenizer: Any
 ) -> Iterator[Record]:
     """Each item is read once. `key` is the setting that names the files."""
-    kind, name = _dataset_class(config), f"{config.custom_cls.name} of {', '.join(files)}"
+    kind = _dataset_class(config)
+    name = f"{config.custom_cls.name} of {', '.join(files)}"
     offered = {
         "data_files": [str(Path(file).expanduser()) for file in files],
         "tokenizer": tokenizer,
@@ -43,7 +44,8 @@ def read_custom_records(
 
 
 def _dataset_class(config: DataConfig) -> type:
-    path, name = config.custom_cls.path or "", config.custom_cls.name
+    path = config.custom_cls.path or ""
+    name = config.custom_cls.name
     kind = getattr(import_user_module(path, f"{_KEY}.path"), name or "", None)
     if not isinstance(kind, type) or not hasattr(kind, "__len__") or not hasattr(kind, "__getitem__"):
         raise LockstepError(f"{_KEY}.name is {name}, but must name a class in {path} with __len__ and __getitem__.")

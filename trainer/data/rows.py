@@ -72,7 +72,8 @@ def fit_to_length(
     rows: Sequence[Row], renderer: PromptRenderer, tools_of: Callable[[Row], Schemas], drop_overlong: bool, split: Split
 ) -> Fitted:
     """Renders every row now, so that one that cannot be used stops the run at its start."""
-    limit, key = renderer.format.max_length, f"data.{split}_files"
+    limit = renderer.format.max_length
+    key = f"data.{split}_files"
     kept, overlong, lengths, problems = [], [], [], BadRows(key)
     for row, length in _lengths(rows, renderer, tools_of, problems):
         lengths.append(length)

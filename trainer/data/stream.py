@@ -47,12 +47,15 @@ class PromptStream:
         return len(self._rows)
 
     def batches_left(self, total_epochs: int) -> int:
-        size, epochs_after = self._config.train_batch_size, total_epochs - self.position.epoch - 1
+        size = self._config.train_batch_size
+        epochs_after = total_epochs - self.position.epoch - 1
         this_epoch = max(len(self._rows) - self.position.rows_done, 0) // size
         return 0 if epochs_after < 0 else this_epoch + epochs_after * (len(self._rows) // size)
 
     def draw(self, step: int, size: int | None = None, first_place: int = 0) -> list[Prompt]:
-        size, epoch, start = size or self._config.train_batch_size, self.position.epoch, self.position.rows_done
+        size = size or self._config.train_batch_size
+        epoch = self.position.epoch
+        start = self.position.rows_done
         if start + size > len(self._rows):
             epoch, start = epoch + 1, 0
         self.position = DataPosition(epoch, start + size, self.position.fingerprint)
@@ -77,7 +80,8 @@ class PromptStream:
 
 def _files_with_quotas(rows: Sequence[Row], config: DataConfig) -> list[tuple[Ints, int]]:
     """Each file's rows, and how many of an epoch's prompts it gives."""
-    files, shares = np.array([row.file for row in rows]), np.cumsum(config.train_weights) / sum(config.train_weights)
+    files = np.array([row.file for row in rows])
+    shares = np.cumsum(config.train_weights) / sum(config.train_weights)
     quotas = np.diff(np.round(shares * len(rows)), prepend=0).astype(int).tolist()
     result: list[tuple[Ints, int]] = [(np.flatnonzero(files == number), quota) for number, quota in enumerate(quotas)]
     for name, (indices, quota) in zip(config.train_files, result, strict=True):

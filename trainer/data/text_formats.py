@@ -33,9 +33,11 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_object)
 
 def json_rows(file: TextIO) -> Located:
     """The content tells a list from lines, because programs write either under both suffixes."""
-    number, first = 1, file.readline(limits.MAX_ROW_CHARACTERS + 1)
+    number = 1
+    first = file.readline(limits.MAX_ROW_CHARACTERS + 1)
     while first.isspace():
-        number, first = number + 1, file.readline(limits.MAX_ROW_CHARACTERS + 1)
+        number = number + 1
+        first = file.readline(limits.MAX_ROW_CHARACTERS + 1)
     if first.lstrip().startswith("[") or first.strip() == "{":
         yield from _json_documents(first + file.read(), number)
         return
@@ -80,7 +82,8 @@ def _bad_json(error: Exception) -> BadRow:
 def csv_rows(file: TextIO) -> Located:
     """Cells stay text, so `007` and `1.10` keep their spelling. An empty one is None."""
     csv.field_size_limit(limits.MAX_ROW_CHARACTERS)
-    lines, skipped = _lines(file, file.readline(limits.MAX_ROW_CHARACTERS + 1), 1), 0
+    lines = _lines(file, file.readline(limits.MAX_ROW_CHARACTERS + 1), 1)
+    skipped = 0
     for header in lines:
         if header.strip() and not _SEPARATOR_LINE.fullmatch(header):
             break
@@ -133,4 +136,5 @@ def _lines(file: TextIO, line: str, number: int) -> Iterator[str]:
         if len(line) > limits.MAX_ROW_CHARACTERS:
             raise BadRow(f"Line {number} has more than {limits.MAX_ROW_CHARACTERS:,} characters. Shorten or remove it.")
         yield line.removeprefix(_BOM)
-        number, line = number + 1, file.readline(limits.MAX_ROW_CHARACTERS + 1)
+        number = number + 1
+        line = file.readline(limits.MAX_ROW_CHARACTERS + 1)

@@ -23,8 +23,10 @@ class ActorStep:
 
     def __init__(self, config: Config, actor: TrainedRole, experience: Experience, log: StepLog) -> None:
         self._actor, self._experience, self._log = actor, experience, log
-        self._config, self._correction = config.actor_rollout_ref.actor, config.algorithm.rollout_correction
-        self._limits, correction = config.actor_rollout_ref.rollout.pass_limits, self._correction
+        self._config = config.actor_rollout_ref.actor
+        self._correction = config.algorithm.rollout_correction
+        self._limits = config.actor_rollout_ref.rollout.pass_limits
+        correction = self._correction
         if correction.is_on:
             experience.require_rollout_log_probs("algorithm.rollout_correction")
         if correction.bypass_mode and correction.loss_type == "reinforce":
@@ -36,7 +38,8 @@ class ActorStep:
         self.needs_old_first = not correction.bypass_mode and (
             config.algorithm.use_kl_in_reward or self._corrects_ahead
         )
-        self.batch, self._engine = experience.batch, experience.rollout_log_probs
+        self.batch = experience.batch
+        self._engine = experience.rollout_log_probs
         # The actor's own, before this step's updates. NaN until a pass has computed them.
         self._own, self._entropy = np.full((2, self.batch.num_actions), np.nan, np.float32)
         self._weights: Floats | None = None
@@ -60,7 +63,9 @@ class ActorStep:
         self.log_mismatch()
         correction = correct(self._own - self._engine, self.batch.action_counts, self._correction)
         keep = correction.keep
-        self.batch, self._own, self._engine = self.batch.keeping(keep), self._own[keep], self._engine[keep]
+        self.batch = self.batch.keeping(keep)
+        self._own = self._own[keep]
+        self._engine = self._engine[keep]
         self._weights = correction.weights[keep]
         return keep
 
@@ -118,11 +123,16 @@ class ActorStep:
         rate: float,
     ) -> PassResult | None:
         """One mini-batch. `actions` are the places of its actions in the step's arrays."""
-        config, correction, engine = self._config, self._correction, self._engine[actions]
+        config = self._config
+        correction = self._correction
+        engine = self._engine[actions]
         importance = None if self._weights is None else self._weights[actions]
         if correction.bypass_mode and self._corrects_ahead and batch.num_actions:
             keep, importance = self._correct_by_current_policy(batch, actions)
-            batch, actions, advantages, engine = batch.keeping(keep), actions[keep], advantages[keep], engine[keep]
+            batch = batch.keeping(keep)
+            actions = actions[keep]
+            advantages = advantages[keep]
+            engine = engine[keep]
             ref_log_probs = None if ref_log_probs is None else ref_log_probs[keep]
         if not batch.num_actions:
             return None
@@ -148,7 +158,8 @@ class ActorStep:
         return result
 
     def _correct_by_current_policy(self, batch: TokenBatch, actions: Ints) -> tuple[NDArray[np.bool_], Floats]:
-        result, current = self._actor.forward(batch, np.arange(len(batch)), self._limits), np.empty(len(actions))
+        result = self._actor.forward(batch, np.arange(len(batch)), self._limits)
+        current = np.empty(len(actions))
         current[result.actions] = result.scores
         if not self._has_updated:
             self._record(result, actions)

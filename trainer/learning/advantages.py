@@ -57,12 +57,14 @@ def reinforce_plus_plus_baseline(episodes: Episodes, config: AlgorithmConfig) ->
 def remax(episodes: Episodes, config: AlgorithmConfig) -> tuple[Floats, Floats]:
     """A prompt whose greedy response has no score gets no advantage."""
     assert episodes.greedy_scores is not None
-    returns, baselines = to_go(episodes.rewards, episodes.offsets, 1.0), episodes.per_action(episodes.greedy_scores)
+    returns = to_go(episodes.rewards, episodes.offsets, 1.0)
+    baselines = episodes.per_action(episodes.greedy_scores)
     return np.where(np.isnan(baselines), 0.0, returns - baselines), returns
 
 
 def opo(episodes: Episodes, config: AlgorithmConfig) -> Floats:
-    centered, lengths = _centered(episodes.totals, episodes), episodes.lengths
+    centered = _centered(episodes.totals, episodes)
+    lengths = episodes.lengths
     baselines = episodes.group_sum(centered * lengths) / np.maximum(episodes.group_sum(lengths), 1)
     return episodes.per_action(np.where(episodes.group_sizes == 1, centered, centered - baselines))
 
@@ -73,7 +75,8 @@ def gpg(episodes: Episodes, config: AlgorithmConfig) -> Floats:
 
 
 def gdpo(episodes: Episodes, config: AlgorithmConfig) -> Floats:
-    keys, total = config.gdpo_reward_keys, np.zeros(len(episodes.totals))
+    keys = config.gdpo_reward_keys
+    total = np.zeros(len(episodes.totals))
     for key, weight in zip(keys, config.gdpo_reward_weights or [1.0] * len(keys), strict=True):
         scores = _extra(episodes, key)
         total += weight * _scaled(_centered(scores, episodes), scores, episodes, config)
@@ -106,7 +109,9 @@ def estimate(episodes: Episodes, config: AlgorithmConfig) -> tuple[Floats, Float
 
 def to_go(terms: Floats, offsets: Ints, discount: float) -> Floats:
     """For each action, the discounted sum of its own term and its episode's later ones."""
-    lengths, ends, sums = np.diff(offsets), offsets[1:], np.array(terms, np.float64)
+    lengths = np.diff(offsets)
+    ends = offsets[1:]
+    sums = np.array(terms, np.float64)
     for from_end in range(2, int(lengths.max(initial=0)) + 1):  # All episodes at once.
         actions = ends[lengths >= from_end] - from_end
         sums[actions] += discount * sums[actions + 1]
@@ -145,7 +150,8 @@ def _extra(episodes: Episodes, key: str) -> Floats:
 
 
 def _checked(values: Any, episodes: Episodes) -> Floats:
-    array, actions = np.asarray(values, np.float64), len(episodes.rewards)
+    array = np.asarray(values, np.float64)
+    actions = len(episodes.rewards)
     if array.shape != (actions,):
         raise ValueError(f"it gave the shape {array.shape}, not one number for each of {actions} actions (per_action)")
     if not np.isfinite(array).all():

@@ -48,7 +48,8 @@ class Episodes:
         """Without some actions. The reward of each goes to the kept one before it, or else to the first after it."""
         kept_before = offsets_of(keep.astype(np.int64))
         offsets = kept_before[self.offsets]
-        firsts, ends = np.repeat(offsets[:-1], self.lengths), np.repeat(offsets[1:], self.lengths)
+        firsts = np.repeat(offsets[:-1], self.lengths)
+        ends = np.repeat(offsets[1:], self.lengths)
         has_heir = ends > firsts
         heirs = np.maximum(kept_before[1:] - 1, firsts)[has_heir]
         rewards = np.bincount(heirs, self.rewards[has_heir], minlength=offsets[-1]).astype(np.float64)

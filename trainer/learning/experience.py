@@ -31,7 +31,8 @@ class Experience:
         numbers: dict[str, int] = {}
         groups = np.array([numbers.setdefault(scored.session.id.uid, len(numbers)) for scored in sessions])
         outputs = [[] if scored.score.dropped else scored.session.trajectories for scored in sessions]
-        trajectories, row_counts = [each for own in outputs for each in own], [len(own) for own in outputs]
+        trajectories = [each for own in outputs for each in own]
+        row_counts = [len(own) for own in outputs]
         batch = TokenBatch.from_rows(
             [trajectory.prompt_ids for trajectory in trajectories],
             [trajectory.response_ids for trajectory in trajectories],
@@ -39,10 +40,12 @@ class Experience:
             np.repeat(groups, row_counts).tolist(),
             _kept_sets(trajectories),
         )
-        log_probs, turn_rewards = np.full(batch.num_actions, np.nan, np.float32), dict[int, float]()
+        log_probs = np.full(batch.num_actions, np.nan, np.float32)
+        turn_rewards: dict[int, float] = {}
         placed = np.repeat([places_turn_rewards and not scored.score.error for scored in sessions], row_counts)
         for row, trajectory in enumerate(trajectories):
-            places, first = np.flatnonzero(trajectory.loss_mask), batch.action_offsets[row]
+            places = np.flatnonzero(trajectory.loss_mask)
+            first = batch.action_offsets[row]
             if trajectory.rollout_log_probs:
                 log_probs[first : first + len(places)] = np.array(trajectory.rollout_log_probs)[places]
             for place, reward in trajectory.turn_rewards.items() if placed[row] else ():

@@ -49,14 +49,16 @@ class Learner:
     def learn(self, experience: Experience, log: StepLog, before_updates: Callable[[], None] = lambda: None) -> None:
         """`before_updates` is the last chance to give the step up: no weight has changed yet."""
         config, roles = self._config, self._roles
-        actor, rewards = ActorStep(config, roles.actor, experience, log), experience.action_scores()
+        actor = ActorStep(config, roles.actor, experience, log)
+        rewards = experience.action_scores()
         ref_log_probs, values = self._forward_passes(actor, log)
         if config.algorithm.use_kl_in_reward and ref_log_probs is not None:
             rewards = rewards - self._kl_penalty(actor.batch, actor.old_log_probs, ref_log_probs, log)
         with log.timed("adv"):
             episodes = experience.episodes(rewards, values)
             if (keep := actor.reject()) is not None:
-                episodes, ref_log_probs = episodes.keeping(keep), None if ref_log_probs is None else ref_log_probs[keep]
+                episodes = episodes.keeping(keep)
+                ref_log_probs = None if ref_log_probs is None else ref_log_probs[keep]
             advantages, returns = estimate(episodes, config.algorithm)
         before_updates()
         updates: list[tuple[Pool, Callable[[], None]]] = []
@@ -75,7 +77,9 @@ class Learner:
         self._log_work(experience.batch, actor, log)
 
     def _log_work(self, batch: TokenBatch, step: ActorStep, log: StepLog) -> None:
-        actor, reference, critic = self._roles.actor, self._roles.reference, self._roles.critic
+        actor = self._roles.actor
+        reference = self._roles.reference
+        critic = self._roles.critic
         whole = Work.of(batch, np.arange(len(batch)))
         updated = whole if len(step.updated_rows) == len(batch) else Work.of(batch, step.updated_rows)
         log.work["gen"] = actor.cost.forward(whole), self._engine_rate or actor.pool.peak_rate
@@ -92,7 +96,9 @@ class Learner:
 
     def _forward_passes(self, actor: ActorStep, log: StepLog) -> tuple[Floats | None, Floats | None]:
         """The reference's log-probs and the values. The old log-probs too, if the advantages need them."""
-        config, roles, results = self._config, self._roles, dict[str, Floats]()
+        config = self._config
+        roles = self._roles
+        results: dict[str, Floats] = {}
 
         def score(phase: str, role: Role[Any], limits: PassLimits) -> None:
             with log.timed(phase):
@@ -111,7 +117,9 @@ class Learner:
         return results.get("ref"), results.get("values")
 
     def _kl_penalty(self, batch: TokenBatch, log_probs: Floats, ref_log_probs: Floats, log: StepLog) -> Floats:
-        algorithm, coefficient, acted = self._config.algorithm, self.state.kl_coefficient, batch.action_counts > 0
+        algorithm = self._config.algorithm
+        coefficient = self.state.kl_coefficient
+        acted = batch.action_counts > 0
         kl: Floats = kl_estimate(torch.tensor(log_probs), torch.tensor(ref_log_probs), algorithm.kl_penalty).numpy()
         if acted.any():
             measured = float((batch.sum_per_row(kl)[acted] / batch.action_counts[acted]).mean())

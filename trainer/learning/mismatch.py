@@ -24,11 +24,14 @@ class Correction:
 
 def correct(gaps: Floats, action_counts: Ints, config: CorrectionConfig) -> Correction:
     """`gaps` are the trainer's log-probs minus the engine's, for rows of these lengths."""
-    keep, weights, metrics = np.ones(len(gaps), np.bool_), np.ones(len(gaps)), Metrics()
+    keep = np.ones(len(gaps), np.bool_)
+    weights = np.ones(len(gaps))
+    metrics = Metrics()
     if not len(gaps):
         return Correction(keep, weights, metrics)
     lengths = action_counts[action_counts > 0]
-    starts, gap = offsets_of(lengths)[:-1], torch.tensor(gaps, dtype=torch.float64)
+    starts = offsets_of(lengths)[:-1]
+    gap = torch.tensor(gaps, dtype=torch.float64)
 
     def sequence_sum(values: Tensor) -> Tensor:
         return torch.from_numpy(np.repeat(np.add.reduceat(values.numpy(), starts), lengths))
@@ -46,8 +49,10 @@ def correct(gaps: Floats, action_counts: Ints, config: CorrectionConfig) -> Corr
         metrics |= _rejected("rollout_rs", keep, starts)
     if config.rollout_is:
         units = slice(None) if config.rollout_is == "token" else starts
-        weights, (low, high) = importance_weights(gap, sequence_sum, config).numpy(), config.weight_range
-        ratios, own = importance_ratios(gap, sequence_sum, config).numpy()[units], weights[units]
+        weights = importance_weights(gap, sequence_sum, config).numpy()
+        low, high = config.weight_range
+        ratios = importance_ratios(gap, sequence_sum, config).numpy()[units]
+        own = weights[units]
         metrics |= _spread("rollout_is", own) | {
             "rollout_is_eff_sample_size": own.mean() ** 2 / max(np.square(own).mean(), 1e-300),
             "rollout_is_ratio_fraction_high": (ratios > high).mean(),

@@ -37,7 +37,8 @@ def optimize(
     role: TrainedRole, updates: Sequence[Ints], update: Callable[[Ints], PassResult | None], rate: float, log: StepLog
 ) -> list[PassResult]:
     """Runs `update` on each mini-batch's rows. It gives None for one without an action."""
-    name, results = role.shards.name, [result.summary() for rows in updates if (result := update(rows))]
+    name = role.shards.name
+    results = [result.summary() for rows in updates if (result := update(rows))]
     role.rest()
     applied = [result.metrics for result in results if math.isfinite(result.metrics["grad_norm"])]
     if len(applied) < len(updates):

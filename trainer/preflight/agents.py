@@ -49,7 +49,8 @@ def check_template(catalog: Catalog, renderer: PromptRenderer, rows: Sequence[Ro
     row = next((row for row in rows if catalog.name_for(row) == TOOL_AGENT and catalog.schemas_for(row)), None)
     if row is None:
         return
-    tools, fix = catalog.schemas_for(row), "Set actor_rollout_ref.model.custom_chat_template to one that has tools."
+    tools = catalog.schemas_for(row)
+    fix = "Set actor_rollout_ref.model.custom_chat_template to one that has tools."
     names = [schema["function"]["name"] for schema in tools]
     try:
         ids_between_turns(renderer, None, stop_ids, [tool_message(ToolCall(names[0], {}), ToolResult("1"))], tools)

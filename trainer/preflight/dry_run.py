@@ -25,7 +25,8 @@ logger = logging.getLogger("lockstep")
 
 def dry_run(config: Config, findings: Findings) -> None:
     """`findings` has the config's own problems."""
-    hardware, tried = Hardware.assumed(config), list[Tried]()
+    hardware = Hardware.assumed(config)
+    tried: list[Tried] = []
     start = findings.attempt(find_start, config)
     inputs = read_inputs(config, findings, lambda *found: tried.extend(RewardTrial(config, *found).without_ray()))
     for role, section, engine in engines_of(config):

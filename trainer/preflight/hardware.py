@@ -27,7 +27,8 @@ class Hardware:
 
     @classmethod
     def of_pool(cls, config: Config, pool: Pool) -> "Hardware":
-        device_type, sharing = pool.device_type, pool.devices_per_node
+        device_type = pool.device_type
+        sharing = pool.devices_per_node
         memory = min(pool.devices.call(lambda _: _memory(device_type, sharing)))
         return cls(device_type, pool.dtype, (config.trainer.device_memory_gb or 0) * GIB or memory, pool.shape)
 

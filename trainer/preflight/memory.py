@@ -56,9 +56,11 @@ class _Batch(NamedTuple):
 
 
 def estimate(config: Config, workload: Workload, hardware: Hardware) -> list[Phase]:
-    roles, engines = _roles(config, workload, hardware), _engines(config, workload, hardware)
+    roles = _roles(config, workload, hardware)
+    engines = _engines(config, workload, hardware)
     residents: dict[str, _Role | _Engine] = {**roles, **engines}
-    rollout, data = config.actor_rollout_ref.rollout, config.data
+    rollout = config.actor_rollout_ref.rollout
+    data = config.data
     response = min(rollout.response_length, workload.context - workload.mean_prompt)
     batch = _Batch(data.train_batch_size, rollout.n, workload.mean_prompt, response)
     longest = min(workload.longest_prompt + rollout.response_length, workload.context)
@@ -79,7 +81,8 @@ def estimate(config: Config, workload: Workload, hardware: Hardware) -> list[Pha
         if config.trainer.val_only:
             return
         if config.uses_reference:
-            limits, role = config.actor_rollout_ref.ref.pass_limits, roles.get(REFERENCE, roles[ACTOR])
+            limits = config.actor_rollout_ref.ref.pass_limits
+            role = roles.get(REFERENCE, roles[ACTOR])
             yield phase("reference pass", REFERENCE, role.forward(role.tokens(batch, limits, longest)))
         updates: dict[str, UpdateConfig] = {CRITIC: config.critic, ACTOR: config.actor_rollout_ref.actor}
         for section in (section for section in updates if section in roles):
@@ -123,7 +126,9 @@ class _Role:
         return held + self._gathered + max(tokens * self._layer_activations, self._logits(tokens))
 
     def update(self, tokens: float) -> float:
-        shape, size, stages = self.shape, self._size, self.layout.pipeline
+        shape = self.shape
+        size = self._size
+        stages = self.layout.pipeline
         # The first of several stages holds one micro-batch for each, and so as many layers as the model has.
         kept = shape.width * size if self.model.enable_gradient_checkpointing else self._layer_activations
         activations = tokens * (math.ceil(shape.layers / stages) * stages * kept + 2 * self._layer_activations)
@@ -232,7 +237,9 @@ class _Engine:
 
 
 def _roles(config: Config, workload: Workload, hardware: Hardware) -> dict[str, _Role]:
-    actor, ref, model = config.actor_rollout_ref.actor, config.actor_rollout_ref.ref, config.actor_rollout_ref.model
+    actor = config.actor_rollout_ref.actor
+    ref = config.actor_rollout_ref.ref
+    model = config.actor_rollout_ref.model
     critic, trains = config.critic, not config.trainer.val_only
     settings = {
         ACTOR: (model, actor.layout, actor.fsdp_config),
@@ -249,7 +256,8 @@ def _roles(config: Config, workload: Workload, hardware: Hardware) -> dict[str, 
 
 
 def _engines(config: Config, workload: Workload, hardware: Hardware) -> dict[str, _Engine]:
-    roles, pool = config.actor_rollout_ref, hardware.pool_of(config, ROLLOUT)
+    roles = config.actor_rollout_ref
+    pool = hardware.pool_of(config, ROLLOUT)
     is_alone = pool == hardware.pool and pool.nodes * pool.devices_per_node == 1
     shares = roles.rollout.name == "embedded" and is_alone and hardware.dtype == "float32" and not roles.model.uses_lora
     return {ROLLOUT: _Engine(workload.shapes[ACTOR], roles.rollout, pool, hardware, shares, is_policy=True)} | {

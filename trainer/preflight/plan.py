@@ -63,7 +63,9 @@ class Plan:
             yield "To plan for GPUs, set trainer.device=cuda."
 
     def _steps(self) -> Iterator[str]:
-        config, schedule, prompts = self.config, self.schedule, self.config.data.train_batch_size
+        config = self.config
+        schedule = self.schedule
+        prompts = self.config.data.train_batch_size
         steps = range(schedule.first_step + 1, schedule.last_step + 1)
         if schedule.first_step:
             yield f"From the checkpoint of step {schedule.first_step}"
@@ -80,7 +82,8 @@ class Plan:
         yield f"{validations:,} validation(s) and {sum(map(schedule.saves, steps)):,} scheduled checkpoint(s)"
 
     def _prompts(self) -> Iterator[str]:
-        limit, kept = self.inputs.renderer.format.max_length, {"train": self.inputs.train_rows}
+        limit = self.inputs.renderer.format.max_length
+        kept = {"train": self.inputs.train_rows}
         for split, lengths in self.inputs.prompt_lengths.items():
             if not len(lengths):
                 continue
@@ -92,7 +95,8 @@ class Plan:
             yield f"{split}: {rows:,} rows, {len(lengths) - rows:,} dropped{cut} (limit {limit}); tokens: {spread}"
 
     def _first_prompt(self) -> Iterator[str]:
-        renderer, row = self.inputs.renderer, (self.inputs.train_rows or self.inputs.val_rows)[0]
+        renderer = self.inputs.renderer
+        row = (self.inputs.train_rows or self.inputs.val_rows)[0]
         text = renderer.tokenizer.decode(renderer.ids(row, self.inputs.catalog.schemas_for(row)))
         if len(text) > _SHOWN_CHARACTERS:
             text = f"{text[: _SHOWN_CHARACTERS // 2]}\n[...]\n{text[-_SHOWN_CHARACTERS // 2 :]}"

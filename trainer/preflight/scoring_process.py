@@ -19,7 +19,9 @@ class ScoringProcess:
     """A call that hangs or crashes must not take the plan with it."""
 
     def __init__(self, functions: Mapping[str, UserFunction | Verifier], timeout: float) -> None:
-        self._functions, self._timeout, self._context = functions, timeout, multiprocessing.get_context("spawn")
+        self._functions = functions
+        self._timeout = timeout
+        self._context = multiprocessing.get_context("spawn")
 
     def start(self) -> dict[str, Traits]:
         self._pipe, far_end = self._context.Pipe()

@@ -32,8 +32,11 @@ class ModelShape:
         loader: Any = transformers.AutoModel if classifies else transformers.AutoModelForCausalLM
         with torch.device("meta"):
             model = loader.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
-        layers, embedding = nn.ModuleList(layers_of(model)), model.get_input_embeddings().weight.numel()
-        in_layers, width, heads = _count(layers), text.hidden_size, getattr(text, "num_attention_heads", 1)
+        layers = nn.ModuleList(layers_of(model))
+        embedding = model.get_input_embeddings().weight.numel()
+        in_layers = _count(layers)
+        width = text.hidden_size
+        heads = getattr(text, "num_attention_heads", 1)
         head_width = getattr(text, "head_dim", None) or width // heads
         mlp_width = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None)
         return cls(

@@ -39,7 +39,8 @@ def workload_of(config: Config, inputs: Inputs) -> Workload | None:
     except Exception as error:
         logger.info("There is no memory estimate for this model. %s", summarize(error))
         return None
-    limit, lengths = inputs.renderer.format.max_length, np.concatenate(list(inputs.prompt_lengths.values()))
+    limit = inputs.renderer.format.max_length
+    lengths = np.concatenate(list(inputs.prompt_lengths.values()))
     lengths = lengths[lengths <= limit] if config.data.filter_overlong_prompts else lengths.clip(max=limit)
     return Workload(shapes, float(lengths.mean()), int(lengths.max()), inputs.train_plan.context_length)
 
@@ -48,7 +49,9 @@ def shortfalls(config: Config, workload: Workload, hardware: Hardware) -> Iterat
     for index, phase in enumerate(estimate(config, workload, hardware)):
         if phase.bytes <= hardware.memory:
             continue
-        changed, changes, needed = config, dict[str, Any](), phase.bytes
+        changed = config
+        changes: dict[str, Any] = {}
+        needed = phase.bytes
         for key, values in _remedies(config, phase):
             for value in values if needed > hardware.memory else ():
                 if not _is_usable(trial := _with(changed, key, value), hardware):

@@ -27,21 +27,22 @@ def prompt(a: int, b: int) -> list[dict[str, str]]:
 def example(tokenizer: Any, a: int, b: int, with_tool: bool) -> dict[str, list[int]]:
     call = json.dumps({"name": "calculator", "arguments": {"expression": f"{a} * {b}"}})
     exchange = [("assistant", f"<tool_call>{call}</tool_call>"), ("tool", str(a * b))] if with_tool else []
-    messages, ids, labels = prompt(a, b), list[int](), list[int]()
+    messages = prompt(a, b)
+    ids: list[int] = []
+    labels: list[int] = []
     for role, content in [*exchange, ("assistant", f"It is {a * b}.")]:
         if role == "assistant":
             before = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
             words = [*tokenizer.encode(content), tokenizer.eos_token_id]
-            ids, labels = before + words, labels + [-100] * (len(before) - len(labels)) + words
+            ids = before + words
+            labels = labels + [-100] * (len(before) - len(labels)) + words
         messages.append({"role": role, "content": content})
     return {"input_ids": ids, "labels": labels}
 
 
 def warm_up(pairs: list[tuple[int, int]], folder: Path) -> None:
-    tokenizer, model = (
-        AutoTokenizer.from_pretrained(MODEL),
-        AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32"),
-    )
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
     optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, STEPS)
     for step in range(STEPS):

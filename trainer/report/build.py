@@ -55,7 +55,8 @@ def _names(folders: Sequence[Path]) -> list[str]:
 
 
 def _run(folder: Path, name: str, reader: SampleReader, reads_dumps: bool) -> dict[str, Any]:
-    description, by_step = read_description(folder), dict[int, dict[str, Any]]()
+    description = read_description(folder)
+    by_step: dict[int, dict[str, Any]] = {}
     for line in read_steps(folder):
         by_step.setdefault(line["step"], {}).update(line["data"])
     by_step = dict(sorted(by_step.items()))

@@ -22,9 +22,13 @@ class LiveReport:
     """It reads `metrics.jsonl`, so that tracker must come first."""
 
     def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
-        self._folder, self._reader, self._unseen = folder, SampleReader(), symptoms_of(settings)
+        self._folder = folder
+        self._reader = SampleReader()
+        self._unseen = symptoms_of(settings)
         self._steps = [line["data"] for line in read_steps(folder) if is_training(line["data"])]
-        self._due, self._is_stale, self._has_warned = 0.0, False, False
+        self._due = 0.0
+        self._is_stale = False
+        self._has_warned = False
 
     def log(self, log: StepLog, samples: Sequence[dict[str, Any]]) -> None:
         if is_training(log.metrics):
@@ -51,4 +55,5 @@ class LiveReport:
             if not self._has_warned:
                 logger.warning("The report is not up to date. Training goes on. %s", summarize(error))
             self._has_warned = True
-        self._due, self._is_stale = started + min((time.monotonic() - started) / _SHARE_OF_TIME, _LONGEST_PAUSE), False
+        self._due = started + min((time.monotonic() - started) / _SHARE_OF_TIME, _LONGEST_PAUSE)
+        self._is_stale = False

@@ -14,7 +14,10 @@ from trainer.report.picking import MAX_GROUPS, MAX_SESSIONS, pick_groups, steps_
 
 Line = dict[str, Any]
 _MAX_OUTPUTS = 8  # Per session.
-_CHARACTERS_PER_STEP, _CHARACTERS_PER_GROUP, _CHARACTERS_PER_TEXT, _PARTS = 250_000, 80_000, 8000, 40
+_CHARACTERS_PER_STEP = 250_000
+_CHARACTERS_PER_GROUP = 80_000
+_CHARACTERS_PER_TEXT = 8000
+_PARTS = 40
 _SHOWN = ("uid", "gts", "score", "data_source", "stop_reason", "error", "reward_error")
 _NOT_EXTRAS = {*_SHOWN, "input", "output", "reward", "reward_truncated", "step", "is_final", "format_version"}
 
@@ -34,7 +37,8 @@ class SampleReader:
 
     def read(self, folder: Path, logged: Collection[int]) -> tuple[dict[int, StepSamples], int]:
         """The chosen steps, and how many there are. Files of steps that the run has not logged are another run's."""
-        steps, known = [step for step in steps_in(folder) if step in logged], self._known.get(folder, {})
+        steps = [step for step in steps_in(folder) if step in logged]
+        known = self._known.get(folder, {})
         kept = self._known[folder] = {}
         for step in thinned(steps):
             with contextlib.suppress(FileNotFoundError):  # A live run may have just thinned it out.
@@ -62,7 +66,8 @@ def _read_step(path: Path) -> StepSamples:
     )
     if len(groups) <= MAX_GROUPS:  # An excerpt has been picked already.
         picked = list(dict.fromkeys([*picked, *groups]))
-    chosen, size = list[list[Line]](), 0
+    chosen: list[list[Line]] = []
+    size = 0
     for name in picked:
         group = _shortened(groups[name])
         size += sum(len(line["input"]) + sum(len(text) for text, _ in line["parts"]) for line in group)
@@ -93,7 +98,8 @@ def _shortened(group: list[Line]) -> list[Line]:
 
 def _shown(line: Line, number: int) -> Line:
     session, index = parse_output_key(str(line.get("uid", number)))
-    output, edges = line["output"], [0, *(edge for span in line.get("inserted_spans") or () for edge in span)]
+    output = line["output"]
+    edges = [0, *(edge for span in line.get("inserted_spans") or () for edge in span)]
     pieces = [output[start:end] for start, end in zip(edges, [*edges[1:], len(output)], strict=True)]
     extras = {
         name: _cut(value, 200) if isinstance(value, str) else value

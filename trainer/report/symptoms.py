@@ -38,7 +38,8 @@ def _truncation(latest: Steps, first: Steps) -> str | None:
 
 
 def _collapse(latest: Steps, first: Steps) -> str | None:
-    now, before = _mean(latest, "actor/entropy"), _mean(first, "actor/entropy")
+    now = _mean(latest, "actor/entropy")
+    before = _mean(first, "actor/entropy")
     return f"It has fallen from {before:.3g} to {now:.3g}." if now < min(0.2 * before, 0.2) else None
 
 

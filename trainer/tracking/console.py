@@ -25,7 +25,9 @@ _HEADLINES = {
 
 class ConsoleTracker:
     def __init__(self, first_step: int, last_step: int) -> None:
-        self._first_step, self._last_step, self._started = first_step, last_step, time.monotonic()
+        self._first_step = first_step
+        self._last_step = last_step
+        self._started = time.monotonic()
         self._stack = contextlib.ExitStack()
         self._bar: tqdm[Any] | None = None
         if sys.stdout.isatty() and last_step > first_step:

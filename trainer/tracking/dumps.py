@@ -32,7 +32,8 @@ class Dumper:
         # An extra called score is the score itself.
         extra_keys = sorted({key for scored in sessions for key in scored.score.extras} - {"score"})
         for scored in sorted(sessions, key=lambda scored: scored.session.id):
-            session, value = scored.session, None if scored.score.dropped else scored.score.value
+            session = scored.session
+            value = None if scored.score.dropped else scored.score.value
             for index, trajectory in enumerate(session.trajectories):
                 is_final = index == len(session.trajectories) - 1
                 line = {
@@ -56,10 +57,8 @@ class Dumper:
                     "format_version": FORMAT_VERSION,
                 }
                 if self.with_token_ids:
-                    line["prompt_ids"], line["response_ids"] = (
-                        list(trajectory.prompt_ids),
-                        list(trajectory.response_ids),
-                    )
+                    line["prompt_ids"] = list(trajectory.prompt_ids)
+                    line["response_ids"] = list(trajectory.response_ids)
                     line["response_mask"] = list(trajectory.loss_mask)
                     line["rollout_log_probs"] = to_json_value(trajectory.rollout_log_probs)
                     line["turn_rewards_at"] = sorted(trajectory.turn_rewards.items())

@@ -16,7 +16,8 @@ def ending_metrics(prefix: str, metadata: Sequence[Any]) -> Metrics:
     """One entry of `metadata` per session. The keys are always the same, unless there is no session."""
     if not metadata:
         return {}
-    reasons, turns = Counter(map(stop_reason_of, metadata)), np.array([turns_of(each) for each in metadata], np.float64)
+    reasons = Counter(map(stop_reason_of, metadata))
+    turns = np.array([turns_of(each) for each in metadata], np.float64)
     metrics: Metrics = {"num_turn/min": turns.min(), "num_turn/mean": turns.mean(), "num_turn/max": turns.max()}
     metrics |= {f"num_turn/p{percent}": float(np.percentile(turns, percent)) for percent in _PERCENTILES}
     for reason in STOP_REASONS:

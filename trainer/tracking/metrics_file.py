@@ -55,7 +55,8 @@ class MetricsFile:
         append_only: bool,
         dumps: Mapping[str, Path] | None = None,
     ) -> None:
-        self._path, self._first_step = folder / "metrics.jsonl", None if append_only else first_step
+        self._path = folder / "metrics.jsonl"
+        self._first_step = None if append_only else first_step
         if not (append_only and (folder / "run.json").exists()):
             places = {split: os.path.relpath(path.resolve(), folder.resolve()) for split, path in (dumps or {}).items()}
             description = {"format_version": FORMAT_VERSION, "dumps": places, "config": to_json_value(settings)}

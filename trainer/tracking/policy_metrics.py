@@ -26,12 +26,14 @@ def policy_metrics(experience: Experience, log_probs: Floats, entropy: Floats) -
         "training/rollout_probs_diff_mean": mean["gap"],
         "training/rollout_probs_diff_std": np.sqrt(max(mean["gap2"] - mean["gap"] ** 2, 0) * count / max(count - 1, 1)),
     }
-    our_variance, their_variance = mean["p2"] - mean["p"] ** 2, mean["q2"] - mean["q"] ** 2
+    our_variance = mean["p2"] - mean["p"] ** 2
+    their_variance = mean["q2"] - mean["q"] ** 2
     if min(our_variance, their_variance) > 1e-14:
         correlation = (mean["pq"] - mean["p"] * mean["q"]) / np.sqrt(our_variance * their_variance)
         metrics["training/rollout_actor_probs_pearson_corr"] = float(np.clip(correlation, -1, 1))
     ours, theirs, counts = (sums[name][sums["count"] > 0] for name in ("ours", "theirs", "count"))
-    our_log_ppl, their_log_ppl = -ours / counts, -theirs / counts
+    our_log_ppl = -ours / counts
+    their_log_ppl = -theirs / counts
     log_ppl_gap = our_log_ppl - their_log_ppl
     mismatch = {
         "kl": mean["theirs"] - mean["ours"],
@@ -57,8 +59,11 @@ def _row_sums(experience: Experience, log_probs: Floats) -> tuple[dict[str, Floa
     blocks: dict[str, list[Floats]] = defaultdict(list, count=[np.empty(0)])
     for first, last in pairwise([*range(0, len(offsets) - 1, _BLOCK_ROWS), len(offsets) - 1]):
         own = slice(offsets[first], offsets[last])
-        ours, theirs = log_probs[own].astype(np.float64), experience.rollout_log_probs[own].astype(np.float64)
-        log_ratio, p, q = ours - theirs, np.exp(ours), np.exp(theirs)
+        ours = log_probs[own].astype(np.float64)
+        theirs = experience.rollout_log_probs[own].astype(np.float64)
+        log_ratio = ours - theirs
+        p = np.exp(ours)
+        q = np.exp(theirs)
         compared, gap = ~np.isnan(log_ratio), np.abs(p - q)
         terms = {"count": compared, "ours": ours, "theirs": theirs, "gap": gap, "gap2": gap**2}
         terms |= {"p": p, "q": q, "p2": p**2, "q2": q**2, "pq": p * q}

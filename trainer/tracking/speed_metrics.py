@@ -11,7 +11,8 @@ _MFU_NAMES = {"update_actor": "actor", "update_critic": "critic"}  # As in verl.
 def speed_metrics(log: StepLog, sessions: Sequence[ScoredSession], devices: int) -> Metrics:
     trajectories = [trajectory for scored in sessions for trajectory in scored.session.trajectories]
     generated = sum(len(trajectory.response_ids) for trajectory in trajectories)
-    total, timings = generated + sum(len(trajectory.prompt_ids) for trajectory in trajectories), log.metrics
+    total = generated + sum(len(trajectory.prompt_ids) for trajectory in trajectories)
+    timings = log.metrics
     metrics = {
         "perf/time_per_step": timings["timing_s/step"],
         "perf/throughput": total / timings["timing_s/step"] / devices,

@@ -58,7 +58,9 @@ class _Dispensable:
     """A closed pipe, or another disk that is full, must not cost the run."""
 
     def __init__(self, name: str, tracker: Tracker) -> None:
-        self._name, self._tracker, self._has_failed = name, tracker, False
+        self._name = name
+        self._tracker = tracker
+        self._has_failed = False
 
     def log(self, log: StepLog, samples: Sequence[dict[str, Any]]) -> None:
         try:
@@ -76,7 +78,8 @@ class _Dispensable:
 @contextlib.contextmanager
 def open_trackers(config: Config, first_step: int, last_step: int, run_id: str) -> Iterator[list[Tracker]]:
     """Each is closed however the block ends. `first_step` is the last one that an earlier run completed, or 0."""
-    trainer, settings = config.trainer, shareable_settings(config)
+    trainer = config.trainer
+    settings = shareable_settings(config)
     trackers: list[Tracker] = []
     with contextlib.ExitStack() as stack:
 

@@ -57,7 +57,8 @@ def _variables(scores: Sequence[Score]) -> list[dict[str, Any]]:
 
 def _source_metrics(source: str, prompts: list[list[dict[str, Any]]]) -> Metrics:
     names = {name for group in prompts for sample in group for name, value in sample.items() if _is_number(value)}
-    core, largest = "acc" if "acc" in names else "reward", max(map(len, prompts))
+    core = "acc" if "acc" in names else "reward"
+    largest = max(map(len, prompts))
     metrics = {}
     for name in sorted(names - {"pred"}):
         series = defaultdict(list)

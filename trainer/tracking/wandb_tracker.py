@@ -14,13 +14,17 @@ from trainer.tracking.step_log import StepLog
 
 logger = logging.getLogger("lockstep")
 
-_START_SECONDS, _CLOSE_SECONDS, _HURRIED_CLOSE_SECONDS = 60.0, 120.0, 10.0
+_START_SECONDS = 60.0
+_CLOSE_SECONDS = 120.0
+_HURRIED_CLOSE_SECONDS = 10.0
 _LOCAL = "metrics.jsonl and the dumps are complete."
 
 
 class WandbTracker:
     def __init__(self, config: TrainerConfig, settings: dict[str, Any], run_id: str) -> None:
-        self._config, self._failed, self._warned = config, False, False
+        self._config = config
+        self._failed = False
+        self._warned = False
         self._steps: queue.SimpleQueue[tuple[StepLog, Sequence[dict[str, Any]]] | None] = queue.SimpleQueue()
         self._started = threading.Event()
         self._thread = threading.Thread(target=self._serve, args=(settings, run_id), name="wandb", daemon=True)
@@ -33,10 +37,8 @@ class WandbTracker:
             self._steps.put((StepLog(log.step, dict(log.metrics)), samples))
 
     def close(self, failed: bool) -> None:
-        self._failed, limit = (
-            failed,
-            min(_HURRIED_CLOSE_SECONDS if failed else _CLOSE_SECONDS, self._config.stall_seconds),
-        )
+        self._failed = failed
+        limit = min(_HURRIED_CLOSE_SECONDS if failed else _CLOSE_SECONDS, self._config.stall_seconds)
         self._steps.put(None)
         self._thread.join(limit)
         if self._thread.is_alive():

@@ -81,7 +81,8 @@ class Hosted(Generic[T]):
 
     def _describe_ranks(self, late: list[int]) -> str:
         """One that holds the others up is somewhere else than they are, or does not answer."""
-        calls, ranks = {self.hosts[rank].whereabouts.remote(): rank for rank in late}, defaultdict(list)
+        calls = {self.hosts[rank].whereabouts.remote(): rank for rank in late}
+        ranks = defaultdict(list)
         answered = ray.wait(list(calls), num_returns=len(calls), timeout=_ANSWER_SECONDS)[0]
         for call, rank in calls.items():
             ranks[ray.get(call) if call in answered else "no answer"].append(str(rank))
@@ -99,7 +100,9 @@ class Pool:
     ) -> None:
         self.device_type, self.devices_per_node = _choose_devices(config)
         self.shape = PoolShape(config.nnodes, self.devices_per_node, section)
-        self.size, self.dtype, self.peak_rate = config.nnodes * self.devices_per_node, "", 0.0
+        self.size = config.nnodes * self.devices_per_node
+        self.dtype = ""
+        self.peak_rate = 0.0
         resource = "GPU" if self.device_type == "cuda" else "CPU"
         self._group = _place(self.shape, resource, taken, config.placement_timeout)
         timeout = timedelta(seconds=collective_timeout)

@@ -17,7 +17,8 @@ from workers.threads import in_thread
 
 def own_pool_shapes(config: Config) -> dict[str, PoolShape]:
     """By section, for the roles that this run has."""
-    roles, trains = config.actor_rollout_ref, not config.trainer.val_only
+    roles = config.actor_rollout_ref
+    trains = not config.trainer.val_only
     sections: dict[str, PoolConfig] = {
         ROLLOUT: roles.rollout,
         **({REFERENCE: roles.ref} if trains and config.uses_reference else {}),
@@ -36,7 +37,8 @@ class Pools:
 
     def __init__(self, config: Config, stack: contextlib.ExitStack) -> None:
         timeout = config.actor_rollout_ref.nccl_timeout
-        self.trainer, self._own = Pool(config.trainer, timeout), dict[str, Pool]()
+        self.trainer = Pool(config.trainer, timeout)
+        self._own: dict[str, Pool] = {}
         stack.callback(self.trainer.close)
         for key, shape in own_pool_shapes(config).items():
             sized = dataclasses.replace(config.trainer, nnodes=shape.nodes, n_gpus_per_node=shape.devices_per_node)

@@ -58,5 +58,6 @@ class PlainDecoder:
         )
         # A model that returns no cache reads the whole sequence again.
         if name := next((name for name in _CACHE_NAMES if name in output.keys()), None):  # noqa: SIM118
-            sequence.cache, sequence.cached = {name: output[name]}, len(sequence.tokens)
+            sequence.cache = {name: output[name]}
+            sequence.cached = len(sequence.tokens)
         return cast(Tensor, output.logits[0, -1].float())

@@ -84,7 +84,8 @@ class _Response:
 class Replica:
     def __init__(self, device: Device, model: PreTrainedModel, packs: bool, config: RolloutConfig) -> None:
         self._device, self._model, self._config = device, model, config
-        self._packs, is_cuda = packs, device.torch_device.type == "cuda"
+        self._packs = packs
+        is_cuda = device.torch_device.type == "cuda"
         self.capture: Capture | None = CudaCapture() if is_cuda and not config.enforce_eager else None
         self.burst = _CUDA_BURST if is_cuda and packs else 1  # Tokens that are drawn before the host looks at them.
         self._inbox: queue.SimpleQueue[_Response] = queue.SimpleQueue()
@@ -116,7 +117,8 @@ class Replica:
         if self._inbox.qsize() < max(self._expected, 1):
             return
         # Unannounced requests come when they come. Only on its own does each round the same way every time.
-        self._singly, self._expected = self._device.deterministic and not self._expected, 0
+        self._singly = self._device.deterministic and not self._expected
+        self._expected = 0
         self._aborted.clear()
         received: list[_Response] = []
         try:
@@ -167,7 +169,8 @@ class Replica:
         if others or sampling.records_sets or sampling.repetition_penalty != 1:
             return _extend(running, decoder.advance(tokens))
         room = min(response.request.max_new_tokens - len(response.token_ids) for response in running)
-        seeds, drawn = [response.request.seed for response in running], []
+        seeds = [response.request.seed for response in running]
+        drawn = []
         for ahead in range(min(self.burst, room)):
             positions = [response.position + ahead for response in running]
             tokens, log_probs, _ = sample(decoder.advance(tokens), sampling, seeds, positions)

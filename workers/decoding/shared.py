@@ -72,7 +72,8 @@ class SharedPromptDecoder:
         shape = self._replayed.shape_for(step.shape) if self._replayed else step.shape
         self.responses.reserve(shape.rows, shape.own_width)
         self.prompts.reserve(shape.prompts, shape.prompt_width)
-        indices, self.response_lengths = upload(step.indices(shape), self.device), self.response_lengths + 1
+        indices = upload(step.indices(shape), self.device)
+        self.response_lengths = self.response_lengths + 1
         if self._replayed:
             return self._replayed.run(self._step, shape, tokens, indices, (self.prompts.size, self.responses.size))
         return self._step(shape, tokens, indices)
@@ -86,7 +87,8 @@ class SharedPromptDecoder:
         self._replayed = None
 
     def keep(self, order: Sequence[int]) -> None:
-        self.prompt_slots, self.response_lengths = self.prompt_slots[list(order)], self.response_lengths[list(order)]
+        self.prompt_slots = self.prompt_slots[list(order)]
+        self.response_lengths = self.response_lengths[list(order)]
         # A response that has only its first token has nothing in the cache, and may lie beyond its slots.
         self.responses.keep(
             [old if self.response_lengths[new] else new for new, old in enumerate(order)],
@@ -95,7 +97,8 @@ class SharedPromptDecoder:
         prompt_order = compacted(np.isin(np.arange(len(self.prompt_lengths)), self.prompt_slots).tolist())
         new_slots = np.zeros(len(self.prompt_lengths), np.int64)
         new_slots[prompt_order] = np.arange(len(prompt_order))
-        self.prompt_slots, self.prompt_lengths = new_slots[self.prompt_slots], self.prompt_lengths[prompt_order]
+        self.prompt_slots = new_slots[self.prompt_slots]
+        self.prompt_lengths = self.prompt_lengths[prompt_order]
         self._in_slots = [self._in_slots[slot] for slot in prompt_order]
         self.prompts.keep(prompt_order, int(self.prompt_lengths.max(initial=0)))
 
@@ -104,7 +107,9 @@ class _Prefill:
     """Attends over the tree of new prompts, and copies each prompt's keys and values into its slot."""
 
     def __init__(self, decoder: SharedPromptDecoder, tree: PrefixTree, first_slot: int) -> None:
-        self._cache, self._layout, self._layer = decoder.prompts, tree_layout(tree, decoder.device), 0
+        self._cache = decoder.prompts
+        self._layout = tree_layout(tree, decoder.device)
+        self._layer = 0
         index = np.concatenate(tree.paths)
         slots = np.repeat(first_slot + np.arange(len(tree.paths)), [len(path) for path in tree.paths])
         self._index, self._slots, self._offsets = (
@@ -122,11 +127,14 @@ class _Resume:
     """Each prompt's new tokens attend to its past and to themselves. Both go into its slot."""
 
     def __init__(self, cache: SlotCache, pasts: Mapping[tuple[int, ...], Past], first_slot: int) -> None:
-        self._cache, self._first_slot, self._layer = cache, first_slot, 0
+        self._cache = cache
+        self._first_slot = first_slot
+        self._layer = 0
         self._pasts = [(past, past.usable_for(prompt)) for prompt, past in pasts.items()]
         spans = [np.arange(known, len(prompt)) for prompt, (_, known) in zip(pasts, self._pasts, strict=True)]
         self.tokens = np.concatenate([np.array(prompt)[span] for prompt, span in zip(pasts, spans, strict=True)])
-        self.positions, self.offsets = np.concatenate(spans), offsets_of([len(span) for span in spans])
+        self.positions = np.concatenate(spans)
+        self.offsets = offsets_of([len(span) for span in spans])
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         outputs = []

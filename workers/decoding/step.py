@@ -30,7 +30,8 @@ class Step:
 
     @property
     def shape(self) -> StepShape:
-        seats, widths = np.bincount(self.prompt_slots).max(), (self.own_lengths.max() + 1, self.prompt_lengths.max())
+        seats = np.bincount(self.prompt_slots).max()
+        widths = (self.own_lengths.max() + 1, self.prompt_lengths.max())
         return StepShape(len(self.prompt_slots), len(self.prompt_lengths), int(seats), *map(int, widths))
 
     def indices(self, shape: StepShape) -> Ints:
@@ -38,7 +39,8 @@ class Step:
         slots, rows = self.prompt_slots, len(self.prompt_slots)
         by_slot = np.argsort(slots, kind="stable")
         per_row = np.zeros((3, shape.rows), np.int64)
-        per_row[0, :rows], per_row[1, :rows] = slots, self.own_lengths
+        per_row[0, :rows] = slots
+        per_row[1, :rows] = self.own_lengths
         per_row[2, by_slot] = np.arange(rows) - np.searchsorted(slots[by_slot], slots[by_slot])
         seated = np.zeros((shape.prompts, shape.seats), np.int64)  # Spare seats repeat response 0.
         seated[slots, per_row[2, :rows]] = np.arange(rows)
@@ -53,17 +55,22 @@ class StepLayout:
     """
 
     def __init__(self, shape: StepShape, indices: Tensor, prompts: SlotCache, responses: SlotCache) -> None:
-        self._shape, self._prompts, self._responses, self._layer = shape, prompts, responses, 0
+        self._shape = shape
+        self._prompts = prompts
+        self._responses = responses
+        self._layer = 0
         per_row, seated, self._prompt_lengths = indices.split(
             [3 * shape.rows, shape.prompts * shape.seats, shape.prompts]
         )
         self._slots, self._own_lengths, self._seats = per_row.view(3, -1)
-        self._seated, self._rows = seated.view(shape.prompts, -1), torch.arange(shape.rows, device=indices.device)
+        self._seated = seated.view(shape.prompts, -1)
+        self._rows = torch.arange(shape.rows, device=indices.device)
         self.positions = self._prompt_lengths[self._slots] + self._own_lengths
         self._biases: dict[tuple[int | None, int], tuple[Tensor, Tensor]] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        layer, (rows, prompts, seats, own_width, prompt_width) = self._layer, self._shape
+        layer = self._layer
+        rows, prompts, seats, own_width, prompt_width = self._shape
         self._layer += 1
         (_, heads, _, size), kv_heads = query.shape, key.shape[1]
         repeats = heads // kv_heads
@@ -85,7 +92,8 @@ class StepLayout:
         shape, device = self._shape, self._rows.device
         own_distances = self._own_lengths[:, None] - torch.arange(shape.own_width, device=device)
         to_prompt_end = self._prompt_lengths[:, None, None] - torch.arange(shape.prompt_width, device=device)
-        sees_own, sees_prompt = own_distances >= 0, to_prompt_end > 0
+        sees_own = own_distances >= 0
+        sees_prompt = to_prompt_end > 0
         if window is not None:
             sees_own &= own_distances < window
             within = to_prompt_end + self._own_lengths[self._seated][:, :, None] < window

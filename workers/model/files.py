@@ -117,7 +117,8 @@ def load_critic_config(
     critic: CriticConfig, actor: PolicyModelConfig, actor_config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
 ) -> PreTrainedConfig:
     """Also checks that the critic can read the actor's token ids, and can be exported if that is asked for."""
-    config, path = load_model_config(critic.model, "critic.model.path"), critic.model.path
+    config = load_model_config(critic.model, "critic.model.path")
+    path = critic.model.path
     if "hf_model" in critic.checkpoint.save_contents and type(config) not in MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:
         raise LockstepError(
             f"critic.checkpoint.save_contents: transformers has no token classifier for {config.model_type} "

@@ -34,7 +34,8 @@ class OutputHead:
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "OutputHead":
-        config, layer = model.config.get_text_config(), cast(nn.Linear, model.get_output_embeddings())
+        config = model.config.get_text_config()
+        layer = cast(nn.Linear, model.get_output_embeddings())
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         return cls(layer.weight, layer.bias, scale, getattr(config, "final_logit_softcapping", None))
 
@@ -68,7 +69,8 @@ def _excluded(logits: Tensor, kept: TokenSets | None, first_action: int) -> Tens
     if kept is None:
         return None
     offsets = kept.offsets[first_action : first_action + len(logits) + 1]
-    sizes, ids = upload(np.diff(offsets), logits.device), upload(kept.ids[offsets[0] : offsets[-1]], logits.device)
+    sizes = upload(np.diff(offsets), logits.device)
+    ids = upload(kept.ids[offsets[0] : offsets[-1]], logits.device)
     excluded = (sizes > 0)[:, None].repeat(1, logits.shape[1])
     excluded[torch.repeat_interleave(sizes, output_size=len(ids)), ids] = excluded.new_zeros(())
     return excluded
@@ -143,7 +145,8 @@ class _ChunkedLogProbs(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         # The copy pays for itself within a few chunks.
         ctx.product = prepacked(weight, bias) if can_prepack(weight) and len(_chunks(hidden, weight)) > 2 else None
-        head, scores = OutputHead(weight, bias, product=ctx.product), _fused(_chunk_scores, hidden.device.type)
+        head = OutputHead(weight, bias, product=ctx.product)
+        scores = _fused(_chunk_scores, hidden.device.type)
         chosen, entropy = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
         for chunk in _chunks(hidden, weight):
             products = head.products(hidden[chunk])
@@ -159,8 +162,10 @@ class _ChunkedLogProbs(torch.autograd.Function):
         hidden, weight, bias, targets, entropy = ctx.saved_tensors
         grad_chosen, grad_entropy = grad_outputs
         grad_chosen = torch.zeros_like(entropy) if grad_chosen is None else grad_chosen
-        head, ctx.product = OutputHead(weight, bias, product=ctx.product), None
-        gradient, grad_hidden = _fused(_chunk_gradient, hidden.device.type), torch.empty_like(hidden)
+        head = OutputHead(weight, bias, product=ctx.product)
+        ctx.product = None
+        gradient = _fused(_chunk_gradient, hidden.device.type)
+        grad_hidden = torch.empty_like(hidden)
         grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         grad_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for chunk in _chunks(hidden, weight):

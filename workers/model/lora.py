@@ -20,7 +20,8 @@ from configs.schema import ModelConfig
 from workers.model.files import reading
 from workers.model.layers import layers_of
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
 _NAME, _FILE_PREFIX = "default", "base_model.model."
 _PART = re.compile(rf"(.+)\.(base_layer|lora_[AB]\.{_NAME})\.(\w+)")
 # Fields of peft's config under which an adapter is more than scale x B x A.
@@ -167,7 +168,8 @@ def write_adapter(adapter: Adapter, tensors: Mapping[str, Tensor], folder: Path,
 @contextlib.contextmanager
 def _as_unknown_type(model: Any) -> Iterator[None]:
     """peft rewrites the targets for some model types."""
-    own, model.config.model_type = model.config.model_type, "adapted"
+    own = model.config.model_type
+    model.config.model_type = "adapted"
     try:
         yield
     finally:
@@ -180,7 +182,8 @@ def _choose_layers(model: nn.Module, linear: Mapping[str, bool], settings: Model
         is_named = any(f".{name}".endswith(f".{each}") for each in names)
         return is_named or (isinstance(wanted, str) and re.fullmatch(wanted, name) is not None)
 
-    targets, excluded = settings.target_modules, settings.exclude_modules or ()
+    targets = settings.target_modules
+    excluded = settings.exclude_modules or ()
     is_all = targets in ("all-linear", ("all-linear",))
     chosen = [name for name in linear if (is_all or matches(name, targets)) and not matches(name, excluded)]
     # A list written for several families may name layers that this model lacks.

@@ -44,7 +44,9 @@ class Boundary:
 class Network(nn.Module):
     def __init__(self, model: PreTrainedModel, fast_paths: FastPaths) -> None:
         super().__init__()
-        self.model, self.fast_paths, self.boundary = model, fast_paths, Boundary()
+        self.model = model
+        self.fast_paths = fast_paths
+        self.boundary = Boundary()
         self.adapter: Adapter | None = None
 
     def forward(self, batch: PackedBatch, received: Tensor | None = None) -> ActionOutputs | Tensor:
@@ -81,7 +83,8 @@ class PolicyNetwork(Network):
         else:
             logits = self.model(input_ids=batch.tokens[None], use_cache=False).logits[0, batch.sources]
             every = restrict(logits.float() / self.temperature, batch.kept).log_softmax(-1)
-            log_probs, entropy = every.gather(1, batch.targets[:, None]).sum(1), -(every.exp() * every).sum(-1)
+            log_probs = every.gather(1, batch.targets[:, None]).sum(1)
+            entropy = -(every.exp() * every).sum(-1)
         return ActionOutputs(log_probs, entropy if self.with_entropy else None)
 
 

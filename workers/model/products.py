@@ -32,7 +32,8 @@ class _Fused:
     """Layers that are usually given the same tensor. The first to get it computes the outputs of all."""
 
     def __init__(self, layers: Sequence[nn.Linear]) -> None:
-        self.layers, self._widths = layers, [len(layer.weight) for layer in layers]
+        self.layers = layers
+        self._widths = [len(layer.weight) for layer in layers]
         bias = None if layers[0].bias is None else torch.cat([layer.bias.detach() for layer in layers])
         self._product = prepacked(torch.cat([each.weight for each in layers]) if layers[1:] else layers[0].weight, bias)
         self._inputs: Tensor | None = None

@@ -105,7 +105,8 @@ def _check_head(model: PreTrainedModel) -> None:
 
 
 def _check_packing(model: PreTrainedModel, max_length: int) -> None:
-    config, backbone = model.config.get_text_config(), backbone_of(model)
+    config = model.config.get_text_config()
+    backbone = backbone_of(model)
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         raise NotImplementedError(f"it has {' and '.join(sorted(others))} layers")
     rope = getattr(config, "rope_parameters", None) or {}
@@ -116,7 +117,8 @@ def _check_packing(model: PreTrainedModel, max_length: int) -> None:
     with _narrow_window(config):
         theirs = [backbone(input_ids=torch.from_numpy(row)[None], use_cache=False)[0][0] for row in sequences]
         model.config._attn_implementation = PACKED_ATTENTION
-        tokens, positions = torch.from_numpy(tree.tokens), torch.from_numpy(tree.positions)
+        tokens = torch.from_numpy(tree.tokens)
+        positions = torch.from_numpy(tree.positions)
         ours = packed_hidden_states(backbone, tokens, positions, TiledTreeLayout(tree))
     _require_close(ours[np.concatenate(tree.paths)], torch.cat(theirs), "packed hidden states")
 

@@ -71,7 +71,9 @@ class _TiledAttention(torch.autograd.Function):
         output = torch.zeros_like(query)
         lse = torch.full(query.shape[:-1], HIDDEN)
         for tile in tiles:
-            queries, keys, bias = tile.queries, tile.keys, _bias(tile, positions)
+            queries = tile.queries
+            keys = tile.keys
+            bias = _bias(tile, positions)
             block = attend_block(query[:, :, queries], key[:, :, keys], value[:, :, keys], scale, bias, bias is None)
             merge_block(output[:, :, queries], lse[:, :, queries], *block)
         ctx.save_for_backward(query, key, value, output, lse, positions)
@@ -83,7 +85,9 @@ class _TiledAttention(torch.autograd.Function):
         query, key, value, output, lse, positions = ctx.saved_tensors
         grads = [torch.zeros_like(tensor) for tensor in (query, key, value)]
         for tile in ctx.tiles:
-            queries, keys, bias = tile.queries, tile.keys, _bias(tile, positions)
+            queries = tile.queries
+            keys = tile.keys
+            bias = _bias(tile, positions)
             # Given the merged output and log-sum-exp, the kernel returns this tile's exact share of each gradient.
             shares = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 grad_outputs[0][:, :, queries],

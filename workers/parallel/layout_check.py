@@ -39,7 +39,8 @@ def check_layout(layout: Layout, section: str, model_config: Any, pool: PoolShap
 
 
 def _problems(layout: Layout, model_config: Any, pool: PoolShape | None) -> Iterator[str]:
-    config, (tensor, pipeline, _) = model_config.get_text_config(), layout
+    config = model_config.get_text_config()
+    tensor, pipeline, _ = layout
     if tensor > 1:
         if not (plan := tensor_plan(config)):
             yield f"transformers has no tensor-parallel plan for {config.model_type}"

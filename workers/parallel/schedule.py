@@ -27,7 +27,8 @@ def forward_only(place: Place, count: int, make_buffer: MakeBuffer, forward: For
 
 def forward_and_backward(place: Place, count: int, make_buffer: MakeBuffer, forward: Forward) -> None:
     """A stage holds the activations of at most one micro-batch for itself and for each later stage."""
-    link, warm_up = _Link(place, count, make_buffer), min(place.stages - place.stage - 1, count)
+    link = _Link(place, count, make_buffer)
+    warm_up = min(place.stages - place.stage - 1, count)
     in_flight: deque[tuple[Tensor | None, Tensor]] = deque()
 
     def run_forward(index: int, received: Tensor | None) -> Tensor:
@@ -65,7 +66,8 @@ class _Link:
     def _exchange(self, stage: int, sent: Tensor | None, expect: int | None) -> Tensor | None:
         if not self._place.pipeline_mesh or not 0 <= stage < self._place.stages:
             return None
-        peer, group = self._place.rank_of_stage(stage), self._place.pipeline_mesh.get_group()
+        peer = self._place.rank_of_stage(stage)
+        group = self._place.pipeline_mesh.get_group()
         received = self._make_buffer(expect) if expect is not None and expect < self._count else None
         operations = [] if sent is None else [dist.P2POp(dist.isend, sent.detach().contiguous(), peer, group)]
         operations += [] if received is None else [dist.P2POp(dist.irecv, received, peer, group)]
@@ -77,7 +79,8 @@ class _Link:
 def add_across_ends(place: Place, own: Tensor) -> None:
     """Makes a tensor on the first and the last stage the sum of the two."""
     assert place.pipeline_mesh
-    peer, other = place.rank_of_stage(place.stages - 1 - place.stage), torch.empty_like(own)
+    peer = place.rank_of_stage(place.stages - 1 - place.stage)
+    other = torch.empty_like(own)
     pairs = [(dist.isend, own), (dist.irecv, other)]
     group = place.pipeline_mesh.get_group()
     for work in dist.batch_isend_irecv([dist.P2POp(operation, tensor, peer, group) for operation, tensor in pairs]):

@@ -37,10 +37,13 @@ class Weight:
 
 class ShardedNetwork:
     def __init__(self, network: Network, layout: Layout, device: Device) -> None:
-        self.network, self.place, self._device = network, place_in(layout, device), device
+        self.network = network
+        self.place = place_in(layout, device)
+        self._device = device
         # There FSDP would shard nothing and cast nothing, and yet copy every weight and gradient in each pass.
         self._is_whole = device.world_size == 1 and device.dtype == torch.float32 and device.torch_device.type == "cpu"
-        place, values = self.place, _take_values(network, device.dtype, "cpu" if self._is_whole else "meta")
+        place = self.place
+        values = _take_values(network, device.dtype, "cpu" if self._is_whole else "meta")
         by_stage: list[list[nn.Module]] = (
             stages.modules_by_stage(network, place.stages) if place.pipeline_mesh else [[network]]
         )
@@ -96,7 +99,8 @@ class ShardedNetwork:
         own, place = self.trained_parameters(), self.place
         for name, parameter in self._in_network().items() if self._is_whole else ():
             if parameter.grad is not None:
-                own[name].grad, parameter.grad = self._as_shard(parameter.grad), None
+                own[name].grad = self._as_shard(parameter.grad)
+                parameter.grad = None
         for parameter in own.values():
             if parameter.grad is None:  # AdamW would skip it, and its momentum and weight decay with it.
                 parameter.grad = torch.zeros_like(parameter)

@@ -38,7 +38,8 @@ def modules_by_stage(network: Network, stages: int) -> list[list[nn.Module]]:
 
 
 def keep_stage(network: Network, own: list[list[nn.Module]], stage: int) -> None:
-    boundary, earlier = network.boundary, [module for modules in own[:stage] for module in modules]
+    boundary = network.boundary
+    earlier = [module for modules in own[:stage] for module in modules]
     later = [module for modules in own[stage + 1 :] for module in modules]
 
     def received(*args: Any, **kwargs: Any) -> Tensor:

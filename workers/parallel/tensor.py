@@ -38,7 +38,8 @@ def tensor_plan(config: Any) -> dict[str, str]:
 
 def split_tensors(backbone: PreTrainedModel, mesh: DeviceMesh) -> list[nn.Module]:
     """Returns the modules that stay whole but see only this rank's heads. Their gradients must be summed over TP."""
-    plan, partial = tensor_plan(backbone.config.get_text_config()), []
+    plan = tensor_plan(backbone.config.get_text_config())
+    partial = []
     for name, module in list(backbone.named_modules()):
         parent, _, own_name = re.sub(r"\.\d+\.", ".*.", name).rpartition(".")
         style = plan.get(f"{parent}.{own_name}")

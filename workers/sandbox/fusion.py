@@ -23,7 +23,9 @@ class _Fault(Exception):
 class FusionSandbox:
     def __init__(self, config: SandboxFusionConfig) -> None:
         self.concurrency = config.max_concurrent
-        self._config, self._url, self._slots = config, config.url or "", Slots(self.concurrency)
+        self._config = config
+        self._url = config.url or ""
+        self._slots = Slots(self.concurrency)
 
     async def run(self, code: str, stdin: str = "") -> Execution:
         request = {
@@ -74,7 +76,8 @@ def _read_reply(body: bytes, output_limit: int) -> Execution:
         if reply["status"] == "SandboxError":
             raise _Fault(f"SandboxError {str(reply.get('message'))[-300:]!r}")
         run = reply["run_result"]
-        stdout, stderr = utf8(run.get("stdout") or ""), utf8(run.get("stderr") or "")
+        stdout = utf8(run.get("stdout") or "")
+        stderr = utf8(run.get("stderr") or "")
         statuses = (reply["status"], run["status"])
     except (ValueError, LookupError, TypeError, AttributeError):
         raise _Fault("its reply is not the JSON of run_code") from None

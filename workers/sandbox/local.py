@@ -89,7 +89,8 @@ def _launch(lifeline: socket.socket, leave_root: bool) -> "subprocess.Popen[byte
         (rules, write_rules), (info, write_info), (gate, open_gate) = (_pipe(files) for _ in range(3))
         write_rules.write(seccomp_filter())
         write_rules.close()
-        options, passed = [*_ISOLATION, *view.mounts, "--seccomp", str(rules.fileno())], [rules]
+        options = [*_ISOLATION, *view.mounts, "--seccomp", str(rules.fileno())]
+        passed = [rules]
         if leave_root:
             options += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
             options += ["--info-fd", str(write_info.fileno()), "--userns-block-fd", str(gate.fileno())]

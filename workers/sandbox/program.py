@@ -32,7 +32,8 @@ class Slots:
 
     def take(self) -> asyncio.Semaphore:
         if (loop := asyncio.get_running_loop()) is not self._loop:
-            self._loop, self._semaphore = loop, asyncio.Semaphore(self._count)
+            self._loop = loop
+            self._semaphore = asyncio.Semaphore(self._count)
         return self._semaphore
 
 

@@ -157,7 +157,9 @@ def _usage() -> tuple[float, int]:
         try:
             with open(f"/proc/{pid}/stat", "rb") as file:
                 fields = file.read().rpartition(b")")[2].split()
-            own, children, resident = sum(map(int, fields[11:13])), sum(map(int, fields[13:15])), int(fields[21])
+            own = sum(map(int, fields[11:13]))
+            children = sum(map(int, fields[13:15]))
+            resident = int(fields[21])
         except (OSError, IndexError):  # It has just ended.
             continue
         ticks += children + (own if pid != "1" else 0)

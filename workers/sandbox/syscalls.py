@@ -28,7 +28,10 @@ _ABSENT = {
     "keyctl": (250, 219),
 }
 
-_LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
+_LOAD = 0x20
+_IF_EQUAL = 0x15
+_IF_ANY_BIT = 0x45
+_RETURN = 0x06
 _NUMBER_AT, _ARCHITECTURE_AT, _FIRST_ARGUMENT_AT = 0, 4, 16
 _X32_CALL, _CLONE_NEWUSER = 0x40000000, 0x10000000
 
@@ -38,7 +41,8 @@ def seccomp_filter() -> bytes:
         raise SandboxOutage(f"The local sandbox runs on {' and '.join(_MACHINES)}, not on {platform.machine()}.")
     column = _MACHINES.index(platform.machine())
     allow = (_RETURN, 0, 0, 0x7FFF0000)
-    absent, forbid = (_RETURN, 0, 0, 0x50000 | errno.ENOSYS), (_RETURN, 0, 0, 0x50000 | errno.EPERM)
+    absent = (_RETURN, 0, 0, 0x50000 | errno.ENOSYS)
+    forbid = (_RETURN, 0, 0, 0x50000 | errno.EPERM)
     first_argument = (_LOAD, 0, 0, _FIRST_ARGUMENT_AT)
     # A step is an operation, the steps to skip if true and if false, and an operand.
     steps = [(_LOAD, 0, 0, _ARCHITECTURE_AT), (_IF_EQUAL, 1, 0, _ARCHITECTURE[column]), absent]

@@ -17,7 +17,8 @@ def importance_ratios(gaps: Tensor, sequence_sum: OverSequence, config: Correcti
 
 def importance_weights(gaps: Tensor, sequence_sum: OverSequence, config: CorrectionConfig) -> Tensor:
     """Before any batch normalisation."""
-    ratios, (low, high) = importance_ratios(gaps, sequence_sum, config), config.weight_range
+    ratios = importance_ratios(gaps, sequence_sum, config)
+    low, high = config.weight_range
     return ratios.clamp(max=high) if low is None else torch.where((low <= ratios) & (ratios <= high), ratios, 0)
 
 

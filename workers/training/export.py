@@ -27,7 +27,8 @@ FILE_BYTES = 2 * 2**30
 
 def export_model(shard: ModelShard, folder: Path, with_weights: bool) -> None:
     """Every rank must call it. Weights are the fp32 master copy: bf16 would round small updates away."""
-    model, tensors = shard.skeleton, shard.whole_weights(torch.float32)
+    model = shard.skeleton
+    tensors = shard.whole_weights(torch.float32)
     if with_weights and isinstance(shard.network, ValueNetwork):
         model = blank_classifier(model.config)
         tensors = _as_classifier(model, tensors, shard.whole_weights(torch.float32, part="score"))
@@ -67,7 +68,8 @@ def write_model(model: Any, tensors: Iterable[tuple[str, Tensor]] | None, dtype:
             # Copies, since safetensors refuses tensors that share memory.
             on_host = ((name, each.to("cpu", copy=True).contiguous()) for name, each in in_file_form(model, tensors))
             _write_weights(in_buckets(on_host, FILE_BYTES), folder)
-            config.architectures, config.dtype = [type(model).__name__], dtype
+            config.architectures = [type(model).__name__]
+            config.dtype = dtype
         config.save_pretrained(folder)
         if getattr(model, "_auto_class", None):  # It came with its own code.
             custom_object_save(model, folder)

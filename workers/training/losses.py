@@ -23,7 +23,8 @@ from workers.upload import upload
 
 def row_weights(action_counts: Ints, config: UpdateConfig, mode: AggregationMode | None = None) -> Floats:
     """The weight of each of a row's actions in its mini-batch's loss. Rows without actions count for nothing."""
-    actions, rows = max(int(action_counts.sum()), 1), max(int(np.count_nonzero(action_counts)), 1)
+    actions = max(int(action_counts.sum()), 1)
+    rows = max(int(np.count_nonzero(action_counts)), 1)
     divisor = {
         "token-mean": actions,
         "token-sum": 1,
@@ -125,7 +126,9 @@ class ValueObjective(Objective):
     old_values: Floats
 
     def terms(self, outputs: ActionOutputs) -> LossTerms:
-        values, returns, old_values = outputs.scores, _like(outputs, self.returns), _like(outputs, self.old_values)
+        values = outputs.scores
+        returns = _like(outputs, self.returns)
+        old_values = _like(outputs, self.old_values)
         reach = self.config.cliprange_value
         unclipped = (values - returns).square()
         clipped = (values.clamp(old_values - reach, old_values + reach) - returns).square()

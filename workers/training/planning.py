@@ -39,7 +39,8 @@ def plan_passes(
     if not groups:
         return [[] for _ in range(world_size)]
     total = sum(row.tokens - row.shared for group in groups for row in group)
-    max_tokens, max_rows = limits.tokens or int(batch.offsets[-1]), limits.rows or len(batch)
+    max_tokens = limits.tokens or int(batch.offsets[-1])
+    max_rows = limits.rows or len(batch)
     # Finer pieces balance better but repeat more prompts, so try a few sizes.
     piece_sizes = [max_tokens]
     if world_size > 1:
@@ -96,7 +97,8 @@ def _pack(pieces: list[Bundle], max_tokens: int, max_rows: int, world_size: int)
             chosen, count = count, count + world_size
         bundles[chosen].rows += piece.rows
         bundles[chosen].tokens += piece.tokens
-        tokens[chosen], rows[chosen] = bundles[chosen].tokens, len(bundles[chosen].rows)
+        tokens[chosen] = bundles[chosen].tokens
+        rows[chosen] = len(bundles[chosen].rows)
     # Ranks wait for each other in every layer, so each pass takes micro-batches of about the same size.
     ordered = sorted(bundles[:count], key=lambda bundle: -bundle.tokens)
     return [ordered[rank::world_size] for rank in range(world_size)]

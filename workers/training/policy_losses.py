@@ -69,8 +69,10 @@ def sapo(actions: Actions, config: ActorConfig) -> Tensor:
 
 
 def geo_mean(actions: Actions, config: ActorConfig) -> Diagnosed:
-    gap, advantages = actions.log_probs - actions.old_log_probs, actions.advantages
-    upper, lower = gap.clamp(max=config.clip_ratio_high), gap.clamp(min=-config.clip_ratio_low)
+    gap = actions.log_probs - actions.old_log_probs
+    advantages = actions.advantages
+    upper = gap.clamp(max=config.clip_ratio_high)
+    lower = gap.clamp(min=-config.clip_ratio_low)
     clipped = torch.where(advantages > 0, upper, torch.where(advantages < 0, lower, 0))
     loss = -actions.sequence_mean(advantages) * actions.sequence_mean(clipped).exp()
     was_clipped = clipped != gap
@@ -107,7 +109,8 @@ def loss_called(name: str) -> Loss:
 
 
 def apply_loss(actions: Actions, config: ActorConfig) -> Diagnosed:
-    name, log_probs = config.policy_loss.loss_mode, actions.log_probs
+    name = config.policy_loss.loss_mode
+    log_probs = actions.log_probs
     function = loss_called(name)
     if not len(log_probs):  # This rank only joins the pass. A user's loss need not cope with that.
         function = LOSSES.get(name, gpg)
@@ -137,9 +140,11 @@ def _pessimistic(ratio: Tensor, advantages: Tensor, config: ActorConfig) -> tupl
 
 def _within_divergence(divergence: Tensor, actions: Actions, config: ActorConfig) -> Diagnosed:
     """No loss where the probability has moved too far in the advantage's direction."""
-    advantages, log_ratio = actions.advantages, actions.log_ratio.detach()
+    advantages = actions.advantages
+    log_ratio = actions.log_ratio.detach()
     limit = torch.where(advantages > 0, config.clip_ratio_high, config.clip_ratio_low)
-    too_far, ratio = (advantages * log_ratio > 0) & (divergence > limit), log_ratio.exp()
+    too_far = (advantages * log_ratio > 0) & (divergence > limit)
+    ratio = log_ratio.exp()
     loss = -advantages * ratio.clamp(max=config.clip_ratio_c) * actions.log_probs
     return torch.where(too_far, 0, loss), {
         "pg_clipfrac": too_far,

@@ -60,7 +60,8 @@ class Role(Generic[Shard]):
         if layout[:2] != (1, 1):
             logger.info("The %s runs as TP %d x PP %d x DP %d.", shards.name, *layout[:2], self._data_size)
         fast_paths = shards.call(ModelShard.fast_paths)[0]
-        self.packs, self.cost = fast_paths.packing, shards.call(lambda shard: shard.cost)[0]
+        self.packs = fast_paths.packing
+        self.cost = shards.call(lambda shard: shard.cost)[0]
         self._shares = fast_paths.sharing
         if not self.packs:
             logger.info("The %s takes the plain path, one sequence at a time: %s.", shards.name, fast_paths.why_not)
@@ -99,7 +100,8 @@ class Role(Generic[Shard]):
 
     def _on_data_ranks(self, function: Callable[..., RankReport], work: Sequence[Any], *args: Any) -> list[RankReport]:
         """All ranks of one data-parallel copy get its work. The first of its last stage reports."""
-        tensor, stored = self._layout.tensor, [ray.put(own) for own in work]
+        tensor = self._layout.tensor
+        stored = [ray.put(own) for own in work]
         reports = self.shards.scatter(
             function, [stored[rank // tensor % len(work)] for rank in range(self.pool.size)], *args
         )
@@ -171,7 +173,9 @@ class Roles:
     @classmethod
     def start(cls, pool_of: Callable[[str], Pool], spec: RoleSpec) -> "Roles":
         """`pool_of` takes a role's section."""
-        config, trains, roles = spec.config, not spec.config.trainer.val_only, spec.config.actor_rollout_ref
+        config = spec.config
+        trains = not spec.config.trainer.val_only
+        roles = spec.config.actor_rollout_ref
         reference: Role[ModelShard] | None = None
         critic = None
         actor = TrainedRole(pool := pool_of(ACTOR), pool.host("actor", build_actor, spec), roles.actor)

@@ -53,7 +53,8 @@ class ModelShard:
     ) -> None:
         self.device, self.network, self._pad_id = device, network, pad_id
         self._offload = sharding.param_offload
-        self.skeleton, self.cost = _without_weights(network.model), Cost.of(network.model)
+        self.skeleton = _without_weights(network.model)
+        self.cost = Cost.of(network.model)
         self.sharded = ShardedNetwork(network, layout, device)
         self._parked = False
         if device.dtype != torch.float32:
@@ -166,7 +167,8 @@ class TrainedShard(ModelShard):
             # transformers' own switch works only in training mode, which would turn dropout on.
             for layer in self.sharded.layers:
                 layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
-        self._clip_grad, self._offload_optimizer = optim.clip_grad, sharding.optimizer_offload
+        self._clip_grad = optim.clip_grad
+        self._offload_optimizer = sharding.optimizer_offload
         by_mesh = defaultdict(list)  # One fused step takes tensors of one mesh.
         for parameter in self.sharded.trained_parameters().values():
             by_mesh[cast(DTensor, parameter).device_mesh].append(parameter)
@@ -188,10 +190,8 @@ class TrainedShard(ModelShard):
 
         def loss_of(index: int, outputs: ActionOutputs) -> Tensor:
             objective = micro_batches[index][1]
-            terms, weights = (
-                objective.terms(outputs),
-                upload(objective.weights, self.device.torch_device, torch.float32),
-            )
+            terms = objective.terms(outputs)
+            weights = upload(objective.weights, self.device.torch_device, torch.float32)
             for name, term in terms.weighted.items():
                 weighted_sums[name] += (term.detach().double() * weights).sum()
             for name, term in terms.averaged.items():

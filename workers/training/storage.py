@@ -37,7 +37,8 @@ def load_state(shard: TrainedShard, folder: Path, contents: Collection[str]) -> 
     for content in _STATES:
         if content not in contents:
             continue
-        state, reader = _state(shard, content), StateReader(folder / content)
+        state = _state(shard, content)
+        reader = StateReader(folder / content)
         try:
             saved = {name for name in reader.read_metadata().state_dict_metadata if not name.startswith(BUFFER_PREFIX)}
             # Loading fills only what it is asked for, so a deeper saved model would pass unnoticed.
@@ -70,7 +71,8 @@ def _state(shard: TrainedShard, content: str) -> dict[str, Tensor]:
         moments = shard.optimizer.state[parameter]
         if not moments:  # AdamW makes them in its first step.
             moments["step"] = torch.zeros((), device=parameter.device)
-            moments["exp_avg"], moments["exp_avg_sq"] = torch.zeros_like(parameter), torch.zeros_like(parameter)
+            moments["exp_avg"] = torch.zeros_like(parameter)
+            moments["exp_avg_sq"] = torch.zeros_like(parameter)
         state.update({f"{name}.{kind}": tensor for kind, tensor in moments.items()})
     return state
 

@@ -10,7 +10,8 @@ class RequireKey:
     """ASGI middleware: every route needs the run's key. vLLM's own `--api-key` leaves the control routes open."""
 
     def __init__(self, app: Any) -> None:
-        self._app, self._expected = app, f"Bearer {os.environ['LOCKSTEP_SERVER_KEY']}".encode()
+        self._app = app
+        self._expected = f"Bearer {os.environ['LOCKSTEP_SERVER_KEY']}".encode()
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         given = dict(scope.get("headers", [])).get(b"authorization", b"")

@@ -108,7 +108,8 @@ def _broadcast(bucket: Tensor, backend: str, rendezvous: str, rank: int, timeout
 @functools.cache
 def _pair(backend: str, rendezvous: str, rank: int, timeout: float) -> Any:
     """A group of sender and receiver, apart from the groups that each has. Pairs let pipeline stages load in turn."""
-    store, limit = dist.FileStore(rendezvous, 2), timedelta(seconds=timeout)
+    store = dist.FileStore(rendezvous, 2)
+    limit = timedelta(seconds=timeout)
     store.set_timeout(limit)
     group: Any = dist.ProcessGroupNCCL if backend == "nccl" else dist.ProcessGroupGloo
     return group(store, rank, 2, timeout=limit)

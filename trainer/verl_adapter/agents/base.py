@@ -84,7 +84,8 @@ class AgentLoopBase(ABC):
         self.rollout_config = self.config.actor_rollout_ref.rollout
         self.data_config = self.dataset_config = data_config.config if data_config else self.config.data
         self.server_manager, self.tokenizer, self.processor = server_manager, tokenizer, processor
-        self.dataset_cls, self.loop = dataset_cls, asyncio.get_running_loop()
+        self.dataset_cls = dataset_cls
+        self.loop = asyncio.get_running_loop()
         self.__episode = current_episode()
         self.apply_chat_template_kwargs = dict(self.__episode.renderer.format.template_kwargs)
         self.mm_processor_kwargs: dict[str, Any] = {}
@@ -163,7 +164,8 @@ class AgentLoopBase(ABC):
     ) -> Merged:
         if list(updated_messages[: len(previous_messages)]) != list(previous_messages):
             raise LockstepError("ct_merge_non_assistant_msg: the new messages must begin with the old ones.")
-        messages, stop_ids = updated_messages[len(previous_messages) :], self.__episode.generator.plan.sampling.stop_ids
+        messages = updated_messages[len(previous_messages) :]
+        stop_ids = self.__episode.generator.plan.sampling.stop_ids
         added = []
         if messages:
             added = ids_between_turns(self.__renderer(), runtime_token_ids[-1], stop_ids, messages, tools or ())
@@ -179,7 +181,8 @@ class AgentLoopBase(ABC):
 
     def __prompt_ids(self, messages: Sequence[Message], tools: Schemas | None) -> list[int]:
         """The row's own messages are held to the prompt limit, and others to the context."""
-        renderer, row = self.__renderer(), dataclasses.replace(self.__episode.row, messages=list(messages))
+        renderer = self.__renderer()
+        row = dataclasses.replace(self.__episode.row, messages=list(messages))
         is_the_rows = row.messages == self.__episode.row.messages
         return renderer.ids(row, tools or ()) if is_the_rows else renderer.whole_ids(row, tools or ())
 
@@ -196,7 +199,8 @@ class AgentLoopBase(ABC):
 
         async def agent(episode: Episode) -> AgentResult:
             EPISODE.set(episode)
-            server, plan = AsyncLLMServerManager(episode), episode.generator.plan
+            server = AsyncLLMServerManager(episode)
+            plan = episode.generator.plan
             own = {key: _instantiated(value) for key, value in arguments.items()}
             loop = cls(**accepted(cls, _constructor_arguments(episode, server) | {"name": name}) | own)
             try:
@@ -211,7 +215,8 @@ class AgentLoopBase(ABC):
 
 
 def _constructor_arguments(episode: Episode, server: AsyncLLMServerManager) -> dict[str, Any]:
-    tree, custom = whole_tree(episode.config), episode.config.data.custom_cls
+    tree = whole_tree(episode.config)
+    custom = episode.config.data.custom_cls
     return {
         "trainer_config": DictConfigWrap(tree),
         "server_manager": server,

@@ -48,7 +48,8 @@ def result_of(returned: Any, exchanges: Sequence[Exchange], episode: Episode) ->
         raise LockstepError(f"`run` must return an AgentLoopOutput or a list of them, but returned {returned!r:.80}.")
     if not outputs:
         return AgentResult([])
-    trajectories, final = [_trajectory(output, exchanges, episode) for output in outputs], outputs[-1]
+    trajectories = [_trajectory(output, exchanges, episode) for output in outputs]
+    final = outputs[-1]
     _add_turn_rewards(trajectories[-1], episode)
     turns = {"dialogue_turns": final.num_turns} if final.num_turns else {}
     return AgentResult(trajectories, final.reward_score, metadata=turns)

@@ -67,7 +67,8 @@ class AsyncLLMServerManager:
         """A session stays on one replica, whatever `request_id` is."""
         refuse_media("server_manager.generate", image_data=image_data, video_data=video_data, audio_data=audio_data)
         given = {name: value for name, value in sampling_params.items() if value is not None}
-        sampling, stop = _sampling(self._episode.generator.plan.sampling, given), given.get("stop", ())
+        sampling = _sampling(self._episode.generator.plan.sampling, given)
+        stop = given.get("stop", ())
         if departure := self._departure(sampling):
             sampling = dataclasses.replace(sampling, records_sets=False)
         trajectory = Trajectory([int(token) for token in prompt_ids], rollout_log_probs=[])
@@ -83,7 +84,8 @@ class AsyncLLMServerManager:
 
     def _departure(self, sampling: Sampling) -> str | None:
         """The trainer's log-probs follow the run's temperature, and its top-k and top-p only if it replays them."""
-        plan, replays = self._episode.generator.plan, self._episode.config.actor_rollout_ref.rollout.replay_top_p
+        plan = self._episode.generator.plan
+        replays = self._episode.config.actor_rollout_ref.rollout.replay_top_p
         for name in () if plan.validating else ("temperature", "top_k", "top_p") if replays else ("temperature",):
             if (asked := getattr(sampling, name)) != (ours := getattr(plan.sampling, name)):
                 return f"{name}={asked:g}, but the update assumes actor_rollout_ref.rollout.{name}={ours:g}"

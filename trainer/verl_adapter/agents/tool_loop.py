@@ -35,7 +35,8 @@ class ToolAgentLoop(AgentLoopBase):
         super().__init__(*args, **kwargs)
         episode = current_episode()
         limits = self.__limits = episode.limits
-        self.max_user_turns, self.max_assistant_turns = limits.max_user_turns, limits.max_assistant_turns
+        self.max_user_turns = limits.max_user_turns
+        self.max_assistant_turns = limits.max_assistant_turns
         self.max_parallel_calls = limits.max_parallel_calls
         self.max_tool_response_length = limits.max_tool_response_length
         self.tool_response_truncate_side = limits.tool_response_truncate_side
@@ -54,7 +55,8 @@ class ToolAgentLoop(AgentLoopBase):
             handle = getattr(self, f"_handle_{state.value}_state")
             samples = state in (AgentState.PENDING, AgentState.GENERATING)
             state = await (handle(data, sampling_params) if samples else handle(data))
-        start, limit = len(data.prompt_ids) - len(data.response_mask), self.response_length
+        start = len(data.prompt_ids) - len(data.response_mask)
+        limit = self.response_length
         return AgentLoopOutput(
             prompt_ids=data.prompt_ids[:start],
             response_ids=data.prompt_ids[start : start + limit],
@@ -73,7 +75,8 @@ class ToolAgentLoop(AgentLoopBase):
     async def _handle_generating_state(
         self, agent_data: AgentData, sampling_params: dict[str, Any], ignore_termination: bool = False
     ) -> AgentState:
-        data, room = agent_data, self.response_length - len(agent_data.response_mask)
+        data = agent_data
+        room = self.response_length - len(agent_data.response_mask)
         if room > 0 and not ignore_termination and not sampling_params.keys() & {"max_tokens", "max_new_tokens"}:
             sampling_params = sampling_params | {"max_tokens": room}  # Any more would be cut off.
         with simple_timer("generate_sequences", data.metrics):
@@ -83,7 +86,9 @@ class ToolAgentLoop(AgentLoopBase):
         merged, data.response_mask, log_probs = await self.ct_merge_assistant_token(
             data.prompt_ids, reply.token_ids, data.response_mask, data.response_logprobs, reply.log_probs
         )
-        data.prompt_ids, data.response_ids, data.response_logprobs = merged.token_ids, reply.token_ids, log_probs or []
+        data.prompt_ids = merged.token_ids
+        data.response_ids = reply.token_ids
+        data.response_logprobs = log_probs or []
         data.assistant_turns += 1
         text = self.tokenizer.decode(reply.token_ids, skip_special_tokens=True)
         data.messages.append({"role": "assistant", "content": text})
@@ -95,7 +100,8 @@ class ToolAgentLoop(AgentLoopBase):
         return AgentState.PROCESSING_TOOLS if data.tool_calls else AgentState.TERMINATED
 
     async def _handle_processing_tools_state(self, agent_data: AgentData) -> AgentState:
-        data, calls = agent_data, agent_data.tool_calls[: self.max_parallel_calls]
+        data = agent_data
+        calls = agent_data.tool_calls[: self.max_parallel_calls]
         with simple_timer("tool_calls", data.metrics):
             async with asyncio.TaskGroup() as tasks:
                 running = [tasks.create_task(self._call_tool(call, data.tools_kwargs, data)) for call in calls]
@@ -115,7 +121,9 @@ class ToolAgentLoop(AgentLoopBase):
         )
         if len(mask) >= self.response_length:
             return AgentState.TERMINATED
-        data.prompt_ids, data.response_mask, data.response_logprobs = merged.token_ids, mask, log_probs or []
+        data.prompt_ids = merged.token_ids
+        data.response_mask = mask
+        data.response_logprobs = log_probs or []
         data.user_turns += 1
         return AgentState.GENERATING
 

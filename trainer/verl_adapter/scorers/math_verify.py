@@ -12,7 +12,8 @@ _SECONDS = 5
 def compute_score(model_output: str, ground_truth: Any, timeout_score: float = 0) -> float:
     # Its time limit is a signal, which only the main thread gets.
     seconds = _SECONDS if threading.current_thread() is threading.main_thread() else None
-    latex, expression = math_verify.LatexExtractionConfig(), math_verify.ExprExtractionConfig()
+    latex = math_verify.LatexExtractionConfig()
+    expression = math_verify.ExprExtractionConfig()
     try:
         truth = math_verify.parse(f"\\boxed{{{ground_truth}}}", [latex], parsing_timeout=seconds, raise_on_error=True)
         answer = math_verify.parse(model_output, [expression, latex], parsing_timeout=seconds, raise_on_error=True)

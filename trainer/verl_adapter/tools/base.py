@@ -94,7 +94,8 @@ class AdaptedTool(Tool):
     _agent_data: ClassVar[weakref.WeakKeyDictionary[SharedState, AgentData]] = weakref.WeakKeyDictionary()
 
     async def call(self, /, **parameters: Any) -> ToolResult:
-        tools_kwargs, tool = self.row.extra_info.get("tools_kwargs") or {}, type(self).served()
+        tools_kwargs = self.row.extra_info.get("tools_kwargs") or {}
+        tool = type(self).served()
         fresh = AgentData(self.shared.messages, tools_kwargs=tools_kwargs, extra_fields=self.shared.metadata)
         agent_data = self._agent_data.setdefault(self.shared, fresh)
         text, reward, _ = await call_once(tool, parameters, tools_kwargs, agent_data)

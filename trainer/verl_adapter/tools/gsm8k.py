@@ -42,8 +42,10 @@ class Gsm8kTool(BaseTool):
     async def execute(
         self, instance_id: str, parameters: dict[str, Any], **kwargs: Any
     ) -> tuple[ToolResponse, float, dict[str, Any]]:
-        attempt, answer = self._attempts[instance_id], str(parameters.get("answer", ""))
-        before, attempt.score = attempt.score, gsm8k.compute_score(answer, attempt.ground_truth, "flexible")
+        attempt = self._attempts[instance_id]
+        answer = str(parameters.get("answer", ""))
+        before = attempt.score
+        attempt.score = gsm8k.compute_score(answer, attempt.ground_truth, "flexible")
         # Trained models know these words.
         response = ToolResponse(text=f"Current parsed answer={answer!r} reward={attempt.score}")
         return response, 0.0 if attempt.score > before else _NO_GAIN_REWARD, {}

@@ -45,7 +45,8 @@ class ToolParser:
     @classmethod
     def register(cls, name: str) -> Callable[[Parser], Parser]:
         def register(kind: Parser) -> Parser:
-            cls._registry[name], FORMATS[name] = kind, TokenFormat(functools.partial(_parse, kind), kind.__module__)
+            cls._registry[name] = kind
+            FORMATS[name] = TokenFormat(functools.partial(_parse, kind), kind.__module__)
             return kind
 
         return register

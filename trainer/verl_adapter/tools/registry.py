@@ -43,7 +43,8 @@ def load_all_tools(
     tool_config_path: str | None = None, function_tool_path: str | Sequence[str] | None = None
 ) -> list[BaseTool]:
     files = [function_tool_path] if isinstance(function_tool_path, str) else function_tool_path or ()
-    content, path = None, Path(tool_config_path) if tool_config_path else None
+    content = None
+    path = Path(tool_config_path) if tool_config_path else None
     if path:
         content, _ = read_user_yaml(str(locate(path)), f"{SECTION}.tool_config_path")
     tools = load_tools(MultiTurnConfig(function_tool_path=tuple(files)), content, path)
