@@ -1,0 +1,147 @@
+"""Runs the manual's commands as they are written. Tiny models and smaller sizes are added as further overrides."""
+
+import json
+import re
+import shutil
+import sys
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from tests.support.command import read_lines, read_metrics, run_command, write_rows
+from tests.support.manual import BLOCKS, COMMANDS, ROOT, block
+
+pytestmark = pytest.mark.extended
+
+# By a pattern that finds each among the manual's commands.
+RUN_HERE = {
+    "quickstart": r"^scripts/quickstart$",
+    "quickstart on vllm": r"^scripts/quickstart .*name=vllm",
+    "own task": r"data.train_files=train.jsonl",
+    "evaluate": r"trainer.val_only=true",
+    "export": r"-m trainer.export",
+    "report": r"-m trainer.report \S+$",
+    "compare": r"-m trainer.report \S+ \S+$",
+    "arithmetic_grpo": r"recipes/arithmetic_grpo",
+    "sentiment_ppo": r"recipes/sentiment_ppo",
+    "calculator_grpo": r"recipes/calculator_grpo",
+    "prepare": r"^scripts/prepare_data math",
+    "check verifiers": r"check_verifiers.py",
+    "benchmark": r"^scripts/benchmark short",
+}
+NOT_RUN_HERE = {
+    r"^scripts/(test|gpu_smoke)\b|scripts/install_engine vllm": "`.ci/run` runs them, for a CPU",
+    r"^scripts/(test_oldest|benchmark curves)|^ray job submit": "too slow for CI",
+    r"^(docker|sbatch|kubectl) |^scripts/prepare_data gsm8k": "they need Docker, Slurm, Kubernetes or the Hub",
+    r"^\w+\.[\w.]+=": "keys alone, which `test_manual.py` composes",
+}
+BRIEF = {"trainer.total_training_steps": 1, "data.train_batch_size": 2, "data.val_max_samples": 2}
+BRIEF |= {"data.truncation": "left", "trainer.precision": "fp32"}
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(name, settings=None, *flags):
+        [words] = [words for _, words in COMMANDS if re.search(RUN_HERE[name], " ".join(words))]
+        program, *words = (ROOT / word if word.startswith("scripts/") else word for word in words)
+        program = sys.executable if str(program).endswith("python") else program
+        options = {"python": program, "launcher": words, "PYTHON": sys.executable}
+        return run_command(tmp_path, settings or {}, *flags, **options).output
+
+    return run
+
+
+def test_no_command_is_left_out():
+    patterns = [*RUN_HERE.values(), *NOT_RUN_HERE]
+    assert not [words for _, words in COMMANDS if not any(re.search(each, " ".join(words)) for each in patterns)]
+
+
+def test_the_quickstart_ends_with_its_accuracy_and_its_files(run, tiny_model, tmp_path):
+    output = run("quickstart", BRIEF | {"model.path": tiny_model()})
+    assert re.search(r"Validation accuracy: .* before \(step 0\), .* after \(step 1\)", output), output
+    assert f"Report:  {tmp_path}/checkpoints/lockstep/arithmetic_ppo/report.html" in output
+
+
+@pytest.mark.engine
+def test_the_quickstart_on_a_server(run, tiny_model, server_python):
+    settings = {"model.path": tiny_model("served"), "rollout.server_python": server_python("vllm")}
+    assert "Starting 1 vllm server" in run("quickstart on vllm", BRIEF | settings)
+
+
+def test_the_cpu_recipes(run, tiny_model, reward_model, tmp_path):
+    (tmp_path / "data/calculator").mkdir(parents=True)  # Its maker would train a real model.
+    for split in ("train", "test"):
+        rows = write_rows(tmp_path / f"data/calculator/{split}.jsonl", 3)
+        rows.write_text(rows.read_text().replace("flat", "1"))
+    classifier = {"reward.reward_model.model_path": reward_model("encoder"), "reward.reward_model.label": "good"}
+    for name, own, metric in [
+        ("arithmetic_grpo", {}, "reward_extra/right_number/mean"),
+        ("sentiment_ppo", classifier, "actor/reward_kl_penalty"),
+        ("calculator_grpo", {}, "reward_extra/used_tools/mean"),
+    ]:
+        run(name, BRIEF | own | {"model.path": tiny_model()})
+        assert metric in read_metrics(tmp_path / "checkpoints/lockstep" / name)[1]
+
+
+def test_training_with_the_manuals_files_and_then_evaluating_exporting_and_comparing(run, tiny_model, tmp_path):
+    """The manual's agents, tools, estimator and loss are added to the README's command."""
+    code = [text for _, language, text in BLOCKS if language == "python"]
+    unnamed = {"from openai": "my_agents.py", "from rollout.tools": "my_tools.py"}
+    for text in code:
+        named = re.match(r"# (\w+\.py)", text)
+        name = named[1] if named else next(name for start, name in unnamed.items() if text.startswith(start))
+        with (tmp_path / name).open("a") as file:
+            file.write(text)
+    (tmp_path / "agents.yaml").write_text(block("# agents.yaml") + "- {name: my_agent, _target_: my_agents.my_agent}")
+    (tmp_path / "tools.yaml").write_text(block("tools:"))
+    agents = ["second_chance", "my_agent", "tool_agent", "single_turn_agent"]
+    rows = [json.dumps(json.loads(block('{"prompt"')) | {"agent_name": name}) + "\n" for name in agents * 2]
+    for name in ("train.jsonl", "test.jsonl", "other.jsonl"):
+        (tmp_path / name).write_text("".join(rows))
+    changes = {
+        "model.path": tiny_model(),
+        "data.max_response_length": 6,
+        "reward.custom_reward_function.path": "my_reward.py",
+        "rollout.agent.agent_loop_config_path": "agents.yaml",
+        "rollout.multi_turn": "{tool_config_path:tools.yaml,function_tool_path:my_tools.py,format:bang}",
+    }
+    own = {"algorithm.adv_estimator": "mine.py:median_baseline", "actor.policy_loss.loss_mode": "mine.py:squared_trust"}
+    run("own task", changes | own | {"trainer.total_training_steps": 10, "rollout.n": 2})
+    folder = tmp_path / "checkpoints/lockstep/run"
+    metrics = read_metrics(folder)[10]
+    assert metrics["rollout/failed/count"] == 0 and {"actor/drift", "reward_extra/characters/mean"} <= set(metrics)
+
+    run("evaluate", changes)
+    [evaluation] = tmp_path.glob("checkpoints/lockstep/run-eval/*")
+    core = {name: value for name, value in metrics.items() if name.startswith("val-core/")}
+    assert core and core.items() <= read_metrics(evaluation)[10].items()
+    run("export")
+    assert list(tmp_path.glob("my_model/*.safetensors"))
+    (folder / "report.html").unlink()
+    run("report")
+    shutil.copytree(folder, folder.with_name("other"))
+    run("compare")
+    assert (folder / "report.html").exists() and '"name":"other"' in (tmp_path / "comparison.html").read_text()
+
+
+def test_preparing_data_and_checking_the_verifiers_on_it(run, tmp_path):
+    for split in ("train", "test"):
+        rows = [json.dumps({"problem": "?", "solution": f"$\\boxed{{{number}}}$"}) + "\n" for number in range(3)]
+        (tmp_path / f"{split}.jsonl").write_text("".join(rows))
+    run("prepare")
+    table = pyarrow.Table.from_pylist(read_lines(tmp_path / "data/math/test.jsonl"))
+    for name in ("gsm8k", "math"):
+        (tmp_path / name).mkdir()
+        pyarrow.parquet.write_table(table, tmp_path / name / "test.parquet")
+    output = run("check verifiers")
+    assert "self: 3 of 3 score 1" in output and "another row's answer: 0 of 3" in output
+
+
+def test_the_benchmark_reports_every_part_with_its_share_of_the_limit(run, tiny_model, tmp_path):
+    (tmp_path / "test.jsonl").write_text(json.dumps({"question": "1 + 1?", "answer": "#### 2"}) + "\n")
+    output = run("benchmark", {}, "--no-trl", "--rounds=1", "--steps=1", f"--model={tiny_model()}", "--folder=runs")
+    assert re.findall(r"(?m)^\| (\w+) \| Seconds per step", output) == ["short", "long", "ppo", "agent"]
+    [ppo] = tmp_path.glob("runs/ppo-*")
+    assert all(read_metrics(ppo)[2][f"perf/mfu/{phase}"] > 0 for phase in ("gen", "values", "critic", "actor"))
+    assert re.search(r"values [\d.]+ \(\d+%\), update_critic .*; limit", output), output
