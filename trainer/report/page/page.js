@@ -44,7 +44,7 @@ function showHeading() {
 
 function showWarnings() {
   for (const run of runs) for (const {title, evidence, advice, first, last, ongoing} of run.warnings) {
-    const when = ongoing ? `first at step ${first}, and still at ${last}` : `first at step ${first}, last at ${last}`;
+    const when = first === last ? `at step ${first}` : ongoing ? `first at step ${first}, and still at ${last}` : `first at step ${first}, last at ${last}`;
     byId("warnings").append(element("div", ongoing ? "card warning" : "card warning over",
       element("h3", "", `${compares ? `${run.name}: ` : ""}${title} (${when})`),
       element("p", "", `${evidence} ${advice}`)));
