@@ -13,7 +13,7 @@ import yaml
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
-from hydra.errors import HydraException
+from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -31,6 +31,7 @@ logger = logging.getLogger("lockstep")
 
 DEFAULT_NAME = DEFAULTS_FILE.stem
 _BASES = DEFAULTS_FILE.with_name("bases")
+_RECIPES = DEFAULTS_FILE.with_name("recipes")
 _LONGEST_KEY = 250  # Hydra looks for a folder of that name.
 _UNQUOTED_RANGES = re.compile(r"([\w.+]+\.rollout_(?:rs|[ir]s_threshold))=((?!null$)[\w.,+-]+)")
 _UNQUOTED_PATHS = re.compile(r"""([\w.+]+(?:files|path|dir))=(?:\[([^][{}'"\\]+)\]|([^][{}'"\\,]+))""")
@@ -63,6 +64,12 @@ def compose_tree(overrides: Sequence[str], config_path: str | None, config_name:
     except yaml.YAMLError as error:
         raise LockstepError(f"A config file is not valid YAML: {' '.join(str(error).split())}") from None
     except (HydraException, OmegaConfBaseException, UnicodeError, RecursionError) as error:
+        if isinstance(error, MissingConfigException) and error.missing_cfg_file == config_name:
+            recipes = ", ".join(f"recipes/{path.stem}" for path in sorted(_RECIPES.glob("*.yaml")))
+            raise LockstepError(
+                f"--config-name: there is no {config_name}{f' in {folder}' if config_path else ''}. "
+                f"Give its folder in --config-path, or name one of {recipes}."
+            ) from None
         raise LockstepError(f"Cannot compose {config_name} from {folder}. {summarize(error)}") from None
     if problems := problems + translation.problems:
         try:

@@ -582,8 +582,8 @@ reward:
 
   reward_manager:
     _target_: configs.schema.RewardManagerConfig
-    # dapo adds the overlong penalty; batch calls the function once, with lists; gdpo gives experiment_name [naive,
-    # dapo, batch, gdpo]
+    # dapo adds the overlong penalty; batch calls the function once, with lists; gdpo puts trainer.experiment_name in
+    # extra_info [naive, dapo, batch, gdpo]
     name: "naive"
 
   reward_kwargs:

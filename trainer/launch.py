@@ -128,7 +128,7 @@ def _attempt(state: _Run, start: Start, saver: Saver, is_new_start: bool, drive:
         )
         trackers = stack.enter_context(open_trackers(config, progress.step, schedule.last_step, start.run_id))
         drive(Trainer(config, inputs, schedule, roles, engine, sampler, learner, saver, trackers, state.stop, progress))
-    logger.info("Done. The results are in %s.", config.trainer.default_local_dir)
+    logger.info("Done. The results are in %s. Open its report.html.", config.trainer.default_local_dir)
 
 
 def _start_helpers(

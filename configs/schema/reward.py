@@ -19,7 +19,9 @@ class RewardFunctionConfig:
 @dataclass(frozen=True)
 class RewardManagerConfig:
     name: Literal["naive", "dapo", "batch", "gdpo"] = setting(
-        "naive", "dapo adds the overlong penalty; batch calls the function once, with lists; gdpo gives experiment_name"
+        "naive",
+        "dapo adds the overlong penalty; batch calls the function once, with lists; "
+        "gdpo puts trainer.experiment_name in extra_info",
     )
 
 

@@ -217,3 +217,8 @@ def test_help_and_cfg_need_neither_torch_nor_ray(tmp_path):
     assert "ppo_mini_batch_size: 256" in output("--help")
     assert OmegaConf.create(output("trainer.seed=3", "--cfg", "job", "--resolve")).data.seed == 3
     assert not list(tmp_path.iterdir())
+
+
+def test_a_config_that_does_not_exist_gets_the_list_of_recipes():
+    with pytest.raises(LockstepError, match=r"there is no arithmetic_grpo\. .*recipes/arithmetic_grpo, "):
+        load_config(config_name="arithmetic_grpo")

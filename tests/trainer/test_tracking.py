@@ -175,4 +175,4 @@ def test_the_console_shows_a_bar_only_on_a_terminal(is_terminal, monkeypatch):
     text = stream.getvalue()
     assert ("\r" in text) == is_terminal and "other" not in text
     assert "step:1 - val-core/toy/acc/mean@1:0.5\n" in text
-    assert all(part in text for part in (["1/4", "score=0.25"] if is_terminal else ["score/mean:0.25", "3 steps and"]))
+    assert all(part in text for part in (["1/4", "score=0.25"] if is_terminal else ["score/mean:0.25", "3 step(s)"]))

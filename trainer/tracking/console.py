@@ -49,7 +49,7 @@ class ConsoleTracker:
             per_step = (time.monotonic() - self._started) / (log.step - self._first_step)
             left = tqdm.format_interval(per_step * (self._last_step - log.step))
             names = [name for name in [*_HEADLINES, "timing_s/step"] if name in metrics]
-            print(f"{_line(log, names)} - {self._last_step - log.step} steps and {left} left", flush=True)
+            print(f"{_line(log, names)} - {self._last_step - log.step} step(s) and {left} left", flush=True)
         if validation := [name for name in metrics if name.startswith("val-core/")]:
             tqdm.write(_line(log, validation), file=sys.stdout)
             sys.stdout.flush()

@@ -1,5 +1,6 @@
 """The page that the report's command writes, in a real browser."""
 
+import json
 import subprocess
 import sys
 
@@ -73,3 +74,13 @@ def test_a_long_run_gives_a_small_page_that_says_what_it_holds_and_fits_a_phone(
     assert (run / "report.html").stat().st_size < 10e6
     assert page.execute_script("return document.documentElement.scrollWidth") <= 380
     page.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+
+
+def test_each_source_has_a_headline_and_a_reward_that_only_repeats_the_score_has_no_chart(show, tmp_path):
+    run = write_run(tmp_path / "run", 1)
+    data = {f"val-core/{source}/acc/mean@1": 0.5 for source in "ab"}
+    data |= {"val-aux/a/score/mean@1": 2, "val-aux/a/reward/mean@1": 2}
+    (run / "metrics.jsonl").write_text(json.dumps({"step": 0, "data": data}) + "\n")
+    show(run)
+    assert show.texts("#headlines span") == [f"Validation, {source}/acc/mean@1" for source in "ab"]
+    assert show.texts("#rewards h3") == ["score", "acc"]

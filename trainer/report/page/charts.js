@@ -1,5 +1,6 @@
 // The curves. Each is drawn when it comes into view.
 const COLOURS = ["#3b7ddd", "#e8833a", "#2fa36b", "#d6504d", "#9068d0", "#20a5b8", "#c9a227", "#d867a8", "#8a94a3", "#8c6d4f", "#1f4e8c", "#9bbb3c", "#7a2f5a"];
+const BORDERS = {solid: "solid", dot: "dotted", dash: "dashed"};  // By Plotly's name for the line.
 const MAX_POINTS = 500;
 // A pattern's first group names the line.
 const CHARTS = {
@@ -61,6 +62,7 @@ function draw(plot) {
     opacity: line.isMinor ? 0.6 : 1,
   }));
   const isLow = lines.some(line => line.y.some(value => value < chart.floor));
+  const isZero = lines.every(line => !line.y.some(Boolean));
   Plotly.react(plot, traces, {
     margin: {l: 8, r: 8, t: 8, b: 8}, showlegend: false, barmode: "stack", hovermode: "x unified",
     paper_bgcolor: "rgba(0,0,0,0)", plot_bgcolor: "rgba(0,0,0,0)",
@@ -68,7 +70,7 @@ function draw(plot) {
     hoverlabel: {bgcolor: colour("--card"), bordercolor: colour("--line"), namelength: 40},
     xaxis: {...axis, showgrid: false, dtick: lines.every(line => line.x.at(-1) - line.x[0] < 8) ? 1 : undefined},
     yaxis: {...axis, tickformat: chart.share ? ".0%" : undefined, hoverformat: chart.share ? ".1%" : ".4~g",
-      exponentformat: "e", ticklabelstandoff: 4, range: isLow ? [chart.floor, 1] : chart.range,
+      exponentformat: "e", ticklabelstandoff: 4, range: isLow ? [chart.floor, 1] : isZero && !chart.share ? [-0.05, 1] : chart.range,
       ...(chart.share && !chart.stacks ? {rangemode: "nonnegative", autorangeoptions: {include: [0, 0.1, 1.08 * Math.max(...traces.flatMap(trace => trace.y))]}} : {})},
   }, {displayModeBar: false, responsive: true});
 }
@@ -87,14 +89,14 @@ function addChart(section, chart, title, lines, related = lines) {
     const place = labels.indexOf(line.label);
     line.isMinor = Boolean(chart.main) && line.label !== chart.main;
     line.colour = COLOURS[(byRun ? runs.indexOf(line.run) : place) % COLOURS.length];
-    line.dash = byRun ? ["solid", "dot", "dash", "dashdot"][place % 4] : "solid";
-    line.name = !byRun ? line.label : labels.length > 1 ? `${line.run.name}: ${line.label} (${line.dash})` : line.run.name;
+    line.dash = byRun ? Object.keys(BORDERS)[place % 3] : "solid";
+    line.name = !byRun ? line.label : labels.length > 1 ? `${line.run.name}: ${line.label}` : line.run.name;
   }
   const plot = Object.assign(element("div", "plot"), {content: {chart, lines}});
   const keys = lines.length > 1 || compares || chart.stacks || chart.namesLines ? lines : [];
   const legend = element("div", "legend", ...keys.map(line => {
     const swatch = element("i");
-    swatch.style.background = line.colour;
+    swatch.style.borderTop = `3px ${BORDERS[line.dash]} ${line.colour}`;
     return element("span", "", swatch, line.name);
   }));
   byId(section).querySelector(".charts").append(element("div", "card", element("h3", "", title), plot, legend));
@@ -119,8 +121,10 @@ for (const line of runs.flatMap(run => linesOf({match: /^val-(?:aux|core)\/(.*)\
     .sort((a, b) => b.length - a.length)[0] ?? line.label.split("/").at(-1);
   extras.push({...line, extra, label: `validation, ${line.label.slice(0, -extra.length - 1)}`});
 }
+const repeatsScore = line => line.extra === "reward" && extras.some(other =>
+  other.extra === "score" && other.run === line.run && other.label === line.label && String(other.y) === String(line.y));
 for (const extra of new Set(extras.map(line => line.extra))) {
-  addChart("rewards", {namesLines: true}, extra, extras.filter(line => line.extra === extra));
+  addChart("rewards", {namesLines: true}, extra, extras.filter(line => line.extra === extra && !repeatsScore(line)));
 }
 for (const {parentElement: section} of document.querySelectorAll(".charts")) section.hidden = !section.querySelector(".plot");
 if (runs.some(run => run.steps.length > MAX_POINTS)) {

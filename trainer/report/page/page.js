@@ -2,6 +2,7 @@
 "use strict";
 const report = JSON.parse(document.getElementById("data").textContent);
 const runs = report.runs, compares = runs.length > 1;
+const MAX_SOURCES = 6;  // Among the headlines. The chart has them all.
 const byId = id => document.getElementById(id);
 const figure = value => value === null ? "none" : Number(value.toPrecision(3)).toLocaleString("en", {maximumFractionDigits: 8});
 
@@ -27,14 +28,14 @@ function showHeading() {
   const change = ({y}) => y.length > 1 ? `${figure(y[0])} → ${figure(y.at(-1))}` : figure(y[0]);
   const median = ({y}) => y.toSorted((a, b) => a - b)[y.length >> 1];
   for (const run of runs) {
-    const validation = Object.keys(run.series).find(name => /^val-core\/.*\/mean@/.test(name));
+    const validations = Object.keys(run.series).filter(name => /^val-core\/.*\/mean@/.test(name)).slice(0, MAX_SOURCES);
     const tiles = [
-      [validation, `Validation, ${validation?.slice("val-core/".length)}`, change],
+      ...validations.map(name => [name, `Validation, ${name.slice("val-core/".length)}`, change]),
       ["critic/score/mean", "Training reward", change],
       ["response_length/mean", "Response length", change],
       ["timing_s/step", "Median step", own => `${figure(median(own))} s`],
       ["perf/shared_token_ratio", "Tokens saved by sharing", own => `${Math.round(100 * median(own))}%`],
-    ].filter(([name]) => points(run, name).y.length).slice(0, compares ? 1 : undefined);
+    ].filter(([name]) => points(run, name).y.length).slice(0, compares ? validations.length || 1 : undefined);
     for (const [name, label, describe] of tiles) {
       const caption = element("span", "", compares ? `${run.name}: ${label}` : label);
       byId("headlines").append(element("div", "card", caption, element("b", "", describe(points(run, name)))));
