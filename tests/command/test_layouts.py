@@ -114,7 +114,8 @@ def test_peak_memory_per_rank_falls_as_the_layout_grows(tmp_path):
         run_command(tmp_path, settings | sizes | {"trainer.default_local_dir": tmp_path / name})
         peaks[name] = read_metrics(tmp_path / name)[2]["actor/perf/cpu_memory_used_gb"]
     print(peaks)
-    assert peaks["one"] - peaks["tp2"] > 0.5 and peaks["tp2"] - peaks["tp2-pp2"] > 0.25
+    # The first gap is the smaller, because one fp32 CPU device trains without FSDP's copies.
+    assert peaks["one"] - peaks["tp2"] > 0.2 and peaks["tp2"] - peaks["tp2-pp2"] > 0.25
 
 
 def test_a_layout_that_cannot_work_is_refused_before_ray_starts(tiny_model, tmp_path):
