@@ -1,5 +1,6 @@
 """Checks that need the size of the pools, or their nodes."""
 
+import shutil
 import time
 import uuid
 from collections.abc import Callable, Mapping
@@ -33,6 +34,8 @@ def check_sizes(config: Config, model_configs: Mapping[str, Any], shape_of: Call
 
 def check_shared_folder(run_folder: Path, resumed_from: Path | None, saves: bool, pools: Pools) -> None:
     """Each rank writes and reads its own part of a checkpoint, so all must see the driver's folder."""
+    if saves:
+        check_folder_renames(run_folder)
     probe = run_folder / f".probe-{uuid.uuid4().hex}"
     wanted = [path for path in (probe if saves else None, resumed_from) if path]
     try:
@@ -49,6 +52,30 @@ def check_shared_folder(run_folder: Path, resumed_from: Path | None, saves: bool
     finally:
         if saves:
             probe.unlink(missing_ok=True)
+
+
+def check_folder_renames(run_folder: Path) -> None:
+    """A save ends by renaming its folder, which mounts of object stores refuse. It needs no Ray."""
+    probe = run_folder / f".probe-{uuid.uuid4().hex}"
+    renamed = probe.with_suffix(".renamed")
+    try:
+        # Shaped like a checkpoint, since gcsfuse does rename a folder that is empty.
+        (probe / "actor").mkdir(parents=True)
+        (probe / "actor" / "weights").write_text("0")
+    except OSError as error:
+        shutil.rmtree(probe, ignore_errors=True)
+        raise LockstepError(f"trainer.default_local_dir: cannot write in {run_folder}: {error.strerror}.") from None
+    try:
+        probe.rename(renamed)
+    except OSError as error:
+        raise LockstepError(
+            f"trainer.default_local_dir: a folder in {run_folder} cannot be renamed ({error.strerror}), so no "
+            "checkpoint could be saved. Mounts of S3 and Cloud Storage buckets do this. Choose a disk or a network "
+            "file system, or with gcsfuse a bucket that has a hierarchical namespace."
+        ) from None
+    finally:
+        for folder in (probe, renamed):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _address_if_missing(device: Device, path: Path) -> str | None:
