@@ -827,6 +827,8 @@ reward:
     api_key_env: null
     # Requests to that URL at once
     max_concurrent: 32
+    # Fields to add to each request to that URL; null removes a field
+    extra_body: {}
 
   sandbox_fusion:
     _target_: configs.schema.SandboxFusionConfig

@@ -75,6 +75,7 @@ class JudgeConfig:
     model: str | None = setting(None, "The model's name at that URL")
     api_key_env: str | None = setting(None, "The environment variable that holds the URL's key")
     max_concurrent: int = setting(32, "Requests to that URL at once", at_least=1)
+    extra_body: Mapping[str, Any] = setting({}, "Fields to add to each request to that URL; null removes a field")
 
     @property
     def is_set(self) -> bool:

@@ -1,8 +1,12 @@
 """Replies from a generative reward model: on our replicas, or at an OpenAI-compatible URL."""
 
 import asyncio
+import datetime
+import email.utils
 import hashlib
 import os
+import re
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,6 +21,12 @@ from rollout.engine import EngineClient
 from workers.decoding.requests import Generation, Request, Sampling
 
 _RETRY_PAUSES = (0.5, 2.0, 8.0)
+# Fields that `extra_body` may not set, and what takes their place.
+_OWN_FIELDS = {
+    "messages": "they come from the template",
+    "n": "set reward_model.rollout.n",
+    "stream": "a verdict is read from a whole reply",
+}
 
 
 class Replies(NamedTuple):
@@ -64,9 +74,13 @@ class RemoteChat:
         if judge.api_key_env and not self._secret:
             # The value is not shown: it may be the key itself, put here by mistake.
             raise LockstepError(f"{key}.api_key_env must be the name of an environment variable that is set.")
+        for name, reason in _OWN_FIELDS.items():
+            if name in judge.extra_body:
+                raise LockstepError(f"{key}.extra_body cannot have {name}: {reason}.")
+        self._key = key
         self._slots = asyncio.Semaphore(judge.max_concurrent)
         self._count = sampling.n
-        self._options = {
+        options = {
             "model": judge.model,
             "max_tokens": sampling.response_length,
             "temperature": sampling.sampling_temperature,
@@ -75,7 +89,9 @@ class RemoteChat:
             **({"top_k": sampling.top_k} if sampling.top_k > 0 else {}),
             **({"ignore_eos": True} if sampling.ignore_eos else {}),
             **({"repetition_penalty": sampling.repetition_penalty} if sampling.repetition_penalty != 1 else {}),
+            **judge.extra_body,
         }
+        self._options = {name: value for name, value in options.items() if value is not None}
 
     def plain(self, text: str) -> str:
         return text
@@ -88,14 +104,17 @@ class RemoteChat:
             asyncio.timeout(timeout),
             aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(), trust_env=True) as session,
         ):
-            replies = [await self._complete(session, prompt) for _ in range(self._count)]
-        cut_off = "ignore_eos" not in self._options and any(reason == "length" for _, reason in replies)
+            deadline = asyncio.get_running_loop().time() + timeout
+            replies = [await self._complete(session, prompt, deadline) for _ in range(self._count)]
+        cut_off = not self._options.get("ignore_eos") and any(reason == "length" for _, reason in replies)
         return Replies([text for text, _ in replies], cut_off)
 
-    async def _complete(self, session: aiohttp.ClientSession, prompt: str) -> tuple[str, str | None]:
+    async def _complete(self, session: aiohttp.ClientSession, prompt: str, deadline: float) -> tuple[str, str | None]:
+        """A server that says when to come back is not down, so such a pause uses up no attempt."""
         body = {**self._options, "messages": [{"role": "user", "content": prompt}]}
-        for pause in (*_RETRY_PAUSES, None):
-            may_pass = True
+        pauses = iter(_RETRY_PAUSES)
+        while True:
+            may_pass, asked_pause, advice = True, None, ""
             try:
                 async with session.post(self._url, json=body) as response:
                     if response.ok:
@@ -103,12 +122,30 @@ class RemoteChat:
                         return str(choice["message"]["content"] or ""), choice.get("finish_reason")
                     problem = f"status {response.status}: {await response.text(errors='replace')}"
                     may_pass = response.status in (408, 429) or response.status >= 500
+                    asked_pause = _seconds_to_wait(response.headers.get("Retry-After", ""))
+                    if response.status in (400, 422):
+                        advice = f" If it refuses a field, set that to null in {self._key}.extra_body."
             except aiohttp.ClientError as error:
                 problem = summarize(error)
             except (LookupError, TypeError, ValueError):
                 problem = "the reply is not a chat completion"
+            pause = next(pauses, None) if asked_pause is None else max(asked_pause, _RETRY_PAUSES[0])
             if pause is None or not may_pass:
+                break
+            if asyncio.get_running_loop().time() + pause >= deadline:
+                advice = f" A further attempt in {pause:g} s would not fit within reward.timeout."
                 break
             await asyncio.sleep(pause)
         problem = problem.replace(self._secret, "***") if self._secret else problem
-        raise CannotScore(f"got no answer from {self._url}: {problem:.300}")
+        raise CannotScore(f"got no answer from {self._url}: {problem:.300}{advice}")
+
+
+def _seconds_to_wait(retry_after: str) -> float | None:
+    """The header holds either seconds or a date. None if it is neither."""
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", retry_after.strip()):
+        return float(retry_after)
+    try:
+        date = email.utils.parsedate_to_datetime(retry_after)
+    except (ValueError, OverflowError):
+        return None
+    return date.replace(tzinfo=date.tzinfo or datetime.UTC).timestamp() - time.time()

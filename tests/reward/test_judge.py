@@ -1,6 +1,8 @@
 """The judge's template and parse rule, and a judge at a URL."""
 
 import asyncio
+import email.utils
+import time
 
 import pytest
 from aiohttp import web
@@ -15,6 +17,7 @@ from reward.models.judge import Judge, JudgeRule
 from reward.score import CannotScore, Sample
 from rollout import chat_api
 from tests.support.rewards import row
+from tests.support.sessions import config_with
 
 
 def rule(template="{response}", **settings):
@@ -68,7 +71,7 @@ def test_a_template_file_saved_on_windows(encoding, tmp_path):
     assert rule(None, template_path=str(path)).prompt(row(), Sample("toy", "a", None, {}), "a") == "Évalue:\na"
 
 
-def judge_at_url(answer, responses, monkeypatch, timeout=60, **sampling):
+def judge_at_url(answer, responses, monkeypatch, timeout=60, extra_body=(), **sampling):
     """The outcomes, and the requests that the server saw."""
     monkeypatch.setattr(generation, "_RETRY_PAUSES", (0, 0))
     monkeypatch.setenv("JUDGE_KEY", "s3cret")
@@ -83,7 +86,8 @@ def judge_at_url(answer, responses, monkeypatch, timeout=60, **sampling):
         app = web.Application()
         app.router.add_post("/v1/chat/completions", handle)
         runner, port = await chat_api.serve(app, "127.0.0.1")
-        config = JudgeConfig("{response}", url=f"http://127.0.0.1:{port}/v1/", model="m", api_key_env="JUDGE_KEY")
+        url = f"http://127.0.0.1:{port}/v1/"
+        config = JudgeConfig("{response}", url=url, model="m", api_key_env="JUDGE_KEY", extra_body=dict(extra_body))
         judge = Judge(rule(), RemoteChat(config, "reward.judge", RolloutConfig(**sampling)), timeout)
         try:
             return [await judge.score(row(), Sample("toy", text, None, {})) for text in responses]
@@ -127,3 +131,45 @@ def test_an_outage_a_refusal_nonsense_and_silence_are_failures(monkeypatch):
     ]
     assert [part in outcome.reason for part, outcome in zip(expected, outcomes, strict=True)] == [True] * 6
     assert len(seen) == 3 + 1 + 3 + 1 + 1 + 1 and outcomes[3].extras == {"judge_replies": ["no idea"]}
+
+
+def test_extra_body_adds_and_removes_fields_as_a_reasoning_model_needs(monkeypatch):
+    async def answer(prompt, count):
+        return web.Response(status=400, text="Unsupported parameter") if prompt == "refused" else "Score: 1"
+
+    settings = {"template": "'{response}'", "url": "http://127.0.0.1/v1", "model": "m"}
+    settings |= {
+        "extra_body": "{temperature:null,top_p:null,max_completion_tokens:99}",
+        "extra_body.max_tokens": "null",
+    }
+    judge = config_with({f"reward.judge.{name}": value for name, value in settings.items()}).reward.judge
+    [score, failure], seen = judge_at_url(answer, ["a", "refused"], monkeypatch, extra_body=judge.extra_body)
+    assert seen[0].keys() == {"model", "max_completion_tokens", "messages", "key"} and score.value == 1
+    assert seen[0]["max_completion_tokens"] == 99 and "null in reward.judge.extra_body" in failure.reason
+    with pytest.raises(LockstepError, match=r"reward\.judge\.extra_body cannot have stream"):
+        RemoteChat(JudgeConfig(extra_body={"stream": True}), "reward.judge", RolloutConfig())
+
+
+@pytest.mark.parametrize("as_date", [False, True])
+def test_the_judge_comes_back_no_sooner_than_it_is_asked_to(as_date, monkeypatch):
+    opens_at = []
+
+    async def answer(prompt, count):
+        if count == 1:
+            opens_at.append(int(time.time()) + 2 if as_date else time.time() + 0.99)
+            header = email.utils.formatdate(opens_at[0], usegmt=True) if as_date else "1"
+            return web.Response(status=429, headers={"Retry-After": header})
+        return f"Score: {int(time.time() >= opens_at[0] - 0.01)}"
+
+    [score], seen = judge_at_url(answer, ["a"], monkeypatch)
+    assert (score.value, len(seen)) == (1, 2)
+
+
+def test_retry_after_outlasts_the_attempts_but_not_the_timeout(monkeypatch):
+    async def answer(header, count):
+        is_served = header == "0" and count > 6
+        return "Score: 1" if is_served else web.Response(status=503, headers={"Retry-After": header})
+
+    (patient, too_long, unreadable), seen = judge_at_url(answer, ["0", "3600", "soon"], monkeypatch)
+    assert patient.value == 1 and "in 3600 s would not fit within reward.timeout" in too_long.reason
+    assert "status 503" in unreadable.reason and len(seen) == 7 + 1 + 3
