@@ -1,20 +1,25 @@
 """Attention over a prefix tree on CUDA, through `flex_attention`."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from workers.prefix_tree import PrefixTree
 from workers.upload import upload
 
 BLOCK = 128
+# Each shape of heads takes a graph with gradients and one without. Adapters and Inductor's own guards add more.
+RECOMPILE_LIMIT = 64
 _NO_WINDOW = 2**30
+# What the kernels keep in shared memory, where a row is one token of one head. `scripts/rehearse_gpu` checks both.
+_ROWS_OF_DEFAULT_TILES = 256
+_TILES_HELD = 5
 
 
 class FlexTreeLayout:
@@ -25,10 +30,42 @@ class FlexTreeLayout:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         if window not in self._masks:
             self._masks[window] = block_mask(self._tree, window, self._device)
-        length = query.shape[2]
-        padded = [functional.pad(tensor, (0, 0, 0, -length % BLOCK)) for tensor in (query, key, value)]
-        output = _kernel()(*padded, block_mask=self._masks[window], scale=scale, enable_gqa=True)
-        return output[:, :, :length]
+        padded = [_padded(tensor) for tensor in (query, key, value)]
+        options = kernel_options(max(query.shape[3], value.shape[3]), query.dtype, shared_memory(self._device))
+        with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT):
+            output = _kernel()(
+                *padded, block_mask=self._masks[window], scale=scale, enable_gqa=True, kernel_options=options
+            )
+        return output[:, :, : query.shape[2]]
+
+
+def _padded_length(length: int) -> int:
+    """Whole blocks, and at least two: a size of 1 would take a graph of its own."""
+    return max(length + -length % BLOCK, 2 * BLOCK)
+
+
+def _padded(tensor: Tensor) -> Tensor:
+    """Always a contiguous copy, since other strides would take a graph of their own."""
+    rows, heads, length, size = tensor.shape
+    return torch.cat([tensor, tensor.new_zeros(rows, heads, _padded_length(length) - length, size)], dim=2)
+
+
+@functools.cache
+def shared_memory(device: torch.device) -> float:
+    """The bytes that one block of threads may have."""
+    if device.type != "cuda":
+        return math.inf
+    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
+
+
+def kernel_options(head_size: int, dtype: torch.dtype, shared_bytes: float) -> dict[str, int] | None:
+    """Smaller tiles where Inductor's own would not fit. It picks those by the GPU's generation, not by its memory."""
+    rows_that_fit = shared_bytes / (2 ** math.ceil(math.log2(head_size)) * dtype.itemsize)
+    if rows_that_fit >= _ROWS_OF_DEFAULT_TILES:
+        return None
+    rows = 32 if rows_that_fit >= 32 * _TILES_HELD else 16
+    tiles = ["fwd_BLOCK_M", "fwd_BLOCK_N", "bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2"]
+    return dict.fromkeys(tiles, rows) | {"fwd_num_stages": 2, "bwd_num_stages": 1}
 
 
 @functools.cache
@@ -38,9 +75,9 @@ def _kernel() -> Callable[..., Tensor]:
 
 
 def block_mask(tree: PrefixTree, window: int | None, device: torch.device) -> BlockMask:
-    """The mask for the tree rounded up to whole blocks, built from each block's extremes and not from token pairs."""
+    """The mask for the padded tree, built from each block's extremes and not from token pairs."""
     size = len(tree.tokens)
-    filler = np.arange(size, size + -size % BLOCK)  # Each sees only itself.
+    filler = np.arange(size, _padded_length(size))  # Each sees only itself.
     ends = upload(np.concatenate([tree.subtree_ends, filler + 1]), device)
     positions = upload(np.concatenate([tree.positions, filler]), device)
     reach = positions + (window or _NO_WINDOW)  # The first position that no longer sees each token.

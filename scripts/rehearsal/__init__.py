@@ -1,0 +1,1 @@
+"""Runs the code of the CUDA path as far as it goes without a GPU. See `scripts/rehearse_gpu`."""
