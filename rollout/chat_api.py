@@ -22,8 +22,11 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "logit_bias": ({},),
     "logprobs": (False,),
     "response_format": ({"type": "text"},),
-    "tool_choice": ("auto", "none"),
+    "tool_choice": ("auto", "none", "required"),  # Nothing forces a call: the reply is sampled as for auto.
     "functions": ([],),
+    "chat_template": (),
+    "add_generation_prompt": (True,),
+    "continue_final_message": (False,),
 }
 
 
@@ -32,10 +35,12 @@ class ApiError(Exception):
         super().__init__(message)
         self.param, self.code, self.status = param, code, status
 
-    def response(self) -> web.Response:
+    def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        return web.json_response({"error": error}, status=self.status, headers={"x-should-retry": "false"})
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> web.Response:
+        return web.json_response(self.body(), status=self.status, headers={"x-should-retry": "false"})
 
 
 def application() -> web.Application:

@@ -1,7 +1,7 @@
 """Rows of data, and the one way from their messages to token ids."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from configs.errors import LockstepError, summarize
@@ -45,6 +45,11 @@ class PromptRenderer:
 
     def __init__(self, tokenizer: Any, prompt_format: PromptFormat) -> None:
         self.tokenizer, self.format = tokenizer, prompt_format
+
+    def with_template_kwargs(self, template_kwargs: Mapping[str, Any]) -> "PromptRenderer":
+        """They take precedence over the run's."""
+        merged = {**self.format.template_kwargs, **template_kwargs}
+        return PromptRenderer(self.tokenizer, replace(self.format, template_kwargs=merged))
 
     def text(self, messages: Sequence[Message], tools: Schemas = ()) -> str:
         if self.tokenizer.chat_template is None:

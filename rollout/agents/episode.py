@@ -1,6 +1,6 @@
 """What an agent is given, and what it gives back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -65,12 +65,16 @@ class Episode:
         """Those that it generated on, the latest last."""
         return self.generator.extended
 
-    def conversation(self, messages: Sequence[Message] | None = None, tools: Schemas = ()) -> Conversation:
+    def conversation(
+        self,
+        messages: Sequence[Message] | None = None,
+        tools: Schemas = (),
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Conversation:
         """A new output. The row's own messages, the default, are held to the prompt limit; others to the context."""
-        ids = self.renderer.ids(self.row, tools) if messages is None else dialogue_ids(self.renderer, messages, tools)
-        return Conversation(
-            self.generator, self.renderer, self.row.messages if messages is None else messages, ids, tools
-        )
+        renderer = self.renderer.with_template_kwargs(template_kwargs) if template_kwargs else self.renderer
+        ids = renderer.ids(self.row, tools) if messages is None else dialogue_ids(renderer, messages, tools)
+        return Conversation(self.generator, renderer, self.row.messages if messages is None else messages, ids, tools)
 
     async def generate(
         self, trajectory: Trajectory, *, max_tokens: int | None = None, stop: Sequence[str] = ()

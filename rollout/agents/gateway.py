@@ -1,5 +1,6 @@
 """OpenAI's chat API on the policy. Each session has its own URL and key, and what is sampled for it is recorded."""
 
+import inspect
 import json
 import logging
 import secrets
@@ -11,6 +12,7 @@ from aiohttp import web
 
 from configs.errors import LockstepError, summarize
 from rollout import chat_api
+from rollout.agents import keep_alive
 from rollout.agents.conversation import Conversation, Reply
 from rollout.agents.episode import Access, Episode
 from rollout.agents.generation import OutOfRoom
@@ -21,11 +23,43 @@ from rollout.prompts import Message, Schemas
 logger = logging.getLogger("lockstep")
 
 
+@dataclass(frozen=True)
+class _Asked:
+    """A checked request."""
+
+    model: Any
+    messages: list[Message]
+    tools: Schemas
+    template_kwargs: dict[str, Any]
+    options: Options
+    max_calls: int | None
+    with_usage: bool
+
+    @classmethod
+    def of(cls, body: dict[str, Any], tokenizer: Any) -> "_Asked":
+        options = Options.of(body)
+        if options.n > 1:
+            raise ApiError(
+                "n must be 1. Each session is one sample; actor_rollout_ref.rollout.n sets their number.", "n"
+            )
+        max_calls = 0 if body.get("tool_choice") == "none" else 1 if body.get("parallel_tool_calls") is False else None
+        return cls(
+            body.get("model"),
+            chat_api.read_messages(body),
+            _read_tools(body),
+            _read_template_kwargs(body, tokenizer),
+            options,
+            max_calls,
+            bool((optional(body, "stream_options", dict) or {}).get("include_usage")),
+        )
+
+
 @dataclass
 class _Thread:
     conversation: Conversation
     said: list[Any]  # The gist of each message so far, the model's included.
     tools: Schemas
+    template_kwargs: dict[str, Any]
     busy: bool = False
 
 
@@ -37,22 +71,24 @@ class _Recorder:
         self.key = f"sk-{secrets.token_urlsafe(24)}"
         self._threads: list[_Thread] = []
 
-    async def answer(
-        self, messages: list[Message], tools: Schemas, options: Options, max_calls: int | None
-    ) -> tuple[Message, Reply, int]:
+    async def answer(self, asked: _Asked) -> tuple[Message, Reply, int]:
         """The assistant's message, the reply that it was made of, and the tokens before it."""
+        messages, tools, options, max_calls = asked.messages, asked.tools, asked.options, asked.max_calls
         said = [_gist(message) for message in messages]
         extended = [
             thread
             for thread in self._threads
             if not thread.busy
             and thread.tools == tools
+            and thread.template_kwargs == asked.template_kwargs
             and len(thread.said) < len(said)
             and said[: len(thread.said)] == thread.said
         ]
         thread = max(extended, key=lambda thread: len(thread.said), default=None)
         added = messages[len(thread.said) :] if thread else []
-        thread = thread or _Thread(self.episode.conversation(messages, tools), [], tools)
+        if thread is None:
+            conversation = self.episode.conversation(messages, tools, asked.template_kwargs)
+            thread = _Thread(conversation, [], tools, asked.template_kwargs)
         thread.busy = True
         try:
             reply = await thread.conversation.reply(*added, max_tokens=options.max_tokens, stop=options.stop)
@@ -130,34 +166,11 @@ class Gateway:
         model = {"id": "policy", "object": "model", "created": 0, "owned_by": "lockstep"}
         return web.json_response({"object": "list", "data": [model]})
 
-    async def _complete(self, request: web.Request) -> web.Response:
+    async def _complete(self, request: web.Request) -> web.StreamResponse:
         recorder = self._recorder(request)
-        body = await chat_api.read_body(request)
-        options = Options.of(body)
-        messages = chat_api.read_messages(body)
-        tools = _read_tools(body)
-        if options.n > 1:
-            raise ApiError(
-                "n must be 1. Each session is one sample; actor_rollout_ref.rollout.n sets their number.", "n"
-            )
-        max_calls = 0 if body.get("tool_choice") == "none" else 1 if body.get("parallel_tool_calls") is False else None
-        with_usage = (optional(body, "stream_options", dict) or {}).get("include_usage")
-        self._note_ignored_sampling(options, recorder.episode)
-        try:
-            message, reply, prompt_tokens = await recorder.answer(messages, tools, options, max_calls)
-        except OutOfRoom as error:
-            raise ApiError(str(error), "messages", "context_length_exceeded") from None
-        except Exception as error:
-            is_theirs = isinstance(error, TemplateError | LockstepError) and not recorder.episode.generator.engine_fault
-            raise ApiError(
-                summarize(error), "messages" if is_theirs else None, status=400 if is_theirs else 500
-            ) from None
-        reason = "tool_calls" if "tool_calls" in message else "stop" if reply.finish_reason == "stop" else "length"
-        choice = {"message": message, "finish_reason": reason}
-        completion = chat_api.envelope("chat.completion", body.get("model"), [choice], prompt_tokens, reply.tokens)
-        if not options.stream:
-            return web.json_response(completion)
-        return web.Response(text=_as_events(completion, bool(with_usage)), content_type="text/event-stream")
+        asked = _Asked.of(await chat_api.read_body(request), recorder.episode.tokenizer)
+        self._note_ignored_sampling(asked.options, recorder.episode)
+        return await keep_alive.respond(request, _completion(recorder, asked), asked.options.stream)
 
     def _note_ignored_sampling(self, options: Options, episode: Episode) -> None:
         sampling = episode.generator.plan.sampling
@@ -173,6 +186,33 @@ class Gateway:
                 "An agent asked the gateway for its own temperature, top_p, top_k or seed. Those of "
                 "actor_rollout_ref.rollout hold, since the update must know the distribution that was sampled."
             )
+
+
+async def _completion(recorder: _Recorder, asked: _Asked) -> str:
+    """The body of the response. What is the request's fault is raised before any token is generated."""
+    try:
+        message, reply, prompt_tokens = await recorder.answer(asked)
+    except OutOfRoom as error:
+        raise ApiError(str(error), "messages", "context_length_exceeded") from None
+    except Exception as error:
+        is_theirs = isinstance(error, TemplateError | LockstepError) and not recorder.episode.generator.engine_fault
+        raise ApiError(summarize(error), "messages" if is_theirs else None, status=400 if is_theirs else 500) from None
+    reason = "tool_calls" if "tool_calls" in message else "stop" if reply.finish_reason == "stop" else "length"
+    choice = {"message": message, "finish_reason": reason}
+    completion = chat_api.envelope("chat.completion", asked.model, [choice], prompt_tokens, reply.tokens)
+    return _as_events(completion, asked.with_usage) if asked.options.stream else json.dumps(completion)
+
+
+def _read_template_kwargs(body: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
+    """Variables of the template. They must not be taken for arguments of the function that renders it."""
+    given: dict[str, Any] = optional(body, "chat_template_kwargs", dict) or {}
+    reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
+    if clashing := sorted(given.keys() & reserved):
+        raise ApiError(f"chat_template_kwargs cannot set {', '.join(clashing)}.", "chat_template_kwargs")
+    if given and tokenizer.chat_template is None:
+        raise ApiError("chat_template_kwargs needs a model that has a chat template.", "chat_template_kwargs")
+    effort = optional(body, "reasoning_effort", str)
+    return {"reasoning_effort": effort, **given} if effort else given
 
 
 def _read_tools(body: dict[str, Any]) -> Schemas:

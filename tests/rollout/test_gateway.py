@@ -15,11 +15,11 @@ TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type":
 CALL = 'Let me see.\n<tool_call>\n{"name":"add","arguments":{"a":1}}\n</tool_call>'
 
 
-def through_gateway(*agents, replies=(), **options):
+def through_gateway(*agents, replies=(), template="qwen2_5", engine=Puppet, **options):
     """Each agent is a plain function of the episode and a client."""
 
     async def run():
-        gateway, tokenizer = Gateway(), byte_tokenizer()
+        gateway, tokenizer = Gateway(), byte_tokenizer(template)
         await gateway.start("127.0.0.1", "127.0.0.1")
 
         def session(index):
@@ -28,7 +28,7 @@ def through_gateway(*agents, replies=(), **options):
                     return agents[index](episode, client)
 
             return run_agent(
-                agent, Puppet(tokenizer, *replies), tokenizer, gateway=gateway, session_id=index, **options
+                agent, engine(tokenizer, *replies), tokenizer, gateway=gateway, session_id=index, **options
             )
 
         return await asyncio.gather(*map(session, range(len(agents))))
@@ -145,7 +145,10 @@ def test_stop_max_tokens_and_a_broken_call(caplog):
         ({"max_tokens": 0}, "max_tokens"),
         ({"stop": [""]}, "stop"),
         ({"tools": [{}]}, "tools"),
-        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": {"type": "function", "function": {"name": "add"}}}, "tool_choice"),
+        ({"extra_body": {"chat_template_kwargs": {"tokenize": True}}}, "chat_template_kwargs"),
+        ({"extra_body": {"chat_template_kwargs": ["enable_thinking"]}}, "chat_template_kwargs"),
+        ({"extra_body": {"continue_final_message": True}}, "continue_final_message"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
     ],
 )
@@ -210,3 +213,101 @@ def test_an_ended_session_gets_no_key():
     through_gateway(lambda episode, client: episodes.append(episode))
     with pytest.raises(RuntimeError, match="has ended"):
         _ = episodes[0].api_key
+
+
+def test_a_required_call_is_sampled_like_any_reply():
+    def agent(episode, client):
+        choices = [ask(client, HELLO, tools=TOOLS, tool_choice="required").choices[0] for _ in range(2)]
+        assert [choice.finish_reason for choice in choices] == ["tool_calls", "stop"]
+
+    through_gateway(agent, replies=[CALL, "no call"])
+
+
+def test_template_kwargs_shape_the_prompt_and_every_turn_and_new_ones_start_an_output():
+    def agent(episode, client):
+        plain = {"extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}
+        messages = [*HELLO, ask(client, HELLO, **plain).choices[0].message, *HELLO]
+        messages += [ask(client, messages, **plain).choices[0].message, *HELLO]
+        ask(client, messages)
+
+    tokenizer, no_thought = byte_tokenizer("qwen3"), "<|im_start|>assistant\n<think>\n\n</think>\n\n"
+    plain, thinking = through_gateway(agent, replies="abc", template="qwen3").trajectories
+    assert tokenizer.decode(plain.prompt_ids).endswith(no_thought) and pieces(plain)[1].endswith(no_thought)
+    assert tokenizer.decode(thinking.prompt_ids).endswith("<|im_start|>assistant\n")
+
+
+def test_reasoning_effort_reaches_the_template():
+    def agent(episode, client):
+        ask(client, HELLO, reasoning_effort="low")
+
+    session = through_gateway(agent, replies="a", template="gptoss")
+    assert "Reasoning: low" in byte_tokenizer().decode(session.final.prompt_ids)
+
+
+class SlowPuppet(Puppet):
+    seconds = 3
+
+    async def generate(self, request):
+        await asyncio.sleep(self.seconds)
+        return await super().generate(request)
+
+
+@pytest.fixture
+def eager_filler(monkeypatch):
+    monkeypatch.setattr("rollout.agents.keep_alive.KEEP_ALIVE_SECONDS", 0.02)
+
+
+def test_a_slow_reply_outlasts_the_clients_read_timeout_streamed_or_not(eager_filler):
+    def sending(send):
+        def agent(episode, client):
+            impatient = client.with_options(timeout=openai.Timeout(60, read=2), max_retries=0)
+            assert send(impatient, HELLO, tools=TOOLS).choices[0].message.tool_calls[0].function.name == "add"
+
+        return agent
+
+    through_gateway(sending(ask), sending(streamed), replies=[CALL], engine=SlowPuppet)
+
+
+@pytest.mark.parametrize(
+    ("send", "raised", "message"),
+    [(ask, openai.APIConnectionError, "Connection error"), (streamed, openai.APIError, "the engine died")],
+)
+def test_a_fault_after_the_first_bytes_is_raised_in_the_client(send, raised, message, eager_filler, monkeypatch):
+    errors = []
+
+    def agent(episode, client):
+        with pytest.raises(raised, match=message) as error:
+            send(client.with_options(max_retries=0), HELLO)
+        errors.append(error.value)
+
+    monkeypatch.setattr(SlowPuppet, "seconds", 0.3)
+    with pytest.raises(RuntimeError, match="the engine died"):
+        through_gateway(agent, replies=[RuntimeError("the engine died")], engine=SlowPuppet)
+    assert len(errors) == 1
+
+
+def test_a_refusal_keeps_its_status_however_early_the_filler_starts(monkeypatch):
+    def agent(episode, client):
+        with pytest.raises(openai.BadRequestError) as error:
+            ask(client, [{"role": "user", "content": "x" * 300}])
+        assert error.value.code == "context_length_exceeded"
+
+    monkeypatch.setattr("rollout.agents.keep_alive.KEEP_ALIVE_SECONDS", 0)
+    assert through_gateway(agent, context_length=300).discarded
+
+
+def test_a_client_that_hangs_up_ends_its_generation(eager_filler):
+    cancelled = threading.Event()
+
+    class Endless(Puppet):
+        async def generate(self, request):
+            try:
+                await asyncio.Event().wait()
+            finally:
+                cancelled.set()
+
+    def agent(episode, client):
+        ask(client, HELLO, stream=True).close()
+        assert cancelled.wait(60)
+
+    through_gateway(agent, engine=Endless)
