@@ -238,8 +238,6 @@ actor_rollout_ref:
     server_python: null
     # Seconds that a server may go without progress
     server_timeout: 600.0
-    # Limit on the mean gap to the actor's log-probs after a sync
-    max_log_prob_gap: 0.1
     # auto follows trainer.precision [auto, float32, bfloat16, float16]
     dtype: "auto"
     # The engine's name of a method, such as fp8
@@ -311,6 +309,8 @@ actor_rollout_ref:
     repetition_penalty: 1.0
     # Normalise the trainer's log-probs over the tokens that top-p and top-k kept
     replay_top_p: false
+    # Limit on the mean gap to the actor's log-probs after a sync
+    max_log_prob_gap: 0.1
     # Reuse the cache of a shared prefix, such as a session's earlier turns
     enable_prefix_caching: true
     # No CUDA graphs
@@ -651,8 +651,6 @@ reward:
       server_python: null
       # Seconds that a server may go without progress
       server_timeout: 600.0
-      # Limit on the mean gap to the actor's log-probs after a sync
-      max_log_prob_gap: 0.1
       # auto follows trainer.precision [auto, float32, bfloat16, float16]
       dtype: "auto"
       # The engine's name of a method, such as fp8
@@ -724,6 +722,8 @@ reward:
       repetition_penalty: 1.0
       # Normalise the trainer's log-probs over the tokens that top-p and top-k kept
       replay_top_p: false
+      # Limit on the mean gap to the actor's log-probs after a sync
+      max_log_prob_gap: 0.1
       # Reuse the cache of a shared prefix, such as a session's earlier turns
       enable_prefix_caching: true
       # No CUDA graphs

@@ -1,10 +1,12 @@
 """The embedded engine: one replica on each device of its pool."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
 from configs.schema import RolloutConfig
+from rollout.log_prob_check import CHECKED_SYNCS, LogProbCheck
 from rollout.occupancy import Occupancy
 from workers.cluster.pool import Hosted, Pool
 from workers.decoding.replica import Replica
@@ -23,9 +25,39 @@ class EmbeddedClient:
         return await self.replicas.submit(self.rank, Replica.submit, Replica.serve, request)
 
 
-class _EmbeddedEngine:
-    _replicas: Hosted[PolicyReplica]
-    occupancy: Occupancy
+def _answer_probes(replica: Replica, requests: Sequence[Request]) -> list[Generation]:
+    replica.expect(len(requests))
+    futures = [replica.submit(request) for request in requests]
+    replica.serve()
+    return [future.result() for future in futures]
+
+
+class _EmbeddedEngine(ABC):
+    def __init__(self, replicas: Hosted[PolicyReplica], check: LogProbCheck) -> None:
+        self._replicas = replicas
+        self._check = check
+        self._syncs = 0
+        self.occupancy = Occupancy(replicas.size)
+
+    @abstractmethod
+    def wake(self) -> None: ...
+
+    @abstractmethod
+    def sleep(self) -> None: ...
+
+    @abstractmethod
+    def _load_weights(self) -> None: ...
+
+    def sync_weights(self) -> None:
+        self._syncs += 1
+        self._load_weights()
+        if self._syncs <= CHECKED_SYNCS:
+            self.check_log_probs()
+
+    def check_log_probs(self) -> None:
+        answers = self._replicas.call(_answer_probes, self._check.requests)
+        replies = {f"embedded replica {rank}": own for rank, own in enumerate(answers)}
+        self._check.verify(self, self._syncs, replies, "Try trainer.precision=fp32, or another engine.")
 
     @contextlib.asynccontextmanager
     async def lease(self, group: int, samples: int) -> AsyncIterator[EmbeddedClient]:
@@ -44,18 +76,17 @@ class _EmbeddedEngine:
 class ColocatedEngine(_EmbeddedEngine):
     _replicas: Hosted[ActorReplica]
 
-    def __init__(self, actor: TrainedRole, config: RolloutConfig) -> None:
-        self._replicas = actor.pool.host("engine", ActorReplica, actor.shards.resident, config)
+    def __init__(self, actor: TrainedRole, config: RolloutConfig, check: LogProbCheck) -> None:
+        super().__init__(actor.pool.host("engine", ActorReplica, actor.shards.resident, config), check)
         self._asleep = True
-        self.occupancy = Occupancy(actor.pool.size)
 
-    def sync_weights(self) -> None:
+    def _load_weights(self) -> None:
         self._replicas.call(ActorReplica.load_weights)
         self._asleep = False
 
     def wake(self) -> None:
         if self._asleep:
-            self.sync_weights()
+            self._load_weights()
 
     def sleep(self) -> None:
         self._replicas.call(ActorReplica.release)
@@ -63,18 +94,17 @@ class ColocatedEngine(_EmbeddedEngine):
 
 
 class OwnPoolEngine(_EmbeddedEngine):
-    def __init__(self, pool: Pool, actor: TrainedRole, config: RolloutConfig) -> None:
+    def __init__(self, pool: Pool, actor: TrainedRole, config: RolloutConfig, check: LogProbCheck) -> None:
         skeleton = actor.shards.call(lambda shard: None if shard.device.rank else shard.skeleton)[0]
         assert skeleton is not None
+        super().__init__(pool.host("engine", PolicyReplica, skeleton, actor.packs, config), check)
         self._actor = actor
-        self._replicas = pool.host("engine", PolicyReplica, skeleton, actor.packs, config)
-        self.occupancy = Occupancy(pool.size)
         size = config.checkpoint_engine.update_weights_bucket_megabytes * 2**20
         self._stream = actor.pool.host(
             "weight stream", BucketStream, actor.shards.resident, pool.dtype, size, False, False
         )
 
-    def sync_weights(self) -> None:
+    def _load_weights(self) -> None:
         for bucket in stored_buckets(self._stream):
             self._replicas.call(PolicyReplica.load_bucket, bucket)
         self._actor.rest()

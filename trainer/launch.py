@@ -19,6 +19,7 @@ from rollout.agents.pool import AgentPool, worker_count
 from rollout.agents.worker import WorkerSetup
 from rollout.embedded import ColocatedEngine, OwnPoolEngine
 from rollout.engine import Engine
+from rollout.log_prob_check import LogProbCheck
 from rollout.servers.dialect import ServerSpec
 from rollout.servers.engine import ServerEngine
 from rollout.servers.fleet import Fleet
@@ -180,11 +181,13 @@ def start_models(config: Config, inputs: Inputs, pools: Pools, stack: contextlib
     context = inputs.train_plan.context_length
     is_colocated = pool is pools.trainer
     role_spec = RoleSpec(config, context, pad_id_of(inputs.renderer.tokenizer))
+    probe_prompt = inputs.renderer.ids((inputs.train_rows or inputs.val_rows)[0])
     if rollout.name == "embedded":
         roles = Roles.start(pools.of, role_spec)
+        check = LogProbCheck(roles.actor, rollout, probe_prompt, context)
         if is_colocated:
-            return roles, ColocatedEngine(roles.actor, rollout)
-        return roles, OwnPoolEngine(pool, roles.actor, rollout)
+            return roles, ColocatedEngine(roles.actor, rollout, check)
+        return roles, OwnPoolEngine(pool, roles.actor, rollout, check)
     dtype = rollout.dtype_beside(pool.dtype)
     spec = ServerSpec(rollout, model, context, inputs.renderer.format.vocabulary_size, dtype, pool.device_type)
     fleet = Fleet(pool, spec, config.trainer.run_folder / "servers")
@@ -193,7 +196,4 @@ def start_models(config: Config, inputs: Inputs, pools: Pools, stack: contextlib
     if is_colocated:
         fleet.sleep()
     roles = Roles.start(pools.of, role_spec)
-    probe_prompt = inputs.renderer.ids((inputs.train_rows or inputs.val_rows)[0])
-    return roles, ServerEngine(
-        fleet, roles.actor, probe_prompt, config.actor_rollout_ref.actor.fsdp_config.param_offload
-    )
+    return roles, ServerEngine(fleet, roles.actor, LogProbCheck(roles.actor, rollout, probe_prompt, context))

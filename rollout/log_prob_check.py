@@ -1,0 +1,58 @@
+"""Shows that an engine's replicas compute the actor's model, by comparing their log-probs with the actor's."""
+
+import logging
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from configs.errors import LockstepError
+from configs.schema import RolloutConfig
+from configs.sections import ROLLOUT
+from rollout.engine import Engine
+from workers.batch import TokenBatch
+from workers.decoding.requests import Generation, Request, Sampling
+from workers.training.roles import TrainedRole
+
+logger = logging.getLogger("lockstep")
+
+# The first sync shows a replica that differs from the actor. The second shows one that does not follow it.
+CHECKED_SYNCS = 2
+_PROBES, _PROBE_TOKENS = 8, 16
+
+
+class LogProbCheck:
+    """The engine has every replica answer `requests`, and hands the replies to `verify`."""
+
+    def __init__(self, actor: TrainedRole, config: RolloutConfig, prompt: Sequence[int], context_length: int) -> None:
+        self._actor = actor
+        self._config = config
+        self._prompt = tuple(prompt[: max(1, context_length - _PROBE_TOKENS)])
+        length = min(_PROBE_TOKENS, context_length - len(self._prompt))
+        # Without top-k or top-p, all engines' log-probs mean what the actor's do.
+        sampling = Sampling(config.log_prob_temperature)
+        self.requests = [Request(self._prompt, sampling, length, seed, sample=seed) for seed in range(_PROBES)]
+
+    def verify(self, engine: Engine, sync: int, replies: Mapping[str, Sequence[Generation]], advice: str) -> None:
+        """`replies` are by the replica's name, and `advice` is for the user if one differs."""
+        if self._actor.config.fsdp_config.param_offload:  # Such an actor may not fit beside the engine.
+            engine.sleep()
+        gaps = self._mean_gaps(list(replies.values()))
+        worst = int(np.argmax(gaps))
+        limit = self._config.max_log_prob_gap
+        if not gaps[worst] <= limit:
+            raise LockstepError(
+                f"After weight sync {sync}, the log-probs of {list(replies)[worst]} differ from the actor's by "
+                f"{gaps[worst]:.3g} on average, so it does not compute the actor's model. {advice} If quantization or "
+                f"precision explains the gap, raise {ROLLOUT}.max_log_prob_gap (now {limit:g})."
+            )
+        engine.wake()
+        logger.info("After weight sync %d, engine and actor log-probs differ by %.2g.", sync, gaps[worst])
+
+    def _mean_gaps(self, by_replica: Sequence[Sequence[Generation]]) -> list[float]:
+        replies = [reply for own in by_replica for reply in own]
+        responses = [reply.token_ids for reply in replies]
+        masks = [[1] * len(ids) for ids in responses]
+        batch = TokenBatch.from_rows([self._prompt] * len(replies), responses, masks, [0] * len(replies))
+        actors = self._actor.scores(batch, self._config.pass_limits)
+        differences = np.abs(actors - np.concatenate([reply.log_probs for reply in replies]))
+        return [float(part.mean()) for part in np.split(differences, batch.action_offsets[_PROBES:-1:_PROBES])]
