@@ -10,6 +10,7 @@ from typing import Any
 from configs.errors import summarize
 from configs.schema import TrainerConfig
 from trainer.tracking.dumps import SAMPLE_COLUMNS
+from trainer.tracking.metrics_file import logged_metrics
 from trainer.tracking.step_log import StepLog
 
 logger = logging.getLogger("lockstep")
@@ -17,7 +18,85 @@ logger = logging.getLogger("lockstep")
 _START_SECONDS = 60.0
 _CLOSE_SECONDS = 120.0
 _HURRIED_CLOSE_SECONDS = 10.0
+_STEP = "training/global_step"
 _LOCAL = "metrics.jsonl and the dumps are complete."
+
+
+class _Run:
+    """wandb drops a step that is not above its last one, and a resume may repeat steps."""
+
+    def __init__(self, config: TrainerConfig, settings: dict[str, Any], run_id: str) -> None:
+        self._config = config
+        self._settings = settings
+        # An evaluation is a run of its own, since the training that it evaluates may still be going on.
+        self._id = os.environ.get("WANDB_RUN_ID") or (None if config.val_only else run_id)
+        self._open(resume=None if os.environ.get("WANDB_MODE") == "offline" else "allow")
+        # The run's `step` is 0 until it has logged, even after a resume.
+        self._next_row: int = self._run.summary.get("_step", -1) + 1 if self._run.resumed else 0
+        self._has_logged = False
+
+    def log(self, log: StepLog, samples: Sequence[dict[str, Any]]) -> None:
+        import wandb
+
+        data: dict[str, Any] = {**log.metrics, _STEP: log.step}
+        is_first, self._has_logged = not self._has_logged, True
+        if is_first and log.step < self._next_row:
+            if self._may_rewind(log.step) and self._rewind(log.step):
+                # It may be only a validation, which adds to the step that the rewind has just dropped.
+                data = logged_metrics(self._config.run_folder, log.step) | data
+            else:
+                self._run.define_metric("*", step_metric=_STEP)
+                logger.warning(
+                    "wandb already has step %d and keeps it. New values follow the old ones, so wandb's own Step is "
+                    "ahead: chart against %s.",
+                    log.step,
+                    _STEP,
+                )
+        if samples:
+            # A column has one type in wandb, and ground truths need not.
+            rows = [[str(line[name]) if name == "gts" else line[name] for name in SAMPLE_COLUMNS] for line in samples]
+            data["val/generations"] = wandb.Table(columns=list(SAMPLE_COLUMNS), data=rows)
+        row = max(log.step, self._next_row)
+        self._next_row = row + 1
+        self._run.log(data, step=row, commit=True)
+
+    def finish(self, exit_code: int) -> None:
+        self._run.finish(exit_code)
+
+    def _may_rewind(self, step: int) -> bool:
+        """Only a resumed training may drop steps, and only while wandb's row numbers are our steps."""
+        is_resumed_training = step > 1 and not self._config.val_only
+        return is_resumed_training and self._run.summary.get(_STEP) == self._next_row - 1
+
+    def _rewind(self, step: int) -> bool:
+        """Drops this step and the later ones. Not every server or account allows it."""
+        import wandb
+
+        self._run.finish()  # wandb rewinds no run that it takes to be alive.
+        try:
+            self._open(resume_from=f"{self._id}?_step={step - 1}")
+        except Exception as error:
+            logger.warning("wandb cannot rewind the run. %s", summarize(error))
+            wandb.teardown()  # Its service would otherwise answer every start of this id with the same error.
+            self._open(resume="allow")
+            return False
+        self._next_row = step
+        return True
+
+    def _open(self, **continuation: Any) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+
+        self._run: Any = wandb.init(
+            project=self._config.project_name,
+            name=self._config.experiment_name,
+            id=self._id,
+            config=self._settings,
+            dir=os.environ.get("WANDB_DIR") or self._config.run_folder,
+            # Its metadata has the command line, where a key may have been typed.
+            settings=wandb.Settings(x_disable_meta=True),
+            **continuation,
+        )
 
 
 class WandbTracker:
@@ -46,7 +125,7 @@ class WandbTracker:
 
     def _serve(self, settings: dict[str, Any], run_id: str) -> None:
         try:
-            run = self._start(settings, run_id)
+            run = _Run(self._config, settings, run_id)
         except Exception as error:
             logger.warning(
                 "wandb did not start, so training goes on alone. Run `wandb login`, or set WANDB_MODE=offline. %s",
@@ -56,33 +135,8 @@ class WandbTracker:
         finally:
             self._started.set()
         while step := self._steps.get():
-            self._try(self._log, run, *step)
+            self._try(run.log, *step)
         self._try(run.finish, int(self._failed))
-
-    def _start(self, settings: dict[str, Any], run_id: str) -> Any:
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        import wandb
-
-        return wandb.init(
-            project=self._config.project_name,
-            name=self._config.experiment_name,
-            id=os.environ.get("WANDB_RUN_ID") or run_id,
-            resume=None if os.environ.get("WANDB_MODE") == "offline" else "allow",
-            config=settings,
-            dir=os.environ.get("WANDB_DIR") or self._config.run_folder,
-            # Its metadata has the command line, where a key may have been typed.
-            settings=wandb.Settings(x_disable_meta=True),
-        )
-
-    def _log(self, run: Any, log: StepLog, samples: Sequence[dict[str, Any]]) -> None:
-        import wandb
-
-        data: dict[str, Any] = dict(log.metrics)
-        if samples:
-            # A column has one type in wandb, and ground truths need not.
-            rows = [[str(line[name]) if name == "gts" else line[name] for name in SAMPLE_COLUMNS] for line in samples]
-            data["val/generations"] = wandb.Table(columns=list(SAMPLE_COLUMNS), data=rows)
-        run.log(data, step=log.step, commit=True)
 
     def _try(self, function: Any, *args: Any) -> None:
         try:
