@@ -17,6 +17,13 @@ def summarize(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0][:400]}" if lines else type(error).__name__
 
 
+def summarize_with_ending(error: BaseException) -> str:
+    """For NCCL and the compilers, whose messages begin with a place and end with the cause."""
+    error = getattr(error, "inner_exception", error)  # torch.compile wraps it, and ends with advice on debugging.
+    lines = [line.strip() for line in str(error).strip().splitlines()[1:] if line.strip()]
+    return " | ".join([summarize(error), *(line[:300] for line in lines[-3:])])
+
+
 class Problems(LockstepError):
     def __init__(self, messages: Sequence[str]) -> None:
         super().__init__(list(messages))

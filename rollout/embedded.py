@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from configs.schema import RolloutConfig
 from rollout.log_prob_check import CHECKED_SYNCS, LogProbCheck
 from rollout.occupancy import Occupancy
+from workers.checks.startup import StartupChecks
 from workers.cluster.pool import Hosted, Pool
 from workers.decoding.replica import Replica
 from workers.decoding.requests import Generation, Request
 from workers.decoding.weights import ActorReplica, PolicyReplica
 from workers.training.buckets import BucketStream, stored_buckets
-from workers.training.roles import TrainedRole
+from workers.training.roles import Roles
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,11 @@ def _answer_probes(replica: Replica, requests: Sequence[Request]) -> list[Genera
 
 
 class _EmbeddedEngine(ABC):
-    def __init__(self, replicas: Hosted[PolicyReplica], check: LogProbCheck) -> None:
+    def __init__(
+        self, pool: Pool, replicas: Hosted[PolicyReplica], startup: StartupChecks, check: LogProbCheck
+    ) -> None:
+        self._pool = pool
+        self._startup = startup
         self._replicas = replicas
         self._check = check
         self._syncs = 0
@@ -51,6 +56,8 @@ class _EmbeddedEngine(ABC):
     def sync_weights(self) -> None:
         self._syncs += 1
         self._load_weights()
+        if self._syncs == 1:
+            self._startup.of_decoders(self._pool, self._replicas)
         if self._syncs <= CHECKED_SYNCS:
             self.check_log_probs()
 
@@ -76,8 +83,10 @@ class _EmbeddedEngine(ABC):
 class ColocatedEngine(_EmbeddedEngine):
     _replicas: Hosted[ActorReplica]
 
-    def __init__(self, actor: TrainedRole, config: RolloutConfig, check: LogProbCheck) -> None:
-        super().__init__(actor.pool.host("engine", ActorReplica, actor.shards.resident, config), check)
+    def __init__(self, roles: Roles, config: RolloutConfig, check: LogProbCheck) -> None:
+        actor = roles.actor
+        replicas = actor.pool.host("engine", ActorReplica, actor.shards.resident, config)
+        super().__init__(actor.pool, replicas, roles.checks, check)
         self._asleep = True
 
     def _load_weights(self) -> None:
@@ -94,10 +103,12 @@ class ColocatedEngine(_EmbeddedEngine):
 
 
 class OwnPoolEngine(_EmbeddedEngine):
-    def __init__(self, pool: Pool, actor: TrainedRole, config: RolloutConfig, check: LogProbCheck) -> None:
+    def __init__(self, pool: Pool, roles: Roles, config: RolloutConfig, check: LogProbCheck) -> None:
+        actor = roles.actor
         skeleton = actor.shards.call(lambda shard: None if shard.device.rank else shard.skeleton)[0]
         assert skeleton is not None
-        super().__init__(pool.host("engine", PolicyReplica, skeleton, actor.packs, config), check)
+        replicas = pool.host("engine", PolicyReplica, skeleton, actor.fast_paths, config)
+        super().__init__(pool, replicas, roles.checks, check)
         self._actor = actor
         size = config.checkpoint_engine.update_weights_bucket_megabytes * 2**20
         self._stream = actor.pool.host(

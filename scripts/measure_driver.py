@@ -22,7 +22,7 @@ from trainer.learning.experience import Experience
 from trainer.learning.learner import Learner, LearnerState
 from trainer.tracking.step_log import StepLog
 from trainer.tracking.training_metrics import session_metrics
-from workers.model.networks import FastPaths
+from workers.model.fast_paths import FastPaths
 from workers.training.roles import Roles, TrainedRole
 from workers.training.shard import RankReport
 

@@ -186,8 +186,8 @@ def start_models(config: Config, inputs: Inputs, pools: Pools, stack: contextlib
         roles = Roles.start(pools.of, role_spec)
         check = LogProbCheck(roles.actor, rollout, probe_prompt, context)
         if is_colocated:
-            return roles, ColocatedEngine(roles.actor, rollout, check)
-        return roles, OwnPoolEngine(pool, roles.actor, rollout, check)
+            return roles, ColocatedEngine(roles, rollout, check)
+        return roles, OwnPoolEngine(pool, roles, rollout, check)
     dtype = rollout.dtype_beside(pool.dtype)
     spec = ServerSpec(rollout, model, context, inputs.renderer.format.vocabulary_size, dtype, pool.device_type)
     fleet = Fleet(pool, spec, config.trainer.run_folder / "servers")

@@ -6,6 +6,7 @@ from transformers import PreTrainedModel
 from configs.schema import RewardModelConfig
 from workers.cluster.device import Device
 from workers.decoding.replica import Replica
+from workers.model.fast_paths import FastPaths
 from workers.model.loading import load_classifier, load_generator
 
 
@@ -34,9 +35,7 @@ class FrozenClassifier(FrozenModel):
 
 
 class FrozenGenerator(FrozenModel, Replica):
-    def __init__(self, device: Device, config: RewardModelConfig, key: str, dtype: str, context_length: int) -> None:
-        model, fast_paths = load_generator(config.model, key, context_length)
-        for parameter in model.parameters():  # Buffers, such as rotary frequencies, stay in fp32.
-            parameter.data = parameter.data.to(getattr(torch, dtype))
+    def __init__(self, device: Device, config: RewardModelConfig, key: str, dtype: str, fast_paths: FastPaths) -> None:
+        model = load_generator(config.model, key, fast_paths, getattr(torch, dtype))
         FrozenModel.__init__(self, device, model)
-        Replica.__init__(self, device, model, fast_paths.packing, config.rollout)
+        Replica.__init__(self, device, model, fast_paths, config.rollout)

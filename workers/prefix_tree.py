@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -16,6 +17,11 @@ class PrefixTree:
     positions: Ints
     subtree_ends: Ints
     paths: list[Ints]  # For each sequence, where its tokens are in the tree.
+
+    def nodes(self) -> list[range]:
+        """The runs of tokens that have the same descendants."""
+        starts = np.flatnonzero(np.diff(self.subtree_ends, prepend=-1)).tolist()
+        return [range(start, end) for start, end in pairwise([*starts, len(self.tokens)])]
 
 
 def depth_first(sequences: Sequence[Ints]) -> Iterator[tuple[int, int]]:

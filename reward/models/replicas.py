@@ -14,9 +14,11 @@ from rollout.servers.dialect import ServerSpec
 from rollout.servers.engine import ServerClient
 from rollout.servers.fleet import Fleet
 from rollout.servers.router import Router
+from workers.checks.startup import StartupChecks
 from workers.cluster.pool import Hosted, Pool
 from workers.cluster.waiting import result_of
 from workers.frozen import FrozenClassifier, FrozenGenerator, FrozenModel
+from workers.model.loading import open_language_model
 
 logger = logging.getLogger("lockstep")
 
@@ -101,7 +103,11 @@ def _start_embedded(spec: RewardModelSpec, pool: Pool, dtype: str) -> RewardRepl
         # One runs while the next waits.
         endpoints = Endpoints(spec, [_EmbeddedClassifier(classifiers, rank) for rank in ranks], 2)
     else:
-        hosted = generators = pool.host(spec.key, FrozenGenerator, config, path_key, dtype, spec.context_length)
+        checks = StartupChecks()
+        fast_paths = checks.of_model(pool, open_language_model, config.model, path_key, spec.context_length)
+        hosted = generators = pool.host(spec.key, FrozenGenerator, config, path_key, dtype, fast_paths)
+        generators.call(FrozenModel.wake)
+        checks.of_decoders(pool, generators)
         endpoints = Endpoints(spec, [EmbeddedClient(generators, rank) for rank in ranks], config.rollout.max_num_seqs)
     rest = FrozenModel.sleep if config.rollout.free_cache_engine else FrozenModel.wake
     return RewardReplicas(endpoints, lambda: hosted.call(FrozenModel.wake), lambda: hosted.call(rest))

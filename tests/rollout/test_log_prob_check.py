@@ -31,14 +31,14 @@ def started(request, local_ray, tiny_model, tmp_path):
 
 def ignore_new_weights(replica, is_faulty):
     if is_faulty:
-        for parameter in replica._model.parameters():
+        for parameter in replica.model.parameters():
             parameter.data = parameter.data.clone()
         replica._take = list
 
 
 def scale_hidden_states(replica, factor):
     """Stands for a decoder whose arithmetic is wrong."""
-    replica._model.model.norm.register_forward_hook(lambda module, inputs, output: torch.mul(output, factor))
+    replica.model.model.norm.register_forward_hook(lambda module, inputs, output: torch.mul(output, factor))
 
 
 def test_the_first_two_syncs_catch_a_replica_that_computes_wrongly_or_stays_stale(started):

@@ -22,9 +22,10 @@ from rollout.servers.dialect import ServerSpec
 from rollout.servers.fleet import choose_transport, place_servers
 from rollout.servers.plugins.lockstep_transport import Sender, receive
 from rollout.servers.sync import sender_of
+from tests.support.in_process import build_actor
 from tests.support.sessions import config_with
 from workers.training.buckets import BucketStream
-from workers.training.building import RoleSpec, build_actor
+from workers.training.building import RoleSpec
 
 
 def roles_config(**rollout):

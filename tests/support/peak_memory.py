@@ -9,10 +9,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from tests.support.in_process import build_actor
 from tests.support.sessions import config_with
 from workers.batch import TokenBatch
 from workers.cluster.device import Device, join_group
-from workers.training.building import RoleSpec, build_actor
+from workers.training.building import RoleSpec
 from workers.training.losses import PolicyObjective
 
 

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import threading
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +16,7 @@ import transformers
 from configs.errors import LockstepError
 from configs.sections import ACTOR, CRITIC
 from tests.support.command import read_tensors
+from tests.support.in_process import InProcess, build_actor
 from tests.support.models import load_plain, tiny_tokenizer
 from tests.support.sessions import config_with
 from trainer.checkpoints import lock
@@ -29,24 +29,11 @@ from trainer.data.stream import DataPosition
 from trainer.learning.learner import LearnerState
 from workers.batch import TokenBatch
 from workers.training import storage
-from workers.training.building import RoleSpec, build_actor
+from workers.training.building import RoleSpec
 from workers.training.losses import ValueObjective
 from workers.training.roles import Roles
 
 BATCH = TokenBatch.from_rows([[2, 7]], [[5, 6, 9]], [[1, 1, 1]], [0])
-
-
-class InProcess:
-    """Stands where Ray would be: the shard itself is real."""
-
-    size = 1
-
-    def __init__(self, device):
-        self.device = device
-
-    def host(self, name, factory, spec):
-        shard = factory(self.device, spec)
-        return SimpleNamespace(name=name, shard=shard, call=lambda function, *args: [function(shard, *args)])
 
 
 class Run:

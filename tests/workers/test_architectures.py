@@ -13,19 +13,22 @@ from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
 from configs.errors import LockstepError
+from configs.schema import ModelConfig
 from tests.support import plain, tracing
+from tests.support.in_process import build_actor, build_critic
 from tests.support.models import ARCHITECTURES, EOS_IDS, PLAIN, load_plain, tiny_config
 from tests.support.ranks import gradients as gradients_of
 from tests.support.sessions import config_with
 from workers.batch import TokenBatch
+from workers.checks.architecture import choose_fast_paths
 from workers.decoding.requests import Request, Sampling
 from workers.decoding.weights import ActorReplica
 from workers.flops import Cost, Work
 from workers.model import attention, head, products
-from workers.model.loading import load_critic
+from workers.model.fast_paths import FastPaths
+from workers.model.loading import open_critic, open_language_model
 from workers.model.packing import pack
-from workers.model.selfcheck import choose_fast_paths
-from workers.training.building import RoleSpec, build_actor, build_critic
+from workers.training.building import RoleSpec
 from workers.training.export import export_model
 from workers.training.losses import PolicyObjective
 
@@ -195,7 +198,7 @@ def test_a_model_that_cannot_run_in_bf16_names_the_setting(device, tmp_path):
 def test_a_classifier_with_two_labels_is_no_critic(tmp_path):
     transformers.AutoModelForSequenceClassification.from_config(tiny_config("llama")).save_pretrained(tmp_path)
     with pytest.raises(LockstepError, match=r"critic.model.path.*2 labels"):
-        load_critic(spec_of(tmp_path).config.critic.model, 64)
+        open_critic(spec_of(tmp_path).config.critic.model)
 
 
 def test_missing_weights_are_refused_and_not_made_up(device, tmp_path):
@@ -222,7 +225,7 @@ def test_bf16_compute_keeps_fp32_master_weights_and_about_the_same_gradient(tiny
 
 def test_the_check_catches_a_cap_that_the_head_does_not_know(tiny_model, device, monkeypatch):
     known = head.OutputHead.of
-    monkeypatch.setattr(head.OutputHead, "of", lambda model: dataclasses.replace(known(model), cap=None))
+    monkeypatch.setattr(head.OutputHead, "of", lambda *args: dataclasses.replace(known(*args), cap=None))
     spec = spec_of(tiny_model("gemma2"), **{"actor.entropy_coeff": 0.1, "actor.optim.clip_grad": 1e9})
     actor, advantages = build_actor(device, spec), np.ones(BATCH.num_actions)
     assert not actor.fast_paths().chunked_head and "logits" in actor.fast_paths().why_not
@@ -230,15 +233,16 @@ def test_the_check_catches_a_cap_that_the_head_does_not_know(tiny_model, device,
     plain.assert_tensors_agree(gradients_of(actor), plain_gradients(load_plain(tiny_model("gemma2")), advantages)[2])
 
 
-def test_the_check_catches_a_missed_window_that_is_longer_than_its_sample(monkeypatch):
-    model = transformers.AutoModelForCausalLM.from_config(tiny_config("mistral", sliding_window=4096)).eval()
+def test_the_check_catches_a_missed_window_that_is_longer_than_its_sample(monkeypatch, tmp_path):
+    transformers.AutoModelForCausalLM.from_config(tiny_config("mistral", sliding_window=4096)).save_pretrained(tmp_path)
+    opened = open_language_model(ModelConfig(str(tmp_path)))
     monkeypatch.setattr(attention, "_window_of", lambda layer: None)
-    assert "hidden states differ" in choose_fast_paths(model, True, 8192).why_not
-    assert model.config.sliding_window == 4096 and model.config._attn_implementation == "sdpa"
+    assert "hidden states differ" in choose_fast_paths(opened, True, 8192).why_not
+    assert opened.model.config.sliding_window == 4096 and opened.model.config._attn_implementation == "sdpa"
 
 
 def test_a_micro_batch_without_actions_is_one_pad_token_without_loss():
-    packed = pack(TokenBatch.from_rows([[5, 6]], [[]], [[]], [0]), pad_id=7, device=torch.device("cpu"))
+    packed = pack(TokenBatch.from_rows([[5, 6]], [[]], [[]], [0]), 7, torch.device("cpu"), FastPaths(True, True))
     assert packed.tokens.tolist() == [7] and not len(packed.targets) and not len(packed.sources)
 
 

@@ -6,13 +6,14 @@ import torch
 import transformers
 
 from configs.errors import LockstepError
+from tests.support.in_process import build_actor
 from tests.support.models import load_plain
 from tests.support.sessions import config_with
 from tests.support.tracing import decode_as_on_cuda
 from workers.decoding.requests import Generation, Request, Sampling
 from workers.decoding.sampler import sample
 from workers.decoding.weights import ActorReplica
-from workers.training.building import RoleSpec, build_actor
+from workers.training.building import RoleSpec
 
 PROMPT = (2, 9, 8, 7)
 

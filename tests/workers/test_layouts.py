@@ -13,6 +13,7 @@ from configs.replicas import PoolShape
 from configs.schema import Layout, TrainerConfig
 from tests.support import plain, ranks
 from tests.support.command import read_tensors
+from tests.support.in_process import build_actor
 from tests.support.models import load_plain, tiny_config
 from tests.support.sessions import config_with
 from workers.batch import TokenBatch
@@ -20,7 +21,7 @@ from workers.cluster.pool import Pool
 from workers.cluster.pools import at_once
 from workers.parallel.layout_check import check_layout
 from workers.training import export
-from workers.training.building import RoleSpec, build_actor
+from workers.training.building import RoleSpec
 from workers.training.losses import PolicyObjective, ValueObjective
 from workers.training.roles import Roles
 
@@ -180,6 +181,13 @@ def test_a_checkpoint_goes_on_in_any_other_layout(pool, tmp_path):
         plain.assert_tensors_agree(
             read_tensors(tmp_path / "4" / content), read_tensors(tmp_path / "straight" / content), 2e-3
         )
+
+
+def test_no_rank_queues_a_gather_while_rank_0_writes_an_export(pool, tmp_path):
+    """On a GPU it would count against NCCL's time limit for as long as the writing takes."""
+    _, roles = start(pool, saved_model("llama", tmp_path / "model"), (1, 1, -1))
+    ahead = roles.actor.shards.call(ranks.gathers_ahead_of_the_writer, tmp_path)[0]
+    assert len(ahead) > 3 and set(ahead) == {0}
 
 
 def test_a_gradient_that_a_plan_leaves_in_parts_stops_the_run(pool, tmp_path):

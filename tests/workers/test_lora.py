@@ -8,11 +8,12 @@ from peft import LoraConfig, PeftModel, get_peft_model
 
 from configs.errors import LockstepError
 from tests.support import plain
+from tests.support.in_process import build_actor, build_critic
 from tests.support.models import load_plain
 from tests.support.sessions import config_with
 from workers.batch import TokenBatch
 from workers.cluster.device import Device
-from workers.training.building import RoleSpec, build_actor, build_critic
+from workers.training.building import RoleSpec
 from workers.training.export import export_adapter, export_model
 from workers.training.losses import PolicyObjective, ValueObjective
 

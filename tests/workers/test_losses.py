@@ -98,14 +98,14 @@ def test_kl_estimators_and_their_straight_through_forms(names, formula):
 @pytest.mark.parametrize("is_fused", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("scale", "cap"), [(1.0, None), (0.5, 2.0)])
 def test_the_chunked_head_equals_a_whole_one(scale, cap, is_fused, monkeypatch):
-    monkeypatch.setattr(head, "FUSED_ON", {"cpu"} if is_fused else set())
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 90)
     torch.manual_seed(0)
     hidden, weight, bias = (torch.randn(shape, requires_grad=True) for shape in [(11, 6), (30, 6), (30,)])
     targets, mix = torch.randint(30, (11,)), torch.randn(2, 11)
     logits = (hidden @ weight.T + bias) * scale
     whole = torch.distributions.Categorical(logits=(logits if cap is None else cap * torch.tanh(logits / cap)) / 0.6)
-    ours = torch.stack(head.OutputHead(weight, bias, scale, cap).log_probs(hidden, targets, 0.6, with_entropy=True))
+    chunked = head.OutputHead(weight, bias, scale, cap, is_fused=is_fused)
+    ours = torch.stack(chunked.log_probs(hidden, targets, 0.6, with_entropy=True))
     theirs = torch.stack([whole.log_prob(targets), whole.entropy()])
     assert_same_value_and_gradient(ours * mix, theirs * mix, hidden, weight, bias)
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import flex_attention
 
 from tests.support.trees import tree_size
-from workers.model import flex_tree, tiled_tree
+from workers.model import flex_tree, sdpa_tree, tiled_tree
 from workers.model.attention import attend_block, attend_block_by_products, bias_of
 from workers.prefix_tree import build_tree
 
@@ -71,6 +71,22 @@ def test_tiled_attention_and_its_gradients_equal_dense_attention(sequences, wind
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tiled_tree, "WINDOW_TILE", 3)
         assert_equals_dense(tiled_tree.TiledTreeLayout(tree), tree, window, attention_inputs(tree))
+
+
+@given(sequence_lists, windows)
+def test_sdpa_per_node_and_its_gradients_equal_dense_attention(sequences, window):
+    tree = tree_of(sequences)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sdpa_tree, "QUERY_TILE", 3)
+        assert_equals_dense(sdpa_tree.SdpaTreeLayout(tree), tree, window, attention_inputs(tree))
+
+
+def test_sdpa_per_node_keeps_nothing_per_node_for_the_backward_pass():
+    tree = tree_of([[*range(200), 1000 + response] for response in range(50)])
+    inputs, kept = attention_inputs(tree), {}
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.setdefault(each.data_ptr(), each), lambda x: x):
+        sdpa_tree.SdpaTreeLayout(tree).attend(*inputs, 0.4, None)
+    assert sum(each.nbytes for each in kept.values()) == sum(each.nbytes for each in inputs)
 
 
 @pytest.mark.parametrize("window", [None, 300])

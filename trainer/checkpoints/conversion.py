@@ -16,9 +16,11 @@ from configs.errors import LockstepError, summarize
 from configs.schema import ModelConfig
 from trainer.checkpoints.foreign import refuse_if_verls
 from trainer.checkpoints.manifest import MANIFEST, MARKER, Manifest, saved_steps, step_folder
+from workers.model.fast_paths import FastPaths
 from workers.model.files import load_model_config, reading
 from workers.model.loading import load_critic, load_policy, value_head_name
 from workers.model.lora import Adapter, AdapterFiles
+from workers.model.networks import Network
 from workers.training.export import blank_classifier, write_model
 from workers.training.safe_reading import stored_tensors
 from workers.training.storage import BUFFER_PREFIX
@@ -106,14 +108,18 @@ def _weights(folder: Path, role: str, saved: Manifest, own: ModelConfig, base_mo
     raise LockstepError(f"{folder} has no weights of the {role}: checkpoint.save_contents left them out.")
 
 
-def _open(settings: ModelConfig, role: str) -> torch.nn.Module:
-    return load_critic(settings, 1) if role == "critic" else load_policy(settings, 1, 1.0, with_entropy=False)
+def _open(settings: ModelConfig, role: str) -> Network:
+    """It is read, and never run."""
+    plain = FastPaths(packing=False, chunked_head=False)
+    return load_critic(settings, plain) if role == "critic" else load_policy(settings, plain, 1.0, with_entropy=False)
 
 
-def _named(network: torch.nn.Module) -> Tensors:
-    """A tied weight comes once."""
+def _named(network: Network) -> Tensors:
+    """One at a time. A tied weight comes once."""
     repeats = dict(network.named_parameters(remove_duplicate=False)).keys() - dict(network.named_parameters()).keys()
-    return ((name, tensor) for name, tensor in network.state_dict().items() if name not in repeats)
+    for name, tensor in network.state_dict(keep_vars=True).items():
+        if name not in repeats:
+            yield name, network.source_of(tensor).read()
 
 
 def _merged(network: Any, files: AdapterFiles, role: str) -> Tensors:

@@ -22,6 +22,8 @@ from configs.schema import (
 from configs.sections import ACTOR, CRITIC, REFERENCE, ROLLOUT
 from trainer.preflight.hardware import GIB, Hardware
 from trainer.preflight.shapes import ModelShape
+from workers.decoding.graphs import rounded_for_graphs
+from workers.decoding.step import StepShape
 from workers.model.head import CHUNK_LOGITS
 
 _FP32 = 4
@@ -72,7 +74,17 @@ def estimate(config: Config, workload: Workload, hardware: Hardware) -> list[Pha
         resting = sum(residents[key].at_rest for key in others)
         return Phase(name, section, pool, _IDLE[hardware.device_type] + resting + working)
 
+    def weight_syncs() -> Iterator[Phase]:
+        actor, engine = roles[ACTOR], engines[ROLLOUT]
+        if engine.pool == actor.pool:
+            yield phase("weight sync", ROLLOUT, actor.parked + engine.sending + engine.receiving)
+            return
+        yield phase("weight sync (sending)", ACTOR, actor.at_rest + actor.parked + engine.sending)
+        yield phase("weight sync (receiving)", ROLLOUT, engine.receiving)
+
     def phases() -> Iterator[Phase]:
+        yield Phase("loading", ACTOR, hardware.pool, _IDLE[hardware.device_type] + roles[ACTOR].loading)
+        yield from weight_syncs()
         generated = batch._replace(prompts=data.val_batch_size or math.inf) if config.trainer.val_only else batch
         yield phase("generation", ROLLOUT, engines[ROLLOUT].working(generated, workload.longest_prompt))
         for key, model in served_models(config.reward):
@@ -113,17 +125,29 @@ class _Role:
         parks_weights = offloads and self.sharding.param_offload
         return self._weights * (not parks_weights) + 2 * _FP32 * self._trained * (not parks_moments)
 
+    @property
+    def parked(self) -> float:
+        """The weights that come back to the device for any pass or sync."""
+        return self._weights * (self.hardware.device_type == "cuda" and self.sharding.param_offload)
+
+    @property
+    def loading(self) -> float:
+        """A rank reads only its own slices. Before that, one rank checks a layer at a time, in host memory."""
+        checked = (self.shape.embedding + self.shape.head + self.shape.per_layer) * _FP32
+        return max(self._weights, checked * (self.hardware.device_type == "cpu"))
+
     def tokens(self, batch: _Batch, limits: PassLimits, longest: int) -> float:
         """In the largest micro-batch. A sequence over the budget runs all the same."""
         rows = min(math.ceil(batch.prompts * batch.samples / self._data_size), limits.rows or math.inf)
         packed = math.ceil(rows / batch.samples) * batch.prompt_length + rows * batch.response_length
         if limits.tokens:  # Micro-batches are made equally large.
             packed /= math.ceil(packed / limits.tokens)
-        return max(packed, longest) if self.model.use_remove_padding else longest
+        return max(packed, longest) if self.model.use_remove_padding and not self.shape.is_eager else longest
 
     def forward(self, tokens: float) -> float:
-        held = self.at_rest + self._weights * (self.hardware.device_type == "cuda" and self.sharding.param_offload)
-        return held + self._gathered + max(tokens * self._layer_activations, self._logits(tokens))
+        # Without gradients, eager attention holds its scores and their softmax in fp32.
+        activations = tokens * self._layer_activations + self._scores(tokens) * (self._size + 2 * _FP32)
+        return self.at_rest + self.parked + self._gathered + max(activations, self._logits(tokens))
 
     def update(self, tokens: float) -> float:
         shape = self.shape
@@ -132,6 +156,9 @@ class _Role:
         # The first of several stages holds one micro-batch for each, and so as many layers as the model has.
         kept = shape.width * size if self.model.enable_gradient_checkpointing else self._layer_activations
         activations = tokens * (math.ceil(shape.layers / stages) * stages * kept + 2 * self._layer_activations)
+        # A layer keeps its capped scores and their softmax, and the one in its backward pass has two gradients too.
+        layers_kept = 1 if self.model.enable_gradient_checkpointing else math.ceil(shape.layers / stages) * stages
+        activations += self._scores(tokens) * (layers_kept * (size + _FP32 + size * (size < _FP32)) + 2 * _FP32)
         head = shape.vocabulary * shape.width * self.has_head
         outer_gradients = 0 if self.model.uses_lora else self._outer * size + head * (_FP32 + size * (size < _FP32))
         state = self._weights + 3 * _FP32 * self._trained
@@ -170,7 +197,7 @@ class _Role:
     @property
     def _gathered(self) -> float:
         """The embeddings and the head, the layer that runs, and the next."""
-        return (self._outer + 2 * self.shape.in_layers / self.shape.layers / self.layout.tensor) * self._size
+        return (self._outer + 2 * self.shape.per_layer / self.layout.tensor) * self._size
 
     @property
     def _layer_activations(self) -> float:
@@ -178,6 +205,9 @@ class _Role:
         shape = self.shape
         split = 3 * shape.query_width + 3 * shape.key_width + 4 * shape.mlp_width
         return (4 * shape.width + split / self.layout.tensor) * self._size + 2 * shape.width * _FP32
+
+    def _scores(self, tokens: float) -> float:
+        return self.shape.scores(tokens) / self.layout.tensor
 
     def _logits(self, tokens: float) -> float:
         chunk = min(CHUNK_LOGITS[self.hardware.device_type], tokens * self.shape.vocabulary)
@@ -208,11 +238,36 @@ class _Engine:
         devices = self.pool.nodes * self.pool.devices_per_node
         responses = min(math.ceil(min(batch.prompts, 1e9) / devices) * batch.samples, config.max_num_seqs)
         prompts = math.ceil(responses / batch.samples)
-        # The cache grows in steps of a quarter.
-        cached = 1.25 * (prompts * longest_prompt + responses * batch.response_length) * shape.cached_per_token * size
         prefilled = min(prompts * batch.prompt_length, max(config.max_num_batched_tokens, longest_prompt))
         activations = prefilled * (4 * shape.width + 3 * shape.mlp_width) * size
-        return self._weights + cached + max(activations, 4 * _FP32 * responses * shape.vocabulary)
+        activations += shape.scores(longest_prompt) * (size + 2 * _FP32)
+        step = StepShape(responses, prompts, batch.samples, math.ceil(batch.response_length), longest_prompt)
+        if self.hardware.device_type == "cuda" and not config.enforce_eager and not shape.is_eager:
+            step = rounded_for_graphs(step)
+        # The cache grows in steps of a quarter.
+        cached = 1.25 * (step.prompts * step.prompt_width + step.rows * step.own_width) * shape.cached_per_token * size
+        return self._weights + cached + max(activations, 4 * _FP32 * step.rows * shape.vocabulary)
+
+    @property
+    def sending(self) -> float:
+        """What a rank of the actor adds in a sync: a gathered layer in two forms, and the bucket that it fills."""
+        gathered = 2 * max(self.shape.per_layer, self.shape.embedding) * self._size * (not self.shares_weights)
+        takes_no_bucket = self.config.name == "embedded" and self.pool == self.hardware.pool
+        return gathered + self._bucket * (not takes_no_bucket)
+
+    @property
+    def receiving(self) -> float:
+        """A server's bucket is flattened for it, and it takes a copy. Its cache comes back only afterwards."""
+        if self.config.name == "embedded":
+            return self._weights
+        keeps_cache = self.hardware.device_type == "cuda" and not self.config.free_cache_engine
+        return (self._server(0) if keeps_cache else self._weights + _SERVER_OVERHEAD) + 2 * self._bucket
+
+    @property
+    def _bucket(self) -> float:
+        """A tensor over the size is a bucket of its own."""
+        asked = self.config.checkpoint_engine.update_weights_bucket_megabytes * 2**20
+        return max(min(asked, self.shape.parameters * self._size), self.shape.embedding * self._size)
 
     @property
     def _size(self) -> int:

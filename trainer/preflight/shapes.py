@@ -9,6 +9,7 @@ import transformers
 from torch import nn
 
 from workers.model.layers import layers_of
+from workers.model.loading import needs_eager_attention
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class ModelShape:
     key_width: int
     vocabulary: int
     stored_bytes: int  # Per parameter, in its files.
+    heads: int
+    is_eager: bool  # Whether its attention keeps a score for each pair of tokens.
 
     @classmethod
     def of(cls, config: Any, trust_remote_code: bool) -> "ModelShape":
@@ -51,11 +54,21 @@ class ModelShape:
             (getattr(text, "num_key_value_heads", None) or heads) * head_width,
             text.vocab_size,
             (config.dtype or torch.float32).itemsize,
+            heads,
+            needs_eager_attention(config) or model.config._attn_implementation == "eager",
         )
 
     @property
     def parameters(self) -> int:
         return self.in_layers + self.embedding + self.head
+
+    @property
+    def per_layer(self) -> float:
+        return self.in_layers / self.layers
+
+    def scores(self, length: float) -> float:
+        """How many a layer's attention holds at once for one sequence. Other kernels than the eager one hold none."""
+        return self.heads * length**2 * self.is_eager
 
     @property
     def cached_per_token(self) -> int:

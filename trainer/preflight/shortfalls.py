@@ -80,7 +80,12 @@ def _remedies(config: Config, phase: Phase) -> Iterator[tuple[str, Sequence[Any]
         value = attrgetter(key)(config) or 1
         return key, [value >> times for times in range(1, value.bit_length())]
 
-    if phase.section in TOKEN_BUDGET_KEYS:
+    if phase.name.startswith("weight sync"):
+        yield f"{ROLLOUT}.free_cache_engine", [True]
+        yield f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes", [1024, 512, 256, 128]
+        if config.actor_rollout_ref.rollout.name != "embedded":
+            yield f"{ROLLOUT}.tensor_model_parallel_size", [2, 4, 8]
+    elif phase.section in TOKEN_BUDGET_KEYS:
         model = "critic.model" if phase.section == CRITIC else MODEL
         yield f"{model}.enable_gradient_checkpointing", [True]
         yield f"{ROLLOUT}.free_cache_engine", [True]

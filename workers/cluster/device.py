@@ -33,6 +33,13 @@ class Device:
     def world_size(self) -> int:
         return self.mesh.size()
 
+    @property
+    def kind(self) -> str:
+        """Devices of one kind run the same kernels."""
+        if self.torch_device.type == "cuda":
+            return torch.cuda.get_device_name()
+        return f"CPU ({torch.backends.cpu.get_cpu_capability()})"
+
     def release_memory(self) -> None:
         if self.torch_device.type == "cuda":
             torch.cuda.ipc_collect()

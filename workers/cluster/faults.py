@@ -4,7 +4,7 @@ import contextlib
 import re
 from pathlib import Path
 
-from configs.errors import LockstepError, summarize
+from configs.errors import LockstepError, summarize, summarize_with_ending
 
 _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|std::bad_alloc|_ALLOC_FAILED|running low on memory", re.I)
 # What a rank raises when another has gone, perhaps before Ray has noticed.
@@ -29,7 +29,7 @@ def fault_in(error: BaseException, what: str) -> WorkerLost | None:
         return OutOfMemory(f"Memory ran out during {what}. {summarize(error)}")
     is_of_group = type(error).__module__ == "torch.distributed" or _BROKEN_GROUP.search(str(error))
     if isinstance(error, RuntimeError) and is_of_group:
-        return WorkerLost(f"The devices lost touch with each other during {what}. {summarize(error)}")
+        return WorkerLost(f"Communication between the devices failed during {what}. {summarize_with_ending(error)}")
     return None
 
 

@@ -53,6 +53,12 @@ class Hosted(Generic[T]):
         calls = [host.run.remote(function, self.resident, *args) for host in self.hosts]
         return wait_all(calls, self._describe(function), self._describe_ranks)
 
+    def call_on(self, rank: int, function: Callable[Concatenate[T, P], R], *args: P.args, **_: P.kwargs) -> R:
+        """For a function that needs no other rank."""
+        call = self.hosts[rank].run.remote(function, self.resident, *args)
+        result: R = wait_all([call], self._describe(function), lambda _: self._describe_ranks([rank]))[0]
+        return result
+
     def scatter(
         self, function: Callable[Concatenate[T, A, P], R], per_rank: Sequence[A], *args: P.args, **_: P.kwargs
     ) -> list[R]:
@@ -103,6 +109,7 @@ class Pool:
         self.size = config.nnodes * self.devices_per_node
         self.dtype = ""
         self.peak_rate = 0.0
+        self.first_rank_by_kind: dict[str, int] = {}
         resource = "GPU" if self.device_type == "cuda" else "CPU"
         self._group = _place(self.shape, resource, taken, config.placement_timeout)
         timeout = timedelta(seconds=collective_timeout)
@@ -126,12 +133,14 @@ class Pool:
         return list(ray.util.placement_group_table(self._group)["bundles_to_node_id"].values())
 
     def connect(self) -> None:
-        """Also sets `dtype`, the name of the compute dtype, and `peak_rate`, the FLOP/s of all the devices."""
+        """Also learns the name of the compute dtype, the FLOP/s of all the devices, and their kinds."""
         hosts = self.devices.hosts
         [rendezvous] = wait_all([hosts[0].open_rendezvous.remote()], "the start of the devices")
         wait_all([host.join.remote(rendezvous) for host in hosts], "the start of the devices")
         self.dtype = self.devices.call(lambda device: str(device.dtype).removeprefix("torch."))[0]
         self.peak_rate = sum(self.devices.call(peak_rate))
+        for rank, kind in enumerate(self.devices.call(lambda device: device.kind)):
+            self.first_rank_by_kind.setdefault(kind, rank)
         purpose = "" if self.shape.section == "trainer" else f" for {self.shape.section}"
         logger.info("Using %d %s device(s)%s, computing in %s.", self.size, self.device_type, purpose, self.dtype)
 

@@ -1,15 +1,11 @@
 """Replays a decoding step as a CUDA graph, which needs fixed shapes and addresses."""
 
-import logging
 from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
 
-from configs.errors import summarize
 from workers.decoding.step import StepShape
-
-logger = logging.getLogger("lockstep")
 
 Forward = Callable[[StepShape, Tensor, Tensor], Tensor]  # From tokens and indices to logits.
 Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
@@ -19,21 +15,13 @@ _TOLERANCE = 0.02
 
 
 class CudaCapture:
-    """A model that cannot be captured, as most mixtures of experts cannot, is left to run as it is."""
+    """It raises for a model that cannot be captured, as most mixtures of experts cannot."""
 
     def __init__(self) -> None:
-        self._is_possible, self._stream = True, torch.cuda.Stream()  # cuBLAS keeps a workspace for each stream.
+        self._stream = torch.cuda.Stream()  # cuBLAS keeps a workspace for each stream.
 
     def __call__(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        if self._is_possible:
-            try:
-                return _captured(run, self._stream)
-            except torch.OutOfMemoryError:
-                raise
-            except RuntimeError as error:
-                self._is_possible = False
-                logger.warning("The embedded engine decodes without CUDA graphs. %s", summarize(error))
-        return run
+        return _captured(run, self._stream)
 
 
 def _captured(run: Callable[[], Tensor], stream: torch.cuda.Stream) -> Callable[[], Tensor]:
@@ -65,6 +53,10 @@ def _with_room(size: int, least: int) -> int:
     return max(least, -(-size // unit) * unit)
 
 
+def rounded_for_graphs(needed: StepShape) -> StepShape:
+    return StepShape(*map(_with_room, needed, _LEAST))
+
+
 class ReplayedStep:
     """Keeps one graph, of a shape with room to spare, for as long as the steps fit it and half fill it."""
 
@@ -75,7 +67,7 @@ class ReplayedStep:
         self._replay: Callable[[], Tensor] | None = None
 
     def shape_for(self, needed: StepShape) -> StepShape:
-        rounded = StepShape(*map(_with_room, needed, _LEAST))
+        rounded = rounded_for_graphs(needed)
         if not self._shape or 2 * rounded.rows <= self._shape.rows:
             self._shape = rounded
         self._shape = StepShape(*map(max, self._shape, rounded))

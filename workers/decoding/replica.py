@@ -2,11 +2,12 @@
 
 import contextlib
 import itertools
+import logging
 import math
 import queue
 import threading
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from configs.errors import LockstepError
+from configs.errors import LockstepError, summarize_with_ending
 from configs.schema import RolloutConfig
 from workers.batch import Ints
 from workers.cluster.device import Device
@@ -25,8 +26,12 @@ from workers.decoding.plain import PlainDecoder
 from workers.decoding.requests import FinishReason, Generation, Request, Sampling
 from workers.decoding.sampler import penalize_repeats, sample
 from workers.decoding.shared import SharedPromptDecoder
+from workers.model.attention import using_attention
+from workers.model.fast_paths import FastPaths
 from workers.model.products import PrepackedLayers
 from workers.upload import upload
+
+logger = logging.getLogger("lockstep")
 
 _CUDA_BURST = 8
 
@@ -82,12 +87,12 @@ class _Response:
 
 
 class Replica:
-    def __init__(self, device: Device, model: PreTrainedModel, packs: bool, config: RolloutConfig) -> None:
-        self._device, self._model, self._config = device, model, config
-        self._packs = packs
+    def __init__(self, device: Device, model: PreTrainedModel, fast_paths: FastPaths, config: RolloutConfig) -> None:
+        self.device, self.model, self._config = device, model, config
+        self.fast_paths = fast_paths
         is_cuda = device.torch_device.type == "cuda"
         self.capture: Capture | None = CudaCapture() if is_cuda and not config.enforce_eager else None
-        self.burst = _CUDA_BURST if is_cuda and packs else 1  # Tokens that are drawn before the host looks at them.
+        self.burst = _CUDA_BURST if is_cuda else 1  # Tokens that are drawn before the host looks at them.
         self._inbox: queue.SimpleQueue[_Response] = queue.SimpleQueue()
         self._aborted = threading.Event()
         self._expected, self._singly = 0, False
@@ -117,22 +122,43 @@ class Replica:
         if self._inbox.qsize() < max(self._expected, 1):
             return
         # Unannounced requests come when they come. Only on its own does each round the same way every time.
-        self._singly = self._device.deterministic and not self._expected
+        self._singly = self.device.deterministic and not self._expected
         self._expected = 0
         self._aborted.clear()
         received: list[_Response] = []
         try:
-            self._prepacked = self._prepacked or PrepackedLayers(self._model)
-            with self._prepacked.in_use(), contextlib.closing(self._new_decoder()) as decoder:
+            with self.decoder(self._capture_if_possible if self.capture else None) as decoder:
                 self._decode(decoder, received)
         except Exception as error:
             for response in received:
                 with contextlib.suppress(InvalidStateError):
                     response.future.set_exception(error)
 
-    def _new_decoder(self) -> Decoder:
-        model, device = self._model, self._device.torch_device
-        return SharedPromptDecoder(model, device, self.capture) if self._packs else PlainDecoder(model, device)
+    @contextlib.contextmanager
+    def decoder(self, capture: Capture | None) -> Iterator[Decoder]:
+        model, device = self.model, self.device.torch_device
+        self._prepacked = self._prepacked or PrepackedLayers(model)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._prepacked.in_use())
+            decoder: Decoder
+            if self.fast_paths.packing:
+                decoder = SharedPromptDecoder(model, device, self.fast_paths.tree_kernel, capture)
+            else:
+                stack.enter_context(using_attention(model, self.fast_paths.own_attention))
+                decoder = PlainDecoder(model, device)
+            yield stack.enter_context(contextlib.closing(decoder))
+
+    def _capture_if_possible(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """A step of a new shape can fail where that of the start-up check did not."""
+        if self.capture:
+            try:
+                return self.capture(run)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                self.capture = None
+                logger.warning("The embedded engine decodes without CUDA graphs. %s", summarize_with_ending(error))
+        return run
 
     @torch.no_grad()
     def _decode(self, decoder: Decoder, received: list[_Response]) -> None:
@@ -164,14 +190,14 @@ class Replica:
 
     def _advance(self, decoder: Decoder, running: list[_Response]) -> None:
         """Draws a burst of tokens where no draw needs the host to see the one before it, and else one token."""
-        tokens = upload([response.token_ids[-1] for response in running], self._device.torch_device)
+        tokens = upload([response.token_ids[-1] for response in running], self.device.torch_device)
         sampling, *others = {response.request.sampling for response in running}
         if others or sampling.records_sets or sampling.repetition_penalty != 1:
             return _extend(running, decoder.advance(tokens))
         room = min(response.request.max_new_tokens - len(response.token_ids) for response in running)
         seeds = [response.request.seed for response in running]
         drawn = []
-        for ahead in range(min(self.burst, room)):
+        for ahead in range(min(self.burst if self.fast_paths.packing else 1, room)):
             positions = [response.position + ahead for response in running]
             tokens, log_probs, _ = sample(decoder.advance(tokens), sampling, seeds, positions)
             drawn.append((tokens, log_probs))

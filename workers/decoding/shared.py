@@ -21,11 +21,14 @@ from workers.upload import upload
 
 
 class SharedPromptDecoder:
-    def __init__(self, model: PreTrainedModel, device: torch.device, capture: Capture | None = None) -> None:
+    def __init__(
+        self, model: PreTrainedModel, device: torch.device, uses_tree_kernel: bool, capture: Capture | None
+    ) -> None:
         self._backbone = backbone_of(model)
         self._head = dataclasses.replace(OutputHead.of(model), product=model.get_output_embeddings())
         self._replayed = ReplayedStep(capture) if capture else None
         self.device = device
+        self.uses_tree_kernel = uses_tree_kernel
         self.prompts, self.responses = SlotCache(), SlotCache()
         self.prompt_lengths: Ints = np.empty(0, np.int64)  # Per prompt slot.
         self.prompt_slots: Ints = np.empty(0, np.int64)  # Per response.
@@ -108,7 +111,7 @@ class _Prefill:
 
     def __init__(self, decoder: SharedPromptDecoder, tree: PrefixTree, first_slot: int) -> None:
         self._cache = decoder.prompts
-        self._layout = tree_layout(tree, decoder.device)
+        self._layout = tree_layout(tree, decoder.device, decoder.uses_tree_kernel)
         self._layer = 0
         index = np.concatenate(tree.paths)
         slots = np.repeat(first_slot + np.arange(len(tree.paths)), [len(path) for path in tree.paths])

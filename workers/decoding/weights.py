@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 from configs.schema import RolloutConfig
 from workers.cluster.device import Device
 from workers.decoding.replica import Replica
+from workers.model.fast_paths import FastPaths
 from workers.training.buckets import StoredBucket, restore
 from workers.training.shard import ModelShard
 
@@ -15,16 +16,16 @@ from workers.training.shard import ModelShard
 class PolicyReplica(Replica):
     """On a pool of its own it is sent the weights. `skeleton` is the model with empty parameters."""
 
-    def __init__(self, device: Device, skeleton: PreTrainedModel, packs: bool, config: RolloutConfig) -> None:
-        super().__init__(device, torch.nn.Module.to(skeleton, device.torch_device), packs, config)
+    def __init__(self, device: Device, skeleton: PreTrainedModel, fast_paths: FastPaths, config: RolloutConfig) -> None:
+        super().__init__(device, torch.nn.Module.to(skeleton, device.torch_device), fast_paths, config)
 
     def load_bucket(self, bucket: StoredBucket) -> None:
-        self._take(restore(bucket, self._device.torch_device))
+        self._take(restore(bucket, self.device.torch_device))
 
     def _take(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         self._pasts.clear()
         self._prepacked = None
-        parameters = dict(self._model.named_parameters())
+        parameters = dict(self.model.named_parameters())
         for name, weight in weights:
             if name in parameters:  # Its buffers never change.
                 parameters[name].data = weight
@@ -34,14 +35,14 @@ class ActorReplica(PolicyReplica):
     """On one of the actor's devices."""
 
     def __init__(self, device: Device, actor: ModelShard, config: RolloutConfig) -> None:
-        super().__init__(device, actor.skeleton, actor.fast_paths().packing, config)
+        super().__init__(device, actor.skeleton, actor.fast_paths(), config)
         self._actor = actor
 
     def load_weights(self) -> None:
         """Where they are whole and of the compute precision, their memory is shared."""
-        self._take(self._actor.whole_weights(self._device.dtype))
+        self._take(self._actor.whole_weights(self.device.dtype))
         self._actor.rest()
 
     def release(self) -> None:
-        self._take((name, parameter.new_empty(0)) for name, parameter in self._model.named_parameters())
-        self._device.release_memory()
+        self._take((name, parameter.new_empty(0)) for name, parameter in self.model.named_parameters())
+        self.device.release_memory()

@@ -3,6 +3,8 @@
 The model reads a single row of packed tokens. A layout, passed along with them, says which token sees which.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, Protocol, cast
 
 import torch
@@ -26,6 +28,16 @@ def backbone_of(model: PreTrainedModel) -> PreTrainedModel:
     if model.base_model is model and model.get_output_embeddings() is not None:
         return next(child for child in model.children() if isinstance(child, PreTrainedModel))
     return cast(PreTrainedModel, model.base_model)
+
+
+@contextlib.contextmanager
+def using_attention(model: PreTrainedModel, name: str | None) -> Iterator[None]:
+    before = model.config._attn_implementation
+    model.config._attn_implementation = name
+    try:
+        yield
+    finally:
+        model.config._attn_implementation = before
 
 
 def packed_hidden_states(
@@ -53,7 +65,13 @@ def attend_block(
 def attend_block_by_products(
     query: Tensor, key: Tensor, value: Tensor, scale: float, bias: Tensor
 ) -> tuple[Tensor, Tensor]:
-    scores = (query @ key.mT).float() * scale + bias
+    # Scores must never be rounded to bf16: large offsets, such as Qwen2's biases give, would swamp their differences.
+    queries, keys = query.flatten(0, 1), key.flatten(0, 1)
+    if query.dtype == torch.float32:
+        products = torch.bmm(queries, keys.mT)
+    else:
+        products = torch.bmm(queries, keys.mT, out_dtype=torch.float32)  # It needs no fp32 copy of the cache.
+    scores = products.unflatten(0, query.shape[:2]) * scale + bias
     return scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1)
 
 

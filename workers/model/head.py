@@ -17,7 +17,6 @@ from workers.upload import upload
 
 # Logits per chunk. The CPU's chunk stays under the size at which each allocation maps fresh pages.
 CHUNK_LOGITS = {"cpu": 2**23 - 2**16, "cuda": 2**28}
-FUSED_ON = {"cuda"}
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 _EXCLUDED = -1e9  # Finite, so that p log p is 0 and not NaN.
 
@@ -31,13 +30,15 @@ class OutputHead:
     scale: float = 1.0
     cap: float | None = None
     product: Product | None = None  # A quicker way to apply the weight and bias.
+    is_fused: bool = False  # Whether `log_probs` compiles its passes over a chunk's logits into one.
 
     @classmethod
-    def of(cls, model: PreTrainedModel) -> "OutputHead":
+    def of(cls, model: PreTrainedModel, is_fused: bool = False) -> "OutputHead":
         config = model.config.get_text_config()
         layer = cast(nn.Linear, model.get_output_embeddings())
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        return cls(layer.weight, layer.bias, scale, getattr(config, "final_logit_softcapping", None))
+        cap = getattr(config, "final_logit_softcapping", None)
+        return cls(layer.weight, layer.bias, scale, cap, is_fused=is_fused)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return _transformed(self.products(hidden), self.scale, self.cap)
@@ -54,7 +55,7 @@ class OutputHead:
         cap = None if self.cap is None else self.cap / temperature
         hidden = hidden.to(self.weight.dtype)
         outputs = _ChunkedLogProbs.apply(
-            hidden, self.weight, self.bias, self.scale / temperature, cap, targets, with_entropy, kept
+            hidden, self.weight, self.bias, self.scale / temperature, cap, targets, with_entropy, kept, self.is_fused
         )
         return cast(tuple[Tensor, Tensor], outputs)
 
@@ -120,13 +121,21 @@ def _chunk_gradient(
 _compiled = functools.cache(torch.compile)
 
 
-def _fused(function: Kernel, device_type: str) -> Kernel:
-    """Compiling joins the passes over a chunk's logits. On a CPU they are a few percent of an update."""
-    return cast(Kernel, _compiled(function, dynamic=True)) if device_type in FUSED_ON else function
+def fuses_on(device: torch.device) -> bool:
+    """On a CPU, the passes over a chunk's logits are a few percent of an update."""
+    return device.type != "cpu"
+
+
+def _fused(function: Kernel, is_fused: bool) -> Kernel:
+    return cast(Kernel, _compiled(function, dynamic=True)) if is_fused else function
+
+
+def chunk_rows(device: torch.device, vocabulary: int) -> int:
+    return max(1, CHUNK_LOGITS["cpu" if device.type == "cpu" else "cuda"] // vocabulary)
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    rows = max(1, CHUNK_LOGITS[hidden.device.type] // len(weight))
+    rows = chunk_rows(hidden.device, len(weight))
     return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
 
 
@@ -142,18 +151,19 @@ class _ChunkedLogProbs(torch.autograd.Function):
         targets: Tensor,
         with_entropy: bool,
         kept: TokenSets | None,
+        is_fused: bool,
     ) -> tuple[Tensor, Tensor]:
         # The copy pays for itself within a few chunks.
         ctx.product = prepacked(weight, bias) if can_prepack(weight) and len(_chunks(hidden, weight)) > 2 else None
         head = OutputHead(weight, bias, product=ctx.product)
-        scores = _fused(_chunk_scores, hidden.device.type)
+        scores = _fused(_chunk_scores, is_fused)
         chosen, entropy = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
         for chunk in _chunks(hidden, weight):
             products = head.products(hidden[chunk])
             excluded = _excluded(products, kept, chunk.start)
             chosen[chunk], entropy[chunk] = scores(products, scale, cap, excluded, targets[chunk], with_entropy)
         ctx.save_for_backward(hidden, weight, bias, targets, entropy)
-        ctx.scale, ctx.cap, ctx.kept = scale, cap, kept
+        ctx.scale, ctx.cap, ctx.kept, ctx.is_fused = scale, cap, kept, is_fused
         ctx.set_materialize_grads(False)
         return chosen, entropy
 
@@ -164,7 +174,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
         grad_chosen = torch.zeros_like(entropy) if grad_chosen is None else grad_chosen
         head = OutputHead(weight, bias, product=ctx.product)
         ctx.product = None
-        gradient = _fused(_chunk_gradient, hidden.device.type)
+        gradient = _fused(_chunk_gradient, ctx.is_fused)
         grad_hidden = torch.empty_like(hidden)
         grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         grad_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
@@ -180,4 +190,4 @@ class _ChunkedLogProbs(torch.autograd.Function):
                 grad_weight.addmm_(grad.T, hidden[chunk])
             elif grad_weight is not None:
                 grad_weight += grad.T @ hidden[chunk]
-        return grad_hidden, grad_weight, grad_bias, None, None, None, None, None
+        return grad_hidden, grad_weight, grad_bias, None, None, None, None, None, None

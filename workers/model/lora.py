@@ -92,15 +92,11 @@ def add_adapter(
     pattern = "|".join(map(re.escape, chosen))
     config = LoraConfig(r=rank, lora_alpha=cast(int, alpha), target_modules=pattern, fan_in_fan_out=linear[chosen[0]])
     with torch.random.fork_rng(devices=[]), _as_unknown_type(model):
-        torch.manual_seed(seed)  # Every rank draws the same.
         inject_adapter_in_model(config, model, _NAME).eval()
-        trained = {
-            name.replace(f".{_NAME}.", "."): each for name, each in model.named_parameters() if each.requires_grad
-        }
-        for name, parameter in trained.items():
-            parameter.data = parameter.data.float()
-            if settings.lora_init == "xavier" and ".lora_A." in name:
-                nn.init.xavier_normal_(parameter)
+        torch.manual_seed(seed)  # Every rank draws the same.
+        for name in chosen:
+            _initialize(model.get_submodule(name), settings)
+    trained = {name.replace(f".{_NAME}.", "."): each for name, each in model.named_parameters() if each.requires_grad}
     if saved:
         _fill(trained, tensors, head, key)
     return Adapter(rank, alpha, {name: linear[name] for name in chosen}, settings.location)
@@ -174,6 +170,15 @@ def _as_unknown_type(model: Any) -> Iterator[None]:
         yield
     finally:
         model.config.model_type = own
+
+
+def _initialize(layer: nn.Module, settings: ModelConfig) -> None:
+    """peft has put the adapter beside its layer's weight, on meta."""
+    first, second = (cast(nn.Linear, layer.get_submodule(f"lora_{part}.{_NAME}")) for part in "AB")
+    first.to_empty(device="cpu").reset_parameters()
+    if settings.lora_init == "xavier":
+        nn.init.xavier_normal_(first.weight)
+    nn.init.zeros_(second.to_empty(device="cpu").weight)
 
 
 def _choose_layers(model: nn.Module, linear: Mapping[str, bool], settings: ModelConfig, section: str) -> list[str]:

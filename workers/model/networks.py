@@ -7,9 +7,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from workers.model.attention import backbone_of, packed_hidden_states
-from workers.model.head import OutputHead, restrict
+from workers.model.fast_paths import FastPaths
+from workers.model.head import OutputHead, fuses_on, restrict
 from workers.model.lora import Adapter
 from workers.model.packing import PackedBatch
+from workers.model.stored import StoredWeight, StoredWeights
 
 
 class ActionOutputs(NamedTuple):
@@ -22,16 +24,6 @@ class ActionOutputs(NamedTuple):
         return ActionOutputs(self.scores.detach(), None if self.entropy is None else self.entropy.detach())
 
 
-@dataclass(frozen=True)
-class FastPaths:
-    """Which shortcuts give the model's own results. Without `packing`, a pass holds one sequence."""
-
-    packing: bool
-    chunked_head: bool
-    why_not: str = ""
-    sharing: bool = True
-
-
 @dataclass
 class Boundary:
     """The hidden states that enter and leave a pipeline stage, during a forward pass."""
@@ -42,9 +34,10 @@ class Boundary:
 
 
 class Network(nn.Module):
-    def __init__(self, model: PreTrainedModel, fast_paths: FastPaths) -> None:
+    def __init__(self, model: PreTrainedModel, stored: StoredWeights, fast_paths: FastPaths) -> None:
         super().__init__()
         self.model = model
+        self.stored = stored  # Until a rank has read its part.
         self.fast_paths = fast_paths
         self.boundary = Boundary()
         self.adapter: Adapter | None = None
@@ -55,6 +48,10 @@ class Network(nn.Module):
         result = self.outputs(batch) if self.boundary.is_last else self._for_next_stage(batch)
         self.boundary.received = self.boundary.produced = None
         return result
+
+    def source_of(self, parameter: Tensor) -> StoredWeight:
+        """An adapter and a critic's head are not in the model's files, and have their values already."""
+        return self.stored.get(parameter) or StoredWeight(parameter.detach())
 
     def outputs(self, batch: PackedBatch) -> ActionOutputs:
         raise NotImplementedError
@@ -71,14 +68,21 @@ class Network(nn.Module):
 
 
 class PolicyNetwork(Network):
-    def __init__(self, model: PreTrainedModel, fast_paths: FastPaths, temperature: float, with_entropy: bool) -> None:
-        super().__init__(model, fast_paths)
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        stored: StoredWeights,
+        fast_paths: FastPaths,
+        temperature: float,
+        with_entropy: bool,
+    ) -> None:
+        super().__init__(model, stored, fast_paths)
         self.temperature, self.with_entropy = temperature, with_entropy
 
     def outputs(self, batch: PackedBatch) -> ActionOutputs:
         if self.fast_paths.chunked_head:
             states = self.source_states(batch)
-            head = OutputHead.of(self.model)
+            head = OutputHead.of(self.model, self.fast_paths.fused_head and fuses_on(states.device))
             log_probs, entropy = head.log_probs(states, batch.targets, self.temperature, self.with_entropy, batch.kept)
         else:
             logits = self.model(input_ids=batch.tokens[None], use_cache=False).logits[0, batch.sources]
@@ -89,8 +93,10 @@ class PolicyNetwork(Network):
 
 
 class ValueNetwork(Network):
-    def __init__(self, backbone: PreTrainedModel, fast_paths: FastPaths, score: nn.Linear) -> None:
-        super().__init__(backbone, fast_paths)
+    def __init__(
+        self, backbone: PreTrainedModel, stored: StoredWeights, fast_paths: FastPaths, score: nn.Linear
+    ) -> None:
+        super().__init__(backbone, stored, fast_paths)
         self.score = score
 
     def outputs(self, batch: PackedBatch) -> ActionOutputs:

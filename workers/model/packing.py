@@ -8,7 +8,9 @@ from torch import Tensor
 
 from workers.batch import TokenBatch, TokenSets
 from workers.model.attention import AttentionLayout
+from workers.model.fast_paths import FastPaths
 from workers.model.flex_tree import FlexTreeLayout
+from workers.model.sdpa_tree import SdpaTreeLayout
 from workers.model.tiled_tree import TiledTreeLayout
 from workers.prefix_tree import PrefixTree, build_tree
 from workers.upload import upload
@@ -24,19 +26,22 @@ class PackedBatch:
     kept: TokenSets | None
 
 
-def tree_layout(tree: PrefixTree, device: torch.device) -> AttentionLayout:
+def tree_layout(tree: PrefixTree, device: torch.device, uses_kernel: bool) -> AttentionLayout:
+    if not uses_kernel:
+        return SdpaTreeLayout(tree)
     return TiledTreeLayout(tree) if device.type == "cpu" else FlexTreeLayout(tree, device)
 
 
-def pack(batch: TokenBatch, pad_id: int, device: torch.device, shares: bool = True) -> PackedBatch:
+def pack(batch: TokenBatch, pad_id: int, device: torch.device, fast_paths: FastPaths) -> PackedBatch:
     """A batch with no actions becomes one pad token without loss, so its device still joins the pass's collectives."""
     rows = range(len(batch))
-    tree = build_tree([batch.inputs(row) for row in rows] if batch.num_actions else [np.array([pad_id])], shares)
+    sequences = [batch.inputs(row) for row in rows] if batch.num_actions else [np.array([pad_id])]
+    tree = build_tree(sequences, fast_paths.sharing)
     sources = [tree.paths[row][batch.action_positions(row) - 1] for row in rows if batch.action_counts[row]]
     return PackedBatch(
         tokens=upload(tree.tokens, device),
         positions=upload(tree.positions, device),
-        layout=tree_layout(tree, device),
+        layout=tree_layout(tree, device, fast_paths.tree_kernel),
         sources=upload(np.concatenate([np.empty(0, np.int64), *sources]), device),
         targets=upload(batch.tokens[batch.is_action], device),
         kept=batch.kept,

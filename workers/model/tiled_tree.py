@@ -6,10 +6,8 @@ no copy of keys. Only a sliding window needs masks, and those are made for one s
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,8 +40,8 @@ class TiledTreeLayout:
 
 def _tiles(tree: PrefixTree, window: int | None) -> Iterator[_Tile]:
     positions, subtree_ends = tree.positions, tree.subtree_ends
-    node_starts = np.flatnonzero(np.diff(subtree_ends, prepend=-1)).tolist()
-    for start, end in pairwise([*node_starts, len(positions)]):
+    for node in tree.nodes():
+        start, end = node.start, node.stop
         subtree_end = int(subtree_ends[start])
         if window is None or positions[start:subtree_end].max() - positions[start] < window:
             yield _Tile(slice(start, subtree_end), slice(start, end), None)

@@ -15,7 +15,9 @@ from configs.schema import Layout
 from workers.cluster.device import Device
 from workers.model.attention import backbone_of
 from workers.model.layers import layers_of
+from workers.model.loading import replace_parameters
 from workers.model.networks import Network
+from workers.model.stored import StoredWeight
 from workers.parallel import stages
 from workers.parallel.place import place_in
 from workers.parallel.schedule import add_across_ends
@@ -43,7 +45,7 @@ class ShardedNetwork:
         # There FSDP would shard nothing and cast nothing, and yet copy every weight and gradient in each pass.
         self._is_whole = device.world_size == 1 and device.dtype == torch.float32 and device.torch_device.type == "cpu"
         place = self.place
-        values = _take_values(network, device.dtype, "cpu" if self._is_whole else "meta")
+        sources = _take_sources(network, device.dtype, "cpu" if self._is_whole else "meta")
         by_stage: list[list[nn.Module]] = (
             stages.modules_by_stage(network, place.stages) if place.pipeline_mesh else [[network]]
         )
@@ -68,7 +70,7 @@ class ShardedNetwork:
             name: nn.Parameter(self._as_shard(each.detach()), each.requires_grad)
             for name, each in (self._in_network() if self._is_whole else {}).items()
         }
-        self._fill(values)
+        self._fill(sources)
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """This rank's, by their names in checkpoints."""
@@ -130,12 +132,12 @@ class ShardedNetwork:
         return DTensor.from_local(tensor, self._device.mesh, [Shard(0)])
 
     @torch.no_grad()
-    def _fill(self, values: dict[str, Tensor]) -> None:
+    def _fill(self, sources: dict[str, StoredWeight]) -> None:
         for name, parameter in self.parameters().items():
             [chunk] = cast(DTensor, parameter).__create_chunk_list__()
             own = tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
             if local(parameter).numel():
-                local(parameter).copy_(values[name][own])
+                sources[name].copy_region(own, local(parameter))
 
 
 def local(tensor: Tensor | None) -> Tensor:
@@ -156,10 +158,11 @@ def _shard_count(tensor: DTensor) -> int:
     return count
 
 
-def _take_values(network: Network, compute_dtype: torch.dtype, blank_on: str) -> dict[str, Tensor]:
-    """Leaves the network with blank parameters. The values are views of the model's files."""
-    values = {name: parameter.detach() for name, parameter in network.named_parameters()}
-    frozen = {parameter.dtype for parameter in network.parameters() if not parameter.requires_grad}
+def _take_sources(network: Network, compute_dtype: torch.dtype, blank_on: str) -> dict[str, StoredWeight]:
+    """Leaves the network with blank parameters of the dtypes that they are kept in, and without its files."""
+    sources = {name: network.source_of(parameter) for name, parameter in network.named_parameters()}
+    frozen = {sources[name].dtype for name, parameter in network.named_parameters() if not parameter.requires_grad}
+    network.stored = {}
     # What never updates needs no master copy. But the base of an adapter is exported, so it must not be rounded.
     frozen_dtype = compute_dtype if not network.adapter or frozen == {compute_dtype} else torch.float32
 
@@ -167,11 +170,8 @@ def _take_values(network: Network, compute_dtype: torch.dtype, blank_on: str) ->
         dtype = torch.float32 if parameter.requires_grad else frozen_dtype
         return nn.Parameter(torch.empty(parameter.shape, dtype=dtype, device=blank_on), parameter.requires_grad)
 
-    blanks = {id(parameter): blank(parameter) for parameter in network.parameters()}
-    for module, name, parameter in [(m, *entry) for m in network.modules() for entry in m._parameters.items()]:
-        if parameter is not None:
-            module._parameters[name] = blanks[id(parameter)]
-    return values
+    replace_parameters(network, blank)
+    return sources
 
 
 def _list_weights(network: Network, by_stage: list[list[nn.Module]]) -> list[Weight]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import transformers
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -32,6 +33,7 @@ def export_model(shard: ModelShard, folder: Path, with_weights: bool) -> None:
     if with_weights and isinstance(shard.network, ValueNetwork):
         model = blank_classifier(model.config)
         tensors = _as_classifier(model, tensors, shard.whole_weights(torch.float32, part="score"))
+    tensors = _at_the_writers_pace(tensors)
     if shard.device.rank == 0:
         write_model(model, tensors if with_weights else None, torch.float32, folder)
     elif with_weights:
@@ -83,6 +85,16 @@ def blank_classifier(config: Any) -> Any:
     kind: Any = transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING[type(config)]
     with torch.device("meta"):
         return kind._from_config(config, dtype=torch.float32, attn_implementation="eager")
+
+
+def _at_the_writers_pace(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Ranks meet on the host after each tensor, so that none queues a gather while rank 0 writes a file.
+
+    On a GPU a gather returns at once. The other ranks would queue them all, and NCCL times each from when it is queued.
+    """
+    for named in tensors:
+        yield named
+        dist.all_reduce(torch.zeros(1))  # A tensor on the host goes by gloo.
 
 
 def _as_classifier(

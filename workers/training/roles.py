@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -14,8 +14,10 @@ import ray
 from configs.schema import ActorConfig, CriticConfig, Layout, PassLimits
 from configs.sections import ACTOR, CRITIC, REFERENCE
 from workers.batch import Floats, Ints, TokenBatch
+from workers.checks.startup import StartupChecks
 from workers.cluster.faults import OutOfMemory, WorkerLost, kills_for_memory
 from workers.cluster.pool import Hosted, Pool
+from workers.model.loading import CRITIC_KEY, POLICY_KEY, open_critic, open_language_model
 from workers.prefix_tree import build_tree
 from workers.training import storage
 from workers.training.building import RoleSpec, build_actor, build_critic, build_reference
@@ -59,12 +61,13 @@ class Role(Generic[Shard]):
         self._data_size = pool.size // (layout.tensor * layout.pipeline)
         if layout[:2] != (1, 1):
             logger.info("The %s runs as TP %d x PP %d x DP %d.", shards.name, *layout[:2], self._data_size)
-        fast_paths = shards.call(ModelShard.fast_paths)[0]
-        self.packs = fast_paths.packing
+        self.fast_paths = shards.call(ModelShard.fast_paths)[0]
+        self.packs = self.fast_paths.packing
         self.cost = shards.call(lambda shard: shard.cost)[0]
-        self._shares = fast_paths.sharing
+        self._shares = self.fast_paths.sharing
         if not self.packs:
-            logger.info("The %s takes the plain path, one sequence at a time: %s.", shards.name, fast_paths.why_not)
+            why_not = self.fast_paths.why_not
+            logger.info("The %s takes the plain path, one sequence at a time: %s.", shards.name, why_not)
 
     def forward(self, batch: TokenBatch, rows: Ints, limits: PassLimits) -> PassResult:
         """Log-probs or values, without gradients."""
@@ -169,6 +172,7 @@ class Roles:
     actor: TrainedRole
     reference: Role[ModelShard] | None
     critic: TrainedRole | None
+    checks: StartupChecks = field(default_factory=StartupChecks)
 
     @classmethod
     def start(cls, pool_of: Callable[[str], Pool], spec: RoleSpec) -> "Roles":
@@ -176,21 +180,31 @@ class Roles:
         config = spec.config
         trains = not spec.config.trainer.val_only
         roles = spec.config.actor_rollout_ref
+        checks = StartupChecks()
+
+        def host(name: str, section: str, build: Callable[..., Shard]) -> Hosted[Shard]:
+            pool = pool_of(section)
+            if section == CRITIC:
+                allowed = checks.of_model(pool, open_critic, config.critic.model, CRITIC_KEY, spec.max_length)
+            else:
+                allowed = checks.of_model(pool, open_language_model, roles.model, POLICY_KEY, spec.max_length)
+            temperature = roles.rollout.log_prob_temperature
+            fast_paths = checks.for_training(pool, allowed, config.layouts[section].tensor, temperature)
+            return pool.host(name, build, spec, fast_paths)
+
         reference: Role[ModelShard] | None = None
         critic = None
-        actor = TrainedRole(pool := pool_of(ACTOR), pool.host("actor", build_actor, spec), roles.actor)
+        actor = TrainedRole(pool_of(ACTOR), host("actor", ACTOR, build_actor), roles.actor)
         actor.rest()
         if trains and config.reference_is_actor:
             reference = AdapterOff(actor.pool, actor.shards, roles.actor.layout)
         elif trains and config.uses_reference:
-            reference = Role(
-                pool := pool_of(REFERENCE), pool.host("reference", build_reference, spec), roles.ref.layout
-            )
+            reference = Role(pool_of(REFERENCE), host("reference", REFERENCE, build_reference), roles.ref.layout)
             reference.rest()
         if trains and config.uses_critic:
-            critic = TrainedRole(pool := pool_of(CRITIC), pool.host("critic", build_critic, spec), config.critic)
+            critic = TrainedRole(pool_of(CRITIC), host("critic", CRITIC, build_critic), config.critic)
             critic.rest()
-        return cls(actor, reference, critic)
+        return cls(actor, reference, critic, checks)
 
     @property
     def all(self) -> list[Role[Any]]:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import re
 import resource
 import sys
 from collections import defaultdict
@@ -12,6 +13,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.exc import TorchDynamoException
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
@@ -22,13 +24,17 @@ from workers.batch import Floats, TokenBatch
 from workers.cluster.device import Device
 from workers.flops import Cost
 from workers.model import lora
-from workers.model.networks import ActionOutputs, FastPaths, Network
+from workers.model.fast_paths import FastPaths
+from workers.model.networks import ActionOutputs, Network
 from workers.model.packing import PackedBatch, pack
 from workers.parallel import schedule
 from workers.parallel.place import Place
 from workers.parallel.sharded import ShardedNetwork, local
 from workers.training.losses import Objective
 from workers.upload import upload
+
+# How torch's operators refuse their inputs' types. A compiler's error can quote any source, so it never counts.
+_DTYPE_MISMATCH = re.compile(r"same (d|data )?type|scalar type|mixed dtype|dtypes (must )?match|not implemented for '")
 
 
 @dataclass
@@ -65,7 +71,7 @@ class ModelShard:
         try:
             self.forward([TokenBatch.from_rows([], [], [], [])])
         except RuntimeError as error:
-            if "BFloat16" not in str(error) and "dtype" not in str(error):
+            if isinstance(error, TorchDynamoException) or not _DTYPE_MISMATCH.search(str(error)):
                 raise
             raise LockstepError(
                 f"This model cannot run in bf16. Set trainer.precision=fp32. {summarize(error)}"
@@ -138,7 +144,7 @@ class ModelShard:
 
         @functools.lru_cache(place.stages + 1)
         def packed(index: int) -> PackedBatch:
-            return pack(micro_batches[index], self._pad_id, device.torch_device, self.fast_paths().sharing)
+            return pack(micro_batches[index], self._pad_id, device.torch_device, self.fast_paths())
 
         def make_buffer(index: int) -> Tensor:
             shape = (1, len(packed(index).tokens), self.skeleton.config.get_text_config().hidden_size)

@@ -1,0 +1,85 @@
+"""The parts of the memory estimate that the measured runs do not reach."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch.profiler import ProfilerActivity, profile
+
+from configs.replicas import PoolShape
+from configs.sections import ACTOR
+from tests.support.in_process import build_actor
+from tests.support.models import tiny_config
+from tests.support.sessions import config_with
+from trainer.preflight.hardware import GIB, Hardware
+from trainer.preflight.memory import Workload, estimate
+from trainer.preflight.shapes import ModelShape
+from trainer.preflight.shortfalls import shortfalls
+from workers.batch import TokenBatch
+from workers.training.building import RoleSpec
+from workers.training.losses import PolicyObjective
+
+GPUS = Hardware("cuda", "bfloat16", 80 * GIB, PoolShape(1, 8, "trainer"))
+GRPO = {"algorithm.adv_estimator": "grpo"}
+
+
+@pytest.fixture(scope="module")
+def seven_billion():
+    sizes = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28, "num_key_value_heads": 4}
+    return ModelShape.of(transformers.Qwen2Config(vocab_size=152064, num_hidden_layers=28, **sizes), False)
+
+
+def phases(shape, hardware, settings, prompt=512, response=512):
+    config = config_with(GRPO | {"data.max_response_length": response} | settings)
+    workload = Workload({ACTOR: shape}, prompt, prompt, prompt + response)
+    return {phase.name: phase.bytes for phase in estimate(config, workload, hardware)}
+
+
+def allocated_at_peak(run):
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
+        run()
+    changes = [event for event in recorded.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return np.cumsum([event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())]).max()
+
+
+@pytest.mark.parametrize("recomputes", [True, False])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_eager_attentions_scores_are_counted_as_torch_allocates_them(dtype, recomputes, tiny_model, device):
+    settings = {"model.path": tiny_model("gemma2"), "model.enable_gradient_checkpointing": recomputes}
+    spec = RoleSpec(config_with(settings), 1000, 0)
+    actor = build_actor(dataclasses.replace(device, dtype=getattr(torch, dtype)), spec)
+    batch, ones = TokenBatch.from_rows([[5] * 990], [[6] * 10], [[1] * 10], [0]), np.ones(10)
+    objective = PolicyObjective(ones, spec.config.actor_rollout_ref.actor, ones, None, None)
+    measured = allocated_at_peak(lambda: actor.update([(batch, objective)], 0.0))
+    hardware = Hardware("cpu", dtype, 8 * GIB, PoolShape(1, 1, "trainer"))
+    estimated = phases(ModelShape.of(tiny_config("gemma2"), False), hardware, settings, 990, 10)
+    assert estimated["actor update"] - estimated["loading"] == pytest.approx(measured, rel=0.2)
+
+
+def test_a_model_with_sinks_counts_as_eager_and_a_llama_does_not():
+    sinks = transformers.GptOssConfig(num_hidden_layers=2, num_local_experts=4)
+    assert ModelShape.of(sinks, False).is_eager and not ModelShape.of(tiny_config("llama"), False).is_eager
+
+
+def test_a_sync_holds_the_servers_weights_and_three_buckets_and_smaller_ones_are_advised(seven_billion):
+    server = {"rollout.name": "vllm", "rollout.gpu_memory_utilization": 0.55}
+    key = "rollout.checkpoint_engine.update_weights_bucket_megabytes"
+    small, large = (phases(seven_billion, GPUS, server | {key: size}) for size in (2048, 4096))
+    assert large["weight sync"] - small["weight sync"] == pytest.approx(3 * 2 * GIB)
+    assert small["weight sync"] > seven_billion.parameters * (2 + 12 / 8) + 3 * 2 * GIB
+    tight = dataclasses.replace(GPUS, memory=small["weight sync"] - GIB)
+    advice = "\n".join(shortfalls(config_with(GRPO | server), Workload({ACTOR: seven_billion}, 9, 9, 600), tight))
+    assert "The weight sync needs" in advice and "update_weights_bucket_megabytes=1024" in advice
+    apart = phases(seven_billion, GPUS, server | {"rollout.enable_resource_pool": True})
+    assert {"weight sync (sending)", "weight sync (receiving)"} < apart.keys()
+
+
+def test_graphs_round_rows_and_lengths_up_by_half_each(seven_billion):
+    def cache(settings):
+        sizes = {"rollout.max_num_seqs": 129, "rollout.n": 129, **settings}
+        longer, shorter = (phases(seven_billion, GPUS, sizes, 1, length)["generation"] for length in (4097, 2049))
+        return longer - shorter
+
+    assert cache({}) / cache({"rollout.enforce_eager": True}) == pytest.approx((192 / 129) * (3072 / 2048))

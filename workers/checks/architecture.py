@@ -1,0 +1,167 @@
+"""Decides which fast paths an architecture allows, by comparing them with its own forward, on the CPU in fp32."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from configs.errors import summarize
+from workers.cluster.faults import is_out_of_memory
+from workers.model.attention import PACKED_ATTENTION, backbone_of, packed_hidden_states, using_attention
+from workers.model.fast_paths import AttentionShape, FastPaths, HeadShape
+from workers.model.head import OutputHead
+from workers.model.layers import layers_of
+from workers.model.loading import OpenModel, replace_parameters
+from workers.model.sdpa_tree import SdpaTreeLayout
+from workers.prefix_tree import PrefixTree, build_tree
+
+_TOLERANCE = 5e-4
+
+
+def choose_fast_paths(opened: OpenModel, packing_allowed: bool, max_length: int) -> FastPaths:
+    """The model is of no further use afterwards."""
+    model = opened.model
+    _make_runnable(opened)
+    head_shape = None
+    if model.get_output_embeddings() is not None:
+        if problem := _problem(lambda: _check_head(model)):
+            return FastPaths(packing=False, chunked_head=False, why_not=problem)
+        head = OutputHead.of(model)
+        head_shape = HeadShape(len(head.weight), head.bias is not None, head.scale, head.cap)
+    shapes: set[AttentionShape] = set()
+    problem = "use_remove_padding is false"
+    if packing_allowed:
+        problem = _problem(lambda: _check_packing(model, max_length, shapes))
+    return FastPaths(
+        packing=not problem,
+        chunked_head=True,
+        why_not=problem,
+        own_attention=model.config._attn_implementation,
+        attention_shapes=tuple(sorted(shapes)),
+        head_shape=head_shape,
+    )
+
+
+def _make_runnable(opened: OpenModel) -> None:
+    """Only the first two layers and the first of each other kind run, and only one of them is in memory at a time."""
+    model = opened.model
+    layers = list(layers_of(model))
+    in_layers = {parameter for layer in layers for parameter in layer.parameters()}
+    first_output: Any = None
+
+    def read(blank: nn.Parameter) -> nn.Parameter:
+        return nn.Parameter(opened.stored[blank].read().float(), False)
+
+    def read_while_running(layer: nn.Module) -> None:
+        forward = layer.forward
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            nonlocal first_output
+            blanks = iter(list(layer.parameters()))
+            replace_parameters(layer, read)
+            output = forward(*args, **kwargs)
+            replace_parameters(layer, lambda _: next(blanks))
+            if layer is layers[0]:
+                first_output = output
+            return output
+
+        layer.forward = run
+
+    def pass_through(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return (hidden_states, *first_output[1:]) if isinstance(first_output, tuple) else hidden_states
+
+    replace_parameters(model, lambda blank: blank if blank in in_layers else read(blank))
+    types = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    kinds = set()
+    for index, layer in enumerate(dict.fromkeys(layers)):
+        shapes = tuple((name, parameter.shape) for name, parameter in layer.named_parameters())
+        kind = (type(layer), tuple(types[index : index + 1]), shapes)
+        if index < 2 or kind not in kinds:
+            read_while_running(layer)
+        else:
+            layer.forward = pass_through
+        kinds.add(kind)
+
+
+class _RecordingLayout(SdpaTreeLayout):
+    def __init__(self, tree: PrefixTree, shapes: set[AttentionShape]) -> None:
+        super().__init__(tree)
+        self._shapes = shapes
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        if value.shape != key.shape:
+            raise NotImplementedError("its keys and values differ in size")
+        self._shapes.add(AttentionShape(query.shape[1], key.shape[1], query.shape[3], window is not None))
+        return super().attend(query, key, value, scale, window)
+
+
+def _problem(check: Callable[[], None]) -> str:
+    try:
+        with torch.no_grad():
+            check()
+    except NotImplementedError as error:
+        return str(error)
+    except Exception as error:  # A model that was not written for packed input can fail in any way.
+        if is_out_of_memory(error):
+            raise
+        return f"the check raised {summarize(error)}"
+    return ""
+
+
+def _sample_sequences(model: PreTrainedModel) -> list[np.ndarray[Any, Any]]:
+    tokens = np.random.default_rng(0).integers(model.config.get_text_config().vocab_size, size=28)
+    return [tokens[:14], np.concatenate([tokens[:6], tokens[14:22]]), tokens[22:]]
+
+
+def _require_close(ours: Tensor, theirs: Tensor, what: str) -> None:
+    gap = float(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp(min=1e-12)).max())
+    if not gap <= _TOLERANCE:
+        raise NotImplementedError(f"{what} differ from its own by {gap:.1e}")
+
+
+def _check_head(model: PreTrainedModel) -> None:
+    tokens = torch.from_numpy(_sample_sequences(model)[-1])[None]
+    hidden = backbone_of(model)(input_ids=tokens, use_cache=False)[0][0]
+    head = OutputHead.of(model)
+    # A cap shows only on large logits, so both sides get a magnified input.
+    gain = 100 / float((hidden @ head.weight.T).abs().max())
+    with model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0] * gain):
+        theirs = model(input_ids=tokens, use_cache=False).logits[0]
+    _require_close(head.logits(hidden * gain), theirs, "the chunked head's logits")
+
+
+def _check_packing(model: PreTrainedModel, max_length: int, shapes: set[AttentionShape]) -> None:
+    """Adds the shapes that its layers attend with."""
+    config = model.config.get_text_config()
+    backbone = backbone_of(model)
+    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise NotImplementedError(f"it has {' and '.join(sorted(others))} layers")
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope" and max_length > rope["original_max_position_embeddings"]:
+        raise NotImplementedError("its rotary frequencies depend on the longest sequence in a pass")
+    sequences = _sample_sequences(model)
+    tree = build_tree(sequences)
+    with _narrow_window(config):
+        theirs = [backbone(input_ids=torch.from_numpy(row)[None], use_cache=False)[0][0] for row in sequences]
+        tokens = torch.from_numpy(tree.tokens)
+        positions = torch.from_numpy(tree.positions)
+        with using_attention(model, PACKED_ATTENTION):
+            ours = packed_hidden_states(backbone, tokens, positions, _RecordingLayout(tree, shapes))
+    _require_close(ours[np.concatenate(tree.paths)], torch.cat(theirs), "packed hidden states")
+
+
+@contextlib.contextmanager
+def _narrow_window(config: Any) -> Iterator[None]:
+    """Brings a sliding window within reach of the short sample."""
+    window = getattr(config, "sliding_window", None)
+    if window:
+        config.sliding_window = 4
+    try:
+        yield
+    finally:
+        if window:
+            config.sliding_window = window

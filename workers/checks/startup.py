@@ -1,0 +1,88 @@
+"""The driver's side of the checks. Each runs once for a model and a kind of device, and all ranks follow it."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Hashable
+
+from configs.schema import ModelConfig
+from workers.checks.architecture import choose_fast_paths
+from workers.checks.attention import check_tree_attention
+from workers.checks.decoder import avoid_parts, check_decoder
+from workers.checks.head import check_head
+from workers.checks.verdict import Part, Verdict
+from workers.cluster.device import Device
+from workers.cluster.pool import Hosted, Pool
+from workers.decoding.replica import Replica
+from workers.model.fast_paths import AttentionShape, FastPaths
+from workers.model.loading import OpenModel
+
+logger = logging.getLogger("lockstep")
+
+Opener = Callable[[ModelConfig, str], OpenModel]
+
+
+class StartupChecks:
+    def __init__(self) -> None:
+        self.verdicts: list[Verdict] = []
+        self._models: dict[Hashable, FastPaths] = {}
+        self._kernels: dict[Hashable, list[Verdict]] = {}
+
+    def of_model(self, pool: Pool, open_model: Opener, settings: ModelConfig, key: str, max_length: int) -> FastPaths:
+        """What the architecture allows, on any device. `key` is where its path was set."""
+        subject = (open_model, settings.location, str(settings.override_config), settings.use_remove_padding)
+        if subject not in self._models:
+            self._models[subject] = pool.devices.call_on(0, _check_architecture, open_model, settings, key, max_length)
+        return dataclasses.replace(self._models[subject], sharing=settings.share_prefixes)
+
+    def for_training(self, pool: Pool, allowed: FastPaths, tensor_size: int, temperature: float) -> FastPaths:
+        """Those of the allowed paths whose kernels give right outputs and gradients on the pool's devices."""
+        verdicts = []
+        if allowed.packing:
+            shapes = tuple(_split(shape, tensor_size) for shape in allowed.attention_shapes)
+            verdicts += self._on_each_kind(pool, check_tree_attention, shapes)
+        if allowed.head_shape:
+            verdicts += self._on_each_kind(pool, check_head, allowed.head_shape, temperature)
+        failed = {verdict.part for verdict in verdicts if verdict.problem}
+        usable = dataclasses.replace(
+            allowed, tree_kernel=Part.TREE_KERNEL not in failed, fused_head=Part.FUSED_HEAD not in failed
+        )
+        if failed & {Part.SDPA_PER_NODE, Part.CHUNKED_HEAD}:
+            chunked_head = Part.CHUNKED_HEAD not in failed
+            return dataclasses.replace(usable, packing=False, chunked_head=chunked_head, why_not="a check failed")
+        return usable
+
+    def of_decoders(self, pool: Pool, replicas: Hosted[Replica]) -> None:
+        """Makes all the replicas avoid a part that fails on any kind of device. They must hold their weights."""
+        verdicts = []
+        for rank in pool.first_rank_by_kind.values():
+            verdicts += self._recorded(replicas.call_on(rank, check_decoder))
+        replicas.call(avoid_parts, {verdict.part for verdict in verdicts if verdict.problem})
+
+    def _on_each_kind(self, pool: Pool, check: Callable[..., list[Verdict]], *arguments: Hashable) -> list[Verdict]:
+        verdicts = []
+        for kind, rank in pool.first_rank_by_kind.items():
+            subject = (check, kind, pool.dtype, arguments)
+            if subject not in self._kernels:
+                self._kernels[subject] = self._recorded(pool.devices.call_on(rank, check, *arguments))
+            verdicts += self._kernels[subject]
+        return verdicts
+
+    def _recorded(self, verdicts: list[Verdict]) -> list[Verdict]:
+        self.verdicts += verdicts
+        for verdict in verdicts:
+            if verdict.problem:
+                logger.warning("%s", verdict)
+        return verdicts
+
+
+def _check_architecture(
+    device: Device, open_model: Opener, settings: ModelConfig, key: str, max_length: int
+) -> FastPaths:
+    return choose_fast_paths(open_model(settings, key), settings.use_remove_padding, max_length)
+
+
+def _split(shape: AttentionShape, tensor_size: int) -> AttentionShape:
+    """What one tensor-parallel rank attends with."""
+    if shape.key_heads % tensor_size:
+        return shape
+    return shape._replace(heads=shape.heads // tensor_size, key_heads=shape.key_heads // tensor_size)

@@ -1,0 +1,62 @@
+"""What a check on a device found."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from enum import Enum
+
+import torch
+from torch import Tensor
+
+from configs.errors import summarize_with_ending
+from workers.cluster.device import Device
+from workers.cluster.faults import is_out_of_memory
+
+
+class Part(Enum):
+    """Each with its name, and with what runs in its place if it fails."""
+
+    TREE_KERNEL = "tree attention", "SDPA per tree node"
+    SDPA_PER_NODE = "SDPA per tree node", "one sequence a pass"
+    FUSED_HEAD = "the fused head", "the same chunks, not compiled"
+    CHUNKED_HEAD = "the chunked head", "the model's own head, one sequence a pass"
+    DECODER = "the embedded decoder", "the model's own forward, one sequence at a time"
+    GRAPHS = "decoding with CUDA graphs", "the same steps without graphs"
+
+    def __init__(self, title: str, fall_back: str) -> None:
+        self.title = title
+        self.fall_back = fall_back
+
+
+@dataclass(frozen=True)
+class Verdict:
+    part: Part
+    device_kind: str
+    error: float  # The largest relative one. NaN if the part did not run.
+    problem: str = ""  # Empty if the part can be trusted.
+
+    def __str__(self) -> str:
+        outcome = f"{self.problem}. The run goes on with {self.part.fall_back}" if self.problem else "it passed"
+        return f"The start-up check of {self.part.title} on {self.device_kind}: {outcome}."
+
+
+def judge(part: Part, device: Device, limit: float, errors: Callable[[], Iterable[float]]) -> Verdict:
+    """`errors` runs the part, and gives its relative errors against plain code."""
+    try:
+        worst = float(torch.tensor(list(errors())).max())  # Unlike Python's max, it keeps a NaN.
+    except Exception as error:  # Compilers and kernels fail in many ways.
+        if is_out_of_memory(error):
+            raise
+        return Verdict(part, device.kind, math.nan, f"it raised {summarize_with_ending(error).rstrip('.')}")
+    if worst <= limit:
+        return Verdict(part, device.kind, worst)
+    return Verdict(part, device.kind, worst, f"it differs from plain code by {worst:.2g}, and the limit is {limit:g}")
+
+
+def kernel_limit(dtype: torch.dtype) -> float:
+    """On the same inputs, a sound kernel differs from fp64 by a few roundings."""
+    return 1e-3 if dtype == torch.float32 else 2e-2
+
+
+def relative_error(ours: Tensor, exact: Tensor) -> float:
+    return float((ours.detach().double() - exact.detach()).norm() / exact.detach().norm())

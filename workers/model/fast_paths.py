@@ -1,0 +1,33 @@
+"""Which shortcuts a model may take, and the sizes at which their kernels will run."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class AttentionShape(NamedTuple):
+    heads: int
+    key_heads: int
+    head_size: int
+    has_window: bool
+
+
+class HeadShape(NamedTuple):
+    vocabulary: int
+    has_bias: bool
+    scale: float
+    cap: float | None
+
+
+@dataclass(frozen=True)
+class FastPaths:
+    """Without `packing`, a pass holds one sequence. Without `chunked_head`, there is no packing either."""
+
+    packing: bool
+    chunked_head: bool
+    why_not: str = ""
+    sharing: bool = True
+    tree_kernel: bool = True  # If false, a tree's attention is SDPA per node.
+    fused_head: bool = True  # If false, the head's chunks are not compiled.
+    own_attention: str | None = None  # What the model uses when it does not pack, by its name in transformers.
+    attention_shapes: tuple[AttentionShape, ...] = ()
+    head_shape: HeadShape | None = None

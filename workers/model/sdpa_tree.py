@@ -1,0 +1,54 @@
+"""Attention over a prefix tree by `scaled_dot_product_attention` alone, for a device whose own kernel fails.
+
+Each node's queries attend to a copy of the keys on their path. Shared tokens still run once. Copies and masks are
+made for one tile of queries at a time, and again in the backward pass, so memory stays linear in length.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from workers.prefix_tree import PrefixTree
+from workers.upload import upload
+
+QUERY_TILE = 1024
+
+
+class SdpaTreeLayout:
+    def __init__(self, tree: PrefixTree) -> None:
+        self._tree = tree
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        # So that the gradient of a key that many tiles read adds up in fp32.
+        key, value = key.float(), value.float()
+        outputs = [
+            checkpoint(self._attend_tile, query, key, value, tile, scale, window, use_reentrant=False)
+            for tile in self._tiles()
+        ]
+        return torch.cat(outputs, dim=2)
+
+    def _tiles(self) -> Iterator[slice]:
+        for node in self._tree.nodes():
+            for start in range(node.start, node.stop, QUERY_TILE):
+                yield slice(start, min(start + QUERY_TILE, node.stop))
+
+    def _attend_tile(
+        self, query: Tensor, key: Tensor, value: Tensor, tile: slice, scale: float, window: int | None
+    ) -> Tensor:
+        count = tile.stop - tile.start
+        path = np.flatnonzero(self._tree.subtree_ends[: tile.stop] >= tile.stop)  # It ends with the tile's own tokens.
+        if window is not None:
+            path = path[-(count + window - 1) :]
+        index = upload(path, query.device)
+        places = torch.arange(len(path), device=query.device)
+        distances = places[-count:, None] - places
+        visible = (distances >= 0) & (distances < (window or len(path)))
+        # Not enable_gqa: with a mask, only the kernel that keeps every score has it.
+        repeats = query.shape[1] // key.shape[1]
+        keys = key.index_select(2, index).to(query.dtype).repeat_interleave(repeats, dim=1)
+        values = value.index_select(2, index).to(query.dtype).repeat_interleave(repeats, dim=1)
+        return functional.scaled_dot_product_attention(query[:, :, tile], keys, values, visible, scale=scale)

@@ -1,0 +1,130 @@
+"""A model's weights as they lie in its files, from which any region can be read without the rest.
+
+Which stored tensors make a weight, and how, is what `transformers` itself would do.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+from transformers.modeling_utils import _get_resolved_checkpoint_files, load_state_dict
+
+Region = tuple[slice, ...]
+
+
+class StoredWeight:
+    """One tensor of the files, or any other that is already there."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+        self.dtype = tensor.dtype
+
+    def read(self) -> Tensor:
+        """In its stored dtype. It may be a view of a file."""
+        return self._tensor
+
+    def copy_region(self, region: Region, target: Tensor) -> None:
+        target.copy_(self.read()[region])
+
+
+StoredWeights = dict[Tensor, StoredWeight]  # By the parameter on meta that stands for each.
+
+
+@dataclass(frozen=True)
+class _Conversion:
+    """Stored tensors that become one or several weights together."""
+
+    model: PreTrainedModel
+    converter: WeightConverter
+    first_name: str  # Of those weights.
+    sources: dict[str, list[Tensor]]  # By the converter's patterns.
+
+    @property
+    def stacks_experts(self) -> bool:
+        """Whether each row of the result is made from one tensor of each pattern."""
+        first, *others = self.converter.operations
+        stacks = isinstance(first, MergeModulelist) and first.dim == 0
+        return stacks and all(isinstance(each, Concatenate) and each.dim > 0 for each in others)
+
+    def run(self, chosen: slice = slice(None), device: str = "cpu") -> dict[str, Tensor]:
+        """On the chosen tensors of each pattern."""
+        for pattern, tensors in self.sources.items():
+            for tensor in tensors[chosen]:
+                self.converter.add_tensor(self.first_name, pattern, pattern, cast(Any, tensor.to(device)))
+        results = self.converter.convert(self.first_name, model=self.model, config=self.model.config)
+        return {name: result[0] if isinstance(result, list) else result for name, result in results.items()}
+
+
+class _ConvertedWeight(StoredWeight):
+    def __init__(self, conversion: _Conversion, name: str, dtype: torch.dtype) -> None:
+        self._conversion = conversion
+        self._name = name
+        self.dtype = dtype
+
+    def read(self) -> Tensor:
+        return self._conversion.run()[self._name]
+
+    def copy_region(self, region: Region, target: Tensor) -> None:
+        if not self._conversion.stacks_experts:
+            super().copy_region(region, target)
+            return
+        experts, *within = region
+        for row, expert in enumerate(range(experts.start, experts.stop)):
+            fused = self._conversion.run(slice(expert, expert + 1))[self._name]
+            target[row].copy_(fused[0, *within])
+
+
+def stored_weights(model: PreTrainedModel, path: str) -> dict[str, StoredWeight]:
+    """By their names in the model's state. Nothing is read yet."""
+    state = model.state_dict()
+    transforms = get_model_conversion_mapping(model)
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    converter_of = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    weights: dict[str, StoredWeight] = {}
+    conversions: dict[str, _Conversion] = {}
+    tensors = _views_of_files(model, path)
+    for key in sorted(tensors, key=dot_natural_key):  # Expert 2 comes before expert 10.
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
+        if name not in state and key in state:
+            name, pattern = rename_source_key(key, [], [], model.base_model_prefix, state)
+        if name not in state:
+            continue
+        if pattern is None:
+            weights[name] = StoredWeight(tensors[key])
+            continue
+        if name not in conversions:
+            conversions[name] = _Conversion(model, converter_of[pattern], name, defaultdict(list))
+        conversions[name].sources[pattern].append(tensors[key])
+    for conversion in conversions.values():
+        for name, blank in conversion.run(device="meta").items():
+            weights[name] = _ConvertedWeight(conversion, name, blank.dtype)
+    return weights
+
+
+def _views_of_files(model: PreTrainedModel, path: str) -> dict[str, Tensor]:
+    files, _ = _get_resolved_checkpoint_files(
+        path,
+        variant=None,
+        gguf_file=None,
+        use_safetensors=None,
+        user_agent=None,
+        is_remote_code=model.is_remote_code(),
+        transformers_explicit_filename=getattr(model.config, "transformers_weights", None),
+    )
+    tensors: dict[str, Tensor] = {}
+    for file in files or ():
+        tensors |= load_state_dict(file)
+    return tensors
