@@ -4,6 +4,7 @@ The history is never rendered again: a template may drop earlier reasoning, and 
 the sampled ones. A stand-in dialogue is rendered, and what follows the assistant's words in it is taken.
 """
 
+import itertools
 import uuid
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -30,11 +31,11 @@ def ids_between_turns(
     specials = special_tokens_of(renderer.tokenizer)
     ends = [specials[index] for index in stop_ids if index in specials]
     ids = _encode(renderer, _after_reply(renderer, [_inert(each, specials.values()) for each in added], tools, ends))
-    if last_sampled in stop_ids and last_sampled in ids:
-        end = ids.index(last_sampled)
-        if not tokenizer.decode(ids[:end]).strip():
-            return ids[end + 1 :]
-    return ids
+    if last_sampled not in stop_ids:
+        return ids
+    if last_sampled in ids and not tokenizer.decode(ids[: ids.index(last_sampled)]).strip():
+        return ids[ids.index(last_sampled) + 1 :]
+    return ids[_end_of_turn_length(renderer, ids, stop_ids, specials) :]
 
 
 def dialogue_ids(renderer: PromptRenderer, messages: Sequence[Message], tools: Schemas) -> list[int]:
@@ -44,6 +45,31 @@ def dialogue_ids(renderer: PromptRenderer, messages: Sequence[Message], tools: S
         return _encode(renderer, renderer.text(inert, tools), starts_plain_text=not renderer.tokenizer.chat_template)
     except Exception as error:  # A template is a program, and can raise anything.
         raise TemplateError(f"The chat template cannot render these messages: {summarize(error)}") from None
+
+
+def _end_of_turn_length(
+    renderer: PromptRenderer, ids: list[int], stop_ids: Collection[int], specials: Collection[int]
+) -> int:
+    """How many of the ids end the assistant's turn, where the model has ended it with another token."""
+    if renderer.tokenizer.chat_template is None:
+        return 0
+    dialogue = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _REPLY}]
+    try:
+        text = renderer.with_template_kwargs({"add_generation_prompt": False}).text(dialogue)
+    except Exception as error:  # A template is a program, and can raise anything.
+        raise TemplateError(f"The chat template cannot end a dialogue with a reply: {summarize(error)}") from None
+    after_last_reply = text.rpartition(_REPLY)[2]
+    if not after_last_reply.strip():  # As in GLM, only the next message's header ends a turn. It must stay.
+        return 0
+    for index, (token, same) in enumerate(zip(ids, _encode(renderer, after_last_reply), strict=False)):
+        if token != same:
+            break
+        if token in stop_ids:
+            return index + 1
+    # Past turns have an end of their own, as in gpt-oss. A header follows it, whereas text follows a header.
+    visible = (index for index, token in enumerate(ids) if renderer.tokenizer.decode([token]).strip())
+    first_two = list(itertools.islice(visible, 2))
+    return first_two[0] + 1 if sum(ids[index] in specials for index in first_two) == 2 else 0
 
 
 def _encode(renderer: PromptRenderer, text: str, starts_plain_text: bool = False) -> list[int]:

@@ -7,6 +7,7 @@ import pytest
 from configs.errors import LockstepError
 from configs.schema import MultiTurnConfig, RolloutConfig
 from rollout.agents.builtin import tool_message
+from rollout.agents.turns import ids_between_turns
 from rollout.prompts import PromptFormat, PromptRenderer
 from rollout.tools import ToolCall, ToolResult
 from tests.support.agents import CHATML, ROW, byte_tokenizer, pieces, play
@@ -118,3 +119,43 @@ def test_the_length_filter_measures_a_prompt_with_its_tools():
     assert fit_to_length(rows, renderer, load_catalog(rollout, rows).schemas_for, True, "train").rows == [ROW]
     with pytest.raises(LockstepError, match="the row: agent_name is 'mine', but the agents are"):
         load_catalog(rollout, [dataclasses.replace(ROW, agent_name="mine")])
+
+
+LLAMA = ["<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>"]
+HARMONY = ["<|call|>", "<|return|>", "<|end|>", "<|start|>", "<|message|>", "<|channel|>"]
+GLM = ["<|endoftext|>", "<|user|>", "<|observation|>", "<|assistant|>"]
+QUESTION = {"role": "user", "content": "why?"}
+
+
+@pytest.mark.parametrize(
+    ("template", "specials", "stops", "message", "follows"),
+    [
+        ("gptoss", HARMONY, ["<|return|>", "<|call|>"], QUESTION, "<|start|>user<|message|>why?<|end|>"),
+        ("gptoss", HARMONY, ["<|return|>", "<|call|>"], ANSWER, "<|start|>functions.add"),
+        ("llama3_1", LLAMA, ["<|eom_id|>", "<|eot_id|>"], QUESTION, "<|start_header_id|>user"),
+        ("llama3_1", LLAMA, ["<|eom_id|>", "<|eot_id|>"], ANSWER, "<|start_header_id|>ipython"),
+        ("llama3_1_v2", LLAMA, ["<|end_of_text|>"], QUESTION, "<|start_header_id|>user"),
+        ("olmo3_instruct", CHATML, ["<|endoftext|>"], QUESTION, "\n<|im_start|>user"),
+        ("qwen2_5_base", CHATML, ["<|endoftext|>"], ANSWER, "\n<|im_start|>user"),
+        ("qwen3", CHATML, ["<|endoftext|>", "<|im_end|>"], QUESTION, "\n<|im_start|>user"),
+        ("gemma3", ["<start_of_turn>"], ["<eos>", "<end_of_turn>"], QUESTION, "\n<start_of_turn>user"),
+        ("phi3_5", ["<|user|>"], ["<|endoftext|>", "<|end|>"], QUESTION, "\n<|user|>"),
+        ("cohere2", ["<|END_RESPONSE|>"], ["<|END_OF_TURN_TOKEN|>"], QUESTION, "<|START_OF_TURN_TOKEN|><|USER"),
+        ("inkling", ["<|end_message|>"], ["<|content_model_end_sampling|>"], QUESTION, "<|message_user|>"),
+        # These stop tokens are also the headers of messages, and the added message needs its own.
+        ("glm4_7", GLM, ["<|endoftext|>", "<|user|>"], QUESTION, "<|user|>why?"),
+        ("glm4_7", GLM, ["<|user|>", "<|observation|>"], ANSWER, "<|observation|><tool_response>"),
+        ("gemma4", ["<|turn>"], ["<turn|>", "<|tool_response>"], ANSWER, "<|tool_response>response:add"),
+    ],
+)
+def test_a_turn_has_one_end_whichever_stop_token_was_sampled(template, specials, stops, message, follows):
+    tokenizer = byte_tokenizer(template, [*stops, *specials])
+    renderer = PromptRenderer(tokenizer, PromptFormat(999, "error", {}, 999, "key"))
+    stop_ids = tokenizer.convert_tokens_to_ids(stops)
+    assert tokenizer.decode(ids_between_turns(renderer, stop_ids[0], stop_ids, [message], TOOLS)).startswith(follows)
+
+
+def test_a_gpt_oss_dialogue_keeps_the_end_that_was_sampled():
+    tokenizer = byte_tokenizer("gptoss", ["<|return|>", *HARMONY])
+    first, between, _ = pieces(two_turns(tokenizer, "yes", QUESTION), tokenizer)
+    assert first + between == "yes<|return|><|start|>user<|message|>why?<|end|><|start|>assistant"
