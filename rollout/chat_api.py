@@ -10,10 +10,13 @@ from typing import Any
 
 from aiohttp import web
 
+from rollout.messages import for_template
+
 MAX_BODY_BYTES = 32 * 2**20
 MAX_NESTING = 100
 MAX_ITEMS = {"messages": 10_000, "tools": 1000, "stop": 256}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content", "thinking")
 _KINDS = {str: "a string", int: "an integer", float: "a number", bool: "a boolean", list: "an array", dict: "an object"}
 # Parameters that would change the reply, with the values at which they do not.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -148,10 +151,7 @@ def read_messages(body: dict[str, Any]) -> list[dict[str, Any]]:
     """In the form that chat templates take: content as text, and the arguments of tool calls as objects."""
     if not (messages := optional(body, "messages", list)):
         raise ApiError("messages must be a non-empty array.", "messages")
-    read = [_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
-    # Some templates want a tool's name on its answer.
-    names = {str(call["id"]): call["function"]["name"] for each in read for call in each.get("tool_calls", ())}
-    return [{"name": names[own]} | each if (own := each.get("tool_call_id")) in names else each for each in read]
+    return for_template([_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)])
 
 
 def _read_message(given: Any, param: str) -> dict[str, Any]:
@@ -162,8 +162,8 @@ def _read_message(given: Any, param: str) -> dict[str, Any]:
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise ApiError(f"{param}.content must be text.", param)
-    message = {"role": "system" if given["role"] == "developer" else given["role"], "content": content}
-    message |= {name: value for name in ("name", "tool_call_id") if (value := optional(given, name, str))}
+    message = {"role": given["role"], "content": content}
+    message |= {name: value for name in _TEXT_FIELDS if (value := optional(given, name, str))}
     if calls := optional(given, "tool_calls", list):
         message["tool_calls"] = [_read_tool_call(call, f"{param}.tool_calls") for call in calls]
     return message
@@ -180,8 +180,8 @@ def _read_tool_call(call: Any, param: str) -> dict[str, Any]:
     arguments = given.get("arguments") or {}
     if not isinstance(arguments, dict):
         text = arguments if isinstance(arguments, str) else json.dumps(arguments)
-        arguments = _read_object(text, f"function.arguments in {param}", param)
-    return {"id": call.get("id"), "type": "function", "function": {"name": given["name"], "arguments": arguments}}
+        _read_object(text, f"function.arguments in {param}", param)  # A client can mend what a template would garble.
+    return {"id": call.get("id"), "function": {"name": given["name"], "arguments": arguments}}
 
 
 def before_stop(text: str, stop: Sequence[str]) -> str:

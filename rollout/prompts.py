@@ -6,8 +6,9 @@ from typing import Any
 
 from configs.errors import LockstepError, summarize
 from configs.schema.data import Truncation
+from rollout.messages import Message as Message
+from rollout.messages import for_template, with_arguments_as_text
 
-Message = dict[str, Any]
 Schemas = Sequence[dict[str, Any]]  # Of tools, in OpenAI's form.
 
 
@@ -52,6 +53,7 @@ class PromptRenderer:
         return PromptRenderer(self.tokenizer, replace(self.format, template_kwargs=merged))
 
     def text(self, messages: Sequence[Message], tools: Schemas = ()) -> str:
+        messages = for_template(messages)
         if self.tokenizer.chat_template is None:
             return "\n\n".join(message["content"] for message in messages)
         options = {
@@ -59,7 +61,12 @@ class PromptRenderer:
             **({"tools": list(tools)} if tools else {}),
             **self.format.template_kwargs,
         }
-        return str(self.tokenizer.apply_chat_template(list(messages), tokenize=False, **options))
+        try:
+            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
+        except TypeError:
+            if (spelt := with_arguments_as_text(messages)) == messages:
+                raise
+            return str(self.tokenizer.apply_chat_template(spelt, tokenize=False, **options))
 
     def whole_ids(self, row: Row, tools: Schemas = ()) -> list[int]:
         return self.whole_ids_of([(row, tools)])[0]

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from configs.schema import DataConfig
+from rollout.messages import for_template
 from rollout.prompts import Message, Row
 from trainer.data import limits
 from trainer.data.files import Record
@@ -156,7 +157,9 @@ def _messages(prompt: Any, suffix: str) -> list[Message]:
         prompt = [{"role": "user", "content": prompt}]
     if not (isinstance(prompt, list) and prompt and all(map(_is_message, prompt))):
         raise BadRow(f'the prompt must be text or a list of {{"role": ..., "content": ...}}, but is {prompt!r:.120}.')
-    messages = [_with_text_content(message) for message in prompt]
+    messages = for_template([_with_text_content(message) for message in prompt])
+    if any("tool_calls" in message for message in messages):
+        limits.size_of(messages)  # Arguments that were text may be nested too deeply.
     if suffix:
         last = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=None)
         if last is None:

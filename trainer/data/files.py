@@ -7,17 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow
-import pyarrow.parquet
 
 from configs.errors import LockstepError, summarize
 from configs.user_text import as_text
 from trainer.data.hub import HubDataset
 from trainer.data.limits import BadRow
+from trainer.data.parquet import parquet_rows
 from trainer.data.problems import BadRows
 from trainer.data.shards import COMPRESSIONS, FORMATS, expanded, find_shards, format_of
 from trainer.data.text_formats import Located, csv_rows, json_rows
-
-_PARQUET_BATCH_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -88,8 +86,7 @@ def _file(path: Path, key: str, index: int) -> Iterator[Record | str]:
 def _values(path: Path, kind: str) -> Located:
     with pyarrow.input_stream(path, compression=COMPRESSIONS.get(path.suffix.lower())) as stream:
         if kind == ".parquet":
-            file = pyarrow.parquet.ParquetFile(stream if stream.seekable() else pyarrow.BufferReader(stream.read()))
-            rows = (row for batch in file.iter_batches(_PARQUET_BATCH_ROWS) for row in batch.to_pylist())
+            rows = parquet_rows(stream if stream.seekable() else pyarrow.BufferReader(stream.read()))
             yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
         else:
             # Bytes that are not text are kept, so that the reader can name their line.
