@@ -27,6 +27,7 @@ async def tool_agent(episode: Episode) -> AgentResult:
     extras = {
         "tool_calls": len(results),
         "tool_errors": sum(result.failed for result in results),
+        "malformed_calls": episode.malformed_calls.total,
         "used_tools": bool(results),
     }
     noted = episode.tools.shared.metadata

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from configs.schema import Config, MultiTurnConfig
 from rollout.agents.conversation import Conversation, Reply
 from rollout.agents.generation import Generator
+from rollout.agents.malformed import MalformedCalls
 from rollout.agents.turns import dialogue_ids
 from rollout.prompts import Message, PromptRenderer, Row, Schemas
 from rollout.tools.formats import FORMATS, ParsedReply, TokenFormat
@@ -42,6 +43,7 @@ class Episode:
     generator: Generator
     open_gateway: Callable[["Episode"], Access]
     config: Config = field(default_factory=Config)  # The whole run's.
+    malformed_calls: MalformedCalls = field(default_factory=MalformedCalls)
 
     @property
     def tokenizer(self) -> Any:
@@ -87,5 +89,11 @@ class Episode:
         parser = FORMATS[self.limits.format]
         schemas = self.tools.schemas if tools is None else tools
         if isinstance(parser, TokenFormat):
-            return parser.parse(list(reply.token_ids), self.tokenizer, schemas)
-        return parser(reply.marked_up, schemas)
+            parsed = parser.parse(list(reply.token_ids), self.tokenizer, schemas)
+        else:
+            parsed = parser(reply.marked_up, schemas)
+        self.note_malformed(reply.token_ids, sum(bool(call.error) for call in parsed.calls))
+        return parsed
+
+    def note_malformed(self, reply_ids: Sequence[int], count: int) -> None:
+        self.malformed_calls.note(reply_ids, count, self.generator.responses)

@@ -115,6 +115,7 @@ class _Recorder:
         try:
             chat_api.read_messages({"messages": [message]})
         except ApiError:  # The agent could not send it back.
+            self.episode.note_malformed(reply.token_ids, len(calls))
             return as_text
         return message
 

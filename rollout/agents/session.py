@@ -123,6 +123,7 @@ def _session_of(result: AgentResult, episode: Episode) -> Session:
         if result.stop_reason is None and raw_stop_reason(metadata) == "unknown":
             metadata["rollout_stop_reason"] = "discarded_by_pipeline"
         return Session(episode.id, [_unanswered(episode)], metadata, discarded=True)
+    metadata = episode.malformed_calls.added_to(metadata, episode.generator.responses)
     final, decode = trajectories[-1], episode.tokenizer.decode
     answer, last_reply = (decode(ids, skip_special_tokens=True) for ids in (final.response_ids, _last_turn(final)))
     last_reply = answer if last_reply == answer else last_reply  # One string to store, not two.

@@ -1,12 +1,16 @@
-"""Finds tool calls in a reply. Time is linear in its length, and no text makes a parser raise."""
+"""Finds tool calls in a reply. Time is linear in its length, and no text makes a parser raise.
 
-import json
+What tries to be a call and cannot be read whole is a call with an error. It is never run in part, or taken for text.
+"""
+
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from rollout.prompts import Schemas
+from rollout.tools.arguments import read_json, typed, types_of
+from rollout.tools.attempts import tries_to_call
 
 
 @dataclass(frozen=True)
@@ -42,135 +46,178 @@ def register_format(name: str) -> Callable[[Format], Format]:
     return register
 
 
+_JSON_CALL = '{"name": "NAME", "arguments": {...}}'
+_FUNCTION_CALL = "<function=NAME><parameter=KEY>VALUE</parameter></function>"
+_KEYED_CALL = "NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>"
+_HARMONY_CALL = "a message to=functions.NAME on the commentary channel, with its arguments as JSON"
+_FUNCTION = re.compile(r"<function=([^<>]*)>")
+_PARAMETER = re.compile(r"< ?parameter ?=([^<>]*)>")
+_END_OF_PARAMETER = re.compile(r"< ?/ ?parameter ?>")
+
+
 @register_format("hermes")
 def hermes(text: str, tools: Schemas) -> ParsedReply:
-    content, blocks = _tool_call_blocks(text)
-    return ParsedReply(content, [_json_call(block) for block in blocks])
+    return _tagged_reply(text, tools, _json_calls, _JSON_CALL)
 
 
 @register_format("qwen3_coder")
 def qwen3_coder(text: str, tools: Schemas) -> ParsedReply:
-    content, blocks = _tool_call_blocks(text)
-    return ParsedReply(content, [call for block in blocks for call in _function_calls(block, tools, "string")])
+    return _tagged_reply(text, tools, lambda block: _function_calls(block, tools, {"string"}), _FUNCTION_CALL)
 
 
 @register_format("seed")
 def seed(text: str, tools: Schemas) -> ParsedReply:
-    content, blocks = _tool_call_blocks(text, namespace="seed:")
-    return ParsedReply(content, [call for block in blocks for call in _function_calls(block, tools, None)])
+    return _tagged_reply(text, tools, lambda block: _function_calls(block, tools, set()), _FUNCTION_CALL, "seed:")
 
 
 @register_format("glm")
 def glm(text: str, tools: Schemas) -> ParsedReply:
-    content, blocks = _tool_call_blocks(text)
-    return ParsedReply(content, [_keyed_call(block, tools) for block in blocks])
+    return _tagged_reply(text, tools, lambda block: _keyed_calls(block, tools), _KEYED_CALL)
 
 
 @register_format("gpt-oss")
 def gpt_oss(text: str, tools: Schemas) -> ParsedReply:
     """Harmony. The content is what the model says to the user, without its analysis."""
-    said, calls = [], []
-    for message in re.split(r"<\|(?:end|call|return)\|>", text):
+    said = []
+    calls: list[ToolCall] = []
+    calls_in_analysis: list[ToolCall] = []
+    for message in re.split(r"<\|(?:end|call|return)\|>|(?=<\|start\|>)", text):
         header, has_body, body = message.partition("<|message|>")
-        if "<|channel|>analysis" in header:
-            continue
-        if recipient := re.search(r"to=functions\.([^\s<]*)", header):
-            calls.append(call_from_json(recipient[1], body))
-        else:
-            said.append(body if has_body or "<|" in header else header)
-    return ParsedReply("".join(said), calls)
+        if not has_body and "<|" not in header:  # Plain text, from a model that ignores the format.
+            header, body = "", header
+        is_analysis = "<|channel|>analysis" in header
+        if call := _addressed_call(header, body if has_body else None):
+            (calls_in_analysis if is_analysis else calls).append(call)
+        elif not is_analysis:
+            said.append(body)
+    content = "".join(said)
+    # The model does put calls on the wrong channel. One that it makes again on the right one was a draft.
+    calls = calls or calls_in_analysis
+    if not calls and tries_to_call(content.strip() or text, tools):
+        calls = [_malformed(_HARMONY_CALL)]
+    return ParsedReply(content, calls)
 
 
 def call_from_json(name: str, arguments: str) -> ToolCall:
     try:
-        values = _json(arguments)
+        values = read_json(arguments) if arguments.strip() else {}
     except ValueError as error:
         return ToolCall(name, {}, f"the arguments are not valid JSON: {error}.")
     return ToolCall(name, values) if isinstance(values, dict) else ToolCall(name, {}, "the arguments must be {...}.")
 
 
-def _tool_call_blocks(text: str, namespace: str = "") -> tuple[str, list[str]]:
-    """A closing tag may be missing. A call that the model only mentions while it thinks is none."""
-    opening = f"<{namespace}tool_call>"
-    closing = f"</{namespace}tool_call>"
-    thinking, end, answer = text.partition(f"</{namespace}think>")
-    in_a_call = opening in thinking.rpartition(closing)[2] and closing in answer.partition(opening)[0]
-    if not end or in_a_call:
-        end = ""
-        thinking, answer = (text, "") if text.lstrip().startswith(f"<{namespace}think>") else ("", text)
+def _malformed(syntax: str) -> ToolCall:
+    return ToolCall("", {}, f"a call must be {syntax}.")
+
+
+def _addressed_call(header: str, body: str | None) -> ToolCall | None:
+    """None for a Harmony message that is not meant for a tool."""
+    recipient = re.search(r"to=([^\s<]*)", header)
+    if recipient and recipient[1] not in ("assistant", "user"):
+        return (
+            _malformed(_HARMONY_CALL) if body is None else call_from_json(recipient[1].removeprefix("functions."), body)
+        )
+    has_arguments = "<|channel|>commentary" in header and re.search(r"<\|constrain\|>|json|functions\.", header)
+    return _malformed(_HARMONY_CALL) if has_arguments and not recipient else None
+
+
+def _tagged_reply(
+    text: str, tools: Schemas, read_block: Callable[[str], list[ToolCall]], syntax: str, namespace: str = ""
+) -> ParsedReply:
+    """For formats that put each call in <tool_call>. `read_block` gives no calls if it cannot read what is inside."""
+    opening, closing = f"<{namespace}tool_call>", f"</{namespace}tool_call>"
+    malformed = _malformed(f"{opening}{syntax}{closing}")
+    thought, answer = _thought_and_answer(text, opening, closing, f"</{namespace}think>")
     first, *rest = answer.split(opening)
-    pieces = [piece.partition(closing) for piece in rest]
-    return thinking + end + first + "".join(after for *_, after in pieces), [inside for inside, *_ in pieces]
+    bare = _FUNCTION.search(first)
+    if bare and syntax == _FUNCTION_CALL:  # Qwen3-Coder often leaves out the first opening tag.
+        first, rest = first[: bare.start()], [first[bare.start() :], *rest]
+    said, calls = [first], []
+    for piece in rest:
+        block, _, after = piece.partition(closing)
+        # The end of a value outside its call: the value spelt the closing tag, and was cut there.
+        is_cut = "</parameter>" in after or "</arg_value>" in after
+        read = [] if is_cut else read_block(block)
+        calls += read or [malformed]
+        said.append(after)
+    outside = "".join(said)
+    lost_its_opening = closing in outside and tries_to_call(outside, tools)
+    if lost_its_opening or (not calls and tries_to_call(outside, tools)):
+        calls.append(malformed)
+    elif not answer.strip() and (opening in thought or tries_to_call(thought, tools)):
+        calls = [ToolCall("", {}, f"a call must come after </{namespace}think>, as {opening}{syntax}{closing}.")]
+    return ParsedReply(thought + outside, calls)
 
 
-def _function_calls(block: str, tools: Schemas, default_type: str | None) -> list[ToolCall]:
-    calls = []
-    for name, body in _tagged(block, "function"):
-        values = {key: value.removeprefix("\n").removesuffix("\n") for key, value in _tagged(body, "parameter")}
-        calls.append(_typed_call(name, values, tools, default_type))
-    return calls or [ToolCall("", {}, "a call must hold <function=NAME>.")]
+def _thought_and_answer(text: str, opening: str, closing: str, end_of_thought: str) -> tuple[str, str]:
+    """A call that the model only mentions while it thinks is none. A thought that is left open ends at a call."""
+    thought, end, answer = text.partition(end_of_thought)
+    in_a_call = opening in thought.rpartition(closing)[2] and closing in answer.partition(opening)[0]
+    return (thought + end, answer) if end and not in_a_call else ("", text)
 
 
-def _keyed_call(block: str, tools: Schemas) -> ToolCall:
-    name, *arguments = block.split("<arg_key>")
-    pairs = [argument.partition("<arg_value>") for argument in arguments]
-    if len(name.split()) != 1 or not all(has_value for _, has_value, _ in pairs):
-        return ToolCall("", {}, "a call must be NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>.")
-    values = {key.partition("</arg_key>")[0].strip(): value.partition("</arg_value>")[0] for key, _, value in pairs}
-    return _typed_call(name.strip(), values, tools, None)
-
-
-def _typed_call(name: str, values: dict[str, str], tools: Schemas, default_type: str | None) -> ToolCall:
-    """`default_type` is for an argument that the schema lacks. None reads it as JSON if it can."""
-    parameters = next((tool["function"].get("parameters") for tool in tools if tool["function"]["name"] == name), None)
-    typed = {key: _typed(value, _types_of(parameters, key) or [default_type]) for key, value in values.items()}
-    return ToolCall(name, typed)
-
-
-def _json_call(block: str) -> ToolCall:
+def _json_calls(block: str) -> list[ToolCall]:
     try:
-        call = _json(block)
-        arguments = call.get("arguments", {}) if isinstance(call, dict) else None
-        arguments = _json(arguments) if isinstance(arguments, str) else arguments
+        value = read_json(block)
     except ValueError as error:
-        return ToolCall("", {}, f"the call is not valid JSON: {error}.")
-    if not isinstance(arguments, dict) or not isinstance(call.get("name"), str):
-        return ToolCall("", {}, 'a call must be {"name": "...", "arguments": {...}}.')
-    return ToolCall(call["name"], arguments)
+        return [ToolCall("", {}, f"the call is not valid JSON: {error}.")]
+    return [_json_call(each) for each in (value if isinstance(value, list) else [value])]
 
 
-def _json(text: str) -> Any:
-    """Only what can be written out again as JSON in UTF-8. Raw newlines in strings are let through."""
-    try:
-        value = json.loads(text, strict=False)
-        json.dumps([[[value]]], ensure_ascii=False, allow_nan=False).encode()
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-    return value
+def _json_call(call: Any) -> ToolCall:
+    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+        return _malformed(_JSON_CALL)
+    arguments = call.get("arguments", call.get("parameters"))
+    if arguments is None:  # Any other field was meant as an argument, and would be lost.
+        is_bare = call.keys() <= {"name", "arguments", "parameters", "id", "type"}
+        return ToolCall(call["name"], {}) if is_bare else _malformed(_JSON_CALL)
+    if isinstance(arguments, str):
+        return call_from_json(call["name"], arguments)
+    return ToolCall(call["name"], arguments) if isinstance(arguments, dict) else _malformed(_JSON_CALL)
 
 
-def _tagged(text: str, tag: str) -> Iterator[tuple[str, str]]:
-    """The name and body of each <tag=NAME>, up to its closing tag or the next one."""
-    for piece in text.split(f"<{tag}=")[1:]:
-        if opening := re.match(r"([^<>]*)>", piece):
-            yield opening[1].strip(), piece[opening.end() :].partition(f"</{tag}>")[0]
+def _function_calls(block: str, tools: Schemas, default_types: set[str]) -> list[ToolCall]:
+    calls = []
+    _, *pieces = _FUNCTION.split(block)
+    for name, body in zip(pieces[::2], pieces[1::2], strict=True):
+        before, *parameters = _PARAMETER.split(body)
+        values, gaps = {}, [before]
+        for key, rest in zip(parameters[::2], parameters[1::2], strict=True):
+            value, gap = _value_and_rest(rest)
+            values[key.strip()] = value.removeprefix("\n").removesuffix("\n")
+            gaps.append(gap)
+        gaps[-1], _, after = gaps[-1].partition("</function>")
+        if "".join(gaps).strip() or "<function" in after or _END_OF_PARAMETER.search(after):
+            return []
+        calls.append(_typed_call(name.strip(), values, tools, default_types))
+    return calls
 
 
-def _types_of(parameters: Any, name: str) -> list[Any]:
-    properties = parameters.get("properties") if isinstance(parameters, dict) else None
-    schema = properties.get(name) if isinstance(properties, dict) else None
-    if not isinstance(schema, dict):
-        return []
-    any_of = schema["anyOf"] if isinstance(schema.get("anyOf"), list) else []
-    options = [each.get("type") for each in [schema, *any_of] if isinstance(each, dict)]
-    return [kind for option in options for kind in (option if isinstance(option, list) else [option])]
+def _value_and_rest(text: str) -> tuple[str, str]:
+    """Without its own closing tag, a value ends where its function does."""
+    if closing := _END_OF_PARAMETER.search(text):
+        return text[: closing.start()], text[closing.end() :]
+    value, end, rest = text.partition("</function>")
+    return value, end + rest
 
 
-def _typed(value: str, types: list[Any]) -> Any:
-    """A value that is not of its type stays text, and the check of the arguments tells the model."""
-    if "string" in types:
-        return value
-    try:
-        return _json({"True": "true", "False": "false", "None": "null"}.get(value.strip(), value))
-    except ValueError:
-        return value
+def _keyed_calls(block: str, tools: Schemas) -> list[ToolCall]:
+    name, *arguments = block.split("<arg_key>")
+    values = {}
+    for argument in arguments:
+        key, has_value, rest = argument.partition("<arg_value>")
+        value, _, after = rest.partition("</arg_value>")
+        if not has_value or after.strip():
+            return []
+        values[key.partition("</arg_key>")[0].strip()] = value
+    return [_typed_call(name.strip(), values, tools, set())] if re.fullmatch(r"\s*[^\s<({]+\s*", name) else []
+
+
+def _typed_call(name: str, values: dict[str, str], tools: Schemas, default_types: set[str]) -> ToolCall:
+    """`default_types` are for an argument that the schema lacks. If empty, it is read as JSON if it can be."""
+    parameters = next((tool["function"].get("parameters") for tool in tools if tool["function"]["name"] == name), None)
+    arguments = {}
+    for key, text in values.items():
+        types = types_of(parameters, key)
+        arguments[key] = typed(text, default_types if types is None else types)
+    return ToolCall(name, arguments)

@@ -77,7 +77,8 @@ def test_a_tool_loop_is_one_trajectory_of_the_sampled_ids(send):
     session = through_gateway(agent, replies=[CALL, "2"])
     between = "\n<|im_start|>user\n<tool_response>\n2\n</tool_response><|im_end|>\n<|im_start|>assistant\n"
     assert [pieces(each) for each in session.trajectories] == [[CALL + "<|im_end|>", between, "2<|im_end|>"]]
-    assert session.metadata == {"rollout_turns": 2, "end": "stop", "rollout_stop_reason": "completed"}
+    extras = {"reward_extra_info": {"malformed_calls": 0}}
+    assert session.metadata == {"rollout_turns": 2, "end": "stop", "rollout_stop_reason": "completed", **extras}
     assert session.score == 2
 
 
@@ -311,3 +312,23 @@ def test_a_client_that_hangs_up_ends_its_generation(eager_filler):
         assert cancelled.wait(60)
 
     through_gateway(agent, engine=Endless)
+
+
+@pytest.mark.parametrize(
+    ("replies", "said", "reason"),
+    [
+        (["<tool_call>{"], "completed", "format_error"),
+        ([CALL + "<tool_call>{"], None, "format_error"),
+        ([f'<tool_call>{{"name": "add", "arguments": {nested(101)}}}'], "completed", "format_error"),
+        (["<tool_call>{"], "env_done", "env_done"),
+        (["<tool_call>{", "It is 2."], "completed", "completed"),
+    ],
+)
+def test_a_call_that_came_back_as_text_is_counted_and_is_no_completed_answer(replies, said, reason):
+    def agent(episode, client):
+        for _ in replies:
+            ask(client, HELLO, tools=TOOLS)
+        return {"stop_reason": said}
+
+    session = through_gateway(agent, replies=replies)
+    assert (session.stop_reason, session.metadata["reward_extra_info"]) == (reason, {"malformed_calls": 1})

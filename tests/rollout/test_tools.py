@@ -270,7 +270,8 @@ def test_what_goes_wrong_in_a_call_goes_back_to_the_model(tools):
     for expected, answer in zip(cases.values(), answers(session), strict=True):
         assert answer.startswith("Error: ") and expected in answer
     assert (session.stop_reason, session.last_reply) == ("completed", "I give up")
-    assert session.metadata["reward_extra_info"] == {"tool_calls": 9, "tool_errors": 9, "used_tools": True}
+    extras = {"tool_calls": 9, "tool_errors": 9, "malformed_calls": 1, "used_tools": True}
+    assert session.metadata["reward_extra_info"] == extras
 
 
 def test_a_tool_that_does_not_open_fails_the_session_and_a_pair_of_numbers_is_no_reward(tools):

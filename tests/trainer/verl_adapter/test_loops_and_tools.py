@@ -295,6 +295,11 @@ def test_verls_tool_loop_can_take_the_place_of_ours_and_gives_the_same_tokens(ru
     assert (theirs.final.ids, theirs.final.rollout_log_probs) == (ours.final.ids, ours.final.rollout_log_probs)
 
 
+def test_a_call_that_verls_loop_passes_over_is_counted_and_is_no_answer(run):
+    session = run("counting", call("twice", number=1), "<tool_call>{oops")
+    assert (session.stop_reason, session.metadata["reward_extra_info"]) == ("format_error", {"malformed_calls": 1})
+
+
 def test_a_loops_tool_rewards_can_be_added_to_the_score_but_not_placed(run):
     added, placed = (
         run("counting", *[call("twice", number=1)] * 2, "done", agent_keys={"turn_rewards": use})

@@ -9,6 +9,7 @@ from configs.errors import LockstepError
 from rollout.prompts import Schemas
 from rollout.tools import formats
 from rollout.tools.formats import FORMATS, Format, ParsedReply, TokenFormat, call_from_json
+from trainer.verl_adapter.agents.current import EPISODE
 from trainer.verl_adapter.calling import accepted, wait_for
 from trainer.verl_adapter.model import Model
 from trainer.verl_adapter.tools.schemas import OpenAIFunctionToolSchema, schema_dict
@@ -60,9 +61,17 @@ class _TextParser(ToolParser):
     async def extract_tool_calls(
         self, responses_ids: list[int], tools: Sequence[Any] | None = None
     ) -> tuple[str, list[FunctionCall]]:
-        """As in verl, a call that cannot be read is passed over."""
-        text = self.tokenizer.decode(responses_ids).removesuffix(self.tokenizer.eos_token or "")
-        parsed = self._parse_text(text, [schema_dict(tool) for tool in tools or ()])
+        """As in verl, a call that cannot be read is passed over. The session counts it."""
+        episode = EPISODE.get(None)
+        stop_ids = episode.generator.plan.sampling.stop_ids if episode else ()
+        has_stopped = len(responses_ids) > 0 and responses_ids[-1] in (*stop_ids, self.tokenizer.eos_token_id)
+        text = self.tokenizer.decode(responses_ids[:-1] if has_stopped else responses_ids)
+        schemas = [schema_dict(tool) for tool in tools or ()]
+        if episode and not schemas:  # Older loops pass none, and values get their types from them.
+            schemas = list(episode.tools.schemas)
+        parsed = self._parse_text(text, schemas)
+        if episode:
+            episode.note_malformed(responses_ids, sum(bool(call.error) for call in parsed.calls))
         return parsed.content, [
             FunctionCall(name=call.name, arguments=json.dumps(call.arguments, ensure_ascii=False))
             for call in parsed.calls
