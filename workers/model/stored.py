@@ -83,7 +83,7 @@ class _ConvertedWeight(StoredWeight):
         experts, *within = region
         for row, expert in enumerate(range(experts.start, experts.stop)):
             fused = self._conversion.run(slice(expert, expert + 1))[self._name]
-            target[row].copy_(fused[0, *within])
+            target[row].copy_(fused[0][tuple(within)])
 
 
 def stored_weights(model: PreTrainedModel, path: str) -> dict[str, StoredWeight]:
