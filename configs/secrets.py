@@ -10,7 +10,15 @@ from typing import Any
 from configs.schema import Config
 
 MASK = "***"
-_FREE_FORM = ("reward_kwargs", "ray_init", "engine_kwargs", "custom", "options", "apply_chat_template_kwargs")
+_FREE_FORM = (
+    "reward_kwargs",
+    "ray_init",
+    "engine_kwargs",
+    "custom",
+    "options",
+    "apply_chat_template_kwargs",
+    "extra_body",
+)
 _SECRET_NAME = re.compile(r"(?i)secret|passw(or)?d|credential|authorization|(key|(?<![eb]os_)(?<!pad_)token|auth)s?$")
 # A URL's password, or its query.
 _IN_URL = re.compile(r"(?<=://)[^/@\s]+(?=@)|(?<=[?&])[\w.-]+=[^&\s'\"]+")

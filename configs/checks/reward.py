@@ -104,8 +104,8 @@ def _judge_problems(judge: JudgeConfig, key: str, has_model: bool) -> Iterator[s
     if judge.url is None:
         if not has_model:
             yield f"{key} has no model. Set reward.reward_model.enable and model_path, or {key}.url."
-        if judge.model or judge.api_key_env:
-            yield f"{key}.model and api_key_env are for a URL. Set {key}.url, or remove them."
+        if judge.model or judge.api_key_env or judge.extra_body:
+            yield f"{key}.model, api_key_env and extra_body are for a URL. Set {key}.url, or remove them."
     elif not _is_web_address(judge.url) or "@" in urlsplit(judge.url).netloc:
         yield f"{key}.url must start with http:// or https://, and hold no password. Name a key in api_key_env."
     elif not judge.model:

@@ -60,6 +60,7 @@ JUDGE = {"reward.judge.template": "'{response}'"}
         ({"reward.on_error": "skip"}, "must be one of raise, drop or a number"),
         ({"reward.reward_kwargs.overlong_buffer_cfg.enable": True}, "needs reward.reward_manager.name=dapo"),
         (JUDGE, "reward.judge has no model"),
+        ({**JUDGE, **MODEL, "reward.judge.extra_body.seed": 1}, "extra_body are for a URL"),
         ({**JUDGE, "reward.judge.url": "'http://me:pw@127.0.0.1/v1'"}, "hold no password"),
         ({**JUDGE, **MODEL, "reward.judge.pattern": "'(a'"}, "not a regular expression"),
         ({**JUDGE, **MODEL, "reward.judge.choices.good": 1}, "needs a reward.judge.pattern"),

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from configs.errors import LockstepError
 from configs.schema import JudgeConfig, RolloutConfig
+from configs.secrets import shareable_settings
 from reward.models import generation
 from reward.models.generation import RemoteChat
 from reward.models.judge import Judge, JudgeRule
@@ -173,3 +174,8 @@ def test_retry_after_outlasts_the_attempts_but_not_the_timeout(monkeypatch):
     (patient, too_long, unreadable), seen = judge_at_url(answer, ["0", "3600", "soon"], monkeypatch)
     assert patient.value == 1 and "in 3600 s would not fit within reward.timeout" in too_long.reason
     assert "status 503" in unreadable.reason and len(seen) == 7 + 1 + 3
+
+
+def test_a_key_in_the_extra_body_is_not_stored():
+    config = config_with({"reward.judge.extra_body.api_key": "sk-0123456789"})
+    assert shareable_settings(config)["reward"]["judge"]["extra_body"] == {"api_key": "***"}
