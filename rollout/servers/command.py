@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +11,7 @@ from configs.schema import RolloutConfig
 from configs.secrets import is_secret_name
 from rollout.servers.cpu import adapt_to_cpu
 from rollout.servers.dialect import Dialect, ServerSpec
+from rollout.servers.interpreter import inherited_python_path, output_of, server_python
 from rollout.servers.sglang import SGLang
 from rollout.servers.vllm import VLLM
 from workers.cluster.device import LOOPBACK_INTERFACE
@@ -20,20 +19,12 @@ from workers.cluster.device import LOOPBACK_INTERFACE
 DIALECTS: dict[str, Dialect] = {"vllm": VLLM(), "sglang": SGLang()}
 
 
-def server_python(config: RolloutConfig) -> str:
-    return str(Path(config.server_python).expanduser()) if config.server_python else sys.executable
-
-
 def require_engine(config: RolloutConfig, section: str) -> None:
     python = server_python(config)
     engine = config.name
     key = f"{section}.server_python"
     probe = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec('{engine}'))"
-    try:
-        missing = subprocess.run([python, "-c", probe], cwd="/", timeout=120).returncode
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise LockstepError(f"{key}: cannot run {python}. {error}") from None
-    if missing:
+    if output_of(python, probe, key) is None:
         raise LockstepError(
             f"{engine} is not installed for {python}. Run `scripts/install_engine {engine}` (with --cpu to test "
             f"without a GPU), and set {key} to the path that it prints."
@@ -65,8 +56,7 @@ def server_command(spec: ServerSpec, port: int, scratch: Path, threads: int) -> 
         adapt_to_cpu(launch, spec, threads)
     flags = launch.flags | users_flags(spec.config, spec.section)
     words = [word for name, value in flags.items() for word in _words(name, value, dialect.negation_prefix)]
-    # Another interpreter must not see the packages of this one.
-    inherited = [] if spec.config.server_python else os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    inherited = inherited_python_path(python).split(os.pathsep)
     environment = {
         **launch.environment,
         "PYTHONPATH": os.pathsep.join([*map(str, launch.python_path), *filter(None, inherited)]),

@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 _RETRY_PAUSES = (0.2, 1.0, 3.0)
 _BUSY = (429, 502, 503)
+_LOG_PROB_FLOOR = -9999.0  # What vLLM sends in place of NaN, minus infinity or a missing value.
 
 
 class ServerFault(Exception):
@@ -164,7 +165,7 @@ def _reply_problem(request: Request, reply: Generation, vocabulary_size: int) ->
     ids = reply.token_ids
     stop_ids = set(request.sampling.stop_ids)
     if len(reply.log_probs) != len(ids) or not all(
-        value is not None and math.isfinite(value) for value in reply.log_probs
+        value is not None and _LOG_PROB_FLOOR < value < math.inf for value in reply.log_probs
     ):
         return f"its {len(ids)} tokens do not each have a finite log-prob"
     if not all(0 <= token < vocabulary_size for token in ids):

@@ -1,6 +1,6 @@
 """What differs between the servers: their flags, their routes and the shape of their replies."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -26,6 +26,7 @@ class ServerSpec:
     device_type: str
     role: Literal["policy", "classifier", "generator"] = "policy"  # The other two are frozen reward models.
     section: str = ROLLOUT  # Where `config` was set.
+    config_changes: Mapping[str, Any] = field(default_factory=dict)  # To the model's config.json. The fleet sets them.
 
     @property
     def load_format(self) -> str:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rollout.log_prob_check import CHECKED_SYNCS, LogProbCheck
@@ -19,9 +19,16 @@ from workers.training.roles import TrainedRole
 class ServerClient:
     server: Any
     weight_version: str | None  # None for a model that never changes.
+    # The server's data-parallel rank. None leaves it to the request's group, which for a judge is its prompt's hash.
+    data_rank: int | None = None
+
+    def submit(self, request: Request) -> Any:
+        if self.data_rank is not None:
+            request = replace(request, group=self.data_rank)
+        return self.server.generate.remote(request, self.weight_version)
 
     async def generate(self, request: Request) -> Generation:
-        generation: Generation = await result_of(self.server.generate.remote(request, self.weight_version))
+        generation: Generation = await result_of(self.submit(request))
         return generation
 
 
@@ -32,9 +39,13 @@ class ServerEngine:
         self._check = check
         self._sync, self._syncs = WeightSync(fleet, actor), 0
         fleet.refill = lambda index: self._sync.refill(index, str(self._syncs))
-        # Twice what a server runs at once, so that its queue does not run dry between groups.
-        self._router = Router(len(fleet.servers), 2 * fleet.sequences_per_server)
-        self.occupancy = Occupancy(len(fleet.servers))
+        # Each data-parallel rank has its own queue and prefix cache, so each is routed to by itself.
+        self._places = [
+            (server, rank) for rank in range(fleet.data_ranks_per_server) for server in range(len(fleet.servers))
+        ]
+        # Twice what a rank runs at once, so that its queue does not run dry between groups.
+        self._router = Router(len(self._places), 2 * fleet.spec.config.max_num_seqs)
+        self.occupancy = Occupancy(len(self._places))
 
     def sync_weights(self) -> None:
         self._syncs += 1
@@ -46,7 +57,7 @@ class ServerEngine:
     async def lease(self, group: int, samples: int) -> AsyncIterator[ServerClient]:
         async with self._router.lease(samples) as index:
             with self.occupancy.holding(index):
-                yield ServerClient(self._fleet.servers[index], str(self._syncs))
+                yield self._client(*self._places[index])
 
     def wake(self) -> None:
         if self._fleet.asleep:
@@ -67,8 +78,13 @@ class ServerEngine:
     def check_log_probs(self) -> None:
         fleet = self._fleet
         calls = {}
-        for index, server in enumerate(fleet.servers):
-            name = f"{fleet.spec.config.name} server {index}"
-            calls[name] = [server.generate.remote(request, str(self._syncs)) for request in self._check.requests]
+        for server, rank in self._places:
+            name = f"{fleet.spec.config.name} server {server}"
+            if fleet.data_ranks_per_server > 1:
+                name += f" (data-parallel rank {rank})"
+            calls[name] = [self._client(server, rank).submit(request) for request in self._check.requests]
         replies = {name: wait_all(own, "the servers' log-prob check") for name, own in calls.items()}
         self._check.verify(self, self._syncs, replies, f"See its log in {fleet.logs}.")
+
+    def _client(self, server: int, data_rank: int) -> ServerClient:
+        return ServerClient(self._fleet.servers[server], str(self._syncs), data_rank)

@@ -1,6 +1,7 @@
 """Places the servers on a pool's devices, starts them and stops them."""
 
 import contextlib
+import dataclasses
 import logging
 import secrets
 import threading
@@ -22,6 +23,7 @@ from rollout.servers.server import Server
 from workers.cluster.device import Device
 from workers.cluster.pool import UNBOUNDED_CALLS, Pool
 from workers.cluster.waiting import wait_all
+from workers.model.files import changes_for_servers
 
 logger = logging.getLogger("lockstep")
 
@@ -62,7 +64,7 @@ def _whereabouts(device: Device) -> tuple[str, list[str]]:
 class Fleet:
     def __init__(self, pool: Pool, spec: ServerSpec, logs: Path) -> None:
         self.pool = pool
-        self.spec = spec
+        self.spec = dataclasses.replace(spec, config_changes=changes_for_servers(spec.model, spec.section))
         self.dialect = DIALECTS[spec.config.name]
         self.logs = logs
         self.ranks = place_servers(spec.config, spec.section, pool.shape)
@@ -76,9 +78,13 @@ class Fleet:
         self.refill: Callable[[int], None] = lambda index: None  # Gives a restarted server what its files do not.
 
     @property
-    def sequences_per_server(self) -> int:
+    def data_ranks_per_server(self) -> int:
         config = self.spec.config
-        return config.max_num_seqs * len(self.ranks[0]) * config.data_parallel_size // config.devices_per_replica
+        return len(self.ranks[0]) * config.data_parallel_size // config.devices_per_replica
+
+    @property
+    def sequences_per_server(self) -> int:
+        return self.spec.config.max_num_seqs * self.data_ranks_per_server
 
     def start(self) -> None:
         """Call before the roles load: a server sizes its cache by the memory that is free."""

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import pickle
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 
 from configs.schema import RolloutConfig
 from rollout.servers.dialect import STREAM_INTERVAL, Call, Chunk, Launch, ServerSpec
+from rollout.servers.interpreter import cuda_runtime_folders
 from rollout.servers.plugins.lockstep_transport import Ticket
 from workers.decoding.requests import Request
 
@@ -24,6 +26,16 @@ _FIXED_FLAGS = {
 }
 # SGLang keeps the last few positions of its context to itself.
 _RESERVED_POSITIONS = 8
+
+
+def _memory_saver_environment(spec: ServerSpec) -> dict[str, str]:
+    # The saver is preloaded into SGLang's workers, so it needs the CUDA runtime before torch has loaded its copy.
+    folders = [*cuda_runtime_folders(spec.config, spec.section), os.environ.get("LD_LIBRARY_PATH")]
+    return {
+        "LD_LIBRARY_PATH": os.pathsep.join(filter(None, folders)),
+        # Without this the memory of the CUDA graphs stays taken during sleep.
+        "SGLANG_MEMORY_SAVER_CUDA_GRAPH": os.environ.get("SGLANG_MEMORY_SAVER_CUDA_GRAPH", "1"),
+    }
 
 
 class SGLang:
@@ -50,7 +62,7 @@ class SGLang:
             "load-format": spec.load_format,
             "quantization": config.quantization,
             "trust-remote-code": spec.model.trust_remote_code,
-            "json-model-override-args": {**spec.model.override_config, **untied} or None,
+            "json-model-override-args": {**spec.config_changes, **untied} or None,
             "tp-size": config.tensor_model_parallel_size,
             "pp-size": config.pipeline_model_parallel_size,
             "mem-fraction-static": config.gpu_memory_utilization,
@@ -78,6 +90,8 @@ class SGLang:
             # Its workers' usual rendezvous listens on every interface.
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/workers",
         }
+        if spec.device_type == "cuda" and config.free_cache_engine:
+            environment |= _memory_saver_environment(spec)
         return Launch(["-m", "sglang.launch_server"], flags, environment)
 
     def generate(self, request: Request, config: RolloutConfig) -> Call:

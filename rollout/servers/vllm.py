@@ -40,8 +40,9 @@ class VLLM:
             "load-format": spec.load_format,
             "quantization": config.quantization,
             "trust-remote-code": spec.model.trust_remote_code,
-            "hf-overrides": dict(spec.model.override_config) or None,
+            "hf-overrides": dict(spec.config_changes) or None,
             "skip-tokenizer-init": True,
+            "language-model-only": True,  # A multimodal model's processor would not start without a tokenizer.
             "tensor-parallel-size": config.tensor_model_parallel_size,
             "data-parallel-size": config.data_parallel_size,
             "api-server-count": 1,  # An abort reaches only the requests of the one that it is sent to.
@@ -85,7 +86,7 @@ class VLLM:
             "stream_interval": STREAM_INTERVAL,
         }
         body = {"token_ids": request.prompt_ids, "sampling_params": parameters, "stream": True}
-        # Each data-parallel rank has its own prefix cache.
+        # Each data-parallel rank has its own prefix cache, and vLLM's balancer would scatter a group over them.
         rank = request.group % config.data_parallel_size
         return Call("/inference/v1/generate", body, {"X-data-parallel-rank": str(rank)})
 

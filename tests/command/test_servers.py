@@ -4,8 +4,11 @@ import re
 import sys
 
 import pytest
+import torch
+import transformers
 
 from tests.support.command import REWARD, read_metrics, run_command, toy_settings
+from tests.support.models import tiny_config, tiny_tokenizer
 
 ENGINES = ["vllm", "sglang"]
 GRPO = {"algorithm.adv_estimator": "grpo", "trainer.total_training_steps": 3}
@@ -30,14 +33,38 @@ def checked_score(**arguments):
     return compute_score(**arguments)
 """
 
+# Keeps each server's own counters, which are by data-parallel rank.
+SAVES_COUNTERS = """
+import pathlib, sys, urllib.request
+from trainer.main_ppo_sync import main
+import ray
+from rollout.servers.fleet import Fleet
 
-def train(folder, model, engine, python, settings):
+def close(fleet, close=Fleet.close):
+    for index, server in enumerate(fleet.servers):
+        url, key = ray.get(server.address.remote())
+        request = urllib.request.Request(f"{url}/metrics", headers={"Authorization": f"Bearer {key}"})
+        pathlib.Path(f"counters-{index}").write_bytes(urllib.request.urlopen(request).read())
+    close(fleet)
+
+Fleet.close = close
+sys.exit(main())
+"""
+# The context of 54 tokens fits only through YaRN, given in the older spelling.
+YARN = {
+    "model.override_config.max_position_embeddings": 16,
+    "model.override_config.rope_scaling.type": "yarn",
+    "model.override_config.rope_scaling.factor": 4.0,
+}
+
+
+def train(folder, model, engine, python, settings, **options):
     server = {"rollout.name": engine, "rollout.server_python": python}
     # The KL term makes every row run, so that the mismatch metrics cover them all.
     settings = {**toy_settings(folder, model), **GRPO, "actor.use_kl_loss": True, **server, **settings}
     (folder / "my_reward.py").write_text(REWARD + CHECKS_SOCKETS)
     return run_command(
-        folder, {**settings, "reward.custom_reward_function.name": "checked_score", "reward.trial_rows": 0}
+        folder, {**settings, "reward.custom_reward_function.name": "checked_score", "reward.trial_rows": 0}, **options
     ).output
 
 
@@ -57,7 +84,7 @@ def test_a_tiny_model_trains(engine, server_python, tiny_model, tmp_path):
         tiny_model("served"),
         engine,
         server_python(engine),
-        {**TINY, "rollout.temperature": 0.7, "actor.fsdp_config.param_offload": True},
+        {**TINY, **YARN, "rollout.temperature": 0.7, "actor.fsdp_config.param_offload": True},
     )
     assert_servers_followed(tmp_path, 3)
     assert (tmp_path / f"run/servers/{engine}-0.log").stat().st_size and output.count("After weight sync") == 2
@@ -77,6 +104,36 @@ def test_layouts_on_two_devices(parallel, engine, server_python, tiny_model, tmp
     assert_servers_followed(tmp_path, 3)
     servers = 2 if parallel == "replicas" or (engine, parallel) == ("sglang", "data") else 1
     assert len(list(tmp_path.glob("run/servers/*.log"))) == servers
+
+
+@pytest.mark.engine
+@pytest.mark.slow
+def test_each_data_parallel_rank_of_two_vllm_servers_serves_its_share(server_python, tiny_model, tmp_path):
+    layout = {"trainer.n_gpus_per_node": 4, "rollout.data_parallel_size": 2, "data.train_batch_size": 4}
+    settings = {**TINY, **layout, "rollout.disable_log_stats": False}
+    train(tmp_path, tiny_model("served"), "vllm", server_python("vllm"), settings, launcher=("-c", SAVES_COUNTERS))
+    assert_servers_followed(tmp_path, 3)
+    for server in range(2):
+        counters = (tmp_path / f"counters-{server}").read_text()
+        for rank in range(2):
+            served = re.findall(rf'^vllm:request_success_total{{engine="{rank}".* (\S+)$', counters, re.MULTILINE)
+            assert sum(map(float, served)) == 2 * 8 + 3 * 3, "two checks of 8, and three steps of one group of 3"
+
+
+@pytest.mark.engine
+@pytest.mark.slow
+def test_vllm_serves_the_language_model_of_a_multimodal_checkpoint(server_python, tmp_path):
+    text = tiny_config("gemma3", head_dim=32, sliding_window=64, final_logit_softcapping=None)
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=text.to_dict(), vision_config={**vision, "image_size": 28, "patch_size": 14}, mm_tokens_per_image=4
+    )
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
+    tiny_tokenizer().save_pretrained(tmp_path / "model")
+    settings = {**TINY, "model.override_config.text_config.query_pre_attn_scalar": 16}
+    train(tmp_path, tmp_path / "model", "vllm", server_python("vllm"), settings)
+    assert_servers_followed(tmp_path, 3)
 
 
 @pytest.mark.engine

@@ -1,7 +1,9 @@
 """The client against a fake server that injects faults, and the router."""
 
 import asyncio
+import contextlib
 import json
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
@@ -10,11 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from configs.schema import ModelConfig, RolloutConfig
-from rollout.servers import connection
+from rollout.servers import connection, engine
 from rollout.servers.connection import Connection, ServerFault
 from rollout.servers.dialect import Call, ServerSpec
 from rollout.servers.router import Router
 from rollout.servers.sglang import SGLang
+from rollout.servers.vllm import VLLM
 from workers.decoding.requests import Generation, Request, Sampling
 
 REQUEST = Request((5, 6), Sampling(stop_ids=(1,)), 3, 0)
@@ -82,6 +85,8 @@ def test_a_refused_request_and_a_failed_control_call_are_not_sent_again():
         (chunk([8, 50, 1], "stop"), "outside the vocabulary"),
         (chunk([8, 1], "stop", [-1.0]), "finite log-prob"),
         (chunk([8, 1], "stop", [-1.0, None]), "finite log-prob"),
+        (chunk([8, 1], "stop", [-1.0, -9999.0]), "finite log-prob"),
+        (chunk([8, 1], "stop", [-1.0, float("nan")]), "finite log-prob"),
         (chunk([8, 1], "stop", version="6"), "is stale"),
         ({"error": {"message": "too long"}}, "too long"),
     ],
@@ -131,3 +136,42 @@ def test_groups_go_in_order_to_the_least_loaded_server_within_its_capacity(serve
 
     asyncio.run(run())
     assert order == list(range(len(groups)))
+
+
+@pytest.mark.parametrize(("servers", "data_ranks"), [(2, 2), (1, 3), (4, 2), (3, 1)])
+def test_every_data_parallel_rank_gets_whole_groups_and_is_checked(servers, data_ranks, monkeypatch):
+    config = RolloutConfig(name="vllm", data_parallel_size=data_ranks)
+    places = sorted((server, rank) for server in range(servers) for rank in range(data_ranks))
+
+    def server(index):
+        """It answers with the place that vLLM would send the request to."""
+
+        def remote(request, version):
+            return index, int(VLLM().generate(request, config).headers["X-data-parallel-rank"])
+
+        return SimpleNamespace(generate=SimpleNamespace(remote=remote))
+
+    fleet = SimpleNamespace(
+        servers=[server(index) for index in range(servers)],
+        data_ranks_per_server=data_ranks,
+        spec=SimpleNamespace(config=config),
+        logs="logs",
+    )
+    checked = {}
+    check = SimpleNamespace(requests=[REQUEST] * 2, verify=lambda _, sync, replies, advice: checked.update(replies))
+    monkeypatch.setattr(engine, "WeightSync", lambda fleet, actor: None)
+    monkeypatch.setattr(engine, "wait_all", lambda calls, what: calls)
+    served = engine.ServerEngine(fleet, None, check)
+
+    async def run():
+        async with contextlib.AsyncExitStack() as leases:
+            reached = []
+            for group in range(2 * len(places)):
+                client = await leases.enter_async_context(served.lease(group, 3))
+                [place] = {client.submit(Request((5,), Sampling(), 3, 0, group, sample)) for sample in range(3)}
+                reached.append(place)
+            return reached
+
+    assert sorted(asyncio.run(run())) == sorted(places * 2)
+    served.check_log_probs()
+    assert sorted(checked.values()) == [[place] * 2 for place in places]

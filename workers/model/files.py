@@ -18,6 +18,8 @@ from transformers import (
 from configs.errors import LockstepError, summarize
 from configs.schema import CriticConfig, ModelConfig, PolicyModelConfig
 
+_NOT_TRAINABLE = "Such weights cannot be trained. Give the unquantized model, or a copy of this one in bf16."
+
 
 @contextlib.contextmanager
 def reading(key: str, path: str, what: str) -> Iterator[str]:
@@ -39,6 +41,8 @@ def load_model_config(settings: ModelConfig, key: str) -> PreTrainedConfig:
     section = key.rpartition(".")[0]
     with reading(key, settings.path, "the config") as path:
         config = AutoConfig.from_pretrained(path, trust_remote_code=settings.trust_remote_code)
+        if isinstance(settings, PolicyModelConfig):
+            refuse_quantized(config, settings.path, key, _NOT_TRAINABLE)
         if settings.override_config:
             # Built anew from the edited file, since a config derives some fields from others as it is built.
             stored = PreTrainedConfig.get_config_dict(path)[0]
@@ -50,11 +54,46 @@ def load_model_config(settings: ModelConfig, key: str) -> PreTrainedConfig:
     return cast(PreTrainedConfig, config)
 
 
+def refuse_quantized(config: PreTrainedConfig, path: str, key: str, advice: str) -> None:
+    for part in (config, config.get_text_config()):
+        if getattr(part, "quantization_config", None):
+            raise LockstepError(f"{key}: {path} is quantized (its config.json has a quantization_config). {advice}")
+
+
+def changes_for_servers(settings: ModelConfig, key: str) -> dict[str, Any]:
+    """The fields that a server must set after it has read config.json, so as to run the same model as the trainer.
+
+    A server only assigns them. So they come merged, and with the fields that are derived from them.
+    """
+    stored = load_model_config(dataclasses.replace(settings, override_config={}), key)
+    config = load_model_config(settings, key)
+    text_config = config.get_text_config()
+    limit = position_limit(config)
+    if limit != getattr(text_config, "max_position_embeddings", None):  # vLLM does not apply YaRN's factor to it.
+        text_config.max_position_embeddings = limit
+    return _differences(stored, config)
+
+
+def _differences(before: PreTrainedConfig, after: PreTrainedConfig) -> dict[str, Any]:
+    old_values = before.to_dict()
+    changes = {}
+    for name, value in after.to_dict().items():
+        if name.startswith("_"):
+            continue
+        if isinstance(part := getattr(before, name, None), PreTrainedConfig):
+            if inner := _differences(part, getattr(after, name)):
+                changes[name] = inner
+        elif value != old_values.get(name):
+            changes[name] = value
+    return changes
+
+
 def _edited(stored: dict[str, Any], values: Mapping[str, Any], config: PreTrainedConfig, key: str) -> dict[str, Any]:
     edited = dict(stored)
     if values.keys() & {"num_hidden_layers", "use_sliding_window", "max_window_layers"}:
         edited.pop("layer_types", None)
-    for name, value in values.items():
+    # rope_theta last, or the merging of the other RoPE fields would bring the old one back.
+    for name, value in sorted(values.items(), key=lambda item: item[0] == "rope_theta"):
         if not hasattr(config, name) and name not in stored:
             raise LockstepError(f"{key}.{name}: a {config.model_type} config has no such field. Remove it.")
         current = getattr(config, name, None)
@@ -119,6 +158,7 @@ def load_critic_config(
     """Also checks that the critic can read the actor's token ids, and can be exported if that is asked for."""
     config = load_model_config(critic.model, "critic.model.path")
     path = critic.model.path
+    refuse_quantized(config, path, "critic.model.path", _NOT_TRAINABLE)
     if "hf_model" in critic.checkpoint.save_contents and type(config) not in MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:
         raise LockstepError(
             f"critic.checkpoint.save_contents: transformers has no token classifier for {config.model_type} "
