@@ -21,9 +21,15 @@ _TAIL_BYTES = 6000
 _CONTROL_CHARACTERS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f]")
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+def reserve_port() -> socket.socket:
+    """While this socket is open, the kernel gives its port to nobody who asks for a free one.
+
+    A server binds it minutes later. On Linux it can, as both sockets allow reuse and this one does not listen.
+    """
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    return reservation
 
 
 class ServerProcess:

@@ -12,9 +12,11 @@ from configs.errors import LockstepError
 from rollout.servers.command import DIALECTS, require_engine, server_command
 from rollout.servers.connection import Connection, ServerFault, Unresponsive
 from rollout.servers.dialect import Call, ServerSpec
-from rollout.servers.process import ServerProcess, free_port
+from rollout.servers.interpreter import require_our_nccl
+from rollout.servers.process import ServerProcess, reserve_port
 from workers.cluster.cores import usable_cores
 from workers.cluster.faults import WorkerLost
+from workers.cluster.open_files import raise_open_file_limit
 from workers.cluster.runtime import scratch_folder
 from workers.decoding.requests import Generation, Request
 
@@ -27,6 +29,10 @@ class Server:
 
     async def launch(self, spec: ServerSpec, log: Path, key: str, gpus: Sequence[str], devices_on_node: int) -> None:
         require_engine(spec.config, spec.section)
+        if spec.config.checkpoint_engine.backend == "nccl":
+            require_our_nccl(spec.config, spec.section)
+        raise_open_file_limit()
+        self._reservation = reserve_port()
         self._spec, self._log, self._key, self._gpus = spec, log, key, gpus
         self._threads = max(1, usable_cores() // devices_on_node)
         self._losses: asyncio.Queue[str | None] = asyncio.Queue()
@@ -88,11 +94,12 @@ class Server:
             self._losses.put_nowait(None)
             await self._connection.close()
             await asyncio.to_thread(self._process.stop)
+            self._reservation.close()
 
     def _start(self) -> None:
         spec = self._spec
         dialect = DIALECTS[self._spec.config.name]
-        port = free_port()
+        port = self._reservation.getsockname()[1]
         command, environment = server_command(spec, port, Path(tempfile.mkdtemp(dir=scratch_folder())), self._threads)
         environment |= {dialect.key_variable: self._key, "CUDA_VISIBLE_DEVICES": ",".join(self._gpus)}
         self._process = ServerProcess(command, environment, self._log)

@@ -80,8 +80,11 @@ run_on_ray() {
   wait "$pid"
 }
 
+# Every request holds a socket, and a step may start with a soft limit of 1,024 open files. Each node raises its own.
 # Port 0 is any free port. The ports that are not named here are chosen that way by default.
+# shellcheck disable=SC2016 # Each node's own shell expands it.
 ray_start=(
+  bash -c 'ulimit -Sn hard && exec "$@"' bash
   "$python" -m ray.scripts.scripts start --block --temp-dir="$folder" --num-cpus="$cpus" --num-gpus="$gpus"
   --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0
 )

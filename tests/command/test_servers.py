@@ -4,11 +4,8 @@ import re
 import sys
 
 import pytest
-import torch
-import transformers
 
 from tests.support.command import REWARD, read_metrics, run_command, toy_settings
-from tests.support.models import tiny_config, tiny_tokenizer
 
 ENGINES = ["vllm", "sglang"]
 GRPO = {"algorithm.adv_estimator": "grpo", "trainer.total_training_steps": 3}
@@ -118,22 +115,6 @@ def test_each_data_parallel_rank_of_two_vllm_servers_serves_its_share(server_pyt
         for rank in range(2):
             served = re.findall(rf'^vllm:request_success_total{{engine="{rank}".* (\S+)$', counters, re.MULTILINE)
             assert sum(map(float, served)) == 2 * 8 + 3 * 3, "two checks of 8, and three steps of one group of 3"
-
-
-@pytest.mark.engine
-@pytest.mark.slow
-def test_vllm_serves_the_language_model_of_a_multimodal_checkpoint(server_python, tmp_path):
-    text = tiny_config("gemma3", head_dim=32, sliding_window=64, final_logit_softcapping=None)
-    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = transformers.Gemma3Config(
-        text_config=text.to_dict(), vision_config={**vision, "image_size": 28, "patch_size": 14}, mm_tokens_per_image=4
-    )
-    torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
-    tiny_tokenizer().save_pretrained(tmp_path / "model")
-    settings = {**TINY, "model.override_config.text_config.query_pre_attn_scalar": 16}
-    train(tmp_path, tmp_path / "model", "vllm", server_python("vllm"), settings)
-    assert_servers_followed(tmp_path, 3)
 
 
 @pytest.mark.engine

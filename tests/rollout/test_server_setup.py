@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -17,10 +18,12 @@ from configs.checks import check_config
 from configs.errors import LockstepError
 from configs.replicas import PoolShape
 from configs.schema import ModelConfig, RolloutConfig
+from rollout.servers import interpreter
 from rollout.servers.command import DIALECTS, server_command
 from rollout.servers.dialect import ServerSpec
 from rollout.servers.fleet import choose_transport, place_servers
 from rollout.servers.plugins.lockstep_transport import Sender, receive
+from rollout.servers.process import reserve_port
 from rollout.servers.sync import sender_of
 from tests.support.in_process import build_actor
 from tests.support.sessions import config_with
@@ -83,8 +86,10 @@ def test_what_cannot_be_honoured_is_refused_by_name(settings, message, tmp_path)
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_the_gpu_path_has_no_cpu_workaround_and_sends_no_statistics(engine, tmp_path):
-    command, environment = gpu_command(tmp_path, name=engine, mtp=None, server_python="python")
-    assert "cpu" not in " ".join([*command, *environment]).lower() and "plugins/cpu" not in environment["PYTHONPATH"]
+    command, environment = gpu_command(tmp_path, name=engine, mtp=None, server_python=sys.executable)
+    assert (
+        "cpu" not in " ".join([*command[1:], *environment]).lower() and "plugins/cpu" not in environment["PYTHONPATH"]
+    )
     assert environment["DO_NOT_TRACK"] == "1"
 
 
@@ -102,6 +107,54 @@ def test_the_environment_suits_sleeping_and_nccl(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True,max_split_size_mb:64")
     _, environment = gpu_command(tmp_path, name="sglang", **{"checkpoint_engine.backend": "nccl"})
     assert (environment["PYTORCH_CUDA_ALLOC_CONF"], environment["NCCL_CUMEM_ENABLE"]) == ("max_split_size_mb:64", "1")
+
+
+def test_a_sleeping_sglang_releases_its_graphs_unless_the_user_says_otherwise(tmp_path, monkeypatch):
+    name = "SGLANG_MEMORY_SAVER_CUDA_GRAPH"
+    assert gpu_command(tmp_path, name="sglang")[1][name] == "1"
+    assert name not in gpu_command(tmp_path, name="sglang", free_cache_engine=False)[1]
+    monkeypatch.setenv(name, "0")
+    assert gpu_command(tmp_path, name="sglang")[1][name] == "0"
+
+
+@pytest.mark.engine
+def test_sglangs_workers_find_the_cuda_runtime_before_torch_is_imported(server_python, tmp_path, monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", "/the/users/own")
+    python = server_python("sglang")
+    environment = gpu_command(tmp_path, name="sglang", server_python=python)[1]
+    program = "import ctypes; ctypes.CDLL('libcudart.so.13'); print(open('/proc/self/maps').read())"
+    loaded = subprocess.check_output([python, "-c", program], env=environment, text=True)
+    assert "site-packages/nvidia/cu13/lib/libcudart.so.13" in loaded
+    assert environment["LD_LIBRARY_PATH"].endswith(":/the/users/own")
+
+
+@pytest.mark.engine
+def test_the_nccl_transport_refuses_two_versions(server_python, tmp_path, monkeypatch):
+    """SGLang's test environment has a real NCCL. The trainer's has none, so a script stands for its interpreter."""
+    config = RolloutConfig(name="sglang", server_python=server_python("sglang"))
+    trainers = tmp_path / "python"
+    trainers.touch(0o755)
+    monkeypatch.setattr(sys, "executable", str(trainers))
+    trainers.write_text("#!/bin/sh\necho 2.29.7")
+    with pytest.raises(LockstepError, match=r"the trainer has 2\.29\.7 and \S+ has 2\.30\.7\. Use ipc"):
+        interpreter.require_our_nccl(config, "rollout")
+    for answer in ("echo 2.30.7", "exit 1"):
+        trainers.write_text(f"#!/bin/sh\n{answer}")
+        interpreter.require_our_nccl(config, "rollout")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the servers run only on Linux")
+def test_a_reserved_port_is_free_for_its_server_alone():
+    with reserve_port() as reservation:
+        address = reservation.getsockname()
+        with socket.socket() as other, pytest.raises(OSError, match="in use"):
+            other.bind(address)
+        for _ in range(30_000):  # Several times as many as there are ports to choose from.
+            with socket.create_server(("127.0.0.1", 0)) as other:
+                assert other.getsockname() != address
+        for _ in range(2):  # Again after a restart.
+            with socket.create_server(address) as server, socket.create_connection(address):
+                server.accept()[0].close()
 
 
 PARSERS = {
@@ -140,6 +193,7 @@ PARSED = {
         "gpu_memory_utilization": (0.5, 0.7),
         "quantization": (None, "fp8"),
         "max_model_len": (700, 700),
+        "language_model_only": (True, True),
         "max_num_seqs": (256, 9),
         "max_num_batched_tokens": (8192, 999),
         "enable_prefix_caching": (True, False),

@@ -42,6 +42,13 @@ class Resident:
     name: str
 
 
+def prefer_expandable_segments() -> None:
+    """Passes of varying size would fragment a GPU's memory. Not through the environment, which children inherit."""
+    settings = torch._C._accelerator_getAllocatorSettings()
+    if "expandable_segments" not in settings:
+        torch._C._accelerator_setAllocatorSettings(f"{settings},expandable_segments:True".lstrip(","))
+
+
 class DeviceHost:
     """All compute runs in order on one thread, which leaves the event loop free to take generation requests."""
 
@@ -99,6 +106,8 @@ class DeviceHost:
             use_interface_of(ray.util.get_node_ip_address())
             store = self._store or dist.TCPStore(*rendezvous, timeout=spec.timeout)
         mesh = join_group(store, self._rank, spec.world_size, spec.device_type, spec.timeout)
+        if spec.device_type == "cuda":
+            prefer_expandable_segments()
         return Device(
             torch.device(spec.device_type),
             agree_on_dtype(spec.precision, spec.device_type),

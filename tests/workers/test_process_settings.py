@@ -1,0 +1,78 @@
+"""What a worker sets for its whole process: the allocator's options and the limit on open files."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from rollout.servers.plugins import lockstep_transport
+from workers.cluster.host import prefer_expandable_segments
+
+get_settings = torch._C._accelerator_getAllocatorSettings
+set_settings = torch._C._accelerator_setAllocatorSettings
+
+
+@pytest.fixture(autouse=True)
+def default_allocator():
+    yield
+    set_settings("expandable_segments:False")
+    set_settings("")
+
+
+@pytest.mark.parametrize(
+    ("users", "expected"),
+    [
+        ("", "expandable_segments:True"),
+        ("max_split_size_mb:64", "max_split_size_mb:64,expandable_segments:True"),
+        ("expandable_segments:False", "expandable_segments:False"),
+    ],
+)
+def test_expandable_segments_are_on_unless_the_user_chose_and_children_do_not_inherit_them(users, expected):
+    environment = dict(os.environ)
+    set_settings(users)
+    prefer_expandable_segments()
+    assert get_settings() == expected and os.environ == environment
+
+
+@pytest.mark.parametrize(("transport", "suffix"), [("ipc", ",expandable_segments:False"), ("folder", "")])
+def test_only_a_bucket_for_cuda_ipc_is_allocated_without_them(transport, suffix, tmp_path, monkeypatch):
+    def allocate(*args, **options):
+        raise MemoryError(get_settings())
+
+    set_settings(training := "max_split_size_mb:64,expandable_segments:True")
+    tensors = [("weight", torch.ones(2))]
+    monkeypatch.setattr(torch, "empty", allocate)
+    with pytest.raises(MemoryError, match=f"^{training}{suffix}$"):
+        lockstep_transport.Sender(transport, tmp_path / "channel", 60).offer(tensors)
+    assert get_settings() == training
+
+
+def test_the_soft_limit_on_open_files_rises_to_the_hard_one():
+    program = """
+import resource, socket
+from workers.cluster.open_files import raise_open_file_limit
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 300))
+raise_open_file_limit()
+print(len([socket.socket() for _ in range(250)]), *resource.getrlimit(resource.RLIMIT_NOFILE))"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["250", "300", "300"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Slurm runs on Linux")
+def test_the_slurm_script_starts_ray_with_the_hard_limit(tmp_path):
+    """`srun` is a script that gives each step a low limit, and `python` one that reports it in place of Ray."""
+    programs = {
+        "srun": 'while [[ $1 == --* ]]; do shift; done; ulimit -Sn 64; ulimit -Hn 300; exec "$@"',
+        "python": '[ "$1" = -c ] && echo 1 || echo "limit $(ulimit -Sn)"',
+        "mktemp": f"echo {tmp_path}",
+    }
+    for name, body in programs.items():
+        (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    job = {"SLURM_JOB_ID": "1", "SLURM_JOB_NUM_NODES": "1", "SLURMD_NODENAME": "node", "HOME": str(tmp_path)}
+    environment = {**job, "PATH": f"{tmp_path}:{os.environ['PATH']}", "LOCKSTEP_PYTHON": str(tmp_path / "python")}
+    script = Path(__file__).parents[2] / "scripts/cluster/slurm.sbatch"
+    done = subprocess.run(["bash", script], env=environment, capture_output=True, text=True, timeout=120)
+    assert done.stdout == "limit 300\n", done.stderr
