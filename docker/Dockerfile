@@ -4,11 +4,13 @@
 #
 # FLAVOR is vllm, sglang or cpu. See docs/deployment.md.
 ARG FLAVOR=vllm
+# Replaces the flavor's own base. It needs apt, and a python3 of 3.11 or 3.12 (3.12 for vllm).
+ARG BASE_IMAGE=""
 
-FROM debian:bookworm-20261020-slim AS cpu
+FROM ${BASE_IMAGE:-debian:bookworm-20261020-slim} AS cpu
 
 # The devel image, because the engines compile kernels when they start.
-FROM nvidia/cuda:13.0.3-devel-ubuntu24.04 AS vllm
+FROM ${BASE_IMAGE:-nvidia/cuda:13.0.3-devel-ubuntu24.04} AS vllm
 
 FROM vllm AS sglang
 
@@ -31,17 +33,28 @@ RUN if [ "$FLAVOR" != cpu ]; then \
         && "/opt/engines/$FLAVOR/bin/python" -m pip install --requirement "docker/engines/$FLAVOR.txt"; \
     fi
 
+# Without these wheels FlashInfer downloads and compiles kernels at each cold start. They are on its own index, and its
+# command picks those that match its version and torch's CUDA.
+ARG FLASHINFER_OPTIONS=""
+RUN if [ "$FLAVOR" != cpu ]; then \
+        "/opt/engines/$FLAVOR/bin/python" -m flashinfer download-kernels $FLASHINFER_OPTIONS; \
+    fi
+
 # The trainer's dependencies come before its source, so that an edit does not install them again.
-COPY pyproject.toml constraints.txt ./
+# setuptools needs the licence, the version in trainer/__init__.py, and a README.
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+COPY LICENSE pyproject.toml constraints.txt ./
 COPY docker/constraints.txt docker/
+COPY trainer/__init__.py trainer/
 RUN python3 -m venv /opt/venv \
     && if [ "$FLAVOR" = cpu ]; then \
         /opt/venv/bin/python -m pip install --constraint constraints.txt --no-deps \
-            --index-url https://download.pytorch.org/whl/cpu torch; \
+            --index-url "$TORCH_INDEX" torch; \
     fi \
     && touch README.md \
     && /opt/venv/bin/python -m pip install --constraint constraints.txt --constraint docker/constraints.txt \
-        ".[openai]" "ray[default]"
+        ".[openai]" "ray[default]" datasets \
+    && rm -r build
 
 COPY . .
 # Without ray_bootstrap_config.yaml, Ray asks cloud metadata addresses where it runs, even with usage statistics off.
