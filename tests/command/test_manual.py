@@ -7,6 +7,7 @@ import yaml
 
 from configs.compose import load_config
 from tests.support.manual import BLOCKS, COMMANDS, PAGES, ROOT, after
+from trainer.doctor import arguments as doctor
 from trainer.main_ppo_sync import parse_arguments
 
 
@@ -25,6 +26,8 @@ def test_links_lead_to_pages_and_headings_that_exist():
 @pytest.mark.parametrize(("page", "words"), COMMANDS, ids=lambda value: value if isinstance(value, str) else "")
 def test_a_command_names_real_scripts_and_keys(page, words):
     assert all((ROOT / script).exists() for script in re.findall(r"scripts/[\w./]+", " ".join(words)))
+    if "trainer.doctor" in words:
+        doctor.parse_arguments([re.sub(r"^/shared\S*", ".", word) for word in after("trainer.doctor", words)])
     launchers = ("trainer.main_ppo_sync", "scripts/quickstart", "scripts/cluster/slurm.sbatch")
     if launcher := next((word for word in words if word in launchers), None):
         words = after(launcher, words)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.command import read_metrics, start_command
+from tests.support.doctor import run_doctor, with_result
 from trainer import __version__
 
 ROOT = Path(__file__).parents[2]
@@ -40,6 +41,8 @@ def test_the_wheel_has_every_file_and_runs_a_recipe_from_any_folder(tiny_model, 
     options = {"python": python, "PYTHONPATH": ""}
     with start_command(work, {}, "--version", **options) as running:
         assert running.finish().output == f"lockstep-rl {__version__}\n"
+    doctor = run_doctor(work, "storage", **options)
+    assert doctor.code == 0 and ("storage/rename", "Renaming a folder") in with_result("passed", doctor.output)
     settings = {"model.path": tiny_model(), "trainer.total_training_steps": 2, "trainer.profile_steps": "[2]"}
     settings |= {"actor.skip_zero_advantage": False}
     with start_command(work, settings, "--config-name=recipes/arithmetic_grpo", **options) as running:

@@ -67,8 +67,11 @@ class Cluster:
         self._run(node, Path(sys.executable).with_name("ray"), "start", f"--node-ip-address={address}", *role, *sizes)
 
     def submit(self, settings):
+        return self.submit_python("-m", "trainer.main_ppo_sync", *overrides(settings))
+
+    def submit_python(self, *words):
         job = [Path(sys.executable).with_name("ray"), "job", "submit", "--address=http://127.0.0.1:8265", "--"]
-        return self._run(0, *job, sys.executable, "-m", "trainer.main_ppo_sync", *overrides(settings), check=False)
+        return self._run(0, *job, sys.executable, *words, check=False)
 
     def _run(self, node, *command, check=True):
         enter = ["nsenter", f"--target={self._nodes[node]}", "--net", "--mount", "--pid", "env", f"--chdir={self.work}"]

@@ -1,0 +1,65 @@
+"""The rows that only a GPU gives, on made-up readings and logs."""
+
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from configs.schema import RolloutConfig
+from trainer.doctor.checks.training import engine
+from trainer.doctor.job import Status
+
+GIB = 2**30
+
+
+def trainer_with(rollout, **parts):
+    return SimpleNamespace(config=SimpleNamespace(actor_rollout_ref=SimpleNamespace(rollout=rollout)), **parts)
+
+
+@pytest.mark.parametrize(("released", "status"), [(38, Status.PASSED), (2, Status.FAILED)])
+def test_a_sleeping_server_must_give_back_most_of_its_share(released, status, monkeypatch):
+    free = [35 * GIB]
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free[-1], 80 * GIB))
+    monkeypatch.setattr(engine, "_RELEASE_SECONDS", 0)
+    devices = SimpleNamespace(call=lambda function: [function(SimpleNamespace(release_memory=lambda: None))])
+    trainer = trainer_with(
+        RolloutConfig(name="vllm"),
+        roles=SimpleNamespace(actor=SimpleNamespace(pool=SimpleNamespace(devices=devices, device_type="cuda"))),
+        engine=SimpleNamespace(sleep=lambda: free.append(free[-1] + released * GIB)),
+    )
+    row = next(engine.sleep_rows(trainer))
+    assert row.status == status and row.detail.startswith(f"{released * 1024:,}.0 MiB, of about 40,960.0")
+
+
+@pytest.mark.parametrize(
+    ("name", "log", "status"),
+    [
+        ("vllm", "INFO Graph capturing finished in 3 secs, took 0.10 GiB", Status.PASSED),
+        ("vllm", "WARNING Skipping CUDA graph capture.", Status.FAILED),
+        ("sglang", "Capture target decode CUDA graph end. bs=[1]", Status.PASSED),
+        ("sglang", "Capture target decode CUDA graph begin.", Status.FAILED),
+    ],
+)
+def test_a_server_must_have_captured_its_graphs(name, log, status, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run/servers").mkdir(parents=True)
+    (tmp_path / f"run/servers/{name}-0.log").write_text(log)
+    [row] = engine.graph_rows(trainer_with(RolloutConfig(name=name)))
+    assert row.status == status
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("vllm", "Graph capturing finished in"),
+        ("vllm", "Using V2 Model Runner"),
+        ("sglang", "Capture {capture_name} {graph_backend[model_runner.device]} end."),
+        ("sglang", 'capture_name = f"{role} decode"'),
+    ],
+)
+def test_the_engines_still_log_what_is_looked_for(name, text, server_python):
+    [source] = Path(server_python(name)).parents[1].glob(f"lib/*/site-packages/{name}")
+    subprocess.run(["grep", "--recursive", "--quiet", "--fixed-strings", "--include=*.py", text, source], check=True)

@@ -1,0 +1,1 @@
+"""The checks that train a small random model."""

@@ -1,0 +1,30 @@
+"""The process of one check. Its job comes on the standard input."""
+
+import os
+import pickle
+import pkgutil
+import sys
+import traceback
+
+from configs.errors import LockstepError, summarize
+from configs.secrets import secret_values
+from trainer.doctor.job import Job, Row, Status
+from trainer.import_guard import collect_garbage_less_often
+from trainer.terminal import log_to_stderr
+
+
+def run_job(job: Job) -> None:
+    try:
+        pkgutil.resolve_name(f"trainer.doctor.checks.{job.check.function}")(job)
+    except LockstepError as error:
+        job.report(Row(Status.FAILED, job.check.subject, str(error)))
+    except Exception as error:
+        traceback.print_exc()
+        job.report(Row(Status.FAILED, job.check.subject, summarize(error)))
+
+
+if __name__ == "__main__":
+    collect_garbage_less_often()
+    log_to_stderr(secret_values(None))
+    run_job(pickle.load(sys.stdin.buffer))
+    os._exit(0)  # A library's exit handler must not hold up a check that has ended.

@@ -1,0 +1,52 @@
+"""The report, in Markdown that also reads well on a terminal."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from trainer.doctor.job import Outcome, Status
+from trainer.terminal import printable
+
+_HEADER = ("Result", "Check", "What")
+# Libraries' errors quote addresses that no setting of ours holds, such as a proxy's.
+_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+(?=@)")
+
+
+def render(outcomes: Sequence[Outcome], secrets: Sequence[str]) -> str:
+    """The table, and below it more about each check that had a fault."""
+    text = "\n\n".join([_table(outcomes, secrets), *_faults(outcomes), _totals(outcomes)])
+    return _URL_CREDENTIALS.sub("***", printable(text, secrets))
+
+
+def _table(outcomes: Sequence[Outcome], secrets: Sequence[str]) -> str:
+    lines = [[*_HEADER, "Found"]]
+    for outcome in outcomes:
+        for row in outcome.rows:
+            # Masked before it is cut and escaped, after which a secret would no longer be recognised.
+            first_line = printable(row.detail, secrets).partition("\n")[0]
+            lines.append([row.status, outcome.check.name, row.subject, first_line.replace("|", "\\|")])
+    widths = [max(len(line[column]) for line in lines) for column in range(len(_HEADER))]
+    lines.insert(1, [*("-" * width for width in widths), "---"])
+    padded = []
+    for *cells, detail in lines:
+        padded.append(f"| {' | '.join(map(str.ljust, cells, widths))} | {detail} |")
+    return "\n".join(padded)
+
+
+def _faults(outcomes: Sequence[Outcome]) -> list[str]:
+    sections = []
+    for outcome in outcomes:
+        faults = [row for row in outcome.rows if row.is_fault]
+        long_details = [row.detail for row in faults if "\n" in row.detail]
+        text = "\n\n".join([outcome.last_output, *long_details]).strip()
+        if faults and text:
+            indented = "\n".join(f"    {line}".rstrip() for line in text.splitlines())
+            sections.append(f"The end of the output of {outcome.check.name}:\n\n{indented}")
+    return sections
+
+
+def _totals(outcomes: Sequence[Outcome]) -> str:
+    counts: Counter[Status] = Counter()
+    for outcome in outcomes:
+        counts.update(row.status for row in outcome.rows)
+    return "In all, " + ", ".join(f"{counts[status]} {status.lower()}" for status in Status) + "."
