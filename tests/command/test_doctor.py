@@ -82,6 +82,17 @@ def test_each_injected_fault_fails_its_own_row(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_part_that_fell_back_shows_as_such(tmp_path):
+    faults = {"workers.checks.decoder": "def block_errors(*arguments):\n    raise RuntimeError('no kernel')"}
+    done = run_doctor(tmp_path, "fast-parts", "--device=cpu", PYTHONPATH=injecting(tmp_path, faults))
+    rows = {subject: row for (check, subject), row in rows_in(done.output).items() if check == "fast-parts"}
+    assert done.code == 1 and with_result("FELL BACK", done.output) == {("fast-parts", "The embedded decoder")}
+    assert "to the model's own forward" in rows["The embedded decoder"][1] and "no kernel" in done.output
+    assert rows["Tree attention"][0] == rows["The chunked head"][0] == "passed"
+    assert rows["The fused head"] == rows["Decoding with CUDA graphs"] == ("skipped", "needs a GPU")
+
+
+@pytest.mark.slow
 @pytest.mark.engine
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_a_server(engine, server_python, tmp_path):

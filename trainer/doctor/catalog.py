@@ -72,6 +72,7 @@ def _all_checks() -> Iterator[Check]:
     yield Check("storage/rename", "Renaming a folder", "storage:check_rename", needs_storage=True)
     yield Check("storage/shared", "Shared storage", "storage:check_shared", needs_cluster=True, needs_storage=True)
     yield Check("sandbox", "The code sandbox", "sandbox:check_sandbox")
+    yield _training("fast-parts", "The start-up checks of the fast parts", "training.steps:check_fast_parts", 1, {})
     yield _training("embedded/step", "GRPO on the embedded engine", _ENGINE, 1, {})
     yield _training("embedded/pools", "GRPO, the embedded engine on its own pool", _STEP, 2, _own_pools(ROLLOUT))
     ppo = "PPO, saved and resumed"

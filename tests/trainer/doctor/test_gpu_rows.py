@@ -1,5 +1,6 @@
 """The rows that only a GPU gives, on made-up readings and logs."""
 
+import math
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,7 +10,9 @@ import torch
 
 from configs.schema import RolloutConfig
 from trainer.doctor.checks.training import engine
+from trainer.doctor.checks.training.fast_parts import fast_part_rows
 from trainer.doctor.job import Status
+from workers.checks.verdict import Part, Verdict
 
 GIB = 2**30
 
@@ -48,6 +51,21 @@ def test_a_server_must_have_captured_its_graphs(name, log, status, tmp_path, mon
     (tmp_path / f"run/servers/{name}-0.log").write_text(log)
     [row] = engine.graph_rows(trainer_with(RolloutConfig(name=name)))
     assert row.status == status
+
+
+def test_each_kind_of_gpu_shows_its_worst_verdict_on_a_part():
+    verdicts = [
+        Verdict(Part.TREE_KERNEL, "H100", 1e-3),
+        Verdict(Part.TREE_KERNEL, "A10", 5e-3),
+        Verdict(Part.TREE_KERNEL, "H100", 4e-3),
+        Verdict(Part.TREE_KERNEL, "A10", math.nan, "it raised OutOfResources"),
+    ]
+    actor = SimpleNamespace(packs=True, pool=SimpleNamespace(device_type="cuda"))
+    rows = list(fast_part_rows(SimpleNamespace(actor=actor, checks=SimpleNamespace(verdicts=verdicts))))
+    assert [(row.status, row.detail) for row in rows if row.subject == "Tree attention"] == [
+        (Status.PASSED, "relative error 4.0e-03 on H100"),
+        (Status.FELL_BACK, "to SDPA per tree node, since on A10 it raised OutOfResources"),
+    ]
 
 
 @pytest.mark.engine

@@ -1,4 +1,4 @@
-"""A GRPO step, and then a look at the run while its models and its engine are still up."""
+"""Starts a GRPO run, and looks at it while its models and its engine are up."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -6,6 +6,7 @@ from configs.checks import check_config
 from configs.compose import load_config
 from configs.sections import ACTOR
 from trainer.doctor.checks.training.engine import TOLERANCE, graph_rows, sleep_rows, sync_rows
+from trainer.doctor.checks.training.fast_parts import fast_part_rows
 from trainer.doctor.checks.training.plain import gradient_error
 from trainer.doctor.checks.training.task import enter_task_folder, overrides, read_metrics
 from trainer.doctor.job import Job, Row
@@ -19,6 +20,17 @@ Inspection = Callable[[Trainer], Iterable[Row]]
 _GRPO = {"algorithm.adv_estimator": "grpo", f"{ACTOR}.optim.lr": 2e-3}
 
 
+def check_fast_parts(job: Job) -> None:
+    def drive(trainer: Trainer) -> None:
+        try:
+            trainer.engine.sync_weights()  # The decoder is checked once it has weights.
+        finally:
+            for row in fast_part_rows(trainer.roles):
+                job.report(row)
+
+    _run(job, drive)
+
+
 def check_step(job: Job) -> None:
     _step_and(job, [sync_rows])
 
@@ -28,18 +40,26 @@ def check_engine(job: Job) -> None:
 
 
 def _step_and(job: Job, inspections: Sequence[Inspection]) -> None:
-    enter_task_folder(job)
-    config = load_config(overrides(job, _GRPO))
-    check_config(config)
-
     def drive(trainer: Trainer) -> None:
         trainer.fit()
         job.report(_step_row(job))
-        for inspection in inspections:
+        for inspection in [_fall_backs, *inspections]:
             for row in inspection(trainer):
                 job.report(row)
 
+    _run(job, drive)
+
+
+def _run(job: Job, drive: Callable[[Trainer], None]) -> None:
+    enter_task_folder(job)
+    config = load_config(overrides(job, _GRPO))
+    check_config(config)
     run(config, Stop(), drive)
+
+
+def _fall_backs(trainer: Trainer) -> list[Row]:
+    """A part may fail only in this layout, or on one of these nodes."""
+    return [row for row in fast_part_rows(trainer.roles) if row.is_fault]
 
 
 def _step_row(job: Job) -> Row:

@@ -1,0 +1,38 @@
+"""The verdicts of a run's own start-up checks, as rows."""
+
+from collections.abc import Iterator
+
+from trainer.doctor.job import Row, Status
+from workers.checks.verdict import Part, Verdict
+from workers.training.roles import Roles
+
+_ONLY_ON_GPUS = (Part.FUSED_HEAD, Part.GRAPHS)
+
+
+def fast_part_rows(roles: Roles) -> Iterator[Row]:
+    """One for each part and kind of device. Training and decoding may each have checked the same part."""
+    verdicts = roles.checks.verdicts
+    if not roles.actor.packs:
+        yield Row(Status.FELL_BACK, "Packing", "the actor takes the plain path, one sequence at a time")
+    for part in Part:
+        own = [verdict for verdict in verdicts if verdict.part is part]
+        for kind in dict.fromkeys(verdict.device_kind for verdict in own):
+            yield _row(max((verdict for verdict in own if verdict.device_kind == kind), key=_severity))
+        if not own and part in _ONLY_ON_GPUS:
+            is_on_gpu = roles.actor.pool.device_type == "cuda"
+            yield Row(Status.SKIPPED, _subject(part), "the run does not use it here" if is_on_gpu else "needs a GPU")
+
+
+def _severity(verdict: Verdict) -> tuple[bool, float]:
+    return bool(verdict.problem), verdict.error
+
+
+def _subject(part: Part) -> str:
+    return part.title[0].upper() + part.title[1:]
+
+
+def _row(verdict: Verdict) -> Row:
+    part, kind = verdict.part, verdict.device_kind
+    if verdict.problem:
+        return Row(Status.FELL_BACK, _subject(part), f"to {part.fall_back}, since on {kind} {verdict.problem}")
+    return Row(Status.PASSED, _subject(part), f"relative error {verdict.error:.1e} on {kind}")
