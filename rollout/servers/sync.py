@@ -1,14 +1,16 @@
 """Moves the actor's weights to the servers, a bucket at a time and never through the driver."""
 
+import contextlib
 import uuid
 from collections.abc import Iterator, Sequence
 
 from rollout.servers.dialect import ServerSpec
 from rollout.servers.fleet import Fleet
 from rollout.servers.plugins.lockstep_transport import Sender, Ticket
+from workers.cluster.allocator import without_expandable_segments
 from workers.cluster.device import Device
 from workers.cluster.runtime import scratch_folder
-from workers.training.buckets import BucketStream, StoredBucket, restore, stored_buckets
+from workers.training.buckets import BucketStream, NamedTensors, StoredBucket, restore, stored_buckets
 from workers.training.roles import TrainedRole
 
 
@@ -35,16 +37,20 @@ class _Feeder:
     def offer_next(self, stream: BucketStream, senders: set[int]) -> Ticket | None:
         self.release()
         bucket = stream.next()
-        return self._sender.offer(bucket) if self._sender and bucket and self._device.rank in senders else None
+        return self._offer(bucket) if bucket and self._device.rank in senders else None
 
     def offer_stored(self, bucket: StoredBucket, senders: set[int]) -> Ticket | None:
         self.release()
-        is_wanted = self._device.rank in senders
-        return self._sender.offer(restore(bucket, self._device.torch_device)) if self._sender and is_wanted else None
+        return self._offer(restore(bucket, self._device.torch_device)) if self._device.rank in senders else None
 
     def release(self) -> None:
         if self._sender:
             self._sender.release()
+
+    def _offer(self, bucket: NamedTensors) -> Ticket:
+        assert self._sender, "a rank that sends has been connected"
+        with without_expandable_segments() if self._transport == "ipc" else contextlib.nullcontext():
+            return self._sender.offer(bucket)
 
 
 class WeightSync:

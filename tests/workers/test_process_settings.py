@@ -4,22 +4,28 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from rollout.servers.plugins import lockstep_transport
-from workers.cluster.host import prefer_expandable_segments
+from configs.schema import RolloutConfig
+from rollout.servers.plugins.lockstep_transport import Sender
+from rollout.servers.sync import _Feeder
+from workers.cluster.allocator import prefer_expandable_segments
 
-get_settings = torch._C._accelerator_getAllocatorSettings
-set_settings = torch._C._accelerator_setAllocatorSettings
 
-
-@pytest.fixture(autouse=True)
-def default_allocator():
-    yield
+@pytest.fixture
+def settings(monkeypatch):
+    """Each string that torch's allocator is given. It must accept them, also where it has no getter, as in 2.11."""
+    given, set_settings = [], torch._C._accelerator_setAllocatorSettings
+    monkeypatch.setattr(
+        torch._C, "_accelerator_setAllocatorSettings", lambda text: given.append(text) or set_settings(text)
+    )
+    monkeypatch.delattr(torch._C, "_accelerator_getAllocatorSettings", raising=False)
+    monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF", raising=False)
+    yield given
     set_settings("expandable_segments:False")
-    set_settings("")
 
 
 @pytest.mark.parametrize(
@@ -30,24 +36,32 @@ def default_allocator():
         ("expandable_segments:False", "expandable_segments:False"),
     ],
 )
-def test_expandable_segments_are_on_unless_the_user_chose_and_children_do_not_inherit_them(users, expected):
+@pytest.mark.parametrize("variable", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])
+def test_expandable_segments_are_on_unless_the_user_chose_and_children_do_not_inherit_them(
+    variable, users, expected, settings, monkeypatch
+):
+    monkeypatch.setenv(variable, users)
     environment = dict(os.environ)
-    set_settings(users)
     prefer_expandable_segments()
-    assert get_settings() == expected and os.environ == environment
+    assert settings == [expected] and os.environ == environment
 
 
-@pytest.mark.parametrize(("transport", "suffix"), [("ipc", ",expandable_segments:False"), ("folder", "")])
-def test_only_a_bucket_for_cuda_ipc_is_allocated_without_them(transport, suffix, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("transport", "is_expandable"), [("ipc", False), ("folder", True)])
+def test_only_a_bucket_for_cuda_ipc_is_allocated_without_them(
+    transport, is_expandable, settings, device, tmp_path, monkeypatch
+):
     def allocate(*args, **options):
-        raise MemoryError(get_settings())
+        raise MemoryError(settings[-1])
 
-    set_settings(training := "max_split_size_mb:64,expandable_segments:True")
-    tensors = [("weight", torch.ones(2))]
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "max_split_size_mb:64")
+    prefer_expandable_segments()
+    feeder = _Feeder(device, SimpleNamespace(config=RolloutConfig()), transport)
+    feeder._sender = Sender(transport, tmp_path / "channel", 60)
+    stream = SimpleNamespace(next=lambda: [("weight", torch.ones(2))])
     monkeypatch.setattr(torch, "empty", allocate)
-    with pytest.raises(MemoryError, match=f"^{training}{suffix}$"):
-        lockstep_transport.Sender(transport, tmp_path / "channel", 60).offer(tensors)
-    assert get_settings() == training
+    with pytest.raises(MemoryError, match=f"^max_split_size_mb:64,expandable_segments:{is_expandable}$"):
+        feeder.offer_next(stream, {0})
+    assert settings[-1] == "max_split_size_mb:64,expandable_segments:True"
 
 
 def test_the_soft_limit_on_open_files_rises_to_the_hard_one():

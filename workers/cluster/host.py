@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from configs.schema.trainer import Precision
+from workers.cluster.allocator import prefer_expandable_segments
 from workers.cluster.cores import usable_cores
 from workers.cluster.device import Device, agree_on_dtype, join_group, open_store, use_interface_of
 from workers.cluster.runtime import scratch_folder
@@ -40,13 +41,6 @@ class Resident:
     """As an argument, stands for the object of that name on the same device."""
 
     name: str
-
-
-def prefer_expandable_segments() -> None:
-    """Passes of varying size would fragment a GPU's memory. Not through the environment, which children inherit."""
-    settings = torch._C._accelerator_getAllocatorSettings()
-    if "expandable_segments" not in settings:
-        torch._C._accelerator_setAllocatorSettings(f"{settings},expandable_segments:True".lstrip(","))
 
 
 class DeviceHost:

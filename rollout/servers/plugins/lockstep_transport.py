@@ -5,12 +5,11 @@ The ticket reaches that worker over HTTP, and the worker fetches the bucket with
 """
 
 import base64
-import contextlib
 import functools
 import math
 import pickle
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
@@ -43,8 +42,7 @@ class Sender:
         self._bucket: Tensor | None = None
 
     def offer(self, tensors: Sequence[tuple[str, Tensor]]) -> Ticket:
-        with _without_expandable_segments() if self._transport == "ipc" else contextlib.nullcontext():
-            bucket, layout = _flatten(tensors)
+        bucket, layout = _flatten(tensors)
         self._bucket, address = bucket, str(self._channel)
         if self._transport == "ipc":
             handle = (_gpu_of(bucket.device), reductions.reduce_tensor(bucket)[1])
@@ -84,18 +82,6 @@ def receive(ticket: Ticket, device: torch.device) -> list[tuple[str, Tensor]]:
         bucket = torch.empty(ticket["size"], dtype=torch.uint8, device=device)
         _broadcast(bucket, transport, address, 1, ticket["timeout"])
     return [(name, _view(bucket, getattr(torch, dtype), shape, at)) for name, dtype, shape, at in ticket["tensors"]]
-
-
-@contextlib.contextmanager
-def _without_expandable_segments() -> Iterator[None]:
-    """Sharing such a segment takes a system call, pidfd_getfd, that containers often forbid."""
-    settings = torch._C._accelerator_getAllocatorSettings()
-    # The other options are repeated, since torch resets some that are left out.
-    torch._C._accelerator_setAllocatorSettings(f"{settings},expandable_segments:False".lstrip(","))
-    try:
-        yield
-    finally:
-        torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def _flatten(tensors: Sequence[tuple[str, Tensor]]) -> tuple[Tensor, list[tuple[str, str, list[int], int]]]:
