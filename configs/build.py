@@ -1,5 +1,6 @@
 """Turns a resolved tree of plain values into the frozen dataclasses, reporting every bad key at once."""
 
+import logging
 import math
 import operator
 import re
@@ -8,17 +9,29 @@ import typing
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from configs.checks.idle import is_idle
 from configs.errors import LockstepError
 from configs.keys import describe_unknown
 from configs.schema import DERIVED_DEFAULTS, Config
 from configs.schema.setting import About, FunctionPath, keys_of, target_of
 
+logger = logging.getLogger("lockstep")
+
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+
+class _OutOfRange(ValueError):
+    pass
 
 
 def build_config(tree: Mapping[str, Any]) -> Config:
     problems: dict[str, str] = {}
-    config: Config = _build_section(Config(), tree, "", problems)
+    out_of_range: list[str] = []
+    config: Config = _build_section(Config(), tree, "", problems, out_of_range)
+    # Scripts switch a feature off by setting all its keys to 0. Such a key keeps its default.
+    if idle := [path for path in out_of_range if is_idle(config, path)]:
+        logger.warning("Out of range, but part of something that is off, and so ignored: %s.", ", ".join(idle))
+        problems = {path: text for path, text in problems.items() if path not in idle}
     # A key that only inherited a bad value would repeat the complaint about the key it came from.
     inherited = {path for path, default in DERIVED_DEFAULTS.items() if default[2:-1] in problems}
     if problems:
@@ -26,7 +39,7 @@ def build_config(tree: Mapping[str, Any]) -> Config:
     return config
 
 
-def _build_section(defaults: Any, tree: Any, path: str, problems: dict[str, str]) -> Any:
+def _build_section(defaults: Any, tree: Any, path: str, problems: dict[str, str], out_of_range: list[str]) -> Any:
     if not isinstance(tree, Mapping):
         problems[path] = f"{path} is a section, but got {tree!r}. Set the keys inside it."
         return defaults
@@ -40,10 +53,10 @@ def _build_section(defaults: Any, tree: Any, path: str, problems: dict[str, str]
         elif name not in keys:
             problems[key_path] = describe_unknown(_first_leaf(key_path, value))
         elif keys[name].is_section:
-            values[name] = _build_section(keys[name].default, value, key_path, problems)
+            values[name] = _build_section(keys[name].default, value, key_path, problems, out_of_range)
         elif (entry := keys[name].entry_section) and isinstance(value, Mapping):
             values[name] = {
-                str(own): _build_section(entry, section, f"{key_path}.{own}", problems)
+                str(own): _build_section(entry, section, f"{key_path}.{own}", problems, out_of_range)
                 for own, section in value.items()
                 if section is not None  # Removes one that another file gave.
             }
@@ -52,6 +65,8 @@ def _build_section(defaults: Any, tree: Any, path: str, problems: dict[str, str]
                 values[name] = _convert(value, keys[name].type, keys[name].about)
             except ValueError as expected:
                 problems[key_path] = f"{key_path} must be {expected}, but got {value!r}."
+                if isinstance(expected, _OutOfRange):
+                    out_of_range.append(key_path)
     return type(defaults)(**{name: values.get(name, key.default) for name, key in keys.items()})
 
 
@@ -74,8 +89,9 @@ def _convert(value: Any, kind: Any, about: About) -> Any:
             try:
                 return _convert(value, option, about)
             except ValueError as error:
-                expected.append(str(error))
-        raise ValueError(" or ".join(expected))
+                expected.append(error)
+        is_out_of_range = any(isinstance(error, _OutOfRange) for error in expected)
+        raise (_OutOfRange if is_out_of_range else ValueError)(" or ".join(map(str, expected)))
     if origin is Literal:
         if value not in arguments:
             raise ValueError(f"one of {', '.join(arguments)}")
@@ -106,7 +122,7 @@ def _convert_scalar(value: Any, kind: type, about: About) -> Any:
             ("below", about.below, operator.lt),
         ]:
             if bound is not None and not holds(value, bound):
-                raise ValueError(f"{words} {bound}")
+                raise _OutOfRange(f"{words} {bound}")
         return kind(value)
     if kind is str and is_number:  # An experiment may well be called 2024.
         return str(value)

@@ -5,19 +5,17 @@ from collections.abc import Iterator, Mapping
 from operator import attrgetter
 from pathlib import Path
 
-from configs.checks.algorithm import algorithm_problems, algorithm_warnings, idle_algorithm_keys
+from configs.checks.algorithm import algorithm_problems, algorithm_warnings
 from configs.checks.engine import policy_engine_problems
+from configs.checks.idle import idle_keys, is_idle, pool_sections
 from configs.checks.reward import idle_reward_keys, reward_problems
 from configs.errors import Problems
 from configs.keys import KEYS
 from configs.replicas import known_shape
-from configs.schema import Config, PoolConfig, ServerConfig, UpdateConfig
-from configs.schema.setting import keys_of
-from configs.sections import ACTOR, MODEL, REFERENCE, ROLLOUT
+from configs.schema import Config, UpdateConfig
+from configs.sections import ACTOR, ROLLOUT
 
 logger = logging.getLogger("lockstep")
-
-_LORA_KEYS = ("lora_alpha", "lora_init", "target_modules", "exclude_modules")
 
 
 def check_config(config: Config) -> None:
@@ -70,14 +68,9 @@ def _input_problems(config: Config) -> Iterator[str]:
         yield "trainer.dump_token_ids needs trainer.rollout_data_dir or trainer.validation_data_dir."
 
 
-def _pool_sections(config: Config) -> list[tuple[str, PoolConfig]]:
-    roles = config.actor_rollout_ref
-    return [(ROLLOUT, roles.rollout), (REFERENCE, roles.ref), ("critic", config.critic)]
-
-
 def _update_problems(config: Config) -> Iterator[str]:
-    for path, own in _pool_sections(config):
-        if own.enable_resource_pool and not own.nnodes * own.n_gpus_per_node:
+    for path, own in pool_sections(config):
+        if own.enable_resource_pool and not own.nnodes * own.n_gpus_per_node and not is_idle(config, f"{path}.nnodes"):
             yield f"{path}.enable_resource_pool needs {path}.nnodes and n_gpus_per_node of at least 1."
     roles = config.actor_rollout_ref
     for prefix, limits in [
@@ -86,59 +79,14 @@ def _update_problems(config: Config) -> Iterator[str]:
         ("actor_rollout_ref.ref.log_prob", roles.ref.pass_limits),
         (f"{ROLLOUT}.log_prob", roles.rollout.pass_limits),
     ]:
-        if limits.tokens is None and limits.rows is None:
+        if limits.tokens is None and limits.rows is None and not is_idle(config, prefix):
             yield f"{prefix}_micro_batch_size_per_gpu must be set when its use_dynamic_bsz is false."
             break  # The later ones default to the first.
 
 
-def _idle_keys(config: Config) -> Iterator[str]:
+def _idle_warnings(config: Config) -> Iterator[str]:
     """Keys that were set, but belong to something that is off."""
-    rollout = config.actor_rollout_ref.rollout
-    is_greedy = rollout.val_kwargs.sampling_temperature == 0
-    has_tools = rollout.multi_turn.tool_config_path or rollout.multi_turn.function_tool_path
-    models = [(MODEL, config.actor_rollout_ref.model), ("critic.model", config.critic.model)]
-    for_servers = [key.path for key in keys_of(ServerConfig(), ROLLOUT)]
-    if rollout.enable_resource_pool:  # There the embedded engine is sent its weights in buckets too.
-        for_servers = [f"{path}.backend" if path.endswith("checkpoint_engine") else path for path in for_servers]
-    for is_off, reason, prefixes in [
-        (rollout.name == "embedded", "the engine is embedded", for_servers),
-        *idle_algorithm_keys(config),
-        *[(not model.uses_lora, "LoRA is off", [f"{path}.{name}" for name in _LORA_KEYS]) for path, model in models],
-        *[
-            (
-                bool(model.lora_adapter_path),
-                "the adapter has its own",
-                [f"{path}.{name}" for name in (*_LORA_KEYS, "lora_rank")],
-            )
-            for path, model in models
-        ],
-        (rollout.name != "embedded", "the servers batch requests as they come", ["trainer.deterministic"]),
-        (not config.trainer.keep_best.metric, "it has no metric", ["trainer.keep_best."]),
-        (
-            not config.uses_critic,
-            "there is no critic",
-            [
-                "critic.optim.",
-                "critic.cliprange_value",
-                "critic.model.lora_rank",
-                "critic.enable_resource_pool",
-                "critic.tensor_",
-                "critic.pipeline_",
-            ],
-        ),
-        (not rollout.narrows_sampling, "neither top_p nor top_k narrows the sampling", [f"{ROLLOUT}.replay_top_p"]),
-        *[
-            (
-                not own.enable_resource_pool,
-                "enable_resource_pool is false",
-                [f"{path}.nnodes", f"{path}.n_gpus_per_node"],
-            )
-            for path, own in _pool_sections(config)
-        ],
-        (not config.uses_reference, "there is no reference", ["actor_rollout_ref.ref.enable_resource_pool"]),
-        (not has_tools, "there are no tools", [f"{ROLLOUT}.multi_turn.enable"]),
-        (is_greedy, "validation is greedy", [f"{ROLLOUT}.val_kwargs.top_"]),
-    ]:
+    for is_off, reason, prefixes in idle_keys(config):
         keys = [key for key in KEYS.values() if not key.is_section and key.path.startswith(tuple(prefixes))]
         if is_off and (changed := [key.path for key in keys if attrgetter(key.path)(config) != key.default]):
             yield f"No effect, because {reason}: {', '.join(changed)}."
@@ -150,7 +98,7 @@ def _idle_keys(config: Config) -> Iterator[str]:
 def _warnings(config: Config) -> Iterator[str]:
     rollout = config.actor_rollout_ref.rollout
     trainer = config.trainer
-    yield from _idle_keys(config)
+    yield from _idle_warnings(config)
     if rollout.val_kwargs.n > 1 and rollout.val_kwargs.sampling_temperature == 0:
         yield f"Validation is greedy, so its n responses are all the same. Set {ROLLOUT}.val_kwargs.temperature."
     for path, sampling in [(ROLLOUT, rollout), (f"{ROLLOUT}.val_kwargs", rollout.val_kwargs)]:
