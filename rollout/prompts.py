@@ -6,6 +6,7 @@ from typing import Any
 
 from configs.errors import LockstepError, summarize
 from configs.schema.data import Truncation
+from rollout.long_text import abridged, exact_up_to
 from rollout.messages import Message as Message
 from rollout.messages import for_template, with_arguments_as_text
 
@@ -71,10 +72,15 @@ class PromptRenderer:
     def whole_ids(self, row: Row, tools: Schemas = ()) -> list[int]:
         return self.whole_ids_of([(row, tools)])[0]
 
-    def whole_ids_of(self, prompts: Sequence[tuple[Row, Schemas]]) -> list[list[int]]:
-        """One call lets the tokenizer use every core. Of several rows, an error may name the wrong one."""
+    def whole_ids_of(self, prompts: Sequence[tuple[Row, Schemas]], abridge: bool = False) -> list[list[int]]:
+        """One call lets the tokenizer use every core. Of several rows, an error may name the wrong one.
+
+        With `abridge`, a prompt that is far over the limit lacks its middle, and is still over the limit.
+        """
         try:
             texts = [self.text(row.messages, tools) for row, tools in prompts]
+            if abridge:
+                texts = [abridged(text, self.tokenizer, self.format.max_length) for text in texts]
             is_plain = self.tokenizer.chat_template is None
             encoded = self.tokenizer(texts, add_special_tokens=is_plain, return_attention_mask=False, verbose=False)
         except Exception as error:  # A template is a program, and can raise anything.
@@ -93,7 +99,7 @@ class PromptRenderer:
         return list(ids)
 
     def ids(self, row: Row, tools: Schemas = ()) -> list[int]:
-        ids = self.whole_ids(row, tools)
+        [ids] = self.whole_ids_of([(row, tools)], abridge=True)
         limit = self.format.max_length
         if len(ids) <= limit:
             return ids
@@ -104,8 +110,10 @@ class PromptRenderer:
     def check_length(self, row: Row, length: int) -> None:
         """Refuses a prompt that is over the limit and may not be cut."""
         if length > self.format.max_length and self.format.truncation == "error":
+            exact = exact_up_to(self.format.max_length)
+            count = str(length) if length <= exact else f"more than {exact}"
             raise LockstepError(
-                f"{row.origin}: the prompt has {length} tokens, and the limit is {self.format.max_length}. Raise "
+                f"{row.origin}: the prompt has {count} tokens, and the limit is {self.format.max_length}. Raise "
                 f"{self.format.limit_key}, set data.filter_overlong_prompts=true, or choose a data.truncation."
             )
 

@@ -1,5 +1,6 @@
 """OpenAI's chat API on the policy. Each session has its own URL and key, and what is sampled for it is recorded."""
 
+import contextlib
 import inspect
 import json
 import logging
@@ -18,6 +19,7 @@ from rollout.agents.episode import Access, Episode
 from rollout.agents.generation import OutOfRoom
 from rollout.agents.turns import TemplateError
 from rollout.chat_api import ApiError, Options, optional
+from rollout.long_text import is_far_over
 from rollout.prompts import Message, Schemas
 
 logger = logging.getLogger("lockstep")
@@ -86,6 +88,7 @@ class _Recorder:
         ]
         thread = max(extended, key=lambda thread: len(thread.said), default=None)
         added = messages[len(thread.said) :] if thread else []
+        self._refuse_if_huge(asked, added)
         if thread is None:
             conversation = self.episode.conversation(messages, tools, asked.template_kwargs)
             thread = _Thread(conversation, [], tools, asked.template_kwargs)
@@ -99,6 +102,19 @@ class _Recorder:
             self._threads.append(thread)
         thread.said = [*said, _gist(chat_api.read_messages({"messages": [message]})[0])]
         return message, reply, len(thread.conversation.trajectory.ids) - reply.tokens
+
+    def _refuse_if_huge(self, asked: _Asked, added: list[Message]) -> None:
+        """Tokenizing it would hold up every other session's requests."""
+        generator = self.episode.generator
+        text = "".join(message["content"] for message in added)
+        if not added:
+            renderer = self.episode.renderer.with_template_kwargs(asked.template_kwargs)
+            with contextlib.suppress(Exception):  # A template's fault is reported when the dialogue is built.
+                text = renderer.text(asked.messages, asked.tools)
+        if is_far_over(text, self.episode.tokenizer, generator.plan.context_length):
+            detail = f"The dialogue has far more tokens than the context's {generator.plan.context_length}."
+            generator.out_of_room = OutOfRoom("context_exhausted", detail)
+            raise generator.out_of_room
 
     def _message(self, reply: Reply, tools: Schemas, max_calls: int | None) -> Message:
         """If any call cannot be read, the agent gets the whole reply as text."""

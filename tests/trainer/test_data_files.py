@@ -105,6 +105,8 @@ FAULTS = [
     ("a.csv", "question,answer\ncafé,1".encode("cp1252"), "line 2: not UTF-8"),
     ("a.json", '[\n{"question": "café"}]'.encode("cp1252"), "line 2: not UTF-8"),
     ("a.csv", 'question,answer\n"a\nb",1\nc, d,2', "line 4: the row has 3 cells.*needs double quotes"),
+    ("a.tsv", 'question\tanswer\n"a\t1\nb"\t2\n', 'line 2: a " opens a cell here and closes it on line 3'),
+    ("a.tsv", 'question\tanswer\na\t"1\nb\t2\nc\t3"\n', 'line 2: a " opens a cell here and closes it on line 4'),
     ("a.csv", "question,answer\na", "line 2: the row has 1 cells"),
     ("a.csv", "Report\nquestion,answer", r"the header names \['Report'\]. The first line must"),
     ("a.csv", 'question,answer\n"a,1\nb,2', "line 2: not valid CSV"),

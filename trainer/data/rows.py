@@ -26,7 +26,7 @@ _TOKENIZED_AT_ONCE = 256
 
 class Fitted(NamedTuple):
     rows: list[Row]
-    lengths: Ints  # Of every prompt, before any was dropped or cut.
+    lengths: Ints  # Of every prompt, before any was dropped or cut. That of a huge one is a lower bound.
 
 
 def load_rows(config: DataConfig, split: Split, source: RecordSource | None = None) -> list[Row]:
@@ -105,7 +105,8 @@ def _lengths(
     for start in range(0, len(rows), _TOKENIZED_AT_ONCE):
         batch = rows[start : start + _TOKENIZED_AT_ONCE]
         try:
-            yield from zip(batch, map(len, renderer.whole_ids_of([(row, tools_of(row)) for row in batch])), strict=True)
+            ids = renderer.whole_ids_of([(row, tools_of(row)) for row in batch], abridge=True)
+            yield from zip(batch, map(len, ids), strict=True)
         except LockstepError as error:
             if len(batch) == 1:
                 problems.add(batch[0].file, str(error))

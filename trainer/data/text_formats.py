@@ -96,7 +96,8 @@ def csv_rows(file: TextIO) -> Located:
     )
     names: list[str] = []
     while True:
-        place = f"line {skipped + reader.line_num + 1}"
+        first_line = skipped + reader.line_num + 1
+        place = f"line {first_line}"
         try:
             cells = next(reader)
         except StopIteration:
@@ -112,11 +113,26 @@ def csv_rows(file: TextIO) -> Located:
                 return
         elif not any(stripped) or stripped == names:  # Joining files repeats the header.
             continue
+        elif separator == "\t" and _may_be_several_rows(cells, len(names)):
+            yield place, _joined_lines(first_line, skipped + reader.line_num)
         elif names:
             yield place, _csv_row(names, cells, separator)
         elif len(set(named := list(filter(None, names := stripped)))) < len(named):
             yield place, BadRow(f"two columns are named {_repeated(named)!r}. Rename one.")
             return
+
+
+def _may_be_several_rows(cells: list[str], columns: int) -> bool:
+    """Much TSV has no quoting. There, a " that opens one row's cell and one that ends another's are text."""
+    first, *others = "\t".join(cells).split("\n")
+    return bool(others) and first.count("\t") == others[-1].count("\t") == columns - 1
+
+
+def _joined_lines(first: int, last: int) -> BadRow:
+    return BadRow(
+        f'a " opens a cell here and closes it on line {last}, but lines {first} and {last} each read as a whole row '
+        'too. If they are rows, put such a cell in double quotes and write its " as "". If not, use CSV or JSONL.'
+    )
 
 
 def _csv_row(names: list[str], cells: list[str], separator: str) -> dict[str, Any] | BadRow:
