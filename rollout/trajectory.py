@@ -92,7 +92,15 @@ class Trajectory:
         return [place for place, (own, after) in enumerate(pairwise([*self.loss_mask, 0])) if own and not after]
 
     def compacted(self) -> "Trajectory":
-        """A finished copy in typed arrays, which read like lists: 9 bytes per token in place of about 75."""
+        """A finished copy in typed arrays, which read like lists: 9 bytes per token in place of about 75.
+
+        An agent may have masked tokens after they were sampled. What was recorded for them is left out.
+        """
+        mask = self.loss_mask
+        sets = self.top_p_sets and [kept if own else None for kept, own in zip(self.top_p_sets, mask, strict=True)]
+        log_probs = self.rollout_log_probs and [
+            value if own else 0.0 for value, own in zip(self.rollout_log_probs, mask, strict=True)
+        ]
 
         def packed(kind: str, values: Any) -> Any:
             return None if values is None else array(kind, values)
@@ -101,9 +109,20 @@ class Trajectory:
             self,
             prompt_ids=packed("i", self.prompt_ids),
             response_ids=packed("i", self.response_ids),
-            response_mask=packed("b", map(int, self.loss_mask)),
-            rollout_log_probs=packed("f", self.rollout_log_probs),
+            response_mask=packed("b", map(int, mask)),
+            rollout_log_probs=packed("f", log_probs),
+            top_p_sets=sets,
         )
+
+    def check_top_p_sets(self) -> None:
+        """A token outside its set would be trained on as if it were impossible. An empty set has every token."""
+        for place, kept in enumerate(self.top_p_sets or ()):
+            is_trained = self.response_mask is None or self.response_mask[place]
+            if is_trained and (kept is None or (len(kept) and self.response_ids[place] not in kept)):
+                raise ValueError(
+                    f"replay_top_p is on, but the token at place {place} of the response has mask 1 and was not "
+                    "sampled there. Give it mask 0"
+                )
 
     def check_lengths(self) -> None:
         for name, values in [

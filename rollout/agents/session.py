@@ -168,3 +168,4 @@ def _check(trajectory: Any, episode: Episode) -> None:
         raise ValueError(f"a trajectory has sampled tokens beyond the context of {plan.context_length}")
     if plan.sampling.records_sets and any(mask) and trajectory.top_p_sets is None:
         raise ValueError("replay_top_p is on, but a trajectory has no top-p sets. Grow it with append_generation")
+    trajectory.check_top_p_sets()

@@ -6,8 +6,11 @@ import threading
 import numpy as np
 import pytest
 
+from reward.score import Score
 from rollout.agents import AgentResult, Trajectory
-from tests.support.agents import Puppet, byte_tokenizer, pieces, play, run_agent
+from tests.support.agents import ROW, Puppet, byte_tokenizer, pieces, play, run_agent
+from trainer.collect import ScoredSession
+from trainer.learning.experience import Experience
 
 MORE = {"role": "user", "content": "more"}
 
@@ -111,3 +114,26 @@ def test_no_room_for_even_one_reply_is_a_failure():
         await episode.conversation([{"role": "user", "content": "x" * 999}]).reply()
 
     assert "the context holds 500" in play(agent, context_length=500).error
+
+
+def narrowed(mask, ids=(5, 6, 7)):
+    async def agent(episode):
+        trajectory = Trajectory([1])
+        trajectory.append_response_tokens([5, 6, 7], [-1.0] * 3, top_p_sets=[np.array([t, 9]) for t in (5, 6, 7)])
+        trajectory.append_response_tokens([8], trainable=False)
+        trajectory.response_ids[:3], trajectory.response_mask = ids, mask
+        return trajectory
+
+    return play(agent)
+
+
+def test_top_p_sets_follow_a_mask_that_the_agent_has_changed():
+    session = narrowed([1, 0, 1, 0])
+    sets = Experience.of([ScoredSession(ROW, session, Score(1.0))]).batch.kept
+    assert sets.ids.tolist() == [5, 9, 7, 9]
+    assert list(session.final.rollout_log_probs) == [-1, 0, -1, 0]
+
+
+@pytest.mark.parametrize(("mask", "ids", "place"), [([1, 1, 1, 1], (5, 6, 7), 3), ([1, 1, 1, 0], (5, 4, 7), 1)])
+def test_a_trained_token_that_is_in_no_top_p_set_fails_the_session(mask, ids, place):
+    assert f"place {place} of the response has mask 1 and was not sampled" in narrowed(mask, ids).error
