@@ -1,7 +1,9 @@
 """Keeps processes from outliving the one that started them, however it ends."""
 
 import os
+import signal
 import subprocess
+import threading
 
 # It is a grandchild because Ray kills a worker's direct children, and nothing below them.
 _WATCHER = "exec 3<&0; (trap '' INT TERM; cat <&3 >/dev/null; kill -KILL 0) &"
@@ -17,6 +19,25 @@ def end_descendants_with_this_process() -> None:
     open_ends = [held]
     # A forked child would keep the pipe open.
     os.register_at_fork(after_in_child=lambda: os.close(open_ends.pop()) if open_ends else None)
+
+
+def let_forks_be_terminated() -> None:
+    """A fork inherits Ray's SIGTERM handler, under which `Process.terminate` and `Pool` wait for ever."""
+    rays_handler = signal.getsignal(signal.SIGTERM)
+    before = threading.local()
+
+    def hold() -> None:  # Python drops a signal that reaches the child before its first line.
+        before.blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    def release_in_child() -> None:
+        if signal.getsignal(signal.SIGTERM) == rays_handler:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+    def release() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before.blocked)
+
+    os.register_at_fork(before=hold, after_in_parent=release, after_in_child=release_in_child)
 
 
 def end_group_with_this_process(group: int) -> "subprocess.Popen[bytes]":

@@ -8,7 +8,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from configs.user_files import UserFiles
-from workers.cluster.descendants import end_descendants_with_this_process
+from workers.cluster.descendants import end_descendants_with_this_process, let_forks_be_terminated
 from workers.cluster.runtime import scratch_folder
 
 
@@ -28,5 +28,6 @@ class Sites:
     def settle_in(self) -> None:
         """In that process, before it imports users' code."""
         end_descendants_with_this_process()
+        let_forks_be_terminated()
         if self.files:
             self.files.install(scratch_folder())
