@@ -19,11 +19,11 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from configs.build import build_config
+from configs.credentials import is_secret_name
 from configs.errors import LockstepError, summarize
 from configs.generate import DEFAULTS_FILE
 from configs.leaves import Leaves, leaves_of, over_defaults
 from configs.schema import Config
-from configs.secrets import is_secret_name
 from configs.user_yaml import UserConfigSource
 from configs.verl.translate import translate
 

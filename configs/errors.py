@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar
 
+from configs.secrets import masker
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -12,8 +14,8 @@ class LockstepError(Exception):
 
 
 def summarize(error: BaseException) -> str:
-    """One line about another library's exception, to quote in a `LockstepError`."""
-    lines = str(error).strip().splitlines()
+    """One line about another library's exception, to quote in a `LockstepError` or to a model."""
+    lines = masker().in_error(str(error).strip()[:10_000]).splitlines()
     return f"{type(error).__name__}: {lines[0][:400]}" if lines else type(error).__name__
 
 

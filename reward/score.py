@@ -3,7 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from configs.errors import summarize
+from configs.secrets import masker
 from rollout.json_values import to_json_value
+
+_LARGEST_SCORE = 3.4e38  # Advantages are trained on in single precision.
 
 
 @dataclass(frozen=True)
@@ -44,12 +48,25 @@ def overran(timeout: float, may_be_a_neighbours: bool = False) -> ScoreFailure:
     return ScoreFailure(f"did not return within reward.timeout={timeout:g} s.", may_be_a_neighbours)
 
 
+def shown(result: Any) -> str:
+    try:
+        return f"{masker().in_log(repr(result)):.200}"
+    except Exception:  # Python writes no integer of thousands of digits.
+        return f"a value of type {type(result).__name__}"
+
+
 def read_result(result: Any) -> Outcome:
     """A number, or a dict with `score`. True and False are an accuracy; other numbers need not be one."""
-    plain = to_json_value(result)
+    try:
+        plain = to_json_value(result)
+    except Exception as error:  # The value's own methods are the user's code.
+        return ScoreFailure(f"returned a value that cannot be stored. {summarize(error)}")
+    if isinstance(plain, dict):
+        mask = masker()
+        plain = mask.throughout(plain, mask.in_input)
     if isinstance(plain, dict) and "score" not in plain:
         return ScoreFailure(f"returned a dict with the keys {list(plain)}. It needs the key 'score'.")
     value = plain["score"] if isinstance(plain, dict) else plain
-    if not isinstance(value, int | float):
-        return ScoreFailure(f"returned {result!r:.200}. The score must be a finite number.")
+    if not isinstance(value, int | float) or abs(value) > _LARGEST_SCORE:
+        return ScoreFailure(f"returned {shown(result)}. The score must be a finite number, within ±{_LARGEST_SCORE:g}.")
     return Score(float(value), plain if isinstance(plain, dict) else {"acc": value} if isinstance(value, bool) else {})

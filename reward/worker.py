@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from configs.secrets import masker, secret_values, watch
 from configs.user_code import user_traceback
 from reward.functions import Traits, UserFunction, Verifier
-from reward.score import Outcome, Sample, ScoreFailure, overran, read_result
+from reward.score import Outcome, Sample, ScoreFailure, overran, read_result, shown
 from workers.cluster.sites import Sites
 from workers.sandbox.program import SandboxOutage
 
@@ -18,6 +19,8 @@ _LATE, _TICK_SECONDS = object(), 0.05
 # It has no async method: Ray would run such an actor off the main thread.
 class ScoreWorker:
     def load(self, functions: Mapping[str, UserFunction | Verifier], timeout: float, sites: Sites) -> dict[str, Traits]:
+        for function in functions.values():
+            watch(secret_values(function.config))
         sites.settle_in()
         self._loop = asyncio.new_event_loop()  # One for all calls, so a function can keep a client open.
         asyncio.set_event_loop(self._loop)
@@ -44,7 +47,7 @@ class ScoreWorker:
         if isinstance(results, ScoreFailure):
             return [results] * len(samples)
         if not isinstance(results, list | tuple) or len(results) != len(samples):
-            return [ScoreFailure(f"returned {results!r:.200}, and not a list of {len(samples)} scores.")] * len(samples)
+            return [ScoreFailure(f"returned {shown(results)}, and not a list of {len(samples)} scores.")] * len(samples)
         return [read_result(result) for result in results]
 
     def _begin(self, name: str, arguments: Mapping[str, Any]) -> "asyncio.Future[Any]":
@@ -80,4 +83,4 @@ async def _seconds_blocked(calls: "list[asyncio.Future[Any]]") -> float:
 def _failure(error: BaseException) -> ScoreFailure:
     if isinstance(error, SandboxOutage):
         return ScoreFailure(f"could not run the code, because the sandbox failed: {error}")
-    return ScoreFailure(f"raised:\n{user_traceback(error)}")
+    return ScoreFailure(f"raised:\n{masker().in_log(user_traceback(error))}")

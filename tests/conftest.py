@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import settings
 
+from configs import secrets
 from tests.support.models import save_reward_model, save_tiny_model
 from workers.cluster.device import Device, join_group
 from workers.cluster.runtime import ray_runtime
@@ -82,3 +83,8 @@ def server_python(request):
         return subprocess.run(install, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
 
     return python
+
+
+@pytest.fixture(autouse=True)
+def no_credentials_of_earlier_tests():
+    secrets._watched.clear()

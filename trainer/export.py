@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from configs.errors import LockstepError
-from configs.secrets import secret_values
 from trainer.terminal import log_to_stderr
 
 logger = logging.getLogger("lockstep")
@@ -38,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--base-model", help="for a LoRA checkpoint, where its base model is now")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the code that came with the model")
     arguments = parser.parse_args(argv)
-    log_to_stderr(secret_values(None))
+    log_to_stderr()
     os.environ["HF_HUB_OFFLINE"] = "1"
     from trainer.checkpoints.conversion import convert  # It imports torch, and reads that variable.
 

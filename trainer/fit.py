@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from configs.schema import Config
-from configs.secrets import secret_values
 from rollout.engine import Engine
 from trainer.checkpoints.manifest import Progress
 from trainer.checkpoints.saving import Saver
@@ -148,4 +147,4 @@ class Trainer:
 
     @property
     def _dumper(self) -> Dumper:
-        return Dumper(self.inputs.renderer.tokenizer, self.config.trainer.dump_token_ids, secret_values(self.config))
+        return Dumper(self.inputs.renderer.tokenizer, self.config.trainer.dump_token_ids)

@@ -4,13 +4,12 @@ import asyncio
 import contextlib
 import copy
 import dataclasses
-import functools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from configs.schema import Config
-from configs.secrets import secret_values
+from configs.secrets import secret_values, watch
 from configs.sections import ROLLOUT
 from reward.models.replicas import start_replicas
 from reward.pool import ScorerPool
@@ -72,7 +71,8 @@ class _Run:
 
 def run(config: Config, stop: Stop, drive: Callable[[Trainer], None] = Trainer.fit) -> None:
     patience.seconds = config.trainer.stall_seconds
-    edit_worker_output(functools.partial(printable, secrets=secret_values(config)))
+    watch(secret_values(config))
+    edit_worker_output(printable)
     with contextlib.ExitStack() as stack:
         with reporting("the search for a checkpoint"):
             if config.trainer.val_only:

@@ -25,7 +25,7 @@ from trainer import __version__
 from trainer.import_guard import collect_garbage_less_often
 from trainer.prepare import prepare_if_missing
 from trainer.stopping import Stop
-from trainer.terminal import drop_unwritable_output, log_to_stderr
+from trainer.terminal import drop_unwritable_output, log_to_stderr, mask_own_output
 
 logger = logging.getLogger("lockstep")
 
@@ -34,7 +34,7 @@ _EXIT_SECONDS = 10.0
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse_arguments(argv)
-    log_to_stderr(secret_values(None))
+    log_to_stderr()
     stop = Stop()
     try:
         tree = compose_tree(arguments.overrides, arguments.config_path, arguments.config_name)
@@ -43,6 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(OmegaConf.to_yaml(tree, resolve=arguments.resolve), end="")
             return 0
         log_to_stderr(secret_values(config))
+        mask_own_output()
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         (findings := Findings()).attempt(check_config, config)
         # Importing torch and Ray takes seconds. A bad key should not wait for that.

@@ -4,45 +4,56 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, TextIO
 
-from configs.secrets import masked, secret_values
+from configs.credentials import Credential
+from configs.secrets import masker, watch
 
 logger = logging.getLogger("lockstep")
 
 _CONTROL = re.compile("\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def printable(text: str, secrets: Sequence[str] = ()) -> str:
+def printable(text: str) -> str:
     """Newlines and tabs stay. An escape sequence shows as the text \\x1b[..."""
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), masked(text, secrets))
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), masker().in_log(text))
 
 
 class _Formatter(logging.Formatter):
-    def __init__(self, secrets: Sequence[str]) -> None:
-        super().__init__()
-        self._secrets = secrets
-
     def format(self, record: logging.LogRecord) -> str:
         prefix = f"{record.levelname.capitalize()}: " if record.levelno > logging.INFO else ""
-        return printable(prefix + super().format(record), self._secrets)
+        return printable(prefix + super().format(record))
 
 
-def log_to_stderr(secrets: Sequence[str]) -> None:
+def log_to_stderr(credentials: Iterable[Credential] = ()) -> None:
+    watch(credentials)
     handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter(secrets))
+    handler.setFormatter(_Formatter())
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)
 
 
-class _PrintableStream:
-    def __init__(self, stream: TextIO, secrets: Sequence[str]) -> None:
-        self._stream, self._secrets = stream, secrets
+class _EditedStream:
+    def __init__(self, stream: TextIO, edit: Callable[[str], str]) -> None:
+        self._stream = stream
+        self._edit = edit
+        self._write: Callable[[str], int] = stream.write
 
-    def write(self, text: str) -> int:
-        self._stream.write(printable(text, self._secrets))
-        return len(text)
+    @property
+    def write(self) -> Callable[[str], int]:
+        """wandb puts its own `write` here, to upload the output. It too must get edited text."""
+        inner = self._write
+
+        def write(text: str) -> int:
+            inner(self._edit(text))
+            return len(text)
+
+        return write
+
+    @write.setter
+    def write(self, replacement: Callable[[str], int]) -> None:
+        self._write = replacement
 
     def writelines(self, lines: Iterable[str]) -> None:
         for line in lines:
@@ -54,9 +65,17 @@ class _PrintableStream:
 
 def guard_own_output() -> None:
     """In a worker, whose output Ray keeps in files. Reward functions often print responses."""
-    secrets = secret_values(None)
-    sys.stdout = _PrintableStream(sys.stdout, secrets)
-    sys.stderr = _PrintableStream(sys.stderr, secrets)
+    _edit_own_output(printable)
+
+
+def mask_own_output() -> None:
+    """In the driver, for tracebacks and what users' code prints. Its progress bars need their control characters."""
+    _edit_own_output(lambda text: masker().in_log(text))
+
+
+def _edit_own_output(edit: Callable[[str], str]) -> None:
+    sys.stdout = _EditedStream(sys.stdout, edit)
+    sys.stderr = _EditedStream(sys.stderr, edit)
 
 
 def drop_unwritable_output() -> None:

@@ -14,6 +14,7 @@ import aiohttp
 
 from configs.errors import LockstepError, summarize
 from configs.schema import JudgeConfig, RolloutConfig
+from configs.secrets import masker
 from reward.models.replicas import Dispatcher
 from reward.models.spec import RewardModelSpec
 from reward.score import CannotScore
@@ -111,7 +112,7 @@ class RemoteChat:
 
     async def _complete(self, session: aiohttp.ClientSession, prompt: str, deadline: float) -> tuple[str, str | None]:
         """A server that says when to come back is not down, so such a pause uses up no attempt."""
-        body = {**self._options, "messages": [{"role": "user", "content": prompt}]}
+        body = {**self._options, "messages": [{"role": "user", "content": masker().in_input(prompt)}]}
         pauses = iter(_RETRY_PAUSES)
         while True:
             may_pass, asked_pause, advice = True, None, ""

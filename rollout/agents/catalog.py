@@ -12,6 +12,7 @@ from typing import Any
 
 from configs.errors import LockstepError
 from configs.schema import RolloutConfig
+from configs.secrets import secret_values, watch
 from configs.user_code import import_user_module, import_user_object
 from rollout.agents.builtin import single_turn_agent, tool_agent
 from rollout.agents.episode import Episode
@@ -52,12 +53,14 @@ class Agent:
 class Catalog:
     def __init__(self, source: CatalogSource) -> None:
         config, self.source = source.config, source
+        watch(secret_values(source.agents_yaml))
         for key, location in source.imports.items():
             import_user_module(location, key)
         self.agents = {SINGLE_TURN: Agent(single_turn_agent, {}), TOOL_AGENT: Agent(tool_agent, {})}
         if source.agents_yaml:  # Before the tools, as an agent's file may register the call format.
             self._register(*source.agents_yaml)
         self.tools = load_tools(config.multi_turn, *source.tools_yaml or (None, None))
+        watch(secret_values([spec.config for spec in self.tools.values()]))
         for name, target in REGISTERED.items():
             if name not in self.agents or self.agents[name].target in _BUILT_IN:
                 self._add(name, target, {}, f"{target.__module__}.{target.__name__}")

@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from configs.errors import summarize
+from configs.secrets import masker
 from rollout.prompts import Message, PromptRenderer, Schemas, special_tokens_of
 
 _REPLY, _ADDED, _BREAK = (f"lockstep{uuid.uuid4().hex}" for _ in range(3))
@@ -84,6 +85,7 @@ def _inert(message: Message, specials: Collection[str]) -> Message:
     """A tool's output that spells a special token must stay text, so it is tokenized in two halves."""
     content = message.get("content")
     if isinstance(content, str):
+        content = masker().in_input(content)
         for special in specials:
             content = content.replace(special, special[0] + _BREAK + special[1:])
     return {**message, "content": content}

@@ -7,6 +7,7 @@ on when an agent blocks the first.
 import asyncio
 import contextvars
 import copy
+import dataclasses
 import threading
 import time
 import weakref
@@ -17,6 +18,7 @@ import ray
 
 from configs.errors import LockstepError
 from configs.schema import Config, PolicyModelConfig, SandboxFusionConfig
+from configs.secrets import masker, secret_values, watch
 from rollout.agents.catalog import SECTION, SINGLE_TURN, Catalog, CatalogSource
 from rollout.agents.episode import Episode
 from rollout.agents.gateway import Gateway
@@ -92,13 +94,26 @@ class SessionRunner:
         try:
             # The single-turn agent waits only for the engine, which has limits of its own.
             timeout = None if name == SINGLE_TURN else self._config.agent.session_timeout
-            return await run_session(self._catalog.agents[name], episode, timeout)
+            return _masked(await run_session(self._catalog.agents[name], episode, timeout))
         finally:
             self._gateway.close(episode)
 
 
+def _masked(session: Session) -> Session:
+    """Here, since the driver may not know this node's credentials."""
+    mask = masker()
+    trajectories = [
+        dataclasses.replace(each, metadata=mask.throughout(each.metadata, mask.in_input))
+        for each in session.trajectories
+    ]
+    metadata = mask.throughout(session.metadata, mask.in_input)
+    error = session.error and mask.in_log(session.error)
+    return dataclasses.replace(session, trajectories=trajectories, metadata=metadata, error=error)
+
+
 class AgentWorker:
     async def prepare(self, setup: WorkerSetup, index: int) -> None:
+        watch(secret_values(setup.run_config))
         setup.sites.settle_in()
         self._loop = asyncio.new_event_loop()
         self._last_beat = time.monotonic()

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from configs.credentials import is_secret_name
 from configs.errors import LockstepError
 from configs.schema import RolloutConfig
-from configs.secrets import is_secret_name
 from rollout.servers.cpu import adapt_to_cpu
 from rollout.servers.dialect import Dialect, ServerSpec
 from rollout.servers.interpreter import inherited_python_path, output_of, server_python

@@ -14,6 +14,7 @@ import jsonschema
 
 from configs.errors import LockstepError, summarize
 from configs.schema import MultiTurnConfig
+from configs.secrets import masker
 from rollout.json_values import to_json_value
 from rollout.prompts import Row, Schemas
 from rollout.tools.base import SharedState, Tool, ToolResult
@@ -58,7 +59,7 @@ class Toolbox:
         if len(result.text) > MAX_OUTPUT_CHARACTERS:
             refusal = f"Error: the output of {call.name} has more than {MAX_OUTPUT_CHARACTERS:,} characters."
             result = dataclasses.replace(result, text=refusal, failed=True)
-        text = result.text.encode(errors="replace").decode()  # A lone surrogate cannot be tokenized.
+        text = masker().in_input(result.text).encode(errors="replace").decode()  # A lone surrogate cannot be tokenized.
         return dataclasses.replace(result, text=shortened(text, self._config))
 
     async def release(self) -> None:

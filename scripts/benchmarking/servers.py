@@ -13,7 +13,6 @@ from typing import cast
 import aiohttp
 
 from configs.compose import load_config
-from configs.secrets import secret_values
 from rollout.agents.generation import request_seed
 from rollout.prompts import Prompt
 from rollout.servers.command import DIALECTS
@@ -40,7 +39,7 @@ def measure(bench: Bench, engine: str) -> None:
     settings |= {"data.max_response_length": _LIMIT, "data.max_prompt_length": 256}
     settings |= {"trainer.default_local_dir": tempfile.mkdtemp(prefix=f"{engine}-", dir=bench.folder)}
     os.environ["RAY_ADDRESS"] = "local"
-    log_to_stderr(secret_values(None))
+    log_to_stderr()
     figures: dict[str, list[float]] = defaultdict(list)
     run(load_config(as_overrides(settings)), Stop(), lambda trainer: _drive(trainer, bench, figures))
     print(f"\n| {engine} | Mean (range) |\n|---|---|")

@@ -1,4 +1,5 @@
 import asyncio
+import fractions
 import json
 import time
 
@@ -16,7 +17,7 @@ from reward.score import Sample, Score, ScoreFailure, read_result
 from workers.cluster.sites import Sites
 
 FUNCTIONS = """
-import asyncio, os, signal, subprocess, sys, time
+import asyncio, multiprocessing, os, signal, subprocess, sys, time
 from sibling import BONUS
 
 def plain(data_source, solution_str, ground_truth, extra_info, scale=1):
@@ -31,6 +32,19 @@ def plain(data_source, solution_str, ground_truth, extra_info, scale=1):
     if solution_str == "crash":
         os._exit(1)
     return {"score": scale * int(solution_str) + BONUS, "truth": ground_truth, "torch": "torch" in sys.modules}
+
+def forking(solution_str, **others):
+    with multiprocessing.Pool(2) as pool:
+        pool.apply_async(time.sleep, [600])
+        value = pool.apply(int, [solution_str])
+    for pause in (0, 0.2):
+        child = multiprocessing.Process(target=time.sleep, args=[600])
+        child.start()
+        time.sleep(pause)
+        child.terminate()
+        child.join()
+        assert child.exitcode == -signal.SIGTERM
+    return value
 
 async def blocking(solution_str, **others):
     time.sleep(0.6)
@@ -101,6 +115,37 @@ def test_a_stuck_or_crashed_call_is_ended_and_the_others_are_scored(score_all, t
     while alive() and time.monotonic() < deadline:
         time.sleep(0.1)
     assert len(pids) == 3 and not alive()
+
+
+def test_a_function_can_end_the_processes_that_it_starts(score_all):
+    assert score_all("forking", "12") == [Score(1.0), Score(2.0)]
+
+
+def cyclic():
+    result = {"score": 1}
+    result["a"] = result["b"] = result
+    return result
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: 10**309,
+        lambda: {"score": -(10**5000)},
+        lambda: 1e300,
+        lambda: fractions.Fraction(10**400, 3),
+        cyclic,
+        lambda: type("Mute", (), {"__str__": None, "__repr__": None})(),
+    ],
+)
+def test_a_result_that_cannot_be_trained_on_or_stored_is_a_failed_sample(make):
+    assert isinstance(read_result(make()), ScoreFailure)
+
+
+@pytest.mark.parametrize("digits", [310, 5000])
+def test_an_extra_that_no_float_holds_is_kept_as_text(digits):
+    score = read_result({"score": 1, "pred": 10 ** (digits - 1)})
+    assert (score.value, score.extras["pred"]) == (1, "1".ljust(digits, "0"))
 
 
 def test_a_batch_function_sees_all_samples_and_must_score_each(score_all):

@@ -9,13 +9,12 @@ import tempfile
 from collections.abc import Generator, Sequence
 from pathlib import Path
 
-from configs.schema import Config
 from configs.secrets import secret_values
 from trainer.doctor.arguments import parse_arguments
 from trainer.doctor.catalog import CHECKS, DEVICES, VERSIONS
 from trainer.doctor.job import Check, Outcome
 from trainer.doctor.schedule import folder_of, run_checks
-from trainer.doctor.site import Devices, Options, Site
+from trainer.doctor.site import Devices, Site
 from trainer.doctor.table import render
 from trainer.stopping import Stop
 from trainer.terminal import log_to_stderr
@@ -25,8 +24,7 @@ logger = logging.getLogger("lockstep")
 
 def main(argv: Sequence[str] | None = None) -> int:
     options, checks = parse_arguments(argv)
-    secrets = _secrets(options)
-    log_to_stderr(secrets)
+    log_to_stderr(secret_values([options.ray_init, options.sandbox_url]))
     stop = Stop()
     stop.listen()
     outcomes = []
@@ -40,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt:
             logger.error("Stopped before the end. The table has the checks that had ended.")
         outcomes.sort(key=lambda outcome: CHECKS.index(outcome.check))
-        print(render(outcomes, secrets), flush=True)
+        print(render(outcomes), flush=True)
     shutil.rmtree(site.shared_folder, ignore_errors=True)
     if stop.signal:
         return stop.exit_code
@@ -51,13 +49,6 @@ def _examine(checks: Sequence[Check], site: Site, scratch: Path) -> Generator[Ou
     yield from run_checks([VERSIONS, DEVICES], site, scratch)
     devices = Devices.load(folder_of(DEVICES, scratch))
     yield from run_checks(checks, dataclasses.replace(site, devices=devices), scratch)
-
-
-def _secrets(options: Options) -> list[str]:
-    """Those of the environment, and any in the two addresses."""
-    config = Config()
-    ray_kwargs = dataclasses.replace(config.ray_kwargs, ray_init={**options.ray_init, "url": options.sandbox_url})
-    return secret_values(dataclasses.replace(config, ray_kwargs=ray_kwargs))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ import sys
 import traceback
 
 from configs.errors import LockstepError, summarize
-from configs.secrets import secret_values
 from trainer.doctor.job import Job, Row, Status
 from trainer.import_guard import collect_garbage_less_often
 from trainer.terminal import log_to_stderr
@@ -25,6 +24,6 @@ def run_job(job: Job) -> None:
 
 if __name__ == "__main__":
     collect_garbage_less_often()
-    log_to_stderr(secret_values(None))
+    log_to_stderr()
     run_job(pickle.load(sys.stdin.buffer))
     os._exit(0)  # A library's exit handler must not hold up a check that has ended.

@@ -1,6 +1,5 @@
 """The report, in Markdown that also reads well on a terminal."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -8,22 +7,20 @@ from trainer.doctor.job import Outcome, Status
 from trainer.terminal import printable
 
 _HEADER = ("Result", "Check", "What")
-# Libraries' errors quote addresses that no setting of ours holds, such as a proxy's.
-_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+(?=@)")
 
 
-def render(outcomes: Sequence[Outcome], secrets: Sequence[str]) -> str:
+def render(outcomes: Sequence[Outcome]) -> str:
     """The table, and below it more about each check that had a fault."""
-    text = "\n\n".join([_table(outcomes, secrets), *_faults(outcomes), _totals(outcomes)])
-    return _URL_CREDENTIALS.sub("***", printable(text, secrets))
+    text = "\n\n".join([_table(outcomes), *_faults(outcomes), _totals(outcomes)])
+    return printable(text)
 
 
-def _table(outcomes: Sequence[Outcome], secrets: Sequence[str]) -> str:
+def _table(outcomes: Sequence[Outcome]) -> str:
     lines = [[*_HEADER, "Found"]]
     for outcome in outcomes:
         for row in outcome.rows:
             # Masked before it is cut and escaped, after which a secret would no longer be recognised.
-            first_line = printable(row.detail, secrets).partition("\n")[0]
+            first_line = printable(row.detail).partition("\n")[0]
             lines.append([row.status, outcome.check.name, row.subject, first_line.replace("|", "\\|")])
     widths = [max(len(line[column]) for line in lines) for column in range(len(_HEADER))]
     lines.insert(1, [*("-" * width for width in widths), "---"])

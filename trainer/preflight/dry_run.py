@@ -6,7 +6,6 @@ import logging
 from configs.components import engines_of
 from configs.errors import Findings
 from configs.schema import Config, RolloutConfig
-from configs.secrets import secret_values
 from rollout.servers.command import require_engine, users_flags
 from rollout.servers.fleet import choose_transport
 from trainer.checkpoints.resume import architectures_of, find_start
@@ -43,7 +42,7 @@ def dry_run(config: Config, findings: Findings) -> None:
     start.report_changes(config)
     schedule = Schedule(config, start, prompts, bool(start.changes(config)))
     plan = Plan(config, inputs, schedule, hardware, workload_of(config, inputs), tried)
-    print(printable(str(plan), secret_values(config)), flush=True)
+    print(printable(str(plan)), flush=True)
     logger.info("The dry run found no problem in the settings or the data.")
 
 

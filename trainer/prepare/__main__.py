@@ -8,7 +8,6 @@ from pathlib import Path
 
 from configs.errors import LockstepError
 from configs.schema.data import PreparedData
-from configs.secrets import secret_values
 from trainer.prepare import default_folder, prepare
 from trainer.terminal import log_to_stderr
 
@@ -25,7 +24,7 @@ def main() -> int:
         parser.error(f"{arguments.name} is generated, and reads no files.")
     if len(sources) == 1:
         parser.error("Give both --train and --test, or neither.")
-    log_to_stderr(secret_values(None))
+    log_to_stderr()
     try:
         prepare(arguments.name, (arguments.folder or default_folder(arguments.name)).expanduser(), **sources)
     except LockstepError as error:

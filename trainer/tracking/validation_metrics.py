@@ -56,18 +56,21 @@ def _variables(scores: Sequence[Score]) -> list[dict[str, Any]]:
 
 
 def _source_metrics(source: str, prompts: list[list[dict[str, Any]]]) -> Metrics:
-    names = {name for group in prompts for sample in group for name, value in sample.items() if _is_number(value)}
-    core = "acc" if "acc" in names else "reward"
+    groups_with = defaultdict(list)  # Names may differ in every row.
+    for group in prompts:
+        for name in {name for sample in group for name, value in sample.items() if _is_number(value)}:
+            groups_with[name].append(group)
+    core = "acc" if "acc" in groups_with else "reward"
     largest = max(map(len, prompts))
     metrics = {}
-    for name in sorted(names - {"pred"}):
+    for name in sorted(groups_with.keys() - {"pred"}):
         series = defaultdict(list)
-        for group in prompts:
-            if present := [sample for sample in group if _is_number(sample.get(name))]:
-                values = np.array([sample[name] for sample in present], np.float64)
-                votes = [sample.get("pred") for sample in present]
-                for statistic, value in _statistics(values, votes, len(group), with_pass=name == core).items():
-                    series[statistic].append(value)
+        for group in groups_with[name]:
+            present = [sample for sample in group if _is_number(sample.get(name))]
+            values = np.array([sample[name] for sample in present], np.float64)
+            votes = [sample.get("pred") for sample in present]
+            for statistic, value in _statistics(values, votes, len(group), with_pass=name == core).items():
+                series[statistic].append(value)
         for statistic, per_prompt in series.items():
             kind, _, size = statistic.partition("/")[0].partition("@")
             section = "val-core" if name == core and kind in _HEADLINES and int(size) == largest else "val-aux"

@@ -14,8 +14,8 @@ from typing import Any
 import ray
 from ray._private import ray_constants, services, worker
 
+from configs.credentials import holds_credential
 from configs.errors import LockstepError, summarize
-from configs.secrets import is_secret_name
 from workers.cluster.cores import usable_cores
 from workers.cluster.descendants import end_group_with_this_process
 
@@ -48,7 +48,8 @@ def ray_runtime(ray_init: Mapping[str, Any], setup_hook: str | None = None) -> I
             options["address"] = "local"
             worker_env.setdefault("HOME", str(Path.home()))  # Users' code and the model cache need the real one.
             # Ray would put them on its workers' command lines. Its own environment reaches them too.
-            environment = {name: worker_env.pop(name) for name in list(worker_env) if is_secret_name(name)}
+            hidden = [name for name, value in worker_env.items() if holds_credential(name, value)]
+            environment = {name: worker_env.pop(name) for name in hidden}
             environment |= _private_environment(home)
         watchers = stack.enter_context(contextlib.ExitStack())
         stack.callback(ray.shutdown)

@@ -114,11 +114,12 @@ def test_gpus_of_one_kind_are_counted_and_a_broken_driver_is_quoted(tmp_path, mo
     assert describe_machine().endswith("code 18: Driver/library version mismatch")
 
 
-def test_the_report_keeps_its_shape_and_holds_no_credentials():
+def test_the_report_keeps_its_shape_and_holds_no_credentials(monkeypatch):
+    monkeypatch.setenv("SERVICE_KEY", "se|cret-key")
     detail = "a|b se|cret-key \x1b[2J\nsecond line http://me:hunter2@localhost/"
     rows = [Row(Status.FAILED, "One", detail), Row(Status.FELL_BACK, "Two", "slow"), Row(Status.PASSED, "Three", "ok")]
     quiet = Outcome(BY_NAME["collectives"], [Row(Status.SKIPPED, "Four", "why")], "not shown")
-    report = render([Outcome(BY_NAME["sandbox"], rows, "| the log: se|cret-key"), quiet], ["se|cret-key"])
+    report = render([Outcome(BY_NAME["sandbox"], rows, "| the log: se|cret-key"), quiet])
     assert rows_in(report)["sandbox", "One"] == ("FAILED", r"a\|b *** \x1b[2J") and len(rows_in(report)) == 4
     assert "    | the log: ***" in report and "    second line http://***@localhost/" in report
     assert "not shown" not in report and report.endswith("1 passed, 1 skipped, 1 fell back, 1 failed.")

@@ -1,0 +1,142 @@
+"""Finds credentials, by their names and by their places in URLs and connection strings."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+MASK = "***"
+_FREE_FORM = (
+    "reward_kwargs",
+    "ray_init",
+    "engine_kwargs",
+    "custom",
+    "options",
+    "apply_chat_template_kwargs",
+    "extra_body",
+    "override_config",
+)
+_ACCESS = (
+    r"passw(?:or)?d|passphrase|pwd|credential|authorization|cookie|(?:api|app|client)[_-]?secret"
+    r"|(?:api|access|account|auth|bearer|bot|hf|hub|private|refresh|secret|session)[_-]?(?:keys?|token)(?![a-z]|_env)"
+)
+_ACCESS_NAME = re.compile(rf"(?i){_ACCESS}")
+_SECRET_NAME = re.compile(rf"(?i){_ACCESS}|secret|(key|(?<![eb]os_)(?<!pad_)token|auth|(?<![a-z])pass)s?([_-]?\d+)?$")
+# A password may hold an @, so the last one before the path ends it.
+_USER_INFO = re.compile(r"(?<=://)[^/\s'\"]{1,4096}(?=@)")
+_QUERY = re.compile(r"(?<=[?&])([\w.-]{1,100})=([^&\s'\"]+)")
+# As in a connection string, a header or JSON text.
+_ASSIGNMENT = re.compile(
+    rf"(?i)((?:{_ACCESS})\w{{0,20}}['\"]?(?:=|: ?| = )(?:(?:bearer|basic|token) )?)"
+    r"('[^'\n]+'|\"[^\"\n]+\"|\{[^}\n]+\}|[^\s;&,'\"]+)"
+)
+_WORD = r"(?:[A-Z]?[a-z]{1,19}|[A-Z]{1,19}|\d{1,4})"
+_ORDINARY = re.compile(rf"[-+]?[\d.,]+|[(\"]?{_WORD}(?:[_.']{_WORD})*[.,:;!?)\"]*|<.*>|\[.*\]")
+_SHORTEST = 8  # Shorter values would be found in any text.
+
+
+class Credential(NamedTuple):
+    value: str
+    is_distinct: bool  # It is no word, number or marker, which a text could hold by chance.
+    gives_access: bool  # By its name. A `secret` or an `answer_key` may instead be part of the task.
+    mask: str = MASK
+
+
+def is_secret_name(name: object) -> bool:
+    return _SECRET_NAME.search(str(name)) is not None
+
+
+def holds_credential(name: str, value: str) -> bool:
+    return is_secret_name(name) or without_embedded(value) != value
+
+
+def in_environment(variables: Mapping[str, str]) -> Iterator[Credential]:
+    for name, value in variables.items():
+        if is_secret_name(name):
+            for each in _named(value, is_access_name(name)):
+                yield each._replace(gives_access=each.gives_access or each.is_distinct)
+        yield from _embedded(value)
+
+
+def without_credentials(settings: Any, found: list[Credential], is_free_form: bool, secret_name: str = "") -> Any:
+    """Adds what it masks to `found`. `secret_name` is that of an enclosing key."""
+    if isinstance(settings, Mapping):
+        if isinstance(variable := settings.get("api_key_env"), str):
+            found += _named(os.environ.get(variable, ""), gives_access=True)
+        return {
+            name: without_credentials(
+                item,
+                found,
+                is_free_form or name in _FREE_FORM,
+                str(name) if is_free_form and is_secret_name(name) else secret_name,
+            )
+            for name, item in settings.items()
+        }
+    if isinstance(settings, list | tuple):
+        is_header = is_free_form and len(settings) == 2 and isinstance(settings[0], str) and is_access_name(settings[0])
+        if is_header and not secret_name and re.fullmatch(r"[\w-]+", settings[0]):
+            return [settings[0], without_credentials(settings[1], found, True, settings[0])]
+        return [without_credentials(item, found, is_free_form, secret_name) for item in settings]
+    if secret_name and (isinstance(settings, str) or _is_secret_number(settings, secret_name)):
+        found += [*_named(str(settings), is_access_name(secret_name)), *_embedded(str(settings))]
+        return MASK
+    if isinstance(settings, str) and (is_free_form or re.match(r"[\w+.:-]+://", settings)):
+        found += _embedded(settings)
+        shown = without_embedded(settings)
+        return _QUERY.sub(MASK, shown) if "://" in shown else shown
+    return settings
+
+
+def without_embedded(text: str) -> str:
+    """Masks what its place shows to be a credential, whether or not the run was given it."""
+    text = _USER_INFO.sub(MASK, text)
+    text = _QUERY.sub(lambda pair: f"{pair[1]}={MASK}" if is_secret_name(pair[1]) else pair[0], text)
+    return _ASSIGNMENT.sub(lambda pair: pair[0] if _is_prose(pair) else pair[1] + MASK, text)
+
+
+def _is_prose(assignment: re.Match[str]) -> bool:
+    """Such as `Wrong password: try again`."""
+    return assignment[1].endswith(": ") and assignment[2].rstrip(".").isalpha()
+
+
+def is_access_name(name: str) -> bool:
+    return _ACCESS_NAME.search(name) is not None or name.lower() in ("key", "token", "auth")
+
+
+def _is_secret_number(value: Any, name: str) -> bool:
+    """`max_tokens=100` is none."""
+    return type(value) in (int, float) and (is_access_name(name) or "secret" in name.lower() or abs(value) >= 10**7)
+
+
+def _named(value: str, gives_access: bool) -> Iterator[Credential]:
+    """The value, and each distinct part of it: the key after `Bearer`, one cookie, or one key of a list."""
+    value = value.strip()
+    is_path = value.startswith("/") and os.path.exists("/" + value.split("/")[1])  # noqa: PTH110  # It never raises.
+    if is_path:
+        return
+    parts = {part for part in re.split(r"[\s;,]+|=(?=[^=])", value) if _is_distinct(part)}
+    for each in {value, *parts}:
+        if len(each) >= _SHORTEST:
+            yield Credential(each, _is_distinct(each), gives_access)
+
+
+def _is_distinct(value: str) -> bool:
+    return not all(map(_ORDINARY.fullmatch, value.split()))
+
+
+def _embedded(text: str) -> Iterator[Credential]:
+    for user_info in _USER_INFO.findall(text):
+        user, has_password, password = user_info.partition(":")
+        for spelling in {password or user, unquote(password or user)}:
+            yield from _named(spelling, gives_access=bool(has_password))
+        if password:  # In its place, even a short one is unmistakable.
+            yield Credential(f"{user_info}@", True, True, f"{MASK}@")
+    for name, value in _QUERY.findall(text) if "://" in text else ():
+        if is_secret_name(name):
+            yield from _named(unquote(value), is_access_name(name))
+        elif len(value) >= _SHORTEST:
+            yield Credential(f"{name}={value}", _is_distinct(value), False)
+    for assignment in _ASSIGNMENT.finditer(text):
+        if not _is_prose(assignment):
+            yield from _named(assignment[2].strip("'\"{}"), gives_access=True)
