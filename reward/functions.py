@@ -26,6 +26,7 @@ def scoring_processes(config: RewardConfig) -> int:
 class Traits:
     at_once: int  # Samples that one process takes at a time.
     model_arguments: tuple[str, ...] = ()  # Those that it accepts.
+    limits_itself: bool = False  # Each test case has a time limit, and a problem may have hundreds of them.
 
 
 @dataclass
@@ -59,12 +60,18 @@ class Verifier:
 
     def load(self) -> Loaded:
         function = importlib.import_module(self.module).compute_score
-        at_once = 1
-        if "sandbox" in inspect.signature(function).parameters:
+        parameters = inspect.signature(function).parameters
+        traits = Traits(1)
+        if "sandbox" in parameters:
             from workers.sandbox.choose import open_sandbox, require_sandbox
 
             sandbox = open_sandbox(self.config.sandbox_fusion, scoring_processes(self.config))
             asyncio.get_event_loop().run_until_complete(require_sandbox(sandbox))
             function = functools.partial(function, sandbox=sandbox)
-            at_once = sandbox.concurrency
-        return Loaded(lambda solution_str, ground_truth, **_: function(solution_str, ground_truth), Traits(at_once))
+            traits = Traits(sandbox.concurrency, limits_itself=True)
+
+        def call(solution_str: str, ground_truth: Any, extra_info: Mapping[str, Any], **_: Any) -> Any:
+            context = {name: value for name, value in extra_info.items() if name in parameters}
+            return function(solution_str, ground_truth, **context)
+
+        return Loaded(call, traits)

@@ -96,7 +96,7 @@ class ScorerPool:
     ) -> tuple[list[Outcome], Any]:
         """The outcomes, and the worker to use next. A death need not be the call's doing, so the call is made again."""
         try:
-            async with asyncio.timeout(self._timeout + _GRACE_SECONDS):
+            async with asyncio.timeout(None if self.traits[name].limits_itself else self._timeout + _GRACE_SECONDS):
                 return await (worker.score_together if together else worker.score_each).remote(name, samples), worker
         except TimeoutError:
             failure = overran(self._timeout, may_be_a_neighbours=True)

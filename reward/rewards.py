@@ -3,7 +3,7 @@
 import asyncio
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from configs.components import Component
 from configs.errors import LockstepError
@@ -13,11 +13,14 @@ from reward.models.generation import ReplicaChat
 from reward.models.judge import Judge
 from reward.models.replicas import Dispatcher, RewardReplicas
 from reward.models.routes import function_arguments
+from reward.models.spec import text_of
 from reward.plan import RewardPlan
 from reward.pool import ScorerPool
 from reward.score import Outcome, Sample, Score, ScoreFailure
 from reward.verifiers.registry import verifier_for
 from rollout.prompts import Row
+
+_CUT_OFF = ("finish_length", "finish_abort", "budget_exhausted", "context_exhausted")
 
 
 @dataclass
@@ -45,6 +48,13 @@ def _queries_model(component: Component, pool: ScorerPool) -> bool:
     return (
         not component.is_function or "reward_router_address" in pool.traits[component.key("function")].model_arguments
     )
+
+
+def _for_verifier(scoring: Scoring) -> Sample:
+    """Its `extra_info` holds what a verifier's `compute_score` may ask for by name."""
+    questions = [text_of(message) for message in scoring.row.messages if message["role"] == "user"]
+    cut_off = scoring.sample.extra_info.get("stop_reason") in _CUT_OFF
+    return replace(scoring.sample, extra_info={"question": questions[-1] if questions else "", "cut_off": cut_off})
 
 
 class Rewards:
@@ -113,9 +123,10 @@ class Rewards:
                 tasks.create_task(self._run(component, scoring))
 
     async def _run(self, component: Component, scoring: Scoring) -> None:
-        if component.is_rule:
-            name = component.key("function") if component.is_function else verifier_for(scoring.row.data_source)
-            outcome = await self._pool.score(name or "", scoring.sample)
+        if component.is_function:
+            outcome = await self._pool.score(component.key("function"), scoring.sample)
+        elif component.is_rule:
+            outcome = await self._pool.score(verifier_for(scoring.row.data_source) or "", _for_verifier(scoring))
         else:
             outcome = await self._scorers[component.name].score(scoring.row, scoring.sample)
         self._record(component, scoring, outcome)

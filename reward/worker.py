@@ -57,10 +57,10 @@ class ScoreWorker:
             result = function.call(**{**arguments, **function.keywords})
         except BaseException as error:  # Also an exit or a cancellation, which would lose the whole call.
             result = _failure(error)
-        return self._loop.create_task(_finish(result, self._timeout))
+        return self._loop.create_task(_finish(result, None if function.traits.limits_itself else self._timeout))
 
 
-async def _finish(result: Any, timeout: float) -> Any:
+async def _finish(result: Any, timeout: float | None) -> Any:
     if not inspect.isawaitable(result):
         return result
     try:

@@ -1,16 +1,22 @@
-"""Scores a program by the share of its first test cases that it passes, in a sandbox."""
+"""Scores a program by the share of its test cases that it passes, in a sandbox."""
 
+import contextlib
 import json
 import re
 import secrets
+import sys
 import textwrap
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 from workers.sandbox.program import Sandbox
 
-_COUNTED_CASES = 10
+_ALWAYS_RUN = 10  # Cases. The later ones run only while none has failed.
+_LONG_NUMBER = re.compile(r"(?<!\d)\d{4301}")  # Python refuses to read or print it by default.
+_DIGIT_LIMIT_LOCK = threading.RLock()
 _PYTHON_BLOCK = re.compile(r"```(?:python3?|py)[ \t\r]*\n(.*?)(?:```|\Z)", re.DOTALL | re.IGNORECASE)
 _ANY_BLOCK = re.compile(r"```[^\n`]*\n(.*?)(?:```|\Z)", re.DOTALL)
 _SHAPE = (
@@ -23,6 +29,7 @@ _SHAPE = (
 _HARNESS = """\
 def _run_case(scope):
     import json, os, sys
+    {lift_digit_limit}
     mark = os.read(0, {mark_length}).decode()
     if {function!r}:
         exec({imports!r}, scope)
@@ -47,6 +54,7 @@ def _run_case(scope):
     os._exit(0)
 _run_case(globals())
 """
+_LIFT_DIGIT_LIMIT = 'getattr(__import__("sys"), "set_int_max_str_digits", id)(0)'  # An older Python has no limit.
 # Solutions in the style of LeetCode take these for granted. The built-in pow must win over math's.
 _IMPORTS = """\
 from bisect import *; from collections import *; from copy import *; from functools import *; from heapq import *
@@ -72,7 +80,11 @@ async def compute_score(solution_str: str, ground_truth: Any, sandbox: Sandbox) 
     cases = _read_cases(ground_truth)
     code = _extract_code(solution_str)
     # One at a time: with a slot for each sample, none spends its time limit waiting behind another's cases.
-    passed = [bool(code.strip()) and await _passes(code, case, sandbox) for case in cases]
+    passed: list[bool] = []
+    for case in cases:
+        if len(passed) >= _ALWAYS_RUN and not all(passed):
+            break
+        passed.append(bool(code.strip()) and await _passes(code, case, sandbox))
     return {"score": sum(passed) / len(passed), "acc": all(passed)}
 
 
@@ -87,10 +99,14 @@ def _extract_code(response: str) -> str:
 
 async def _passes(code: str, case: _Case, sandbox: Sandbox) -> bool:
     if not case.function and not case.assertions:
+        if _LONG_NUMBER.search(f"{case.stdin} {_as_text(case.expected)}"):
+            code = f"{_LIFT_DIGIT_LIMIT}\nexec(compile({code!r}, 'solution.py', 'exec'))"
         execution = await sandbox.run(code, case.stdin)
         return execution.outcome == "finished" and _printed(execution.stdout, case.expected)
     mark = secrets.token_hex(16)
-    program = _HARNESS.format(code=code, mark_length=len(mark), imports=_IMPORTS, **vars(case))
+    program = _HARNESS.format(
+        code=code, mark_length=len(mark), imports=_IMPORTS, lift_digit_limit=_LIFT_DIGIT_LIMIT, **vars(case)
+    )
     execution = await sandbox.run(program, mark + case.stdin)
     parts = execution.stdout.split(mark)
     if execution.outcome != "finished" or len(parts) != 3:
@@ -105,10 +121,12 @@ def _printed(stdout: str, expected: Any) -> bool:
 def _returned(result: str, expected: Any) -> bool:
     """Compared out here, so the program never sees the answer and an object's `__eq__` has no say."""
     try:
-        value = json.loads(result)
+        value = json.loads(result, parse_int=Decimal)  # An int of a million digits would take seconds to read.
         if expected is None or expected in (value, [value]):  # APPS and TACO wrap many answers in a list.
             return True
-        return isinstance(expected, str) and (value == expected.rstrip("\n") or value == json.loads(expected))
+        if not isinstance(expected, str):
+            return False
+        return bool(value == expected.rstrip("\n") or value == json.loads(expected, parse_int=Decimal))
     except (ValueError, RecursionError):
         return False
 
@@ -117,6 +135,19 @@ def _lines(text: str) -> list[str]:
     return [line.rstrip() for line in text.rstrip().split("\n")]
 
 
+@contextlib.contextmanager
+def _numbers_of_any_length() -> Iterator[None]:
+    """For the ground truth only. The limit belongs to the process, so it is put back."""
+    with _DIGIT_LIMIT_LOCK:
+        limit = sys.get_int_max_str_digits()
+        sys.set_int_max_str_digits(0)
+        try:
+            yield
+        finally:
+            sys.set_int_max_str_digits(limit)
+
+
+@_numbers_of_any_length()
 def _as_text(value: Any) -> str:
     """A list is lines, and a list within it is the words of a line."""
     if not isinstance(value, list):
@@ -124,6 +155,7 @@ def _as_text(value: Any) -> str:
     return "".join((" ".join(map(str, line)) if isinstance(line, list) else str(line)) + "\n" for line in value)
 
 
+@_numbers_of_any_length()
 def _read_cases(truth: Any) -> list[_Case]:
     if isinstance(truth, str):
         try:
@@ -133,7 +165,7 @@ def _read_cases(truth: Any) -> list[_Case]:
     if not isinstance(truth, Mapping):
         raise ValueError(f"{_SHAPE}, but this is of type {type(truth).__name__}.")
     # Parquet gives each row the fields of all rows, so null and empty mean absent.
-    inputs, outputs, snippets = (_counted_list(truth, key) for key in ("inputs", "outputs", "assert_case"))
+    inputs, outputs, snippets = (_plain_list(truth, key) for key in ("inputs", "outputs", "assert_case"))
     function = truth.get("fn_name") or ""
     if not isinstance(function, str) or (function and not function.isidentifier()):
         raise ValueError(f"{_SHAPE}, but `fn_name` is {function!r}, which is no function's name.")
@@ -156,13 +188,13 @@ def _read_cases(truth: Any) -> list[_Case]:
     ]
 
 
-def _counted_list(truth: Mapping[str, Any], key: str) -> list[Any]:
+def _plain_list(truth: Mapping[str, Any], key: str) -> list[Any]:
     if (values := truth.get(key)) is None:
         return []
     if not isinstance(values, list | tuple) and not getattr(values, "ndim", 0):
         raise ValueError(f"{_SHAPE}, but `{key}` is of type {type(values).__name__}.")
     try:  # Tuples and arrays become lists, as a program's result does.
-        return list(json.loads(json.dumps(values[:_COUNTED_CASES], default=lambda value: value.tolist())))
+        return list(json.loads(json.dumps(values, default=lambda value: value.tolist())))
     except (AttributeError, TypeError):
         raise ValueError(f"{_SHAPE}, but `{key}` holds something that JSON cannot.") from None
 

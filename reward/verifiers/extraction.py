@@ -6,7 +6,33 @@ INVALID = "[INVALID]"  # The `pred` of a response with no usable answer.
 
 _BOX = "\\boxed"
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)  # Passes over `\{` and `\}`, which need not pair up.
-_INLINE_MATH = re.compile(r"[^$\d]*+\$++([^$]++)\$++[^$\d]*+")
+_UNFINISHED_TAIL = 300
+_LONGEST_SENTENCE = 1000
+_OPENING = re.compile(r"(?:[*\s]|(?:\$\$|\\\[)[ \t\r]*\n)*+")  # Stars are Markdown's bold.
+_FORMULA = re.compile(r"([^$\d]*+)\$++([^$]++)\$++([^$\d]*+)")
+_SUBJECT = re.compile(r".*\b(?:is|are|equals)\b:?(?=.)")
+_QUALIFIER = re.compile(
+    r"\b(?:or|not|never|least|most|than|between|over|under|above|below|plus|minus|negative|half|twice|squared|cubed"
+    r"|factorial|dozen|hundred|thousand|[a-z]+illion)\b|n't",
+    re.IGNORECASE,
+)
+
+
+def final_part(response: str, cut_off: bool) -> str:
+    """Only the end of a response that was cut off counts, since the model went on after any earlier answer."""
+    return response[-_UNFINISHED_TAIL:] if cut_off else response
+
+
+def group_end(text: str, start: int) -> int | None:
+    """The place after the brace that closes the one at `start`."""
+    if not text.startswith("{", start):
+        return None
+    depth = 0
+    for brace in _BRACE.finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return brace.end()
+    return None
 
 
 def last_boxed(text: str) -> str | None:
@@ -17,21 +43,33 @@ def last_boxed(text: str) -> str | None:
     body = rest.lstrip()
     if not body.startswith("{"):
         return body.partition("$")[0] if rest.startswith(" ") else None
-    depth = 0
-    for brace in _BRACE.finditer(body):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return body[1 : brace.start()]
-    return None
+    end = group_end(body, 0)
+    return None if end is None else body[1 : end - 1]
 
 
-def after_last(marker: re.Pattern[str], text: str) -> str | None:
-    """The first line that follows the last marker; its box, or its only formula, if it has one."""
+def last_stated(marker: re.Pattern[str], text: str) -> str | None:
+    """The last box, or the line after the last marker if that comes later and is more than prose."""
     end = max((match.end() for match in marker.finditer(text)), default=None)
     if end is None:
-        return None
-    line = text[end:].lstrip("* \t\r\n").partition("\n")[0].rstrip("*. \t\r")  # Stars are Markdown's bold.
-    if _BOX in line:
-        return last_boxed(line)
-    formula = _INLINE_MATH.fullmatch(line)
-    return formula[1] if formula else line
+        return last_boxed(text)
+    rest = text[end:]
+    if box := last_boxed(rest):
+        return box
+    line = _OPENING.sub("", rest, count=1).partition("\n")[0].rstrip("*. \t\r")
+    stated = _without_prose(line) if len(line) <= _LONGEST_SENTENCE else line
+    is_prose = len(stated.split()) > 2 and not re.search(r"[\d\\]", stated)
+    return (last_boxed(text) or stated) if is_prose or not stated else stated
+
+
+def _without_prose(line: str) -> str:
+    """What a sentence gives as the answer, unless its other words could change that."""
+    line = re.sub(r"\\[()]", "$", line.replace("**", ""))
+    if (subject := _SUBJECT.match(line)) and not re.search(r"\b(?:or|not)\b", subject[0]):
+        line = line[subject.end() :].strip()
+    formula = _FORMULA.fullmatch(line)
+    is_alone = formula and "\\$" not in line and not _QUALIFIER.search(f"{formula[1]} {formula[3]}")
+    if not formula or not is_alone:
+        return line
+    words = formula[3].strip()
+    is_unit = re.fullmatch(r"[A-Za-z ]+", words) and re.fullmatch(r"[-\d.,]+", formula[2]) and " " not in words
+    return f"{formula[2]}\\text{{ {words}}}" if is_unit else formula[2]

@@ -1,29 +1,51 @@
-"""GSM8K: the number after the last `#### ` near the end of the response."""
+"""GSM8K: the number after the last `#### `."""
 
 import contextlib
 import re
 from typing import Any
 
-from reward.verifiers.equality import grade, read_truth
-from reward.verifiers.spelling import as_number
+from reward.verifiers.equality import canonical, grade, read_truths
+from reward.verifiers.extraction import final_part
+from reward.verifiers.plain_numbers import SCALES, as_number
+from reward.verifiers.spelling import tidy
 
-_ANSWER = re.compile(r"#### (-?[0-9.,]+)")
-_TAIL = 300
+_DECORATION = r"(?:[ *$€£]|\\[$(\[]|\\(?:boxed|text|textbf|mathbf)\{)"
+_ANSWER = re.compile(
+    rf"#### {_DECORATION}*+(?P<sign>[-\N{{MINUS SIGN}}]?)(?:\\?\$)?"
+    r"(?P<number>(?:\d++ ?)?\\[dt]?frac\{\d++\}\{\d++\}|(?:\d++ )?\d++/\d++|[0-9.,](?:[0-9.,]|\{,\}|\\!)*+)"
+    rf"(?P<scale> (?i:{'|'.join(SCALES)})s?\b)?(?::00\b)?(?P<rest>[^\n#]*+)"
+)
+_OTHER_NUMBER = re.compile(r"(?<![\d.,^])(?<![A-Za-z](?=\d\b))(?<!\^\{)\d[\d,]*+(?:\.\d++)?")  # Not the 2 of `cm^2`.
+# What makes another number of the one before it, or leaves it open.
+_CHANGES_IT = re.compile(
+    r"^(?:[kKMBx]\b|[eE^]-?\{?\d|[²³])|^ ?(?:[½¼¾π]|\\pi|\\sqrt|\\text\{ ?\w+illion)|\bor\b|\band a (?:half|quarter)"
+    r"|^ (?:squared|cubed|factorial|halves|(?:third|fourth|fifth|tenth|hundredth|thousandth)s)\b"
+)
+_LONGEST_LINE = 1000
 
 
-def compute_score(solution_str: str, ground_truth: Any) -> dict[str, Any]:
-    return grade(extract_answer(solution_str), _final_answer(ground_truth))
+def compute_score(solution_str: str, ground_truth: Any, question: str = "", cut_off: bool = False) -> dict[str, Any]:
+    return grade(extract_answer(final_part(solution_str, cut_off)), _final_answer(ground_truth), question)
 
 
 def extract_answer(solution: str) -> str | None:
-    answers = _ANSWER.findall(solution[-_TAIL:])
-    answer = answers[-1].rstrip(".,") if answers else ""
-    return answer if as_number(answer) is not None else None
+    """Words may follow the number on its line, but no other number."""
+    answers = list(_ANSWER.finditer(solution))
+    if not answers or len(answers[-1][0]) > _LONGEST_LINE:
+        return None
+    sign, digits, scale, rest = answers[-1].group("sign", "number", "scale", "rest")
+    answer = sign + digits.rstrip(".,")
+    number = as_number(tidy(answer))
+    others = {as_number(other.rstrip(",")) for other in _OTHER_NUMBER.findall(rest)}
+    if number is None or others - {abs(number)} or _CHANGES_IT.search(rest) or re.match(r" ?[-+*/x] ?\d", rest):
+        return None
+    return answer + (scale or "").lower()
 
 
 def check_ground_truth(ground_truth: Any) -> None:
     with contextlib.suppress(ValueError):
-        if as_number(read_truth(_final_answer(ground_truth))) is not None:
+        values = [as_number(canonical(truth)) for truth in read_truths(_final_answer(ground_truth))]
+        if values and None not in values:
             return
     raise ValueError(
         "The ground truth must be a number, such as 18 or '1,000', or a solution that ends in '#### 18', "

@@ -1,58 +1,134 @@
-"""Takes the decoration off an answer and gives each plain number one spelling. No sympy."""
+"""Gives LaTeX that looks the same one spelling, and finds its parts. No sympy. The caller bounds the length."""
 
+import itertools
 import re
-from decimal import Context, Decimal, Inexact
-from fractions import Fraction
 
-_DECORATION = re.compile(r"\\?[$%]|(?<!\\)\\[()\[\]!]|\^\s?\\circ|\^\s?\{\\circ\}|°")
-_SPACE = re.compile(r"(?:\s|(?<!\\)\\[,;: ]|~)+")
-# math-verify's own unit rule also drops the `t` of `4t`, and all but the 5 of `5\text{ or }6\text{ cm}`.
-_TEXT_UNIT = re.compile(r"(?<=\S) ?\\(?:text|textrm|mbox|mathrm) ?\{([A-Za-z ./-]+)\}(?:\^[23]|\^\{[23]\})?$")
-_NOT_A_UNIT = re.compile(
-    r"\b(?:or|and|not|than|least|most|plus|minus|factorial|i|e|pi|[ap]\.?m|dozens?"
-    r"|(?:hundred|thousand|[a-z]+illion)(?:th)?s?)\b",
-    re.IGNORECASE,
-)
-_BARE_UNIT = re.compile(
-    r"(?<=[\d}]) (?:(?:square|cubic) )?(?:[ckm]m|kg|mph|feet|inches|percent|(?:cent|degree|digit|dollar|edge|day|hour"
-    r"|integer|meter|mile|minute|point|pound|second|student|unit|way|year)s?)$"
-)
+from reward.verifiers.extraction import group_end
+
+_SIGNS = {
+    "\N{MINUS SIGN}": "-",
+    "\N{EN DASH}": "-",
+    "\N{MULTIPLICATION SIGN}": r"\times ",
+    "\N{MIDDLE DOT}": r"\cdot ",
+    "\N{UNION}": r"\cup ",
+    "\N{SQUARE ROOT}": r"\sqrt ",
+    "π": r"\pi ",
+    "∞": r"\infty ",
+    "±": r"\pm ",
+    "≤": r"\le ",
+    "≥": r"\ge ",
+    "≠": r"\ne ",
+    "≈": r"\approx ",
+    "²": "^2",
+    "³": "^3",
+}
+# In this order.
+_REWRITTEN = {
+    r"(?<=\d)(?:, ?\\! ?|\{,\}|\\,)(?=\d{3}(?!\d))": "",  # Thousands marks.
+    r"\$ ?, ?\$": ", ",  # Between two formulas, a comma is no such mark.
+    r"(?<!\\)(?:\$|\\[()\[\]!])|\*\*$|^\*\*": "",
+    r"\\(?:left|right)(?![a-z])\.?|\\[bB]igg?[lr]?(?![a-z])|\\displaystyle": "",
+    r"(?:\s|(?<!\\)\\[,;: ]|\\q?quad|~)+": " ",
+    r"\\[dtc](frac|binom)": r"\\\1",
+    r"\\(?:text(?:rm|bf|it|normal)?|mbox|math(?:rm|bf|it)) ?\{": r"\\text{",
+    r"\\text\{ ?([ei]?|-?[\d.]+) ?\}": r" \1",
+    r"\\text\{(,?) ?(and|or|OR) ?\}": r"\1 \2 ",
+    r"\^ ?\\circ|\^ ?\{ ?\\circ ?\}|\\degree": "°",
+    r"\^\{?\\text\{(?:st|nd|rd|th)\}\}?$": "",
+    r"\\%": "%",
+    r"\\varnothing": r"\\emptyset",
+    r"\\AA|Å": "angstrom",
+    r"\\([lgn])eq(?:slant)?": r"\\\1e",
+    r"<=": r"\\le ",
+    r">=": r"\\ge ",
+    r"\\sqrt (\d+)": r"\\sqrt{\1}",
+    r"([_^]) ?\{ ?(\w) ?\}": r"\1\2 ",
+    r" +": " ",
+    r"^ ?(?:\\approx)? ?|(?<!\.)[.,]? ?$": "",
+}
 # A space still parts two words, two numbers, and the list `1, 234` from the number `1,234`.
 _IDLE_SPACE = re.compile(r"(?<![\w,]) |(?<=\w) (?!\w)|(?<=,) (?!\d{3})")
-_GROUPED = re.compile(r"(?<![\d,.])[1-9]\d{0,2}(?:,\d{3})+(?![\d,])", re.ASCII)
-_THOUSANDS_MARK = re.compile(r"(?<=\d)(?:,\\! ?|\{,\}|\\,)(?=\d{3}(?!\d))")
-_DECIMAL = re.compile(r"[+-]?(?:\d+(?:\.\d*)?|\.\d+)", re.ASCII)
-_RATIO = re.compile(r"([+-]?)(?:\\[dt]?frac\{(-?\d+)\}\{(\d+)\}|(\d+)/(\d+))", re.ASCII)
+_WRAPPER = re.compile(r"(?:\\boxed|\\text(?=\{[^{}]*[\d,]))?(?=\{)")
+_COMMAND = re.compile(r"\\(frac|binom|sqrt(?!\[))")
+_ARGUMENT = re.compile(r" ?(\\[A-Za-z]+|\w)")
+
+GROUPED = r"(?<![\d,.A-Za-z])[1-9]\d{0,2}(?:,\d{3})+(?!\d|,\d)"  # Such as 1,234.
+_BRACKETS = r"(?P<open>[(\[{]|\\langle)|(?P<close>[)\]}]|\\rangle)"
+_WORD = r",? ?(?<![A-Za-z])(?:and|or|OR)(?![A-Za-z])"
+_SET = re.compile(r"(?:[A-Za-z](?:=|\\in))?\\(?=\{)")
+_VECTOR = re.compile(r"\\begin\{[pb]matrix\}([^&]*?)(?:\\\\)?\\end\{[pb]matrix\}")
+_INEQUALITY = re.compile(r"[<>]|\\[lg]e(?![a-z])")
+_MAX_SIGNS = 3
 
 
-def canonical(answer: str) -> str:
-    """Two answers with the same canonical text are equal. The caller bounds the length."""
-    text = _THOUSANDS_MARK.sub("", answer.replace("\N{MINUS SIGN}", "-"))
-    text = _SPACE.sub(" ", _DECORATION.sub("", text)).strip()
-    if not text.endswith("\\right."):
-        text = text.removesuffix(".").rstrip()
-    unit = _TEXT_UNIT.search(text)
-    if unit and not _NOT_A_UNIT.search(unit[1]) and re.search(r"[\d}]|\\pi", text[: unit.start()]):
-        text = text[: unit.start()]
-    text = _IDLE_SPACE.sub("", _BARE_UNIT.sub("", text))
-    number = as_number(text)
-    return text if number is None else _spell(number)
+def tidy(answer: str) -> str:
+    text = answer.translate(str.maketrans(_SIGNS))
+    for pattern, replacement in _REWRITTEN.items():
+        text = re.sub(pattern, replacement, text)
+    text = _IDLE_SPACE.sub("", text).strip()
+    while (wrapper := _WRAPPER.match(text)) and group_end(text, wrapper.end()) == len(text):
+        text = text[wrapper.end() + 1 : -1].rstrip(".")
+    return _with_braces(text)
 
 
-def as_number(text: str) -> Fraction | None:
-    """The exact value of a decimal, or of a ratio of integers."""
-    text = _GROUPED.sub(lambda digits: digits[0].replace(",", ""), text)
-    if _DECIMAL.fullmatch(text):
-        return Fraction(Decimal(text))
-    if (ratio := _RATIO.fullmatch(text)) and (denominator := int(ratio[3] or ratio[5])):
-        return Fraction(int(ratio[2] or ratio[4]), denominator) * (-1 if ratio[1] == "-" else 1)
-    return None
+def split(text: str, separator: str, kept: str = "(?!)") -> list[str]:
+    """At each separator that is outside all brackets, and is no part of a match of `kept`."""
+    parts, start, depth = [], 0, 0
+    for found in re.finditer(f"{kept}|{_BRACKETS}|(?P<separator>{separator})", text):
+        depth += {"open": 1, "close": -1}.get(found.lastgroup or "", 0)
+        if found.lastgroup == "separator" and depth == 0:
+            parts.append(text[start : found.start()].strip())
+            start = found.end()
+    return [*parts, text[start:].strip()]
 
 
-def _spell(number: Fraction) -> str:
-    """As a decimal if that ends, else as a ratio in lowest terms."""
-    exact = Context(prec=number.numerator.bit_length() + number.denominator.bit_length(), traps=[Inexact])
-    try:
-        return f"{exact.divide(number.numerator, number.denominator):f}"
-    except Inexact:
-        return str(number)
+def items(text: str, groups_digits: bool = True) -> list[str]:
+    r"""Of a list or a set. `1\pm x` is two items, and `x<1 or x>2` is one."""
+    if (opening := _SET.match(text)) and _is_one_bracket(text[opening.end() :]):
+        text, groups_digits = text[opening.end() + 1 : -2], False
+    separator = "[,;]" if _INEQUALITY.search(text) and re.search("(?<![a-z])or", text) else f"{_WORD}|[,;]"
+    parts = split(text, separator, GROUPED) if groups_digits else split(text, separator)
+    return [item for part in parts for item in _with_each_sign(part)]
+
+
+def coordinates(text: str) -> list[str]:
+    """Of a tuple, an interval or a column vector. Anything else has none."""
+    if vector := _VECTOR.fullmatch(text):
+        return [entry.strip() for entry in vector[1].split("\\\\")]
+    text = text.replace("\\langle", "(").replace("\\rangle", ")")
+    if not text.startswith(("(", "[")) or not _is_one_bracket(text):
+        return []
+    entries = split(text[1:-1], r"[,;](?!0\d\d)")
+    return entries if len(entries) > 1 else []
+
+
+def _is_one_bracket(text: str) -> bool:
+    depth = 0
+    for bracket in re.finditer(_BRACKETS, text):
+        depth += 1 if bracket["open"] else -1
+        if depth == 0:
+            return bracket.end() == len(text)
+    return False
+
+
+def _with_each_sign(text: str) -> list[str]:
+    first, *rest = re.split(r"\\pm(?![a-z]) ?", text)
+    if len(rest) > _MAX_SIGNS or _SET.match(text):
+        return [text]
+    return [
+        first + "".join(sign + part for sign, part in zip(signs, rest, strict=True))
+        for signs in itertools.product("-+", repeat=len(rest))
+    ]
+
+
+def _with_braces(text: str) -> str:
+    r"""`\frac \pi4` becomes `\frac{\pi}{4}`. From the right, so that the places of earlier commands hold."""
+    for command in reversed(list(_COMMAND.finditer(text))):
+        place: int | None = command.end()
+        for _ in range(1 if command[1] == "sqrt" else 2):
+            if place is None:
+                break
+            if bare := _ARGUMENT.match(text, place):
+                text = f"{text[:place]}{{{bare[1]}}}{text[bare.end() :].lstrip()}"
+            place = group_end(text, place)
+    return text

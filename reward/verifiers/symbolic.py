@@ -1,72 +1,113 @@
-"""Equality by math-verify, set to be strict. It has no time limit of its own: call it through `symbolic_process`."""
+"""Equality by sympy and math-verify, set to be strict. It has no time limit: call it through `symbolic_process`."""
 
-import re
-from functools import lru_cache
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import math_verify  # type: ignore[import-untyped]
 import sympy  # type: ignore[import-untyped]
 
-_WHOLE_BOX = math_verify.LatexExtractionConfig(
-    try_extract_without_anchor=False,
-    boxed_match_priority=0,
-    normalization_config=math_verify.LatexNormalizationConfig(
-        basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="last"
-    ),
-)
-# math-verify reads any two integers side by side as a mixed number: `2(3)` and `2 3` as 5, and `1 1/2` as 2/2.
-_INTEGER = r"(?<![\w^.])(?<![a-z] )(\d+)"
-_MIXED_NUMBER = re.compile(_INTEGER + r" (\d+)/(\d+)")
-_PRODUCT = re.compile(_INTEGER + r"(?=\(\d+\)|\\left\(\d+\\right\)|\{\d+\})")
-_TWO_NUMBERS = re.compile(_INTEGER + r" \d")
+from reward.verifiers.forms import has_form
+from reward.verifiers.latex import IMAGINARY_UNIT, exact, parse
+
+_DIGITS = 30
 
 
-def equal(answer: str, truth: str) -> bool:
+def equal(answer: str, truth: str, forms: Sequence[str] = ()) -> bool:
     try:
-        # The texts also settle answers that math-verify cannot parse.
-        return _parse(answer)[1] == _parse(truth)[1] != "" or equal_values(answer, truth)
+        given, wanted = parse(answer), parse(truth)
+        if not _same(given, wanted):
+            return False
+        if not isinstance(given, sympy.Expr | sympy.MatrixBase):
+            return True
+        if forms and given.free_symbols - {IMAGINARY_UNIT} and not wanted.free_symbols:
+            return False  # Such as `\sin^2 x+\cos^2 x` for 1.
+        return all(has_form(answer, form) or not has_form(truth, form) for form in forms)
     except Exception:  # sympy raises all kinds on nonsense, and MemoryError at the process's limit.
         return False
 
 
-def equal_values(answer: str, truth: str) -> bool:
-    answer_value = _parse(answer)[0]
-    truth_value = _parse(truth)[0]
-    if answer_value is None or truth_value is None:
+def _same(answer: Any, truth: Any) -> bool:
+    if _relations(answer) and _relations(truth):
+        is_solved = _is_solved(answer) or not _is_solved(truth)
+        return is_solved and _pair_up(_relations(answer), _relations(truth), _same_relation)
+    if _relations(answer) and not _is_solved(answer):
         return False
-    # At the default precision, any two values below 1e-15 are equal.
-    same = math_verify.verify(truth_value, answer_value, numeric_precision=100, timeout_seconds=None)
-    return bool(same) and not _known_to_differ(answer_value, truth_value)
+    variables = [tree.free_symbols for tree in (answer, truth)]
+    if isinstance(truth, sympy.FiniteSet) and all(variables) and variables[0] != variables[1]:
+        return False
+    answer, truth = _value(answer), _value(truth)
+    if isinstance(answer, sympy.Set) and isinstance(truth, sympy.Set):
+        return _same_set(answer, truth)
+    if isinstance(answer, sympy.MatrixBase) and isinstance(truth, sympy.MatrixBase):
+        return answer.shape == truth.shape and all(map(_same_expression, answer, truth))
+    return isinstance(answer, sympy.Expr) and isinstance(truth, sympy.Expr) and _same_expression(answer, truth)
 
 
-@lru_cache(maxsize=1024)
-def _parse(text: str) -> tuple[Any, str]:
-    """The value, or None, and math-verify's normalised text. Only the whole text counts, never a number inside it."""
-    text = _PRODUCT.sub(r"\1\\cdot", _MIXED_NUMBER.sub(r"\1\\frac{\2}{\3}", text))
-    if _TWO_NUMBERS.search(text):
-        return None, text
-    found = math_verify.parse(f"\\boxed{{{text}}}", [_WHOLE_BOX], extraction_mode="first_match", parsing_timeout=None)
-    value = next((_exact(item) for item in found if not isinstance(item, str)), None)
-    return value, next((item for item in found if isinstance(item, str)), "")
+def _value(tree: Any) -> Any:
+    """An inequality stands for its solutions, and `x<1 or x>2`, which is parsed as a set of two, for their union."""
+    if isinstance(tree, sympy.FiniteSet) and all(map(_relations, tree.args)):
+        return sympy.Union(*map(_value, tree.args))
+    if relations := _relations(tree):
+        return sympy.Intersection(*(each.func(exact(each.lhs), exact(each.rhs)).as_set() for each in relations))
+    return exact(tree)
 
 
-def _exact(value: Any) -> Any:
-    """Decimals become ratios, because math-verify rounds a decimal to six places before it compares."""
-    if not value.has(sympy.Float):
-        return value
-    if isinstance(value, sympy.And):  # A chain of relations, whose written order matters.
-        return value.func(*map(_exact, getattr(value, "_unsorted_args", value.args)))
-    if isinstance(value, sympy.Rel):
-        return value.func(*map(_exact, value.args), evaluate=False)
-    return value.xreplace({number: sympy.Rational(str(number)) for number in value.atoms(sympy.Float)})
+def _relations(tree: Any) -> list[Any]:
+    parts = tree.args if isinstance(tree, sympy.And) else [tree]
+    return [part for part in parts if isinstance(part, sympy.Rel)]
 
 
-def _known_to_differ(first: Any, second: Any) -> bool:
-    """Pairs that math-verify accepts: a set with a tuple or an interval, and two tiny ratios."""
-    for one, other in ((first, second), (second, first)):
-        if isinstance(one, sympy.FiniteSet) and isinstance(other, sympy.Tuple | sympy.Interval):
-            return True
-    if isinstance(first, sympy.Expr) and isinstance(second, sympy.Expr) and first != second:
-        difference = first.doit() - second.doit()
-        return bool(difference.is_Rational and difference != 0)
-    return False
+def _is_solved(tree: Any) -> bool:
+    """Like `x=2` or `1<x<2`, and unlike `2x=4`."""
+    return len(tree.free_symbols) == 1 and all(each.lhs.is_Symbol or each.rhs.is_Symbol for each in _relations(tree))
+
+
+def _same_relation(answer: Any, truth: Any) -> bool:
+    """One is a multiple of the other. To compare solutions would make any two without solutions equal."""
+    answer, truth = (each.reversed if each.rel_op in ("<", "<=") else each for each in (answer, truth))
+    if answer.rel_op != truth.rel_op:
+        return False
+    given, wanted = (exact(each.lhs) - exact(each.rhs) for each in (answer, truth))
+    if not wanted.free_symbols:
+        return _same_expression(exact(answer.lhs), exact(truth.lhs)) and _same_expression(given, wanted)
+    if truth.rel_op in (">", ">="):
+        ratio = sympy.simplify(given / wanted)
+        return bool(ratio.is_number and ratio.is_positive)
+    ratio = sympy.simplify(sympy.numer(sympy.together(given)) / sympy.numer(sympy.together(wanted)))
+    return bool(ratio.is_number and ratio.is_nonzero)
+
+
+def _same_set(answer: Any, truth: Any) -> bool:
+    if isinstance(answer, sympy.Interval) and isinstance(truth, sympy.Interval):
+        same_ends = (answer.left_open, answer.right_open) == (truth.left_open, truth.right_open)
+        return same_ends and _same_expression(answer.start, truth.start) and _same_expression(answer.end, truth.end)
+    for kind, same in ((sympy.Union, _same_set), (sympy.FiniteSet, _same)):
+        if isinstance(answer, kind) and isinstance(truth, kind):
+            return _pair_up(answer.args, truth.args, same)
+    return bool(answer == truth)
+
+
+def _pair_up(given: Sequence[Any], wanted: Sequence[Any], same: Callable[[Any, Any], bool]) -> bool:
+    return len(given) == len(wanted) and all(any(same(part, each) for part in given) for each in wanted)
+
+
+def _same_expression(answer: Any, truth: Any) -> bool:
+    if answer.has(sympy.nan, sympy.zoo):
+        return False
+    if answer == truth:
+        return True
+    if (answer - truth).is_Rational or _differ_at_a_point(answer, truth):
+        return False
+    # Both sides get a term, because math-verify compares a lone number or symbol by its text.
+    term = sympy.Dummy()
+    return bool(math_verify.verify(truth + term, answer + term, numeric_precision=100, timeout_seconds=None))
+
+
+def _differ_at_a_point(answer: Any, truth: Any) -> bool:
+    """Quick for most wrong answers, and relative, where math-verify takes any two tiny values for equal."""
+    symbols = sorted(answer.free_symbols | truth.free_symbols, key=str)
+    point = {symbol: sympy.Rational(37 + 10 * place, 29) for place, symbol in enumerate(symbols)}
+    first, second = (each.evalf(2 * _DIGITS, subs=point) for each in (answer, truth))
+    if not (first.is_number and second.is_number and first.is_finite and second.is_finite and first and second):
+        return False
+    return bool(abs(first - second) > abs(second) / 10**_DIGITS)

@@ -14,6 +14,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 
 CPU_SECONDS = 2.0
@@ -23,8 +24,12 @@ _lock = threading.Lock()
 _child: subprocess.Popen[bytes] | None = None
 
 
-def equal(answer: str, truth: str) -> bool:
-    """False if the comparison passes a limit. A child that ends for another reason is an error, not a wrong answer."""
+class OverLimit(Exception):
+    """The comparison ran out of time, which makes the whole answer wrong."""
+
+
+def equal(answer: str, truth: str, forms: Sequence[str] = ()) -> bool:
+    """A child that ends for another reason than its limit is an error, not a wrong answer."""
     global _child
     with _lock:
         if _child is None or _child.poll() is not None:
@@ -33,7 +38,7 @@ def equal(answer: str, truth: str) -> bool:
         assert _child.stdin and _child.stdout
         try:
             with contextlib.suppress(BrokenPipeError):
-                _child.stdin.write(json.dumps([answer, truth, CPU_SECONDS]).encode() + b"\n")
+                _child.stdin.write(json.dumps([answer, truth, forms, CPU_SECONDS]).encode() + b"\n")
                 _child.stdin.flush()
             if reply := _child.stdout.read(1):
                 return reply == b"1"
@@ -43,7 +48,7 @@ def equal(answer: str, truth: str) -> bool:
             raise
         if status != -signal.SIGPROF:
             raise RuntimeError(f"The process that runs math-verify ended with status {status}.")
-        return False
+        raise OverLimit
 
 
 @atexit.register
@@ -79,12 +84,13 @@ def _serve() -> None:
 
     from reward.verifiers import symbolic
 
-    symbolic.equal(r"\frac{x+1}{\sqrt{2}}", "(x-1)^2")  # Lazy imports must not count against the first answer.
+    # Lazy imports must not count against the first answer.
+    symbolic.equal(r"\frac{x^2-1}{\sqrt{2}(x-1)}", r"\frac{x+1}{\sqrt{2}}")
     _limit_memory()
     for line in sys.stdin.buffer:
-        answer, truth, seconds = json.loads(line)
+        answer, truth, forms, seconds = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, seconds)
-        same = symbolic.equal(answer, truth)
+        same = symbolic.equal(answer, truth, forms)
         signal.setitimer(signal.ITIMER_PROF, 0)
         with contextlib.suppress(BrokenPipeError):
             os.write(replies, b"1" if same else b"0")

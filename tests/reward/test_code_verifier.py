@@ -1,5 +1,6 @@
 import asyncio
 import json
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -55,11 +56,35 @@ def test_which_block_is_the_program(response, programs):
     assert sandbox.programs == programs
 
 
-def test_only_the_first_ten_cases_are_run():
+@pytest.mark.parametrize(
+    ("failing", "rate", "runs"), [((), 1, 30), ((10,), 10 / 11, 11), ((29,), 29 / 30, 30), ((0, 1, 2), 0.7, 10)]
+)
+def test_cases_after_the_tenth_run_until_one_fails(failing, rate, runs):
     sandbox = Echo()
-    assert sandbox.score({"inputs": ["1"] * 12, "outputs": ["1"] * 10 + ["2"] * 2}) == {"score": 1.0, "acc": True}
-    assert len(sandbox.programs) == 10
-    assert sandbox.score({"inputs": ["1"] * 12, "outputs": ["2"] * 3 + ["1"] * 9}) == {"score": 0.7, "acc": False}
+    truth = {"inputs": ["1"] * 30, "outputs": ["2" if case in failing else "1" for case in range(30)]}
+    assert sandbox.score(truth) == {"score": rate, "acc": not failing}
+    assert len(sandbox.programs) == runs
+
+
+HUGE = "1" + "0" * 5000
+
+
+@pytest.mark.parametrize(
+    ("code", "truth"),
+    [
+        ("def f(n): return 10**n + {}", f'{{"fn_name": "f", "inputs": [[5000]], "outputs": [{HUGE}]}}'),
+        ("def f(n): return 10**n + {}", {"fn_name": "f", "inputs": [[5000]], "outputs": [[10**5000]]}),
+        ("def f(n): return 10**n + {}", {"fn_name": "f", "inputs": ["5000"], "outputs": [HUGE]}),
+        ("def f(n): return len(str(n)) + {}", {"fn_name": "f", "inputs": [HUGE], "outputs": [5001]}),
+        ("print(10 ** int(input()) + {})", f'{{"inputs": ["5000"], "outputs": [{HUGE}]}}'),
+    ],
+    ids=["JSON number", "int", "text", "argument", "printed"],
+)
+def test_numbers_of_thousands_of_digits(score, code, truth):
+    limit = sys.get_int_max_str_digits()
+    check_ground_truth(truth)
+    assert [score(code.format(error), truth) for error in (0, 1)] == [1, 0]
+    assert sys.get_int_max_str_digits() == limit
 
 
 @pytest.mark.parametrize(

@@ -130,6 +130,22 @@ def test_built_in_scorers_go_by_source_and_code_needs_a_sandbox(local_ray, bubbl
         pass
 
 
+def test_a_verifier_is_told_the_question_and_whether_the_response_was_cut_off(local_ray):
+    ordered = row("List the roots in decreasing order.", "math_dapo", "9, 5, 3")
+    unordered = row("Find all roots.", "math_dapo", "9, 5, 3", question="In decreasing order.")
+    cut_off = row("Find all roots.", "math_dapo", "9, 5, 3", stop_reason="finish_length")
+    with scorers(checked_config({"reward.num_workers": 1}), rows=[ordered]) as run:
+        response = "Answer: 3, 5, 9\n" + "That is all. " * 30
+        assert [run.score([response], each)[0].value for each in (ordered, unordered, cut_off)] == [-1, 1, -1]
+
+
+@pytest.mark.slow
+def test_the_cases_of_a_code_problem_may_together_take_longer_than_the_reward_timeout(local_ray, bubblewrap):
+    problem = row(source="apps", truth={"inputs": [""] * 12, "outputs": [""] * 12})
+    with scorers(checked_config({"reward.num_workers": 1, "reward.timeout": 0.1}), rows=[problem]) as run:
+        assert run.score(["```python\nimport time; time.sleep(0.2)\n```"], problem)[0].value == 1
+
+
 def two_components(**settings):
     both = {"reward.components": "{a:{type:builtin,weight:2},b:{type:builtin,weight:-0.5}}"}
     config = checked_config(both | {f"reward.{key}": value for key, value in settings.items()}).reward

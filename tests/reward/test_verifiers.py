@@ -16,9 +16,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reward.verifiers import boxed, dapo, gsm8k, numina, search, symbolic_process
+from reward.verifiers.equality import canonical
 from reward.verifiers.extraction import INVALID, last_boxed
+from reward.verifiers.plain_numbers import as_number
 from reward.verifiers.registry import known_sources, verifier_for
-from reward.verifiers.spelling import as_number, canonical
 from scripts import check_verifiers
 
 ROOT = Path(__file__).parents[2]
@@ -86,7 +87,6 @@ assert symbolic_process._child is None and not {"sympy", "math_verify"} & set(sy
         (gsm8k, "#### 1,8", "18", 0, INVALID),
         (gsm8k, "#### ...", "18", 0, INVALID),
         (gsm8k, "####18", "18", 0, INVALID),
-        (gsm8k, "#### 18" + " " * 300, "18", 0, INVALID),
         (boxed, r"\boxed{1} no, \boxed{\dfrac{2}{4}}", "0.5", 1, "0.5"),
         (boxed, r"$\boxed 7$ it is", "7", 1, "7"),
         (boxed, r"$\boxed 7$ no, \boxed {8}", "8", 1, "8"),
@@ -98,11 +98,9 @@ assert symbolic_process._child is None and not {"sympy", "math_verify"} & set(sy
         (dapo, "Answer:\n\\(34\\)", "34", 1, "34"),
         (dapo, r"Answer: $\boxed{34}$", "34", 1, "34"),
         (dapo, "Answer: there are $34$ of them.", "34", 1, "34"),
-        (dapo, "Answer: $34$ or $35$", "34", -1, "34 or 35"),
+        (dapo, "Answer: $34$ or $35$", "34", -1, "34, 35"),
         (dapo, "\\boxed{34}\nAnswer: 35", "34", -1, "35"),
         (dapo, r"\boxed{34}", "34", 1, "34"),
-        (dapo, r"\boxed{34}" + " " * 100, "34", -1, INVALID),
-        (dapo, "Answer: 34" + " " * 300, "34", -1, INVALID),
         (numina, r"The answer is 2. No: \boxed{3}", "3", 1, "3"),
         (numina, r"The final answer is $\frac{1}{3}$.", "1/3", 1, "1/3"),
         (numina, "Perhaps 3", "3", 0, INVALID),
@@ -135,8 +133,8 @@ def test_a_response_gets_its_score(verifier, response, truth, score, pred):
         (r"\sqrt{192}", r"8\sqrt{3} \text { square inches}"),
         (r"2\frac{1}{2}", "2.5"),
         ("1 1/2", "1.5"),
-        ("2(3)", "6"),
-        (r"\log_2(8)", "3"),
+        ("2(3)", r"2 \cdot 3"),
+        (r"\log_2(8)", r"\log_3 27"),
         (r"\frac 1 2", "0.5"),
         ("x = 5", "5"),
         ("(x+1)^2", "x^2+2x+1"),
@@ -194,7 +192,10 @@ def test_near_misses_are_rejected(answer, truth):
 @pytest.mark.parametrize(
     ("verifiers", "truths"),
     [
-        (MATHEMATICAL, [None, " $ ", True, float("nan"), float("inf"), ["1"], {"target": "1"}, "1" * 1001]),
+        (
+            MATHEMATICAL,
+            [None, " $ ", True, float("nan"), float("inf"), [1], [], ["1", ""], {"target": "1"}, "1" * 1001],
+        ),
         ([gsm8k], ["eighteen", "So #### eighteen", "So ####", "#### 18\nor 19"]),
         ([search], [None, "Paris", ["Paris"], {}, {"target": []}, {"target": [""]}, {"target": 3}]),
     ],
@@ -259,23 +260,23 @@ def test_a_costly_answer_is_wrong_and_the_next_is_scored(answer, monkeypatch, ca
     with monkeypatch.context() as patch:
         patch.setattr(symbolic_process, "CPU_SECONDS", 0.2)
         assert not accepts(answer, r"\sqrt{2}")
-    assert accepts(r"\sqrt{4}", "2")
+    assert accepts(r"\sqrt{8}", r"2\sqrt2")
     assert capfd.readouterr() == ("", "")
 
 
 def test_threads_get_their_own_verdicts_and_signals_are_left_alone():
     handler = signal.getsignal(signal.SIGALRM)
     with ThreadPoolExecutor(4) as threads:
-        verdicts = list(threads.map(lambda n: accepts(f"{n}+1", n + n % 2), range(20)))
+        verdicts = list(threads.map(lambda n: accepts(f"{n}+x", f"x+{n - 1 + n % 2}"), range(20)))
     assert verdicts == [bool(n % 2) for n in range(20)]
     assert signal.getsignal(signal.SIGALRM) == handler
 
 
 def test_a_child_killed_while_idle_is_replaced():
-    assert accepts("1+1", "2")
+    assert accepts("1+x", "x+1")
     os.kill(symbolic_process._child.pid, signal.SIGKILL)
     symbolic_process._child.wait()
-    assert accepts("1+1", "2")
+    assert accepts("1+x", "x+1")
 
 
 def test_a_broken_math_verify_is_an_error_not_a_wrong_answer(tmp_path, monkeypatch):
@@ -283,7 +284,7 @@ def test_a_broken_math_verify_is_an_error_not_a_wrong_answer(tmp_path, monkeypat
     monkeypatch.syspath_prepend(tmp_path)
     symbolic_process.stop()
     with pytest.raises(RuntimeError, match="math-verify ended with status 1"):
-        accepts("1+1", "2")
+        accepts("1+x", "x+1")
 
 
 def test_the_child_ends_with_a_parent_that_does_not_clean_up():
@@ -297,19 +298,26 @@ os._exit(0)
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, timeout=120, check=True)
 
 
-def test_the_check_script_shows_a_cross_match(tmp_path):
-    rows = [{"data_source": "math", "reward_model": {"ground_truth": truth}} for truth in ["0.5", "1/2"]]
+def test_the_check_script_shows_a_cross_match_and_a_near_miss_that_is_right(tmp_path):
+    prompt = [{"role": "user", "content": "?"}]
+    rows = [{"data_source": "x", "prompt": prompt, "reward_model": {"ground_truth": t}} for t in ["1^2", "1"]]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
-    assert [len(trial.accepted) for trial in check_verifiers.check(tmp_path / "rows.parquet").values()] == [2, 2, 2]
+    with pytest.raises(SystemExit, match="Set --source"):
+        check_verifiers.check(tmp_path / "rows.parquet")
+    own, cross, equivalent, near = check_verifiers.check(tmp_path / "rows.parquet", source="math").values()
+    assert len(own.accepted) == len(cross.accepted) == 2
+    assert equivalent.accepted and not equivalent.rejected
+    assert near.rejected and [case.answer for case in near.accepted] == ["1^3"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "rows"), [("gsm8k", 1319), ("math", 5000)])
-def test_real_references_match_themselves_and_rarely_another(name, rows):
+def test_real_references_match_themselves_and_their_equivalents_and_rarely_anything_else(name, rows):
     path = ROOT.parent / "shared/data" / name / "test.parquet"
     if not path.exists():
         pytest.skip(f"needs the reference answers in {path}")
-    own, parsed, cross = check_verifiers.check(path).values()
+    own, cross, equivalent, near = check_verifiers.check(path).values()
     assert len(own.accepted) == rows
-    assert len(parsed.accepted) >= 0.99 * rows
     assert len(cross.accepted) <= 0.002 * rows
+    assert len(equivalent.rejected) <= 0.01 * len(equivalent.accepted)
+    assert len(near.accepted) <= 0.001 * len(near.rejected)

@@ -1,0 +1,58 @@
+"""The exact value of a number, however it is written, and one spelling for each value. No sympy."""
+
+import re
+from decimal import Context, Decimal, Inexact
+from fractions import Fraction
+
+from reward.verifiers.spelling import GROUPED
+
+SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+
+_DIGITS = r"(?:\d+(?:\.\d*)?|\.\d+)"
+_EXPONENT = r"[+-]?\d{1,3}"
+_SCIENTIFIC = re.compile(rf"(?:({_DIGITS})(?:\\times|\\cdot|\*| ?x) ?)?10\^(?:\{{({_EXPONENT})\}}|({_EXPONENT}))")
+_DECIMAL = re.compile(rf"{_DIGITS}(?:[eE]{_EXPONENT})?", re.ASCII)
+_FRAC = re.compile(rf"\\frac\{{(-?{_DIGITS})\}}\{{(-?{_DIGITS})\}}$")
+_RATIO = re.compile(rf"(?:(\d+) (?=\d))?(-?{_DIGITS})/(-?{_DIGITS})", re.ASCII)
+_REPEATING = re.compile(r"(\d*)\.(\d*)\\(?:overline|bar|dot)(?:\{(\d+)\}| ?(\d))", re.ASCII)
+_SCALED = re.compile(rf"(.+?)(?: |\\text\{{)({'|'.join(SCALES)})s?\}}?")
+
+
+def as_number(text: str) -> Fraction | None:
+    """Of a decimal, a repeating one, a ratio, a mixed number, scientific notation or `5 million`, once tidied."""
+    text = without_thousands_marks(text)
+    scale = 1
+    if scaled := _SCALED.fullmatch(text):
+        text, scale = scaled[1], SCALES[scaled[2]]
+    if text.startswith("-"):
+        scale = -scale
+    size = _unsigned(text[1:] if text.startswith(("+", "-")) else text)
+    return None if size is None else size * scale
+
+
+def without_thousands_marks(text: str) -> str:
+    return re.sub(GROUPED, lambda digits: digits[0].replace(",", ""), text)
+
+
+def spell(number: Fraction) -> str:
+    """As a decimal if that ends, else as a ratio in lowest terms."""
+    exact = Context(prec=number.numerator.bit_length() + number.denominator.bit_length(), traps=[Inexact])
+    try:
+        return f"{exact.divide(number.numerator, number.denominator):f}"
+    except Inexact:
+        return str(number)
+
+
+def _unsigned(text: str) -> Fraction | None:
+    if scientific := _SCIENTIFIC.fullmatch(text):
+        text = f"{scientific[1] or 1}e{scientific[2] or scientific[3]}"
+    if _DECIMAL.fullmatch(text):
+        return Fraction(Decimal(text))
+    if repeating := _REPEATING.fullmatch(text):
+        whole, fixed, period = repeating[1], repeating[2], repeating[3] or repeating[4]
+        tail = Fraction(int(period), 10 ** len(period) - 1)
+        return (int(f"0{whole}{fixed}") + tail) / int(10 ** len(fixed))
+    ratio = _RATIO.fullmatch(_FRAC.sub(r" \1/\2", text).strip())
+    if ratio and Decimal(ratio[3]):
+        return int(ratio[1] or 0) + Fraction(Decimal(ratio[2])) / Fraction(Decimal(ratio[3]))
+    return None
