@@ -32,7 +32,7 @@ _REWRITTEN = {
     r"\\[dtc](frac|binom)": r"\\\1",
     r"\\(?:text(?:rm|bf|it|normal)?|mbox|math(?:rm|bf|it)) ?\{": r"\\text{",
     r"\\text\{ ?([ei]?|-?[\d.]+) ?\}": r" \1",
-    r"\\text\{(,?) ?(and|or|OR) ?\}": r"\1 \2 ",
+    r"\\text\{ ?(,?) ?(and|or|OR) ?\}": r"\1 \2 ",
     r"\^ ?\\circ|\^ ?\{ ?\\circ ?\}|\\degree": "°",
     r"\^\{?\\text\{(?:st|nd|rd|th)\}\}?$": "",
     r"\\%": "%",
