@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from configs.errors import LockstepError
-from configs.schema import RolloutConfig
+from configs.schema import ActorConfig, RolloutConfig
 from configs.sections import ROLLOUT
 from rollout.engine import Engine
 from workers.batch import TokenBatch
@@ -24,7 +24,9 @@ class LogProbCheck:
     """The engine has every replica answer `requests`, and hands the replies to `verify`."""
 
     def __init__(self, actor: TrainedRole, config: RolloutConfig, prompt: Sequence[int], context_length: int) -> None:
+        assert isinstance(actor.config, ActorConfig)
         self._actor = actor
+        self._actor_offloads = actor.config.fsdp_config.param_offload
         self._config = config
         self._prompt = tuple(prompt[: max(1, context_length - _PROBE_TOKENS)])
         length = min(_PROBE_TOKENS, context_length - len(self._prompt))
@@ -34,7 +36,7 @@ class LogProbCheck:
 
     def verify(self, engine: Engine, sync: int, replies: Mapping[str, Sequence[Generation]], advice: str) -> None:
         """`replies` are by the replica's name, and `advice` is for the user if one differs."""
-        if self._actor.config.fsdp_config.param_offload:  # Such an actor may not fit beside the engine.
+        if self._actor_offloads:  # Such an actor may not fit beside the engine.
             engine.sleep()
         gaps = self._mean_gaps(list(replies.values()))
         worst = int(np.argmax(gaps))

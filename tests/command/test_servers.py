@@ -4,8 +4,11 @@ import re
 import sys
 
 import pytest
+import torch
+import transformers
 
 from tests.support.command import REWARD, read_metrics, run_command, toy_settings
+from tests.support.models import tiny_config, tiny_tokenizer
 
 ENGINES = ["vllm", "sglang"]
 GRPO = {"algorithm.adv_estimator": "grpo", "trainer.total_training_steps": 3}
@@ -46,6 +49,13 @@ def close(fleet, close=Fleet.close):
 
 Fleet.close = close
 sys.exit(main())
+"""
+# vLLM's Gemma 3 imports this module, which needs torchvision. The CPU environment has none, and text never uses it.
+NO_IMAGE_PROCESSOR = """
+import sys, types
+name = "transformers.models.gemma3.image_processing_gemma3"
+sys.modules[name] = module = types.ModuleType(name)
+module.Gemma3ImageProcessor = type("Gemma3ImageProcessor", (), {})
 """
 # The context of 54 tokens fits only through YaRN, given in the older spelling.
 YARN = {
@@ -115,6 +125,27 @@ def test_each_data_parallel_rank_of_two_vllm_servers_serves_its_share(server_pyt
         for rank in range(2):
             served = re.findall(rf'^vllm:request_success_total{{engine="{rank}".* (\S+)$', counters, re.MULTILINE)
             assert sum(map(float, served)) == 2 * 8 + 3 * 3, "two checks of 8, and three steps of one group of 3"
+
+
+@pytest.mark.engine
+@pytest.mark.slow
+def test_vllm_serves_the_language_model_of_a_multimodal_checkpoint(server_python, tmp_path):
+    text = tiny_config("gemma3", head_dim=32, sliding_window=64, final_logit_softcapping=None)
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=text.to_dict(), vision_config={**vision, "image_size": 28, "patch_size": 14}, mm_tokens_per_image=4
+    )
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
+    tiny_tokenizer().save_pretrained(tmp_path / "model")
+    settings = {**TINY, "model.override_config.text_config.query_pre_attn_scalar": 16}
+    site, python = tmp_path / "site", tmp_path / "python"
+    site.mkdir()
+    (site / "sitecustomize.py").write_text(NO_IMAGE_PROCESSOR)
+    python.write_text(f'#!/bin/sh\nPYTHONPATH="$PYTHONPATH:{site}" exec "{server_python("vllm")}" "$@"\n')
+    python.chmod(0o755)
+    train(tmp_path, tmp_path / "model", "vllm", python, settings)
+    assert_servers_followed(tmp_path, 3)
 
 
 @pytest.mark.engine

@@ -15,7 +15,8 @@ class CpuBucketReceiver(BucketReceiver):
     def finish_weight_update(self) -> None:
         super().finish_weight_update()
         # A tied head keeps a packed copy of the embeddings, which a reload leaves as it was.
-        head = getattr(self.model, "lm_head", None)
+        language_model = getattr(self.model, "language_model", self.model)
+        head = getattr(language_model, "lm_head", None)
         if self.model_config.hf_text_config.tie_word_embeddings and hasattr(head, "quant_method"):
             head.quant_method.process_weights_after_loading(head)
 
