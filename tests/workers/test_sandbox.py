@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import gc
+import itertools
 import json
 import os
 import socket
@@ -164,6 +165,46 @@ print(count)
         return await asyncio.gather(*[sandbox_with(max_processes=limit).run(code) for limit in (1, 5, 5)])
 
     assert [each.stdout for each in asyncio.run(both())] == ["1\n", "5\n", "5\n"]
+
+
+@pytest.fixture
+def crowded_core():
+    """The line by which a program moves to a core that another process keeps busy."""
+    move = f"import os, time; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}])\n"
+    with subprocess.Popen([sys.executable, "-c", move + "while time.process_time() < 30: pass"]) as rival:
+        yield move
+        rival.kill()
+
+
+def test_waiting_for_a_core_is_not_held_against_a_program(bubblewrap, crowded_core, monkeypatch):
+    sandbox, code = sandbox_with(), crowded_core + "while time.process_time() < 0.6: pass"
+    sandbox._wall_seconds = 0.9
+    assert asyncio.run(sandbox.run(code)).outcome == "finished"
+    monkeypatch.setattr(local, "_PATIENCE_SECONDS", -0.7)
+    with pytest.raises(SandboxOutage, match="too busy"):
+        asyncio.run(sandbox.run(code))
+
+
+def test_a_program_that_is_killed_from_outside_runs_again(bubblewrap):
+    name = uuid.uuid4().hex
+    program = (
+        f"import os, sys; os.execv(sys.executable, [sys.executable, '-c', 'import time; time.sleep(3)', {name!r}])"
+    )
+
+    async def kill_once():
+        task = asyncio.create_task(sandbox_with().run(program))
+        await asyncio.to_thread(wait_until, lambda: named(name))
+        named(name)[0].kill()
+        return await task
+
+    assert asyncio.run(kill_once()).outcome == "finished"
+
+
+def test_a_program_that_fails_while_the_machine_is_out_of_memory_has_no_outcome(run, monkeypatch):
+    monkeypatch.setattr(local, "_out_of_memory_kills", itertools.count().__next__)
+    assert run("pass").outcome == "finished"
+    with pytest.raises(SandboxOutage, match="out of memory"):
+        run("import os; os.kill(os.getpid(), 9)")
 
 
 def test_output_is_limited(run):

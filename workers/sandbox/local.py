@@ -12,7 +12,7 @@ import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from configs.errors import summarize
 from configs.schema.reward import SandboxFusionConfig
@@ -23,10 +23,17 @@ from workers.sandbox.view import program_view
 
 _NOBODY = 65534
 _GRACE_SECONDS = 60.0
+_PATIENCE_SECONDS = 120.0  # With a program that waits for a core.
 # Ray kills a worker's direct children, and a bwrap killed while it starts leaves its other half waiting for ever.
 # So bwrap is a grandchild, and is ended from within: the supervisor exits when its lifeline to the owner closes.
 _AS_GRANDCHILD = ("/bin/sh", "-c", '"$@"; exit $?', "sh")
+_RELIEF = "Lower reward.sandbox_fusion.max_concurrent, or use a Sandbox Fusion service."
 _ISOLATION = ("--unshare-all", "--unshare-user", "--as-pid-1", "--hostname", "sandbox", "--cap-drop", "ALL")
+
+
+class _Attempt(NamedTuple):
+    execution: Execution
+    was_killed: bool  # By a signal that the machine may have sent, or the program itself.
 
 
 class LocalSandbox:
@@ -38,6 +45,19 @@ class LocalSandbox:
         self._threads = ThreadPoolExecutor(self.concurrency, "sandbox")  # They go on while the event loop is busy.
 
     async def run(self, code: str, stdin: str = "") -> Execution:
+        """A program that may have been killed from outside runs again. Only what happens twice is its own doing."""
+        for _ in range(2):
+            kills_before = _out_of_memory_kills()
+            execution, was_killed = await self._attempt(code, stdin)
+            # The victim may have been one of its children.
+            lacked_memory = execution.outcome != "finished" and _out_of_memory_kills() > kills_before
+            if not was_killed and not lacked_memory:
+                break
+        if lacked_memory:
+            raise SandboxOutage(f"The machine ran out of memory, and killed processes while a program ran. {_RELIEF}")
+        return execution
+
+    async def _attempt(self, code: str, stdin: str) -> _Attempt:
         async with self._slots.take():
             try:
                 held, lifeline = socket.socketpair()
@@ -54,7 +74,7 @@ class LocalSandbox:
                 reason = "it did not answer" if isinstance(error, subprocess.TimeoutExpired) else summarize(error)
                 raise SandboxOutage(f"bubblewrap failed: {reason}") from None
 
-    def _execute(self, code: str, stdin: str, lifeline: socket.socket) -> Execution:
+    def _execute(self, code: str, stdin: str, lifeline: socket.socket) -> _Attempt:
         with lifeline:
             leave_root = _can_leave_root()
             request = {
@@ -64,13 +84,15 @@ class LocalSandbox:
                 "lifeline": lifeline.fileno(),
                 "cpu": self._config.run_timeout,
                 "wall": self._wall_seconds,
+                "patience": _PATIENCE_SECONDS,
                 "memory": self._config.memory_limit_mb * 2**20,
                 "processes": self._config.max_processes,
                 "output": self._config.max_output_kb * 1024,
             }
             with _launch(lifeline, leave_root) as process:
                 try:
-                    report, errors = process.communicate(marshal.dumps(request), self._wall_seconds + _GRACE_SECONDS)
+                    limit = self._wall_seconds + _PATIENCE_SECONDS + _GRACE_SECONDS
+                    report, errors = process.communicate(marshal.dumps(request), limit)
                 except BaseException:
                     os.killpg(process.pid, signal.SIGKILL)
                     raise
@@ -78,7 +100,18 @@ class LocalSandbox:
             reason = errors.decode(errors="replace").strip()[-500:]
             raise SandboxOutage(f"bubblewrap failed with exit code {process.returncode}: {reason}")
         outcome, stdout, stderr = marshal.loads(report)
-        return Execution(outcome, stdout.decode(errors="replace"), stderr.decode(errors="replace"))
+        if outcome == "starved":
+            raise SandboxOutage(f"The machine is too busy: a program did not get its CPU time. {_RELIEF}")
+        texts = stdout.decode(errors="replace"), stderr.decode(errors="replace")
+        return _Attempt(Execution("failed" if outcome == "killed" else outcome, *texts), outcome == "killed")
+
+
+def _out_of_memory_kills() -> int:
+    """The kernel's count, for the machine and all its containers. Some sandboxed kernels keep none."""
+    with contextlib.suppress(OSError):
+        if count := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
+            return int(count[1])
+    return 0
 
 
 def _launch(lifeline: socket.socket, leave_root: bool) -> "subprocess.Popen[bytes]":

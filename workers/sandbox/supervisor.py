@@ -21,6 +21,7 @@ import time
 _WRITABLE = ("/tmp", "/dev/shm")
 _PROGRAM, _INPUT = "/tmp/main.py", "/tmp/stdin"
 _CHECK_SECONDS = 0.02
+_LONGEST_CHECK_SECONDS = 1.0  # After a longer gap, the whole sandbox has stood still.
 _PR_SET_DUMPABLE = 4
 _BYTES_PER_FILE = 1024  # What the kernel spends on an empty one.
 
@@ -39,9 +40,8 @@ def main() -> None:
     program = _start(streams, request["processes"], request["memory"])
     outputs = {readable: bytearray() for readable, _ in pipes}
     limit = request["output"]
-    outcome, note = _watch(
-        program, outputs, request["lifeline"], request["cpu"], request["wall"], request["memory"], limit
-    )
+    clock = _Clock(request["cpu"], request["wall"], request["patience"])
+    outcome, note = _watch(program, outputs, request["lifeline"], clock, request["memory"], limit)
     try:
         os.kill(-1, _signal.SIGKILL)  # Only reaches this sandbox.
     except ProcessLookupError:
@@ -115,14 +115,33 @@ def _become_program(streams: list[int], keep: int, processes: int, memory: int) 
     os.execv(sys.executable, [sys.executable, _PROGRAM])
 
 
+class _Clock:
+    """A program is charged for the time in which it runs or sleeps, and not for its wait for a core."""
+
+    def __init__(self, cpu: float, wall: float, patience: float) -> None:
+        self._cpu = cpu
+        self._wall = wall
+        self._asleep = 0.0
+        self.checked = time.monotonic()
+        self._deadline = self.checked + wall + patience
+
+    def overrun(self, cpu_seconds: float, has_ended: bool) -> str | None:
+        now = time.monotonic()
+        if not _wants_a_core():
+            self._asleep += min(now - self.checked, _LONGEST_CHECK_SECONDS)
+        self.checked = now
+        if cpu_seconds > self._cpu or (not has_ended and cpu_seconds + self._asleep > self._wall):
+            return "timeout"
+        return "starved" if not has_ended and now > self._deadline else None
+
+
 def _watch(
-    program: int, outputs: dict[int, bytearray], lifeline: int, cpu: float, wall: float, memory: int, output: int
+    program: int, outputs: dict[int, bytearray], lifeline: int, clock: _Clock, memory: int, output: int
 ) -> tuple[str, bytes]:
-    """The outcome, and a note for the end of stderr."""
+    """The outcome, which may also be `starved` or `killed`, and a note for the end of stderr."""
     events, open_pipes = select.poll(), set(outputs)
     for descriptor in (lifeline, *outputs):
         events.register(descriptor, select.POLLIN)
-    started = checked = time.monotonic()
     status = None
     while True:
         # Closed pipes nearly always mean that the exit is about to follow.
@@ -141,13 +160,28 @@ def _watch(
             ended, its_status = os.waitpid(-1, os.WNOHANG)  # Also collects orphans.
             status = its_status if ended == program else None
         elif not ready:
-            return "finished" if status == 0 else "failed", b""
-        if (now := time.monotonic()) - checked >= _CHECK_SECONDS:
-            checked, (seconds, size) = now, _usage()
+            return {0: "finished", _signal.SIGKILL: "killed"}.get(status, "failed"), b""
+        if time.monotonic() - clock.checked >= _CHECK_SECONDS:
+            seconds, size = _usage()
             if size > memory:
                 return "failed", b"\nKilled: its processes and files together passed the memory limit.\n"
-            if seconds > cpu or (status is None and now - started > wall):
-                return "timeout", b""
+            if overrun := clock.overrun(seconds, status is not None):
+                return overrun, b""
+
+
+def _wants_a_core() -> bool:
+    """Whether a thread is ready to run, or waits for the disk. One that lowered its own priority chose to wait."""
+    priority = (os.getpriority(os.PRIO_PROCESS, 0), os.sched_getscheduler(0))
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            for thread in os.listdir(f"/proc/{pid}/task") if pid != "1" else ():
+                with open(f"/proc/{pid}/task/{thread}/stat", "rb") as file:
+                    fields = file.read().rpartition(b")")[2].split()
+                if fields[0] in (b"R", b"D") and (int(fields[16]), int(fields[38])) == priority:
+                    return True
+        except (OSError, IndexError):  # It has just ended.
+            continue
+    return False
 
 
 def _usage() -> tuple[float, int]:
