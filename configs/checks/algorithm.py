@@ -33,11 +33,28 @@ def algorithm_problems(config: Config) -> Iterator[str]:
     loss = config.actor_rollout_ref.actor.policy_loss.loss_mode
     if correction.loss_type == "reinforce" and correction.bypass_mode and loss not in ("vanilla", "gpg"):
         yield f"{_CORRECTION}.loss_type=reinforce takes the place of {ACTOR}.policy_loss.loss_mode. Set only one."
+    if not config.trainer.val_only:
+        yield from _sampling_problems(config)
     for reading in ("weight_range", "rules"):
         try:
             getattr(correction, reading)
         except ValueError as error:
             yield f"{_CORRECTION}.{error}."
+
+
+def _sampling_problems(config: Config) -> Iterator[str]:
+    algorithm = config.algorithm
+    rollout = config.actor_rollout_ref.rollout
+    if algorithm.adv_estimator in _BY_GROUP and rollout.n * config.data.train_batch_size == 1:
+        yield f"{algorithm.adv_estimator} has nothing to compare a step's only response with. Raise {ROLLOUT}.n."
+    if algorithm.filter_groups.enable and rollout.n == 1:
+        yield f"algorithm.filter_groups would keep every group of one. Set {ROLLOUT}.n to 2 or more."
+    if algorithm.rollout_correction.is_on and rollout.narrows_sampling and not rollout.replay_top_p:
+        replay = "" if rollout.name == "vllm" else f", or {ROLLOUT}.replay_top_p=true"
+        yield (
+            f"{_CORRECTION} would take what top_p or top_k leaves out for a gap between engine and trainer. "
+            f"Set {ROLLOUT}.top_p=1 and top_k=-1{replay}."
+        )
 
 
 def idle_algorithm_keys(config: Config) -> list[tuple[bool, str, list[str]]]:
@@ -78,11 +95,4 @@ def algorithm_warnings(config: Config) -> Iterator[str]:
     name = config.algorithm.adv_estimator
     rollout = config.actor_rollout_ref.rollout
     if name in _BY_GROUP and rollout.n == 1:
-        yield f"{name} with {ROLLOUT}.n=1 has no baseline: an advantage is the raw reward. Set n to 2 or more."
-    if config.algorithm.filter_groups.enable and rollout.n == 1:
-        yield f"algorithm.filter_groups keeps every group of one. Set {ROLLOUT}.n to 2 or more."
-    if config.algorithm.rollout_correction.is_on and rollout.narrows_sampling and not rollout.replay_top_p:
-        yield (
-            "top_p or top_k narrows the sampling, so rollout correction also sees that as a gap between engine and "
-            f"trainer. Set {ROLLOUT}.replay_top_p, or sample from the whole vocabulary."
-        )
+        yield f"{name} with {ROLLOUT}.n=1 compares each response with the whole batch. For groups, set n to 2 or more."

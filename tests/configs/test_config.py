@@ -176,6 +176,10 @@ def test_a_bad_yaml_is_named(text, message, tmp_path):
         ({"rollout.tensor_model_parallel_size": 2}, "one replica per device"),
         ({"actor.use_dynamic_bsz": False}, "actor.ppo_micro_batch_size_per_gpu must be set"),
         ({"algorithm.adv_estimator": "grpo_passk"}, "n to 2 or more"),
+        ({"algorithm.adv_estimator": "grpo", "data.train_batch_size": 1}, "nothing to compare"),
+        ({"algorithm.filter_groups.enable": True}, "every group of one"),
+        ({"algorithm.rollout_correction.rollout_is": "token", "rollout.top_p": 0.9}, "or .*replay_top_p=true"),
+        ({"algorithm.rollout_correction.bypass_mode": True, "rollout.top_k": 5}, "top_k=-1"),
         ({"algorithm.adv_estimator": "gdpo"}, "needs algorithm.gdpo_reward_keys"),
         ({"algorithm.rollout_correction.rollout_rs": "token_k4"}, "the rules are token_k1"),
         ({"algorithm.rollout_correction.rollout_rs": "token_k1"}, "rollout_rs_threshold needs one value"),
@@ -204,7 +208,7 @@ def test_a_key_of_something_that_is_off_is_listed(caplog):
 
 def test_grpo_with_one_sample_gets_a_warning(caplog):
     check_config(config_with({**RUNNABLE, "algorithm.adv_estimator": "grpo"}))
-    assert "has no baseline" in caplog.text
+    assert "with the whole batch" in caplog.text
 
 
 def test_help_and_cfg_need_neither_torch_nor_ray(tmp_path):

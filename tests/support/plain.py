@@ -82,7 +82,8 @@ def grpo(rewards, groups, divide_by_std=True):
     advantages = []
     for reward, group in zip(rewards, groups, strict=True):
         peers = [other for other, own in zip(rewards, groups, strict=True) if own == group]
-        mean, std = (statistics.mean(peers), statistics.stdev(peers)) if len(peers) > 1 else (0.0, 1.0)
+        peers = peers if len(peers) > 1 else list(rewards)
+        mean, std = statistics.mean(peers), statistics.stdev(peers) if len(peers) > 1 else 0.0
         advantages.append((reward - mean) / (std + 1e-6) if divide_by_std else reward - mean)
     return advantages
 

@@ -52,7 +52,8 @@ def plain_estimate(name, rewards, groups, extras, greedy, by_std):
     totals = [sum(own) for own in rewards]
 
     def peers(values, row):
-        return [value for value, group in zip(values, groups, strict=True) if group == groups[row]]
+        own = [value for value, group in zip(values, groups, strict=True) if group == groups[row]]
+        return own if len(own) > 1 else values
 
     def whitened(rows):
         flat = [value for row in rows for value in row]
@@ -70,10 +71,10 @@ def plain_estimate(name, rewards, groups, extras, greedy, by_std):
             if size == 1 or total < max(own):
                 return 0.0
             return (total - sorted(own)[-2]) / (statistics.stdev(own) + 1e-6 if by_std else 1)
-        mean = statistics.mean(own) if size > 1 else 0
+        mean = statistics.mean(own)
         if name == "rloo":
-            return total - (sum(own) - total) / (size - 1) if size > 1 else total
-        if name == "opo" and size > 1:
+            return total - (sum(own) - total) / (len(own) - 1) if len(own) > 1 else 0.0
+        if name == "opo":
             lengths = peers([len(each) for each in rewards], row)
             return total - sum(a * b for a, b in zip(own, lengths, strict=True)) / sum(lengths)
         if name == "gpg":
@@ -145,6 +146,12 @@ def test_gdpo_names_a_key_that_a_sample_lacks():
     experience = Experience.of([scored("a", 0, 1.0, extras={"x": 1}), scored("a", 1, 0.0, extras={"y": 1})])
     with pytest.raises(LockstepError, match=r"no number called 'x'; it has \['y'\]"):
         estimate(experience.episodes(np.ones(4)), AlgorithmConfig("gdpo", gdpo_reward_keys=("x",)))
+
+
+def test_a_response_without_peers_is_compared_with_the_batch_whatever_the_rewards_offset():
+    for offset in (0, -50):
+        sessions = [scored(uid, 0, offset + score, [[5]]) for uid, score in zip("abc", (1.0, 2.0, 3.0), strict=True)]
+        assert np.ravel(grpo_of(sessions)) == pytest.approx([-1, 0, 1], abs=1e-5)
 
 
 def test_equal_rewards_give_exactly_zero():

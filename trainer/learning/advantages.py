@@ -1,5 +1,6 @@
 """Advantage estimators. Each gives an advantage per action, or a pair of advantages and returns."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -41,7 +42,7 @@ def grpo_passk(episodes: Episodes, config: AlgorithmConfig) -> Floats:
 
 
 def rloo(episodes: Episodes, config: AlgorithmConfig) -> Floats:
-    sizes = episodes.group_sizes
+    sizes = np.where(episodes.group_sizes == 1, len(episodes.totals), episodes.group_sizes)
     return episodes.per_action(_centered(episodes.totals, episodes) * sizes / np.maximum(sizes - 1, 1))
 
 
@@ -63,10 +64,11 @@ def remax(episodes: Episodes, config: AlgorithmConfig) -> tuple[Floats, Floats]:
 
 
 def opo(episodes: Episodes, config: AlgorithmConfig) -> Floats:
-    centered = _centered(episodes.totals, episodes)
-    lengths = episodes.lengths
-    baselines = episodes.group_sum(centered * lengths) / np.maximum(episodes.group_sum(lengths), 1)
-    return episodes.per_action(np.where(episodes.group_sizes == 1, centered, centered - baselines))
+    def less_weighted_mean(peers: Episodes) -> Floats:
+        centered = _less_group_mean(peers.totals, peers)
+        return centered - peers.group_sum(centered * peers.lengths) / np.maximum(peers.group_sum(peers.lengths), 1)
+
+    return episodes.per_action(_among_peers(less_weighted_mean, episodes))
 
 
 def gpg(episodes: Episodes, config: AlgorithmConfig) -> Floats:
@@ -125,18 +127,30 @@ def whiten(values: Floats) -> Floats:
     return whitened
 
 
-def _centered(scores: Floats, episodes: Episodes) -> Floats:
-    """Minus the group's mean, which is 0 in a group of one."""
+def _among_peers(statistic: Callable[[Episodes], Floats], episodes: Episodes) -> Floats:
+    """By group. An episode that is alone in its group is compared with the whole batch."""
+    as_one_group = dataclasses.replace(episodes, groups=np.zeros_like(episodes.groups))
+    return np.where(episodes.group_sizes == 1, statistic(as_one_group), statistic(episodes))
+
+
+def _less_group_mean(scores: Floats, episodes: Episodes) -> Floats:
     # Measured from one member, equal rewards give exactly 0. Their mean need not equal them in floating point.
     shifted = scores - scores[np.unique(episodes.groups, return_index=True)[1]][episodes.groups]
-    return np.where(episodes.group_sizes == 1, scores, shifted - episodes.group_mean(shifted))
+    centered: Floats = shifted - episodes.group_mean(shifted)
+    return centered
+
+
+def _centered(scores: Floats, episodes: Episodes) -> Floats:
+    return _among_peers(lambda peers: _less_group_mean(scores, peers), episodes)
 
 
 def _scaled(advantages: Floats, scores: Floats, episodes: Episodes, config: AlgorithmConfig) -> Floats:
-    """Over the group's sample deviation, which is 1 in a group of one."""
-    sizes = episodes.group_sizes
-    deviations = np.sqrt(episodes.group_sum(_centered(scores, episodes) ** 2) / np.maximum(sizes - 1, 1))
-    return advantages / (np.where(sizes == 1, 1.0, deviations) + 1e-6) if config.norm_adv_by_std_in_grpo else advantages
+    """Over the sample deviation of the peers' scores."""
+
+    def deviations(peers: Episodes) -> Floats:
+        return np.sqrt(peers.group_sum(_less_group_mean(scores, peers) ** 2) / np.maximum(peers.group_sizes - 1, 1))
+
+    return advantages / (_among_peers(deviations, episodes) + 1e-6) if config.norm_adv_by_std_in_grpo else advantages
 
 
 def _extra(episodes: Episodes, key: str) -> Floats:
