@@ -363,9 +363,11 @@ actor_rollout_ref:
       session_timeout: 3600.0
       # The run stops if more of a batch's sessions fail
       max_failure_ratio: 0.5
-      # Tool and turn rewards: only shown to the scorer, added to the score, or put on their turn's end [ignore, score,
-      # token]
-      turn_rewards: "ignore"
+      # The run stops if more of a tool's calls in a batch fail by its own fault
+      max_tool_failure_ratio: 0.5
+      # Tool and turn rewards; auto: added to the score unless a scorer reads them; ignore: only shown to scorers;
+      # score: added; token: added, on their turn's end [auto, ignore, score, token]
+      turn_rewards: "auto"
       # The address on which the OpenAI-compatible gateway listens
       gateway_host: "127.0.0.1"
 
@@ -385,8 +387,8 @@ actor_rollout_ref:
       max_user_turns: null
       # Calls of one reply that run; the others get an error text
       max_parallel_calls: 1
-      # Characters of a tool's output that the model sees
-      max_tool_response_length: 256
+      # Characters of a tool's output that the model sees; null: what the session has room for
+      max_tool_response_length: null
       # Which part is cut [left, right, middle]
       tool_response_truncate_side: "middle"
       # Seconds that one call may take
@@ -620,8 +622,9 @@ reward:
     label: null
     # What is taken of that label [logit, probability]
     output: "logit"
-    # Which tokens an over-long input loses; auto: left for a classifier, middle for a judge [auto, left, middle, error]
-    truncation: "auto"
+    # Which tokens an over-long input loses; error: none; auto: left for a classifier, middle for a judge [error, auto,
+    # left, middle]
+    truncation: "error"
 
     rollout:
       _target_: configs.schema.RolloutConfig
@@ -776,9 +779,11 @@ reward:
         session_timeout: 3600.0
         # The run stops if more of a batch's sessions fail
         max_failure_ratio: 0.5
-        # Tool and turn rewards: only shown to the scorer, added to the score, or put on their turn's end [ignore,
-        # score, token]
-        turn_rewards: "ignore"
+        # The run stops if more of a tool's calls in a batch fail by its own fault
+        max_tool_failure_ratio: 0.5
+        # Tool and turn rewards; auto: added to the score unless a scorer reads them; ignore: only shown to scorers;
+        # score: added; token: added, on their turn's end [auto, ignore, score, token]
+        turn_rewards: "auto"
         # The address on which the OpenAI-compatible gateway listens
         gateway_host: "127.0.0.1"
 
@@ -798,8 +803,8 @@ reward:
         max_user_turns: null
         # Calls of one reply that run; the others get an error text
         max_parallel_calls: 1
-        # Characters of a tool's output that the model sees
-        max_tool_response_length: 256
+        # Characters of a tool's output that the model sees; null: what the session has room for
+        max_tool_response_length: null
         # Which part is cut [left, right, middle]
         tool_response_truncate_side: "middle"
         # Seconds that one call may take
@@ -811,7 +816,7 @@ reward:
     template: null
     # A text file that holds the template
     template_path: null
-    # A regular expression. The group of its last match is the verdict
+    # A regular expression. Its group is the verdict; all matches must agree
     pattern: "(?i)\\bscore\\**:[ *]*(-?\\d*\\.?\\d+)"
     # Verdicts and their scores, in any case; if empty, a verdict is a number
     choices: {}

@@ -7,11 +7,13 @@ import importlib.util
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 from configs.errors import LockstepError
 from configs.schema import RewardConfig, RewardFunctionConfig
 from configs.user_code import import_user_module
+from rollout.metadata import TURN_REWARD_FIELDS
 from workers.cluster.cores import default_worker_count
 
 _ASYNC_BATCH = 256
@@ -27,6 +29,7 @@ class Traits:
     at_once: int  # Samples that one process takes at a time.
     model_arguments: tuple[str, ...] = ()  # Those that it accepts.
     limits_itself: bool = False  # Each test case has a time limit, and a problem may have hundreds of them.
+    names_turn_rewards: bool = False  # Its file does.
 
 
 @dataclass
@@ -43,13 +46,15 @@ class UserFunction:
 
     def load(self) -> Loaded:
         path, name = self.config.path or "", self.config.name
-        function = getattr(import_user_module(path, f"{self.key}.path"), name, None)
+        module = import_user_module(path, f"{self.key}.path")
+        function = getattr(module, name, None)
         if not callable(function):
             raise LockstepError(f"{self.key}.name: {path} has no function {name}.")
         parameters = inspect.signature(function).parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         accepted = tuple(each for each in _MODEL_ARGUMENTS if takes_any or each in parameters)
-        traits = Traits(_ASYNC_BATCH if inspect.iscoroutinefunction(function) else 1, accepted)
+        at_once = _ASYNC_BATCH if inspect.iscoroutinefunction(function) else 1
+        traits = Traits(at_once, accepted, names_turn_rewards=_names_turn_rewards(module))
         return Loaded(function, traits, self.config.reward_kwargs)
 
 
@@ -75,3 +80,11 @@ class Verifier:
             return function(solution_str, ground_truth, **context)
 
         return Loaded(call, traits)
+
+
+def _names_turn_rewards(module: ModuleType) -> bool:
+    try:
+        source = inspect.getsource(module)
+    except (OSError, TypeError):
+        return False
+    return any(name in source for name in TURN_REWARD_FIELDS)

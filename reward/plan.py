@@ -2,8 +2,9 @@
 
 import importlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from configs.components import Component, components_of, served_models
 from configs.errors import LockstepError
@@ -48,15 +49,10 @@ class RewardPlan:
             for row in rows:
                 if may_score_itself(row) and not plan.can_score(row):
                     unscored.add(row.data_source)
-                else:
+                elif not plan._is_unanswerable(row):
                     plan._check(row, validating, may_score_itself(row))
         if unscored:
             logger.info("No scorer covers %s, so the agents must give their own scores.", ", ".join(sorted(unscored)))
-        if unanswerable := [row for row in [*train_rows, *val_rows] if plan._is_unanswerable(row)]:
-            logger.warning(
-                f"{len(unanswerable)} row(s) have an empty ground truth, so no response can be right. "
-                f"The first is {unanswerable[0].origin}."
-            )
         sources = {row.data_source for row in [*train_rows, *val_rows]}
         for component in plan.components:
             if sources and not any(map(component.covers, sources)):
@@ -68,19 +64,41 @@ class RewardPlan:
         uses_model = any(each.model or each.config.type == "judge" for each in components)
         has_verifier = any(each.config.type == "builtin" for each in components)
         if validating and self.config.validation_accuracy and uses_model and not has_verifier:
-            has_truth = row.ground_truth is not None and row.ground_truth != ""
+            has_truth = row.ground_truth is not None and not _is_empty(row.ground_truth)
             if has_truth and verifier_for(row.data_source) is not None:
                 return [ACCURACY, *components]
         return components
 
     def can_score(self, row: Row) -> bool:
+        if self._is_unanswerable(row):
+            return False
         components = self.components_for(row, False)
         has_verifier = row.ground_truth is not None and verifier_for(row.data_source) is not None
         return bool(components) and (has_verifier or all(each.config.type != "builtin" for each in components))
 
+    def answerable(self, rows: list[Row], may_score_itself: Callable[[Row], bool] = lambda row: False) -> list[Row]:
+        """Without the rows whose scorer needs a ground truth that is empty. Public data sets have a few."""
+        left_out = [row for row in rows if self._is_unanswerable(row) and not may_score_itself(row)]
+        if not left_out:
+            return rows
+        found = f"{len(left_out)} of {len(rows)} row(s) have an empty ground truth, first {left_out[0].origin}"
+        if len(left_out) > len(rows) / 2:
+            raise LockstepError(f"{found}. Fill in reward_model.ground_truth, or use a scorer that needs none.")
+        logger.warning(f"{found}. No response to them can be scored, so they are left out.")
+        identities = set(map(id, left_out))
+        return [row for row in rows if id(row) not in identities]
+
+    def judge_fields(self, component: Component) -> list[str]:
+        return self.judges[component.key("judge")].fields if component.config.type == "judge" else []
+
     def _is_unanswerable(self, row: Row) -> bool:
-        """Public data sets have a few such rows, so they are no error."""
-        return row.ground_truth == "" and any(each.config.type == "builtin" for each in self.components_for(row, False))
+        if not _is_empty(row.ground_truth):
+            return False
+        has_verifier = verifier_for(row.data_source) is not None
+        return any(
+            (each.config.type == "builtin" and has_verifier) or "ground_truth" in self.judge_fields(each)
+            for each in self.components_for(row, False)
+        )
 
     def _add(self, component: Component) -> None:
         config = component.config
@@ -127,3 +145,11 @@ class RewardPlan:
             ) from None
         if module not in self.functions:
             self.functions[module] = Verifier(module, self.config)
+
+
+def _is_empty(truth: Any) -> bool:
+    """Blank text, or a list of answers that has none, also as a search problem's `target`."""
+    if isinstance(truth, Mapping) and truth.keys() == {"target"}:
+        truth = truth["target"]
+    answers = truth if isinstance(truth, list | tuple) else [truth]
+    return all(isinstance(answer, str) and not answer.strip() for answer in answers)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from configs.components import Component
 from configs.errors import LockstepError
+from configs.sections import ROLLOUT
 from reward.combine import combine, describe_failure
 from reward.models.classifier import ClassifierScorer
 from reward.models.generation import ReplicaChat
@@ -18,6 +19,7 @@ from reward.plan import RewardPlan
 from reward.pool import ScorerPool
 from reward.score import Outcome, Sample, Score, ScoreFailure
 from reward.verifiers.registry import verifier_for
+from rollout.metadata import TURN_REWARD_FIELDS
 from rollout.prompts import Row
 
 _CUT_OFF = ("finish_length", "finish_abort", "budget_exhausted", "context_exhausted")
@@ -81,6 +83,21 @@ class Rewards:
 
     def can_score(self, row: Row) -> bool:
         return self._plan.can_score(row)
+
+    def reads_turn_rewards(self, row: Row) -> bool:
+        """Whether a scorer of the row does. A function that may or may not is refused, since either guess could err."""
+        components = self._plan.components_for(row, False)
+        functions = [each.key("function") for each in components if each.is_function]
+        fields = {name for each in components for name in self._plan.judge_fields(each)}
+        if any(f"extra_info.{name}" in fields for name in TURN_REWARD_FIELDS):
+            return True
+        if functions and not any(self._pool.traits[key].names_turn_rewards for key in functions):
+            raise LockstepError(
+                f"{row.origin}: a tool or an agent gave a reward, but the file of {functions[0]} reads neither "
+                f"{' nor '.join(TURN_REWARD_FIELDS)} from extra_info. Set {ROLLOUT}.agent.turn_rewards to score, "
+                "which adds such rewards, or to ignore, which leaves them to the function, as verl does."
+            )
+        return bool(functions)
 
     async def begin(self, row: Row, sample: Sample, response_length: int, validating: bool) -> Scoring:
         """Runs the components that need not wait."""

@@ -20,6 +20,8 @@ STOP_REASONS = (
     "other",
     "unknown",
 )
+# Where verl's loops list their rewards, and where scorers find them in `extra_info`.
+TURN_REWARD_FIELDS = ("tool_rewards", "turn_scores")
 # By the engine's finish reason.
 STOP_REASON_OF = {"stop": "completed", "length": "finish_length", "abort": "finish_abort"}
 
@@ -57,3 +59,8 @@ def _count(turns: Any, default: int) -> int:
 def reward_extras_of(metadata: Any) -> dict[str, Any]:
     extras = _read(metadata, "reward_extra_info")
     return dict(extras) if isinstance(extras, Mapping) else {}
+
+
+def listed_rewards_of(metadata: Any) -> list[float]:
+    lists = [value for name in TURN_REWARD_FIELDS if isinstance(value := _read(metadata, name), list)]
+    return [reward for rewards in lists for reward in rewards if isinstance(reward, int | float)]

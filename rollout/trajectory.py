@@ -140,6 +140,20 @@ class SessionId(NamedTuple):
 
 
 @dataclass(frozen=True)
+class ToolUse:
+    """Counts of one tool's calls that ran."""
+
+    calls: int = 0
+    faults: int = 0  # It broke, or its service did. A refusal of the model's arguments is none.
+    cuts: int = 0
+    first_fault: str = ""
+
+    def __add__(self, other: "ToolUse") -> "ToolUse":
+        first_fault = self.first_fault or other.first_fault
+        return ToolUse(self.calls + other.calls, self.faults + other.faults, self.cuts + other.cuts, first_fault)
+
+
+@dataclass(frozen=True)
 class Session:
     """One attempt at one prompt."""
 
@@ -151,6 +165,7 @@ class Session:
     score: float | None = None  # The agent's own.
     error: str | None = None
     discarded: bool = False
+    tool_use: dict[str, ToolUse] = field(default_factory=dict)  # By the tool's name.
 
     @property
     def final(self) -> Trajectory:

@@ -20,9 +20,10 @@ from rollout.agents.generation import GenerationPlan
 from rollout.agents.pool import AgentPool
 from rollout.agents.worker import SessionTask
 from rollout.engine import Engine, EngineClient
-from rollout.metadata import reward_extras_of
+from rollout.metadata import listed_rewards_of, reward_extras_of
 from rollout.prompts import Prompt, Row
 from rollout.trajectory import Session, SessionId
+from trainer.tool_watch import ToolWatch
 from workers.cluster.waiting import patience, plain_errors
 
 logger = logging.getLogger("lockstep")
@@ -63,6 +64,7 @@ class Collector:
     batches_without_score: int = 0
     _collecting: asyncio.Task[Any] | None = None
     _abandoned: bool = False
+    _tools: ToolWatch = dataclasses.field(default_factory=ToolWatch)
 
     def collect(self, prompts: Sequence[Prompt], plan: GenerationPlan, at_once: int | None = None) -> Collected:
         """Generates `at_once` prompts at a time. A reward model on the same devices leaves the engine asleep."""
@@ -106,6 +108,7 @@ class Collector:
                 ended += await self._generate(prompts[first : first + at_once], plan, scoring)
             generated = time.perf_counter()
             _report_failures(ended, self.config.max_failure_ratio)
+            self._tools.check([each.session for each in ended], self.config.max_tool_failure_ratio)
             begun = {each.scoring: _name(each.row, each.session.id) for each in ended if each.scoring}
             await _wait(
                 begun, lambda: f"scoring, of {_some([name for task, name in begun.items() if not task.done()])}"
@@ -117,10 +120,10 @@ class Collector:
             finishing.cancel()
         scores = iter(finishing.result())
         sessions = [
-            ScoredSession(each.row, each.session, self._score(each.session, next(scores) if each.scoring else None))
+            ScoredSession(each.row, each.session, _score(each.session, next(scores) if each.scoring else None))
             for each in ended
         ]
-        return Collected(sessions, generated - started, time.perf_counter() - generated)
+        return Collected(self._with_turn_rewards(sessions), generated - started, time.perf_counter() - generated)
 
     async def _generate(
         self, prompts: Sequence[Prompt], plan: GenerationPlan, scoring: asyncio.TaskGroup
@@ -153,15 +156,40 @@ class Collector:
             await _wait(groups, lambda: f"generation, of {_some(list(running.values()))}")
         return [each for group in groups for each in group.result()]
 
-    def _score(self, session: Session, from_scorers: Score | None) -> Score:
-        """The scorers' or the agent's own, with the agent's extras and turn rewards."""
-        score = from_scorers or Score(session.score or 0.0, dropped=session.score is None or session.discarded)
-        extras = reward_extras_of(session.metadata) | score.extras
-        value = score.value
-        if self.config.turn_rewards != "ignore" and not score.dropped and not score.error:
-            extras["turn_rewards"] = sum(sum(each.turn_rewards.values()) for each in session.trajectories)
-            value += extras["turn_rewards"]
-        return dataclasses.replace(score, value=value, extras=extras)
+    def _with_turn_rewards(self, sessions: list[ScoredSession]) -> list[ScoredSession]:
+        use = self.config.turn_rewards
+        if use == "ignore" or (use == "auto" and not any(any(_turn_rewards(each.session)) for each in sessions)):
+            return sessions
+        return [self._with_own_turn_rewards(scored) for scored in sessions]
+
+    def _with_own_turn_rewards(self, scored: ScoredSession) -> ScoredSession:
+        score, rewards = scored.score, _turn_rewards(scored.session)
+        if score.dropped or score.error:
+            return scored
+        if self.config.turn_rewards != "auto":
+            rewards = _placed_rewards(scored.session)
+        elif any(rewards) and scored.session.score is None and self.rewards.reads_turn_rewards(scored.row):
+            rewards = []
+        total = sum(rewards)
+        score = dataclasses.replace(score, value=score.value + total, extras=score.extras | {"turn_rewards": total})
+        return dataclasses.replace(scored, score=score)
+
+
+def _score(session: Session, from_scorers: Score | None) -> Score:
+    """The scorers' or the agent's own, with the agent's extras."""
+    score = from_scorers or Score(session.score or 0.0, dropped=session.score is None or session.discarded)
+    return dataclasses.replace(score, extras=reward_extras_of(session.metadata) | score.extras)
+
+
+def _placed_rewards(session: Session) -> list[float]:
+    return [reward for each in session.trajectories for reward in each.turn_rewards.values()]
+
+
+def _turn_rewards(session: Session) -> list[float]:
+    """verl's loops only list theirs. One that gave a score has had them in hand."""
+    if (placed := _placed_rewards(session)) or session.score is not None:
+        return placed
+    return listed_rewards_of(session.metadata)
 
 
 def added_info(config: Config) -> dict[str, Any]:
@@ -173,7 +201,7 @@ def sample_of(row: Row, session: Session, for_all: Mapping[str, Any]) -> Sample:
     """The row's own fields win over what Lockstep adds, unless they are null."""
     added = {**for_all, **session.metadata}
     added |= {"stop_reason": session.stop_reason.strip(), "last_reply": session.last_reply}
-    added.setdefault("turn_scores", [reward for each in session.trajectories for reward in each.turn_rewards.values()])
+    added.setdefault("turn_scores", _placed_rewards(session))
     extra_info = {**row.extra_info, **{key: value for key, value in added.items() if row.extra_info.get(key) is None}}
     extra_info |= {"num_turns": session.num_turns, "rollout_reward_scores": {}}
     return Sample(row.data_source, session.answer, row.ground_truth, extra_info)

@@ -12,6 +12,7 @@ from configs.errors import Findings, LockstepError
 from configs.replicas import known_shape
 from configs.schema import Config, RolloutConfig, TrainerConfig
 from configs.sections import ACTOR, CRITIC, REFERENCE
+from reward.models.sizing import size_models
 from reward.plan import RewardPlan
 from rollout.agents.catalog import Catalog
 from rollout.agents.generation import GenerationPlan
@@ -71,6 +72,9 @@ def read_inputs(
     catalog = attempt(load_catalog, rollout, [*train_rows, *val_rows])
     is_custom = catalog.is_custom if catalog else lambda row: True
     reward = attempt(RewardPlan.of, config.reward, train_rows, val_rows, may_score_itself=is_custom)
+    if reward:
+        rows = {split: attempt(reward.answerable, own, is_custom) or [] for split, own in rows.items()}
+        train_rows, val_rows = rows.get("train", []), rows["val"]
     if try_rewards and reward and catalog:
         attempt(try_rewards, reward, catalog, [*train_rows, *val_rows])
 
@@ -97,6 +101,7 @@ def read_inputs(
     if not (catalog and reward and stop_ids is not None and len(kept) == len(splits) and any(kept.values())):
         return None
     attempt(check_template, catalog, renderer, [*kept.get("train", []), *kept["val"]], stop_ids)
+    attempt(size_models, reward, [*kept.get("train", []), *kept["val"]], min(rollout.response_length, context))
     plans = [_generation_plan(rollout, validating, renderer, context, stop_ids) for validating in (False, True)]
     lengths = {split: own.lengths for split, own in fitted.items() if own}
     return Inputs(

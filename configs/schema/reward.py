@@ -46,8 +46,8 @@ class RewardModelConfig(PoolConfig):
     trust_remote_code: bool = setting(False, "Run code that comes with the model or its tokenizer")
     label: str | None = setting(None, "The classifier's label to score by, as a name or an index; null: its only one")
     output: Literal["logit", "probability"] = setting("logit", "What is taken of that label")
-    truncation: Literal["auto", "left", "middle", "error"] = setting(
-        "auto", "Which tokens an over-long input loses; auto: left for a classifier, middle for a judge"
+    truncation: Literal["error", "auto", "left", "middle"] = setting(
+        "error", "Which tokens an over-long input loses; error: none; auto: left for a classifier, middle for a judge"
     )
     rollout: RolloutConfig = field(
         default_factory=lambda: RolloutConfig(temperature=0.0, prompt_length=2048, response_length=2048)
@@ -66,7 +66,7 @@ class JudgeConfig:
     )
     template_path: str | None = setting(None, "A text file that holds the template")
     pattern: str = setting(
-        r"(?i)\bscore\**:[ *]*(-?\d*\.?\d+)", "A regular expression. The group of its last match is the verdict"
+        r"(?i)\bscore\**:[ *]*(-?\d*\.?\d+)", "A regular expression. Its group is the verdict; all matches must agree"
     )
     choices: Mapping[str, Any] = setting({}, "Verdicts and their scores, in any case; if empty, a verdict is a number")
     score_range: tuple[float, float] | None = setting(None, "A number outside these two is a failure")

@@ -33,8 +33,13 @@ class AgentConfig:
         3600.0, "Seconds that a session of any but the single-turn agent may take", above=0
     )
     max_failure_ratio: float = setting(0.5, "The run stops if more of a batch's sessions fail", at_least=0, at_most=1)
-    turn_rewards: Literal["ignore", "score", "token"] = setting(
-        "ignore", "Tool and turn rewards: only shown to the scorer, added to the score, or put on their turn's end"
+    max_tool_failure_ratio: float = setting(
+        0.5, "The run stops if more of a tool's calls in a batch fail by its own fault", at_least=0, at_most=1
+    )
+    turn_rewards: Literal["auto", "ignore", "score", "token"] = setting(
+        "auto",
+        "Tool and turn rewards; auto: added to the score unless a scorer reads them; ignore: only shown to scorers; "
+        "score: added; token: added, on their turn's end",
     )
     gateway_host: str = setting("127.0.0.1", "The address on which the OpenAI-compatible gateway listens")
 
@@ -48,7 +53,9 @@ class MultiTurnConfig:
     max_assistant_turns: int | None = setting(None, "Limit on the model's replies; null or 0: none", at_least=0)
     max_user_turns: int | None = setting(None, "Limit on the rounds of tool calls; null or 0: none", at_least=0)
     max_parallel_calls: int = setting(1, "Calls of one reply that run; the others get an error text", at_least=1)
-    max_tool_response_length: int = setting(256, "Characters of a tool's output that the model sees", at_least=1)
+    max_tool_response_length: int | None = setting(
+        None, "Characters of a tool's output that the model sees; null: what the session has room for", at_least=1
+    )
     tool_response_truncate_side: Literal["left", "right", "middle"] = setting("middle", "Which part is cut")
     tool_timeout: float = setting(60.0, "Seconds that one call may take", above=0)
 

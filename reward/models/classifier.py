@@ -49,14 +49,14 @@ class ClassifierScorer:
     async def score(self, row: Row, sample: Sample) -> Outcome:
         spec = self._spec
         *earlier, last = row.messages
-        response = self._spec.plain(sample.solution_str)
+        response = sample.solution_str
         if self._joins:
             messages = [*earlier, {**last, "content": text_of(last) + response}]
         else:
             messages = [*earlier, last, {"role": "assistant", "content": response}]
         try:
             async with self._dispatcher.lease() as replica, self._dispatcher.time_limit(self._timeout):
-                ids, truncated = spec.fit(spec.encode(messages))
+                ids, truncated = spec.fit(spec.encode(spec.plain(messages)))
                 logits = await replica.classify(ids)
         except CannotScore as error:
             return ScoreFailure(str(error))

@@ -19,6 +19,7 @@ from reward.models.replicas import Dispatcher
 from reward.models.spec import RewardModelSpec
 from reward.score import CannotScore
 from rollout.engine import EngineClient
+from rollout.markers import defused
 from workers.decoding.requests import Generation, Request, Sampling
 
 _RETRY_PAUSES = (0.5, 2.0, 8.0)
@@ -55,7 +56,7 @@ class ReplicaChat:
         self._dispatcher, self._spec = dispatcher, dispatcher.spec
 
     def plain(self, text: str) -> str:
-        return self._spec.plain(text)
+        return str(self._spec.plain(text))
 
     async def ask(self, prompt: str, timeout: float) -> Replies:
         spec, config = self._spec, self._spec.config.rollout
@@ -95,7 +96,7 @@ class RemoteChat:
         self._options = {name: value for name, value in options.items() if value is not None}
 
     def plain(self, text: str) -> str:
-        return text
+        return defused(text)
 
     async def ask(self, prompt: str, timeout: float) -> Replies:
         """One request per reply, since many servers ignore `n`."""

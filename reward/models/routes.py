@@ -77,13 +77,13 @@ class _Routes:
             async with self._dispatcher.lease() as replica:
                 return list(await replica.classify(ids))
 
-        given = self._spec.encode(chat_api.read_messages(body)) if "messages" in body else body.get("input")
+        given = self._encoded_messages(body) if "messages" in body else body.get("input")
         is_several = isinstance(given, list) and bool(given) and not isinstance(given[0], int)
         inputs = [self._ids(each, "input") for each in (given if is_several and given else [given])]
         return await asyncio.gather(*map(classify, inputs))
 
     async def _chat(self, body: Body) -> Body:
-        ids = self._spec.encode(chat_api.read_messages(body), **optional(body, "chat_template_kwargs", dict) or {})
+        ids = self._encoded_messages(body, **optional(body, "chat_template_kwargs", dict) or {})
         replies = await self._generate(self._ids(ids, "messages"), body)
         choices = [
             {"message": {"role": "assistant", "content": text}, "finish_reason": reason} for text, reason, _ in replies
@@ -104,6 +104,9 @@ class _Routes:
             raise ApiError("/generate gives one reply. Use /v1/completions for several.", "n")
         [(text, reason, tokens)] = await self._generate(ids, options)
         return {"text": text, "output_ids": tokens, "meta_info": {"finish_reason": {"type": reason}}}
+
+    def _encoded_messages(self, body: Body, /, **template_options: Any) -> list[int]:
+        return self._spec.encode(self._spec.plain(chat_api.read_messages(body)), **template_options)
 
     def _ids(self, given: Any, param: str) -> list[int]:
         """Nothing is cut here, where it could not be counted."""

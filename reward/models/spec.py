@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
@@ -11,6 +11,7 @@ from configs.components import ModelSection
 from configs.errors import LockstepError, summarize
 from configs.schema import RewardModelConfig
 from reward.score import CannotScore
+from rollout.markers import defused, turn_markers, with_texts_changed
 from rollout.prompts import special_tokens_of
 from workers.model import files
 
@@ -29,7 +30,8 @@ class RewardModelSpec:
     labels: tuple[str, ...]  # Empty for a generative model.
     independent_labels: bool
     vocabulary_size: int
-    context_length: int
+    prompt_length: int
+    longest_context: int | None  # What the model, or max_model_len, allows.
     stop_ids: tuple[int, ...]
 
     @classmethod
@@ -61,7 +63,6 @@ class RewardModelSpec:
             raise LockstepError(
                 f"{key}.rollout.max_model_len={rollout.max_model_len}, but the model has {positions} positions."
             )
-        wanted = rollout.prompt_length + rollout.response_length
         names: Mapping[Any, str] = model.id2label or {}
         return cls(
             key,
@@ -69,9 +70,19 @@ class RewardModelSpec:
             tuple(str(names[index]) for index in range(len(names))) if classifies else (),
             getattr(model, "problem_type", None) == "multi_label_classification",
             model.get_text_config().vocab_size,
-            min(rollout.max_model_len or positions or wanted, wanted),
+            rollout.prompt_length,
+            rollout.max_model_len or positions,
             () if classifies or rollout.ignore_eos else files.eos_ids(config.model, model, tokenizer, path_key),
         )
+
+    def with_room_for(self, input_tokens: int) -> "RewardModelSpec":
+        """As far as the model allows."""
+        return replace(self, prompt_length=max(self.prompt_length, input_tokens))
+
+    @property
+    def context_length(self) -> int:
+        wanted = self.prompt_length + self.config.rollout.response_length
+        return min(self.longest_context or wanted, wanted)
 
     @property
     def tokenizer(self) -> Any:
@@ -88,13 +99,12 @@ class RewardModelSpec:
         if self.labels:
             return self.context_length
         rollout = self.config.rollout
-        return min(rollout.prompt_length, self.context_length - min(rollout.response_length, self.context_length // 2))
+        return min(self.prompt_length, self.context_length - min(rollout.response_length, self.context_length // 2))
 
-    def plain(self, text: str) -> str:
-        """Without the spelling of this model's special tokens, so that a response cannot end or fake a turn."""
-        for special in self._special_tokens.values():
-            text = text.replace(special, " ")  # Not nothing: the two sides could join into another one.
-        return text
+    def plain(self, value: Any) -> Any:
+        """Text, or messages, that cannot end or fake a turn of this model's."""
+        markers = turn_markers(self.tokenizer)
+        return with_texts_changed(value, lambda text: defused(text, markers))
 
     def encode(self, messages: Sequence[Mapping[str, Any]], **template_options: Any) -> list[int]:
         """Without a chat template, the messages' text with blank lines between."""
@@ -120,7 +130,7 @@ class RewardModelSpec:
         if rule == "error":
             raise CannotScore(
                 f"takes {limit} tokens, but got {len(ids)}. Raise prompt_length, response_length or max_model_len "
-                f"under {self.key}.rollout, or choose a {self.key}.truncation."
+                f"under {self.key}.rollout, or choose a cut with {self.key}.truncation."
             )
         from_left = rule == "left" or (rule == "auto" and bool(self.labels))
         # An encoder reads its score from the first token, so a special one there always stays.

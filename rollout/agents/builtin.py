@@ -3,11 +3,12 @@
 import asyncio
 import dataclasses
 import itertools
-from typing import Any
+from collections.abc import Sequence
 
+from rollout.agents.conversation import Conversation
 from rollout.agents.episode import AgentResult, Episode
 from rollout.agents.generation import OutOfRoom
-from rollout.metadata import STOP_REASON_OF, reward_extras_of
+from rollout.metadata import STOP_REASON_OF
 from rollout.prompts import Message
 from rollout.tools.base import ToolResult
 from rollout.tools.formats import ToolCall
@@ -30,12 +31,7 @@ async def tool_agent(episode: Episode) -> AgentResult:
         "malformed_calls": episode.malformed_calls.total,
         "used_tools": bool(results),
     }
-    noted = episode.tools.shared.metadata
-    metadata: dict[str, Any] = {
-        **noted,
-        "tool_rewards": [result.reward for result in results],
-        "reward_extra_info": extras | reward_extras_of(noted),
-    }
+    metadata = {"tool_rewards": [result.reward for result in results], "reward_extra_info": extras}
     return AgentResult(stop_reason=stop_reason, metadata=metadata)
 
 
@@ -62,10 +58,22 @@ async def _call_tools_until_done(episode: Episode, all_results: list[ToolResult]
             chat.trajectory.add_turn_reward(reward)
         if any(result.done for result in results):
             return "env_done"
-        answers = [
-            tool_message(call, result, index) for index, (call, result) in enumerate(zip(calls, results, strict=True))
-        ]
+        answers = _answers(episode, chat, calls, results)
     return STOP_REASON_OF[reply.finish_reason]
+
+
+def _answers(episode: Episode, chat: Conversation, calls: list[ToolCall], results: list[ToolResult]) -> list[Message]:
+    def tokens_of(texts: Sequence[str]) -> int:
+        return len(chat.ids_after_reply(tool_messages(names, texts)))
+
+    names = [call.name for call in calls]
+    room = episode.generator.room_after(chat.trajectory)
+    return tool_messages(names, episode.tools.fit(names, [result.text for result in results], room, tokens_of))
+
+
+def tool_messages(names: Sequence[str], texts: Sequence[str]) -> list[Message]:
+    pairs = enumerate(zip(names, texts, strict=True))
+    return [tool_message(ToolCall(name, {}), ToolResult(text), index) for index, (name, text) in pairs]
 
 
 def tool_message(call: ToolCall, result: ToolResult, index: int = 0) -> Message:

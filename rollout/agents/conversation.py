@@ -33,6 +33,11 @@ class Conversation:
         self._tools = tools
         self.trajectory = Trajectory(ids, rollout_log_probs=[])
 
+    def ids_after_reply(self, messages: Sequence[Message]) -> list[int]:
+        """What these messages would add to the trajectory."""
+        stop_ids = self._generator.plan.sampling.stop_ids
+        return ids_between_turns(self._renderer, self.trajectory.response_ids[-1], stop_ids, messages, self._tools)
+
     async def reply(self, *messages: Message, max_tokens: int | None = None, stop: Sequence[str] = ()) -> Reply:
         """Adds the messages, and samples the assistant's next turn. Without messages, an unfinished turn goes on."""
         stop_ids = self._generator.plan.sampling.stop_ids
@@ -40,7 +45,7 @@ class Conversation:
         added = []
         stop = [stop] if isinstance(stop, str) else stop
         if messages and sampled:
-            added = ids_between_turns(self._renderer, sampled[-1], stop_ids, messages, self._tools)
+            added = self.ids_after_reply(messages)
         elif messages:
             self.trajectory.prompt_ids = dialogue_ids(self._renderer, [*self._opening, *messages], self._tools)
         elif sampled and sampled[-1] in stop_ids:

@@ -111,6 +111,11 @@ class Generator:
         self.extended = [*(each for each in self.extended if each is not trajectory), trajectory]
         return generation
 
+    def room_after(self, trajectory: Trajectory) -> int:
+        """The tokens that it may still grow by."""
+        in_budget = self.plan.response_length - len(trajectory.response_ids)
+        return min(in_budget, self.plan.context_length - len(trajectory.prompt_ids) - len(trajectory.response_ids))
+
     def close(self) -> None:
         """Nothing of this session may reach the engine once the step has moved on."""
         self.closed = True

@@ -14,7 +14,7 @@ from rollout.agents.catalog import SECTION, Agent
 from rollout.agents.episode import AgentResult, Episode
 from rollout.agents.generation import OutOfRoom, check_ids
 from rollout.json_values import to_json_value
-from rollout.metadata import raw_stop_reason
+from rollout.metadata import raw_stop_reason, reward_extras_of
 from rollout.trajectory import Session, SessionId, Trajectory
 
 CLEANUP_SECONDS = 5.0
@@ -22,6 +22,11 @@ CLEANUP_SECONDS = 5.0
 
 async def run_session(agent: Agent, episode: Episode, timeout: float | None) -> Session:
     """It raises only if the engine failed."""
+    session = await _run(agent, episode, timeout)
+    return dataclasses.replace(session, tool_use=dict(episode.tools.use))
+
+
+async def _run(agent: Agent, episode: Episode, timeout: float | None) -> Session:
     generator = episode.generator
     running = asyncio.create_task(_result_of(agent, episode))
     release_error: BaseException | None = None
@@ -118,7 +123,7 @@ def _session_of(result: AgentResult, episode: Episode) -> Session:
     score = to_json_value(result.score)
     if result.score is not None and not isinstance(score, numbers.Real):
         raise ValueError(f"the score must be a finite number, but is {result.score!r:.80}")
-    metadata = _metadata(result, trajectories[-1].metadata if trajectories else None, episode.generator.responses)
+    metadata = _metadata(result, trajectories[-1].metadata if trajectories else None, episode)
     if not trajectories:
         if result.stop_reason is None and raw_stop_reason(metadata) == "unknown":
             metadata["rollout_stop_reason"] = "discarded_by_pipeline"
@@ -145,9 +150,15 @@ def _plain_dict(metadata: Any) -> dict[str, Any]:
     return plain if isinstance(plain, dict) else {} if plain is None else {"value": plain}
 
 
-def _metadata(result: AgentResult, of_final: Any, responses: int) -> dict[str, Any]:
+def _metadata(result: AgentResult, of_final: Any, episode: Episode) -> dict[str, Any]:
+    """The tools' part is read only now, as their `release` may have written to it."""
+    of_tools = _plain_dict(episode.tools.shared.metadata)
     reason = {} if result.stop_reason is None else {"rollout_stop_reason": to_json_value(result.stop_reason)}
-    return {"rollout_turns": responses, **_plain_dict(of_final), **_plain_dict(result.metadata), **reason}
+    metadata = {"rollout_turns": episode.generator.responses, **of_tools}
+    metadata |= {**_plain_dict(of_final), **_plain_dict(result.metadata), **reason}
+    if extras := reward_extras_of(of_tools):
+        metadata["reward_extra_info"] = reward_extras_of(metadata) | extras
+    return metadata
 
 
 def _check(trajectory: Any, episode: Episode) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from configs.errors import summarize
 from configs.secrets import masker
+from rollout.markers import split_markers, template_markers, turn_markers, with_texts_changed
 from rollout.prompts import Message, PromptRenderer, Schemas, special_tokens_of
 
 _REPLY, _ADDED, _BREAK = (f"lockstep{uuid.uuid4().hex}" for _ in range(3))
@@ -31,7 +32,7 @@ def ids_between_turns(
     tokenizer = renderer.tokenizer
     specials = special_tokens_of(renderer.tokenizer)
     ends = [specials[index] for index in stop_ids if index in specials]
-    ids = _encode(renderer, _after_reply(renderer, [_inert(each, specials.values()) for each in added], tools, ends))
+    ids = _encode(renderer, _after_reply(renderer, [_inert(each, tokenizer) for each in added], tools, ends))
     if last_sampled not in stop_ids:
         return ids
     if last_sampled in ids and not tokenizer.decode(ids[: ids.index(last_sampled)]).strip():
@@ -41,7 +42,7 @@ def ids_between_turns(
 
 def dialogue_ids(renderer: PromptRenderer, messages: Sequence[Message], tools: Schemas) -> list[int]:
     """A whole prompt from messages that an agent made."""
-    inert = [_inert(message, special_tokens_of(renderer.tokenizer).values()) for message in messages]
+    inert = [_inert(message, renderer.tokenizer) for message in messages]
     try:
         return _encode(renderer, renderer.text(inert, tools), starts_plain_text=not renderer.tokenizer.chat_template)
     except Exception as error:  # A template is a program, and can raise anything.
@@ -81,14 +82,16 @@ def _encode(renderer: PromptRenderer, text: str, starts_plain_text: bool = False
     ]
 
 
-def _inert(message: Message, specials: Collection[str]) -> Message:
-    """A tool's output that spells a special token must stay text, so it is tokenized in two halves."""
-    content = message.get("content")
-    if isinstance(content, str):
-        content = masker().in_input(content)
-        for special in specials:
-            content = content.replace(special, special[0] + _BREAK + special[1:])
-    return {**message, "content": content}
+def _inert(message: Message, tokenizer: Any) -> Message:
+    """Text that spells a marker must stay text, so it is tokenized in two halves.
+
+    An agent's own messages may hold thoughts and calls in the template's markup. A tool's output may not.
+    """
+    markers = template_markers(tokenizer) if message.get("role") == "tool" else turn_markers(tokenizer)
+    if isinstance(content := message.get("content"), str | list):
+        message = {**message, "content": with_texts_changed(content, masker().in_input)}
+    inert: Message = with_texts_changed(message, lambda text: split_markers(text, markers, _BREAK))
+    return {"content": None, **inert}
 
 
 def _after_reply(renderer: PromptRenderer, added: list[Message], tools: Schemas, ends: Sequence[str]) -> str:

@@ -23,7 +23,7 @@ class SharedState:
     """What all the tools of one session see."""
 
     messages: list[Message]  # The row's. `tool_agent` adds each turn, up to the reply that holds the call.
-    metadata: dict[str, Any] = field(default_factory=dict)  # `tool_agent` adds it to the session's.
+    metadata: dict[str, Any] = field(default_factory=dict)  # Added to the session's, once the tools are released.
 
 
 class Tool:

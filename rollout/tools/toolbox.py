@@ -7,7 +7,7 @@ import inspect
 import json
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jsonschema
@@ -18,8 +18,11 @@ from configs.secrets import masker
 from rollout.json_values import to_json_value
 from rollout.prompts import Row, Schemas
 from rollout.tools.base import SharedState, Tool, ToolResult
+from rollout.tools.cutting import fitted, shortened
+from rollout.tools.faults import is_the_tools_fault
 from rollout.tools.formats import ToolCall
 from rollout.tools.loading import ToolSpec
+from rollout.trajectory import ToolUse
 from workers import threads
 from workers.sandbox.program import Sandbox, SandboxOutage
 
@@ -39,6 +42,7 @@ class Toolbox:
     ) -> None:
         self._specs, self._row, self._config, self._slots, self._sandbox = specs, row, config, slots, sandbox
         self.shared = SharedState(list(row.messages))
+        self.use: dict[str, ToolUse] = {}
         self._made: list[Tool] = []
         self._opening: dict[str, asyncio.Task[Tool]] = {}
 
@@ -60,7 +64,33 @@ class Toolbox:
             refusal = f"Error: the output of {call.name} has more than {MAX_OUTPUT_CHARACTERS:,} characters."
             result = dataclasses.replace(result, text=refusal, failed=True)
         text = masker().in_input(result.text).encode(errors="replace").decode()  # A lone surrogate cannot be tokenized.
-        return dataclasses.replace(result, text=shortened(text, self._config))
+        limit, side = self._config.max_tool_response_length, self._config.tool_response_truncate_side
+        return dataclasses.replace(result, text=self.cut(call.name, text, limit, side))
+
+    def cut(self, name: str, text: str, limit: int | None, side: str) -> str:
+        if limit is not None and len(text) > limit:
+            self.note(name, ToolUse(cuts=1))
+        return shortened(text, limit, side)
+
+    def fit(
+        self, names: Sequence[str], texts: Sequence[str], room: int, tokens_of: Callable[[Sequence[str]], int]
+    ) -> list[str]:
+        """One turn's results, held to the tokens that are left unless the user has set a limit."""
+        if self._config.max_tool_response_length is not None:
+            return list(texts)
+        kept = fitted(texts, room, self._config.tool_response_truncate_side, tokens_of)
+        for name, whole, text in zip(names, texts, kept, strict=True):
+            if text != whole:
+                self.note(name, ToolUse(cuts=1))
+        return kept
+
+    def note(self, name: str, use: ToolUse) -> None:
+        if name in self._specs:  # A model may call anything.
+            self.use[name] = self.use.get(name, ToolUse()) + use
+
+    def note_error(self, name: str, error: Exception, description: str) -> None:
+        if is_the_tools_fault(error):
+            self.note(name, ToolUse(faults=1, first_fault=description))
 
     async def release(self) -> None:
         """Every tool gets its turn. The first failure is raised after that."""
@@ -96,14 +126,17 @@ class Toolbox:
         try:
             inspect.signature(tool.call).bind(**arguments)
             free_slot = await self._take_slot(spec.name)
+            self.note(spec.name, ToolUse(calls=1))
             async with asyncio.timeout(self._config.tool_timeout) as limit:
                 return _as_result(await threads.call(functools.partial(tool.call, **arguments), free_slot))
         except (SandboxOutage, LockstepError):
             raise
         except Exception as error:
-            if limit and limit.expired():
-                return _error(f"{spec.name} did not answer within {self._config.tool_timeout:g} s.")
-            return _error(summarize(error))
+            is_late = limit is not None and limit.expired()
+            late = f"{spec.name} did not answer within {self._config.tool_timeout:g} s."
+            result = _error(late if is_late else summarize(error))
+            self.note_error(spec.name, error, result.text)
+            return result
 
     async def _take_slot(self, name: str) -> Callable[[], None]:
         if name not in self._slots:
@@ -129,17 +162,6 @@ class Toolbox:
             # Parquet fills in other rows' fields as nulls.
             await threads.call(functools.partial(tool.open, **{k: v for k, v in own.items() if v is not None}))
         return tool
-
-
-def shortened(text: str, config: MultiTurnConfig) -> str:
-    limit = config.max_tool_response_length
-    if len(text) <= limit:
-        return text
-    if config.tool_response_truncate_side == "left":
-        return "(truncated)..." + text[-limit:]
-    if config.tool_response_truncate_side == "right":
-        return text[:limit] + "...(truncated)"
-    return text[: limit // 2] + "...(truncated)..." + text[len(text) - limit // 2 :]
 
 
 def _error(text: str) -> ToolResult:

@@ -76,6 +76,7 @@ def test_the_cpu_recipes(run, tiny_model, reward_model, tmp_path):
         rows = write_rows(tmp_path / f"data/calculator/{split}.jsonl", 3)
         rows.write_text(rows.read_text().replace("flat", "1"))
     classifier = {"reward.reward_model.model_path": reward_model("encoder"), "reward.reward_model.label": "good"}
+    classifier["reward.reward_model.truncation"] = "left"  # The tiny one has 32 positions.
     for name, own, metric in [
         ("arithmetic_grpo", {}, "reward_extra/right_number/mean"),
         ("sentiment_ppo", classifier, "actor/reward_kl_penalty"),

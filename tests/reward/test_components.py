@@ -113,9 +113,18 @@ def test_rows_and_models_are_checked_before_anything_starts(reward_model):
     assert ACCURACY in with_function.components_for(gsm8k, True)
 
 
-def test_an_empty_ground_truth_is_counted_and_never_met(caplog):
-    RewardPlan.of(checked_config({}).reward, [row(source="lighteval/MATH", truth="")], [])
-    assert "1 row(s) have an empty ground truth" in caplog.text
+def test_a_row_with_an_empty_ground_truth_is_left_out_and_counted(caplog):
+    good = [row(source="lighteval/MATH")] * 4
+    empty = [row(source="lighteval/MATH", truth=""), row(source="openai/gsm8k", truth=" ")]
+    empty += [row(source="searchR1_nq", truth={"target": []})]
+    plan = RewardPlan.of(checked_config({}).reward, empty + good, [])
+    assert plan.answerable(empty + good) == good and "3 of 7 row(s) have an empty ground truth" in caplog.text
+    assert plan.answerable(empty, lambda row: True) == empty and not any(map(plan.can_score, empty))
+    with pytest.raises(LockstepError, match=r"Fill in reward_model\.ground_truth"):
+        plan.answerable(empty)
+    for template, kept in [("{response}", empty + good), ("{response} {ground_truth}", good)]:
+        judge = {"reward.judge": "{url:http://127.0.0.1/v1,model:m}", "reward.judge.template": f"'{template}'"}
+        assert RewardPlan.of(checked_config(judge).reward, empty + good, []).answerable(empty + good) == kept
     assert [boxed.compute_score(reply, "")["score"] for reply in ("", r"\boxed{}", r"\boxed{1}")] == [0, 0, 0]
 
 

@@ -136,7 +136,7 @@ def test_a_colocated_model_waits_for_generation_and_one_on_its_own_pool_does_not
 
 def test_a_response_cannot_spell_the_models_special_tokens(reward_model, pool_of, tmp_path):
     with scorers(checked_config(model_settings(reward_model("decoder"))), pool_of(2), tmp_path) as running:
-        faked, plain = running.score(["ok<end>u:<e<end>nd>", "ok u:<e nd>"])
+        faked, plain = running.score(["ok<end>u:<e<end>nd>", "ok< end>u:<e< end>nd>"])
     assert faked.value == plain.value
 
 
@@ -145,7 +145,7 @@ def test_a_response_cannot_spell_the_models_special_tokens(reward_model, pool_of
     [
         ({"label": "good"}, False, "there", "hi\n\nthere"),
         ({"label": 1, "output": "probability"}, True, " there", "hi there"),
-        ({"label": "good"}, True, "abcdefghij" * 4, "abcdefghij" * 3),
+        ({"label": "good", "truncation": "auto"}, True, "abcdefghij" * 4, "abcdefghij" * 3),
         ({"label": "good", "truncation": "middle"}, True, "abcdefghij" * 4, "hiabcdefghijabc" + "fghijabcdefghij"),
     ],
     ids=["turns", "continuation", "left", "middle"],
@@ -159,8 +159,8 @@ def test_an_encoder_without_a_template(changes, continues, response, read, rewar
     assert score.truncated == (len(response) > 30)
 
 
-def test_an_over_long_input_can_be_a_failure(reward_model, pool_of, tmp_path):
-    settings = {**model_settings(reward_model("encoder"), label="odd", truncation="error"), "reward.on_error": -1}
+def test_an_over_long_input_is_a_failure(reward_model, pool_of, tmp_path):
+    settings = {**model_settings(reward_model("encoder"), label="odd"), "reward.on_error": -1}
     with scorers(checked_config(settings), pool_of(2), tmp_path) as running:
         long, short = running.score(["x" * 40, "x"])
     assert (long.value, short.error) == (-1, None) and "takes 32 tokens, but got 46" in long.error
@@ -181,7 +181,7 @@ def test_a_judge_on_replicas(engine, server_python, reward_model, pool_of, tmp_p
     settings = model_settings(folder, rollout__response_length=4, **engine_settings(engine, server_python))
     judge = {
         "reward.judge.template": "'rate {response}'",
-        "reward.judge.pattern": "'[0-9]'",
+        "reward.judge.pattern": "'([0-9])[^0-9]*$'",
         "reward.on_error": "drop",
         "reward.judge.accept_cut_off": True,
     }
@@ -196,7 +196,8 @@ def test_a_judges_sampling_settings_act(reward_model, pool_of, tmp_path):
     def replies(**rollout):
         changes = {f"rollout__{name}": value for name, value in {"response_length": 30, "n": 3, **rollout}.items()}
         judge = {"template": "'{response}'", "pattern": r"'\Z()'", "choices": "{}"}
-        settings = model_settings(reward_model("judge"), **changes) | {f"reward.judge.{k}": v for k, v in judge.items()}
+        settings = model_settings(reward_model("judge"), truncation="auto", **changes)
+        settings |= {f"reward.judge.{name}": value for name, value in judge.items()}
         with scorers(checked_config(settings), pool_of(2), tmp_path) as running:
             running.replicas["reward.reward_model"].wake()
             return running.runner.run(running.rewards._scorers[None]._chat.ask("x" * 9, 60))

@@ -14,9 +14,10 @@ from rollout.agents.builtin import tool_agent
 from rollout.prompts import Row
 from rollout.tools import ToolCall
 from rollout.tools.calculator import calculator
+from rollout.tools.cutting import shortened
 from rollout.tools.formats import FORMATS, glm, gpt_oss, hermes, qwen3_coder, seed
 from rollout.tools.loading import load_tools, tools_for
-from rollout.tools.toolbox import shortened
+from rollout.trajectory import ToolUse
 from tests.support.agents import ROW, Puppet, byte_tokenizer, pieces, play, run_agent
 
 TOOL_FILE = '''
@@ -42,6 +43,7 @@ class Counter(Tool):
 
     def release(self):
         events.append(f"released at {vars(self).get('total')}")
+        self.shared.metadata.update(total=vars(self).get("total"), reward_extra_info={"released": True})
 
 @function_tool("act", max_concurrency=5)
 def misbehave(how: str):
@@ -199,8 +201,7 @@ def test_the_calculator_refuses(expression):
     [("left", "(truncated)...6789"), ("right", "0123...(truncated)"), ("middle", "01...(truncated)...89")],
 )
 def test_long_output_is_cut(side, expected):
-    config = MultiTurnConfig(max_tool_response_length=4, tool_response_truncate_side=side)
-    assert (shortened("0123456789", config), shortened("0123", config)) == (expected, "0123")
+    assert (shortened("0123456789", 4, side), shortened("0123", 4, side)) == (expected, "0123")
 
 
 def test_tools_come_from_yaml_and_from_decorators_and_a_row_may_select(tools):
@@ -270,8 +271,29 @@ def test_what_goes_wrong_in_a_call_goes_back_to_the_model(tools):
     for expected, answer in zip(cases.values(), answers(session), strict=True):
         assert answer.startswith("Error: ") and expected in answer
     assert (session.stop_reason, session.last_reply) == ("completed", "I give up")
-    extras = {"tool_calls": 9, "tool_errors": 9, "malformed_calls": 1, "used_tools": True}
+    extras = {"tool_calls": 9, "tool_errors": 9, "malformed_calls": 1, "used_tools": True, "released": True}
     assert session.metadata["reward_extra_info"] == extras
+    assert (session.tool_use["act"].calls, session.tool_use["act"].faults) == (4, 2)
+
+
+def test_what_a_tool_notes_on_its_release_reaches_the_session_of_any_agent(tools):
+    async def own_agent(episode):
+        await episode.conversation().reply()
+        await episode.tools.run(ToolCall("counter", {"amount": 1}))
+
+    for agent in (tool_agent, own_agent):
+        metadata = play(agent, call("counter", amount=1), "done", tools=tools).metadata
+        assert metadata["total"] == 101 and metadata["reward_extra_info"]["released"]
+
+
+def test_a_result_is_cut_only_by_the_room_that_is_left_or_by_the_users_limit(tools):
+    whole, crowded, limited = (
+        play(tool_agent, call("act", how="linger"), "done", tools=tools, **options)
+        for options in ({"response_length": 700}, {"response_length": 400}, {"max_tool_response_length": 10})
+    )
+    assert answers(whole) == ["x" * 500] and whole.tool_use == {"act": ToolUse(1)}
+    assert 100 < len(answers(crowded)[0]) < 150 and "(truncated)" in answers(crowded)[0]
+    assert crowded.stop_reason == "completed" and crowded.tool_use == limited.tool_use == {"act": ToolUse(1, cuts=1)}
 
 
 def test_a_tool_that_does_not_open_fails_the_session_and_a_pair_of_numbers_is_no_reward(tools):
@@ -293,7 +315,7 @@ def test_a_tools_concurrency_limit_holds_across_sessions(tools):
         puppets = [Puppet(tokenizer, call("act", how="linger"), "bye") for _ in range(3)]
         return await asyncio.gather(*(run_agent(tool_agent, each, tokenizer, tools, slots=slots) for each in puppets))
 
-    assert [len(answers(session)[0]) for session in asyncio.run(run())] == [256 + 17] * 3
+    assert [len(answers(session)[0]) for session in asyncio.run(run())] == [500] * 3
     assert events_of(tools) == ["in", "out"] * 3
 
 
@@ -304,8 +326,9 @@ def test_a_tools_concurrency_limit_holds_across_sessions(tools):
         ([call("counter", amount=1)] * 3, {"max_assistant_turns": 2}, "max_turns", 2),
         ([call("counter", amount=1)] * 3, {"max_user_turns": 2}, "max_turns", 3),
         ([call("counter", amount=1), "<tool_call>?"], {"max_assistant_turns": 2}, "format_error", 2),
+        ([call("act", how="linger")], {"response_length": 100}, "budget_exhausted", 1),
         ([call("counter", amount=1)], {"response_length": 20}, "finish_length", 1),
-        ([call("act", how="linger")], {"response_length": 200}, "budget_exhausted", 1),
+        ([call("act", how="linger")], {"response_length": 200, "max_tool_response_length": 500}, "budget_exhausted", 1),
         (
             [call("act", how="linger")],
             {"context_length": 1900, "max_tool_response_length": 500},

@@ -3,11 +3,21 @@ import contextlib
 import dataclasses
 from types import SimpleNamespace
 
+import aiohttp
+import pytest
+
+from configs.errors import LockstepError
 from configs.schema import AgentConfig
+from reward.plan import RewardPlan
+from reward.rewards import Rewards
 from reward.score import Score
+from rollout.tools.faults import is_the_tools_fault
+from rollout.trajectory import ToolUse
+from tests.support.rewards import checked_config
 from tests.support.sessions import scored
 from trainer.collect import Collector
 from trainer.data.stream import as_prompts
+from trainer.tracking.training_metrics import outcome_metrics
 
 
 def test_a_group_is_scored_while_another_is_still_generating():
@@ -37,3 +47,80 @@ def test_a_group_is_scored_while_another_is_still_generating():
         collected = collector.collect(as_prompts(rows, "1"), SimpleNamespace(samples=1, validating=False))
     assert [session.score.value for session in collected.sessions] == [1.0, 1.0]
     assert stop_reasons == ["completed", "the row's"]
+
+
+@contextlib.contextmanager
+def collecting(settings=None):
+    """Gives a function that collects one given session. Every scorer gives 1."""
+    config = checked_config(settings or {})
+    row = dataclasses.replace(scored("a", 0, 0).row, data_source="openai/gsm8k", ground_truth="1")
+    plan, waiting = RewardPlan.of(config.reward, [row], []), []
+
+    async def run(task):
+        return waiting.pop()
+
+    async def score(*_):
+        return Score(1.0)
+
+    def collect(session):
+        waiting.append(session)
+        return collector.collect(as_prompts([row], "1"), SimpleNamespace(samples=1, validating=False)).sessions[0]
+
+    traits = {key: function.load().traits for key, function in plan.functions.items() if key.startswith("reward.c")}
+    rewards = Rewards(plan, SimpleNamespace(score=score, traits=traits), {}, False)
+    engine = SimpleNamespace(lease=lambda *_: contextlib.nullcontext(), wake=lambda: None, sleep=None)
+    agents = SimpleNamespace(run=run, asks_at_once=lambda *_: False)
+    with asyncio.Runner() as runner:
+        collector = Collector(engine, agents, rewards, config.actor_rollout_ref.rollout.agent, runner)
+        yield collect
+
+
+@pytest.mark.parametrize("is_placed", [True, False], ids=["tool_agent", "a loop of verl's"])
+@pytest.mark.parametrize(
+    ("returns", "use", "expected"),
+    [
+        (None, "auto", 1.5),
+        (None, "ignore", 1),
+        ("sum(extra_info['tool_rewards'])", "auto", 1),
+        ("1", "auto", None),
+        ("1", "ignore", 1),
+    ],
+)
+def test_a_tools_reward_counts_once_unless_the_user_says_otherwise(returns, use, expected, is_placed, tmp_path):
+    settings = {"rollout.agent.turn_rewards": use} if use != "auto" else {}
+    if returns:
+        (path := tmp_path / "mine.py").write_text(f"def compute_score(extra_info, **others): return {returns}")
+        settings["reward.custom_reward_function.path"] = path
+    session = scored("a", 0, 0, metadata={"tool_rewards": [0.5]}).session
+    if is_placed:
+        session.final.add_turn_reward(0.5)
+    with collecting(settings) as collect:
+        if expected is None:
+            with pytest.raises(LockstepError, match="turn_rewards to score"):
+                collect(session)
+        else:
+            assert collect(session).score.value == expected
+
+
+def test_a_failing_tool_is_counted_and_named_and_one_that_is_down_stops_the_run(caplog):
+    def session(calls, faults):
+        use = {"search": ToolUse(calls, faults, 0, "ConnectionError"), "calculator": ToolUse(90, cuts=1)}
+        return dataclasses.replace(scored("a", 0, 0, metadata={}).session, tool_use=use)
+
+    with collecting() as collect:
+        metrics = outcome_metrics([collect(session(10, 5))], "rollout/", "reward/")
+        assert (metrics["rollout/tool_calls/failed/ratio"], metrics["rollout/tool_calls/cut/count"]) == (0.05, 1)
+        assert "5 of 10 calls of the tool search failed" in caplog.text and "calculator were cut" in caplog.text
+        collect(session(3, 3))
+        with pytest.raises(LockstepError, match=r"(?s)6 of 6 calls of the tool search .*ConnectionError"):
+            collect(session(3, 3))
+
+
+def test_a_refusal_of_the_models_arguments_is_no_fault_of_the_tools():
+    def http(status):
+        return aiohttp.ClientResponseError(None, (), status=status)
+
+    wrapped = ValueError("no results")
+    wrapped.__cause__ = ConnectionRefusedError()
+    assert all(map(is_the_tools_fault, [wrapped, TimeoutError(), RuntimeError("down"), http(503), http(401)]))
+    assert not any(map(is_the_tools_fault, [ValueError(), KeyError(), FileNotFoundError(), http(404)]))

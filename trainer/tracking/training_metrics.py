@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from rollout.trajectory import ToolUse
 from trainer.collect import ScoredSession
 from trainer.learning.experience import Experience
 from trainer.tracking.ending_metrics import ending_metrics
@@ -60,6 +61,10 @@ def outcome_metrics(sessions: Sequence[ScoredSession], prefix: str, reward_prefi
         (f"{reward_prefix}truncated", sum(scored.score.truncated for scored in sessions)),
     ]:
         metrics |= {f"{name}/count": count, f"{name}/ratio": count / len(sessions)}
+    use = sum((own for scored in sessions for own in scored.session.tool_use.values()), ToolUse())
+    if use.calls:
+        for name, count in [(f"{prefix}tool_calls/failed", use.faults), (f"{prefix}tool_calls/cut", use.cuts)]:
+            metrics |= {f"{name}/count": count, f"{name}/ratio": count / use.calls}
     return metrics
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from configs.schema import Config, DataConfig
+from rollout.tools.toolbox import MAX_OUTPUT_CHARACTERS
 
 _VERL_DATA_KEYS = {
     "audio_key": "audios",
@@ -38,6 +39,8 @@ def whole_tree(config: Config) -> DictConfig:
         rollout |= _VERL_ROLLOUT_KEYS
         multi_turn = rollout["multi_turn"]
         multi_turn |= _VERL_MULTI_TURN_KEYS
+        if multi_turn["max_tool_response_length"] is None:  # Loops compare a length with it.
+            multi_turn["max_tool_response_length"] = MAX_OUTPUT_CHARACTERS
         if len(paths := multi_turn["function_tool_path"]) < 2:  # verl has one path, or null.
             multi_turn["function_tool_path"] = paths[0] if paths else None
         tree["data"] = _data_section(config.data) | {"tool_config_path": multi_turn["tool_config_path"]}

@@ -295,6 +295,14 @@ def test_verls_tool_loop_can_take_the_place_of_ours_and_gives_the_same_tokens(ru
     assert (theirs.final.ids, theirs.final.rollout_log_probs) == (ours.final.ids, ours.final.rollout_log_probs)
 
 
+def test_verls_tool_loop_cuts_a_result_to_the_room_as_ours_does(run):
+    entry = {"name": "tool_agent", "_target_": "verl.experimental.agent_loop.tool_agent_loop.ToolAgentLoop"}
+    replies, plan = [call("echo", text="x" * 400), "done"], {"response_length": 800}
+    ours, theirs = (run("tool_agent", *replies, entries=each, plan=plan) for each in ([], [entry]))
+    assert theirs.final.ids == ours.final.ids and theirs.tool_use == ours.tool_use
+    assert (theirs.tool_use["echo"].cuts, theirs.last_reply) == (1, "done")
+
+
 def test_a_call_that_verls_loop_passes_over_is_counted_and_is_no_answer(run):
     session = run("counting", call("twice", number=1), "<tool_call>{oops")
     assert (session.stop_reason, session.metadata["reward_extra_info"]) == ("format_error", {"malformed_calls": 1})

@@ -18,7 +18,7 @@ from configs.user_code import import_user_module
 from rollout.agents.catalog import REGISTERED
 from rollout.agents.episode import AgentResult, Episode
 from rollout.agents.generation import OutOfRoom
-from rollout.agents.turns import ids_between_turns
+from rollout.agents.turns import dialogue_ids, ids_between_turns
 from rollout.prompts import Message, PromptRenderer, Schemas
 from trainer.verl_adapter.agents.current import EPISODE, current_episode
 from trainer.verl_adapter.agents.output import outputs_so_far, result_of
@@ -184,6 +184,8 @@ class AgentLoopBase(ABC):
         renderer = self.__renderer()
         row = dataclasses.replace(self.__episode.row, messages=list(messages))
         is_the_rows = row.messages == self.__episode.row.messages
+        if not is_the_rows and any(message.get("role") == "tool" for message in messages):
+            return dialogue_ids(renderer, messages, tools or ())  # There a tool's output stays text.
         return renderer.ids(row, tools or ()) if is_the_rows else renderer.whole_ids(row, tools or ())
 
     @classmethod

@@ -116,7 +116,7 @@ def _sampled_places(trajectory: Trajectory, exchanges: Sequence[Exchange]) -> di
 
 def _add_turn_rewards(final: Trajectory, episode: Episode) -> None:
     use = episode.config.actor_rollout_ref.rollout.agent.turn_rewards
-    if use == "ignore":
+    if use in ("auto", "ignore"):  # With auto, the driver finds them in the metadata.
         return
     rewards = [each for name in ("tool_rewards", "turn_scores") for each in final.metadata.get(name) or () if each]
     if rewards and use == "token":

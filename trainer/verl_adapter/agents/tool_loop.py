@@ -1,16 +1,17 @@
 """verl's tool loop, with the states and methods that subclasses override. Without a subclass, `tool_agent` runs."""
 
 import asyncio
-import dataclasses
 import enum
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from configs.errors import LockstepError, summarize
-from rollout.agents.builtin import tool_message
-from rollout.tools import ToolCall, ToolResult
-from rollout.tools.toolbox import shortened
+from configs.secrets import masker
+from rollout.agents.builtin import tool_messages
+from rollout.agents.turns import ids_between_turns
+from rollout.tools.toolbox import MAX_OUTPUT_CHARACTERS
+from rollout.trajectory import ToolUse
 from trainer.verl_adapter.agents.base import AgentLoopBase, ToolListWrap
 from trainer.verl_adapter.agents.current import current_episode
 from trainer.verl_adapter.agents.output import AgentLoopOutput
@@ -38,7 +39,7 @@ class ToolAgentLoop(AgentLoopBase):
         self.max_user_turns = limits.max_user_turns
         self.max_assistant_turns = limits.max_assistant_turns
         self.max_parallel_calls = limits.max_parallel_calls
-        self.max_tool_response_length = limits.max_tool_response_length
+        self.max_tool_response_length = limits.max_tool_response_length or MAX_OUTPUT_CHARACTERS
         self.tool_response_truncate_side = limits.tool_response_truncate_side
         self.prompt_length = self.rollout_config.prompt_length
         self.response_length = episode.generator.plan.response_length
@@ -106,11 +107,11 @@ class ToolAgentLoop(AgentLoopBase):
             async with asyncio.TaskGroup() as tasks:
                 running = [tasks.create_task(self._call_tool(call, data.tools_kwargs, data)) for call in calls]
         before = list(data.messages)
-        for index, (call, task) in enumerate(zip(calls, running, strict=True)):
-            response, reward, _ = task.result()
-            result = ToolResult(text_of(response, call.name))
-            data.messages.append(tool_message(ToolCall(call.name, {}), result, index))
-            data.tool_rewards += [] if reward is None else [reward]
+        results = [task.result() for task in running]
+        names = [call.name for call in calls]
+        texts = [text_of(response, name) for name, (response, _, _) in zip(names, results, strict=True)]
+        data.messages += tool_messages(names, self.__fitted(names, texts, data))
+        data.tool_rewards += [reward for _, reward, _ in results if reward is not None]
         merged, mask, log_probs = await self.ct_merge_non_assistant_msg(
             before,
             data.messages,
@@ -127,25 +128,37 @@ class ToolAgentLoop(AgentLoopBase):
         data.user_turns += 1
         return AgentState.GENERATING
 
+    def __fitted(self, names: list[str], texts: list[str], data: AgentData) -> list[str]:
+        episode = current_episode()
+        plan = episode.generator.plan
+
+        def tokens_of(texts: Sequence[str]) -> int:
+            messages, stop_ids = tool_messages(names, texts), plan.sampling.stop_ids
+            return len(ids_between_turns(episode.renderer, data.prompt_ids[-1], stop_ids, messages, self.tool_schemas))
+
+        room = min(self.response_length - len(data.response_mask), plan.context_length - len(data.prompt_ids))
+        return episode.tools.fit(names, texts, room, tokens_of) if texts else []
+
     async def _call_tool(
         self, tool_call: FunctionCall, tools_kwargs: Mapping[str, Any], agent_data: AgentData
     ) -> tuple[ToolResponse, float | None, dict[str, Any]]:
         if (tool := self.tools.get(tool_call.name)) is None:
             return _error(f"there is no tool {tool_call.name!r}. The tools are: {', '.join(self.tools)}.")
-        in_toolbox = isinstance(tool, ToolboxTool)  # It keeps the limits itself.
+        in_toolbox = isinstance(tool, ToolboxTool)  # It keeps the limits and the counts itself.
+        toolbox = current_episode().tools
+        toolbox.note(tool_call.name, ToolUse(calls=0 if in_toolbox else 1))
         try:
             async with asyncio.timeout(None if in_toolbox else self.__limits.tool_timeout):
                 text, reward, metrics = await call_once(tool, json.loads(tool_call.arguments), tools_kwargs, agent_data)
         except (SandboxOutage, LockstepError):
             raise
         except Exception as error:
+            toolbox.note_error(tool_call.name, error, summarize(error))
             return _error(summarize(error))
-        limits = dataclasses.replace(
-            self.__limits,
-            max_tool_response_length=self.max_tool_response_length,
-            tool_response_truncate_side=self.tool_response_truncate_side,
-        )
-        return ToolResponse(text=text if in_toolbox else shortened(text, limits)), reward, metrics
+        if not in_toolbox:
+            text = masker().in_input(text)  # A credential that is cut in two would not be found.
+            text = toolbox.cut(tool_call.name, text, self.max_tool_response_length, self.tool_response_truncate_side)
+        return ToolResponse(text=text), reward, metrics
 
 
 def _error(text: str) -> tuple[ToolResponse, float, dict[str, Any]]:

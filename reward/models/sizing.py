@@ -1,0 +1,56 @@
+"""Gives each reward model the context that the run's prompts and responses need, or refuses the run."""
+
+import contextlib
+import heapq
+from collections.abc import Sequence
+
+from configs.components import Component
+from configs.errors import LockstepError
+from reward.models.spec import RewardModelSpec
+from reward.plan import RewardPlan
+from reward.score import CannotScore
+from rollout.prompts import Message, Row
+
+_MEASURED_ROWS = 32
+# The model's tokenizer may need more tokens for a response than the policy's did.
+_TOKENS_PER_POLICY_TOKEN = 2
+
+
+def size_models(plan: RewardPlan, rows: Sequence[Row], response_length: int) -> None:
+    """A model whose input the user has chosen to cut keeps its limits."""
+    for component in plan.components:
+        if component.model is None or component.model.config.truncation != "error":
+            continue
+        spec = plan.models[component.model.key]
+        judge = plan.judges.get(component.key("judge"))
+        of_responses = response_length * (judge.response_copies if judge else 1)
+        of_row, origin = _longest_input(plan, component, spec, rows)
+        spec = plan.models[spec.key] = spec.with_room_for(of_row + _TOKENS_PER_POLICY_TOKEN * of_responses)
+        # What a function sends is not known, and with another on_error an input that is too long is a counted failure.
+        must_fit = origin and not component.is_function and plan.config.on_error == "raise"
+        if must_fit and of_row + of_responses > spec.input_limit:
+            raise LockstepError(
+                f"{origin}: {component.title} takes {spec.input_limit} tokens, but this row needs {of_row}, and up to "
+                f"{of_responses} more for the response. Lower data.max_prompt_length or data.max_response_length, or "
+                f"use a model or a {spec.key}.rollout.max_model_len with more room. To go on as it is, set "
+                f"reward.on_error=drop, or choose a cut with {spec.key}.truncation."
+            )
+
+
+def _longest_input(
+    plan: RewardPlan, component: Component, spec: RewardModelSpec, rows: Sequence[Row]
+) -> tuple[int, str]:
+    """Its tokens without the response, and its row's origin. Only the longest texts are tokenized."""
+    judge = plan.judges.get(component.key("judge"))
+
+    def messages_of(row: Row) -> list[Message]:
+        if judge:
+            return [{"role": "user", "content": judge.prompt_without_response(row)}]
+        return [*row.messages, {"role": "assistant", "content": ""}]
+
+    covered = (row for row in rows if component.covers(row.data_source))
+    lengths = [(0, "")]
+    for row in heapq.nlargest(_MEASURED_ROWS, covered, key=lambda row: len(str(messages_of(row)).encode())):
+        with contextlib.suppress(CannotScore):  # Scoring reports it, with the real response.
+            lengths.append((len(spec.encode(messages_of(row))), row.origin))
+    return max(lengths)

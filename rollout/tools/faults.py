@@ -1,0 +1,31 @@
+"""Tells a tool that is broken or cut off from one that has refused what the model asked of it."""
+
+# What code raises for input that it cannot use.
+_REFUSALS = (
+    ValueError,
+    TypeError,
+    LookupError,
+    ArithmeticError,
+    SyntaxError,
+    NameError,
+    AssertionError,
+    RecursionError,
+    FileNotFoundError,
+    FileExistsError,
+    IsADirectoryError,
+    NotADirectoryError,
+)
+_REFUSING_STATUSES = (400, 404, 409, 410, 413, 414, 422)
+_MAX_CAUSES = 20
+
+
+def is_the_tools_fault(error: BaseException) -> bool:
+    chain = [error]
+    while len(chain) < _MAX_CAUSES and (cause := chain[-1].__cause__ or chain[-1].__context__):
+        chain.append(cause)
+    if any(isinstance(each, ConnectionError | TimeoutError) for each in chain):
+        return True
+    # HTTP clients keep the status on the error or on its response.
+    holders = (error, getattr(error, "response", None))
+    statuses = [getattr(holder, name, None) for holder in holders for name in ("status", "status_code")]
+    return not isinstance(error, _REFUSALS) and not any(status in _REFUSING_STATUSES for status in statuses)
