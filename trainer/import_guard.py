@@ -45,7 +45,9 @@ def prepare_worker() -> None:
     with contextlib.suppress(KeyError, OSError):  # This node may not have the folder.
         os.chdir(os.environ["LOCKSTEP_WORKING_FOLDER"])
     from trainer.terminal import guard_own_output  # It imports our other packages, which are safe only now.
+    from workers.cluster.open_files import raise_open_file_limit
 
     guard_own_output()
+    raise_open_file_limit()
     if users_hook := os.environ.get("LOCKSTEP_USERS_SETUP_HOOK"):
         pkgutil.resolve_name(users_hook)()

@@ -40,6 +40,9 @@ class RewardModelSpec:
         rollout = section.config.rollout
         path_key = f"{section.key}.model_path"
         model = files.load_model_config(config.model, path_key)
+        if rollout.name == "embedded":  # It casts every weight to one dtype. A server has the kernels for such weights.
+            advice = f"Set {key}.rollout.name to vllm or sglang, or give the unquantized model."
+            files.refuse_quantized(model, config.model.path, path_key, advice)
         tokenizer = _tokenizer(section)
         architecture = (model.architectures or [""])[0]
         classifies = architecture.endswith("ForSequenceClassification")

@@ -16,7 +16,6 @@ from rollout.servers.interpreter import require_our_nccl
 from rollout.servers.process import ServerProcess, reserve_port
 from workers.cluster.cores import usable_cores
 from workers.cluster.faults import WorkerLost
-from workers.cluster.open_files import raise_open_file_limit
 from workers.cluster.runtime import scratch_folder
 from workers.decoding.requests import Generation, Request
 
@@ -31,7 +30,6 @@ class Server:
         require_engine(spec.config, spec.section)
         if spec.config.checkpoint_engine.backend == "nccl":
             require_our_nccl(spec.config, spec.section)
-        raise_open_file_limit()
         self._reservation = reserve_port()
         self._spec, self._log, self._key, self._gpus = spec, log, key, gpus
         self._threads = max(1, usable_cores() // devices_on_node)

@@ -87,6 +87,12 @@ def test_files_that_do_not_fit_the_config_are_refused(damage, tmp_path):
         open_language_model(ModelConfig(str(tmp_path)))
 
 
+def test_quantized_files_are_never_read_as_plain_numbers(tmp_path):
+    tiny_config("llama", quantization_config={"quant_method": "fp8"}).save_pretrained(tmp_path)
+    with pytest.raises(LockstepError, match="is quantized"):
+        open_language_model(ModelConfig(str(tmp_path)))
+
+
 WATCH = """
 import os, pathlib, re, threading, time
 

@@ -5,8 +5,10 @@ import json
 import pytest
 import transformers
 
+from configs.components import ModelSection
 from configs.errors import LockstepError
-from configs.schema import ModelConfig
+from configs.schema import ModelConfig, RewardModelConfig, RolloutConfig
+from reward.models.spec import RewardModelSpec
 from tests.support.command import run_command, toy_settings
 from tests.support.models import tiny_config, tiny_tokenizer
 from tests.support.sessions import config_with
@@ -65,3 +67,16 @@ def test_the_dry_run_refuses_a_quantized_policy(tmp_path):
     tiny_config("llama", quantization_config=FP8).save_pretrained(tmp_path / "fp8")
     settings = {**toy_settings(tmp_path, tmp_path / "fp8"), "trainer.dry_run": True}
     run_command(tmp_path, settings, check=False).assert_refused("actor_rollout_ref.model.path", "is quantized")
+
+
+def test_a_quantized_reward_model_needs_a_server(tmp_path):
+    tiny_config("llama", quantization_config=FP8).save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+
+    def read(engine):
+        config = RewardModelConfig(model_path=str(tmp_path), rollout=RolloutConfig(name=engine))
+        return RewardModelSpec.read(ModelSection("reward.reward_model", config))
+
+    assert read("vllm").stop_ids == (1,)
+    with pytest.raises(LockstepError, match=r"is quantized .* Set reward.reward_model.rollout.name to vllm"):
+        read("embedded")

@@ -14,7 +14,7 @@ from configs.errors import LockstepError
 from configs.schema import ModelConfig
 from workers.model.attention import PACKED_ATTENTION, backbone_of
 from workers.model.fast_paths import FastPaths
-from workers.model.files import load_model_config, reading
+from workers.model.files import load_model_config, reading, refuse_quantized
 from workers.model.networks import PolicyNetwork, ValueNetwork
 from workers.model.stored import StoredWeight, StoredWeights, stored_weights
 
@@ -106,6 +106,7 @@ def _choose_attention(model: PreTrainedModel, fast_paths: FastPaths) -> None:
 
 
 def _open(loader: Any, settings: ModelConfig, config: PreTrainedConfig, key: str) -> OpenModel:
+    refuse_quantized(config, settings.path, key, "Give the unquantized model.")  # Its scales would go unread.
     model = _from_pretrained(loader, settings, config, key, dtype=torch.float32, device_map="meta")
     with reading(key, settings.path, "the weights") as path:
         by_name = stored_weights(model, path)
