@@ -1,7 +1,6 @@
 """One device of a pool, as the objects on it see it."""
 
 import os
-import socket
 import sys
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -44,15 +43,6 @@ class Device:
         if self.torch_device.type == "cuda":
             torch.cuda.ipc_collect()
             torch.cuda.empty_cache()
-
-
-def open_store(host: str, timeout: timedelta) -> dist.TCPStore:
-    """A rendezvous on a free port of one address. Left to itself, TCPStore listens on every interface."""
-    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    port = listener.getsockname()[1]
-    return dist.TCPStore(
-        host, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
 
 
 def use_interface_of(address: str) -> None:

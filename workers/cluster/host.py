@@ -11,19 +11,21 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import ray
 import torch
 import torch.distributed as dist
+from ray.actor import ActorHandle
 
 from configs.schema.trainer import Precision
 from workers.cluster.allocator import prefer_expandable_segments
 from workers.cluster.cores import usable_cores
-from workers.cluster.device import Device, agree_on_dtype, join_group, open_store, use_interface_of
+from workers.cluster.device import Device, agree_on_dtype, join_group, use_interface_of
+from workers.cluster.ray_store import RayStore, start_rendezvous
 from workers.cluster.runtime import scratch_folder
 
-Rendezvous = Path | tuple[str, int]
+Rendezvous: TypeAlias = "Path | ActorHandle[Any]"
 
 
 @dataclass(frozen=True)
@@ -49,15 +51,13 @@ class DeviceHost:
     def __init__(self, rank: int, spec: GroupSpec) -> None:
         self._rank, self._spec = rank, spec
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="compute")
-        self._store: dist.TCPStore | None = None
+        self._store: RayStore | None = None
         self._residents: dict[str, Any] = {}
 
     async def open_rendezvous(self) -> Rendezvous:
-        # On one node a file will do. A TCPStore would ask DNS for the name of each client, even on loopback.
-        if self._spec.world_size == self._spec.devices_per_node:
+        if self._spec.world_size == self._spec.devices_per_node:  # On one node a file will do.
             return scratch_folder() / f"rendezvous-{uuid.uuid4().hex}"
-        self._store = open_store(ray.util.get_node_ip_address(), self._spec.timeout)
-        return self._store.host, self._store.port
+        return start_rendezvous()
 
     async def join(self, rendezvous: Rendezvous) -> None:
         self._residents["device"] = await self.run(self._join, rendezvous)
@@ -98,7 +98,7 @@ class DeviceHost:
             store = dist.FileStore(str(rendezvous), spec.world_size)
         else:
             use_interface_of(ray.util.get_node_ip_address())
-            store = self._store or dist.TCPStore(*rendezvous, timeout=spec.timeout)
+            store = self._store = RayStore(rendezvous, spec.timeout)
         mesh = join_group(store, self._rank, spec.world_size, spec.device_type, spec.timeout)
         if spec.device_type == "cuda":
             prefer_expandable_segments()
