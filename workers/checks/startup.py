@@ -32,7 +32,7 @@ class StartupChecks:
         subject = (open_model, settings.location, str(settings.override_config), settings.use_remove_padding)
         if subject not in self._models:
             self._models[subject] = pool.devices.call_on(0, _check_architecture, open_model, settings, key, max_length)
-        return dataclasses.replace(self._models[subject], sharing=settings.share_prefixes)
+        return self._models[subject]
 
     def for_training(self, pool: Pool, allowed: FastPaths, tensor_size: int, temperature: float) -> FastPaths:
         """Those of the allowed paths whose kernels give right outputs and gradients on the pool's devices."""

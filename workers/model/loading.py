@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
@@ -56,12 +56,14 @@ def open_critic(settings: ModelConfig, key: str = CRITIC_KEY) -> OpenModel:
 def load_policy(settings: ModelConfig, fast_paths: FastPaths, temperature: float, with_entropy: bool) -> PolicyNetwork:
     opened = open_language_model(settings)
     _choose_attention(opened.model, fast_paths)
+    fast_paths = replace(fast_paths, sharing=settings.share_prefixes)
     return PolicyNetwork(opened.model, opened.stored, fast_paths, temperature, with_entropy)
 
 
 def load_critic(settings: ModelConfig, fast_paths: FastPaths) -> ValueNetwork:
     opened = open_critic(settings)
     _choose_attention(opened.model, fast_paths)
+    fast_paths = replace(fast_paths, sharing=settings.share_prefixes)
     return ValueNetwork(opened.model, opened.stored, fast_paths, cast(nn.Linear, opened.score))
 
 
