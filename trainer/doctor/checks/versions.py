@@ -1,11 +1,13 @@
 """What is installed for the trainer and for an engine, and whether all nodes have the same."""
 
+import os
 import platform
 import subprocess
 import sys
 from collections.abc import Sequence
 
 from configs.errors import LockstepError
+from rollout.servers.interpreter import inherited_python_path
 from trainer import __version__
 from trainer.doctor.checks.nodes import grouped, nodes_of
 from trainer.doctor.job import Job, Row, Status
@@ -60,8 +62,11 @@ def _engines_versions(python: str, engine: str) -> tuple[bool, str]:
 
 def _versions(python: str, packages: Sequence[str]) -> list[str]:
     """Of those that are installed."""
+    environment = {**os.environ, "PYTHONPATH": inherited_python_path(python)}
     try:
-        done = subprocess.run([python, "-c", _LIST_VERSIONS, *packages], capture_output=True, text=True)
+        done = subprocess.run(
+            [python, "-c", _LIST_VERSIONS, *packages], env=environment, capture_output=True, text=True
+        )
     except OSError as error:
         raise LockstepError(f"Cannot run {python}: {error.strerror}.") from None
     if done.returncode:
