@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -55,7 +55,8 @@ def shared_memory(device: torch.device) -> float:
     """The bytes that one block of threads may have."""
     if device.type != "cuda":
         return math.inf
-    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
+    properties: Any = torch.cuda.get_device_properties(device)  # Its type stub lacks this field.
+    return int(properties.shared_memory_per_block_optin)
 
 
 def kernel_options(head_size: int, dtype: torch.dtype, shared_bytes: float) -> dict[str, int] | None:

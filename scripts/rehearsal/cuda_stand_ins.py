@@ -1,0 +1,73 @@
+"""What the CUDA branches ask of CUDA itself, done on CPU tensors as its documentation says."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest.mock import Mock, patch
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from scripts.rehearsal.meta_device import Watching
+from workers.decoding import step
+from workers.model.attention import attend_block_by_products
+
+_HOST_READS = (torch.ops.aten._local_scalar_dense, torch.ops.aten.nonzero, torch.ops.aten.masked_select)
+
+
+class OffTheCpu(Tensor):
+    """For code that asks a tensor where it is."""
+
+    is_cpu = False
+
+
+@contextlib.contextmanager
+def decoding_by_products() -> Iterator[None]:
+    """cuBLAS multiplies bf16 inputs exactly, sums in fp32, and rounds only to the type of the result."""
+
+    def bmm(left: Tensor, right: Tensor, out_dtype: torch.dtype) -> Tensor:
+        return torch.bmm(left.float(), right.float()).to(out_dtype)
+
+    with (
+        torch.library._scoped_library("aten", "IMPL") as library,
+        patch.object(step, "attend_block", attend_block_by_products),
+    ):
+        library.impl("bmm.dtype", bmm, "CPU")
+        yield
+
+
+class _Graph(Watching):
+    """A replay runs none of the Python. It repeats the captured operations, from and into the same memory."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._calls: list[tuple[Any, Sequence[Any], dict[str, Any], Any]] = []
+
+    def run(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if function.overloadpacket in _HOST_READS:
+            raise RuntimeError(f"{function} makes the host wait, which is not permitted in a capture")
+        result = function(*args, **kwargs)
+        if not function.is_view:
+            self._calls.append((function, args, kwargs, result))
+        return result
+
+    def replay(self) -> None:
+        for function, args, kwargs, result in self._calls:
+            for old, new in zip(tree_leaves(result), tree_leaves(function(*args, **kwargs)), strict=True):
+                if isinstance(old, Tensor) and not old.is_set_to(new):
+                    old.copy_(new)
+
+
+@contextlib.contextmanager
+def recorded_graphs() -> Iterator[None]:
+    """Lets `CudaCapture` run. Streams do nothing, since the CPU has already finished what it was given."""
+    idle = ["Stream", "current_stream", "synchronize", "get_sync_debug_mode", "set_sync_debug_mode"]
+    with patch.multiple(
+        torch.cuda,
+        CUDAGraph=_Graph,
+        graph=lambda graph, **_: graph,
+        stream=contextlib.nullcontext,
+        **{name: Mock() for name in idle},
+    ):
+        yield

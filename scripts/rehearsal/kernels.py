@@ -1,0 +1,60 @@
+"""Compiles tree attention, forward and backward, down to each GPU's machine code, and checks its shared memory.
+
+Triton keeps what it compiles in its own cache, so only a changed kernel costs time again.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from scripts.rehearsal.findings import Finding
+from scripts.rehearsal.lowering import SHARED_KIB, Kernel, tree_kernels
+from workers.prefix_tree import build_tree
+
+_TOKENS = 600
+_WARP_SIZE = 32
+
+
+class Case(NamedTuple):
+    capability: int
+    head_size: int
+    dtype: torch.dtype = torch.bfloat16
+
+
+QUICK = [Case(86, 256)]
+WHOLE = [Case(*each) for each in itertools.product(SHARED_KIB, (64, 128, 256))]
+# On the target with the least memory: fp32, a head that is no power of two, and the smallest tiles.
+WHOLE += [Case(86, size, torch.float32) for size in (64, 128, 256)] + [Case(86, 96), Case(86, 512)]
+
+
+def rehearse(quick: bool) -> Iterator[Finding]:
+    return map(check, QUICK if quick else WHOLE)
+
+
+def check(case: Case) -> Finding:
+    shapes = [(1, heads, _TOKENS, case.head_size) for heads in (8, 4, 4)]
+    kernels = tree_kernels(build_tree([np.arange(_TOKENS)]), shapes, case.dtype, case.capability)
+    forward, backward = (_shared_kib(kernel, case.capability) for kernel in kernels)
+    limit = SHARED_KIB[case.capability]
+    return Finding(
+        f"sm_{case.capability}, heads of {case.head_size}, {str(case.dtype).removeprefix('torch.')}",
+        f"forward {forward:.0f} KiB, backward {backward:.0f} KiB, limit {limit} KiB",
+        max(forward, backward) > limit,
+    )
+
+
+def _shared_kib(kernel: Kernel, capability: int) -> float:
+    """Like Inductor, it tries again with one stage if the kernel does not fit."""
+    source = triton.compiler.ASTSource(kernel.function, kernel.signature, attrs=kernel.alignments)
+    target = GPUTarget("cuda", capability, _WARP_SIZE)
+    for stages in (kernel.stages, 1):
+        compiled = triton.compile(source, target, {"num_warps": kernel.warps, "num_stages": stages})
+        needed = float(compiled.metadata.shared) / 1024
+        if needed <= SHARED_KIB[capability]:
+            break
+    return needed

@@ -1,0 +1,145 @@
+"""Trains and decodes with `meta` as the second device, and finds each operation that also takes a host tensor.
+
+A GPU refuses most of those, and waits for a copy in the rest. `meta` itself lets some through, such as `@` and
+`gather`.
+"""
+
+import dataclasses
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+import transformers
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import workers
+from configs.compose import load_config
+from configs.schema import Layout
+from configs.schema.models import LossMode
+from scripts.rehearsal.compiling import compiled_by
+from scripts.rehearsal.findings import Finding
+from scripts.rehearsal.meta_device import META, Watching, meta_device, without_kernels
+from scripts.rehearsal.ppo import FAST_PATHS, Passes, Rank, batch_of
+from workers.cluster.device import Device
+from workers.decoding.requests import Request, Sampling
+from workers.decoding.weights import ActorReplica
+from workers.model.fast_paths import FastPaths
+
+_WORKERS = Path(workers.__file__).parent
+_COPIES = (torch.ops.aten.copy_, torch.ops.aten._foreach_copy_, torch.ops.aten._to_copy)
+_WORLD_SIZE = 8
+_EVERY_TERM = [
+    "actor_rollout_ref.actor.use_kl_loss=true",
+    "actor_rollout_ref.actor.entropy_coeff=0.01",
+    "algorithm.rollout_correction.rollout_is=sequence",
+]
+_OFFLOADING = [
+    f"{section}.{kind}_offload=true"
+    for section in ("actor_rollout_ref.actor.fsdp_config", "critic.fsdp")
+    for kind in ("param", "optimizer")
+]
+_SAMPLINGS = [
+    Sampling(temperature=0),
+    Sampling(temperature=0.7, top_k=50, top_p=0.9),
+    Sampling(top_p=0.9, repetition_penalty=1.2, records_sets=True),
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+    overrides: Sequence[str] = ()
+    layout: Layout = Layout()  # noqa: RUF009
+    fast_paths: FastPaths = FAST_PATHS
+
+
+QUICK = [Case("TP 2 with offloading", _OFFLOADING, Layout(tensor=2))]
+WHOLE = [
+    *QUICK,
+    Case("PP 2 with an adapter", ["actor_rollout_ref.model.lora_rank=4"], Layout(pipeline=2)),
+    Case("the fall-backs", fast_paths=dataclasses.replace(FAST_PATHS, tree_kernel=False, fused_head=False)),
+    Case("the plain path", fast_paths=dataclasses.replace(FAST_PATHS, packing=False, chunked_head=False)),
+]
+
+
+class _Strays(Watching):
+    """A single number may be on the host, as on a GPU."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.on_device = 0
+        self.places: dict[str, None] = {}
+
+    def run(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        if function.overloadpacket in _COPIES or not any(each.is_meta for each in tensors):
+            return function(*args, **kwargs)
+        self.on_device += 1
+        if any(each.is_cpu and each.dim() for each in tensors):
+            self.places[f"{function.overloadpacket.__name__} at {_place_in_workers()}"] = None
+            args, kwargs = tree_map_only(Tensor, lambda each: each.to(META), (args, kwargs))  # To find the others too.
+        return function(*args, **kwargs)
+
+
+def _place_in_workers() -> str:
+    frames = [frame for frame in traceback.extract_stack() if Path(frame.filename).is_relative_to(_WORKERS)]
+    return f"{Path(frames[-1].filename).relative_to(_WORKERS.parent)}:{frames[-1].lineno}"
+
+
+def rehearse(quick: bool) -> Iterator[Finding]:
+    with meta_device(_WORLD_SIZE - 1, _WORLD_SIZE) as device, compiled_by(without_kernels):
+        for case in QUICK if quick else WHOLE:
+            yield from check(case, device)
+
+
+def check(case: Case, device: Device) -> Iterator[Finding]:
+    config = load_config([*_EVERY_TERM, *case.overrides])
+    widths = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    window = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}  # In the second layer.
+    shape = transformers.AutoConfig.for_model("qwen2", vocab_size=2000, num_hidden_layers=2, **widths, **window)
+    rank = Rank.build(device, config, shape, shape, case.layout, case.fast_paths)
+    yield _watched(f"{case.name}, training", lambda: _train(rank))
+    yield _watched(f"{case.name}, decoding", lambda: _decode(rank))
+
+
+def _watched(subject: str, run: Callable[[], None]) -> Finding:
+    with _Strays() as strays:
+        run()
+    if strays.places:
+        return Finding(subject, f"a host tensor in {', '.join(strays.places)}", True)
+    return Finding(subject, f"no host tensor in {strays.on_device:,} operations on the device", not strays.on_device)
+
+
+def _train(rank: Rank) -> None:
+    """A step, and a second update with every policy loss, which finds the optimizer where the first left it."""
+    lengths = [5, 7, 3] if rank.actor.fast_paths().packing else [5]
+    batch = batch_of(lengths, prompt_length=6, keeps_sets=True)
+    rank.step([batch, batch_of([])])
+    actor = rank.config.actor_rollout_ref.actor
+    objective = rank.policy_objective(batch)
+    passes: Passes = []
+    for mode in get_args(LossMode):
+        with_mode = dataclasses.replace(actor, policy_loss=dataclasses.replace(actor.policy_loss, loss_mode=mode))
+        passes.append((batch, dataclasses.replace(objective, config=with_mode)))
+    rank.actor.update(passes, actor.optim.lr)
+
+
+def _decode(rank: Rank) -> None:
+    """Two turns of sessions that end at different times: with each way of sampling alone, and then with all at once."""
+    replica = ActorReplica(rank.actor.device, rank.actor, rank.config.actor_rollout_ref.rollout)
+    replica.load_weights()
+    replica.capture, replica.burst = (lambda run: run), 8
+    for samplings in [[each] * 3 for each in _SAMPLINGS] + [_SAMPLINGS]:
+        for prompt in [(1, 2, 3), (1, 2, 3, 0, 4, 5)]:
+            requests = [
+                Request(prompt, sampling, max_new_tokens=2 + index, seed=index, session=str(index))
+                for index, sampling in enumerate(samplings)
+            ]
+            futures = [replica.submit(request) for request in requests]
+            replica.serve()
+            for future in futures:
+                future.result()
+    replica.release()
