@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -26,6 +27,7 @@ from scripts.rehearsal.ppo import FAST_PATHS, Passes, Rank, batch_of
 from workers.cluster.device import Device
 from workers.decoding.requests import Request, Sampling
 from workers.decoding.weights import ActorReplica
+from workers.model import head
 from workers.model.fast_paths import FastPaths
 
 _WORKERS = Path(workers.__file__).parent
@@ -90,7 +92,11 @@ def _place_in_workers() -> str:
 
 
 def rehearse(quick: bool) -> Iterator[Finding]:
-    with meta_device(_WORLD_SIZE - 1, _WORLD_SIZE) as device, compiled_by(without_kernels):
+    with (
+        meta_device(_WORLD_SIZE - 1, _WORLD_SIZE) as device,
+        compiled_by(without_kernels),
+        patch.object(head, "_compiled", lambda function, **_: function),  # Dynamo would stop at the first host tensor.
+    ):
         for case in QUICK if quick else WHOLE:
             yield from check(case, device)
 
