@@ -128,3 +128,21 @@ def test_the_chunked_head_equals_a_whole_one(scale, cap, is_fused, monkeypatch):
 )
 def test_schedules(settings, expected):
     assert [learning_rate(OptimizerConfig(lr=2, **settings), step, 6) for step in range(6)] == pytest.approx(expected)
+
+
+def test_the_fused_head_stays_compiled_past_dynamos_own_limit(monkeypatch):
+    graphs = []
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(
+        head, "_compiled", lambda function, **options: torch.compile(function, backend=counting, **options)
+    )
+    torch._dynamo.reset()
+    fused = head.OutputHead(torch.randn(30, 6), None, is_fused=True)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for with_entropy in (False, True):
+            fused.log_probs(torch.randn(5, 6), torch.arange(5), 1.0, with_entropy)
+    assert len(graphs) == 2

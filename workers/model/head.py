@@ -12,6 +12,7 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from workers.batch import TokenSets
+from workers.model.flex_tree import RECOMPILE_LIMIT
 from workers.model.products import Product, can_prepack, prepacked
 from workers.upload import upload
 
@@ -127,7 +128,11 @@ def fuses_on(device: torch.device) -> bool:
 
 
 def _fused(function: Kernel, is_fused: bool) -> Kernel:
-    return cast(Kernel, _compiled(function, dynamic=True)) if is_fused else function
+    if not is_fused:
+        return function
+    # A run takes up to 6 of the 8 graphs that Dynamo allows, and past its limit the function runs uncompiled.
+    with_more_graphs = torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT)
+    return cast(Kernel, with_more_graphs(_compiled(function, dynamic=True)))
 
 
 def chunk_rows(device: torch.device, vocabulary: int) -> int:
