@@ -38,16 +38,20 @@ def cuda_runtime_folders(config: RolloutConfig, section: str) -> list[str]:
 
 
 def require_our_nccl(config: RolloutConfig, section: str) -> None:
-    """NCCL refuses a group of two versions, but only at the first sync. A version that cannot be read is left to it."""
-    python = server_python(config)
+    """NCCL refuses a group of two versions, but only at the first sync."""
     key = f"{section}.checkpoint_engine.backend=nccl"
+    if mismatch := nccl_mismatch(server_python(config), key):
+        raise LockstepError(
+            f"{key} needs one version of NCCL on both sides, but {mismatch}. "
+            "Use ipc or folder, or install the same version in both."
+        )
+
+
+def nccl_mismatch(python: str, key: str) -> str | None:
+    """A version that cannot be read is left to NCCL."""
     ours = output_of(sys.executable, _NCCL_VERSION, key)
     theirs = output_of(python, _NCCL_VERSION, key)
-    if ours and theirs and ours != theirs:
-        raise LockstepError(
-            f"{key} needs one version of NCCL on both sides, but the trainer has "
-            f"{ours} and {python} has {theirs}. Use ipc or folder, or install the same version in both."
-        )
+    return f"the trainer has {ours} and {python} has {theirs}" if ours and theirs and ours != theirs else None
 
 
 def output_of(python: str, program: str, key: str) -> str | None:

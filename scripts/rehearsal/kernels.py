@@ -49,12 +49,8 @@ def check(case: Case) -> Finding:
 
 
 def _shared_kib(kernel: Kernel, capability: int) -> float:
-    """Like Inductor, it tries again with one stage if the kernel does not fit."""
+    """It must fit as it is: only later versions of Inductor try again with one stage."""
     source = triton.compiler.ASTSource(kernel.function, kernel.signature, attrs=kernel.alignments)
     target = GPUTarget("cuda", capability, _WARP_SIZE)
-    for stages in (kernel.stages, 1):
-        compiled = triton.compile(source, target, {"num_warps": kernel.warps, "num_stages": stages})
-        needed = float(compiled.metadata.shared) / 1024
-        if needed <= SHARED_KIB[capability]:
-            break
-    return needed
+    compiled = triton.compile(source, target, {"num_warps": kernel.warps, "num_stages": kernel.stages})
+    return float(compiled.metadata.shared) / 1024

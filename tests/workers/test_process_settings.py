@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from configs.schema import RolloutConfig
 from rollout.servers.plugins.lockstep_transport import Sender
 from rollout.servers.sync import _Feeder
 from workers.cluster.allocator import prefer_expandable_segments
+from workers.cluster.host import DeviceHost, GroupSpec
 
 
 @pytest.fixture
@@ -64,12 +66,21 @@ def test_only_a_bucket_for_cuda_ipc_is_allocated_without_them(
     assert settings[-1] == "max_split_size_mb:64,expandable_segments:True"
 
 
-def test_the_soft_limit_on_open_files_rises_to_the_hard_one():
+@pytest.mark.parametrize(("device_type", "expected"), [("cuda", ["expandable_segments:True"]), ("cpu", [])])
+def test_a_gpus_process_turns_them_on_when_it_joins_its_pool(device_type, expected, settings, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTORCH_ALLOC_CONF", raising=False)
+    for name in ("join_group", "agree_on_dtype", "torch.set_num_threads"):
+        monkeypatch.setattr(f"workers.cluster.host.{name}", lambda *_: None)
+    DeviceHost(0, GroupSpec(1, 1, device_type, "fp32", timedelta(minutes=1), False))._join(tmp_path / "store")
+    assert settings == expected
+
+
+def test_in_a_worker_the_soft_limit_on_open_files_rises_to_the_hard_one():
     program = """
 import resource, socket
-from workers.cluster.open_files import raise_open_file_limit
+from trainer.import_guard import prepare_worker
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 300))
-raise_open_file_limit()
+prepare_worker()
 print(len([socket.socket() for _ in range(250)]), *resource.getrlimit(resource.RLIMIT_NOFILE))"""
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["250", "300", "300"]
 

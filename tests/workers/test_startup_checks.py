@@ -1,8 +1,10 @@
 """Each fast part is checked on the device, and a fault in one costs speed and never the update."""
 
+import contextlib
 import dataclasses
 import logging
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch._dynamo.exc import BackendCompilerFailed
 
+from configs.errors import LockstepError
+from scripts.rehearsal.cuda_stand_ins import recorded_graphs
 from tests.support import plain, tracing
 from tests.support.command import read_metrics, read_tensors, run_command, toy_settings
 from tests.support.in_process import InProcess, build_actor
@@ -23,6 +27,7 @@ from workers.checks.startup import StartupChecks
 from workers.checks.verdict import Part
 from workers.cluster.faults import fault_in
 from workers.decoding import step
+from workers.decoding.graphs import CudaCapture
 from workers.decoding.requests import Request, Sampling
 from workers.decoding.weights import ActorReplica
 from workers.model import attention, head, networks, sdpa_tree, tiled_tree
@@ -242,6 +247,23 @@ def test_a_capture_that_fails_later_in_the_run_costs_only_the_graphs(hosted_repl
     assert_decodes_exactly(hosted_replica.shard, tiny_model("mistral"))
     [line] = warnings_of(caplog)
     assert "without CUDA graphs" in line and "M must be a power of 2" in line
+
+
+@pytest.mark.parametrize("is_ended", [True, False])
+def test_a_capture_that_cannot_be_ended_stops_the_run_and_names_the_key(is_ended, hosted_replica, device, monkeypatch):
+    """torch goes back to the caller's stream only if the capture ends."""
+    current = ["the caller's stream"]
+
+    def failing_capture(*args, **options):
+        current[0] = current[0] if is_ended else "the capture's stream"
+        raise RuntimeError("operation failed due to a previous error during capture")
+
+    checks = StartupChecks()
+    with recorded_graphs(), mock.patch.multiple(torch.cuda, graph=failing_capture, current_stream=lambda: current[0]):
+        hosted_replica.shard.capture = CudaCapture()
+        with contextlib.nullcontext() if is_ended else pytest.raises(LockstepError, match="enforce_eager=true"):
+            checks.of_decoders(InProcess(device), hosted_replica)
+    assert [verdict.part for verdict in checks.verdicts if verdict.problem] == [Part.GRAPHS] * is_ended
 
 
 BREAK_KERNELS = """

@@ -14,6 +14,7 @@ DEVICES = Check("devices", "Devices", "devices:find_devices")
 
 _STEP = "training.steps:check_step"
 _ENGINE = "training.steps:check_engine"
+_NCCL = "training.steps:check_nccl_step"
 _RESUME = "training.resume:check_resume"
 
 
@@ -62,7 +63,7 @@ def _server_checks(engine: str) -> Iterator[Check]:
     yield _training(
         f"{engine}/graphs", f"{subject}, with CUDA graphs", _ENGINE, 1, graphs, engine=engine, needs_gpu=True
     )
-    yield _training(f"{engine}/nccl", f"{subject}, synced by nccl", _STEP, 2, nccl, engine=engine, needs_gpu=True)
+    yield _training(f"{engine}/nccl", f"{subject}, synced by nccl", _NCCL, 2, nccl, engine=engine, needs_gpu=True)
 
 
 def _all_checks() -> Iterator[Check]:

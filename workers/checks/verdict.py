@@ -8,7 +8,7 @@ from enum import Enum
 import torch
 from torch import Tensor
 
-from configs.errors import summarize_with_ending
+from configs.errors import LockstepError, summarize_with_ending
 from workers.cluster.device import Device
 from workers.cluster.faults import is_out_of_memory
 
@@ -45,7 +45,7 @@ def judge(part: Part, device: Device, limit: float, errors: Callable[[], Iterabl
     try:
         worst = float(torch.tensor(list(errors())).max())  # Unlike Python's max, it keeps a NaN.
     except Exception as error:  # Compilers and kernels fail in many ways.
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or isinstance(error, LockstepError):
             raise
         return Verdict(part, device.kind, math.nan, f"it raised {summarize_with_ending(error).rstrip('.')}")
     if worst <= limit:

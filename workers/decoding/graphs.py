@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
+from configs.errors import LockstepError, summarize_with_ending
 from workers.decoding.step import StepShape
 
 Forward = Callable[[StepShape, Tensor, Tensor], Tensor]  # From tokens and indices to logits.
@@ -35,8 +36,17 @@ def _captured(run: Callable[[], Tensor], stream: torch.cuda.Stream) -> Callable[
     finally:
         torch.cuda.set_sync_debug_mode(mode)
         torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream, capture_error_mode="thread_local"):
-        logits = run()
+    graph, own_stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    try:
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            logits = run()
+    except RuntimeError as error:
+        if torch.cuda.current_stream() == own_stream:  # The capture was ended, so the device is as it was.
+            raise
+        raise LockstepError(
+            "A CUDA graph's capture failed and could not be ended, so this process cannot go on. Set enforce_eager="
+            f"true under actor_rollout_ref.rollout, or a judge's rollout. {summarize_with_ending(error)}"
+        ) from None
 
     def replay() -> Tensor:
         graph.replay()

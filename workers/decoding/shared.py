@@ -6,14 +6,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 from transformers import PreTrainedModel
 
 from workers.batch import Ints, offsets_of
 from workers.decoding.cache import Past, SlotCache, compacted
 from workers.decoding.graphs import Capture, ReplayedStep
 from workers.decoding.step import Step, StepLayout, StepShape
-from workers.model.attention import AttentionLayout, backbone_of, packed_hidden_states
+from workers.model.attention import AttentionLayout, attend_along_path, backbone_of, packed_hidden_states
 from workers.model.head import OutputHead
 from workers.model.packing import tree_layout
 from workers.prefix_tree import PrefixTree, build_tree
@@ -148,12 +147,6 @@ class _Resume:
             places = torch.arange(keys.shape[1], device=keys.device)
             slots = torch.full_like(places, self._first_slot + index)
             self._cache.write(self._layer, slots, places, keys.transpose(0, 1), values.transpose(0, 1))
-            distances = places[known:, None] - places
-            visible = (distances >= 0) & (distances < (window or len(places)))
-            outputs.append(
-                functional.scaled_dot_product_attention(
-                    query[:, :, own], keys[None], values[None], visible, scale=scale, enable_gqa=True
-                )
-            )
+            outputs.append(attend_along_path(query[:, :, own], keys[None], values[None], scale, window))
         self._layer += 1
         return torch.cat(outputs, dim=2)

@@ -9,6 +9,7 @@ from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers import AttentionInterface, PreTrainedModel
 
 PACKED_ATTENTION = "lockstep"
@@ -73,6 +74,17 @@ def attend_block_by_products(
         products = torch.bmm(queries, keys.mT, out_dtype=torch.float32)  # It needs no fp32 copy of the cache.
     scores = products.unflatten(0, query.shape[:2]) * scale + bias
     return scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1)
+
+
+def attend_along_path(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    """The keys are consecutive tokens of one sequence, and the queries are the last of them."""
+    places = torch.arange(key.shape[2], device=key.device)
+    distances = places[-query.shape[2] :, None] - places
+    visible = (distances >= 0) & (distances < (window or len(places)))
+    # Not enable_gqa: with a mask, only the GPU kernel that keeps every score has it.
+    repeats = query.shape[1] // key.shape[1]
+    keys, values = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
+    return functional.scaled_dot_product_attention(query, keys, values, visible, scale=scale)
 
 
 def merge_block(output: Tensor, lse: Tensor, block_output: Tensor, block_lse: Tensor) -> None:

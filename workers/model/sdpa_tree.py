@@ -9,9 +9,9 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from workers.model.attention import attend_along_path
 from workers.prefix_tree import PrefixTree
 from workers.upload import upload
 
@@ -44,11 +44,6 @@ class SdpaTreeLayout:
         if window is not None:
             path = path[-(count + window - 1) :]
         index = upload(path, query.device)
-        places = torch.arange(len(path), device=query.device)
-        distances = places[-count:, None] - places
-        visible = (distances >= 0) & (distances < (window or len(path)))
-        # Not enable_gqa: with a mask, only the kernel that keeps every score has it.
-        repeats = query.shape[1] // key.shape[1]
-        keys = key.index_select(2, index).to(query.dtype).repeat_interleave(repeats, dim=1)
-        values = value.index_select(2, index).to(query.dtype).repeat_interleave(repeats, dim=1)
-        return functional.scaled_dot_product_attention(query[:, :, tile], keys, values, visible, scale=scale)
+        keys = key.index_select(2, index).to(query.dtype)
+        values = value.index_select(2, index).to(query.dtype)
+        return attend_along_path(query[:, :, tile], keys, values, scale, window)

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from configs.checks import check_config
 from configs.compose import load_config
 from configs.sections import ACTOR
+from rollout.servers.interpreter import nccl_mismatch
 from trainer.doctor.checks.training.engine import TOLERANCE, graph_rows, sleep_rows, sync_rows
 from trainer.doctor.checks.training.fast_parts import fast_part_rows
 from trainer.doctor.checks.training.plain import gradient_error
 from trainer.doctor.checks.training.task import enter_task_folder, overrides, read_metrics
-from trainer.doctor.job import Job, Row
+from trainer.doctor.job import Job, Row, Status
 from trainer.fit import Trainer
 from trainer.launch import run
 from trainer.stopping import Stop
@@ -33,6 +34,15 @@ def check_fast_parts(job: Job) -> None:
 
 def check_step(job: Job) -> None:
     _step_and(job, [sync_rows])
+
+
+def check_nccl_step(job: Job) -> None:
+    """Two versions of NCCL are no fault of the machine: only this transport, which is not the default, joins them."""
+    python = job.site.engine_python(str(job.check.engine))
+    if mismatch := nccl_mismatch(str(python), f"--{job.check.engine}-python"):
+        job.report(Row(Status.SKIPPED, job.check.subject, f"needs one version of NCCL, but {mismatch}"))
+    else:
+        check_step(job)
 
 
 def check_engine(job: Job) -> None:
