@@ -17,10 +17,10 @@ from configs.compose import load_config
 from reward.score import Score
 from rollout.prompts import Row
 from rollout.trajectory import Session, SessionId, Trajectory
-from trainer.collect import ScoredSession
+from trainer.collection.collect import ScoredSession
 from trainer.learning.experience import Experience
 from trainer.learning.learner import Learner, LearnerState
-from trainer.tracking.step_log import StepLog
+from trainer.step_log import StepLog
 from trainer.tracking.training_metrics import session_metrics
 from workers.model.fast_paths import FastPaths
 from workers.training.roles import Roles, TrainedRole

@@ -1,6 +1,6 @@
 """The driver: entry point, fit loop, data, advantages, validation and tracking."""
 
-from trainer.import_guard import protect_our_packages
+from trainer.run.import_guard import protect_our_packages
 
 __version__ = "0.1.0"
 

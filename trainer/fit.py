@@ -9,23 +9,23 @@ from dataclasses import dataclass
 import numpy as np
 
 from configs.schema import Config
-from rollout.engine import Engine
+from rollout.engines.protocol import Engine
 from trainer.checkpoints.manifest import Progress
 from trainer.checkpoints.saving import Saver
-from trainer.collect import ScoredSession
+from trainer.collection.collect import ScoredSession
+from trainer.collection.sampling import Sampler
 from trainer.data.stream import as_prompts
-from trainer.inputs import Inputs
 from trainer.learning.experience import Experience
 from trainer.learning.learner import Learner
+from trainer.preflight.inputs import Inputs
 from trainer.profiling import profiled
 from trainer.report.excerpt import keep_excerpt
 from trainer.report.picking import Split, excerpt_folder
-from trainer.sampling import Sampler
+from trainer.run.stopping import Stop
 from trainer.schedule import Schedule
-from trainer.stopping import Stop
+from trainer.step_log import StepLog
 from trainer.tracking.dumps import Dumper
 from trainer.tracking.speed_metrics import speed_metrics
-from trainer.tracking.step_log import StepLog
 from trainer.tracking.trackers import Tracker
 from trainer.tracking.training_metrics import session_metrics
 from trainer.tracking.validation_metrics import validation_metrics

@@ -22,10 +22,10 @@ from configs.errors import Findings, LockstepError
 from configs.generate import DEFAULTS_FILE
 from configs.secrets import secret_values
 from trainer import __version__
-from trainer.import_guard import collect_garbage_less_often
 from trainer.prepare import prepare_if_missing
-from trainer.stopping import Stop
-from trainer.terminal import drop_unwritable_output, log_to_stderr, mask_own_output
+from trainer.run.import_guard import collect_garbage_less_often
+from trainer.run.stopping import Stop
+from trainer.run.terminal import drop_unwritable_output, log_to_stderr, mask_own_output
 
 logger = logging.getLogger("lockstep")
 
@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         findings.raise_any()
         prepare_if_missing(config.data, is_dry_run=False)
         stop.listen()
-        from trainer.launch import run
+        from trainer.run.launch import run
 
         run(config, stop)
     except LockstepError as error:

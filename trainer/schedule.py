@@ -5,8 +5,8 @@ import logging
 from configs.schema import Config
 from trainer.checkpoints.resume import Start
 from trainer.data.stream import PromptStream
+from trainer.step_log import StepLog
 from trainer.tracking.metrics_file import logged_metrics
-from trainer.tracking.step_log import StepLog
 
 logger = logging.getLogger("lockstep")
 

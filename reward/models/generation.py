@@ -18,7 +18,7 @@ from configs.secrets import masker
 from reward.models.replicas import Dispatcher
 from reward.models.spec import RewardModelSpec
 from reward.score import CannotScore
-from rollout.engine import EngineClient
+from rollout.engines.protocol import EngineClient
 from rollout.markers import defused
 from workers.decoding.requests import Generation, Request, Sampling
 

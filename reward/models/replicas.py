@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from reward.models.spec import RewardModelSpec
-from rollout.embedded import EmbeddedClient
-from rollout.servers.dialect import ServerSpec
-from rollout.servers.engine import ServerClient
-from rollout.servers.fleet import Fleet
-from rollout.servers.router import Router
+from rollout.engines.embedded import EmbeddedClient
+from rollout.engines.servers.dialect import ServerSpec
+from rollout.engines.servers.engine import ServerClient
+from rollout.engines.servers.fleet import Fleet
+from rollout.engines.servers.router import Router
 from workers.checks.startup import StartupChecks
 from workers.cluster.pool import Hosted, Pool
 from workers.cluster.waiting import result_of

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rollout.engine import EngineClient
+from rollout.engines.protocol import EngineClient
 from rollout.trajectory import SessionId, Trajectory
 from workers.decoding.requests import Generation, Request, Sampling
 

@@ -24,7 +24,7 @@ from rollout.agents.episode import Episode
 from rollout.agents.gateway import Gateway
 from rollout.agents.generation import GenerationPlan, Generator
 from rollout.agents.session import run_session
-from rollout.engine import EngineClient
+from rollout.engines.protocol import EngineClient
 from rollout.prompts import PromptFormat, PromptRenderer, Row
 from rollout.tools.loading import tools_for
 from rollout.tools.toolbox import Toolbox

@@ -14,9 +14,9 @@ import aiohttp
 
 from configs.compose import load_config
 from rollout.agents.generation import request_seed
+from rollout.engines.servers.command import DIALECTS
+from rollout.engines.servers.engine import ServerClient
 from rollout.prompts import Prompt
-from rollout.servers.command import DIALECTS
-from rollout.servers.engine import ServerClient
 from rollout.trajectory import SessionId
 from scripts.benchmarking.running import as_overrides
 from scripts.benchmarking.steps import agent_settings
@@ -24,9 +24,9 @@ from scripts.benchmarking.user_code import tail_length
 from scripts.benchmarking.workloads import Bench
 from trainer.data.stream import as_prompts
 from trainer.fit import Trainer
-from trainer.launch import run
-from trainer.stopping import Stop
-from trainer.terminal import log_to_stderr
+from trainer.run.launch import run
+from trainer.run.stopping import Stop
+from trainer.run.terminal import log_to_stderr
 from workers.decoding.requests import Request
 
 _LIMIT = 256

@@ -64,7 +64,7 @@ def test_each_injected_fault_fails_its_own_row(tmp_path):
         "trainer.preflight.cluster": NO_RENAME,
         "trainer.doctor.checks.collectives": WRONG_BROADCAST,
         "workers.training.roles": HALF_THE_ROWS,
-        "rollout.log_prob_check": UNCHECKED,
+        "rollout.engines.log_prob_check": UNCHECKED,
         "workers.decoding.weights": STALE_WEIGHTS,
     }
     words = ["collectives", "storage", "embedded/step", "--device=cpu"]

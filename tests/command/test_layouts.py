@@ -9,7 +9,7 @@ from tests.support import plain
 from tests.support.command import read_lines, read_metrics, read_tensors, run_command, toy_settings
 from tests.support.models import tiny_config, tiny_tokenizer
 from tests.support.sessions import config_with
-from trainer.inputs import load_inputs
+from trainer.preflight.inputs import load_inputs
 
 
 def layout(tensor=1, pipeline=1, data=1):

@@ -71,7 +71,7 @@ sys.exit(main())
 ABORTS_REQUESTS = """
 import contextlib, sys
 from trainer.main_ppo_sync import main
-from rollout import embedded
+from rollout.engines import embedded
 from workers.decoding.requests import Generation
 
 class AbortingClient:

@@ -38,7 +38,7 @@ SAVES_COUNTERS = """
 import pathlib, sys, urllib.request
 from trainer.main_ppo_sync import main
 import ray
-from rollout.servers.fleet import Fleet
+from rollout.engines.servers.fleet import Fleet
 
 def close(fleet, close=Fleet.close):
     for index, server in enumerate(fleet.servers):

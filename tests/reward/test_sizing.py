@@ -8,7 +8,7 @@ from configs.errors import LockstepError
 from reward.score import CannotScore
 from tests.support.command import toy_settings
 from tests.support.sessions import config_with
-from trainer.inputs import load_inputs
+from trainer.preflight.inputs import load_inputs
 
 KEY = "reward.reward_model"
 

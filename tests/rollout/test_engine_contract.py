@@ -15,14 +15,14 @@ import torch
 import transformers
 
 from configs.errors import LockstepError
-from rollout.servers.sync import WeightSync
+from rollout.engines.servers.sync import WeightSync
 from tests.support import plain, ranks
 from tests.support.agents import run_agent
 from tests.support.command import toy_settings
 from tests.support.models import EOS_IDS, load_plain, tiny_config, tiny_tokenizer
 from tests.support.sessions import config_with
-from trainer.inputs import load_inputs
-from trainer.launch import start_models
+from trainer.preflight.inputs import load_inputs
+from trainer.run.launch import start_models
 from workers.cluster.pools import Pools
 from workers.cluster.waiting import plain_errors
 from workers.decoding.requests import Generation, Request, Sampling

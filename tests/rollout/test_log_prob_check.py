@@ -9,8 +9,8 @@ from configs.errors import LockstepError
 from tests.support import ranks
 from tests.support.command import toy_settings
 from tests.support.sessions import config_with
-from trainer.inputs import load_inputs
-from trainer.launch import start_models
+from trainer.preflight.inputs import load_inputs
+from trainer.run.launch import start_models
 from workers.cluster.pools import Pools
 
 PLACES = {

@@ -12,12 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from configs.schema import ModelConfig, RolloutConfig
-from rollout.servers import connection, engine
-from rollout.servers.connection import Connection, ServerFault
-from rollout.servers.dialect import Call, ServerSpec
-from rollout.servers.router import Router
-from rollout.servers.sglang import SGLang
-from rollout.servers.vllm import VLLM
+from rollout.engines.servers import connection, engine
+from rollout.engines.servers.connection import Connection, ServerFault
+from rollout.engines.servers.dialect import Call, ServerSpec
+from rollout.engines.servers.router import Router
+from rollout.engines.servers.sglang import SGLang
+from rollout.engines.servers.vllm import VLLM
 from workers.decoding.requests import Generation, Request, Sampling
 
 REQUEST = Request((5, 6), Sampling(stop_ids=(1,)), 3, 0)

@@ -18,13 +18,13 @@ from configs.checks import check_config
 from configs.errors import LockstepError
 from configs.replicas import PoolShape
 from configs.schema import ModelConfig, RolloutConfig
-from rollout.servers import interpreter
-from rollout.servers.command import DIALECTS, server_command
-from rollout.servers.dialect import ServerSpec
-from rollout.servers.fleet import choose_transport, place_servers
-from rollout.servers.plugins.lockstep_transport import Sender, receive
-from rollout.servers.process import reserve_port
-from rollout.servers.sync import sender_of
+from rollout.engines.servers import interpreter
+from rollout.engines.servers.command import DIALECTS, server_command
+from rollout.engines.servers.dialect import ServerSpec
+from rollout.engines.servers.fleet import choose_transport, place_servers
+from rollout.engines.servers.plugins.lockstep_transport import Sender, receive
+from rollout.engines.servers.process import reserve_port
+from rollout.engines.servers.sync import sender_of
 from tests.support.in_process import build_actor
 from tests.support.sessions import config_with
 from workers.training.buckets import BucketStream
@@ -256,7 +256,7 @@ print(json.dumps({{name: [getattr(each, name) for each in parsed] for name in sy
 def test_a_server_and_its_children_die_with_a_killed_owner(tmp_path):
     program = f"""
 import pathlib, time
-from rollout.servers.process import ServerProcess
+from rollout.engines.servers.process import ServerProcess
 server = ServerProcess(["sh", "-c", "trap '' TERM; sleep 600 & echo up; wait"], {{}}, pathlib.Path("{tmp_path}/log"))
 while not server.log_tail(1):
     time.sleep(0.05)

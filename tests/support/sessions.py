@@ -4,7 +4,7 @@ from configs.compose import load_config
 from reward.score import Score
 from rollout.prompts import Row
 from rollout.trajectory import Session, SessionId, Trajectory
-from trainer.collect import ScoredSession
+from trainer.collection.collect import ScoredSession
 
 
 def scored(

@@ -15,7 +15,7 @@ from rollout.tools.faults import is_the_tools_fault
 from rollout.trajectory import ToolUse
 from tests.support.rewards import checked_config
 from tests.support.sessions import scored
-from trainer.collect import Collector
+from trainer.collection.collect import Collector
 from trainer.data.stream import as_prompts
 from trainer.tracking.training_metrics import outcome_metrics
 

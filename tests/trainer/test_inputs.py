@@ -14,7 +14,7 @@ from tests.support.models import tiny_config
 from tests.support.sessions import config_with
 from trainer.data.rows import load_rows
 from trainer.data.stream import DataPosition, PromptStream
-from trainer.inputs import load_inputs
+from trainer.preflight.inputs import load_inputs
 from workers.model.files import load_model_config
 
 

@@ -19,7 +19,7 @@ from tests.support.ranks import gradients, weights
 from tests.support.sessions import config_with, scored
 from trainer.learning.experience import Experience
 from trainer.learning.learner import Learner, LearnerState
-from trainer.tracking.step_log import StepLog
+from trainer.step_log import StepLog
 from workers.cluster.pool import Pool
 from workers.training.building import RoleSpec
 from workers.training.roles import Roles

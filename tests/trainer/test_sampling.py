@@ -12,8 +12,8 @@ from configs.schema import DataConfig
 from reward.score import Score
 from rollout.prompts import Row
 from tests.support.sessions import scored
+from trainer.collection.sampling import is_informative
 from trainer.data.stream import DataPosition, PromptStream
-from trainer.sampling import is_informative
 
 
 def stream(sizes, weights, position=None, **settings):

@@ -6,8 +6,8 @@ import wandb
 from configs.schema import TrainerConfig
 from tests.support.command import read_wandb, wandb_history
 from tests.support.wandb_server import wandb_server
+from trainer.step_log import StepLog
 from trainer.tracking.metrics_file import MetricsFile
-from trainer.tracking.step_log import StepLog
 from trainer.tracking.wandb_tracker import WandbTracker
 
 

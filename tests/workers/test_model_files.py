@@ -12,7 +12,7 @@ from reward.models.spec import RewardModelSpec
 from tests.support.command import run_command, toy_settings
 from tests.support.models import tiny_config, tiny_tokenizer
 from tests.support.sessions import config_with
-from trainer.inputs import load_inputs
+from trainer.preflight.inputs import load_inputs
 from workers.model.files import changes_for_servers
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from configs.schema import RolloutConfig
-from rollout.servers.plugins.lockstep_transport import Sender
-from rollout.servers.sync import _Feeder
+from rollout.engines.servers.plugins.lockstep_transport import Sender
+from rollout.engines.servers.sync import _Feeder
 from workers.cluster.allocator import prefer_expandable_segments
 from workers.cluster.host import DeviceHost, GroupSpec
 
@@ -78,7 +78,7 @@ def test_a_gpus_process_turns_them_on_when_it_joins_its_pool(device_type, expect
 def test_in_a_worker_the_soft_limit_on_open_files_rises_to_the_hard_one():
     program = """
 import resource, socket
-from trainer.import_guard import prepare_worker
+from trainer.run.import_guard import prepare_worker
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 300))
 prepare_worker()
 print(len([socket.socket() for _ in range(250)]), *resource.getrlimit(resource.RLIMIT_NOFILE))"""

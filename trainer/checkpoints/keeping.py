@@ -12,7 +12,7 @@ from configs.errors import LockstepError
 from configs.schema import TrainerConfig
 from trainer.checkpoints.manifest import MANIFEST, saved_steps, step_folder
 from trainer.durable import write_atomically
-from trainer.tracking.step_log import Metrics
+from trainer.step_log import Metrics
 
 logger = logging.getLogger("lockstep")
 

@@ -15,7 +15,7 @@ from rollout.json_values import to_json_value
 from trainer.data.stream import DataPosition
 from trainer.durable import write_atomically
 from trainer.learning.learner import LearnerState
-from trainer.tracking.step_log import Metrics
+from trainer.step_log import Metrics
 from workers.training.safe_reading import fingerprint
 
 FORMAT_VERSION = 1

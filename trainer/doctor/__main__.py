@@ -16,8 +16,8 @@ from trainer.doctor.job import Check, Outcome
 from trainer.doctor.schedule import folder_of, run_checks
 from trainer.doctor.site import Devices, Site
 from trainer.doctor.table import render
-from trainer.stopping import Stop
-from trainer.terminal import log_to_stderr
+from trainer.run.stopping import Stop
+from trainer.run.terminal import log_to_stderr
 
 logger = logging.getLogger("lockstep")
 

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from configs.user_text import printable
 from trainer.doctor.job import Outcome, Status
-from trainer.terminal import printable
 
 _HEADER = ("Result", "Check", "What")
 

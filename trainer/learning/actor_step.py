@@ -9,9 +9,9 @@ from configs.schema import Config, PolicyLossConfig
 from trainer.learning.experience import Experience
 from trainer.learning.mismatch import correct
 from trainer.learning.optimizing import action_weights, means, mini_batches, optimize
+from trainer.step_log import Metrics, StepLog
 from trainer.tracking import training_metrics
 from trainer.tracking.policy_metrics import policy_metrics
-from trainer.tracking.step_log import Metrics, StepLog
 from workers.batch import Floats, Ints, TokenBatch
 from workers.training.losses import PolicyObjective
 from workers.training.policy_losses import LOSSES, PER_SEQUENCE

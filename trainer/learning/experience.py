@@ -8,7 +8,7 @@ import numpy as np
 
 from configs.errors import LockstepError
 from rollout.trajectory import Trajectory
-from trainer.collect import ScoredSession
+from trainer.collection.collect import ScoredSession
 from trainer.learning.episodes import Episodes
 from workers.batch import Floats, Ints, TokenBatch, TokenSets, offsets_of, segment_sums
 

@@ -13,7 +13,7 @@ from trainer.learning.actor_step import ActorStep
 from trainer.learning.advantages import estimate
 from trainer.learning.experience import Experience
 from trainer.learning.optimizing import action_weights, mini_batches, optimize
-from trainer.tracking.step_log import StepLog
+from trainer.step_log import StepLog
 from trainer.tracking.training_metrics import reward_metrics
 from workers.batch import Floats, Ints, TokenBatch
 from workers.cluster.pool import Pool

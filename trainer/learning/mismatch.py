@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from configs.schema import CorrectionConfig
-from trainer.tracking.step_log import Metrics
+from trainer.step_log import Metrics
 from workers.batch import Floats, Ints, offsets_of
 from workers.training.correction import importance_ratios, importance_weights, rule_statistic
 

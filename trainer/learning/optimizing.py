@@ -9,7 +9,7 @@ import numpy as np
 
 from configs.schema import UpdateConfig
 from configs.schema.models import AggregationMode
-from trainer.tracking.step_log import Metrics, StepLog
+from trainer.step_log import Metrics, StepLog
 from workers.batch import Floats, Ints, TokenBatch
 from workers.training.losses import row_weights
 from workers.training.roles import PassResult, TrainedRole

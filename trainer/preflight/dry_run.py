@@ -6,18 +6,18 @@ import logging
 from configs.components import engines_of
 from configs.errors import Findings
 from configs.schema import Config, RolloutConfig
-from rollout.servers.command import require_engine, users_flags
-from rollout.servers.fleet import choose_transport
+from configs.user_text import printable
+from rollout.engines.servers.command import require_engine, users_flags
+from rollout.engines.servers.fleet import choose_transport
 from trainer.checkpoints.resume import architectures_of, find_start
 from trainer.data.stream import PromptStream
-from trainer.inputs import read_inputs
 from trainer.preflight.cluster import check_sizes
 from trainer.preflight.hardware import Hardware
+from trainer.preflight.inputs import read_inputs
 from trainer.preflight.plan import Plan
 from trainer.preflight.reward_trial import RewardTrial, Tried
 from trainer.preflight.shortfalls import workload_of
 from trainer.schedule import Schedule
-from trainer.terminal import printable
 
 logger = logging.getLogger("lockstep")
 

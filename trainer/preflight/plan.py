@@ -10,8 +10,8 @@ import numpy as np
 from configs.components import engines_of
 from configs.replicas import replicas_per_node
 from configs.schema import Config, UpdateConfig
-from trainer.inputs import Inputs
 from trainer.preflight.hardware import GIB, Hardware
+from trainer.preflight.inputs import Inputs
 from trainer.preflight.memory import Workload, estimate
 from trainer.preflight.reward_trial import Tried
 from trainer.preflight.shortfalls import shortfalls

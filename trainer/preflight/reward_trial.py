@@ -16,7 +16,7 @@ from reward.score import Outcome, Sample, Score
 from rollout.agents.catalog import SINGLE_TURN, Catalog
 from rollout.prompts import Row
 from rollout.trajectory import Session, SessionId, Trajectory
-from trainer.collect import added_info, sample_of
+from trainer.collection.collect import added_info, sample_of
 from trainer.preflight.scoring_process import ScoringProcess
 
 logger = logging.getLogger("lockstep")

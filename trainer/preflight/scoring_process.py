@@ -9,7 +9,7 @@ from configs.errors import LockstepError
 from reward.functions import Traits, UserFunction, Verifier
 from reward.score import Outcome, Sample, ScoreFailure, overran
 from reward.worker import ScoreWorker
-from trainer.import_guard import prepare_worker
+from trainer.run.import_guard import prepare_worker
 from workers.cluster.sites import Sites
 
 _LOAD_SECONDS = 600.0

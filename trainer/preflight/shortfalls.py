@@ -12,8 +12,8 @@ import numpy as np
 from configs.errors import summarize
 from configs.schema import Config
 from configs.sections import ACTOR, CRITIC, MODEL, REFERENCE, ROLLOUT, TOKEN_BUDGET_KEYS
-from trainer.inputs import Inputs
 from trainer.preflight.hardware import GIB, Hardware
+from trainer.preflight.inputs import Inputs
 from trainer.preflight.memory import Phase, Workload, estimate
 from trainer.preflight.shapes import ModelShape
 from workers.model.files import load_model_config

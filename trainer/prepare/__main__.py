@@ -9,7 +9,7 @@ from pathlib import Path
 from configs.errors import LockstepError
 from configs.schema.data import PreparedData
 from trainer.prepare import default_folder, prepare
-from trainer.terminal import log_to_stderr
+from trainer.run.terminal import log_to_stderr
 
 
 def main() -> int:

@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 from configs.errors import LockstepError
+from configs.user_text import printable
 from trainer.report.build import REPORT_NAME, write_report
 from trainer.report.samples import SampleReader
-from trainer.terminal import printable
 
 
 def main() -> int:

@@ -10,8 +10,8 @@ from configs.errors import summarize
 from trainer.report.build import REPORT_NAME, write_report
 from trainer.report.samples import SampleReader
 from trainer.report.symptoms import LONGEST_WINDOW, is_training, symptoms_of
+from trainer.step_log import StepLog
 from trainer.tracking.metrics_file import read_steps
-from trainer.tracking.step_log import StepLog
 
 logger = logging.getLogger("lockstep")
 

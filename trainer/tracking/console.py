@@ -10,8 +10,8 @@ from typing import Any
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from trainer.terminal import printable
-from trainer.tracking.step_log import StepLog
+from configs.user_text import printable
+from trainer.step_log import StepLog
 
 # The few figures that matter, with their names on the bar. The rest is in metrics.jsonl.
 _HEADLINES = {

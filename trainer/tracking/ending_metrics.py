@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rollout.metadata import STOP_REASONS, stop_reason_of, turns_of
-from trainer.tracking.step_log import Metrics
+from trainer.step_log import Metrics
 
 _PERCENTILES = (50, 90, 95, 99)
 

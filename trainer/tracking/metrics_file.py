@@ -11,7 +11,7 @@ from typing import Any
 from configs.errors import LockstepError, summarize
 from rollout.json_values import to_json_value
 from trainer.durable import write_atomically
-from trainer.tracking.step_log import StepLog
+from trainer.step_log import StepLog
 
 logger = logging.getLogger("lockstep")
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from trainer.collect import ScoredSession
-from trainer.tracking.step_log import Metrics, StepLog
+from trainer.collection.collect import ScoredSession
+from trainer.step_log import Metrics, StepLog
 
 _MFU_NAMES = {"update_actor": "actor", "update_critic": "critic"}  # As in verl.
 

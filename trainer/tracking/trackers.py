@@ -13,10 +13,10 @@ from configs.errors import LockstepError, summarize
 from configs.schema import Config, TrainerConfig
 from configs.secrets import shareable_settings
 from trainer.report.live import LiveReport
+from trainer.step_log import StepLog
 from trainer.tracking.console import ConsoleTracker
 from trainer.tracking.dumps import SAMPLE_COLUMNS
 from trainer.tracking.metrics_file import MetricsFile
-from trainer.tracking.step_log import StepLog
 from trainer.tracking.wandb_tracker import WandbTracker
 
 logger = logging.getLogger("lockstep")

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rollout.trajectory import ToolUse
-from trainer.collect import ScoredSession
+from trainer.collection.collect import ScoredSession
 from trainer.learning.experience import Experience
+from trainer.step_log import Metrics
 from trainer.tracking.ending_metrics import ending_metrics
-from trainer.tracking.step_log import Metrics
 from workers.batch import Floats, TokenBatch, segment_sums
 from workers.training.roles import PassResult
 

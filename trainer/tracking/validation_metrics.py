@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from reward.score import Score
-from trainer.collect import ScoredSession
-from trainer.tracking.step_log import Metrics
+from trainer.collection.collect import ScoredSession
+from trainer.step_log import Metrics
 from trainer.tracking.training_metrics import outcome_metrics, spread
 from workers.batch import Floats, Ints
 

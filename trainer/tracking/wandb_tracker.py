@@ -9,9 +9,9 @@ from typing import Any
 
 from configs.errors import summarize
 from configs.schema import TrainerConfig
+from trainer.step_log import StepLog
 from trainer.tracking.dumps import SAMPLE_COLUMNS
 from trainer.tracking.metrics_file import logged_metrics
-from trainer.tracking.step_log import StepLog
 
 logger = logging.getLogger("lockstep")
 

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from rollout.servers import interpreter
+from rollout.engines.servers import interpreter
 from trainer.doctor.catalog import CHECKS
 from trainer.doctor.checks.training import steps
 from trainer.doctor.child import run_job

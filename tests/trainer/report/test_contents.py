@@ -15,8 +15,8 @@ from trainer.report.excerpt import keep_excerpt
 from trainer.report.live import LiveReport
 from trainer.report.picking import MAX_STEPS, steps_in, thinned
 from trainer.report.samples import SampleReader
+from trainer.step_log import StepLog
 from trainer.tracking.dumps import Dumper
-from trainer.tracking.step_log import StepLog
 
 
 def data_of(folder):

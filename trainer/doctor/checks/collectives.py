@@ -10,7 +10,7 @@ from torch import Tensor
 
 from configs.schema import TrainerConfig
 from trainer.doctor.job import Job, Row, Status
-from trainer.import_guard import WORKER_HOOK
+from trainer.run.import_guard import WORKER_HOOK
 from workers.cluster.device import Device
 from workers.cluster.pool import Pool
 from workers.cluster.runtime import ray_runtime

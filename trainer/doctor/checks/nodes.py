@@ -8,7 +8,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from trainer.doctor.site import Options
-from trainer.import_guard import WORKER_HOOK
+from trainer.run.import_guard import WORKER_HOOK
 from workers.cluster.runtime import ray_runtime
 from workers.cluster.waiting import wait_all
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from configs.errors import LockstepError
-from rollout.servers.interpreter import inherited_python_path
+from rollout.engines.servers.interpreter import inherited_python_path
 from trainer import __version__
 from trainer.doctor.checks.nodes import grouped, nodes_of
 from trainer.doctor.job import Job, Row, Status

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterable, Sequence
 from configs.checks import check_config
 from configs.compose import load_config
 from configs.sections import ACTOR
-from rollout.servers.interpreter import nccl_mismatch
+from rollout.engines.servers.interpreter import nccl_mismatch
 from trainer.doctor.checks.training.engine import TOLERANCE, graph_rows, sleep_rows, sync_rows
 from trainer.doctor.checks.training.fast_parts import fast_part_rows
 from trainer.doctor.checks.training.plain import gradient_error
 from trainer.doctor.checks.training.task import enter_task_folder, overrides, read_metrics
 from trainer.doctor.job import Job, Row, Status
 from trainer.fit import Trainer
-from trainer.launch import run
-from trainer.stopping import Stop
+from trainer.run.launch import run
+from trainer.run.stopping import Stop
 
 Inspection = Callable[[Trainer], Iterable[Row]]
 

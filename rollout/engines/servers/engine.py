@@ -5,11 +5,11 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rollout.log_prob_check import CHECKED_SYNCS, LogProbCheck
-from rollout.occupancy import Occupancy
-from rollout.servers.fleet import Fleet
-from rollout.servers.router import Router
-from rollout.servers.sync import WeightSync
+from rollout.engines.log_prob_check import CHECKED_SYNCS, LogProbCheck
+from rollout.engines.occupancy import Occupancy
+from rollout.engines.servers.fleet import Fleet
+from rollout.engines.servers.router import Router
+from rollout.engines.servers.sync import WeightSync
 from workers.cluster.waiting import result_of, wait_all
 from workers.decoding.requests import Generation, Request
 from workers.training.roles import TrainedRole

@@ -17,9 +17,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from configs.errors import LockstepError
 from configs.replicas import PoolShape, replicas_per_node
 from configs.schema import RolloutConfig
-from rollout.servers.command import DIALECTS, users_flags
-from rollout.servers.dialect import Call, ServerSpec
-from rollout.servers.server import Server
+from rollout.engines.servers.command import DIALECTS, users_flags
+from rollout.engines.servers.dialect import Call, ServerSpec
+from rollout.engines.servers.server import Server
 from workers.cluster.device import Device
 from workers.cluster.pool import UNBOUNDED_CALLS, Pool
 from workers.cluster.waiting import wait_all

@@ -8,7 +8,7 @@ import numpy as np
 from configs.errors import LockstepError
 from configs.schema import ActorConfig, RolloutConfig
 from configs.sections import ROLLOUT
-from rollout.engine import Engine
+from rollout.engines.protocol import Engine
 from workers.batch import TokenBatch
 from workers.decoding.requests import Generation, Request, Sampling
 from workers.training.roles import TrainedRole

@@ -2,7 +2,7 @@
 
 import os
 
-from rollout.servers.dialect import PLUGINS, Launch, ServerSpec
+from rollout.engines.servers.dialect import PLUGINS, Launch, ServerSpec
 
 
 def adapt_to_cpu(launch: Launch, spec: ServerSpec, threads: int) -> None:

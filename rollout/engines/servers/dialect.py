@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol
 
 from configs.schema import ModelConfig, RolloutConfig
 from configs.sections import ROLLOUT
-from rollout.servers.plugins.lockstep_transport import Ticket
+from rollout.engines.servers.plugins.lockstep_transport import Ticket
 from workers.decoding.requests import Request
 
 PLUGINS = Path(__file__).with_name("plugins")

@@ -4,9 +4,9 @@ import contextlib
 import uuid
 from collections.abc import Iterator, Sequence
 
-from rollout.servers.dialect import ServerSpec
-from rollout.servers.fleet import Fleet
-from rollout.servers.plugins.lockstep_transport import Sender, Ticket
+from rollout.engines.servers.dialect import ServerSpec
+from rollout.engines.servers.fleet import Fleet
+from rollout.engines.servers.plugins.lockstep_transport import Sender, Ticket
 from workers.cluster.allocator import without_expandable_segments
 from workers.cluster.device import Device
 from workers.cluster.runtime import scratch_folder

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from configs.errors import LockstepError
-from rollout.servers.command import DIALECTS, require_engine, server_command
-from rollout.servers.connection import Connection, ServerFault, Unresponsive
-from rollout.servers.dialect import Call, ServerSpec
-from rollout.servers.interpreter import require_our_nccl
-from rollout.servers.process import ServerProcess, reserve_port
+from rollout.engines.servers.command import DIALECTS, require_engine, server_command
+from rollout.engines.servers.connection import Connection, ServerFault, Unresponsive
+from rollout.engines.servers.dialect import Call, ServerSpec
+from rollout.engines.servers.interpreter import require_our_nccl
+from rollout.engines.servers.process import ServerProcess, reserve_port
 from workers.cluster.cores import usable_cores
 from workers.cluster.faults import WorkerLost
 from workers.cluster.runtime import scratch_folder

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 import aiohttp
 import numpy as np
 
-from rollout.servers.dialect import Call, Dialect, ServerSpec
+from rollout.engines.servers.dialect import Call, Dialect, ServerSpec
 from workers.batch import Ints
 from workers.decoding.requests import FinishReason, Generation, Request
 

@@ -11,9 +11,9 @@ from configs.schema import Config
 from reward.score import Score
 from rollout.agents.generation import GenerationPlan
 from rollout.prompts import Prompt
-from trainer.collect import Collector, ScoredSession
+from trainer.collection.collect import Collector, ScoredSession
 from trainer.data.stream import PromptStream
-from trainer.tracking.step_log import StepLog
+from trainer.step_log import StepLog
 
 _KEY = "algorithm.filter_groups"
 _MIN_ROUNDS = 10

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from configs.schema import RolloutConfig
-from rollout.servers.dialect import STREAM_INTERVAL, Call, Chunk, Launch, ServerSpec
-from rollout.servers.plugins.lockstep_transport import Ticket
+from rollout.engines.servers.dialect import STREAM_INTERVAL, Call, Chunk, Launch, ServerSpec
+from rollout.engines.servers.plugins.lockstep_transport import Ticket
 from workers.decoding.requests import Request
 
 _FIXED_FLAGS = {

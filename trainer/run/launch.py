@@ -11,38 +11,38 @@ from dataclasses import dataclass
 from configs.schema import Config
 from configs.secrets import secret_values, watch
 from configs.sections import ROLLOUT
+from configs.user_text import printable
 from reward.models.replicas import start_replicas
 from reward.pool import ScorerPool
 from reward.rewards import Rewards, check_models_are_used
 from rollout.agents.pool import AgentPool, worker_count
 from rollout.agents.worker import WorkerSetup
-from rollout.embedded import ColocatedEngine, OwnPoolEngine
-from rollout.engine import Engine
-from rollout.log_prob_check import LogProbCheck
-from rollout.servers.dialect import ServerSpec
-from rollout.servers.engine import ServerEngine
-from rollout.servers.fleet import Fleet
+from rollout.engines.embedded import ColocatedEngine, OwnPoolEngine
+from rollout.engines.log_prob_check import LogProbCheck
+from rollout.engines.protocol import Engine
+from rollout.engines.servers.dialect import ServerSpec
+from rollout.engines.servers.engine import ServerEngine
+from rollout.engines.servers.fleet import Fleet
 from trainer.checkpoints.evaluation import apart_from_training
 from trainer.checkpoints.foreign import refuse_verls_run_folder
 from trainer.checkpoints.lock import locked
 from trainer.checkpoints.resume import Start, architectures_of, find_start
 from trainer.checkpoints.saving import Saver
-from trainer.collect import Collector, added_info
+from trainer.collection.collect import Collector, added_info
+from trainer.collection.sampling import Sampler
 from trainer.data.stream import PromptStream
 from trainer.fit import Trainer
-from trainer.import_guard import WORKER_HOOK
-from trainer.inputs import Inputs, load_inputs
 from trainer.learning.learner import Learner
 from trainer.preflight.cluster import check_shared_folder, check_sizes
 from trainer.preflight.hardware import Hardware
+from trainer.preflight.inputs import Inputs, load_inputs
 from trainer.preflight.reward_trial import RewardTrial
 from trainer.preflight.shortfalls import shortfalls, workload_of
-from trainer.restarts import Restarts
-from trainer.sampling import Sampler
+from trainer.run.import_guard import WORKER_HOOK
+from trainer.run.restarts import Restarts
+from trainer.run.shipping import files_to_ship, install_files
+from trainer.run.stopping import Stop
 from trainer.schedule import Schedule
-from trainer.shipping import files_to_ship, install_files
-from trainer.stopping import Stop
-from trainer.terminal import printable
 from trainer.tracking.trackers import open_trackers
 from workers.cluster.faults import WorkerLost
 from workers.cluster.pool import count_nodes, wait_for_nodes

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from configs.schema import RolloutConfig
-from rollout.servers.dialect import STREAM_INTERVAL, Call, Chunk, Launch, ServerSpec
-from rollout.servers.interpreter import cuda_runtime_folders
-from rollout.servers.plugins.lockstep_transport import Ticket
+from rollout.engines.servers.dialect import STREAM_INTERVAL, Call, Chunk, Launch, ServerSpec
+from rollout.engines.servers.interpreter import cuda_runtime_folders
+from rollout.engines.servers.plugins.lockstep_transport import Ticket
 from workers.decoding.requests import Request
 
 _LOADER = "lockstep_sglang.load_bucket"

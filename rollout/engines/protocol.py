@@ -3,7 +3,7 @@
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
-from rollout.occupancy import Occupancy
+from rollout.engines.occupancy import Occupancy
 from workers.decoding.requests import Generation, Request
 
 

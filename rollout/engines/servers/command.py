@@ -9,11 +9,11 @@ from typing import Any
 from configs.credentials import is_secret_name
 from configs.errors import LockstepError
 from configs.schema import RolloutConfig
-from rollout.servers.cpu import adapt_to_cpu
-from rollout.servers.dialect import Dialect, ServerSpec
-from rollout.servers.interpreter import inherited_python_path, output_of, server_python
-from rollout.servers.sglang import SGLang
-from rollout.servers.vllm import VLLM
+from rollout.engines.servers.cpu import adapt_to_cpu
+from rollout.engines.servers.dialect import Dialect, ServerSpec
+from rollout.engines.servers.interpreter import inherited_python_path, output_of, server_python
+from rollout.engines.servers.sglang import SGLang
+from rollout.engines.servers.vllm import VLLM
 from workers.cluster.device import LOOPBACK_INTERFACE
 
 DIALECTS: dict[str, Dialect] = {"vllm": VLLM(), "sglang": SGLang()}

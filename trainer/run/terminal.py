@@ -2,22 +2,15 @@
 
 import logging
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TextIO
 
 from configs.credentials import Credential
 from configs.secrets import masker, watch
+from configs.user_text import printable
 
 logger = logging.getLogger("lockstep")
-
-_CONTROL = re.compile("\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """Newlines and tabs stay. An escape sequence shows as the text \\x1b[..."""
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), masker().in_log(text))
 
 
 class _Formatter(logging.Formatter):

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
 from configs.schema import RolloutConfig
-from rollout.log_prob_check import CHECKED_SYNCS, LogProbCheck
-from rollout.occupancy import Occupancy
+from rollout.engines.log_prob_check import CHECKED_SYNCS, LogProbCheck
+from rollout.engines.occupancy import Occupancy
 from workers.checks.startup import StartupChecks
 from workers.cluster.pool import Hosted, Pool
 from workers.decoding.replica import Replica

@@ -15,10 +15,10 @@ from types import ModuleType
 
 from trainer.verl_adapter.finder import VerlFinder
 
-WORKER_HOOK = "trainer.import_guard.prepare_worker"
+WORKER_HOOK = "trainer.run.import_guard.prepare_worker"
 
 _PACKAGES = {"configs", "reward", "rollout", "workers"}
-_ROOT = str(Path(__file__).parent.parent)
+_ROOT = str(Path(__file__).parents[2])
 
 
 class _OurPackagesFirst:
@@ -44,7 +44,7 @@ def prepare_worker() -> None:
     collect_garbage_less_often()
     with contextlib.suppress(KeyError, OSError):  # This node may not have the folder.
         os.chdir(os.environ["LOCKSTEP_WORKING_FOLDER"])
-    from trainer.terminal import guard_own_output  # It imports our other packages, which are safe only now.
+    from trainer.run.terminal import guard_own_output  # It imports our other packages, which are safe only now.
     from workers.cluster.open_files import raise_open_file_limit
 
     guard_own_output()

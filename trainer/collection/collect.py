@@ -19,11 +19,11 @@ from rollout.agents.catalog import SECTION
 from rollout.agents.generation import GenerationPlan
 from rollout.agents.pool import AgentPool
 from rollout.agents.worker import SessionTask
-from rollout.engine import Engine, EngineClient
+from rollout.engines.protocol import Engine, EngineClient
 from rollout.metadata import listed_rewards_of, reward_extras_of
 from rollout.prompts import Prompt, Row
 from rollout.trajectory import Session, SessionId
-from trainer.tool_watch import ToolWatch
+from trainer.collection.tool_watch import ToolWatch
 from workers.cluster.waiting import patience, plain_errors
 
 logger = logging.getLogger("lockstep")

@@ -1,0 +1,1 @@
+"""Inference engines: the embedded one, and servers of vLLM and SGLang."""
