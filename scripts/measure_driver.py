@@ -23,7 +23,8 @@ from trainer.learning.learner import Learner, LearnerState
 from trainer.step_log import StepLog
 from trainer.tracking.training_metrics import session_metrics
 from workers.model.fast_paths import FastPaths
-from workers.training.roles import Roles, TrainedRole
+from workers.training.roles import TrainedRole
+from workers.training.roster import Roles
 from workers.training.shard import RankReport
 
 PROMPT, RESPONSE, SAMPLES, RANKS = 200, 1800, 8, 64

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from configs.schema import TrainerConfig
 from workers.profiling import Profiler
-from workers.training.roles import Roles
+from workers.training.roster import Roles
 
 logger = logging.getLogger("lockstep")
 

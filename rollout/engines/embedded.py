@@ -14,7 +14,7 @@ from workers.decoding.replica import Replica
 from workers.decoding.requests import Generation, Request
 from workers.decoding.weights import ActorReplica, PolicyReplica
 from workers.training.buckets import BucketStream, stored_buckets
-from workers.training.roles import Roles
+from workers.training.roster import Roles
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ from workers.batch import TokenBatch
 from workers.training import storage
 from workers.training.building import RoleSpec
 from workers.training.losses import ValueObjective
-from workers.training.roles import Roles
+from workers.training.roster import Roles
 
 BATCH = TokenBatch.from_rows([[2, 7]], [[5, 6, 9]], [[1, 1, 1]], [0])
 

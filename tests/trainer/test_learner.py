@@ -22,7 +22,7 @@ from trainer.learning.learner import Learner, LearnerState
 from trainer.step_log import StepLog
 from workers.cluster.pool import Pool
 from workers.training.building import RoleSpec
-from workers.training.roles import Roles
+from workers.training.roster import Roles
 
 RESPONSES = [[5], [6, 7], [6, 7, 8, 9, 10], list(range(11, 20)), []]
 SCORES = [1.0, -2.0, 0.5, 3.0, 50.0]

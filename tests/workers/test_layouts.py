@@ -23,7 +23,7 @@ from workers.parallel.layout_check import check_layout
 from workers.training import export
 from workers.training.building import RoleSpec
 from workers.training.losses import PolicyObjective, ValueObjective
-from workers.training.roles import Roles
+from workers.training.roster import Roles
 
 RNG = np.random.default_rng(0)
 PROMPTS = [[2, *range(9, 12 + row // 3 * 2)] for row in range(9)]

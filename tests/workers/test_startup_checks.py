@@ -34,7 +34,7 @@ from workers.model import attention, head, networks, sdpa_tree, tiled_tree
 from workers.model.fast_paths import AttentionShape, HeadShape
 from workers.training.building import RoleSpec
 from workers.training.losses import PolicyObjective
-from workers.training.roles import Roles
+from workers.training.roster import Roles
 from workers.training.shard import ModelShard
 
 PROMPTS, RESPONSES = [[2, 9, 8, 7, 6, 5, 11, 12]] * 2, [[10, 11, 12, 13, 1], [10, 30, 21]]

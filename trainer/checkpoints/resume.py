@@ -17,7 +17,7 @@ from trainer.checkpoints.foreign import refuse_if_verls, refuse_verls_run_folder
 from trainer.checkpoints.manifest import MARKER, Damaged, Manifest, Progress, saved_steps, step_folder
 from trainer.data.stream import DataPosition
 from trainer.learning.learner import LearnerState
-from workers.training.roles import Roles
+from workers.training.roster import Roles
 
 logger = logging.getLogger("lockstep")
 

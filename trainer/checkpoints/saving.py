@@ -15,7 +15,7 @@ from trainer.checkpoints.manifest import MARKER, Manifest, Progress, saved_steps
 from trainer.checkpoints.resume import Start
 from trainer.durable import flush_to_disk, write_atomically
 from workers.cluster.faults import WorkerLost
-from workers.training.roles import Roles
+from workers.training.roster import Roles
 from workers.training.safe_reading import fingerprint
 
 logger = logging.getLogger("lockstep")

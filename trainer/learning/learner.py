@@ -21,7 +21,8 @@ from workers.cluster.pools import at_once
 from workers.flops import Work
 from workers.training.learning_rate import learning_rate
 from workers.training.losses import ValueObjective, kl_estimate
-from workers.training.roles import PassResult, Role, Roles, TrainedRole
+from workers.training.roles import PassResult, Role, TrainedRole
+from workers.training.roster import Roles
 
 
 @dataclass

@@ -52,7 +52,7 @@ from workers.cluster.sites import Sites
 from workers.cluster.waiting import patience, reporting
 from workers.model.files import pad_id_of
 from workers.training.building import RoleSpec
-from workers.training.roles import Roles
+from workers.training.roster import Roles
 
 logger = logging.getLogger("lockstep")
 

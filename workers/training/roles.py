@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -12,15 +12,11 @@ import numpy as np
 import ray
 
 from configs.schema import ActorConfig, CriticConfig, Layout, PassLimits
-from configs.sections import ACTOR, CRITIC, REFERENCE
 from workers.batch import Floats, Ints, TokenBatch
-from workers.checks.startup import StartupChecks
 from workers.cluster.faults import OutOfMemory, WorkerLost, kills_for_memory
 from workers.cluster.pool import Hosted, Pool
-from workers.model.loading import CRITIC_KEY, POLICY_KEY, open_critic, open_language_model
 from workers.prefix_tree import build_tree
 from workers.training import storage
-from workers.training.building import RoleSpec, build_actor, build_critic, build_reference
 from workers.training.export import export_adapter, export_model
 from workers.training.losses import Objective
 from workers.training.planning import plan_passes
@@ -165,51 +161,3 @@ def _gather(batch: TokenBatch, plan: list[list[Ints]], tokens_per_rank: Ints, re
         metrics[name] = sum(report.plain_sums.get(name, 0.0) for report in reports) / len(actions)
     scores = np.concatenate([report.scores for report in reports])
     return PassResult(actions, scores, np.concatenate(entropies) if entropies else None, tokens_per_rank, metrics)
-
-
-@dataclass(frozen=True)
-class Roles:
-    actor: TrainedRole
-    reference: Role[ModelShard] | None
-    critic: TrainedRole | None
-    checks: StartupChecks = field(default_factory=StartupChecks)
-
-    @classmethod
-    def start(cls, pool_of: Callable[[str], Pool], spec: RoleSpec) -> "Roles":
-        """`pool_of` takes a role's section."""
-        config = spec.config
-        trains = not spec.config.trainer.val_only
-        roles = spec.config.actor_rollout_ref
-        checks = StartupChecks()
-
-        def host(name: str, section: str, build: Callable[..., Shard]) -> Hosted[Shard]:
-            pool = pool_of(section)
-            if section == CRITIC:
-                allowed = checks.of_model(pool, open_critic, config.critic.model, CRITIC_KEY, spec.max_length)
-            else:
-                allowed = checks.of_model(pool, open_language_model, roles.model, POLICY_KEY, spec.max_length)
-            temperature = roles.rollout.log_prob_temperature
-            fast_paths = checks.for_training(pool, allowed, config.layouts[section].tensor, temperature)
-            return pool.host(name, build, spec, fast_paths)
-
-        reference: Role[ModelShard] | None = None
-        critic = None
-        actor = TrainedRole(pool_of(ACTOR), host("actor", ACTOR, build_actor), roles.actor)
-        actor.rest()
-        if trains and config.reference_is_actor:
-            reference = AdapterOff(actor.pool, actor.shards, roles.actor.layout)
-        elif trains and config.uses_reference:
-            reference = Role(pool_of(REFERENCE), host("reference", REFERENCE, build_reference), roles.ref.layout)
-            reference.rest()
-        if trains and config.uses_critic:
-            critic = TrainedRole(pool_of(CRITIC), host("critic", CRITIC, build_critic), config.critic)
-            critic.rest()
-        return cls(actor, reference, critic, checks)
-
-    @property
-    def all(self) -> list[Role[Any]]:
-        return [role for role in (self.actor, self.reference, self.critic) if role]
-
-    @property
-    def trained(self) -> dict[str, TrainedRole]:
-        return {"actor": self.actor, **({"critic": self.critic} if self.critic else {})}
