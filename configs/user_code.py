@@ -1,12 +1,15 @@
 """Imports the user's own Python files, and shows their errors without our frames."""
 
 import ast
+import contextlib
 import functools
 import importlib
 import importlib.util
 import sys
 import traceback
 import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,6 +18,40 @@ from configs.errors import LockstepError
 from configs.user_files import OUR_PACKAGES, locate
 
 _NOT_THE_USERS = (*(f"{folder}/" for folder in OUR_PACKAGES), "<frozen", str(Path(importlib.__file__).parent))
+
+
+@dataclass(frozen=True)
+class UserCode:
+    """The user's code of one run."""
+
+    implied: Mapping[str, object]
+
+    @classmethod
+    def given(
+        cls,
+        *,
+        reward: Callable[..., Any] | None = None,
+        tools: Sequence[Any] = (),
+        agents: Mapping[str, Any] | None = None,
+        formats: Mapping[str, Any] | None = None,
+        estimator: Callable[..., Any] | None = None,
+        loss: Callable[..., Any] | None = None,
+    ) -> "UserCode":
+        if any([reward, tools, agents, formats, estimator, loss]):
+            raise LockstepError("Code cannot be given as objects yet. Name its file in the settings.")
+        return cls({})
+
+    def settings(self) -> dict[str, object]:
+        """The dotted keys that the given objects imply. The user's own settings go on top."""
+        return dict(self.implied)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Around the whole run."""
+        try:
+            yield
+        finally:
+            _import_file.cache_clear()
 
 
 def import_user_module(location: str, key: str) -> ModuleType:
