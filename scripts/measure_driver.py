@@ -18,9 +18,7 @@ from reward.score import Score
 from rollout.prompts import Row
 from rollout.trajectory import Session, SessionId, Trajectory
 from trainer.collection.collect import ScoredSession
-from trainer.learning.experience import Experience
 from trainer.learning.learner import Learner, LearnerState
-from trainer.step_log import StepLog
 from trainer.tracking.training_metrics import session_metrics
 from workers.model.fast_paths import FastPaths
 from workers.training.roles import TrainedRole
@@ -68,7 +66,8 @@ def main() -> None:
     started = time.process_time()
     collected = list(sessions(count))
     session_metrics(collected, PROMPT, RESPONSE)
-    Learner(config, Roles(actor, None, None), LearnerState(0.0), 1).learn(Experience.of(collected), StepLog(1))
+    sections = config.algorithm, config.actor_rollout_ref, config.critic
+    Learner(*sections, Roles(actor, None, None), LearnerState(0.0), total_steps=1).learn(collected, step=1)
     gibibytes = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 2**20
     print(f"{count} trajectories: {time.process_time() - started:.1f} CPU-seconds, {gibibytes:.2f} GiB")
 

@@ -15,7 +15,6 @@ from trainer.checkpoints.saving import Saver
 from trainer.collection.collect import ScoredSession
 from trainer.collection.sampling import Sampler
 from trainer.data.stream import as_prompts
-from trainer.learning.experience import Experience
 from trainer.learning.learner import Learner
 from trainer.preflight.inputs import Inputs
 from trainer.profiling import profiled
@@ -70,7 +69,9 @@ class Trainer:
             self.stop.check()
             with log.timed("sleep"):
                 self.engine.sleep()
-            self.learner.learn(Experience.of(sessions, rollout.agent.turn_rewards == "token"), log, self.stop.check)
+            learned = self.learner.learn(sessions, step, self.stop.check)
+            log.add(learned.metrics)
+            log.work |= learned.work
             # Before the checkpoint, as a resume starts after this step.
             self._dump("train", log, sessions)
             position = self.sampler.prompts.position

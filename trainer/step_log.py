@@ -5,9 +5,20 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from workers.cluster.waiting import reporting
 
 Metrics = dict[str, float]
+
+
+def spread(name: str, values: ArrayLike) -> Metrics:
+    """A statistic of nothing is left out."""
+    array = np.asarray(values, np.float64)
+    if not array.size:
+        return {}
+    return {f"{name}/mean": array.mean(), f"{name}/max": array.max(), f"{name}/min": array.min()}
 
 
 @dataclass

@@ -17,9 +17,7 @@ from tests.support import plain
 from tests.support.models import load_plain
 from tests.support.ranks import gradients, weights
 from tests.support.sessions import config_with, scored
-from trainer.learning.experience import Experience
 from trainer.learning.learner import Learner, LearnerState
-from trainer.step_log import StepLog
 from workers.cluster.pool import Pool
 from workers.training.building import RoleSpec
 from workers.training.roster import Roles
@@ -43,14 +41,15 @@ def start(pools, tiny_model):
     def start(settings, devices=2, model="llama"):
         config = config_with({"model.path": tiny_model(model), "data.max_response_length": 12, **settings})
         roles = Roles.start(lambda _: pools[devices], RoleSpec(config, 64, pad_id=0))
-        return Learner(config, roles, LearnerState(config.algorithm.kl_ctrl.kl_coef), total_steps=4), roles
+        sections = config.algorithm, config.actor_rollout_ref, config.critic
+        state = LearnerState(config.algorithm.kl_ctrl.kl_coef)
+        return Learner(*sections, roles, state, total_steps=4, critic_warmup=config.trainer.critic_warmup), roles
 
     return start
 
 
 def learn(learner, sessions, step=1):
-    log = StepLog(step)
-    learner.learn(Experience.of(sessions), log)
+    log = learner.learn(sessions, step)
     assert all(map(math.isfinite, log.metrics.values())), log.metrics
     return log.metrics
 

@@ -15,11 +15,11 @@ from tests.support.command import read_lines
 from tests.support.models import tiny_tokenizer
 from tests.support.sessions import config_with, scored
 from trainer.learning.experience import Experience
+from trainer.learning.policy_metrics import policy_metrics
 from trainer.step_log import StepLog
 from trainer.tracking.console import ConsoleTracker
 from trainer.tracking.dumps import Dumper
 from trainer.tracking.metrics_file import MetricsFile
-from trainer.tracking.policy_metrics import policy_metrics
 from trainer.tracking.trackers import open_trackers
 from trainer.tracking.training_metrics import session_metrics
 from trainer.tracking.validation_metrics import pass_at_k, validation_metrics

@@ -5,13 +5,13 @@ import dataclasses
 import numpy as np
 from numpy.typing import NDArray
 
-from configs.schema import Config, PolicyLossConfig
+from configs.schema import ActorRolloutRefConfig, AlgorithmConfig, PolicyLossConfig
 from trainer.learning.experience import Experience
+from trainer.learning.figures import balance_metrics
 from trainer.learning.mismatch import correct
 from trainer.learning.optimizing import action_weights, means, mini_batches, optimize
+from trainer.learning.policy_metrics import policy_metrics
 from trainer.step_log import Metrics, StepLog
-from trainer.tracking import training_metrics
-from trainer.tracking.policy_metrics import policy_metrics
 from workers.batch import Floats, Ints, TokenBatch
 from workers.training.losses import PolicyObjective
 from workers.training.policy_losses import LOSSES, PER_SEQUENCE
@@ -21,11 +21,18 @@ from workers.training.roles import PassResult, TrainedRole
 class ActorStep:
     """`batch` loses its rejected actions in `reject`. From then on, arrays that are passed in have none either."""
 
-    def __init__(self, config: Config, actor: TrainedRole, experience: Experience, log: StepLog) -> None:
+    def __init__(
+        self,
+        algorithm: AlgorithmConfig,
+        policy: ActorRolloutRefConfig,
+        actor: TrainedRole,
+        experience: Experience,
+        log: StepLog,
+    ) -> None:
         self._actor, self._experience, self._log = actor, experience, log
-        self._config = config.actor_rollout_ref.actor
-        self._correction = config.algorithm.rollout_correction
-        self._limits = config.actor_rollout_ref.rollout.pass_limits
+        self._config = policy.actor
+        self._correction = algorithm.rollout_correction
+        self._limits = policy.rollout.pass_limits
         correction = self._correction
         if correction.is_on:
             experience.require_rollout_log_probs("algorithm.rollout_correction")
@@ -35,9 +42,7 @@ class ActorStep:
         self._corrects_ahead = bool(
             correction.rollout_rs or (correction.weighs and correction.rollout_is_batch_normalize)
         )
-        self.needs_old_first = not correction.bypass_mode and (
-            config.algorithm.use_kl_in_reward or self._corrects_ahead
-        )
+        self.needs_old_first = not correction.bypass_mode and (algorithm.use_kl_in_reward or self._corrects_ahead)
         self.batch = experience.batch
         self._engine = experience.rollout_log_probs
         # The actor's own, before this step's updates. NaN until a pass has computed them.
@@ -97,7 +102,7 @@ class ActorStep:
             results = optimize(self._actor, updates, update, rate, log)
         self.packed_tokens = sum(result.tokens_per_rank.sum() for result in results) / config.ppo_epochs
         log.add({"actor/zero_advantage_rows": int(np.count_nonzero(batch.action_counts) - runs.sum())})
-        log.add(training_metrics.balance_metrics(batch, runs, config.ppo_epochs, results))
+        log.add(balance_metrics(batch, runs, config.ppo_epochs, results))
         if config.use_kl_loss:
             log.add({"actor/kl_coef": config.kl_loss_coef})
 

@@ -1,6 +1,6 @@
 """One step's learning: log-probs and values, advantages, then the critic's and the actor's updates."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -8,13 +8,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from configs.schema import Config, KLControlConfig, ModelConfig, PassLimits, UpdateConfig
+from configs.schema import (
+    ActorRolloutRefConfig,
+    AlgorithmConfig,
+    CriticConfig,
+    KLControlConfig,
+    ModelConfig,
+    PassLimits,
+    UpdateConfig,
+)
+from trainer.collection.collect import ScoredSession
 from trainer.learning.actor_step import ActorStep
 from trainer.learning.advantages import estimate
 from trainer.learning.experience import Experience
+from trainer.learning.figures import reward_metrics
 from trainer.learning.optimizing import action_weights, mini_batches, optimize
 from trainer.step_log import StepLog
-from trainer.tracking.training_metrics import reward_metrics
 from workers.batch import Floats, Ints, TokenBatch
 from workers.cluster.pool import Pool
 from workers.cluster.pools import at_once
@@ -42,32 +51,52 @@ def _passes_per_update(config: UpdateConfig, model: ModelConfig) -> int:
 
 class Learner:
     def __init__(
-        self, config: Config, roles: Roles, state: LearnerState, total_steps: int, engine_rate: float | None = None
+        self,
+        algorithm: AlgorithmConfig,
+        policy: ActorRolloutRefConfig,
+        critic: CriticConfig,
+        roles: Roles,
+        state: LearnerState,
+        *,
+        total_steps: int,
+        critic_warmup: int = 0,
+        engine_rate: float | None = None,
     ) -> None:
-        self._engine_rate = engine_rate  # The FLOP/s of the engine's pool.
-        self._config, self._roles, self.state, self._total_steps = config, roles, state, total_steps
+        """`engine_rate` is the FLOP/s of the engine's pool."""
+        self.state = state
+        self._algorithm = algorithm
+        self._policy = policy
+        self._critic = critic
+        self._roles = roles
+        self._total_steps = total_steps
+        self._critic_warmup = critic_warmup
+        self._engine_rate = engine_rate
 
-    def learn(self, experience: Experience, log: StepLog, before_updates: Callable[[], None] = lambda: None) -> None:
+    def learn(
+        self, sessions: Sequence[ScoredSession], step: int, before_updates: Callable[[], None] = lambda: None
+    ) -> StepLog:
         """`before_updates` is the last chance to give the step up: no weight has changed yet."""
-        config, roles = self._config, self._roles
-        actor = ActorStep(config, roles.actor, experience, log)
+        roles = self._roles
+        log = StepLog(step)
+        experience = Experience.of(sessions, self._policy.rollout.agent.turn_rewards == "token")
+        actor = ActorStep(self._algorithm, self._policy, roles.actor, experience, log)
         rewards = experience.action_scores()
         ref_log_probs, values = self._forward_passes(actor, log)
-        if config.algorithm.use_kl_in_reward and ref_log_probs is not None:
+        if self._algorithm.use_kl_in_reward and ref_log_probs is not None:
             rewards = rewards - self._kl_penalty(actor.batch, actor.old_log_probs, ref_log_probs, log)
         with log.timed("adv"):
             episodes = experience.episodes(rewards, values)
             if (keep := actor.reject()) is not None:
                 episodes = episodes.keeping(keep)
                 ref_log_probs = None if ref_log_probs is None else ref_log_probs[keep]
-            advantages, returns = estimate(episodes, config.algorithm)
+            advantages, returns = estimate(episodes, self._algorithm)
         before_updates()
         updates: list[tuple[Pool, Callable[[], None]]] = []
         if (critic := roles.critic) and episodes.values is not None:
             rows = mini_batches(actor.batch, experience.prompts, critic.config, log.step)
             update_critic = partial(self._update_critic, critic, actor.batch, rows, returns, episodes.values, log)
             updates.append((critic.pool, update_critic))
-        if log.step >= config.trainer.critic_warmup:
+        if log.step >= self._critic_warmup:
             update_actor = partial(actor.update, advantages, ref_log_probs, self._next_rate(roles.actor))
             updates.append((roles.actor.pool, update_actor))
         else:
@@ -76,6 +105,7 @@ class Learner:
         log.add(reward_metrics(experience, rewards, advantages, returns, episodes.values))
         actor.log_mismatch()
         self._log_work(experience.batch, actor, log)
+        return log
 
     def _log_work(self, batch: TokenBatch, step: ActorStep, log: StepLog) -> None:
         actor = self._roles.actor
@@ -87,8 +117,8 @@ class Learner:
         for phase, role, work, passes in [
             ("ref", reference, whole, 1),
             ("values", critic, whole, 1),
-            ("update_critic", critic, whole, _passes_per_update(self._config.critic, self._config.critic.model)),
-            ("update_actor", actor, updated, _passes_per_update(actor.config, self._config.actor_rollout_ref.model)),
+            ("update_critic", critic, whole, _passes_per_update(self._critic, self._critic.model)),
+            ("update_actor", actor, updated, _passes_per_update(actor.config, self._policy.model)),
         ]:
             if role:
                 log.work[phase] = passes * role.cost.forward(work), role.pool.peak_rate
@@ -97,7 +127,6 @@ class Learner:
 
     def _forward_passes(self, actor: ActorStep, log: StepLog) -> tuple[Floats | None, Floats | None]:
         """The reference's log-probs and the values. The old log-probs too, if the advantages need them."""
-        config = self._config
         roles = self._roles
         results: dict[str, Floats] = {}
 
@@ -107,8 +136,8 @@ class Learner:
 
         jobs: list[tuple[Pool, Callable[[], None]]] = []
         for phase, role, limits in [
-            ("ref", roles.reference, config.actor_rollout_ref.ref.pass_limits),
-            ("values", roles.critic, config.critic.pass_limits),
+            ("ref", roles.reference, self._policy.ref.pass_limits),
+            ("values", roles.critic, self._critic.pass_limits),
         ]:
             if role:
                 jobs.append((role.pool, partial(score, phase, role, limits)))
@@ -118,7 +147,7 @@ class Learner:
         return results.get("ref"), results.get("values")
 
     def _kl_penalty(self, batch: TokenBatch, log_probs: Floats, ref_log_probs: Floats, log: StepLog) -> Floats:
-        algorithm = self._config.algorithm
+        algorithm = self._algorithm
         coefficient = self.state.kl_coefficient
         acted = batch.action_counts > 0
         kl: Floats = kl_estimate(torch.tensor(log_probs), torch.tensor(ref_log_probs), algorithm.kl_penalty).numpy()
@@ -133,7 +162,7 @@ class Learner:
     def _update_critic(
         self, critic: TrainedRole, batch: TokenBatch, updates: list[Ints], returns: Floats, values: Floats, log: StepLog
     ) -> None:
-        config, rate = self._config.critic, self._next_rate(critic)
+        config, rate = self._critic, self._next_rate(critic)
 
         def update(rows: Ints) -> PassResult | None:
             own, actions = batch.select(rows), batch.actions_of(rows)

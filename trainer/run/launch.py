@@ -125,7 +125,14 @@ def _attempt(state: _Run, start: Start, saver: Saver, is_new_start: bool, drive:
         )
         sampler = Sampler(config, prompts, collector, inputs.train_plan)
         learner = Learner(
-            config, roles, copy.deepcopy(progress.learner), schedule.last_step, pools.of(ROLLOUT).peak_rate
+            config.algorithm,
+            config.actor_rollout_ref,
+            config.critic,
+            roles,
+            copy.deepcopy(progress.learner),
+            total_steps=schedule.last_step,
+            critic_warmup=config.trainer.critic_warmup,
+            engine_rate=pools.of(ROLLOUT).peak_rate,
         )
         trackers = stack.enter_context(open_trackers(config, progress.step, schedule.last_step, start.run_id))
         drive(Trainer(config, inputs, schedule, roles, engine, sampler, learner, saver, trackers, state.stop, progress))

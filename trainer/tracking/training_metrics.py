@@ -4,20 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
 from rollout.trajectory import ToolUse
 from trainer.collection.collect import ScoredSession
-from trainer.learning.experience import Experience
-from trainer.step_log import Metrics
+from trainer.step_log import Metrics, spread
 from trainer.tracking.ending_metrics import ending_metrics
-from workers.batch import Floats, TokenBatch, segment_sums
-from workers.training.roles import PassResult
-
-
-def spread(name: str, values: ArrayLike) -> Metrics:
-    array = np.asarray(values, np.float64)
-    return {f"{name}/mean": array.mean(), f"{name}/max": array.max(), f"{name}/min": array.min()} if array.size else {}
 
 
 def session_metrics(sessions: Sequence[ScoredSession], prompt_limit: int, response_limit: int) -> Metrics:
@@ -66,30 +57,3 @@ def outcome_metrics(sessions: Sequence[ScoredSession], prefix: str, reward_prefi
         for name, count in [(f"{prefix}tool_calls/failed", use.faults), (f"{prefix}tool_calls/cut", use.cuts)]:
             metrics |= {f"{name}/count": count, f"{name}/ratio": count / use.calls}
     return metrics
-
-
-def reward_metrics(
-    experience: Experience, rewards: Floats, advantages: Floats, returns: Floats, values: Floats | None
-) -> Metrics:
-    metrics = {
-        **spread("critic/score", experience.scores[experience.acted]),
-        **spread("critic/rewards", segment_sums(rewards, experience.action_offsets)[experience.acted]),
-        **spread("critic/advantages", advantages),
-        **spread("critic/returns", returns),
-    }
-    if values is not None:
-        metrics |= spread("critic/values", values)
-        if len(values) > 1:
-            metrics["critic/vf_explained_var"] = 1 - (returns - values).var(ddof=1) / (returns.var(ddof=1) + 1e-5)
-    return metrics
-
-
-def balance_metrics(batch: TokenBatch, ran: NDArray[np.bool_], epochs: int, results: Sequence[PassResult]) -> Metrics:
-    """Tokens per rank: of the rows dealt out in order and unshared, and (balanced) as one epoch really ran them."""
-    if not ran.any():
-        return {}
-    balanced = np.sum([result.tokens_per_rank for result in results], axis=0) / epochs
-    plain = np.array([part.sum() for part in np.array_split(np.diff(batch.offsets)[ran], len(balanced))])
-    metrics = {"min": plain.min(), "max": plain.max(), "minmax_diff": np.ptp(plain), "mean": plain.mean()}
-    metrics |= {"balanced_min": balanced.min(), "balanced_max": balanced.max()}
-    return {f"global_seqlen/{name}": value for name, value in metrics.items()}

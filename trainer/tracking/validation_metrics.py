@@ -10,8 +10,8 @@ import numpy as np
 
 from reward.score import Score
 from trainer.collection.collect import ScoredSession
-from trainer.step_log import Metrics
-from trainer.tracking.training_metrics import outcome_metrics, spread
+from trainer.step_log import Metrics, spread
+from trainer.tracking.training_metrics import outcome_metrics
 from workers.batch import Floats, Ints
 
 _DRAWS = 1000

@@ -1,0 +1,38 @@
+"""The metrics of a step's rewards, advantages and balance, under verl's names."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainer.learning.experience import Experience
+from trainer.step_log import Metrics, spread
+from workers.batch import Floats, TokenBatch, segment_sums
+from workers.training.roles import PassResult
+
+
+def reward_metrics(
+    experience: Experience, rewards: Floats, advantages: Floats, returns: Floats, values: Floats | None
+) -> Metrics:
+    metrics = {
+        **spread("critic/score", experience.scores[experience.acted]),
+        **spread("critic/rewards", segment_sums(rewards, experience.action_offsets)[experience.acted]),
+        **spread("critic/advantages", advantages),
+        **spread("critic/returns", returns),
+    }
+    if values is not None:
+        metrics |= spread("critic/values", values)
+        if len(values) > 1:
+            metrics["critic/vf_explained_var"] = 1 - (returns - values).var(ddof=1) / (returns.var(ddof=1) + 1e-5)
+    return metrics
+
+
+def balance_metrics(batch: TokenBatch, ran: NDArray[np.bool_], epochs: int, results: Sequence[PassResult]) -> Metrics:
+    """Tokens per rank: of the rows dealt out in order and unshared, and (balanced) as one epoch really ran them."""
+    if not ran.any():
+        return {}
+    balanced = np.sum([result.tokens_per_rank for result in results], axis=0) / epochs
+    plain = np.array([part.sum() for part in np.array_split(np.diff(batch.offsets)[ran], len(balanced))])
+    metrics = {"min": plain.min(), "max": plain.max(), "minmax_diff": np.ptp(plain), "mean": plain.mean()}
+    metrics |= {"balanced_min": balanced.min(), "balanced_max": balanced.max()}
+    return {f"global_seqlen/{name}": value for name, value in metrics.items()}
