@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from rollout.metadata import dialogue_turns_of, raw_stop_reason
-from workers.batch import Ints
+from workers.arrays import Ints
 from workers.decoding.requests import Generation
 
 

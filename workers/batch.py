@@ -8,28 +8,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-Ints = NDArray[np.integer]
-Floats = NDArray[np.floating]
-
-
-def offsets_of(counts: Sequence[int] | Ints) -> Ints:
-    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
-
-
-def segment_sums(values: Floats, offsets: Ints) -> Floats:
-    """The sum of each `values[offsets[i]:offsets[i + 1]]`, in fp64. An empty one is 0."""
-    sums = np.zeros(len(offsets) - 1)
-    filled = np.diff(offsets) > 0
-    if filled.any():
-        sums[filled] = np.add.reduceat(values[: offsets[-1]], offsets[:-1][filled], dtype=np.float64)
-    return sums
-
-
-def _ranges(offsets: Ints, rows: Ints) -> Ints:
-    """The indices `offsets[row]:offsets[row + 1]` of all the rows, end to end."""
-    counts = offsets[rows + 1] - offsets[rows]
-    starts = offsets_of(counts)
-    return np.arange(starts[-1]) + np.repeat(offsets[rows] - starts[:-1], counts)
+from workers.arrays import Floats, Ints, offsets_of, segment_places, segment_sums
 
 
 @dataclass(frozen=True)
@@ -45,7 +24,7 @@ class TokenSets:
         return cls(ids, offsets_of([len(each) for each in sets]))
 
     def select(self, actions: Ints) -> "TokenSets":
-        return TokenSets(self.ids[_ranges(self.offsets, actions)], offsets_of(np.diff(self.offsets)[actions]))
+        return TokenSets(self.ids[segment_places(self.offsets, actions)], offsets_of(np.diff(self.offsets)[actions]))
 
 
 @dataclass(frozen=True)
@@ -109,13 +88,13 @@ class TokenBatch:
 
     def actions_of(self, rows: Ints) -> Ints:
         """Where these rows' entries are in a per-action array."""
-        return _ranges(self.action_offsets, rows)
+        return segment_places(self.action_offsets, rows)
 
     def sum_per_row(self, per_action: Floats) -> Floats:
         return segment_sums(per_action, self.action_offsets)
 
     def select(self, rows: Ints) -> "TokenBatch":
-        index = _ranges(self.offsets, rows)
+        index = segment_places(self.offsets, rows)
         offsets = offsets_of(np.diff(self.offsets)[rows])
         kept = self.kept and self.kept.select(self.actions_of(rows))
         return TokenBatch(self.tokens[index], self.is_action[index], offsets, self.groups[rows], kept)

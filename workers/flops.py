@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedModel
 
-from workers.batch import Ints, TokenBatch
+from workers.arrays import Ints
+from workers.batch import TokenBatch
 from workers.cluster.device import Device
 from workers.model.layers import layers_of
 from workers.training.planning import sorted_groups

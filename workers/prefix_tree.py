@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from workers.batch import Ints
+from workers.arrays import Ints
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from trainer.learning.episodes import Episodes
 from trainer.learning.experience import Experience
 from trainer.learning.learner import adapt_kl_coefficient
 from trainer.learning.optimizing import mini_batches
-from workers.batch import offsets_of
+from workers.arrays import offsets_of
 
 
 def grpo_of(sessions, divide_by_std=True):

@@ -12,7 +12,8 @@ from trainer.learning.mismatch import correct
 from trainer.learning.optimizing import action_weights, means, mini_batches, optimize
 from trainer.learning.policy_metrics import policy_metrics
 from trainer.step_log import Metrics, StepLog
-from workers.batch import Floats, Ints, TokenBatch
+from workers.arrays import Floats, Ints
+from workers.batch import TokenBatch
 from workers.training.losses import PolicyObjective
 from workers.training.policy_losses import LOSSES, PER_SEQUENCE
 from workers.training.roles import PassResult, TrainedRole

@@ -10,7 +10,7 @@ from configs.errors import LockstepError
 from configs.schema import AlgorithmConfig
 from configs.user_code import import_user_function, user_traceback
 from trainer.learning.episodes import Episodes
-from workers.batch import Floats, Ints
+from workers.arrays import Floats, Ints
 
 Estimator = Callable[[Episodes, AlgorithmConfig], Floats | tuple[Floats, Floats]]
 _KEY = "algorithm.adv_estimator"

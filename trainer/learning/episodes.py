@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.batch import Floats, Ints, offsets_of
+from workers.arrays import Floats, Ints, offsets_of
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from configs.errors import LockstepError
 from rollout.trajectory import Trajectory
 from trainer.collection.collect import ScoredSession
 from trainer.learning.episodes import Episodes
-from workers.batch import Floats, Ints, TokenBatch, TokenSets, offsets_of, segment_sums
+from workers.arrays import Floats, Ints, offsets_of, segment_sums
+from workers.batch import TokenBatch, TokenSets
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from trainer.learning.experience import Experience
 from trainer.step_log import Metrics, spread
-from workers.batch import Floats, TokenBatch, segment_sums
+from workers.arrays import Floats, segment_sums
+from workers.batch import TokenBatch
 from workers.training.roles import PassResult
 
 

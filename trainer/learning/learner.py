@@ -24,7 +24,8 @@ from trainer.learning.experience import Experience
 from trainer.learning.figures import reward_metrics
 from trainer.learning.optimizing import action_weights, mini_batches, optimize
 from trainer.step_log import StepLog
-from workers.batch import Floats, Ints, TokenBatch
+from workers.arrays import Floats, Ints
+from workers.batch import TokenBatch
 from workers.cluster.pool import Pool
 from workers.cluster.pools import at_once
 from workers.flops import Work

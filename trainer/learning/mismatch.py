@@ -9,7 +9,7 @@ from torch import Tensor
 
 from configs.schema import CorrectionConfig
 from trainer.step_log import Metrics
-from workers.batch import Floats, Ints, offsets_of
+from workers.arrays import Floats, Ints, offsets_of
 from workers.training.correction import importance_ratios, importance_weights, rule_statistic
 
 

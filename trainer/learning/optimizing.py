@@ -10,7 +10,8 @@ import numpy as np
 from configs.schema import UpdateConfig
 from configs.schema.models import AggregationMode
 from trainer.step_log import Metrics, StepLog
-from workers.batch import Floats, Ints, TokenBatch
+from workers.arrays import Floats, Ints
+from workers.batch import TokenBatch
 from workers.training.losses import row_weights
 from workers.training.roles import PassResult, TrainedRole
 

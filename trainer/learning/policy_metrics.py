@@ -7,7 +7,7 @@ import numpy as np
 
 from trainer.learning.experience import Experience
 from trainer.step_log import Metrics
-from workers.batch import Floats, segment_sums
+from workers.arrays import Floats, segment_sums
 
 _BLOCK_ROWS = 256  # A step can have 10^8 actions, so nothing is computed for all of them at once.
 

@@ -22,7 +22,7 @@ from trainer.data.rows import Split, fit_to_length, load_rows
 from trainer.learning.advantages import estimator_of
 from trainer.preflight.agents import check_template, load_catalog
 from trainer.preflight.cluster import check_sizes
-from workers.batch import Ints
+from workers.arrays import Ints
 from workers.cluster.pools import own_pool_shapes
 from workers.decoding.requests import Sampling
 from workers.model import files

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from workers.batch import Ints
+from workers.arrays import Ints
 from workers.upload import upload
 
 _LENGTH_STEP = 64

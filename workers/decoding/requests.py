@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from workers.batch import Ints
+from workers.arrays import Ints
 
 FinishReason = Literal["stop", "length", "abort"]
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from workers.batch import Ints
+from workers.arrays import Ints
 from workers.decoding.requests import Sampling
 from workers.upload import upload
 

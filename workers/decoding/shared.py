@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from workers.batch import Ints, offsets_of
+from workers.arrays import Ints, offsets_of
 from workers.decoding.cache import Past, SlotCache, compacted
 from workers.decoding.graphs import Capture, ReplayedStep
 from workers.decoding.step import Step, StepLayout, StepShape

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.batch import Ints
+from workers.arrays import Ints
 from workers.decoding.cache import SlotCache
 from workers.model.attention import attend_block, bias_of, merge_block
 

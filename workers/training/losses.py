@@ -14,7 +14,7 @@ from torch import Tensor
 
 from configs.schema import ActorConfig, CorrectionConfig, CriticConfig, UpdateConfig
 from configs.schema.models import AggregationMode, KLEstimator
-from workers.batch import Floats, Ints
+from workers.arrays import Floats, Ints
 from workers.model.networks import ActionOutputs
 from workers.training.correction import importance_weights
 from workers.training.policy_losses import Actions, apply_loss

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from configs.schema import PassLimits
-from workers.batch import Ints, TokenBatch
+from workers.arrays import Ints
+from workers.batch import TokenBatch
 from workers.prefix_tree import depth_first
 
 

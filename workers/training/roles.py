@@ -12,7 +12,8 @@ import numpy as np
 import ray
 
 from configs.schema import ActorConfig, CriticConfig, Layout, PassLimits
-from workers.batch import Floats, Ints, TokenBatch
+from workers.arrays import Floats, Ints
+from workers.batch import TokenBatch
 from workers.cluster.faults import OutOfMemory, WorkerLost, kills_for_memory
 from workers.cluster.pool import Hosted, Pool
 from workers.prefix_tree import build_tree

@@ -20,7 +20,8 @@ from transformers import PreTrainedModel
 
 from configs.errors import LockstepError, summarize
 from configs.schema import FrozenShardingConfig, Layout, OptimizerConfig, ShardingConfig
-from workers.batch import Floats, TokenBatch
+from workers.arrays import Floats
+from workers.batch import TokenBatch
 from workers.cluster.device import Device
 from workers.flops import Cost
 from workers.model import lora

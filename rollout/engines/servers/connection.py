@@ -12,7 +12,7 @@ import aiohttp
 import numpy as np
 
 from rollout.engines.servers.dialect import Call, Dialect, ServerSpec
-from workers.batch import Ints
+from workers.arrays import Ints
 from workers.decoding.requests import FinishReason, Generation, Request
 
 T = TypeVar("T")

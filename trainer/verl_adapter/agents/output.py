@@ -10,7 +10,7 @@ from rollout.trajectory import Trajectory
 from trainer.verl_adapter.agents.server import Exchange
 from trainer.verl_adapter.media import refuse_media
 from trainer.verl_adapter.model import Model
-from workers.batch import Ints
+from workers.arrays import Ints
 
 
 class AgentLoopMetrics(Model):

@@ -12,7 +12,8 @@ from trainer.doctor.checks.training import plain
 from trainer.doctor.checks.training.task import RUN_FOLDER
 from trainer.doctor.job import Row, Status
 from trainer.fit import Trainer
-from workers.batch import Floats, TokenBatch
+from workers.arrays import Floats
+from workers.batch import TokenBatch
 from workers.cluster.device import Device
 from workers.cluster.waiting import plain_errors
 from workers.decoding.requests import Generation, Request, Sampling
