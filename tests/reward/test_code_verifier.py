@@ -1,13 +1,17 @@
 import asyncio
 import json
+import pickle
 import sys
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+from configs.schema import DataConfig
 from configs.schema.reward import SandboxFusionConfig
 from reward.verifiers.code import check_ground_truth, compute_score
+from trainer.data.rows import load_rows
 from workers.sandbox.choose import open_sandbox
 from workers.sandbox.program import Execution, SandboxOutage
 
@@ -85,6 +89,28 @@ def test_numbers_of_thousands_of_digits(score, code, truth):
     check_ground_truth(truth)
     assert [score(code.format(error), truth) for error in (0, 1)] == [1, 0]
     assert sys.get_int_max_str_digits() == limit
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".json", ".csv", ".parquet"])
+def test_such_a_number_comes_through_a_data_file(suffix, score, tmp_path):
+    reward_model = f'{{"ground_truth": {{"fn_name": "f", "inputs": [[5000]], "outputs": [{HUGE}]}}}}'
+    line = f'{{"prompt": "Write f.", "data_source": "apps", "reward_model": {reward_model}}}'
+    cell = reward_model.replace('"', '""')
+    texts = {".jsonl": line, ".json": f"[{line}]", ".csv": f'prompt,data_source,reward_model\nWrite f.,apps,"{cell}"'}
+    path = tmp_path / f"rows{suffix}"
+    if suffix == ".parquet":
+        columns = {
+            "prompt": ["Write f."],
+            "data_source": ["apps"],
+            "reward_model": pa.array([reward_model], pa.json_()),
+        }
+        pq.write_table(pa.table(columns), path)
+    else:
+        path.write_text(texts[suffix])
+    [row] = load_rows(DataConfig(train_files=(str(path),)), "train")
+    truth = pickle.loads(pickle.dumps(row.ground_truth))  # As it reaches a scoring process.
+    assert [score(f"def f(n): return 10**n + {error}", truth) for error in (0, 1)] == [1, 0]
+    assert str(truth["outputs"]) == f"[{HUGE}]"
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,22 @@ def test_fields_of_parquets_json_type_are_values(tmp_path):
     assert [row.extra_info for row in rows] == [{"tools_kwargs": each, "text": "[1]"} for each in tools_kwargs]
 
 
+@pytest.mark.parametrize("stored_as_json", ["message", "arguments"])
+def test_a_null_argument_stays_where_parquet_can_tell_it_from_filler(stored_as_json, tmp_path):
+    arguments = {"tree": "oak", "town": None}
+    if stored_as_json == "message":
+        messages = as_json([{"role": "assistant", "tool_calls": [{"name": "plant", "arguments": arguments}]}])
+    else:
+        call = pyarrow.StructArray.from_arrays([["plant"], as_json([arguments]), [None]], ["name", "arguments", "id"])
+        calls = pyarrow.ListArray.from_arrays([0, 1], call)
+        messages = pyarrow.StructArray.from_arrays([["assistant"], calls], ["role", "tool_calls"])
+    table = pyarrow.table({"prompt": pyarrow.ListArray.from_arrays([0, 1], messages), "data_source": ["toy"]})
+    pyarrow.parquet.write_table(table, tmp_path / "rows.parquet")
+    [row] = load_rows(DataConfig(train_files=(str(tmp_path / "rows.parquet"),), ground_truth_key=None), "train")
+    [call] = row.messages[0]["tool_calls"]
+    assert call["function"]["arguments"] == arguments and "id" not in call
+
+
 def test_a_field_of_the_json_type_that_is_not_json_names_its_row(tmp_path):
     table = pyarrow.table({"prompt": pyarrow.array(["1", "{"], pyarrow.json_())})
     pyarrow.parquet.write_table(table, tmp_path / "rows.parquet")

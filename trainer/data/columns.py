@@ -6,10 +6,11 @@ import functools
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from configs.schema import DataConfig
+from rollout.long_integers import read_integer
 from rollout.messages import for_template
 from rollout.prompts import Message, Row
 from trainer.data import limits
@@ -34,7 +35,9 @@ def to_row(record: Record, config: DataConfig) -> Row:
             raise BadRow(f"the column {name!r} is not empty, {_TEXT_ONLY}")
     if _is_blank(prompt := _value(columns, config.prompt_key)):
         raise _missing(columns, config.prompt_key, "Add it, or set data.prompt_key.")
-    messages = _messages(_without_nulls(prompt) if record.has_filler_nulls else prompt, config.prompt_suffix)
+    if record.has_filler_nulls:
+        prompt = _without_filler_nulls(prompt, record.ids_of_json_values)
+    messages = _messages(prompt, config.prompt_suffix)
     if _is_blank(source := _value(columns, config.reward_fn_key)) and not (source := config.default_data_source):
         fix = "Add it, name another column in data.reward_fn_key, or set data.default_data_source."
         raise _missing(columns, config.reward_fn_key, fix)
@@ -91,7 +94,7 @@ def _move_inside(columns: dict[str, Any], name: str) -> None:
 
 def _decoded(text: str, problem: str) -> Any:
     """JSON, or the Python literal that pandas writes to a CSV cell."""
-    for parse in (json.loads, _python_literal):
+    for parse in (functools.partial(json.loads, parse_int=read_integer), _python_literal):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             value = parse(text)
             break
@@ -192,7 +195,13 @@ def _text_of_part(part: Any) -> str:
     return part["text"]
 
 
-def _without_nulls(value: Any) -> Any:
+def _without_filler_nulls(value: Any, ids_of_json_values: Collection[int]) -> Any:
+    """A null in a value that was stored as JSON is the author's, such as a call's argument."""
+    if id(value) in ids_of_json_values:
+        return value
     if isinstance(value, dict):
-        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        present = {name: item for name, item in value.items() if item is not None}
+        return {name: _without_filler_nulls(item, ids_of_json_values) for name, item in present.items()}
+    if isinstance(value, list):
+        return [_without_filler_nulls(item, ids_of_json_values) for item in value]
+    return value

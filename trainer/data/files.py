@@ -12,7 +12,7 @@ from configs.errors import LockstepError, summarize
 from configs.user_text import as_text
 from trainer.data.hub import HubDataset
 from trainer.data.limits import BadRow
-from trainer.data.parquet import parquet_rows
+from trainer.data.parquet import ParquetRow, parquet_rows
 from trainer.data.problems import BadRows
 from trainer.data.shards import COMPRESSIONS, FORMATS, expanded, find_shards, format_of
 from trainer.data.text_formats import Located, csv_rows, json_rows
@@ -24,6 +24,7 @@ class Record:
     columns: dict[str, Any]
     has_filler_nulls: bool  # Parquet gives a struct the fields of all rows, with null in the ones that a row lacks.
     file: int = 0  # The place of its entry in the list of files.
+    ids_of_json_values: frozenset[int] = frozenset()  # The values that parquet stored as JSON. They have no filler.
 
 
 def read_records(name: str, key: str) -> Iterator[Record]:
@@ -71,8 +72,10 @@ def _file(path: Path, key: str, index: int) -> Iterator[Record | str]:
     name = str(path)
     try:
         for place, value in _values(path, kind):
-            if isinstance(value, dict):
-                yield Record(f"{name}, {place}", value, kind == ".parquet", index)
+            if isinstance(value, ParquetRow):
+                yield Record(f"{name}, {place}", value.columns, True, index, value.ids_of_json_values)
+            elif isinstance(value, dict):
+                yield Record(f"{name}, {place}", value, False, index)
             elif isinstance(value, BadRow):
                 yield f"{name}, {place}: {value}"
             else:

@@ -2,17 +2,23 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow
 import pyarrow.parquet
 
+from rollout.long_integers import read_integer
 from trainer.data.limits import BadRow
 
 _BATCH_ROWS = 1024
 
 
-def parquet_rows(source: Any) -> Iterator[dict[str, Any] | BadRow]:
+class ParquetRow(NamedTuple):
+    columns: dict[str, Any]
+    ids_of_json_values: frozenset[int]
+
+
+def parquet_rows(source: Any) -> Iterator[ParquetRow | BadRow]:
     file = pyarrow.parquet.ParquetFile(source)
     with_json = [field for field in file.schema_arrow if _holds_json(field.type)]
     # A batch across row groups could pass the 2 GiB that a column of text can hold, as programs' test cases do.
@@ -22,27 +28,30 @@ def parquet_rows(source: Any) -> Iterator[dict[str, Any] | BadRow]:
                 yield _with_json_decoded(row, with_json)
 
 
-def _with_json_decoded(row: dict[str, Any], fields: list[Any]) -> dict[str, Any] | BadRow:
+def _with_json_decoded(row: dict[str, Any], fields: list[Any]) -> ParquetRow | BadRow:
     """`datasets` stores a field as JSON text if its type or its keys differ from row to row."""
+    json_values: list[Any] = []
     for field in fields:
         try:
-            row[field.name] = _decoded(row[field.name], field.type)
+            row[field.name] = _decoded(row[field.name], field.type, json_values)
         except (ValueError, RecursionError):
             return BadRow(f"the column {field.name!r} has a field of the type JSON that cannot be read. Mend it.")
-    return row
+    return ParquetRow(row, frozenset(map(id, json_values)))
 
 
 def _holds_json(kind: Any) -> bool:
     return isinstance(kind, pyarrow.JsonType) or any(_holds_json(kind.field(i).type) for i in range(kind.num_fields))
 
 
-def _decoded(value: Any, kind: Any) -> Any:
-    if value is None:
-        return None
+def _decoded(value: Any, kind: Any, json_values: list[Any]) -> Any:
+    """Adds what it decodes to `json_values`."""
+    if value is None or pyarrow.types.is_map(kind):
+        return value
     if isinstance(kind, pyarrow.JsonType):
-        return json.loads(value)
+        json_values.append(json.loads(value, parse_int=read_integer))
+        return json_values[-1]
     if pyarrow.types.is_struct(kind):
-        return {field.name: _decoded(value[field.name], field.type) for field in kind}
+        return {field.name: _decoded(value[field.name], field.type, json_values) for field in kind}
     if isinstance(kind, pyarrow.ListType | pyarrow.LargeListType | pyarrow.FixedSizeListType):
-        return value if pyarrow.types.is_map(kind) else [_decoded(item, kind.value_type) for item in value]
+        return [_decoded(item, kind.value_type, json_values) for item in value]
     return value

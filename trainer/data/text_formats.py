@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
+from rollout.long_integers import read_integer
 from trainer.data import limits
 from trainer.data.limits import NOT_TEXT, TOO_DEEP, BadRow, is_unicode
 
@@ -28,7 +29,7 @@ def _repeated(names: Iterable[str]) -> str:
     return Counter(names).most_common(1)[0][0]
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_object)
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_int=read_integer)
 
 
 def json_rows(file: TextIO) -> Located:
@@ -76,7 +77,7 @@ def _bad_json(error: Exception) -> BadRow:
     if isinstance(error, json.JSONDecodeError):
         near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
         return BadRow(f"not valid JSON ({error.msg}, column {error.colno}, near {near!r}). Mend it or remove it.")
-    return error if isinstance(error, BadRow) else BadRow("a number has thousands of digits. Write it as text.")
+    return BadRow(str(error))
 
 
 def csv_rows(file: TextIO) -> Located:
