@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from workers.sandbox.program import Sandbox
+from workers.sandbox.program import PIPE_BYTES, Execution, Sandbox, SandboxOutage
 
 _ALWAYS_RUN = 10  # Cases. The later ones run only while none has failed.
 _LONG_NUMBER = re.compile(r"(?<!\d)\d{4301}")  # Python refuses to read or print it by default.
@@ -101,17 +101,27 @@ async def _passes(code: str, case: _Case, sandbox: Sandbox) -> bool:
     if not case.function and not case.assertions:
         if _LONG_NUMBER.search(f"{case.stdin} {_as_text(case.expected)}"):
             code = f"{_LIFT_DIGIT_LIMIT}\nexec(compile({code!r}, 'solution.py', 'exec'))"
-        execution = await sandbox.run(code, case.stdin)
+        execution = await _run(code, case.stdin, case.expected, sandbox)
         return execution.outcome == "finished" and _printed(execution.stdout, case.expected)
     mark = secrets.token_hex(16)
     program = _HARNESS.format(
         code=code, mark_length=len(mark), imports=_IMPORTS, lift_digit_limit=_LIFT_DIGIT_LIMIT, **vars(case)
     )
-    execution = await sandbox.run(program, mark + case.stdin)
+    execution = await _run(program, mark + case.stdin, case.expected, sandbox)
     parts = execution.stdout.split(mark)
     if execution.outcome != "finished" or len(parts) != 3:
         return False
     return _returned(parts[1], case.expected) if case.function else _printed(parts[0], case.expected)
+
+
+async def _run(program: str, stdin: str, expected: Any, sandbox: Sandbox) -> Execution:
+    execution = await sandbox.run(program, stdin)
+    if execution.may_have_stalled and len(_as_text(expected)) >= PIPE_BYTES:
+        raise SandboxOutage(
+            "Sandbox Fusion did not take an output as long as this case expects, so a right program would fail too. "
+            "Remove such cases, or use the local sandbox."
+        )
+    return execution
 
 
 def _printed(stdout: str, expected: Any) -> bool:

@@ -17,6 +17,7 @@ from aiohttp import web
 
 from configs.errors import LockstepError
 from configs.schema.reward import SandboxFusionConfig
+from reward.verifiers.code import compute_score
 from workers.sandbox import fusion, local
 from workers.sandbox.choose import open_sandbox, require_sandbox
 from workers.sandbox.program import Execution, SandboxOutage
@@ -292,8 +293,8 @@ def test_no_bubblewrap_is_refused_with_the_ways_to_get_a_sandbox(tmp_path, monke
         asyncio.run(require_sandbox(sandbox_with()))
 
 
-def reply(status="Success", run_status="Finished", stdout="42\n", stderr=""):
-    result = {"status": run_status, "execution_time": 0.1, "return_code": 0, "stdout": stdout, "stderr": stderr}
+def reply(status="Success", run_status="Finished", stdout="42\n", stderr="", code=0):
+    result = {"status": run_status, "execution_time": 0.1, "return_code": code, "stdout": stdout, "stderr": stderr}
     return {"status": status, "message": "", "compile_result": None, "run_result": result, "files": {}}
 
 
@@ -354,13 +355,60 @@ def test_fusion_is_sent_the_program_and_its_limits(recwarn):
     ("answer", "expected"),
     [
         (reply("Failed", stderr="SandboxError"), Execution("failed", "42\n", "SandboxError")),
-        (reply("Failed", "TimeLimitExceeded", None, None), Execution("timeout", "", "")),
         (reply(stdout="x" * 1025), Execution("output_limit", "x" * 1024, "")),
     ],
 )
 def test_fusion_does_not_retry_a_programs_own_failure(answer, expected):
     service = Service(answer)
     assert service.serve(max_output_kb=1) == expected and len(service.requests) == 1
+
+
+LATE = reply("Failed", "TimeLimitExceeded", None, None)
+KILLED = reply("Failed", stdout="", code=-9)
+
+
+def core_share(share):
+    return reply(stdout=f"{share}\n")
+
+
+@pytest.mark.parametrize(
+    ("answers", "outcome", "limits"),
+    [
+        ([LATE, core_share(0.98)], "timeout", [10]),
+        ([LATE, core_share(0.25), reply()], "finished", [10, 40]),
+        ([LATE, core_share(0.25), LATE, core_share(0.25)], "timeout", [10, 40]),
+        ([KILLED, reply()], "finished", [10, 10]),
+        ([reply("Failed", code=137), KILLED, core_share(1)], "failed", [10, 10]),
+    ],
+)
+def test_fusion_runs_a_starved_or_killed_program_again(answers, outcome, limits):
+    service = Service(*answers)
+    assert service.serve().outcome == outcome and len(service.requests) == len(answers)
+    assert [request["run_timeout"] for request in service.requests if request["code"] == "pass"] == limits
+
+
+@pytest.mark.parametrize(
+    ("answers", "message"), [([LATE, core_share(0.01)], "too busy"), ([LATE], "too busy"), ([KILLED], "out of memory")]
+)
+def test_a_service_that_starves_or_kills_any_program_is_an_outage(answers, message):
+    with pytest.raises(SandboxOutage, match=message):
+        Service(*answers).serve()
+
+
+def test_the_probe_sees_a_crowded_core(crowded_core):
+    printed = subprocess.check_output([sys.executable, "-c", crowded_core + fusion._PROBE])
+    assert 0 < float(printed) < fusion._ENOUGH_OF_ITS_TIME
+
+
+def test_an_output_that_fusion_cannot_take_is_wrong_only_if_a_short_one_is_expected():
+    def score(expected):
+        service = Service(reply("Failed", "TimeLimitExceeded", "1\n" * 70_000), core_share(1))
+        truth = {"inputs": [""], "outputs": [expected]}
+        return service.serve(lambda sandbox: compute_score("```python\npass\n```", truth, sandbox))["score"]
+
+    assert score("1\n") == 0
+    with pytest.raises(SandboxOutage, match="a right program would fail too"):
+        score("1\n" * 250_000)
 
 
 @pytest.mark.parametrize(

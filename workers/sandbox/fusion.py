@@ -4,16 +4,34 @@ import asyncio
 import json
 import os
 import random
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import aiohttp
 
 from configs.schema.reward import SandboxFusionConfig
-from workers.sandbox.program import Execution, SandboxOutage, Slots, utf8
+from workers.sandbox.program import PIPE_BYTES, Execution, SandboxOutage, Slots, utf8
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 10.0
 _REPLY_GRACE_SECONDS = 30.0
+_KILLED_CODES = (-9, 137)  # SIGKILL, as the service and as its shell report it.
+_RUNS_WHILE_BUSY = 3
+_PATIENCE_SECONDS = 120.0  # How much longer than run_timeout a program may get on a busy service.
+_ENOUGH_OF_ITS_TIME = 0.75
+_PROBE_SECONDS = 10.0
+# The service counts time on the clock. This prints the share of a core that a program gets there.
+_PROBE = """\
+import time
+clock, cpu = time.monotonic(), time.process_time()
+while time.monotonic() < clock + 0.3:
+    pass
+print((time.process_time() - cpu) / (time.monotonic() - clock))
+"""
+
+
+class _Reply(NamedTuple):
+    execution: Execution
+    was_killed: bool  # By a signal that the service's machine may have sent, or the program itself.
 
 
 class _Fault(Exception):
@@ -28,29 +46,69 @@ class FusionSandbox:
         self._slots = Slots(self.concurrency)
 
     async def run(self, code: str, stdin: str = "") -> Execution:
+        """A program whose time ran out on a busy service runs again, for as long as it needs to get its CPU time."""
+        cpu_seconds = self._config.run_timeout
+        seconds = cpu_seconds
+        async with self._slots.take():  # Held through the pauses, so a struggling service gets less work.
+            for _ in range(_RUNS_WHILE_BUSY):
+                execution = await self._run_again_if_killed(code, stdin, seconds)
+                if execution.outcome != "timeout":
+                    return execution
+                share = await self._share_of_a_core()
+                if share * seconds >= _ENOUGH_OF_ITS_TIME * cpu_seconds:
+                    return execution
+                if share * (cpu_seconds + _PATIENCE_SECONDS) < cpu_seconds:
+                    break
+                seconds = cpu_seconds / share
+        raise SandboxOutage(
+            f"Sandbox Fusion at {_host(self._url)} is too busy: a program did not get its CPU time. "
+            "Lower reward.sandbox_fusion.max_concurrent, or give the service more cores."
+        )
+
+    async def _run_again_if_killed(self, code: str, stdin: str, seconds: float) -> Execution:
+        """Only what happens twice is the program's own doing."""
+        reply = await self._request(code, stdin, seconds)
+        if reply.was_killed:
+            reply = await self._request(code, stdin, seconds)
+            if reply.was_killed:
+                await self._share_of_a_core()  # It raises if the machine kills every program.
+        return reply.execution
+
+    async def _share_of_a_core(self) -> float:
+        probe = (await self._request(_PROBE, "", _PROBE_SECONDS)).execution
+        if probe.outcome == "timeout":
+            return 0.0
+        try:
+            return float(probe.stdout)
+        except ValueError:
+            raise SandboxOutage(
+                f"Sandbox Fusion at {_host(self._url)} cannot run a program of five lines. Its machine may be out of "
+                f"memory. The output was {(probe.stdout + probe.stderr)[-300:]!r}."
+            ) from None
+
+    async def _request(self, code: str, stdin: str, seconds: float) -> _Reply:
         request = {
             "language": "python",
             "code": utf8(code).decode(),
             "stdin": utf8(stdin).decode(),
-            "run_timeout": self._config.run_timeout,
+            "run_timeout": seconds,
             "memory_limit_MB": self._config.memory_limit_mb,
         }
         attempts, pause = self._config.max_retries + 1, _FIRST_PAUSE
-        async with self._slots.take():  # Held through the pauses, so a struggling service gets less work.
-            for attempt in range(attempts):
-                if attempt:
-                    await asyncio.sleep(pause * random.SystemRandom().uniform(1, 1.5))
-                    pause = min(2 * pause, _LONGEST_PAUSE)
-                try:
-                    return _read_reply(await self._post(request), self._config.max_output_kb * 1024)
-                except _Fault as fault:
-                    problem = str(fault)
+        for attempt in range(attempts):
+            if attempt:
+                await asyncio.sleep(pause * random.SystemRandom().uniform(1, 1.5))
+                pause = min(2 * pause, _LONGEST_PAUSE)
+            try:
+                return _read_reply(await self._post(request), self._config.max_output_kb * 1024)
+            except _Fault as fault:
+                problem = str(fault)
         raise SandboxOutage(
             f"Sandbox Fusion at {_host(self._url)} failed on attempt {attempts} of {attempts}: {problem}."
         )
 
     async def _post(self, request: dict[str, Any]) -> bytes:
-        limit = self._config.run_timeout + _REPLY_GRACE_SECONDS
+        limit = request["run_timeout"] + _REPLY_GRACE_SECONDS
         try:
             # A session for each request leaves nothing to close, and costs little beside starting an interpreter.
             async with (
@@ -70,7 +128,7 @@ class FusionSandbox:
             raise _Fault(type(error).__name__ + reason) from None
 
 
-def _read_reply(body: bytes, output_limit: int) -> Execution:
+def _read_reply(body: bytes, output_limit: int) -> _Reply:
     try:
         reply = json.loads(body)
         if reply["status"] == "SandboxError":
@@ -82,15 +140,18 @@ def _read_reply(body: bytes, output_limit: int) -> Execution:
     except (ValueError, LookupError, TypeError, AttributeError):
         raise _Fault("its reply is not the JSON of run_code") from None
     texts = stdout[:output_limit].decode(errors="replace"), stderr[:output_limit].decode(errors="replace")
-    too_long = len(stdout) + len(stderr) > output_limit
     match statuses:
         case ("Success", "Finished"):
-            return Execution("output_limit" if too_long else "finished", *texts)
+            execution = Execution("finished", *texts)
         case ("Failed", "Finished"):
-            return Execution("output_limit" if too_long else "failed", *texts)
-        case ("Failed", "TimeLimitExceeded"):
-            return Execution("output_limit" if too_long else "timeout", *texts)
-    raise _Fault(f"its reply has the statuses {statuses}")
+            execution = Execution("failed", *texts)
+        case ("Failed", "TimeLimitExceeded"):  # The service reads the output only when the program has ended.
+            execution = Execution("timeout", *texts, may_have_stalled=len(stdout) >= PIPE_BYTES)
+        case _:
+            raise _Fault(f"its reply has the statuses {statuses}")
+    if len(stdout) + len(stderr) > output_limit:
+        execution = Execution("output_limit", *texts)
+    return _Reply(execution, execution.outcome == "failed" and run.get("return_code") in _KILLED_CODES)
 
 
 def _host(url: str) -> str:

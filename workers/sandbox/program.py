@@ -4,12 +4,15 @@ import asyncio
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+PIPE_BYTES = 2**16
+
 
 @dataclass(frozen=True)
 class Execution:
     outcome: Literal["finished", "failed", "timeout", "output_limit"]  # "finished" is exit code 0.
     stdout: str
     stderr: str
+    may_have_stalled: bool = False  # Its time ran out with a full pipe of output, which the sandbox was not reading.
 
 
 class SandboxOutage(Exception):
