@@ -1,5 +1,6 @@
 """Placement, command lines, processes and weight transports."""
 
+import asyncio
 import dataclasses
 import json
 import os
@@ -18,7 +19,8 @@ from configs.checks import check_config
 from configs.errors import LockstepError
 from configs.replicas import PoolShape
 from configs.schema import ModelConfig, RolloutConfig
-from rollout.engines.servers import interpreter
+from configs.schema.rollout import EngineKwargsConfig
+from rollout.engines.servers import interpreter, server
 from rollout.engines.servers.command import DIALECTS, server_command
 from rollout.engines.servers.dialect import ServerSpec
 from rollout.engines.servers.fleet import choose_transport, place_servers
@@ -251,6 +253,29 @@ print(json.dumps({{name: [getattr(each, name) for each in parsed] for name in sy
     )
     assert process.returncode == 0, process.stderr
     assert json.loads(process.stdout.splitlines()[-1]) == {name: list(values) for name, values in expected.items()}
+
+
+def test_a_servers_log_holds_no_credential(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "planted-in-env-1")
+    script = 'echo "with $HF_TOKEN"; printf plant; echo ed-in-flag-2; printf "last $LOCKSTEP_SERVER_KEY" >&2; exit 3'
+    monkeypatch.setattr(server, "require_engine", lambda *_: None)
+    monkeypatch.setattr(server, "scratch_folder", lambda: tmp_path)
+    monkeypatch.setattr(server, "server_command", lambda *_: (["sh", "-c", script], {}))
+    config = RolloutConfig(name="vllm", engine_kwargs=EngineKwargsConfig(vllm={"hf_token": "planted-in-flag-2"}))
+    spec = ServerSpec(config, ModelConfig("model"), 64, 64, "float32", "cpu")
+
+    async def start():
+        owner = server.Server()
+        await owner.launch(spec, tmp_path / "log", "planted-as-key-3", [], 1)
+        try:
+            while True:
+                await owner.startup_status()
+        finally:
+            await owner.stop()
+
+    with pytest.raises(LockstepError, match=r"(?s)exited with code 3.*last \*\*\*$"):
+        asyncio.run(start())
+    assert (tmp_path / "log").read_text() == "with ***\n***\nlast ***"
 
 
 def test_a_server_and_its_children_die_with_a_killed_owner(tmp_path):

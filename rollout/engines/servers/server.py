@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from configs.errors import LockstepError
+from configs.secrets import secret_values, watch
 from rollout.engines.servers.command import DIALECTS, require_engine, server_command
 from rollout.engines.servers.connection import Connection, ServerFault, Unresponsive
 from rollout.engines.servers.dialect import Call, ServerSpec
@@ -27,6 +28,7 @@ class Server:
     """When its process is lost, requests wait here while the fleet brings a new one up, and are then sent again."""
 
     async def launch(self, spec: ServerSpec, log: Path, key: str, gpus: Sequence[str], devices_on_node: int) -> None:
+        watch([*secret_values(spec.config), *secret_values(spec.model)])
         require_engine(spec.config, spec.section)
         if spec.config.checkpoint_engine.backend == "nccl":
             require_our_nccl(spec.config, spec.section)
