@@ -7,9 +7,10 @@ _SPARE_TOKENS = 1024  # Tokens near a cut may differ from those of the whole tex
 _CHARACTERS_PER_TOKEN = 8  # A first guess.
 
 
-def exact_up_to(limit: int) -> int:
-    """An abridged text has more tokens than this."""
-    return 2 * _tokens_per_end(limit) - _SPARE_TOKENS
+def describe_length(tokens: int, limit: int) -> str:
+    """For a count of tokens that may be that of an abridged text."""
+    exact_up_to = 2 * _tokens_per_end(limit) - _SPARE_TOKENS
+    return str(tokens) if tokens <= exact_up_to else f"more than {exact_up_to}"
 
 
 def abridged(text: str, tokenizer: Any, limit: int) -> str:

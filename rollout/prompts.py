@@ -6,7 +6,7 @@ from typing import Any
 
 from configs.errors import LockstepError, summarize
 from configs.schema.data import Truncation
-from rollout.long_text import abridged, exact_up_to
+from rollout.long_text import abridged, describe_length
 from rollout.messages import Message as Message
 from rollout.messages import for_template, with_arguments_as_text
 
@@ -110,8 +110,7 @@ class PromptRenderer:
     def check_length(self, row: Row, length: int) -> None:
         """Refuses a prompt that is over the limit and may not be cut."""
         if length > self.format.max_length and self.format.truncation == "error":
-            exact = exact_up_to(self.format.max_length)
-            count = str(length) if length <= exact else f"more than {exact}"
+            count = describe_length(length, self.format.max_length)
             raise LockstepError(
                 f"{row.origin}: the prompt has {count} tokens, and the limit is {self.format.max_length}. Raise "
                 f"{self.format.limit_key}, set data.filter_overlong_prompts=true, or choose a data.truncation."

@@ -33,21 +33,24 @@ class Conversation:
         self._tools = tools
         self.trajectory = Trajectory(ids, rollout_log_probs=[])
 
-    def ids_after_reply(self, messages: Sequence[Message]) -> list[int]:
+    def ids_after_reply(self, messages: Sequence[Message], limit: int | None = None) -> list[int]:
         """What these messages would add to the trajectory."""
         stop_ids = self._generator.plan.sampling.stop_ids
-        return ids_between_turns(self._renderer, self.trajectory.response_ids[-1], stop_ids, messages, self._tools)
+        last_sampled = self.trajectory.response_ids[-1]
+        return ids_between_turns(self._renderer, last_sampled, stop_ids, messages, self._tools, limit)
 
     async def reply(self, *messages: Message, max_tokens: int | None = None, stop: Sequence[str] = ()) -> Reply:
         """Adds the messages, and samples the assistant's next turn. Without messages, an unfinished turn goes on."""
         stop_ids = self._generator.plan.sampling.stop_ids
+        context_length = self._generator.plan.context_length
         sampled = self.trajectory.response_ids
         added = []
         stop = [stop] if isinstance(stop, str) else stop
         if messages and sampled:
-            added = self.ids_after_reply(messages)
+            added = self.ids_after_reply(messages, context_length)
         elif messages:
-            self.trajectory.prompt_ids = dialogue_ids(self._renderer, [*self._opening, *messages], self._tools)
+            dialogue = [*self._opening, *messages]
+            self.trajectory.prompt_ids = dialogue_ids(self._renderer, dialogue, self._tools, context_length)
         elif sampled and sampled[-1] in stop_ids:
             raise ValueError("The assistant's turn has ended. Add a message, or start another conversation.")
         generation = await self._generator.extend(self.trajectory, added, max_tokens, stop)

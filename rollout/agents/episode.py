@@ -75,8 +75,12 @@ class Episode:
     ) -> Conversation:
         """A new output. The row's own messages, the default, are held to the prompt limit; others to the context."""
         renderer = self.renderer.with_template_kwargs(template_kwargs) if template_kwargs else self.renderer
-        ids = renderer.ids(self.row, tools) if messages is None else dialogue_ids(renderer, messages, tools)
-        return Conversation(self.generator, renderer, self.row.messages if messages is None else messages, ids, tools)
+        if messages is None:
+            messages = self.row.messages
+            ids = renderer.ids(self.row, tools)
+        else:
+            ids = dialogue_ids(renderer, messages, tools, self.generator.plan.context_length)
+        return Conversation(self.generator, renderer, messages, ids, tools)
 
     async def generate(
         self, trajectory: Trajectory, *, max_tokens: int | None = None, stop: Sequence[str] = ()

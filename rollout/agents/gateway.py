@@ -21,6 +21,7 @@ from rollout.agents.turns import TemplateError
 from rollout.chat_api import ApiError, Options, optional
 from rollout.long_text import is_far_over
 from rollout.prompts import Message, Schemas
+from rollout.tools.template_check import check_format
 
 logger = logging.getLogger("lockstep")
 
@@ -90,6 +91,8 @@ class _Recorder:
         added = messages[len(thread.said) :] if thread else []
         self._refuse_if_huge(asked, added)
         if thread is None:
+            if tools and max_calls != 0:
+                check_format(self.episode.limits.format, self.episode.renderer, messages)
             conversation = self.episode.conversation(messages, tools, asked.template_kwargs)
             thread = _Thread(conversation, [], tools, asked.template_kwargs)
         thread.busy = True
@@ -133,6 +136,7 @@ class _Recorder:
         except ApiError:  # The agent could not send it back.
             self.episode.note_malformed(reply.token_ids, len(calls))
             return as_text
+        self.episode.note_malformed(reply.token_ids, len(parsed.calls) - len(calls))  # The agent never sees those.
         return message
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from rollout.engines.protocol import EngineClient
+from rollout.long_text import describe_length
 from rollout.trajectory import SessionId, Trajectory
 from workers.decoding.requests import Generation, Request, Sampling
 
@@ -87,7 +88,8 @@ class Generator:
         self.out_of_room = None
         if min(in_budget, in_context) < 1:
             if in_context < in_budget:
-                detail = f"The dialogue has {len(ids)} tokens, and the context holds {plan.context_length}."
+                length = describe_length(len(ids), plan.context_length)
+                detail = f"The dialogue has {length} tokens, and the context holds {plan.context_length}."
             else:
                 detail = f"No reply fits within the response limit of {plan.response_length} tokens."
             self.out_of_room = OutOfRoom("context_exhausted" if in_context < in_budget else "budget_exhausted", detail)

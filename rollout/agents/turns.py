@@ -11,6 +11,7 @@ from typing import Any
 
 from configs.errors import summarize
 from configs.secrets import masker
+from rollout.long_text import abridged
 from rollout.markers import split_markers, template_markers, turn_markers, with_texts_changed
 from rollout.prompts import Message, PromptRenderer, Schemas, special_tokens_of
 
@@ -27,12 +28,17 @@ def ids_between_turns(
     stop_ids: Collection[int],
     added: Sequence[Message],
     tools: Schemas,
+    limit: int | None = None,
 ) -> list[int]:
-    """The end of the assistant's turn, unless it was sampled; the added messages; and the start of the next turn."""
+    """The end of the assistant's turn, unless it was sampled; the added messages; and the start of the next turn.
+
+    A text that is far over `limit` tokens lacks its middle, and is still over the limit.
+    """
     tokenizer = renderer.tokenizer
     specials = special_tokens_of(renderer.tokenizer)
     ends = [specials[index] for index in stop_ids if index in specials]
-    ids = _encode(renderer, _after_reply(renderer, [_inert(each, tokenizer) for each in added], tools, ends))
+    text = _after_reply(renderer, [_inert(each, tokenizer) for each in added], tools, ends)
+    ids = _encode(renderer, text, limit)
     if last_sampled not in stop_ids:
         return ids
     if last_sampled in ids and not tokenizer.decode(ids[: ids.index(last_sampled)]).strip():
@@ -40,11 +46,14 @@ def ids_between_turns(
     return ids[_end_of_turn_length(renderer, ids, stop_ids, specials) :]
 
 
-def dialogue_ids(renderer: PromptRenderer, messages: Sequence[Message], tools: Schemas) -> list[int]:
-    """A whole prompt from messages that an agent made."""
+def dialogue_ids(
+    renderer: PromptRenderer, messages: Sequence[Message], tools: Schemas, limit: int | None = None
+) -> list[int]:
+    """A whole prompt from messages that an agent made. `limit` acts as in `ids_between_turns`."""
     inert = [_inert(message, renderer.tokenizer) for message in messages]
     try:
-        return _encode(renderer, renderer.text(inert, tools), starts_plain_text=not renderer.tokenizer.chat_template)
+        text = renderer.text(inert, tools)
+        return _encode(renderer, text, limit, starts_plain_text=not renderer.tokenizer.chat_template)
     except Exception as error:  # A template is a program, and can raise anything.
         raise TemplateError(f"The chat template cannot render these messages: {summarize(error)}") from None
 
@@ -74,12 +83,16 @@ def _end_of_turn_length(
     return first_two[0] + 1 if sum(ids[index] in specials for index in first_two) == 2 else 0
 
 
-def _encode(renderer: PromptRenderer, text: str, starts_plain_text: bool = False) -> list[int]:
-    return [
-        token
-        for index, piece in enumerate(text.split(_BREAK))
-        for token in renderer.tokenizer.encode(piece, add_special_tokens=starts_plain_text and not index, verbose=False)
-    ]
+def _encode(
+    renderer: PromptRenderer, text: str, limit: int | None = None, starts_plain_text: bool = False
+) -> list[int]:
+    tokenizer = renderer.tokenizer
+    ids = []
+    for index, piece in enumerate(text.split(_BREAK)):
+        if limit is not None:
+            piece = abridged(piece, tokenizer, limit)
+        ids += tokenizer.encode(piece, add_special_tokens=starts_plain_text and index == 0, verbose=False)
+    return ids
 
 
 def _inert(message: Message, tokenizer: Any) -> Message:

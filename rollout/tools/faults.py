@@ -1,5 +1,7 @@
 """Tells a tool that is broken or cut off from one that has refused what the model asked of it."""
 
+import json
+
 # What code raises for input that it cannot use.
 _REFUSALS = (
     ValueError,
@@ -25,7 +27,17 @@ def is_the_tools_fault(error: BaseException) -> bool:
         chain.append(cause)
     if any(isinstance(each, ConnectionError | TimeoutError) for each in chain):
         return True
+    if _is_an_error_page(error):
+        return True
     # HTTP clients keep the status on the error or on its response.
     holders = (error, getattr(error, "response", None))
     statuses = [getattr(holder, name, None) for holder in holders for name in ("status", "status_code")]
     return not isinstance(error, _REFUSALS) and not any(status in _REFUSING_STATUSES for status in statuses)
+
+
+def _is_an_error_page(error: BaseException) -> bool:
+    """`response.json()` raises a ValueError for what a proxy sends in place of a service that is down."""
+    if not isinstance(error, json.JSONDecodeError):
+        return False
+    is_from_requests = isinstance(error, OSError)
+    return is_from_requests or error.doc.lstrip().lower().startswith(("<html", "<!doctype html"))

@@ -175,5 +175,6 @@ def _as_result(value: Any) -> ToolResult:
         value = ToolResult(value if isinstance(value, str) else json.dumps(to_json_value(value), ensure_ascii=False))
     reward = value.reward if reward is None else reward
     if not isinstance(reward, numbers.Real) or not math.isfinite(reward):
-        raise ValueError(f"a tool's reward must be a finite number, but is {reward!r:.80}")
+        # No ValueError, which would pass for a refusal of the model's arguments.
+        raise RuntimeError(f"a tool's reward must be a finite number, but is {reward!r:.80}")
     return dataclasses.replace(value, text=str(value.text), reward=float(reward))

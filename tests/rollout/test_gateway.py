@@ -332,3 +332,19 @@ def test_a_call_that_came_back_as_text_is_counted_and_is_no_completed_answer(rep
 
     session = through_gateway(agent, replies=replies)
     assert (session.stop_reason, session.metadata["reward_extra_info"]) == (reason, {"malformed_calls": 1})
+
+
+def test_a_request_with_tools_is_refused_if_the_format_is_not_the_templates():
+    def agent(episode, client):
+        with pytest.raises(openai.BadRequestError, match="Set it to qwen3_coder"):
+            ask(client, HELLO, tools=TOOLS)
+        ask(client, HELLO)
+
+    assert through_gateway(agent, replies=["hi"], template="qwen3_coder").answer == "hi"
+
+
+def test_a_call_that_the_agent_is_not_given_is_counted():
+    def agent(episode, client):
+        assert len(ask(client, HELLO, tools=TOOLS, parallel_tool_calls=False).choices[0].message.tool_calls) == 1
+
+    assert through_gateway(agent, replies=[CALL * 3]).metadata["reward_extra_info"] == {"malformed_calls": 2}

@@ -11,9 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from configs.errors import LockstepError
+from rollout.agents import OutOfRoom
 from rollout.prompts import PromptFormat, PromptRenderer
 from tests.rollout.test_gateway import HELLO, ask, through_gateway
-from tests.support.agents import ROW, byte_tokenizer
+from tests.support.agents import ROW, byte_tokenizer, play
 from tests.support.models import tiny_tokenizer
 from tests.support.sessions import scored
 from trainer.data.rows import fit_to_length
@@ -67,6 +68,22 @@ def test_the_gateway_refuses_a_huge_message_without_tokenizing_it(tokenized):
 
     assert len(through_gateway(agent, replies=["hi"]).trajectories) == 1
     assert 0 < sum(tokenized) < 1_500_000
+
+
+def test_an_agents_huge_message_has_no_room_and_is_not_tokenized(tokenized):
+    async def agent(episode):
+        huge = {"role": "user", "content": "word " * 2_000_000}
+        begun = episode.conversation()
+        await begun.reply()
+        reasons = []
+        for chat, added in [(begun, [huge]), (episode.conversation(), [huge]), (episode.conversation([huge]), [])]:
+            with pytest.raises(OutOfRoom) as full:
+                await chat.reply(*added)
+            reasons.append(full.value.stop_reason)
+        return {"metadata": {"reasons": reasons}}
+
+    assert play(agent, "hi").metadata["reasons"] == ["budget_exhausted", "context_exhausted", "context_exhausted"]
+    assert 0 < sum(tokenized) < 2_000_000
 
 
 def test_a_dump_decodes_each_token_a_few_times_however_many_turns_there_are(monkeypatch):

@@ -273,7 +273,7 @@ def test_what_goes_wrong_in_a_call_goes_back_to_the_model(tools):
     assert (session.stop_reason, session.last_reply) == ("completed", "I give up")
     extras = {"tool_calls": 9, "tool_errors": 9, "malformed_calls": 1, "used_tools": True, "released": True}
     assert session.metadata["reward_extra_info"] == extras
-    assert (session.tool_use["act"].calls, session.tool_use["act"].faults) == (4, 2)
+    assert (session.tool_use["act"].calls, session.tool_use["act"].faults) == (4, 3)
 
 
 def test_what_a_tool_notes_on_its_release_reaches_the_session_of_any_agent(tools):

@@ -112,6 +112,30 @@ def test_a_template_without_tool_turns_is_refused_at_the_start(template, message
         check_template(load_catalog(rollout, [ROW]), renderer, [ROW], ())
 
 
+def check_with_format(template, name, row=ROW):
+    multi_turn = MultiTurnConfig(True, function_tool_path=("pkg://rollout.tools.calculator",), format=name)
+    renderer = PromptRenderer(byte_tokenizer(template), PromptFormat(999, "error", {}, 999, "key"))
+    check_template(load_catalog(RolloutConfig(multi_turn=multi_turn), [row]), renderer, [row], ())
+
+
+@pytest.mark.parametrize(
+    ("template", "wrong", "right"),
+    [("qwen3", "qwen3_coder", "hermes"), ("qwen3_5_think", "hermes", "qwen3_coder"), ("glm4moe", "hermes", "glm")],
+)
+def test_a_format_that_is_not_the_templates_is_refused_with_the_right_one(template, wrong, right):
+    with pytest.raises(LockstepError, match=rf"format is {wrong}, but .* Set it to {right}\."):
+        check_with_format(template, wrong)
+    check_with_format(template, right)
+
+
+def test_a_template_that_no_format_reads_is_refused_unless_the_prompt_teaches_one():
+    with pytest.raises(LockstepError, match="No built-in format reads that"):
+        check_with_format("llama3_1", "hermes")
+    teaching = [{"role": "user", "content": "Put a call in <tool_call></tool_call>."}]
+    check_with_format("llama3_1", "hermes", dataclasses.replace(ROW, messages=teaching))
+    check_with_format("smollm2", "hermes")  # It writes no calls.
+
+
 def test_the_length_filter_measures_a_prompt_with_its_tools():
     rollout = RolloutConfig(multi_turn=MultiTurnConfig(function_tool_path=("pkg://rollout.tools.calculator",)))
     rows = [ROW, dataclasses.replace(ROW, agent_name="tool_agent")]

@@ -1,10 +1,12 @@
 import asyncio
 import contextlib
 import dataclasses
+import json
 from types import SimpleNamespace
 
 import aiohttp
 import pytest
+import requests
 
 from configs.errors import LockstepError
 from configs.schema import AgentConfig
@@ -124,3 +126,9 @@ def test_a_refusal_of_the_models_arguments_is_no_fault_of_the_tools():
     wrapped.__cause__ = ConnectionRefusedError()
     assert all(map(is_the_tools_fault, [wrapped, TimeoutError(), RuntimeError("down"), http(503), http(401)]))
     assert not any(map(is_the_tools_fault, [ValueError(), KeyError(), FileNotFoundError(), http(404)]))
+
+
+def test_an_error_page_that_a_tool_reads_as_json_is_its_fault():
+    assert is_the_tools_fault(json.JSONDecodeError("Expecting value", "<html>502 Bad Gateway</html>", 0))
+    assert is_the_tools_fault(requests.JSONDecodeError("Expecting value", "no healthy upstream", 0))
+    assert not is_the_tools_fault(json.JSONDecodeError("Expecting value", "{the model's own", 0))

@@ -13,6 +13,7 @@ from rollout.agents.catalog import SINGLE_TURN, TOOL_AGENT, Catalog, CatalogSour
 from rollout.agents.turns import TemplateError, ids_between_turns
 from rollout.prompts import PromptRenderer, Row
 from rollout.tools import ToolCall, ToolResult, loading
+from rollout.tools.template_check import check_format, has_built_in_format
 
 logger = logging.getLogger("lockstep")
 
@@ -46,9 +47,16 @@ def load_catalog(config: RolloutConfig, rows: Sequence[Row]) -> Catalog:
 
 def check_template(catalog: Catalog, renderer: PromptRenderer, rows: Sequence[Row], stop_ids: Sequence[int]) -> None:
     """Some templates refuse a tool's answer, and others drop it, or the list of tools, without a word."""
-    row = next((row for row in rows if catalog.name_for(row) == TOOL_AGENT and catalog.schemas_for(row)), None)
-    if row is None:
-        return
+    first_rows = {catalog.name_for(row): row for row in reversed(rows) if catalog.schemas_for(row)}
+    if TOOL_AGENT in first_rows:
+        _check_tool_turns(catalog, renderer, first_rows[TOOL_AGENT], stop_ids)
+    for row in first_rows.values():
+        # Where no built-in format would do, an agent of the user's may read the calls itself.
+        if not catalog.is_custom(row) or has_built_in_format(renderer):
+            check_format(catalog.source.config.multi_turn.format, renderer, row.messages)
+
+
+def _check_tool_turns(catalog: Catalog, renderer: PromptRenderer, row: Row, stop_ids: Sequence[int]) -> None:
     tools = catalog.schemas_for(row)
     fix = "Set actor_rollout_ref.model.custom_chat_template to one that has tools."
     names = [schema["function"]["name"] for schema in tools]
