@@ -234,3 +234,18 @@ def test_a_validation_score_is_never_above_that_of_the_samples_that_were_scored(
         assert metrics["val-aux/toy/reward/mean@1"] <= np.mean(values) + 1e-9
     elif dropped:
         assert not any(name.startswith("val-core") for name in metrics)
+
+
+def test_a_huge_or_cyclic_result_follows_on_error_and_names_its_row(local_ray, tmp_path):
+    (path := tmp_path / "odd.py").write_text(
+        "def compute_score(solution_str, **others):\n"
+        "    result = {'score': 10**309 if solution_str == 'huge' else 1}\n"
+        "    result['more'] = result if solution_str == 'cyclic' else 10**309\n"
+        "    return result\n"
+    )
+    settings = {"reward.custom_reward_function.path": path, "reward.num_workers": 1}
+    with scorers(checked_config(settings | {"reward.on_error": -1})) as running:
+        assert [score.value for score in running.score(["huge", "cyclic", "extra"])] == [-1, -1, 1]
+    with scorers(checked_config(settings)) as running, pytest.raises(ExceptionGroup) as caught:
+        running.begin(["cyclic"])
+    assert caught.group_contains(LockstepError, match="row hi: .* cannot be stored")

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from configs.errors import LockstepError
 from configs.schema import MultiTurnConfig
+from reward.score import Score
 from rollout.agents.builtin import tool_agent
 from rollout.prompts import Row
 from rollout.tools import ToolCall
@@ -19,6 +20,8 @@ from rollout.tools.formats import FORMATS, glm, gpt_oss, hermes, qwen3_coder, se
 from rollout.tools.loading import load_tools, tools_for
 from rollout.trajectory import ToolUse
 from tests.support.agents import ROW, Puppet, byte_tokenizer, pieces, play, run_agent
+from trainer.collection.collect import ScoredSession, sample_of
+from trainer.tracking.dumps import Dumper
 
 TOOL_FILE = '''
 import asyncio, sys, threading, time
@@ -276,14 +279,16 @@ def test_what_goes_wrong_in_a_call_goes_back_to_the_model(tools):
     assert (session.tool_use["act"].calls, session.tool_use["act"].faults) == (4, 3)
 
 
-def test_what_a_tool_notes_on_its_release_reaches_the_session_of_any_agent(tools):
+def test_what_a_tool_notes_on_its_release_reaches_the_reward_and_the_dump_under_any_agent(tools):
     async def own_agent(episode):
         await episode.conversation().reply()
         await episode.tools.run(ToolCall("counter", {"amount": 1}))
 
     for agent in (tool_agent, own_agent):
-        metadata = play(agent, call("counter", amount=1), "done", tools=tools).metadata
-        assert metadata["total"] == 101 and metadata["reward_extra_info"]["released"]
+        session = play(agent, call("counter", amount=1), "done", tools=tools)
+        assert sample_of(ROW, session, {}).extra_info["total"] == 101
+        [line] = Dumper(byte_tokenizer(), False).lines(1, [ScoredSession(ROW, session, Score(0.0))])
+        assert line["metadata"]["total"] == 101 and line["metadata"]["reward_extra_info"]["released"]
 
 
 def test_a_result_is_cut_only_by_the_room_that_is_left_or_by_the_users_limit(tools):
