@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--role", choices=["actor", "critic"], default="actor", help="the critic becomes a token classifier"
     )
-    parser.add_argument("--base-model", help="for a LoRA checkpoint, where its base model is now")
+    parser.add_argument("--base-model", help="where the run's base model is now, if the checkpoint needs it")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the code that came with the model")
     arguments = parser.parse_args(argv)
     log_to_stderr()

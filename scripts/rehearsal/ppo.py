@@ -16,7 +16,7 @@ from workers.batch import TokenBatch, TokenSets
 from workers.cluster.device import Device
 from workers.model.attention import PACKED_ATTENTION, backbone_of
 from workers.model.fast_paths import FastPaths
-from workers.model.lora import add_adapter
+from workers.model.lora.injection import add_adapter
 from workers.model.networks import PolicyNetwork, ValueNetwork
 from workers.training.losses import Objective, PolicyObjective, ValueObjective
 from workers.training.shard import ModelShard, TrainedShard

@@ -195,10 +195,8 @@ def test_val_only_on_two_devices_generates_with_the_saved_actor(whole_run, tiny_
     assert list(read_metrics(tmp_path / "run")) == [4] and not list(tmp_path.glob("run/global_step_*"))
     lines, model = read_lines(tmp_path / "validation/4.jsonl"), load_plain(checkpoint / "actor/huggingface")
     for line in lines:
-        prompt, greedy = torch.tensor([line["prompt_ids"]]), {"do_sample": False, "repetition_penalty": 1.0}
-        assert (
-            line["response_ids"] == model.generate(prompt, max_new_tokens=14, **greedy)[0, prompt.shape[1] :].tolist()
-        )
+        prompt = torch.tensor([line["prompt_ids"]])
+        assert line["response_ids"] == model.generate(prompt)[0, prompt.shape[1] :].tolist()
     assert [line["output"] for line in lines] != [
         line["output"] for line in read_lines(whole_run[0] / "validation/0.jsonl")
     ]

@@ -249,6 +249,7 @@ def test_a_checkpoint_of_verls_is_recognised_in_every_mode(file, advice, tmp_pat
     [
         ("llama", {}),
         ("mixtral", {}),
+        ("mixtral", {"model.lora_rank": 2, "critic.model.lora_rank": 2}),
         ("gpt2", {"model.lora_rank": 2, "critic.model.lora_rank": 2}),
         ("llama", {"model.lora_rank": 2, "critic.model.lora_rank": 2}),
         ("llama", {"actor.checkpoint.save_contents": "[hf_model]"}),

@@ -16,7 +16,7 @@ from configs.errors import LockstepError
 from configs.schema import ModelConfig
 from tests.support import plain, tracing
 from tests.support.in_process import build_actor, build_critic
-from tests.support.models import ARCHITECTURES, EOS_IDS, PLAIN, load_plain, tiny_config
+from tests.support.models import ARCHITECTURES, PLAIN, load_plain, tiny_config
 from tests.support.ranks import gradients as gradients_of
 from tests.support.sessions import config_with
 from workers.batch import TokenBatch
@@ -79,7 +79,6 @@ def test_gradients_equal_the_plain_ones_and_the_export_is_the_trained_model(
     assert np.abs(trained - report.scores).max() > 1e-2
     is_tied = exported.get_output_embeddings().weight is exported.get_input_embeddings().weight
     assert is_tied == exported.config.tie_word_embeddings
-    assert exported.generation_config.eos_token_id == EOS_IDS
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path).dtype == torch.float32
 
 

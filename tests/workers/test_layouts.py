@@ -1,5 +1,6 @@
 """Every layout on four ranks against the plain model: passes, gradients, weights, checkpoints and exports."""
 
+import re
 import threading
 
 import numpy as np
@@ -134,11 +135,20 @@ def test_the_critic(layout, pool, tmp_path):
     np.testing.assert_allclose(roles.critic.scores(BATCH, config.critic.pass_limits), trained, atol=1e-4)
 
 
-@pytest.mark.parametrize(("layout", "layers"), [((2, 2, -1), "all-linear"), ((1, 2, -1), r"'.*\.4\..*_proj'")], ids=str)
+@pytest.mark.parametrize(
+    ("name", "layout", "layers"),
+    [
+        ("qwen3", (2, 2, -1), "all-linear"),
+        ("qwen3", (1, 2, -1), r"'.*\.4\..*_proj'"),
+        ("mixtral", (2, 2, -1), "all-linear"),
+        ("mixtral", (1, 1, -1), "all-linear"),
+    ],
+    ids=str,
+)
 @pytest.mark.slow
-def test_an_adapter(layout, layers, pool, tmp_path):
+def test_an_adapter(name, layout, layers, pool, tmp_path):
     """In the second case the first stage has nothing to train."""
-    folder, lora = saved_model("qwen3", tmp_path / "model"), {"model.lora_rank": 4, "model.target_modules": layers}
+    folder, lora = saved_model(name, tmp_path / "model"), {"model.lora_rank": 4, "model.target_modules": layers}
     config, roles = start(pool, folder, layout, **lora, **{"algorithm.use_kl_in_reward": True})
     update_actor(config, roles)  # Only after it does the first matrix have a gradient.
     roles.actor.save(tmp_path / "first", export_weights=True)
@@ -158,7 +168,12 @@ def test_an_adapter(layout, layers, pool, tmp_path):
     update_actor(config, roles)
     roles.actor.save(tmp_path / "second", export_weights=False)
     first, second = (read_tensors(tmp_path / each / "optimizer") for each in ("first", "second"))
-    expected = {name[11:] + ".exp_avg": each.grad for name, each in model.named_parameters() if each.requires_grad}
+    expected = {}
+    for key, parameter in model.named_parameters():
+        if parameter.requires_grad:  # peft wraps the experts twice.
+            key = re.sub(r"experts\.base_layer\.(lora_.)\.default", r"experts.\1.gate_up_proj", key[11:])
+            key = re.sub(r"experts\.(lora_.)\.default", r"experts.\1.down_proj", key)
+            expected[f"{key}.exp_avg"] = parameter.grad
     plain.assert_tensors_agree({name: (second[name] - 0.9 * first[name]) * 10 for name in expected}, expected)
     assert len(second) == 3 * len(expected)
 

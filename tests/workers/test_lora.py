@@ -1,18 +1,25 @@
 """Adapters on one device, against peft's own model."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
 
 from configs.errors import LockstepError
 from tests.support import plain
+from tests.support.command import toy_settings
 from tests.support.in_process import build_actor, build_critic
-from tests.support.models import load_plain
+from tests.support.models import load_plain, tiny_config
 from tests.support.sessions import config_with
+from trainer.preflight.inputs import load_inputs
 from workers.batch import TokenBatch
 from workers.cluster.device import Device
+from workers.training import storage
+from workers.training.buckets import BucketStream
 from workers.training.building import RoleSpec
 from workers.training.export import export_adapter, export_model
 from workers.training.losses import PolicyObjective, ValueObjective
@@ -61,9 +68,7 @@ def test_the_merged_model_differs_from_the_base_and_equals_the_trained_one(name,
 
 
 def test_a_critics_adapter_holds_its_head(tiny_model, device, tmp_path):
-    spec = spec_of(
-        tiny_model(), **{"critic.model.lora_rank": 2, "critic.model.target_modules": "[q_proj,up_proj,c_fc]"}
-    )
+    spec = spec_of(tiny_model(), **{"critic.model.lora_rank": 2, "critic.model.target_modules": "[q_proj,up_proj]"})
     critic, kind = build_critic(device, spec), transformers.AutoModelForTokenClassification
     for _ in range(3):
         critic.update([(BATCH, ValueObjective(np.ones(7), spec.config.critic, TARGETS, TARGETS))], 0.02)
@@ -103,8 +108,84 @@ def test_an_adapter_that_peft_made_goes_on_training(tiny_model, device, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("layers", "message"), [("[q_proj,lm_head]", "lm_head cannot take"), ("query", "names no layer")]
+    ("name", "layers", "excluded", "message"),
+    [
+        ("llama", "[q_proj,lm_head]", None, "lm_head cannot take.*down_proj, gate_proj"),
+        ("llama", "query", None, "query names no layer.*down_proj, gate_proj"),
+        ("llama", "[q_proj,c_fc]", None, "c_fc names no layer"),
+        ("llama", "[q_proj]", "self_attn.q_proj", "no layer is left"),
+        ("llama", "'*_proj'", None, "is no regular expression"),
+        ("mixtral", "[q_proj,up_proj]", None, "one weight, .*experts.gate_up_proj. Adapt both or neither"),
+        ("mixtral", "all-linear", "[w1]", "Adapt both or neither"),
+        ("mixtral", "[gate]", None, "gate cannot take"),
+    ],
 )
-def test_layers_that_cannot_be_adapted_are_refused(layers, message, tiny_model, device):
-    with pytest.raises(LockstepError, match=f"{message}.*down_proj, gate_proj"):
-        build_actor(device, spec_of(tiny_model(), **{"model.lora_rank": 2, "model.target_modules": layers}))
+@pytest.mark.parametrize("role", ["model", "critic.model"])
+def test_targets_are_refused_from_the_config_alone(role, name, layers, excluded, message, tiny_model, tmp_path):
+    shutil.copytree(tiny_model(name), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    lora = {f"{role}.lora_rank": 2, f"{role}.target_modules": layers, f"{role}.exclude_modules": excluded}
+    message = message.replace("lm_head cannot take", "lm_head names no layer") if "critic" in role else message
+    with pytest.raises(LockstepError, match=f"{role}.target_modules: .*{message}"):
+        load_inputs(config_with(toy_settings(tmp_path, tmp_path / "model") | lora))
+
+
+def saved_experts(model_type, folder):
+    sizes = {name: getattr(tiny_config("llama"), name) for name in ("vocab_size", "hidden_size", "initializer_range")}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+    sizes |= {"intermediate_size": 24, "moe_intermediate_size": 24, "num_experts_per_tok": 2}
+    sizes |= {"num_experts" if "qwen" in model_type else "num_local_experts": 4}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("model_type", "layers", "changed"),
+    [
+        ("qwen3_moe", "[q_proj,v_proj,gate_proj,up_proj,down_proj]", {"q_proj", "v_proj", "gate_up_proj", "down_proj"}),
+        ("qwen3_moe", r"'.*experts\.\d+\.down_proj'", {"down_proj"}),
+        ("gpt_oss", "[experts]", {"gate_up_proj", "down_proj"}),  # Its experts are transposed, and have biases.
+    ],
+)
+def test_fused_experts_train_as_in_peft(model_type, layers, changed, device, tmp_path):
+    folder = saved_experts(model_type, tmp_path / "base")
+    settings = {"model.lora_rank": 4, "model.target_modules": layers, "actor.optim.clip_grad": 1e9}
+    spec = spec_of(folder, **settings)
+    actor, base, batch = build_actor(device, spec), load_plain(folder), BATCH.select(np.array([1]))
+    objective = PolicyObjective(np.ones(4), spec.config.actor_rollout_ref.actor, TARGETS[3:], None, None)
+    actor.update([(batch, objective)], 0.02)
+    export_model(actor, tmp_path / "merged", True), export_adapter(actor, tmp_path / "adapter")
+    merged = load_plain(tmp_path / "merged")
+    moved = [name for name, each in merged.named_parameters() if not torch.equal(each, base.get_parameter(name))]
+    assert {name.removesuffix(".weight").rpartition(".")[2] for name in moved} == changed
+    np.testing.assert_allclose(actor.forward_without_adapter([batch]).scores, log_probs_of(base)[3:], atol=1e-4)
+    again = build_actor(device, spec_of(folder, **{"model.lora_adapter_path": tmp_path / "adapter"}))
+    for each in (actor, again):
+        np.testing.assert_allclose(each.forward([batch]).scores, log_probs_of(merged)[3:], atol=1e-4)
+    served = dict(BucketStream(device, actor, "float32", 1e9, True, False).next())
+    torch.testing.assert_close(served, load_file(tmp_path / "merged/model.safetensors"), atol=0, rtol=0)
+    assert served.keys() == load_file(folder / "model.safetensors").keys()
+
+    theirs = PeftModel.from_pretrained(base, tmp_path / "adapter", is_trainable=True).eval()
+    log_probs = plain.log_probs_and_entropy(theirs, PADDED)[0][PADDED.mask > 0][3:]
+    np.testing.assert_allclose(log_probs.detach(), log_probs_of(merged)[3:], atol=1e-4)
+    (-log_probs * torch.tensor(TARGETS[3:])).sum().backward()
+    norm = torch.nn.utils.get_total_norm([each.grad for each in theirs.parameters() if each.requires_grad])
+    assert actor.update([(batch, objective)], 0.02).grad_norm == pytest.approx(norm.item(), rel=1e-4)
+
+
+def test_a_state_without_the_experts_matrices_resumes(tiny_model, device, tmp_path):
+    spec = spec_of(tiny_model("mixtral"), **{"model.lora_rank": 2, "model.exclude_modules": "[experts]"})
+    before = build_actor(device, spec)
+    train(before, spec)
+    storage.save_state(before, tmp_path, ["model", "optimizer"])
+    after = build_actor(device, spec_of(tiny_model("mixtral"), **{"model.lora_rank": 2}))
+    storage.load_state(after, tmp_path, ["model", "optimizer"])
+    assert after.network.adapter.experts and not before.network.adapter.experts
+    np.testing.assert_allclose(after.forward([BATCH]).scores, before.forward([BATCH]).scores, atol=1e-6)
+    train(after, spec)
+    storage.save_state(after, tmp_path / "later", ["model"])
+    resumed = build_actor(device, spec_of(tiny_model("mixtral"), **{"model.lora_rank": 2}))
+    storage.load_state(resumed, tmp_path / "later", ["model"])
+    np.testing.assert_array_equal(resumed.forward([BATCH]).scores, after.forward([BATCH]).scores)

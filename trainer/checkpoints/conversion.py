@@ -1,16 +1,17 @@
 """Writes one role of a checkpoint as a Hugging Face folder, without holding all its weights at once."""
 
 import contextlib
+import copy
+import json
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
 from torch import Tensor
-from transformers.pytorch_utils import Conv1D
 
 from configs.errors import LockstepError, summarize
 from configs.schema import ModelConfig
@@ -18,10 +19,11 @@ from trainer.checkpoints.foreign import refuse_if_verls
 from trainer.checkpoints.manifest import MANIFEST, MARKER, Manifest, saved_steps, step_folder
 from workers.model.fast_paths import FastPaths
 from workers.model.files import load_model_config, reading
-from workers.model.loading import load_critic, load_policy, value_head_name
-from workers.model.lora import Adapter, AdapterFiles
+from workers.model.loading import load_critic, load_policy
+from workers.model.lora.peft_format import AdapterFiles
 from workers.model.networks import Network
-from workers.training.export import blank_classifier, write_model
+from workers.model.origin import Origin
+from workers.training.export import BASE_FILE, has_token_classifier, write_critic, write_policy
 from workers.training.safe_reading import stored_tensors
 from workers.training.storage import BUFFER_PREFIX
 
@@ -37,21 +39,37 @@ def convert(checkpoint: Path, role: str, output: Path, dtype: str, base_model: s
         raise LockstepError(f"{folder} has no {role}: the run had none, or a keep limit has removed it.")
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise LockstepError(f"{output} is in use. Give a new or empty folder.")
-    settings = ModelConfig(str(small_files), trusts_code)
-    kind = getattr(torch, dtype)
-    model = _blank(settings, role)
-    tensors = _weights(folder, role, saved, settings, base_model)
-    if role == "critic":
-        tensors = _as_token_classifier(model, tensors)
+    own = ModelConfig(str(small_files), trusts_code)
+    adapter = _adapter_in(folder, role, saved)
+    is_exported = any(small_files.glob("*.safetensors")) and not (adapter or base_model)
+    base = _open(own, role) if is_exported else _open_base(own, role, saved, adapter, base_model)
+    config = load_model_config(own, "the checkpoint")
+    origin = base.origin if base else Origin(config)
+    kinds = [each.get_text_config().model_type for each in (origin.config, config)]
+    if kinds[0] != kinds[1]:
+        raise LockstepError(f"{origin.path} is a {kinds[0]} model, and the checkpoint is of a {kinds[1]} model.")
+    if role == "critic" and not has_token_classifier(origin.config):
+        raise LockstepError(
+            f"transformers has no token classifier for {origin.config.model_type} to export a critic as."
+        )
+    if base and adapter:
+        tensors = _merged(base, adapter)
+    elif base and is_exported and (origin.unused or not saved.has(f"{role}/model")):
+        tensors = _named(base)
+    elif base:
+        tensors = _fitting(base, _trained(folder, role, saved))
     else:
-        tensors = ((name.removeprefix("model."), tensor) for name, tensor in tensors)
+        tensors = _trained(folder, role, saved)
     try:
         output.absolute().parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".exporting-", dir=output.absolute().parent) as scratch:
-            partial = shutil.copytree(
-                small_files, Path(scratch, "model"), ignore=shutil.ignore_patterns("*.safetensors*")
-            )
-            write_model(model, _cast(tensors, kind), kind, partial)
+            left_out = shutil.ignore_patterns("*.safetensors*", BASE_FILE)
+            partial = shutil.copytree(small_files, Path(scratch, "model"), ignore=left_out)
+            if role == "critic":
+                write_critic(origin, tensors, bool(adapter), getattr(torch, dtype), partial)
+            else:
+                model = base.model if base else _blank_policy(own, origin)
+                write_policy(model, origin, tensors, bool(adapter), getattr(torch, dtype), partial)
             partial.rename(output)
     except OSError as error:
         raise LockstepError(f"Cannot write {output}. {summarize(error)}") from None
@@ -70,42 +88,49 @@ def _step_in(path: Path) -> Path:
     raise LockstepError(f"{path} is not a checkpoint. Give a global_step_N folder, or the folder that holds them.")
 
 
-def _blank(settings: ModelConfig, role: str) -> Any:
-    config = load_model_config(settings, "the checkpoint")
-    if role == "critic":
-        if type(config) not in transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:
-            raise LockstepError(f"transformers has no token classifier for {config.model_type} to export a critic as.")
-        return blank_classifier(config)
-    with reading("the checkpoint", settings.path, "the model") as path, torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=settings.trust_remote_code)
-        model.generation_config = transformers.GenerationConfig.from_pretrained(path)
-    return model
+def _adapter_in(folder: Path, role: str, saved: Manifest) -> AdapterFiles | None:
+    if not (folder / role / "lora_adapter").is_dir():
+        return None
+    saved.verify(folder, [f"{role}/lora_adapter"])
+    return AdapterFiles.read(str(folder / role / "lora_adapter"), "the checkpoint")
 
 
-def _weights(folder: Path, role: str, saved: Manifest, own: ModelConfig, base_model: str | None) -> Tensors:
+def _open_base(
+    own: ModelConfig, role: str, saved: Manifest, adapter: AdapterFiles | None, given: str | None
+) -> Network | None:
+    """The model whose files give all that the checkpoint lacks. None if it lacks nothing."""
+    note = Path(own.path, BASE_FILE)
+    if given:
+        path = given
+    elif adapter:
+        path = adapter.config["base_model_name_or_path"]
+    elif note.exists():
+        path = json.loads(note.read_text())["path"]
+    else:
+        return None
+    section = saved.settings["critic" if role == "critic" else "actor_rollout_ref"]
+    try:
+        return _open(ModelConfig(path, own.trust_remote_code, section["model"]["override_config"]), role)
+    except LockstepError as error:
+        who = "An adapter" if adapter else "For the tensors that were not trained, this checkpoint"
+        raise LockstepError(f"{error}\n{who} needs its base model. Give its folder with --base-model.") from None
+
+
+def _blank_policy(own: ModelConfig, origin: Origin) -> transformers.PreTrainedModel:
+    loader: Any = transformers.AutoModelForCausalLM
+    with reading("the checkpoint", own.path, "the model"), torch.device("meta"):
+        model = loader.from_config(copy.deepcopy(origin.config), trust_remote_code=own.trust_remote_code)
+    return cast(transformers.PreTrainedModel, model)
+
+
+def _trained(folder: Path, role: str, saved: Manifest) -> Tensors:
     """By their names in the role's network."""
-    if (folder / role / "lora_adapter").is_dir():
-        saved.verify(folder, [f"{role}/lora_adapter"])
-        adapter = AdapterFiles.read(str(folder / role / "lora_adapter"), "the checkpoint")
-        section = saved.settings["critic"] if role == "critic" else saved.settings["actor_rollout_ref"]
-        path = base_model or adapter.config["base_model_name_or_path"]
-        try:
-            network = _open(ModelConfig(path, own.trust_remote_code, section["model"]["override_config"]), role)
-        except LockstepError as error:
-            raise LockstepError(
-                f"{error}\nAn adapter needs its base model. Give its folder with --base-model."
-            ) from None
-        return _merged(network, adapter, role)
-    if saved.has(f"{role}/model"):
-        saved.verify(folder, [f"{role}/model"])
-        stored = stored_tensors(folder / role / "model")
-        return (
-            (name.replace(BUFFER_PREFIX, "model.", 1) if name.startswith(BUFFER_PREFIX) else name, each)
-            for name, each in stored
-        )
-    if any(Path(own.path).glob("*.safetensors")):
-        return _named(_open(own, role))
-    raise LockstepError(f"{folder} has no weights of the {role}: checkpoint.save_contents left them out.")
+    if not saved.has(f"{role}/model"):
+        raise LockstepError(f"{folder} has no weights of the {role}: checkpoint.save_contents left them out.")
+    saved.verify(folder, [f"{role}/model"])
+    for name, tensor in stored_tensors(folder / role / "model"):
+        is_buffer = name.startswith(BUFFER_PREFIX)
+        yield name.replace(BUFFER_PREFIX, "model.", 1) if is_buffer else name, tensor
 
 
 def _open(settings: ModelConfig, role: str) -> Network:
@@ -122,34 +147,30 @@ def _named(network: Network) -> Tensors:
             yield name, network.source_of(tensor).read()
 
 
-def _merged(network: Any, files: AdapterFiles, role: str) -> Tensors:
-    prefix = f"{network.model.base_model_prefix}." if role == "critic" else ""
-    trained = {f"model.{name.removeprefix(prefix)}": tensor for name, tensor in files.tensors.items()}
-    layers = [name.removesuffix(".lora_A.weight") for name in trained if name.endswith(".lora_A.weight")]
+def _merged(base: Network, files: AdapterFiles) -> Tensors:
+    adapter, matrices = files.fitted_to(base.model, "")
+    adapted = set(adapter.weights)
     try:
-        transposed = {name: isinstance(network.get_submodule(name), Conv1D) for name in layers}
-        adapter = Adapter(files.config["r"], files.alpha, transposed, "")
-        for name, tensor in _named(network):
-            layer, _, kind = name.rpartition(".")
-            if layer in transposed and kind == "weight":
-                tensor = adapter.merged(layer, tensor, *(trained[f"{layer}.lora_{part}.weight"] for part in "AB"))
-            elif layer == "score":
-                tensor = files.tensors[f"{files.config['modules_to_save'][0]}.{kind}"]
+        for name, tensor in _named(base):
+            part, _, own_name = name.partition(".")
+            if part == "score":
+                tensor = matrices.pop(f"{files.config['modules_to_save'][0]}.{own_name}")
+            elif own_name in adapted:
+                tensor = adapter.merged(own_name, tensor, *map(matrices.pop, adapter.matrices_of(own_name)))
             yield name, tensor
-    except (AttributeError, RuntimeError) as error:
+    except (KeyError, RuntimeError) as error:
         raise LockstepError(f"The adapter does not fit that base model. {summarize(error)}") from None
+    if matrices:
+        raise LockstepError(f"The adapter does not fit that base model, which has no place for {min(matrices)}.")
 
 
-def _as_token_classifier(classifier: Any, tensors: Tensors) -> Tensors:
-    parts = {"model": classifier.base_model_prefix, "score": value_head_name(classifier)}
+def _fitting(base: Network, tensors: Tensors) -> Tensors:
+    shapes = {name: tensor.shape for name, tensor in base.state_dict().items()}
+    missing = dict(base.named_parameters())
     for name, tensor in tensors:
-        part, _, rest = name.partition(".")
-        yield f"{parts[part]}.{rest}", tensor
-
-
-def _cast(tensors: Tensors, dtype: torch.dtype) -> Tensors:
-    for name, tensor in tensors:
-        cast = tensor.to(dtype) if tensor.is_floating_point() else tensor
-        if dtype == torch.float16 and cast.isinf().any() and not tensor.isinf().any():
-            raise LockstepError(f"{name} has values beyond the range of fp16. Use --precision bf16.")
-        yield name, cast
+        if shapes.get(name) != tensor.shape:
+            raise LockstepError(f"The checkpoint's {name} does not fit that base model. Give the run's own.")
+        missing.pop(name, None)
+        yield name, tensor
+    if missing:
+        raise LockstepError(f"The checkpoint lacks that base model's {min(missing)}. Give the run's own.")

@@ -10,6 +10,7 @@ from typing import Any
 from configs.errors import LockstepError, summarize
 from configs.schema import Config
 from configs.secrets import shareable_settings
+from trainer.checkpoints.companions import Companions
 from trainer.checkpoints.keeping import Keeper
 from trainer.checkpoints.manifest import MARKER, Manifest, Progress, saved_steps, step_folder
 from trainer.checkpoints.resume import Start
@@ -27,7 +28,8 @@ class Saver:
     ) -> None:
         self._config = config
         self._root = config.trainer.run_folder
-        self._tokenizer = tokenizer
+        roles = config.actor_rollout_ref
+        self._companions = Companions(roles.model, roles.rollout, config.data.apply_chat_template_kwargs, tokenizer)
         self._run_id = start.run_id
         self._architectures = architectures
         self.keeper = Keeper(config.trainer, start.run_id)
@@ -80,7 +82,7 @@ class Saver:
             files |= role.save(folder / name, export_weights=exports)
             files |= {path: fingerprint(path) for path in (folder / name).glob("lora_adapter/*")}
             try:
-                self._tokenizer.save_pretrained(folder / name / "huggingface")
+                self._companions.write(folder / name / "huggingface", name)
             except Exception as error:  # `tokenizers` raises no narrower kind.
                 raise LockstepError(f"Cannot write the tokenizer. {summarize(error)}") from None
         # It also fails if a rank wrote to a disk that this node does not see.

@@ -11,7 +11,7 @@ from typing import Any
 from configs.errors import Findings, LockstepError
 from configs.replicas import known_shape
 from configs.schema import Config, RolloutConfig, TrainerConfig
-from configs.sections import ACTOR, CRITIC, REFERENCE
+from configs.sections import ACTOR, CRITIC, MODEL, REFERENCE
 from reward.models.sizing import size_models
 from reward.plan import RewardPlan
 from rollout.agents.catalog import Catalog
@@ -26,6 +26,7 @@ from workers.arrays import Ints
 from workers.cluster.pools import own_pool_shapes
 from workers.decoding.requests import Sampling
 from workers.model import files
+from workers.model.lora.targets import check_targets
 from workers.training.policy_losses import loss_called
 
 logger = logging.getLogger("lockstep")
@@ -87,6 +88,9 @@ def read_inputs(
     if trains and config.uses_critic:
         critic = attempt(files.load_critic_config, config.critic, model, model_config, tokenizer)
         model_configs |= {CRITIC: critic} if critic else {}
+    attempt(check_targets, model, model_config, MODEL)
+    if CRITIC in model_configs:
+        attempt(check_targets, config.critic.model, model_configs[CRITIC], "critic.model")
     attempt(check_sizes, config, model_configs, lambda key: own_pool_shapes(config).get(key) or known_shape(config))
     if not (context := attempt(_context_length, config, list(model_configs.values()))):
         return None

@@ -1,15 +1,13 @@
 """A model's sizes, from its config alone."""
 
-import copy
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
 from torch import nn
 
-from workers.model.layers import layers_of
-from workers.model.loading import needs_eager_attention
+from workers.model.layers import fused_experts_of, layers_of
+from workers.model.loading import blank_model, needs_eager_attention
 
 
 @dataclass(frozen=True)
@@ -18,7 +16,7 @@ class ModelShape:
     in_layers: int  # Parameters, like the next two.
     embedding: int
     head: int  # 0 if it is the embedding.
-    per_lora_rank: int  # The parameters that an adapter on every linear layer has for each unit of rank.
+    per_lora_rank: int  # The parameters that an adapter on all linear layers and experts has for each unit of rank.
     width: int
     mlp_width: int  # Of all the experts that one token visits.
     query_width: int
@@ -31,10 +29,7 @@ class ModelShape:
     @classmethod
     def of(cls, config: Any, trust_remote_code: bool) -> "ModelShape":
         text = config.get_text_config()
-        classifies = (config.architectures or [""])[0].endswith("Classification")
-        loader: Any = transformers.AutoModel if classifies else transformers.AutoModelForCausalLM
-        with torch.device("meta"):
-            model = loader.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+        model: Any = blank_model(config, trust_remote_code)
         layers = nn.ModuleList(layers_of(model))
         embedding = model.get_input_embeddings().weight.numel()
         in_layers = _count(layers)
@@ -42,12 +37,16 @@ class ModelShape:
         heads = getattr(text, "num_attention_heads", 1)
         head_width = getattr(text, "head_dim", None) or width // heads
         mlp_width = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None)
+        per_lora_rank = sum(sum(each.weight.shape) for each in layers.modules() if isinstance(each, nn.Linear))
+        for name in fused_experts_of(model):
+            count, rows, columns = model.get_parameter(name).shape
+            per_lora_rank += count * (rows + columns)
         return cls(
             max(len(layers), 1),
             in_layers,
             embedding,
             _count(model) - in_layers - embedding,
-            sum(sum(each.weight.shape) for each in layers.modules() if isinstance(each, nn.Linear)),
+            per_lora_rank,
             width,
             (mlp_width or 4 * width) * (getattr(text, "num_experts_per_tok", None) or 1),
             heads * head_width,

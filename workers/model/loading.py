@@ -16,7 +16,8 @@ from workers.model.attention import PACKED_ATTENTION, backbone_of
 from workers.model.fast_paths import FastPaths
 from workers.model.files import load_model_config, reading, refuse_quantized
 from workers.model.networks import PolicyNetwork, ValueNetwork
-from workers.model.stored import StoredWeight, StoredWeights, stored_weights
+from workers.model.origin import Origin
+from workers.model.stored import StoredWeight, StoredWeights, read_files
 
 POLICY_KEY, CRITIC_KEY = "actor_rollout_ref.model.path", "critic.model.path"
 _CLASSIFIERS = {
@@ -29,6 +30,7 @@ _CLASSIFIERS = {
 class OpenModel:
     model: PreTrainedModel  # In fp32. Its buffers have their values.
     stored: StoredWeights
+    origin: Origin
     score: nn.Linear | None = None  # A critic's head, with its values. `model` is then the backbone.
 
 
@@ -50,21 +52,25 @@ def open_critic(settings: ModelConfig, key: str = CRITIC_KEY) -> OpenModel:
     for name, parameter in score.named_parameters():
         own = getattr(own_head, name) if classifier else None
         parameter.data = torch.zeros_like(parameter) if own is None else opened.stored[own].read().float().clone()
-    return OpenModel(backbone_of(model), opened.stored, score)
+    return OpenModel(backbone_of(model), opened.stored, opened.origin, score)
 
 
 def load_policy(settings: ModelConfig, fast_paths: FastPaths, temperature: float, with_entropy: bool) -> PolicyNetwork:
     opened = open_language_model(settings)
     _choose_attention(opened.model, fast_paths)
     fast_paths = replace(fast_paths, sharing=settings.share_prefixes)
-    return PolicyNetwork(opened.model, opened.stored, fast_paths, temperature, with_entropy)
+    network = PolicyNetwork(opened.model, opened.stored, fast_paths, temperature, with_entropy)
+    network.origin = opened.origin
+    return network
 
 
 def load_critic(settings: ModelConfig, fast_paths: FastPaths) -> ValueNetwork:
     opened = open_critic(settings)
     _choose_attention(opened.model, fast_paths)
     fast_paths = replace(fast_paths, sharing=settings.share_prefixes)
-    return ValueNetwork(opened.model, opened.stored, fast_paths, cast(nn.Linear, opened.score))
+    network = ValueNetwork(opened.model, opened.stored, fast_paths, cast(nn.Linear, opened.score))
+    network.origin = opened.origin
+    return network
 
 
 def load_generator(settings: ModelConfig, key: str, fast_paths: FastPaths, dtype: torch.dtype) -> PreTrainedModel:
@@ -82,6 +88,14 @@ def load_classifier(settings: ModelConfig, key: str, dtype: torch.dtype) -> PreT
     # A decoder would score its last token that is not a pad, and many use their end-of-sequence token as the pad.
     model.config.pad_token_id = model.config.get_text_config().pad_token_id = None
     return model
+
+
+def blank_model(config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
+    """On meta, from the config alone. Of a classifier, only the backbone."""
+    classifies = (config.architectures or [""])[0].endswith("Classification")
+    loader: Any = transformers.AutoModel if classifies else transformers.AutoModelForCausalLM
+    with torch.device("meta"):
+        return cast(PreTrainedModel, loader.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code))
 
 
 def value_head_name(classifier: PreTrainedModel) -> str:
@@ -111,13 +125,13 @@ def _open(loader: Any, settings: ModelConfig, config: PreTrainedConfig, key: str
     refuse_quantized(config, settings.path, key, "Give the unquantized model.")  # Its scales would go unread.
     model = _from_pretrained(loader, settings, config, key, dtype=torch.float32, device_map="meta")
     with reading(key, settings.path, "the weights") as path:
-        by_name = stored_weights(model, path)
+        by_name = read_files(model, path).weights
         _tie_equal_copies(model, by_name)
         _fill_buffers(model, by_name)
     parameters = dict(model.named_parameters(remove_duplicate=False))
     stored: StoredWeights = {each: by_name[name] for name, each in parameters.items() if name in by_name}
     _require_none_missing([name for name, each in parameters.items() if each not in stored], settings, key)
-    return OpenModel(model, stored)
+    return OpenModel(model, stored, Origin.of(model, settings, key))
 
 
 def _from_pretrained(

@@ -9,7 +9,8 @@ from transformers import PreTrainedModel
 from workers.model.attention import backbone_of, packed_hidden_states
 from workers.model.fast_paths import FastPaths
 from workers.model.head import OutputHead, fuses_on, restrict
-from workers.model.lora import Adapter
+from workers.model.lora.adapter import Adapter
+from workers.model.origin import Origin
 from workers.model.packing import PackedBatch
 from workers.model.stored import StoredWeight, StoredWeights
 
@@ -41,6 +42,7 @@ class Network(nn.Module):
         self.fast_paths = fast_paths
         self.boundary = Boundary()
         self.adapter: Adapter | None = None
+        self.origin = Origin(model.config)
 
     def forward(self, batch: PackedBatch, received: Tensor | None = None) -> ActionOutputs | Tensor:
         """On a stage before the last, the hidden states for the next."""

@@ -86,14 +86,21 @@ class _ConvertedWeight(StoredWeight):
             target[row].copy_(fused[0][tuple(within)])
 
 
-def stored_weights(model: PreTrainedModel, path: str) -> dict[str, StoredWeight]:
-    """By their names in the model's state. Nothing is read yet."""
+@dataclass(frozen=True)
+class StoredFiles:
+    weights: dict[str, StoredWeight]  # By their names in the model's state.
+    keys: dict[str, str]  # In the files, of those that are stored as they are.
+    unread: dict[str, Tensor]  # By key: those for which the model has no place.
+
+
+def read_files(model: PreTrainedModel, path: str) -> StoredFiles:
+    """Only their headers are read yet."""
     state = model.state_dict()
     transforms = get_model_conversion_mapping(model)
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
     converter_of = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    weights: dict[str, StoredWeight] = {}
+    files = StoredFiles({}, {}, {})
     conversions: dict[str, _Conversion] = {}
     tensors = _views_of_files(model, path)
     for key in sorted(tensors, key=dot_natural_key):  # Expert 2 comes before expert 10.
@@ -101,17 +108,19 @@ def stored_weights(model: PreTrainedModel, path: str) -> dict[str, StoredWeight]
         if name not in state and key in state:
             name, pattern = rename_source_key(key, [], [], model.base_model_prefix, state)
         if name not in state:
+            files.unread[key] = tensors[key]
             continue
         if pattern is None:
-            weights[name] = StoredWeight(tensors[key])
+            files.weights[name] = StoredWeight(tensors[key])
+            files.keys[name] = key
             continue
         if name not in conversions:
             conversions[name] = _Conversion(model, converter_of[pattern], name, defaultdict(list))
         conversions[name].sources[pattern].append(tensors[key])
     for conversion in conversions.values():
         for name, blank in conversion.run(device="meta").items():
-            weights[name] = _ConvertedWeight(conversion, name, blank.dtype)
-    return weights
+            files.weights[name] = _ConvertedWeight(conversion, name, blank.dtype)
+    return files
 
 
 def _views_of_files(model: PreTrainedModel, path: str) -> dict[str, Tensor]:

@@ -14,7 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 from transformers import PreTrainedModel
 
 from configs.errors import LockstepError
-from workers.model.lora import parts_to_split
+from workers.model.lora.injection import parts_to_split
 
 _SPLITS: dict[str, Callable[[], ParallelStyle]] = {
     "colwise": ColwiseParallel,

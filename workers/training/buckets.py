@@ -1,7 +1,5 @@
 """Streams a sharded model's weights in buckets: to another process on the same device, or to another pool."""
 
-import itertools
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,8 +8,6 @@ import ray
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 
 from workers.cluster.device import Device
 from workers.cluster.pool import Hosted
@@ -35,17 +31,6 @@ def in_buckets(tensors: Iterable[tuple[str, Tensor]], bucket_bytes: float) -> It
     yield bucket
 
 
-def in_file_form(model: PreTrainedModel, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """transformers holds some weights in another form than the files, such as all experts in one tensor."""
-    for _, layer in itertools.groupby(tensors, key=lambda item: _layer_of(item[0])):
-        yield from revert_weight_conversion(model, dict(layer)).items()
-
-
-def _layer_of(name: str) -> str:
-    match = re.match(r".*?\.\d+\.", name)
-    return match[0] if match else name
-
-
 class BucketStream:
     """The actor's weights, again and again. Every rank must take every bucket."""
 
@@ -54,7 +39,9 @@ class BucketStream:
     ) -> None:
         def buckets() -> Iterator[NamedTensors]:
             tensors = actor.whole_weights(getattr(torch, dtype), repeat_tied)
-            return in_buckets(in_file_form(actor.skeleton, tensors) if as_files else tensors, bucket_bytes)
+            if as_files:
+                tensors = actor.network.origin.in_file_form(actor.skeleton, tensors)
+            return in_buckets(tensors, bucket_bytes)
 
         self._rank, self._start = device.rank, buckets
         self._buckets: Iterator[NamedTensors] | None = None

@@ -7,7 +7,7 @@ from configs.sections import MODEL
 from workers.cluster.device import Device
 from workers.model.fast_paths import FastPaths
 from workers.model.loading import load_critic, load_policy
-from workers.model.lora import add_adapter
+from workers.model.lora.injection import add_adapter
 from workers.training.shard import ModelShard, TrainedShard
 
 

@@ -2,9 +2,9 @@
 
 import contextlib
 import copy
+import itertools
 import json
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,72 +14,92 @@ import transformers
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
 from configs.errors import LockstepError, summarize
-from workers.model.loading import value_head_name
-from workers.model.lora import write_adapter
+from workers.model.loading import needs_eager_attention, value_head_name
+from workers.model.lora.peft_format import write_adapter
 from workers.model.networks import ValueNetwork
-from workers.training.buckets import NamedTensors, in_buckets, in_file_form
+from workers.model.origin import Origin, Tensors
+from workers.training.buckets import NamedTensors, in_buckets
 from workers.training.shard import ModelShard
 
 FILE_BYTES = 2 * 2**30
+BASE_FILE = "base_model.json"  # In a folder without weights, if a later export will need the base model.
 
 
 def export_model(shard: ModelShard, folder: Path, with_weights: bool) -> None:
     """Every rank must call it. Weights are the fp32 master copy: bf16 would round small updates away."""
-    model = shard.skeleton
-    tensors = shard.whole_weights(torch.float32)
-    if with_weights and isinstance(shard.network, ValueNetwork):
-        model = blank_classifier(model.config)
-        tensors = _as_classifier(model, tensors, shard.whole_weights(torch.float32, part="score"))
-    tensors = _at_the_writers_pace(tensors)
-    if shard.device.rank == 0:
-        write_model(model, tensors if with_weights else None, torch.float32, folder)
-    elif with_weights:
-        for _ in tensors:
+    network = shard.network
+    tensors: Tensors = _at_the_writers_pace(_network_weights(shard))
+    if shard.device.rank > 0:
+        for _ in tensors if with_weights else ():
             pass
+    elif not with_weights:
+        _write_without_weights(shard, folder)
+    elif isinstance(network, ValueNetwork):
+        write_critic(network.origin, tensors, bool(network.adapter), torch.float32, folder)
+    else:
+        write_policy(shard.skeleton, network.origin, tensors, bool(network.adapter), torch.float32, folder)
 
 
 def export_adapter(shard: ModelShard, folder: Path) -> None:
     """Every rank must call it. A critic's holds its head too, and is for a token classifier."""
-    if not (adapter := shard.network.adapter):
+    network = shard.network
+    if not network.adapter:
         return
-    trained = shard.sharded.whole_weights(torch.float32, [weight for weight in shard.sharded.weights if weight.trains])
-    tensors = {weight.names[0]: tensor for weight, tensor in trained}
-    prefix, head = "", None
-    if isinstance(shard.network, ValueNetwork):
-        has_classifier = type(shard.skeleton.config) in transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING
-        head = value_head_name(blank_classifier(shard.skeleton.config)) if has_classifier else "score"
-        prefix = f"{shard.skeleton.base_model_prefix}."
-    if shard.device.rank == 0:
-        renamed = {
-            re.sub(r"^model\.|^score", lambda part: prefix if part[0] == "model." else str(head), name): each
-            for name, each in tensors.items()
-        }
-        with _writing(folder):
-            write_adapter(adapter, renamed, folder, prefix, head)
-
-
-def write_model(model: Any, tensors: Iterable[tuple[str, Tensor]] | None, dtype: torch.dtype, folder: Path) -> None:
-    """`model` gives the config, and need have no weights."""
-    config = copy.deepcopy(model.config)
+    trained = [weight for weight in shard.sharded.weights if weight.trains]
+    tensors = {weight.names[0]: tensor for weight, tensor in shard.sharded.whole_weights(torch.float32, trained)}
+    if shard.device.rank > 0:
+        return
+    matrices = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+    prefix = ""
+    head = {}
+    if isinstance(network, ValueNetwork):
+        names = {"model": shard.skeleton.base_model_prefix, "score": "score"}
+        if has_token_classifier(network.origin.config):
+            names = _names_in(_blank_classifier(network.origin.config), network.origin)
+        prefix = f"{names['model']}."
+        head = {f"{names['score']}.{kind}": tensors[f"score.{kind}"] for kind in ("weight", "bias")}
     with _writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        if tensors is not None:
-            # Copies, since safetensors refuses tensors that share memory.
-            on_host = ((name, each.to("cpu", copy=True).contiguous()) for name, each in in_file_form(model, tensors))
-            _write_weights(in_buckets(on_host, FILE_BYTES), folder)
-            config.architectures = [type(model).__name__]
-            config.dtype = dtype
-        config.save_pretrained(folder)
-        if getattr(model, "_auto_class", None):  # It came with its own code.
-            custom_object_save(model, folder)
-        if model.can_generate():
-            model.generation_config.to_json_file(folder / "generation_config.json")
+        write_adapter(network.adapter, matrices, folder, prefix, head)
 
 
-def blank_classifier(config: Any) -> Any:
+def write_policy(
+    model: PreTrainedModel, origin: Origin, tensors: Tensors, is_adapted: bool, dtype: torch.dtype, folder: Path
+) -> None:
+    """`model` needs no weights. `tensors` have their names in the network."""
+    own: Tensors = ((name.removeprefix("model."), tensor) for name, tensor in tensors)
+    if not is_adapted:
+        own = origin.with_unused_as_stored(own)
+    in_files = itertools.chain(origin.in_file_form(model, own), origin.unread.items())
+    _write(model, origin.config_of(model), in_files, dtype, folder)
+
+
+def write_critic(origin: Origin, tensors: Tensors, is_adapted: bool, dtype: torch.dtype, folder: Path) -> None:
+    """As a token classifier. `tensors` have their names in the network."""
+    classifier = _blank_classifier(origin.config)
+    names = _names_in(classifier, origin)
+
+    def renamed() -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in tensors:
+            part, _, rest = name.partition(".")
+            yield f"{names[part]}.{rest}", tensor
+
+    own = renamed() if is_adapted else origin.with_unused_as_stored(renamed())
+    needed = classifier.state_dict().keys()
+    towers = [(key, tensor) for key, tensor in origin.unread.items() if origin.wraps and key in needed]
+    as_classifier = Origin(classifier.config)
+    in_files = itertools.chain(as_classifier.in_file_form(classifier, own), towers)
+    _write(classifier, as_classifier.config_of(classifier), in_files, dtype, folder)
+
+
+def has_token_classifier(config: PreTrainedConfig) -> bool:
+    return type(config) in transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING
+
+
+def _blank_classifier(config: PreTrainedConfig) -> Any:
     config = copy.deepcopy(config)
     config.num_labels = 1
     kind: Any = transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING[type(config)]
@@ -87,7 +107,21 @@ def blank_classifier(config: Any) -> Any:
         return kind._from_config(config, dtype=torch.float32, attn_implementation="eager")
 
 
-def _at_the_writers_pace(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+def _names_in(classifier: Any, origin: Origin) -> dict[str, str]:
+    """Of the two parts of a critic's network."""
+    backbone = classifier.base_model_prefix
+    if origin.wraps:
+        backbone = next(name for name, module in classifier.named_modules() if module is classifier.get_decoder())
+    return {"model": backbone, "score": value_head_name(classifier)}
+
+
+def _network_weights(shard: ModelShard) -> Iterator[tuple[str, Tensor]]:
+    for part in ("model", "score"):
+        for name, tensor in shard.whole_weights(torch.float32, part=part):
+            yield f"{part}.{name}", tensor
+
+
+def _at_the_writers_pace(tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
     """Ranks meet on the host after each tensor, so that none queues a gather while rank 0 writes a file.
 
     On a GPU a gather returns at once. The other ranks would queue them all, and NCCL times each from when it is queued.
@@ -97,11 +131,41 @@ def _at_the_writers_pace(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[tupl
         dist.all_reduce(torch.zeros(1))  # A tensor on the host goes by gloo.
 
 
-def _as_classifier(
-    classifier: Any, backbone: Iterable[tuple[str, Tensor]], head: Iterable[tuple[str, Tensor]]
-) -> Iterator[tuple[str, Tensor]]:
-    yield from ((f"{classifier.base_model_prefix}.{name}", tensor) for name, tensor in backbone)
-    yield from ((f"{value_head_name(classifier)}.{name}", tensor) for name, tensor in head)
+def _write_without_weights(shard: ModelShard, folder: Path) -> None:
+    origin = shard.network.origin
+    keeps_unread = not isinstance(shard.network, ValueNetwork)
+    with _writing(folder):
+        _write_config(shard.skeleton, copy.deepcopy(origin.config), folder)
+        if origin.wraps or origin.unused or (origin.unread and keeps_unread):
+            (folder / BASE_FILE).write_text(json.dumps({"path": origin.path}))
+
+
+def _write(model: PreTrainedModel, config: Any, tensors: Tensors, dtype: torch.dtype, folder: Path) -> None:
+    # AutoModelForCausalLM reads only the text part of some configs.
+    parts = [config, *(getattr(config, name, None) for name in config.sub_configs)]
+    for part in filter(None, parts):
+        part.dtype = dtype
+    if needs_eager_attention(config):
+        config.attn_implementation = config.get_text_config().attn_implementation = "eager"
+    with _writing(folder):
+        _write_config(model, config, folder)
+        _write_weights(in_buckets(_on_host(tensors, dtype), FILE_BYTES), folder)
+
+
+def _write_config(model: PreTrainedModel, config: PreTrainedConfig, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    config.save_pretrained(folder)
+    if getattr(model, "_auto_class", None):  # It came with its own code.
+        custom_object_save(model, folder)
+
+
+def _on_host(tensors: Tensors, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in tensors:
+        # A copy, since safetensors refuses tensors that share memory.
+        copied = tensor.to("cpu", dtype if tensor.is_floating_point() else None, copy=True).contiguous()
+        if dtype == torch.float16 and copied.isinf().any() and not tensor.isinf().any():
+            raise LockstepError(f"{name} has values beyond the range of fp16. Use --precision bf16.")
+        yield name, copied
 
 
 @contextlib.contextmanager

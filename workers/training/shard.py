@@ -24,8 +24,8 @@ from workers.arrays import Floats
 from workers.batch import TokenBatch
 from workers.cluster.device import Device
 from workers.flops import Cost
-from workers.model import lora
 from workers.model.fast_paths import FastPaths
+from workers.model.lora.injection import switched_off, without_adapter
 from workers.model.networks import ActionOutputs, Network
 from workers.model.packing import PackedBatch, pack
 from workers.parallel import schedule
@@ -95,7 +95,7 @@ class ModelShard:
         return _report(outputs)
 
     def forward_without_adapter(self, micro_batches: list[TokenBatch]) -> RankReport:
-        with lora.switched_off(self.network):
+        with switched_off(self.network):
             return self.forward(micro_batches)
 
     def whole_weights(
@@ -113,7 +113,7 @@ class ModelShard:
             for weight, tensor in self.sharded.whole_weights(torch.float32 if adapter else dtype, weights)
             for name in (weight.names if repeat_tied else weight.names[:1])
         )
-        yield from ((name, each.to(dtype)) for name, each in (lora.merging(adapter, tensors) if adapter else tensors))
+        yield from ((name, each.to(dtype)) for name, each in (adapter.merging(tensors) if adapter else tensors))
         yield from self.stored_buffers() if part == "model" else ()
 
     def stored_buffers(self) -> Iterator[tuple[str, Tensor]]:
@@ -258,4 +258,4 @@ def _report(outputs: list[ActionOutputs]) -> RankReport:
 def _without_weights(model: PreTrainedModel) -> PreTrainedModel:
     """An unsharded copy with no adapter and empty parameters. Buffers are copied, and tied parameters stay tied."""
     empty = {id(parameter): nn.Parameter(torch.empty(0), requires_grad=False) for parameter in model.parameters()}
-    return lora.without_adapter(copy.deepcopy(model, empty))
+    return without_adapter(copy.deepcopy(model, empty))

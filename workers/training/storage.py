@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 
 from configs.errors import LockstepError, summarize
+from workers.model.lora.adapter import ADAPTER_NAME
 from workers.training.safe_reading import StateReader, fingerprint
 from workers.training.shard import TrainedShard
 
@@ -41,16 +42,22 @@ def load_state(shard: TrainedShard, folder: Path, contents: Collection[str]) -> 
         reader = StateReader(folder / content)
         try:
             saved = {name for name in reader.read_metadata().state_dict_metadata if not name.startswith(BUFFER_PREFIX)}
+            # An adapter that was saved without the experts' matrices gets new ones, which change nothing at first.
+            new = {name for name in _all_keys(shard, content) - saved if _adapts_experts(name)}
             # Loading fills only what it is asked for, so a deeper saved model would pass unnoticed.
-            if different := sorted(saved ^ _all_keys(shard, content)):
+            if different := sorted((saved | new) ^ _all_keys(shard, content)):
                 raise ValueError(f"only one of the two has {different[0]}")
-            dcp.load(state, storage_reader=reader)
+            dcp.load({name: tensor for name, tensor in state.items() if name not in new}, storage_reader=reader)
         except (Exception, CheckpointException) as error:
             raise LockstepError(
                 f"Cannot load {folder / content}: it is damaged, or is of another model. {_first_cause(error)}\n"
                 "Give the model and LoRA settings that it was trained with. "
                 "To start afresh, change trainer.experiment_name or set trainer.resume_mode=disable."
             ) from None
+
+
+def _adapts_experts(name: str) -> bool:
+    return ".lora_" in name and f".{ADAPTER_NAME}." not in name
 
 
 def _all_keys(shard: TrainedShard, content: str) -> set[str]:

@@ -1,0 +1,100 @@
+"""The small files that go with a role's weights, so that an export is served as the run validated it."""
+
+import fnmatch
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from transformers import GenerationConfig
+from transformers.utils import cached_file
+
+from configs.errors import summarize
+from configs.schema import PolicyModelConfig, RolloutConfig
+from workers.model.files import eos_ids, load_model_config, reading
+from workers.model.loading import POLICY_KEY
+
+logger = logging.getLogger("lockstep")
+
+# The processors' settings, the code that comes with a model, and the terms that its copies must carry.
+_OF_THE_MODEL = ["*processor*.json", "audio_tokenizer_config.json", "*.py", "LICENSE*", "NOTICE*", "USE_POLICY*"]
+# What other programs read in place of tokenizer.json.
+_OF_THE_TOKENIZER = ["*.model", "*.model.v?", "*.tiktoken", "tekken.json", "vocab.json", "vocab.txt", "merges.txt"]
+_PROCESSORS_TEMPLATE = "chat_template.json"  # A processor prefers it to the tokenizer's.
+
+
+class Companions:
+    """They are read at the start, so that no save depends on the hub or on the base model's folder."""
+
+    def __init__(
+        self, model: PolicyModelConfig, rollout: RolloutConfig, template_kwargs: Mapping[str, Any], tokenizer: Any
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._template = _with_defaults(tokenizer.chat_template, template_kwargs)
+        self._generation_config = _as_in_validation(model, rollout, tokenizer)
+        patterns = list(_OF_THE_MODEL)
+        if model.tokenizer_path == model.path:
+            patterns += _OF_THE_TOKENIZER
+            if model.custom_chat_template is None and not template_kwargs:
+                patterns.append(_PROCESSORS_TEMPLATE)
+        with reading(POLICY_KEY, model.path, "the small files") as path:
+            self._of_the_base = _read_files(path, patterns)
+
+    def write(self, folder: Path, role: str) -> None:
+        if role == "actor":
+            for name, content in self._of_the_base.items():
+                (folder / name).write_bytes(content)
+            self._generation_config.to_json_file(folder / "generation_config.json")
+        own_template = self._tokenizer.chat_template
+        self._tokenizer.chat_template = self._template  # It renders the run's prompts as its own does.
+        try:
+            self._tokenizer.save_pretrained(folder)
+        finally:
+            self._tokenizer.chat_template = own_template
+
+
+def _with_defaults(template: Any, values: Mapping[str, Any]) -> Any:
+    """A template, or several by name, that takes these values unless its caller gives others."""
+    if isinstance(template, dict):
+        return {name: _with_defaults(text, values) for name, text in template.items()}
+    if template is None:
+        return None
+    # transformers drops the line break after a tag, and Jinja reads Python's literals.
+    lines = [
+        f"{{% if {name} is not defined %}}{{% set {name} = {value!r} %}}{{% endif %}}\n"
+        for name, value in values.items()
+        if name.isidentifier()
+    ]
+    return "".join(lines) + template
+
+
+def _as_in_validation(model: PolicyModelConfig, rollout: RolloutConfig, tokenizer: Any) -> Any:
+    """The base model's own advice on sampling never reached the engine, so none of it is kept."""
+    config = load_model_config(model, POLICY_KEY)
+    settings: dict[str, Any] = {
+        "bos_token_id": tokenizer.bos_token_id,
+        "pad_token_id": tokenizer.pad_token_id,
+        "eos_token_id": list(eos_ids(model, config, tokenizer, POLICY_KEY)) or None,
+        "max_new_tokens": rollout.response_length,
+        "repetition_penalty": rollout.repetition_penalty,
+        "do_sample": False,
+    }
+    sampling = rollout.val_kwargs
+    if sampling.sampling_temperature > 0:
+        top_k = max(sampling.top_k, 0)  # Left out, it would be 50.
+        settings.update(do_sample=True, temperature=sampling.sampling_temperature, top_k=top_k, top_p=sampling.top_p)
+    return GenerationConfig(**settings)
+
+
+def _read_files(path: str, patterns: list[str]) -> dict[str, bytes]:
+    if not Path(path).is_dir():
+        try:
+            huggingface_hub.snapshot_download(path, allow_patterns=patterns, ignore_patterns="*/*")
+        except OSError as error:
+            logger.warning("Exports get only those small files of %s that are in the cache. %s", path, summarize(error))
+    files = {}
+    for file in Path(str(cached_file(path, "config.json"))).parent.iterdir():
+        if file.is_file() and any(fnmatch.fnmatchcase(file.name, pattern) for pattern in patterns):
+            files[file.name] = file.read_bytes()
+    return files

@@ -1,0 +1,1 @@
+"""LoRA: adapters on linear layers, through `peft`, and on fused experts."""

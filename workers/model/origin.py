@@ -1,0 +1,89 @@
+"""What a base model's files hold besides the weights that train. An export puts it all back."""
+
+import copy
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from configs.schema import ModelConfig
+from workers.model.files import load_model_config, reading
+from workers.model.layers import towers_of
+from workers.model.stored import StoredWeight, read_files
+
+Tensors = Iterable[tuple[str, Tensor]]
+
+# Older files hold constants that a model now computes.
+_OLD_BUFFERS = (".inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")
+
+
+@dataclass(frozen=True)
+class Origin:
+    config: PreTrainedConfig  # The whole one, with the user's overrides.
+    path: str = ""
+    wraps: bool = False  # Whether transformers loads only the language model that is inside it.
+    keys: Mapping[str, str] = field(default_factory=dict)  # In the files, by the model's names for the same tensors.
+    unread: Mapping[str, Tensor] = field(default_factory=dict)  # By key. They are no part of the loaded model.
+    unused: Mapping[str, StoredWeight] = field(default_factory=dict)  # By name. They are loaded, and never run.
+
+    @classmethod
+    def of(cls, model: PreTrainedModel, settings: ModelConfig, key: str) -> "Origin":
+        """It maps the files afresh and reads nothing, so it takes no memory, and outlasts their removal."""
+        config: Any = load_model_config(settings, key)
+        with reading(key, settings.path, "the weights") as path:
+            files = read_files(model, path)
+        unread = {each: tensor for each, tensor in files.unread.items() if not each.endswith(_OLD_BUFFERS)}
+        if _depth(config) != _depth(load_model_config(dataclasses.replace(settings, override_config={}), key)):
+            # The layers that were cut off go, and with them any for multi-token prediction, which follow them.
+            layer_lists = {_layer_list_of(each) for each in files.keys.values()}
+            unread = {each: tensor for each, tensor in unread.items() if _layer_list_of(each) not in layer_lists}
+            if hasattr(config.get_text_config(), "num_nextn_predict_layers"):
+                config.get_text_config().num_nextn_predict_layers = 0
+        if (config.architectures or [""])[0].endswith("Classification"):
+            unread = {}  # The head of another kind of model has no place in an export.
+        wraps = type(config).model_type != type(model.config).model_type
+        towers = towers_of(model)
+        unused = {name: weight for name, weight in files.weights.items() if name.startswith(towers)}
+        return cls(config, settings.location, wraps, files.keys, unread, unused)
+
+    def in_file_form(self, model: PreTrainedModel, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
+        """transformers holds some weights in another form than the files, such as all experts in one tensor."""
+        for _, layer in itertools.groupby(tensors, key=lambda item: _layer_of(item[0])):
+            converted = {}
+            for name, tensor in layer:
+                if name in self.keys:
+                    yield self.keys[name], tensor
+                else:
+                    converted[name] = tensor
+            yield from revert_weight_conversion(model, converted).items()
+
+    def with_unused_as_stored(self, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
+        """They get no gradient, but weight decay shrinks them."""
+        for name, tensor in tensors:
+            yield name, self.unused[name].read() if name in self.unused else tensor
+
+    def config_of(self, model: PreTrainedModel) -> PreTrainedConfig:
+        """For an export of this language model."""
+        config = copy.deepcopy(self.config)
+        if not self.wraps:
+            config.architectures = [type(model).__name__]
+        return config
+
+
+def _depth(config: PreTrainedConfig) -> int | None:
+    return getattr(config.get_text_config(), "num_hidden_layers", None)
+
+
+def _layer_of(name: str) -> str:
+    match = re.match(r".*?\.\d+\.", name)
+    return match[0] if match else name
+
+
+def _layer_list_of(name: str) -> str:
+    return re.split(r"\.\d+\.", name)[0]
