@@ -8,7 +8,8 @@ import os
 import re
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import aiohttp
 
@@ -21,6 +22,9 @@ from reward.score import CannotScore
 from rollout.engines.protocol import EngineClient
 from rollout.markers import defused
 from workers.decoding.requests import Generation, Request, Sampling
+
+if TYPE_CHECKING:
+    from tenacity import RetryCallState
 
 _RETRY_PAUSES = (0.5, 2.0, 8.0)
 # Fields that `extra_body` may not set, and what takes their place.
@@ -69,6 +73,40 @@ class ReplicaChat:
         return Replies(texts, cut_off, truncated)
 
 
+@dataclass(eq=False)
+class _NoAnswer(Exception):
+    """Of one attempt."""
+
+    problem: str
+    may_pass: bool = True
+    asked_pause: float | None = None
+    advice: str = ""
+
+
+class _Pauses:
+    """Those of one request. A server that says when to come back is not down, so such a pause uses up no attempt."""
+
+    def __init__(self, deadline: float) -> None:
+        self._deadline = deadline
+        self._failures = 0
+        self.too_long: float | None = None  # The pause that would have passed the deadline.
+
+    def next_pause(self, state: "RetryCallState") -> float:
+        fault = state.outcome.exception() if state.outcome else None
+        if isinstance(fault, _NoAnswer) and fault.asked_pause is not None:
+            return max(fault.asked_pause, _RETRY_PAUSES[0])
+        self._failures += 1
+        return _RETRY_PAUSES[min(self._failures, len(_RETRY_PAUSES)) - 1]
+
+    def should_stop(self, state: "RetryCallState") -> bool:
+        if self._failures > len(_RETRY_PAUSES):
+            return True
+        if asyncio.get_running_loop().time() + state.upcoming_sleep >= self._deadline:
+            self.too_long = state.upcoming_sleep
+            return True
+        return False
+
+
 class RemoteChat:
     def __init__(self, judge: JudgeConfig, key: str, sampling: RolloutConfig) -> None:
         self._url = (judge.url or "").rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
@@ -112,34 +150,48 @@ class RemoteChat:
         return Replies([text for text, _ in replies], cut_off)
 
     async def _complete(self, session: aiohttp.ClientSession, prompt: str, deadline: float) -> tuple[str, str | None]:
-        """A server that says when to come back is not down, so such a pause uses up no attempt."""
+        import tenacity  # Runs without a judge at a URL do not need it.
+
         body = {**self._options, "messages": [{"role": "user", "content": masker().in_input(prompt)}]}
-        pauses = iter(_RETRY_PAUSES)
-        while True:
-            may_pass, asked_pause, advice = True, None, ""
-            try:
-                async with session.post(self._url, json=body) as response:
-                    if response.ok:
-                        choice = (await response.json())["choices"][0]
-                        return str(choice["message"]["content"] or ""), choice.get("finish_reason")
-                    problem = f"status {response.status}: {await response.text(errors='replace')}"
-                    may_pass = response.status in (408, 429) or response.status >= 500
-                    asked_pause = _seconds_to_wait(response.headers.get("Retry-After", ""))
-                    if response.status in (400, 422):
-                        advice = f" If it refuses a field, set that to null in {self._key}.extra_body."
-            except aiohttp.ClientError as error:
-                problem = summarize(error)
-            except (LookupError, TypeError, ValueError):
-                problem = "the reply is not a chat completion"
-            pause = next(pauses, None) if asked_pause is None else max(asked_pause, _RETRY_PAUSES[0])
-            if pause is None or not may_pass:
-                break
-            if asyncio.get_running_loop().time() + pause >= deadline:
-                advice = f" A further attempt in {pause:g} s would not fit within reward.timeout."
-                break
-            await asyncio.sleep(pause)
-        problem = problem.replace(self._secret, "***") if self._secret else problem
-        raise CannotScore(f"got no answer from {self._url}: {problem:.300}{advice}")
+        pauses = _Pauses(deadline)
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception(lambda error: isinstance(error, _NoAnswer) and error.may_pass),
+            wait=pauses.next_pause,
+            stop=pauses.should_stop,
+            reraise=True,
+        )
+        try:
+            return await retrying(self._post, session, body)
+        except _NoAnswer as fault:
+            problem = fault.problem.replace(self._secret, "***") if self._secret else fault.problem
+            advice = fault.advice
+            if pauses.too_long is not None:
+                advice = f" A further attempt in {pauses.too_long:g} s would not fit within reward.timeout."
+            raise CannotScore(f"got no answer from {self._url}: {problem:.300}{advice}") from None
+
+    async def _post(self, session: aiohttp.ClientSession, body: dict[str, Any]) -> tuple[str, str | None]:
+        """The reply's text, and why it ended."""
+        try:
+            async with session.post(self._url, json=body) as response:
+                if not response.ok:
+                    raise await self._refusal(response)
+                choice = (await response.json())["choices"][0]
+                return str(choice["message"]["content"] or ""), choice.get("finish_reason")
+        except aiohttp.ClientError as error:
+            raise _NoAnswer(summarize(error)) from None
+        except (LookupError, TypeError, ValueError):
+            raise _NoAnswer("the reply is not a chat completion") from None
+
+    async def _refusal(self, response: aiohttp.ClientResponse) -> _NoAnswer:
+        advice = ""
+        if response.status in (400, 422):
+            advice = f" If it refuses a field, set that to null in {self._key}.extra_body."
+        return _NoAnswer(
+            problem=f"status {response.status}: {await response.text(errors='replace')}",
+            may_pass=response.status in (408, 429) or response.status >= 500,
+            asked_pause=_seconds_to_wait(response.headers.get("Retry-After", "")),
+            advice=advice,
+        )
 
 
 def _seconds_to_wait(retry_after: str) -> float | None:

@@ -1,6 +1,5 @@
 """The client of a Sandbox Fusion service."""
 
-import asyncio
 import json
 import os
 import random
@@ -87,6 +86,8 @@ class FusionSandbox:
             ) from None
 
     async def _request(self, code: str, stdin: str, seconds: float) -> _Reply:
+        import tenacity  # Runs without this service do not need it.
+
         request = {
             "language": "python",
             "code": utf8(code).decode(),
@@ -94,18 +95,24 @@ class FusionSandbox:
             "run_timeout": seconds,
             "memory_limit_MB": self._config.memory_limit_mb,
         }
-        attempts, pause = self._config.max_retries + 1, _FIRST_PAUSE
-        for attempt in range(attempts):
-            if attempt:
-                await asyncio.sleep(pause * random.SystemRandom().uniform(1, 1.5))
-                pause = min(2 * pause, _LONGEST_PAUSE)
-            try:
-                return _read_reply(await self._post(request), self._config.max_output_kb * 1024)
-            except _Fault as fault:
-                problem = str(fault)
-        raise SandboxOutage(
-            f"Sandbox Fusion at {_host(self._url)} failed on attempt {attempts} of {attempts}: {problem}."
+        attempts = self._config.max_retries + 1
+        doubling = tenacity.wait_exponential(_FIRST_PAUSE, max=_LONGEST_PAUSE)
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(_Fault),
+            # tenacity's own jitter would draw from the `random` module, which a user's code may have seeded.
+            wait=lambda state: doubling(state) * random.SystemRandom().uniform(1, 1.5),
+            stop=tenacity.stop_after_attempt(attempts),
+            reraise=True,
         )
+        try:
+            return await retrying(self._attempt, request)
+        except _Fault as fault:
+            raise SandboxOutage(
+                f"Sandbox Fusion at {_host(self._url)} failed on attempt {attempts} of {attempts}: {fault}."
+            ) from None
+
+    async def _attempt(self, request: dict[str, Any]) -> _Reply:
+        return _read_reply(await self._post(request), self._config.max_output_kb * 1024)
 
     async def _post(self, request: dict[str, Any]) -> bytes:
         limit = request["run_timeout"] + _REPLY_GRACE_SECONDS

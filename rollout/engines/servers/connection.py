@@ -87,14 +87,22 @@ class Connection:
 
     async def _with_retries(self, attempt: Callable[[], Coroutine[Any, Any, T]], what: str) -> T:
         """A request changes nothing and has its seed, so one that was cut off or turned away is sent again."""
-        pauses = list(_RETRY_PAUSES)
-        while True:
-            try:
-                return await self._while_progressing(attempt(), what)
-            except (aiohttp.ClientError, _Transient) as error:
-                if not pauses:
-                    raise Unresponsive(f"failed a request {len(_RETRY_PAUSES) + 1} times: {error}") from None
-                await asyncio.sleep(pauses.pop(0))
+        import tenacity  # Runs without a server do not need it.
+
+        attempts = len(_RETRY_PAUSES) + 1
+
+        @tenacity.retry(
+            retry=tenacity.retry_if_exception_type((aiohttp.ClientError, _Transient)),
+            wait=tenacity.wait_chain(*map(tenacity.wait_fixed, _RETRY_PAUSES)),
+            stop=tenacity.stop_after_attempt(attempts),
+        )
+        async def send() -> T:
+            return await self._while_progressing(attempt(), what)
+
+        try:
+            return await send()
+        except tenacity.RetryError as error:
+            raise Unresponsive(f"failed a request {attempts} times: {error.last_attempt.exception()}") from None
 
     async def _while_progressing(self, work: Coroutine[Any, Any, T], what: str) -> T:
         """Any reply from the server counts as progress, so a request may wait in its queue for as long as it takes."""
