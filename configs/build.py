@@ -7,13 +7,14 @@ import re
 import types
 import typing
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from configs.checks.idle import is_idle
 from configs.errors import LockstepError
 from configs.keys import describe_unknown
 from configs.schema import DERIVED_DEFAULTS, Config
-from configs.schema.setting import About, FunctionPath, keys_of, target_of
+from configs.schema.setting import About, FunctionPath, Key, keys_of, target_of
 
 logger = logging.getLogger("lockstep")
 
@@ -24,50 +25,62 @@ class _OutOfRange(ValueError):
     pass
 
 
+@dataclass
+class _BadKeys:
+    problems: dict[str, str] = field(default_factory=dict)  # By path.
+    out_of_range: list[str] = field(default_factory=list)
+
+
 def build_config(tree: Mapping[str, Any]) -> Config:
-    problems: dict[str, str] = {}
-    out_of_range: list[str] = []
-    config: Config = _build_section(Config(), tree, "", problems, out_of_range)
+    bad = _BadKeys()
+    config: Config = _build_section(Config(), tree, "", bad)
     # Scripts switch a feature off by setting all its keys to 0. Such a key keeps its default.
-    if idle := [path for path in out_of_range if is_idle(config, path)]:
+    idle = [path for path in bad.out_of_range if is_idle(config, path)]
+    if idle:
         logger.warning("Out of range, but part of something that is off, and so ignored: %s.", ", ".join(idle))
-        problems = {path: text for path, text in problems.items() if path not in idle}
+    problems = {path: text for path, text in bad.problems.items() if path not in idle}
     # A key that only inherited a bad value would repeat the complaint about the key it came from.
-    inherited = {path for path, default in DERIVED_DEFAULTS.items() if default[2:-1] in problems}
+    references = {f"${{{path}}}" for path in problems}
+    inherited = {path for path, default in DERIVED_DEFAULTS.items() if default in references}
     if problems:
         raise LockstepError("\n".join(text for path, text in problems.items() if path not in inherited))
     return config
 
 
-def _build_section(defaults: Any, tree: Any, path: str, problems: dict[str, str], out_of_range: list[str]) -> Any:
+def _build_section(defaults: Any, tree: Any, path: str, bad: _BadKeys) -> Any:
     if not isinstance(tree, Mapping):
-        problems[path] = f"{path} is a section, but got {tree!r}. Set the keys inside it."
+        bad.problems[path] = f"{path} is a section, but got {tree!r}. Set the keys inside it."
         return defaults
     keys = {key.name: key for key in keys_of(defaults, path)}
-    values = {}
+    values = {name: key.default for name, key in keys.items()}
     for name, value in tree.items():
         key_path = f"{path}.{name}" if path else str(name)
-        if name == "_target_":
-            if value != target_of(defaults):
-                problems[key_path] = f"{key_path} must be {target_of(defaults)}, but got {value!r}. Leave it out."
-        elif name not in keys:
-            problems[key_path] = describe_unknown(_first_leaf(key_path, value))
-        elif keys[name].is_section:
-            values[name] = _build_section(keys[name].default, value, key_path, problems, out_of_range)
-        elif (entry := keys[name].entry_section) and isinstance(value, Mapping):
-            values[name] = {
-                str(own): _build_section(entry, section, f"{key_path}.{own}", problems, out_of_range)
-                for own, section in value.items()
-                if section is not None  # Removes one that another file gave.
-            }
-        else:
-            try:
-                values[name] = _convert(value, keys[name].type, keys[name].about)
-            except ValueError as expected:
-                problems[key_path] = f"{key_path} must be {expected}, but got {value!r}."
-                if isinstance(expected, _OutOfRange):
-                    out_of_range.append(key_path)
-    return type(defaults)(**{name: values.get(name, key.default) for name, key in keys.items()})
+        if name in keys:
+            values[name] = _build_value(keys[name], value, bad)
+        elif name != "_target_":
+            bad.problems[key_path] = describe_unknown(_first_leaf(key_path, value))
+        elif value != target_of(defaults):
+            bad.problems[key_path] = f"{key_path} must be {target_of(defaults)}, but got {value!r}. Leave it out."
+    return type(defaults)(**values)
+
+
+def _build_value(key: Key, value: Any, bad: _BadKeys) -> Any:
+    """The key's default, if the value is bad."""
+    if key.is_section:
+        return _build_section(key.default, value, key.path, bad)
+    if key.entry_section and isinstance(value, Mapping):
+        return {
+            str(name): _build_section(key.entry_section, section, f"{key.path}.{name}", bad)
+            for name, section in value.items()
+            if section is not None  # Removes one that another file gave.
+        }
+    try:
+        return _convert(value, key.type, key.about)
+    except ValueError as expected:
+        bad.problems[key.path] = f"{key.path} must be {expected}, but got {value!r}."
+        if isinstance(expected, _OutOfRange):
+            bad.out_of_range.append(key.path)
+        return key.default
 
 
 def _first_leaf(path: str, value: Any) -> str:
@@ -82,16 +95,7 @@ def _convert(value: Any, kind: Any, about: About) -> Any:
     origin = typing.get_origin(kind)
     arguments = typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
-        if value is None and types.NoneType in arguments:
-            return None
-        expected = []
-        for option in [option for option in arguments if option is not types.NoneType]:
-            try:
-                return _convert(value, option, about)
-            except ValueError as error:
-                expected.append(error)
-        is_out_of_range = any(isinstance(error, _OutOfRange) for error in expected)
-        raise (_OutOfRange if is_out_of_range else ValueError)(" or ".join(map(str, expected)))
+        return _convert_union(value, arguments, about)
     if origin is Literal:
         if value not in arguments:
             raise ValueError(f"one of {', '.join(arguments)}")
@@ -105,27 +109,66 @@ def _convert(value: Any, kind: Any, about: About) -> Any:
             raise ValueError("a mapping")
         return dict(value or {})
     if origin is tuple:
-        items = value if isinstance(value, list) else [] if value is None else [value]
-        if arguments[-1] is not ... and len(items) != len(arguments):
-            raise ValueError(f"a list of {len(arguments)} values")
-        return tuple(_convert(item, arguments[0], about) for item in items)
+        return _convert_list(value, arguments, about)
     return _convert_scalar(value, kind, about)
 
 
+def _convert_union(value: Any, options: tuple[Any, ...], about: About) -> Any:
+    """As the first option that takes it."""
+    if value is None and types.NoneType in options:
+        return None
+    errors = []
+    for option in options:
+        if option is types.NoneType:
+            continue
+        try:
+            return _convert(value, option, about)
+        except ValueError as error:
+            errors.append(error)
+    expected = " or ".join(map(str, errors))
+    if any(isinstance(error, _OutOfRange) for error in errors):
+        raise _OutOfRange(expected)
+    raise ValueError(expected)
+
+
+def _convert_list(value: Any, item_kinds: tuple[Any, ...], about: About) -> tuple[Any, ...]:
+    if value is None:
+        items = []
+    elif isinstance(value, list):
+        items = value
+    else:
+        items = [value]
+    has_fixed_length = item_kinds[-1] is not ...
+    if has_fixed_length and len(items) != len(item_kinds):
+        raise ValueError(f"a list of {len(item_kinds)} values")
+    return tuple(_convert(item, item_kinds[0], about) for item in items)
+
+
 def _convert_scalar(value: Any, kind: type, about: About) -> Any:
-    is_number = abs(value) < 10**308 if type(value) is int else type(value) is float and not math.isnan(value)
-    if (kind is float and is_number) or (kind is int and is_number and float(value).is_integer()):
-        for words, bound, holds in [
-            ("at least", about.at_least, operator.ge),
-            ("above", about.above, operator.gt),
-            ("at most", about.at_most, operator.le),
-            ("below", about.below, operator.lt),
-        ]:
-            if bound is not None and not holds(value, bound):
-                raise _OutOfRange(f"{words} {bound}")
-        return kind(value)
-    if kind is str and is_number:  # An experiment may well be called 2024.
-        return str(value)
-    if kind in (str, bool) and type(value) is kind:
+    if _is_number(value):
+        if kind is float or (kind is int and float(value).is_integer()):
+            _check_bounds(value, about)
+            return kind(value)
+        if kind is str:  # An experiment may well be called 2024.
+            return str(value)
+    elif kind in (str, bool) and type(value) is kind:
         return value
     raise ValueError(_TYPE_NAMES[kind])
+
+
+def _is_number(value: Any) -> bool:
+    """A bool is none, nor is NaN, nor an integer that no float can hold."""
+    if type(value) is int:
+        return abs(value) < 10**308
+    return type(value) is float and not math.isnan(value)
+
+
+def _check_bounds(value: float, about: About) -> None:
+    for words, bound, holds in [
+        ("at least", about.at_least, operator.ge),
+        ("above", about.above, operator.gt),
+        ("at most", about.at_most, operator.le),
+        ("below", about.below, operator.lt),
+    ]:
+        if bound is not None and not holds(value, bound):
+            raise _OutOfRange(f"{words} {bound}")

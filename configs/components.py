@@ -52,19 +52,26 @@ class Component:
 
 
 def components_of(reward: RewardConfig) -> list[Component]:
-    shared = ModelSection("reward.reward_model", reward.reward_model) if reward.reward_model.enable else None
-    components = []
-    for name, config in reward.components.items() or [(None, _single_scorer(reward))]:
-        own = None
-        if name is not None and config.reward_model.model_path:
-            own = ModelSection(f"reward.components.{name}.reward_model", config.reward_model)
-        needs_none = config.type == "builtin" or (config.type == "judge" and config.judge.url is not None)
-        components.append(Component(name, config, None if needs_none else own or shared))
-    return components
+    configs = reward.components.items() or [(None, _single_scorer(reward))]
+    return [Component(name, config, _model_of(name, config, reward)) for name, config in configs]
+
+
+def _model_of(name: str | None, config: ComponentConfig, reward: RewardConfig) -> ModelSection | None:
+    """The component's own, or else the one that all share."""
+    is_remote_judge = config.type == "judge" and config.judge.url is not None
+    if config.type == "builtin" or is_remote_judge:
+        return None
+    if name is not None and config.reward_model.model_path:
+        return ModelSection(f"reward.components.{name}.reward_model", config.reward_model)
+    if reward.reward_model.enable:
+        return ModelSection("reward.reward_model", reward.reward_model)
+    return None
 
 
 def served_models(reward: RewardConfig) -> list[ModelSection]:
-    return list({each.model.key: each.model for each in components_of(reward) if each.model}.values())
+    """Each once, however many components use it."""
+    by_key = {component.model.key: component.model for component in components_of(reward) if component.model}
+    return list(by_key.values())
 
 
 def engines_of(config: Config) -> list[EngineSection]:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -62,21 +62,11 @@ def in_environment(variables: Mapping[str, str]) -> Iterator[Credential]:
 def without_credentials(settings: Any, found: list[Credential], is_free_form: bool, secret_name: str = "") -> Any:
     """Adds what it masks to `found`. `secret_name` is that of an enclosing key."""
     if isinstance(settings, Mapping):
-        if isinstance(variable := settings.get("api_key_env"), str):
-            found += _named(os.environ.get(variable, ""), gives_access=True)
-        return {
-            name: without_credentials(
-                item,
-                found,
-                is_free_form or name in _FREE_FORM,
-                str(name) if is_free_form and is_secret_name(name) else secret_name,
-            )
-            for name, item in settings.items()
-        }
+        return _mapping_without_credentials(settings, found, is_free_form, secret_name)
     if isinstance(settings, list | tuple):
-        is_header = is_free_form and len(settings) == 2 and isinstance(settings[0], str) and is_access_name(settings[0])
-        if is_header and not secret_name and re.fullmatch(r"[\w-]+", settings[0]):
-            return [settings[0], without_credentials(settings[1], found, True, settings[0])]
+        if is_free_form and not secret_name and _is_access_header(settings):
+            name, value = settings
+            return [name, without_credentials(value, found, is_free_form=True, secret_name=name)]
         return [without_credentials(item, found, is_free_form, secret_name) for item in settings]
     if secret_name and (isinstance(settings, str) or _is_secret_number(settings, secret_name)):
         found += [*_named(str(settings), is_access_name(secret_name)), *_embedded(str(settings))]
@@ -86,6 +76,26 @@ def without_credentials(settings: Any, found: list[Credential], is_free_form: bo
         shown = without_embedded(settings)
         return _QUERY.sub(MASK, shown) if "://" in shown else shown
     return settings
+
+
+def _mapping_without_credentials(
+    settings: Mapping[Any, Any], found: list[Credential], is_free_form: bool, secret_name: str
+) -> dict[Any, Any]:
+    variable = settings.get("api_key_env")
+    if isinstance(variable, str):
+        found += _named(os.environ.get(variable, ""), gives_access=True)
+    masked = {}
+    for name, item in settings.items():
+        nearest_secret = str(name) if is_free_form and is_secret_name(name) else secret_name
+        masked[name] = without_credentials(item, found, is_free_form or name in _FREE_FORM, nearest_secret)
+    return masked
+
+
+def _is_access_header(items: Sequence[Any]) -> bool:
+    """Such as `[Authorization, Bearer ...]`."""
+    if len(items) != 2 or not isinstance(items[0], str):
+        return False
+    return is_access_name(items[0]) and re.fullmatch(r"[\w-]+", items[0]) is not None
 
 
 def without_embedded(text: str) -> str:
@@ -126,17 +136,27 @@ def _is_distinct(value: str) -> bool:
 
 
 def _embedded(text: str) -> Iterator[Credential]:
-    for user_info in _USER_INFO.findall(text):
-        user, has_password, password = user_info.partition(":")
-        for spelling in {password or user, unquote(password or user)}:
-            yield from _named(spelling, gives_access=bool(has_password))
-        if password:  # In its place, even a short one is unmistakable.
-            yield Credential(f"{user_info}@", True, True, f"{MASK}@")
-    for name, value in _QUERY.findall(text) if "://" in text else ():
-        if is_secret_name(name):
-            yield from _named(unquote(value), is_access_name(name))
-        elif len(value) >= _SHORTEST:
-            yield Credential(f"{name}={value}", _is_distinct(value), False)
+    yield from _in_user_info(text)
+    if "://" in text:
+        yield from _in_query(text)
     for assignment in _ASSIGNMENT.finditer(text):
         if not _is_prose(assignment):
             yield from _named(assignment[2].strip("'\"{}"), gives_access=True)
+
+
+def _in_user_info(text: str) -> Iterator[Credential]:
+    for user_info in _USER_INFO.findall(text):
+        user, has_password, password = user_info.partition(":")
+        secret = password or user
+        for spelling in {secret, unquote(secret)}:
+            yield from _named(spelling, gives_access=bool(has_password))
+        if password:  # In its place, even a short one is unmistakable.
+            yield Credential(f"{user_info}@", is_distinct=True, gives_access=True, mask=f"{MASK}@")
+
+
+def _in_query(text: str) -> Iterator[Credential]:
+    for name, value in _QUERY.findall(text):
+        if is_secret_name(name):
+            yield from _named(unquote(value), is_access_name(name))
+        elif len(value) >= _SHORTEST:
+            yield Credential(f"{name}={value}", _is_distinct(value), gives_access=False)

@@ -32,8 +32,10 @@ class Problems(LockstepError):
         self.messages = list(messages)
 
     def __str__(self) -> str:
+        if len(self.messages) == 1:
+            return self.messages[0]
         listed = [f"{number}. {text}".replace("\n", "\n   ") for number, text in enumerate(self.messages, 1)]
-        return "\n".join([f"There are {len(listed)} problems.", *listed]) if listed[1:] else self.messages[0]
+        return "\n".join([f"There are {len(listed)} problems.", *listed])
 
 
 class Findings:
@@ -54,7 +56,8 @@ class Findings:
         try:
             return check(*args, **kwargs)
         except LockstepError as error:
-            for message in error.messages if isinstance(error, Problems) else [str(error)]:
+            messages = error.messages if isinstance(error, Problems) else [str(error)]
+            for message in messages:
                 self.add(message)
         except Exception:
             if not self:

@@ -34,12 +34,14 @@ def _section_lines(section: Any, path: str, indent: str) -> Iterator[str]:
 
 def render_reference() -> str:
     lines = ["# Key reference", "", f"<!-- {_ORIGIN} -->"]
-    for section in (key for key in walk(Config()) if key.is_section):
-        if leaves := [key for key in keys_of(section.default, section.path) if not key.is_section]:
+    for section in walk(Config()):
+        if not section.is_section:
+            continue
+        leaves = [key for key in keys_of(section.default, section.path) if not key.is_section]
+        if leaves:
             lines += ["", f"## {section.path}", "", "| Key | Default | Meaning |", "|---|---|---|"]
-            lines += [
-                f"| `{key.name}` | `{_default(key)}` | {html.escape(_meaning(key), quote=False)} |" for key in leaves
-            ]
+        for key in leaves:
+            lines.append(f"| `{key.name}` | `{_default(key)}` | {html.escape(_meaning(key), quote=False)} |")
     return "\n".join(lines) + "\n"
 
 

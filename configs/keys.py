@@ -19,7 +19,12 @@ def describe_unknown(path: str, written: str | None = None) -> str:
     if "reward_model.inference." in f"{path}.":
         new = path.replace("reward_model.inference", "reward_model.rollout").removeprefix("reward.")
         return f"unknown key {written or path}. The section inference is now called rollout: use reward.{new}."
-    name, candidates = path.rpartition(".")[2], list(KEYS)
+    return f"unknown key {written or path}. Did you mean {_nearest_key(path)}?"
+
+
+def _nearest_key(path: str) -> str:
+    name = path.rpartition(".")[2]
+    candidates = list(KEYS)
     for key in KEYS.values():
         if key.entry_section and path.startswith(f"{key.path}."):
             entry = path.removeprefix(f"{key.path}.").partition(".")[0]
@@ -30,4 +35,4 @@ def describe_unknown(path: str, written: str | None = None) -> str:
         pairs = [(path, known), (name, known.rpartition(".")[2])]
         return sum(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
 
-    return f"unknown key {written or path}. Did you mean {max(candidates, key=likeness)}?"
+    return max(candidates, key=likeness)

@@ -28,7 +28,8 @@ def leaves_of(tree: Mapping[Any, Any], parents: tuple[Any, ...] = ()) -> Leaves:
             leaves |= leaves_of(value, (*parents, name))
         else:
             key = _Key(".".join(map(str, (*parents, name))))
-            key.parts, leaves[key] = (*parents, name), value
+            key.parts = (*parents, name)
+            leaves[key] = value
     return leaves
 
 

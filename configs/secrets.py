@@ -56,7 +56,9 @@ def _masker_for(watched: frozenset[Credential], environment: tuple[tuple[str, st
 
 class Masker:
     def __init__(self, credentials: Iterable[Credential]) -> None:
-        spelt = {each._replace(value=spelling) for each in credentials for spelling in _spellings(each)}
+        spelt: set[Credential] = set()
+        for credential in credentials:
+            spelt.update(credential._replace(value=spelling) for spelling in _spellings(credential))
         self._all = sorted(spelt, key=lambda each: (-len(each.value), each))
         self._likely = [each for each in self._all if each.is_distinct or each.gives_access]
         self._distinct = [each for each in self._all if each.is_distinct]

@@ -15,8 +15,10 @@ from configs.user_text import as_text
 
 def read_user_yaml(location: str, key: str) -> tuple[Any, Path]:
     """Its content and its path. `location` is a file, or pkg://configs/... for one of ours. ${...} is resolved."""
-    is_ours = location.startswith("pkg://")
-    path = Path(__file__).parents[1] / location[6:] if is_ours else Path(location).expanduser().absolute()
+    if location.startswith("pkg://"):
+        path = Path(__file__).parents[1] / location.removeprefix("pkg://")
+    else:
+        path = Path(location).expanduser().absolute()
     _, tree = _load(path, key)
     try:
         return OmegaConf.to_container(tree, resolve=True), path

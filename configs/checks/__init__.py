@@ -7,13 +7,13 @@ from pathlib import Path
 
 from configs.checks.algorithm import algorithm_problems, algorithm_warnings
 from configs.checks.engine import policy_engine_problems
-from configs.checks.idle import idle_keys, is_idle, pool_sections
+from configs.checks.idle import is_idle, pass_limits_by_prefix, pool_sections, switches
 from configs.checks.reward import idle_reward_keys, reward_problems
 from configs.errors import Problems
 from configs.keys import KEYS
 from configs.replicas import known_shape
-from configs.schema import Config, UpdateConfig
-from configs.sections import ACTOR, ROLLOUT
+from configs.schema import Config, TrainerConfig, UpdateConfig
+from configs.sections import ACTOR, CRITIC, MODEL, ROLLOUT
 
 logger = logging.getLogger("lockstep")
 
@@ -22,6 +22,7 @@ def check_config(config: Config) -> None:
     pool = known_shape(config, config.actor_rollout_ref.rollout, ROLLOUT)
     problems = [
         *_input_problems(config),
+        *_output_problems(config.trainer),
         *policy_engine_problems(config.actor_rollout_ref.rollout, ROLLOUT, pool),
         *reward_problems(config.reward, known_shape(config)),
         *_update_problems(config),
@@ -34,11 +35,13 @@ def check_config(config: Config) -> None:
 
 
 def _input_problems(config: Config) -> Iterator[str]:
-    trainer, data = config.trainer, config.data
-    if not config.actor_rollout_ref.model.path:
-        yield "actor_rollout_ref.model.path is not set. Give a Hugging Face model id or folder."
-    if (template := config.actor_rollout_ref.model.custom_chat_template) is not None and "messages" not in template:
-        yield "actor_rollout_ref.model.custom_chat_template never reads messages. Give the Jinja text, not a path."
+    trainer = config.trainer
+    data = config.data
+    model = config.actor_rollout_ref.model
+    if not model.path:
+        yield f"{MODEL}.path is not set. Give a Hugging Face model id or folder."
+    if model.custom_chat_template is not None and "messages" not in model.custom_chat_template:
+        yield f"{MODEL}.custom_chat_template never reads messages. Give the Jinja text, not a path."
     if not isinstance(config.ray_kwargs.ray_init.get("runtime_env") or {}, Mapping):
         yield "ray_kwargs.ray_init.runtime_env must be a mapping, such as {env_vars: {NAME: value}}."
     if not data.train_files and not trainer.val_only:
@@ -54,31 +57,27 @@ def _input_problems(config: Config) -> Iterator[str]:
         yield "data.train_weights cannot tell which file a row of data.custom_cls came from. Mix them in that class."
     if (data.custom_cls.path is None) != (data.custom_cls.name is None):
         yield "data.custom_cls.path and data.custom_cls.name go together. Set both or neither."
+
+
+def _output_problems(trainer: TrainerConfig) -> Iterator[str]:
     if trainer.keep_best.metric and trainer.test_freq <= 0 and not trainer.val_only:
         yield "trainer.keep_best.metric needs validation. Set trainer.test_freq."
     is_by_path = trainer.resume_mode == "resume_path" or bool(trainer.val_only and trainer.resume_from_path)
     if is_by_path != (trainer.resume_from_path is not None):
         yield "trainer.resume_mode=resume_path and trainer.resume_from_path go together. Set both or neither."
-    dumps = [
-        Path(name).expanduser().resolve() for name in (trainer.rollout_data_dir, trainer.validation_data_dir) if name
-    ]
-    if len(set(dumps)) < len(dumps):
+    dump_folders = [name for name in (trainer.rollout_data_dir, trainer.validation_data_dir) if name]
+    if len({Path(name).expanduser().resolve() for name in dump_folders}) < len(dump_folders):
         yield "trainer.rollout_data_dir and trainer.validation_data_dir must differ: both write <step>.jsonl."
-    if trainer.dump_token_ids and not (trainer.rollout_data_dir or trainer.validation_data_dir):
+    if trainer.dump_token_ids and not dump_folders:
         yield "trainer.dump_token_ids needs trainer.rollout_data_dir or trainer.validation_data_dir."
 
 
 def _update_problems(config: Config) -> Iterator[str]:
-    for path, own in pool_sections(config):
-        if own.enable_resource_pool and not own.nnodes * own.n_gpus_per_node and not is_idle(config, f"{path}.nnodes"):
+    for path, pool in pool_sections(config):
+        has_devices = pool.nnodes and pool.n_gpus_per_node
+        if pool.enable_resource_pool and not has_devices and not is_idle(config, f"{path}.nnodes"):
             yield f"{path}.enable_resource_pool needs {path}.nnodes and n_gpus_per_node of at least 1."
-    roles = config.actor_rollout_ref
-    for prefix, limits in [
-        (f"{ACTOR}.ppo", roles.actor.pass_limits),
-        ("critic.ppo", config.critic.pass_limits),
-        ("actor_rollout_ref.ref.log_prob", roles.ref.pass_limits),
-        (f"{ROLLOUT}.log_prob", roles.rollout.pass_limits),
-    ]:
+    for prefix, limits in pass_limits_by_prefix(config).items():
         if limits.tokens is None and limits.rows is None and not is_idle(config, prefix):
             yield f"{prefix}_micro_batch_size_per_gpu must be set when its use_dynamic_bsz is false."
             break  # The later ones default to the first.
@@ -86,10 +85,11 @@ def _update_problems(config: Config) -> Iterator[str]:
 
 def _idle_warnings(config: Config) -> Iterator[str]:
     """Keys that were set, but belong to something that is off."""
-    for is_off, reason, prefixes in idle_keys(config):
-        keys = [key for key in KEYS.values() if not key.is_section and key.path.startswith(tuple(prefixes))]
-        if is_off and (changed := [key.path for key in keys if attrgetter(key.path)(config) != key.default]):
-            yield f"No effect, because {reason}: {', '.join(changed)}."
+    for switch in switches(config):
+        idle = [key for key in KEYS.values() if not key.is_section and switch.idles(key.path)]
+        changed = [key.path for key in idle if attrgetter(key.path)(config) != key.default]
+        if changed:
+            yield f"No effect, because {switch.reason}: {', '.join(changed)}."
     for reason, changed in idle_reward_keys(config.reward):
         if changed:
             yield f"No effect, because {reason}: {', '.join(changed)}."
@@ -112,7 +112,7 @@ def _warnings(config: Config) -> Iterator[str]:
     if not trainer.saves:
         yield "No checkpoint will be saved, not even at the end. Set trainer.save_freq to keep the model."
         return
-    updates: list[tuple[str, UpdateConfig]] = [(ACTOR, config.actor_rollout_ref.actor), ("critic", config.critic)]
+    updates: list[tuple[str, UpdateConfig]] = [(ACTOR, config.actor_rollout_ref.actor), (CRITIC, config.critic)]
     for path, update in updates:
         if "model" not in update.checkpoint.save_contents:
             yield f"{path}.checkpoint.save_contents lacks model, so this run cannot be resumed."

@@ -1,12 +1,27 @@
 """Checks on the estimator, the loss, group filtering and rollout correction."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from configs.checks.switch import Switch
 from configs.schema import Config
 from configs.sections import ACTOR, ROLLOUT
 
 _CORRECTION = "algorithm.rollout_correction"
 _BY_GROUP = ("grpo", "rloo", "reinforce_plus_plus_baseline", "opo", "gpg", "gdpo")
+# By how a key begins, the built-in estimators and losses that read it.
+_ESTIMATORS_READING = {
+    "algorithm.gamma": ("gae", "reinforce_plus_plus"),
+    "algorithm.lam": ("gae",),
+    "algorithm.norm_adv_by_std_in_grpo": ("grpo", "grpo_passk", "gdpo"),
+    "algorithm.gdpo_": ("gdpo",),
+}
+_CLIPPING_LOSSES = ("vanilla", "gspo", "cispo", "geo_mean", "dppo_tv", "dppo_kl")
+_LOSSES_READING = {
+    f"{ACTOR}.tau_": ("sapo",),
+    f"{ACTOR}.clip_ratio_c": ("vanilla", "dppo_tv", "dppo_kl"),
+    f"{ACTOR}.clip_ratio_low": _CLIPPING_LOSSES,
+    f"{ACTOR}.clip_ratio_high": _CLIPPING_LOSSES,
+}
 
 
 def algorithm_problems(config: Config) -> Iterator[str]:
@@ -57,38 +72,31 @@ def _sampling_problems(config: Config) -> Iterator[str]:
         )
 
 
-def idle_algorithm_keys(config: Config) -> list[tuple[bool, str, list[str]]]:
-    """Whether something is off, why, and how the keys that belong to it begin."""
+def algorithm_switches(config: Config) -> Iterator[Switch]:
     actor = config.actor_rollout_ref.actor
     algorithm = config.algorithm
-    correction = config.algorithm.rollout_correction
-    name = algorithm.adv_estimator
+    correction = algorithm.rollout_correction
     loss = actor.policy_loss.loss_mode
     if correction.bypass_mode and correction.loss_type == "reinforce":
         loss = "gpg"
-    readers = [
-        (name, "estimator", "algorithm.gamma", ("gae", "reinforce_plus_plus")),
-        (name, "estimator", "algorithm.lam", ("gae",)),
-        (name, "estimator", "algorithm.norm_adv_by_std_in_grpo", ("grpo", "grpo_passk", "gdpo")),
-        (name, "estimator", "algorithm.gdpo_", ("gdpo",)),
-        (loss, "loss", f"{ACTOR}.tau_", ("sapo",)),
-        (loss, "loss", f"{ACTOR}.clip_ratio_c", ("vanilla", "dppo_tv", "dppo_kl")),
-        *(
-            (loss, "loss", f"{ACTOR}.clip_ratio_{end}", ("vanilla", "gspo", "cispo", "geo_mean", "dppo_tv", "dppo_kl"))
-            for end in ("low", "high")
-        ),
-    ]
-    weighing = [f"{_CORRECTION}.rollout_is_"] if correction.rollout_is is None else [f"{_CORRECTION}.rollout_is"]
-    return [
-        (not actor.use_kl_loss, "use_kl_loss is false", [f"{ACTOR}.kl_loss_"]),
-        (not algorithm.use_kl_in_reward, "use_kl_in_reward is false", ["algorithm.kl_"]),
-        # A user's own function may read any of them.
-        *((own not in users and ":" not in own, f"the {kind} is {own}", [key]) for own, kind, key, users in readers),
-        (not algorithm.filter_groups.enable, "filter_groups.enable is false", ["algorithm.filter_groups."]),
-        (not correction.weighs, "rollout_is is null, or a bypass with ppo_clip has the weight in its ratio", weighing),
-        (not correction.rollout_rs, "rollout_rs is null", [f"{_CORRECTION}.rollout_rs_"]),
-        (not correction.bypass_mode, "bypass_mode is false", [f"{_CORRECTION}.loss_type"]),
-    ]
+    yield Switch(not actor.use_kl_loss, "use_kl_loss is false", [f"{ACTOR}.kl_loss_"])
+    yield Switch(not algorithm.use_kl_in_reward, "use_kl_in_reward is false", ["algorithm.kl_"])
+    yield from _choice_switches("estimator", algorithm.adv_estimator, _ESTIMATORS_READING)
+    yield from _choice_switches("loss", loss, _LOSSES_READING)
+    yield Switch(not algorithm.filter_groups.enable, "filter_groups.enable is false", ["algorithm.filter_groups."])
+    weighing = f"{_CORRECTION}.rollout_is_" if correction.rollout_is is None else f"{_CORRECTION}.rollout_is"
+    yield Switch(
+        not correction.weighs, "rollout_is is null, or a bypass with ppo_clip has the weight in its ratio", [weighing]
+    )
+    yield Switch(not correction.rollout_rs, "rollout_rs is null", [f"{_CORRECTION}.rollout_rs_"])
+    yield Switch(not correction.bypass_mode, "bypass_mode is false", [f"{_CORRECTION}.loss_type"])
+
+
+def _choice_switches(kind: str, chosen: str, readers_by_prefix: Mapping[str, tuple[str, ...]]) -> Iterator[Switch]:
+    if ":" in chosen:  # A user's own function may read any key.
+        return
+    for prefix, readers in readers_by_prefix.items():
+        yield Switch(chosen not in readers, f"the {kind} is {chosen}", [prefix])
 
 
 def algorithm_warnings(config: Config) -> Iterator[str]:

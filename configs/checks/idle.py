@@ -2,86 +2,91 @@
 
 from collections.abc import Iterator
 
-from configs.checks.algorithm import idle_algorithm_keys
-from configs.schema import Config, PoolConfig, ServerConfig
+from configs.checks.algorithm import algorithm_switches
+from configs.checks.switch import Switch
+from configs.schema import Config, PassLimits, PoolConfig, RolloutConfig, ServerConfig
 from configs.schema.setting import keys_of
-from configs.sections import ACTOR, MODEL, REFERENCE, ROLLOUT
+from configs.sections import ACTOR, CRITIC, MODEL, REFERENCE, ROLLOUT
 
 _LORA_KEYS = ("lora_alpha", "lora_init", "target_modules", "exclude_modules")
+_CRITIC_KEYS = ("optim.", "cliprange_value", "model.lora_rank", "enable_resource_pool", "tensor_", "pipeline_")
 
 
 def pool_sections(config: Config) -> list[tuple[str, PoolConfig]]:
     roles = config.actor_rollout_ref
-    return [(ROLLOUT, roles.rollout), (REFERENCE, roles.ref), ("critic", config.critic)]
+    return [(ROLLOUT, roles.rollout), (REFERENCE, roles.ref), (CRITIC, config.critic)]
+
+
+def pass_limits_by_prefix(config: Config) -> dict[str, PassLimits]:
+    """By how their keys begin."""
+    roles = config.actor_rollout_ref
+    return {
+        f"{ACTOR}.ppo": roles.actor.pass_limits,
+        f"{CRITIC}.ppo": config.critic.pass_limits,
+        f"{REFERENCE}.log_prob": roles.ref.pass_limits,
+        f"{ROLLOUT}.log_prob": roles.rollout.pass_limits,
+    }
 
 
 def is_idle(config: Config, path: str) -> bool:
-    switches = [(is_off, prefixes) for is_off, _, prefixes in idle_keys(config)]
-    return any(is_off and path.startswith(tuple(prefixes)) for is_off, prefixes in [*switches, *_unread(config)])
+    if path.startswith(tuple(_quietly_idle_prefixes(config))):
+        return True
+    return any(switch.idles(path) for switch in switches(config))
 
 
-def _unread(config: Config) -> Iterator[tuple[bool, list[str]]]:
-    """Those that launch scripts set as a matter of course, or that the reward's own checks report."""
-    roles = config.actor_rollout_ref
-    reward = config.reward
-    yield not config.uses_critic, ["critic."]
-    yield not config.uses_reference, [f"{REFERENCE}."]
-    yield not reward.reward_model.enable and not reward.judge.url, ["reward.reward_model."]
-    yield not reward.reward_kwargs.overlong_buffer_cfg.enable, ["reward.reward_kwargs.overlong_buffer_cfg."]
-    for prefix, limits in [
-        (f"{ACTOR}.ppo", roles.actor.pass_limits),
-        ("critic.ppo", config.critic.pass_limits),
-        (f"{REFERENCE}.log_prob", roles.ref.pass_limits),
-        (f"{ROLLOUT}.log_prob", roles.rollout.pass_limits),
-    ]:
-        yield limits.tokens is None, [f"{prefix}_max_token_len_per_gpu"]
-
-
-def idle_keys(config: Config) -> list[tuple[bool, str, list[str]]]:
-    """Whether something is off, why, and how the keys that belong to it begin."""
+def switches(config: Config) -> Iterator[Switch]:
+    """Those whose keys get a warning if they are set in vain."""
     rollout = config.actor_rollout_ref.rollout
-    is_greedy = rollout.val_kwargs.sampling_temperature == 0
+    yield Switch(rollout.name == "embedded", "the engine is embedded", _server_keys(rollout))
+    yield from algorithm_switches(config)
+    yield from _lora_switches(config)
+    yield Switch(rollout.name != "embedded", "the servers batch requests as they come", ["trainer.deterministic"])
+    yield Switch(not config.trainer.keep_best.metric, "it has no metric", ["trainer.keep_best."])
+    yield Switch(not config.uses_critic, "there is no critic", [f"{CRITIC}.{name}" for name in _CRITIC_KEYS])
+    yield Switch(
+        not rollout.narrows_sampling, "neither top_p nor top_k narrows the sampling", [f"{ROLLOUT}.replay_top_p"]
+    )
+    for path, pool in pool_sections(config):
+        sizes = [f"{path}.nnodes", f"{path}.n_gpus_per_node"]
+        yield Switch(not pool.enable_resource_pool, "enable_resource_pool is false", sizes)
+    yield Switch(not config.uses_reference, "there is no reference", [f"{REFERENCE}.enable_resource_pool"])
     has_tools = rollout.multi_turn.tool_config_path or rollout.multi_turn.function_tool_path
-    models = [(MODEL, config.actor_rollout_ref.model), ("critic.model", config.critic.model)]
-    for_servers = [key.path for key in keys_of(ServerConfig(), ROLLOUT)]
-    if rollout.enable_resource_pool:  # There the embedded engine is sent its weights in buckets too.
-        for_servers = [f"{path}.backend" if path.endswith("checkpoint_engine") else path for path in for_servers]
-    return [
-        (rollout.name == "embedded", "the engine is embedded", for_servers),
-        *idle_algorithm_keys(config),
-        *[(not model.uses_lora, "LoRA is off", [f"{path}.{name}" for name in _LORA_KEYS]) for path, model in models],
-        *[
-            (
-                bool(model.lora_adapter_path),
-                "the adapter has its own",
-                [f"{path}.{name}" for name in (*_LORA_KEYS, "lora_rank")],
-            )
-            for path, model in models
-        ],
-        (rollout.name != "embedded", "the servers batch requests as they come", ["trainer.deterministic"]),
-        (not config.trainer.keep_best.metric, "it has no metric", ["trainer.keep_best."]),
-        (
-            not config.uses_critic,
-            "there is no critic",
-            [
-                "critic.optim.",
-                "critic.cliprange_value",
-                "critic.model.lora_rank",
-                "critic.enable_resource_pool",
-                "critic.tensor_",
-                "critic.pipeline_",
-            ],
-        ),
-        (not rollout.narrows_sampling, "neither top_p nor top_k narrows the sampling", [f"{ROLLOUT}.replay_top_p"]),
-        *[
-            (
-                not own.enable_resource_pool,
-                "enable_resource_pool is false",
-                [f"{path}.nnodes", f"{path}.n_gpus_per_node"],
-            )
-            for path, own in pool_sections(config)
-        ],
-        (not config.uses_reference, "there is no reference", ["actor_rollout_ref.ref.enable_resource_pool"]),
-        (not has_tools, "there are no tools", [f"{ROLLOUT}.multi_turn.enable"]),
-        (is_greedy, "validation is greedy", [f"{ROLLOUT}.val_kwargs.top_"]),
-    ]
+    yield Switch(not has_tools, "there are no tools", [f"{ROLLOUT}.multi_turn.enable"])
+    is_greedy = rollout.val_kwargs.sampling_temperature == 0
+    yield Switch(is_greedy, "validation is greedy", [f"{ROLLOUT}.val_kwargs.top_"])
+
+
+def _server_keys(rollout: RolloutConfig) -> list[str]:
+    paths = []
+    for key in keys_of(ServerConfig(), ROLLOUT):
+        # On a pool of its own, the embedded engine is sent its weights in buckets too.
+        if key.name == "checkpoint_engine" and rollout.enable_resource_pool:
+            paths.append(f"{key.path}.backend")
+        else:
+            paths.append(key.path)
+    return paths
+
+
+def _lora_switches(config: Config) -> Iterator[Switch]:
+    models = {MODEL: config.actor_rollout_ref.model, f"{CRITIC}.model": config.critic.model}
+    for path, model in models.items():
+        yield Switch(not model.uses_lora, "LoRA is off", [f"{path}.{name}" for name in _LORA_KEYS])
+    for path, model in models.items():
+        shape = [f"{path}.{name}" for name in (*_LORA_KEYS, "lora_rank")]
+        yield Switch(bool(model.lora_adapter_path), "the adapter has its own", shape)
+
+
+def _quietly_idle_prefixes(config: Config) -> Iterator[str]:
+    """Of keys that launch scripts set as a matter of course, or that the reward's own checks report."""
+    reward = config.reward
+    if not config.uses_critic:
+        yield f"{CRITIC}."
+    if not config.uses_reference:
+        yield f"{REFERENCE}."
+    if not reward.reward_model.enable and not reward.judge.url:
+        yield "reward.reward_model."
+    if not reward.reward_kwargs.overlong_buffer_cfg.enable:
+        yield "reward.reward_kwargs.overlong_buffer_cfg."
+    for prefix, limits in pass_limits_by_prefix(config).items():
+        if limits.tokens is None:
+            yield f"{prefix}_max_token_len_per_gpu"

@@ -33,7 +33,6 @@ _POLICY_ONLY = (
 
 def reward_problems(reward: RewardConfig, trainer_pool: PoolShape | None) -> Iterator[str]:
     function = reward.custom_reward_function
-    overlong = reward.reward_kwargs.overlong_buffer_cfg
     if function.path is None and function != RewardFunctionConfig():
         yield "reward.custom_reward_function has a name or reward_kwargs but no path. Set its path."
     if reward.judge != JudgeConfig() and not reward.judge.is_set:
@@ -45,15 +44,8 @@ def reward_problems(reward: RewardConfig, trainer_pool: PoolShape | None) -> Ite
         )
     if reward.reward_manager.name == "batch" and function.path is None:
         yield "reward.reward_manager.name=batch needs reward.custom_reward_function.path."
-    if overlong.enable and reward.reward_manager.name != "dapo":
-        yield "reward.reward_kwargs.overlong_buffer_cfg.enable needs reward.reward_manager.name=dapo."
-    if overlong.enable and not overlong.len:
-        yield "reward.reward_kwargs.overlong_buffer_cfg.len is 0. Give the penalty some tokens, or turn it off."
-    if overlong.enable and overlong.len > reward.reward_kwargs.max_resp_len:
-        yield (
-            f"reward.reward_kwargs.overlong_buffer_cfg.len={overlong.len} is more than "
-            f"reward.reward_kwargs.max_resp_len={reward.reward_kwargs.max_resp_len}. Lower it."
-        )
+    if reward.reward_kwargs.overlong_buffer_cfg.enable:
+        yield from _overlong_problems(reward)
     if isinstance(reward.on_error, float) and not math.isfinite(reward.on_error):
         yield "reward.on_error must be raise, drop or a finite number."
     if reward.sandbox_fusion.url is not None and not _is_web_address(reward.sandbox_fusion.url):
@@ -67,8 +59,22 @@ def reward_problems(reward: RewardConfig, trainer_pool: PoolShape | None) -> Ite
         yield from _model_problems(model, trainer_pool)
 
 
+def _overlong_problems(reward: RewardConfig) -> Iterator[str]:
+    overlong = reward.reward_kwargs.overlong_buffer_cfg
+    if reward.reward_manager.name != "dapo":
+        yield "reward.reward_kwargs.overlong_buffer_cfg.enable needs reward.reward_manager.name=dapo."
+    if not overlong.len:
+        yield "reward.reward_kwargs.overlong_buffer_cfg.len is 0. Give the penalty some tokens, or turn it off."
+    if overlong.len > reward.reward_kwargs.max_resp_len:
+        yield (
+            f"reward.reward_kwargs.overlong_buffer_cfg.len={overlong.len} is more than "
+            f"reward.reward_kwargs.max_resp_len={reward.reward_kwargs.max_resp_len}. Lower it."
+        )
+
+
 def _component_problems(component: Component) -> Iterator[str]:
-    config, kind = component.config, component.config.type
+    config = component.config
+    kind = config.type
     if component.name is not None:
         if kind is None:
             yield f"{component.key('type')} is not set: builtin, function, batch_function, reward_model or judge."
@@ -80,22 +86,29 @@ def _component_problems(component: Component) -> Iterator[str]:
             )
         if not math.isfinite(config.weight):
             yield f"{component.key('weight')} must be finite."
-        is_remote_judge = kind == "judge" and config.judge.url is not None
-        reads = {
-            "function": component.is_function,
-            "judge": kind == "judge",
-            "reward_model": is_remote_judge or (kind != "builtin" and bool(config.reward_model.model_path)),
-        }
-        for section in changed_keys(config, ComponentConfig()):
-            if not reads.get(section, True):
-                lacks = " without its own model_path" if section == "reward_model" and kind != "builtin" else ""
-                yield f"{component.key(section)} does nothing in a component of type {kind}{lacks}. Remove it."
+        yield from _unread_section_problems(component)
     if component.is_function and config.function.path is None:
         yield f"{component.key('function')}.path is not set."
     if kind == "reward_model" and component.model is None:
         yield f"{component.key('reward_model')}.model_path is not set, and reward.reward_model.enable is false."
     if kind == "judge":
         yield from _judge_problems(config.judge, component.key("judge"), component.model is not None)
+
+
+def _unread_section_problems(component: Component) -> Iterator[str]:
+    config = component.config
+    kind = config.type
+    is_remote_judge = kind == "judge" and config.judge.url is not None
+    has_own_model = kind != "builtin" and bool(config.reward_model.model_path)
+    reads = {
+        "function": component.is_function,
+        "judge": kind == "judge",
+        "reward_model": is_remote_judge or has_own_model,
+    }
+    for section in changed_keys(config, ComponentConfig()):
+        if not reads.get(section, True):
+            lacks = " without its own model_path" if section == "reward_model" and kind != "builtin" else ""
+            yield f"{component.key(section)} does nothing in a component of type {kind}{lacks}. Remove it."
 
 
 def _judge_problems(judge: JudgeConfig, key: str, has_model: bool) -> Iterator[str]:
@@ -110,6 +123,10 @@ def _judge_problems(judge: JudgeConfig, key: str, has_model: bool) -> Iterator[s
         yield f"{key}.url must start with http:// or https://, and hold no password. Name a key in api_key_env."
     elif not judge.model:
         yield f"{key}.model is not set. Give the name that the URL knows the model by."
+    yield from _verdict_problems(judge, key)
+
+
+def _verdict_problems(judge: JudgeConfig, key: str) -> Iterator[str]:
     try:
         if re.compile(judge.pattern).groups > 1:
             yield f"{key}.pattern has several groups. Keep the one around the verdict, and write the others as (?:...)."
@@ -132,31 +149,34 @@ def _model_problems(model: ModelSection, trainer_pool: PoolShape | None) -> Iter
         yield f"{key}.model_path is not set. Give a Hugging Face model id or folder."
     if config.rollout.load_format == "dummy":
         yield f"{key}.rollout.load_format=dummy would score with random weights. Use auto."
-    own_pool = PoolShape(config.nnodes, config.n_gpus_per_node, key)
-    yield from engine_problems(
-        config.rollout, f"{key}.rollout", own_pool if config.enable_resource_pool else trainer_pool
-    )
+    pool = PoolShape(config.nnodes, config.n_gpus_per_node, key) if config.enable_resource_pool else trainer_pool
+    yield from engine_problems(config.rollout, f"{key}.rollout", pool)
 
 
 def idle_reward_keys(reward: RewardConfig) -> Iterator[tuple[str, list[str]]]:
     """Reasons, each with the keys that were set in vain because of it."""
-    defaults = RewardModelConfig()
     if not reward.reward_model.enable:
-        unread = set(changed_keys(reward.reward_model, defaults)) - ({"rollout"} if reward.judge.url else set())
+        unread = set(changed_keys(reward.reward_model, RewardModelConfig()))
+        if reward.judge.url:  # It samples by that section.
+            unread.discard("rollout")
         yield "reward.reward_model.enable is false", [f"reward.reward_model.{name}" for name in sorted(unread)]
-    for key, config in served_models(reward):
-        changed = changed_keys(config.rollout, defaults.rollout)
-        yield (
-            f"{key} itself has the pool's keys",
-            [f"{key}.rollout.{name}" for name in changed_keys(config.rollout, PoolConfig())],
-        )
-        yield "they are the policy's", [f"{key}.rollout.{name}" for name in changed if name.startswith(_POLICY_ONLY)]
-        if config.rollout.name == "embedded":
-            for_servers = set(changed_keys(config.rollout, ServerConfig())) - {"dtype", "free_cache_engine"}
-            yield "the engine is embedded", [f"{key}.rollout.{name}" for name in sorted(for_servers)]
-        if not config.enable_resource_pool:
-            sizes = [name for name in changed_keys(config, defaults) if name in ("nnodes", "n_gpus_per_node")]
-            yield f"{key}.enable_resource_pool is false", [f"{key}.{name}" for name in sizes]
+    for model in served_models(reward):
+        yield from _idle_model_keys(model)
+
+
+def _idle_model_keys(model: ModelSection) -> Iterator[tuple[str, list[str]]]:
+    key, config = model
+    defaults = RewardModelConfig()
+    for_pools = changed_keys(config.rollout, PoolConfig())
+    yield f"{key} itself has the pool's keys", [f"{key}.rollout.{name}" for name in for_pools]
+    for_policy = [name for name in changed_keys(config.rollout, defaults.rollout) if name.startswith(_POLICY_ONLY)]
+    yield "they are the policy's", [f"{key}.rollout.{name}" for name in for_policy]
+    if config.rollout.name == "embedded":
+        for_servers = set(changed_keys(config.rollout, ServerConfig())) - {"dtype", "free_cache_engine"}
+        yield "the engine is embedded", [f"{key}.rollout.{name}" for name in sorted(for_servers)]
+    if not config.enable_resource_pool:
+        sizes = [name for name in changed_keys(config, defaults) if name in ("nnodes", "n_gpus_per_node")]
+        yield f"{key}.enable_resource_pool is false", [f"{key}.{name}" for name in sizes]
 
 
 def _is_web_address(url: str) -> bool:

@@ -73,7 +73,9 @@ class Config:
 
     @property
     def uses_critic(self) -> bool:
-        return self.algorithm.adv_estimator == "gae" if self.critic.enable is None else self.critic.enable
+        if self.critic.enable is None:
+            return self.algorithm.adv_estimator == "gae"
+        return self.critic.enable
 
     @property
     def uses_reference(self) -> bool:
@@ -86,52 +88,43 @@ class Config:
         return self.uses_reference and roles.model.uses_lora and not roles.ref.enable_resource_pool
 
 
+# Each key on the left follows the one on the right.
+_LEADERS = {
+    "data.seed": "trainer.seed",
+    f"{MODEL}.tokenizer_path": f"{MODEL}.path",
+    f"{ACTOR}.data_loader_seed": "trainer.seed",
+    f"{ACTOR}.clip_ratio_low": f"{ACTOR}.clip_ratio",
+    f"{ACTOR}.clip_ratio_high": f"{ACTOR}.clip_ratio",
+    f"{ACTOR}.loss_scale_factor": f"{ROLLOUT}.response_length",
+    f"{REFERENCE}.tensor_model_parallel_size": f"{ACTOR}.tensor_model_parallel_size",
+    f"{REFERENCE}.pipeline_model_parallel_size": f"{ACTOR}.pipeline_model_parallel_size",
+    f"{ROLLOUT}.seed": "trainer.seed",
+    "reward.reward_kwargs.max_resp_len": f"{ROLLOUT}.response_length",
+    f"{ROLLOUT}.prompt_length": "data.max_prompt_length",
+    f"{ROLLOUT}.response_length": "data.max_response_length",
+    f"{ACTOR}.checkpoint.load_contents": f"{ACTOR}.checkpoint.save_contents",
+    f"{CRITIC}.checkpoint.load_contents": f"{CRITIC}.checkpoint.save_contents",
+    f"{REFERENCE}.log_prob_use_dynamic_bsz": f"{ACTOR}.use_dynamic_bsz",
+    f"{REFERENCE}.log_prob_max_token_len_per_gpu": f"{ACTOR}.ppo_max_token_len_per_gpu",
+    f"{REFERENCE}.log_prob_micro_batch_size_per_gpu": f"{ACTOR}.ppo_micro_batch_size_per_gpu",
+    f"{ROLLOUT}.log_prob_use_dynamic_bsz": f"{ACTOR}.use_dynamic_bsz",
+    f"{ROLLOUT}.log_prob_max_token_len_per_gpu": f"{ACTOR}.ppo_max_token_len_per_gpu",
+    f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu": f"{ACTOR}.ppo_micro_batch_size_per_gpu",
+    f"{CRITIC}.model.path": f"{MODEL}.path",
+    f"{CRITIC}.model.trust_remote_code": f"{MODEL}.trust_remote_code",
+    f"{CRITIC}.ppo_mini_batch_size": f"{ACTOR}.ppo_mini_batch_size",
+    f"{CRITIC}.ppo_epochs": f"{ACTOR}.ppo_epochs",
+    f"{CRITIC}.shuffle": f"{ACTOR}.shuffle",
+    f"{CRITIC}.data_loader_seed": f"{ACTOR}.data_loader_seed",
+    f"{CRITIC}.use_dynamic_bsz": f"{ACTOR}.use_dynamic_bsz",
+    f"{CRITIC}.ppo_micro_batch_size_per_gpu": f"{ACTOR}.ppo_micro_batch_size_per_gpu",
+    f"{CRITIC}.loss_agg_mode": f"{ACTOR}.loss_agg_mode",
+    f"{CRITIC}.loss_scale_factor": f"{ACTOR}.loss_scale_factor",
+}
 # Keys whose default is taken from other keys. Setting one to null also gives that default.
 DERIVED_DEFAULTS: dict[str, str] = {
     "trainer.default_local_dir": "checkpoints/${trainer.project_name}/${trainer.experiment_name}",
-    **{
-        follower: f"${{{leader}}}"
-        for follower, leader in [
-            ("data.seed", "trainer.seed"),
-            (f"{MODEL}.tokenizer_path", f"{MODEL}.path"),
-            (f"{ACTOR}.data_loader_seed", "trainer.seed"),
-            (f"{ACTOR}.clip_ratio_low", f"{ACTOR}.clip_ratio"),
-            (f"{ACTOR}.clip_ratio_high", f"{ACTOR}.clip_ratio"),
-            (f"{ACTOR}.loss_scale_factor", f"{ROLLOUT}.response_length"),
-            *[
-                (f"{REFERENCE}.{name}_model_parallel_size", f"{ACTOR}.{name}_model_parallel_size")
-                for name in ("tensor", "pipeline")
-            ],
-            (f"{ROLLOUT}.seed", "trainer.seed"),
-            ("reward.reward_kwargs.max_resp_len", f"{ROLLOUT}.response_length"),
-            (f"{ROLLOUT}.prompt_length", "data.max_prompt_length"),
-            (f"{ROLLOUT}.response_length", "data.max_response_length"),
-            *[(f"{role}.checkpoint.load_contents", f"{role}.checkpoint.save_contents") for role in (ACTOR, "critic")],
-            *[
-                (f"{section}.log_prob_{name}", f"{ACTOR}.{actor_name}")
-                for section in (REFERENCE, ROLLOUT)
-                for name, actor_name in [
-                    ("use_dynamic_bsz", "use_dynamic_bsz"),
-                    ("max_token_len_per_gpu", "ppo_max_token_len_per_gpu"),
-                    ("micro_batch_size_per_gpu", "ppo_micro_batch_size_per_gpu"),
-                ]
-            ],
-            *[(f"critic.model.{name}", f"{MODEL}.{name}") for name in ("path", "trust_remote_code")],
-            *[
-                (f"critic.{name}", f"{ACTOR}.{name}")
-                for name in (
-                    "ppo_mini_batch_size",
-                    "ppo_epochs",
-                    "shuffle",
-                    "data_loader_seed",
-                    "use_dynamic_bsz",
-                    "ppo_micro_batch_size_per_gpu",
-                    "loss_agg_mode",
-                    "loss_scale_factor",
-                )
-            ],
-        ]
-    },
+    **{follower: f"${{{leader}}}" for follower, leader in _LEADERS.items()},
 }
 
 __all__ = [

@@ -80,8 +80,10 @@ class CorrectionConfig:
     @property
     def rules(self) -> list[RejectionRule]:
         """A ValueError's text starts with the key at fault."""
-        names, limits = (_split(text) for text in (self.rollout_rs, self.rollout_rs_threshold))
-        if unknown := [name for name in names if name not in _RULES]:
+        names = _split(self.rollout_rs)
+        limits = _split(self.rollout_rs_threshold)
+        unknown = [name for name in names if name not in _RULES]
+        if unknown:
             raise ValueError(f"rollout_rs has {unknown[0]!r}, but the rules are {', '.join(_RULES)}")
         if names and len(limits) not in (1, len(names)):
             raise ValueError(f"rollout_rs_threshold needs one value, or one for each of the {len(names)} rule(s)")
@@ -115,7 +117,8 @@ def _rule(name: str, limit: str) -> RejectionRule:
         return RejectionRule(name, -math.inf, high)
     if low is None and high < 1:
         raise ValueError(f"rollout_rs_threshold bounds a ratio for {name}, so {limit} would reject every token")
-    low = 1 / high if low is None else low
+    if low is None:
+        low = 1 / high
     return RejectionRule(name, math.log(low) if low else -math.inf, math.log(high))
 
 

@@ -42,7 +42,9 @@ class Key:
     @property
     def entry_section(self) -> Any:
         """For a mapping of names to sections, such a section with its defaults."""
-        kind: Any = typing.get_args(self.type)[1] if typing.get_origin(self.type) is Mapping else None
+        if typing.get_origin(self.type) is not Mapping:
+            return None
+        kind = typing.get_args(self.type)[1]
         return kind() if isinstance(kind, type) and dataclasses.is_dataclass(kind) else None
 
     @property

@@ -44,13 +44,15 @@ class Answer:
         key = re.sub(r"^reward\.components\.[^.]+", "reward.components.NAME", key)
         if key not in exact and not f"{key}.".startswith(sections):
             return False
-        return (self.only is None or among(value, self.only)) and re.fullmatch(self.like, str(value)) is not None
+        if self.only is not None and not among(value, self.only):
+            return False
+        return re.fullmatch(self.like, str(value)) is not None
 
 
 @functools.cache
 def _lookup(patterns: str) -> tuple[frozenset[str], tuple[str, ...]]:
     keys = spelled_out(patterns)
-    return frozenset(keys), tuple(key[:-1] for key in keys if key.endswith(".*"))
+    return frozenset(keys), tuple(key.removesuffix("*") for key in keys if key.endswith(".*"))
 
 
 @dataclass(frozen=True)
@@ -67,12 +69,21 @@ class Acts(Answer):
     def target(self, key: str) -> str:
         sources = spelled_out(self.keys)
         targets = spelled_out(self.to)
-        for source, target in zip(sources, targets * len(sources) if len(targets) == 1 else targets, strict=True):
+        if len(targets) == 1:
+            targets *= len(sources)
+        for source, target in zip(sources, targets, strict=True):
             if key == source:
                 return target
-            if source.endswith(".*") and f"{key}.".startswith(source[:-1]):
-                return target[:-2] + key[len(source) - 2 :]
+            section = source.removesuffix(".*")
+            if source.endswith(".*") and f"{key}.".startswith(f"{section}."):
+                return target.removesuffix(".*") + key.removeprefix(section)
         raise KeyError(key)
+
+    def respelled(self, value: Any) -> Any:
+        for theirs, ours in (self.values or {}).items():
+            if among(value, (theirs,)):
+                return ours
+        return value
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The table as a page of the manual."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from configs.verl.answers import Acts, Answer, NoEffect, NotBuilt, spelled_out
 from configs.verl.table import TABLE
@@ -18,48 +18,65 @@ that suggests the nearest key. The first row that covers a key holds. `actor`, `
 
 
 def render_page() -> str:
-    return "\n".join([_INTRODUCTION, *_sections()]) + "\n"
+    return "\n".join([_INTRODUCTION, *_spellings(), *_without_effect(), *_not_built()]) + "\n"
 
 
-def _sections() -> Iterator[str]:
+def _spellings() -> Iterator[str]:
     yield "## Other spellings\n\nEach acts, with one line in the log. Two spellings that disagree are an error.\n"
     yield "| Key | Read as | Note |\n|---|---|---|"
-    for row in (row for row in TABLE if isinstance(row, Acts)):
-        values = f" = {_values(tuple(dict.fromkeys(row.values.values())))}" if row.values else ""
-        yield f"| {_keys(row)} | {_listed(row.to)}{values} | {row.note} |"
+    for answer in TABLE:
+        if isinstance(answer, Acts):
+            target = _listed(answer.to)
+            if answer.values:
+                distinct = dict.fromkeys(answer.values.values())
+                target += f" = {_values(distinct)}"
+            yield f"| {_keys(answer)} | {target} | {answer.note} |"
+
+
+def _without_effect() -> Iterator[str]:
     yield "\n## No effect\n\nThey cannot change results. The log lists those that are set.\n\n| Key | Why |\n|---|---|"
-    yield from (f"| {_keys(row)} | {_sentence(row.why)} |" for row in TABLE if isinstance(row, NoEffect))
+    for answer in TABLE:
+        if isinstance(answer, NoEffect):
+            yield f"| {_keys(answer)} | {_sentence(answer.why)} |"
+
+
+def _not_built() -> Iterator[str]:
     yield "\n## Not built\n\nThey would change results, so the run is refused. `null` is always accepted.\n"
     yield "| Key | Also accepted | Why, or what to do |\n|---|---|---|"
-    for refused in (row for row in TABLE if isinstance(row, NotBuilt)):
-        yield f"| {_keys(refused)} | {_values(refused.off)} | {_sentence(refused.why)} |"
+    for answer in TABLE:
+        if isinstance(answer, NotBuilt):
+            yield f"| {_keys(answer)} | {_values(answer.off)} | {_sentence(answer.why)} |"
 
 
-def _keys(row: Answer) -> str:
-    return _listed(row.keys) + (f" = {_values(row.only)}" if row.only else "")
+def _keys(answer: Answer) -> str:
+    keys = _listed(answer.keys)
+    return f"{keys} = {_values(answer.only)}" if answer.only else keys
 
 
 def _listed(pattern: str) -> str:
     """Keys that end alike share an entry."""
-    sections: dict[str, list[str]] = {}
-    for key in (key.removeprefix("actor_rollout_ref.") for key in spelled_out(pattern)):
-        section, dot, name = key.removesuffix(".*").rpartition(".")
-        sections.setdefault(f"{name}.*" if key.endswith(".*") else name, []).append(section + dot)
-    names: dict[tuple[str, ...], list[str]] = {}
-    for name, own in sections.items():
-        names.setdefault(tuple(own), []).append(name)
-    return "<br>".join(f"`{_braced(list(own))}{_braced(endings)}`" for own, endings in names.items())
+    sections_by_name: dict[str, list[str]] = {}
+    for key in spelled_out(pattern):
+        section, dot, name = key.removeprefix("actor_rollout_ref.").removesuffix(".*").rpartition(".")
+        if key.endswith(".*"):
+            name += ".*"
+        sections_by_name.setdefault(name, []).append(section + dot)
+    names_by_sections: dict[tuple[str, ...], list[str]] = {}
+    for name, sections in sections_by_name.items():
+        names_by_sections.setdefault(tuple(sections), []).append(name)
+    return "<br>".join(f"`{_braced(sections)}{_braced(names)}`" for sections, names in names_by_sections.items())
 
 
-def _braced(options: list[str]) -> str:
+def _braced(options: Sequence[str]) -> str:
     if len(options) == 1:
         return options[0]
     end = os.path.commonprefix([option[::-1] for option in options])[::-1]  # noqa: RUF071 (they are not paths)
     end = end[end.index(".") :] if "." in end else ""
-    return f"{{{', '.join(option.removesuffix(end) for option in options)}}}{end}"
+    beginnings = ", ".join(option.removesuffix(end) for option in options)
+    return "{" + beginnings + "}" + end
 
 
-def _values(values: tuple[object, ...]) -> str:
+def _values(values: Iterable[object]) -> str:
     return ", ".join(f"`{str(value).lower() if isinstance(value, bool) else value}`" for value in values)
 
 

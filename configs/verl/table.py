@@ -6,7 +6,7 @@ After a change here, run `python -m configs.generate`.
 from collections.abc import Callable
 from typing import Any
 
-from configs.sections import ACTOR, MODEL, REFERENCE
+from configs.sections import ACTOR, CRITIC, MODEL, REFERENCE
 from configs.verl.answers import Acts, Answer, Lookup, NoEffect, NotBuilt
 
 _ROLES = "{actor,ref,critic}"
@@ -40,13 +40,19 @@ def _per_device(role: str) -> Callable[[Any, Lookup], int]:
     def convert(total: Any, lookup: Lookup) -> int:
         devices = lookup("trainer.nnodes") * (lookup("trainer.n_gpus_per_node") or 1)
         sharing = lookup(f"{role}.tensor_model_parallel_size") * lookup(f"{role}.pipeline_model_parallel_size")
-        return int(-(-total // max(devices // sharing, 1)))
+        data_parallel_size = max(devices // sharing, 1)
+        return int(-(-total // data_parallel_size))  # Rounded up.
 
     return convert
 
 
 def _layer_names(names: Any, _: Lookup) -> Any:
-    return [own for name in names for own in _MEGATRON_LAYERS.get(name, [name])] if isinstance(names, list) else names
+    if not isinstance(names, list):
+        return names
+    ours = []
+    for name in names:
+        ours += _MEGATRON_LAYERS.get(name, [name])
+    return ours
 
 
 def _share_of(rate: str) -> Callable[[Any, Lookup], float]:
@@ -124,13 +130,13 @@ _SPELLINGS: list[Answer] = [
             convert=_share_of(f"{path}.optim.lr"),
             note="Divided by lr",
         )
-        for role, path in [("actor", ACTOR), ("critic", "critic")]
+        for role, path in [("actor", ACTOR), ("critic", CRITIC)]
     ),
     *(
         Acts(key, f"{key}_per_gpu", convert=_per_device(role), note="Divided by the data-parallel size")
         for key, role in [
             ("actor.ppo_micro_batch_size", ACTOR),
-            ("critic.ppo_micro_batch_size", "critic"),
+            ("critic.ppo_micro_batch_size", CRITIC),
             ("rollout.log_prob_micro_batch_size", ACTOR),
             ("ref.log_prob_micro_batch_size", REFERENCE),
         ]
@@ -155,7 +161,7 @@ _SPELLINGS: list[Answer] = [
             also=_megatron_lora(path),
             note="alpha then defaults to 32, and the draw to xavier",
         )
-        for model, path in [("model", MODEL), ("critic.model", "critic.model")]
+        for model, path in [("model", MODEL), ("critic.model", f"{CRITIC}.model")]
     ),
     Acts(f"{_MODELS}.lora.{{alpha,lora_A_init_method,adapter_path}}", f"{_MODELS}.lora_{{alpha,init,adapter_path}}"),
     Acts(

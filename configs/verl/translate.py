@@ -30,9 +30,32 @@ def translate(given: Leaves) -> Translation:
     return _Translator(given).run()
 
 
+def _is_unset(value: Any) -> bool:
+    return value in (None, {})
+
+
+def _is_empty_section(key: str, value: Any) -> bool:
+    return _is_unset(value) and any(answer.is_below(key) for answer in TABLE)
+
+
+def _needs_resolving(key: str, text: str) -> bool:
+    """Whether it has a reference to a key that will not be there any more, or one that the table has to see through."""
+    if "${" not in text:
+        return False
+    if answer_for(key, text) is not None:
+        return True
+    for reference in text.split("${")[1:]:
+        target = reference.removeprefix("oc.select:").partition(",")[0].partition("}")[0]
+        is_resolver = ":" in target
+        if not is_resolver and not is_known(target):
+            return True
+    return False
+
+
 class _Translator:
     def __init__(self, given: Leaves) -> None:
-        self._given, self._result = given, Translation()
+        self._given = given
+        self._result = Translation()
         self._as_written = functools.cache(lambda: over_defaults(given))
         self._origins: dict[str, str] = {}  # For each key that is set, how the user spelled it.
         self._implied: Leaves = {}
@@ -42,7 +65,8 @@ class _Translator:
     def run(self) -> Translation:
         result = self._result
         for key, value in self._given.items():
-            if value != "???" and not (key.endswith("_target_") and str(value).startswith("verl.")):
+            names_verls_class = key.endswith("_target_") and str(value).startswith("verl.")
+            if value != "???" and not names_verls_class:
                 self._place(key, key, value)
         for origin, answer, key, value in self._to_convert:
             self._convert(origin, answer, key, value)
@@ -58,29 +82,45 @@ class _Translator:
 
     def _place(self, origin: str, key: str, value: Any) -> None:
         if key == "trainer.logger" and isinstance(value, list):
-            for name in (name for name in value if answer_for(key, name)):
-                self._place(origin, key, name)
-            return self._set(origin, key, [name for name in value if not answer_for(key, name)])
-        if "${" in str(value) and self._needs_resolving(key, str(value)):
-            with contextlib.suppress(OmegaConfBaseException):
-                value = OmegaConf.select(self._as_written(), origin)
-                value = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+            self._place_loggers(origin, key, value)
+            return
+        if _needs_resolving(key, str(value)):
+            value = self._resolved(origin, value)
         answer = answer_for(key, value)
-        is_unset = value in (None, {})
-        if isinstance(answer, Acts) and not is_unset:
-            self._move(origin, answer, key, value)
-        elif isinstance(answer, NoEffect | NotBuilt) and not is_unset:
-            is_default = key in KEYS and value == KEYS[key].default
-            if not is_default and not (isinstance(answer, NotBuilt) and among(value, answer.off)):
-                shows_value = isinstance(answer, NotBuilt) or answer.only
-                self._listed[type(answer), answer.why].append(f"{origin}={value}" if shows_value else origin)
-        elif answer is None:
+        if answer is None:
             self._keep(origin, key, value)
+        elif _is_unset(value):
+            return
+        elif isinstance(answer, Acts):
+            self._move(origin, answer, key, value)
+        elif isinstance(answer, NoEffect | NotBuilt):
+            self._list(origin, answer, key, value)
 
-    def _needs_resolving(self, key: str, reference: str) -> bool:
-        """A reference to a key that will not be there any more, or in a value that the table has to see."""
-        targets = [part.removeprefix("oc.select:").split(",")[0].split("}")[0] for part in reference.split("${")[1:]]
-        return answer_for(key, reference) is not None or any(":" not in each and not is_known(each) for each in targets)
+    def _place_loggers(self, origin: str, key: str, names: list[Any]) -> None:
+        """Each of the list gets its own answer."""
+        ours = []
+        for name in names:
+            if answer_for(key, name):
+                self._place(origin, key, name)
+            else:
+                ours.append(name)
+        self._set(origin, key, ours)
+
+    def _resolved(self, origin: str, value: Any) -> Any:
+        """As far as it can be resolved."""
+        with contextlib.suppress(OmegaConfBaseException):
+            value = OmegaConf.select(self._as_written(), origin)
+            if OmegaConf.is_config(value):
+                value = OmegaConf.to_container(value, resolve=True)
+        return value
+
+    def _list(self, origin: str, answer: NoEffect | NotBuilt, key: str, value: Any) -> None:
+        is_default = key in KEYS and value == KEYS[key].default
+        is_accepted = isinstance(answer, NotBuilt) and among(value, answer.off)
+        if is_default or is_accepted:
+            return
+        shows_value = isinstance(answer, NotBuilt) or answer.only
+        self._listed[type(answer), answer.why].append(f"{origin}={value}" if shows_value else origin)
 
     def _keep(self, origin: str, key: str, value: Any) -> None:
         if is_known(key):
@@ -88,23 +128,24 @@ class _Translator:
         elif key.startswith("data.") and self._given.get("data.custom_cls.path"):
             self._result.notices.append(f"{origin} is passed to data.custom_cls.")
             self._set(origin, f"data.custom_cls.options.{key.removeprefix('data.')}", value)
-        elif not (value in (None, {}) and any(answer.is_below(key) for answer in TABLE)):  # Else an empty section.
+        elif not _is_empty_section(key, value):
             self._result.problems.append(describe_unknown(key, origin))
 
     def _move(self, origin: str, answer: Acts, key: str, value: Any) -> None:
         target = renamed(key, answer.target(key))
-        self._implied |= answer.also(value) if answer.also else {}
+        if answer.also:
+            self._implied |= answer.also(value)
         if answer.convert:
             self._to_convert.append((origin, answer, target, value))
             return
-        spelled = next((new for old, new in (answer.values or {}).items() if among(value, (old,))), value)
+        spelled = answer.respelled(value)
         self._place(origin, target, spelled)
-        if self._origins.get(target) == origin:
-            self._note(
-                f"{origin}={value}" if answer.values else origin,
-                f"{target}={spelled}" if answer.values else target,
-                answer,
-            )
+        if self._origins.get(target) != origin:  # It has moved on, or was refused.
+            return
+        if answer.values:
+            self._note(f"{origin}={value}", f"{target}={spelled}", answer)
+        else:
+            self._note(origin, target, answer)
 
     def _convert(self, origin: str, answer: Acts, key: str, value: Any) -> None:
         assert answer.convert
@@ -117,7 +158,10 @@ class _Translator:
         self._note(f"{origin}={value}", f"{key}={converted}", answer)
 
     def _note(self, written: str, meant: str, answer: Acts) -> None:
-        self._result.notices.append(f"{written} is read as {meant}." + (f" {answer.note}." if answer.note else ""))
+        notice = f"{written} is read as {meant}."
+        if answer.note:
+            notice += f" {answer.note}."
+        self._result.notices.append(notice)
 
     def _set(self, origin: str, key: str, value: Any) -> None:
         leaves = self._result.leaves
@@ -127,4 +171,5 @@ class _Translator:
                 f"{leaves[key]!r:.60} and {value!r:.60}. Set only {key}."
             )
         elif value is not None or key not in leaves:
-            leaves[key], self._origins[key] = value, origin
+            leaves[key] = value
+            self._origins[key] = origin
