@@ -26,7 +26,8 @@ def prepare(name: str, folder: Path, **sources: str) -> None:
         folder.absolute().parent.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder.absolute().parent))
         try:
-            (made := scratch / name).mkdir()
+            made = scratch / name
+            made.mkdir()
             importlib.import_module(f"{__name__}.{name}").make(made, **sources)
             made.replace(folder)
         finally:
@@ -37,12 +38,15 @@ def prepare(name: str, folder: Path, **sources: str) -> None:
 
 
 def prepare_if_missing(config: DataConfig, is_dry_run: bool) -> None:
-    if config.prepare is None or (folder := default_folder(config.prepare)).exists():
+    if config.prepare is None:
         return
-    if any(Path(name).parent == folder for name in (*config.train_files, *config.val_files)):
-        if is_dry_run:
-            raise LockstepError(
-                f"A real run would make {folder} first (data.prepare), but a dry run writes nothing. "
-                f"Run: python -m trainer.prepare {config.prepare}"
-            )
-        prepare(config.prepare, folder)
+    folder = default_folder(config.prepare)
+    is_read = any(Path(name).parent == folder for name in (*config.train_files, *config.val_files))
+    if folder.exists() or not is_read:
+        return
+    if is_dry_run:
+        raise LockstepError(
+            f"A real run would make {folder} first (data.prepare), but a dry run writes nothing. "
+            f"Run: python -m trainer.prepare {config.prepare}"
+        )
+    prepare(config.prepare, folder)

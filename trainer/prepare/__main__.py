@@ -19,14 +19,16 @@ def main() -> int:
     for split in ("train", "test"):
         parser.add_argument(f"--{split}", metavar="FILE", help="gsm8k and math: a local file in the Hub's place")
     arguments = parser.parse_args()
-    sources = {split: file for split in ("train", "test") if (file := getattr(arguments, split))}
+    given = {"train": arguments.train, "test": arguments.test}
+    sources = {split: file for split, file in given.items() if file}
     if sources and arguments.name not in ("gsm8k", "math"):
         parser.error(f"{arguments.name} is generated, and reads no files.")
     if len(sources) == 1:
         parser.error("Give both --train and --test, or neither.")
     log_to_stderr()
+    folder = arguments.folder or default_folder(arguments.name)
     try:
-        prepare(arguments.name, (arguments.folder or default_folder(arguments.name)).expanduser(), **sources)
+        prepare(arguments.name, folder.expanduser(), **sources)
     except LockstepError as error:
         logging.getLogger("lockstep").error("%s", error)
         return 1

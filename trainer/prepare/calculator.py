@@ -4,6 +4,7 @@ SmolLM2-135M-Instruct never writes a valid call by chance, so a short supervised
 out of eight. In the others the answer comes at once. Learning that the calculator pays is left to the RL run.
 """
 
+import itertools
 import json
 import random
 from pathlib import Path
@@ -17,7 +18,10 @@ from trainer.prepare.rows import write_rows
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM = "You may use the calculator."
 ROWS = {"test": 48, "train": 2000}
-STEPS, BATCH, WITH_TOOL, RATE = 24, 8, 3, 2e-4
+STEPS = 24
+BATCH = 8
+WITH_TOOL = 3  # Of a batch's examples.
+RATE = 2e-4
 
 
 def prompt(a: int, b: int) -> list[dict[str, str]]:
@@ -49,7 +53,8 @@ def warm_up(pairs: list[tuple[int, int]], folder: Path) -> None:
         own = pairs[step * BATCH : (step + 1) * BATCH]
         examples = [example(tokenizer, a, b, index < WITH_TOOL) for index, (a, b) in enumerate(own)]
         for part in (examples[:WITH_TOOL], examples[WITH_TOOL:]):  # The examples of a part are equally long.
-            ids, labels = (torch.tensor([each[key] for each in part]) for key in ("input_ids", "labels"))
+            ids = torch.tensor([each["input_ids"] for each in part])
+            labels = torch.tensor([each["labels"] for each in part])
             # Every token weighs the same, or the choice of the first one would be skewed towards the short examples.
             loss = model(input_ids=ids, labels=labels, num_items_in_batch=torch.tensor(BATCH * 20)).loss
             loss.backward()
@@ -63,7 +68,7 @@ def warm_up(pairs: list[tuple[int, int]], folder: Path) -> None:
 
 
 def make(folder: Path) -> None:
-    pairs = [(a, b) for a in range(320, 1000) for b in range(32, 100)]  # Every product has five digits.
+    pairs = list(itertools.product(range(320, 1000), range(32, 100)))  # Every product has five digits.
     random.Random(0).shuffle(pairs)
     for name, count in ROWS.items():
         own, pairs = pairs[:count], pairs[count:]

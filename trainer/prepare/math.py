@@ -6,7 +6,8 @@ from trainer.prepare.published import Published
 
 def _in_box(worked: str) -> str | None:
     """An empty box means that there are none of what was asked for."""
-    return "0" if (boxed := last_boxed(worked)) == "" else boxed
+    boxed = last_boxed(worked)
+    return "0" if boxed == "" else boxed
 
 
 INSTRUCTION = r"Let's think step by step and output the final answer within \boxed{}."

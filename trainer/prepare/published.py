@@ -1,6 +1,6 @@
 """A published set of questions and worked answers, from the Hub or from local files."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,13 +18,12 @@ class Published:
     final_answer: Callable[[str], str | None]
 
     def make(self, folder: Path, **files: str) -> None:
-        sources: Mapping[str, str] = files or {split: f"{self.hub_name}@{split}" for split in ("train", "test")}
+        """`files` are by split, and take the Hub's place."""
+        data_source = self.hub_name.partition(":")[0]
+        sources = files or {split: f"{self.hub_name}@{split}" for split in ("train", "test")}
         for split, source in sources.items():
-            write_rows(
-                folder / f"{split}.jsonl",
-                self.hub_name.partition(":")[0],
-                self._rows(source, f"--{split}" if files else "data.prepare"),
-            )
+            key = f"--{split}" if files else "data.prepare"
+            write_rows(folder / f"{split}.jsonl", data_source, self._rows(source, key))
 
     def _rows(self, source: str, key: str) -> Iterator[tuple[Any, str]]:
         for record in read_records(source, key):
@@ -34,7 +33,8 @@ class Published:
                     f"{record.origin}: it needs text in {' and '.join(self.columns)}, but has {list(record.columns)}. "
                     "A file with prompt and reward_model columns needs no preparing."
                 )
-            if not (truth := self.final_answer(worked)):
+            truth = self.final_answer(worked)
+            if not truth:
                 raise LockstepError(
                     f"{record.origin}: its {self.columns[1]} has no final answer. Mend or remove the row."
                 )

@@ -10,10 +10,8 @@ def write_rows(path: Path, source: str, rows: Iterable[tuple[Any, str | None]]) 
     """From each row's prompt and ground truth."""
     with path.open("w") as file:
         for prompt, truth in rows:
-            print(
-                json.dumps({"prompt": prompt, "data_source": source, "reward_model": {"ground_truth": truth}}),
-                file=file,
-            )
+            row = {"prompt": prompt, "data_source": source, "reward_model": {"ground_truth": truth}}
+            print(json.dumps(row), file=file)
 
 
 def asking(question: str) -> list[dict[str, str]]:

@@ -16,7 +16,8 @@ def main() -> int:
     parser.add_argument("--output", "-o", type=Path, help=f"default: RUN/{REPORT_NAME}, or ./comparison.html")
     arguments = parser.parse_args()
     folders = [run.expanduser() for run in arguments.runs]
-    path = arguments.output or (folders[0] / REPORT_NAME if len(folders) == 1 else Path("comparison.html"))
+    default_path = folders[0] / REPORT_NAME if len(folders) == 1 else Path("comparison.html")
+    path = arguments.output or default_path
     if path.expanduser().is_dir():
         parser.error(f"{path} is a folder. Name a file.")
     try:

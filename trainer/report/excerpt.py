@@ -7,7 +7,7 @@ from pathlib import Path
 
 from configs.errors import LockstepError
 from trainer.collection.collect import ScoredSession
-from trainer.report.picking import MAX_SESSIONS, pick_groups, steps_in, thinned
+from trainer.report.picking import MAX_SESSIONS, GroupSummary, pick_groups, steps_in, thinned
 from trainer.tracking.dumps import Dumper
 
 
@@ -16,13 +16,24 @@ def keep_excerpt(dumper: Dumper, folder: Path, step: int, sessions: Sequence[Sco
     groups = defaultdict(list)
     for scored in sessions:
         groups[scored.session.id.uid].append(scored)
-    picked = pick_groups(
-        (uid, own[0].row.data_source, repr(own[0].row.messages), sum(each.score.value for each in own) / len(own))
-        for uid, own in groups.items()
-    )
+    shown = []
+    for uid in pick_groups(_summary(uid, group) for uid, group in groups.items()):
+        shown += groups[uid][:MAX_SESSIONS]
     with contextlib.suppress(OSError, LockstepError):
         folder.mkdir(parents=True, exist_ok=True)
-        dumper.write(folder, step, [scored for uid in picked for scored in groups[uid][:MAX_SESSIONS]])
-        steps = steps_in(folder)
-        for old in set(steps) - set(thinned([each for each in steps if each <= step])):
-            (folder / f"{old}.jsonl").unlink()
+        dumper.write(folder, step, shown)
+        _thin_out(folder, step)
+
+
+def _summary(uid: str, group: Sequence[ScoredSession]) -> GroupSummary:
+    row = group[0].row
+    mean_score = sum(scored.score.value for scored in group) / len(group)
+    return GroupSummary(uid, row.data_source, repr(row.messages), mean_score)
+
+
+def _thin_out(folder: Path, latest_step: int) -> None:
+    """Later steps are an earlier run's, and go too."""
+    stored = steps_in(folder)
+    wanted = thinned([step for step in stored if step <= latest_step])
+    for step in set(stored) - set(wanted):
+        (folder / f"{step}.jsonl").unlink()

@@ -15,7 +15,8 @@ from trainer.tracking.metrics_file import read_steps
 
 logger = logging.getLogger("lockstep")
 
-_SHARE_OF_TIME, _LONGEST_PAUSE = 0.005, 300.0
+_SHARE_OF_TIME = 0.005  # Of the run's, which writing the page may take.
+_LONGEST_PAUSE = 300.0
 
 
 class LiveReport:
@@ -34,11 +35,7 @@ class LiveReport:
         if is_training(log.metrics):
             self._steps.append(log.metrics)
             del self._steps[LONGEST_WINDOW:-LONGEST_WINDOW]  # A symptom reads only the first steps and the latest.
-            for symptom in list(self._unseen):
-                if evidence := symptom.at(self._steps, len(self._steps)):
-                    self._unseen.remove(symptom)
-                    logger.warning("Step %d: %s. %s %s", log.step, symptom.title, evidence, symptom.advice)
-                    self._due = 0.0
+            self._warn_of_new_symptoms(log.step)
         self._is_stale = True
         if time.monotonic() >= self._due:
             self._write()
@@ -46,6 +43,13 @@ class LiveReport:
     def close(self, failed: bool) -> None:
         if self._is_stale:
             self._write()
+
+    def _warn_of_new_symptoms(self, step: int) -> None:
+        for symptom in list(self._unseen):
+            if evidence := symptom.at(self._steps, len(self._steps)):
+                self._unseen.remove(symptom)
+                logger.warning("Step %d: %s. %s %s", step, symptom.title, evidence, symptom.advice)
+                self._due = 0.0  # The page shows it at once.
 
     def _write(self) -> None:
         started = time.monotonic()
@@ -55,5 +59,6 @@ class LiveReport:
             if not self._has_warned:
                 logger.warning("The report is not up to date. Training goes on. %s", summarize(error))
             self._has_warned = True
-        self._due = started + min((time.monotonic() - started) / _SHARE_OF_TIME, _LONGEST_PAUSE)
+        seconds = time.monotonic() - started
+        self._due = started + min(seconds / _SHARE_OF_TIME, _LONGEST_PAUSE)
         self._is_stale = False

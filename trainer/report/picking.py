@@ -4,10 +4,10 @@ Prompts are picked by a hash of their text, so the same ones come up at every st
 """
 
 import zlib
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Split = Literal["train", "validation"]
 SPLITS: tuple[Split, ...] = ("train", "validation")
@@ -16,6 +16,13 @@ MAX_SESSIONS = 16  # Per group.
 _LATEST_STEPS = 3
 _PROMPTS = 6
 MAX_GROUPS = _PROMPTS + 2  # Per step.
+
+
+class GroupSummary(NamedTuple):
+    name: str
+    source: str
+    prompt: str
+    mean_score: float
 
 
 def excerpt_folder(run_folder: Path, split: Split) -> Path:
@@ -28,19 +35,26 @@ def steps_in(folder: Path) -> list[int]:
 
 def thinned(steps: Sequence[int]) -> list[int]:
     """The first, the latest, and the multiples of a power of two: a step that was left out is never wanted again."""
+    ends = {*steps[:1], *steps[-_LATEST_STEPS:]}
     stride = 1
-    while len(kept := {*steps[:1], *steps[-_LATEST_STEPS:], *(s for s in steps if not s % stride)}) > MAX_STEPS:
+    while True:
+        shown = ends | {step for step in steps if step % stride == 0}
+        if len(shown) <= MAX_STEPS:
+            return sorted(shown)
         stride *= 2
-    return sorted(kept)
 
 
-def pick_groups(groups: Iterable[tuple[str, str, str, float]]) -> list[str]:
-    """From each group's name, source, prompt and mean score: the best, the worst, and a few of each source in turn."""
-    ranked = sorted(groups, key=lambda group: zlib.crc32(group[2].encode(errors="replace")))
-    seen: dict[str, int] = defaultdict(int)
-    turns = {}
-    for name, source, *_ in ranked:
-        turns[name], seen[source] = seen[source], seen[source] + 1
-    fixed = sorted(turns, key=turns.__getitem__)[:_PROMPTS]
-    extremes = [choose(ranked, key=lambda group: group[3])[0] for choose in (max, min) if ranked]
-    return list(dict.fromkeys([*fixed[:1], *extremes, *fixed[1:]]))
+def pick_groups(groups: Iterable[GroupSummary]) -> list[str]:
+    """The names of the best, the worst, and a few of each source in turn."""
+    ranked = sorted(groups, key=lambda group: zlib.crc32(group.prompt.encode(errors="replace")))
+    if not ranked:
+        return []
+    seen: Counter[str] = Counter()
+    place_in_source = {}
+    for group in ranked:
+        place_in_source[group.name] = seen[group.source]
+        seen[group.source] += 1
+    first, *others = sorted(place_in_source, key=lambda name: place_in_source[name])[:_PROMPTS]
+    best = max(ranked, key=lambda group: group.mean_score)
+    worst = min(ranked, key=lambda group: group.mean_score)
+    return list(dict.fromkeys([first, best.name, worst.name, *others]))

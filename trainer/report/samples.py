@@ -1,6 +1,7 @@
 """Reads dumps or an excerpt, and shortens the picked samples to what a page can hold."""
 
 import contextlib
+import itertools
 import json
 import zlib
 from collections import defaultdict
@@ -10,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from rollout.trajectory import parse_output_key
-from trainer.report.picking import MAX_GROUPS, MAX_SESSIONS, pick_groups, steps_in, thinned
+from trainer.report.picking import MAX_GROUPS, MAX_SESSIONS, GroupSummary, pick_groups, steps_in, thinned
 
 Line = dict[str, Any]
+Part = tuple[str, int]  # A piece of a response, with 1 if the model did not write it.
+_MIN_GROUPS = 3  # Per step, however long they are.
 _MAX_OUTPUTS = 8  # Per session.
 _CHARACTERS_PER_STEP = 250_000
 _CHARACTERS_PER_GROUP = 80_000
@@ -39,12 +42,14 @@ class SampleReader:
         """The chosen steps, and how many there are. Files of steps that the run has not logged are another run's."""
         steps = [step for step in steps_in(folder) if step in logged]
         known = self._known.get(folder, {})
-        kept = self._known[folder] = {}
+        shown = {}
         for step in thinned(steps):
+            path = folder / f"{step}.jsonl"
             with contextlib.suppress(FileNotFoundError):  # A live run may have just thinned it out.
-                key = step, (path := folder / f"{step}.jsonl").stat().st_mtime_ns
-                kept[key] = known.get(key) or _read_step(path)
-        return {step: samples for (step, _), samples in kept.items()}, len(steps)
+                version = (step, path.stat().st_mtime_ns)
+                shown[version] = known.get(version) or _read_step(path)
+        self._known[folder] = shown
+        return {step: samples for (step, _), samples in shown.items()}, len(steps)
 
 
 def _read_step(path: Path) -> StepSamples:
@@ -60,64 +65,94 @@ def _read_step(path: Path) -> StepSamples:
             else:
                 if line["session"] < MAX_SESSIONS:
                     groups[line["group"]].append(line)
-    means = {name: sum(line["score"] or 0 for line in own) / len(own) for name, own in groups.items()}
-    picked = pick_groups(
-        (name, str(own[0]["data_source"]), own[0]["input"], means[name]) for name, own in groups.items()
-    )
+    return StepSamples(_chosen(groups), count, unreadable)
+
+
+def _chosen(groups: dict[str, list[Line]]) -> list[list[Line]]:
+    """The picked groups, shortened, as far as they fit."""
+    picked = pick_groups(_summary(name, lines) for name, lines in groups.items())
     if len(groups) <= MAX_GROUPS:  # An excerpt has been picked already.
         picked = list(dict.fromkeys([*picked, *groups]))
     chosen: list[list[Line]] = []
     size = 0
     for name in picked:
         group = _shortened(groups[name])
-        size += sum(len(line["input"]) + sum(len(text) for text, _ in line["parts"]) for line in group)
-        if len(chosen) < 3 or size < _CHARACTERS_PER_STEP:
+        size += sum(len(line["input"]) + _length(line["parts"]) for line in group)
+        if len(chosen) < _MIN_GROUPS or size < _CHARACTERS_PER_STEP:
             chosen.append(group)
-    return StepSamples(chosen, count, unreadable)
+    return chosen
+
+
+def _summary(name: str, lines: list[Line]) -> GroupSummary:
+    mean_score = sum(line["score"] or 0 for line in lines) / len(lines)
+    return GroupSummary(name, str(lines[0]["data_source"]), lines[0]["input"], mean_score)
 
 
 def _shortened(group: list[Line]) -> list[Line]:
     """A session keeps its first output and its last ones, and a long text its two ends."""
     last = {line["session"]: line["index"] for line in sorted(group, key=lambda line: line["index"])}
-    lines = [line for line in group if not line["index"] or last[line["session"]] - line["index"] < _MAX_OUTPUTS - 1]
+    lines = [line for line in group if line["index"] == 0 or last[line["session"]] - line["index"] < _MAX_OUTPUTS - 1]
     room = min(_CHARACTERS_PER_GROUP // len(lines) // 2, _CHARACTERS_PER_TEXT)
-    for place, line in enumerate(lines):
-        parts = line["parts"]
-        if len(parts) > _PARTS:
-            parts = [*parts[: _PARTS // 2], (f"[… {len(parts) - _PARTS} parts left out …]", 1), *parts[-_PARTS // 2 :]]
-        if sum(len(text) for text, _ in parts) > room:
-            parts = [(_cut(text, max(room // len(parts), 60)), is_inserted) for text, is_inserted in parts]
+    for line in lines:
+        line["parts"] = _shortened_parts(line["parts"], room)
+    first, *others = lines
+    first["input"] = _cut(first["input"], _CHARACTERS_PER_TEXT)
+    for line in others:
         # The page shows a group's prompt once, above all its responses.
-        is_repeat = place and line["prompt"] == lines[0]["prompt"]
-        line["parts"], line["input"] = (
-            parts,
-            "" if is_repeat else _cut(line["input"], room if place else _CHARACTERS_PER_TEXT),
-        )
+        line["input"] = "" if line["prompt"] == first["prompt"] else _cut(line["input"], room)
     return lines
+
+
+def _shortened_parts(parts: list[Part], room: int) -> list[Part]:
+    if len(parts) > _PARTS:
+        gap = (f"[… {len(parts) - _PARTS} parts left out …]", 1)
+        parts = [*parts[: _PARTS // 2], gap, *parts[-_PARTS // 2 :]]
+    if _length(parts) <= room:
+        return parts
+    limit = max(room // len(parts), 60)
+    return [(_cut(text, limit), is_inserted) for text, is_inserted in parts]
+
+
+def _length(parts: list[Part]) -> int:
+    return sum(len(text) for text, _ in parts)
 
 
 def _shown(line: Line, number: int) -> Line:
     session, index = parse_output_key(str(line.get("uid", number)))
-    output = line["output"]
-    edges = [0, *(edge for span in line.get("inserted_spans") or () for edge in span)]
-    pieces = [output[start:end] for start, end in zip(edges, [*edges[1:], len(output)], strict=True)]
-    extras = {
-        name: _cut(value, 200) if isinstance(value, str) else value
-        for name, value in line.items()
-        if name not in _NOT_EXTRAS and isinstance(value, int | float | str)
-    }
-    return {name: None if line.get(name) is None else _cut(str(line[name]), 1000) for name in _SHOWN} | {
+    texts = {name: None if line.get(name) is None else _cut(str(line[name]), 1000) for name in _SHOWN}
+    return {
+        **texts,
         "score": None if line.get("score") is None else float(line["score"]),
         "group": session.uid,
         "session": max(session.session_id, 0),
         "index": index,
         "input": line["input"],
         "prompt": zlib.crc32(line["input"].encode(errors="replace")),
-        "parts": [(piece, place % 2) for place, piece in enumerate(pieces) if piece],  # 1: not the model's.
-        "extras": extras,
+        "parts": _parts(line["output"], line.get("inserted_spans") or []),
+        "extras": _extras(line),
     }
+
+
+def _parts(output: str, inserted_spans: list[list[int]]) -> list[Part]:
+    edges = [0, *itertools.chain.from_iterable(inserted_spans), len(output)]
+    pieces = [output[start:end] for start, end in itertools.pairwise(edges)]
+    return [(piece, place % 2) for place, piece in enumerate(pieces) if piece]
+
+
+def _extras(line: Line) -> dict[str, str | float]:
+    extras: dict[str, str | float] = {}
+    for name, value in line.items():
+        if name in _NOT_EXTRAS:
+            continue
+        if isinstance(value, str):
+            extras[name] = _cut(value, 200)
+        elif isinstance(value, int | float):
+            extras[name] = value
+    return extras
 
 
 def _cut(text: str, limit: int) -> str:
     spare = len(text) - limit
-    return text if spare <= 0 else f"{text[: limit // 2]}\n[… {spare:,} characters left out …]\n{text[-limit // 2 :]}"
+    if spare <= 0:
+        return text
+    return f"{text[: limit // 2]}\n[… {spare:,} characters left out …]\n{text[-limit // 2 :]}"

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from configs.sections import ACTOR, CRITIC, ROLLOUT
+
 Steps = Sequence[Mapping[str, Any]]  # The metrics of training steps, in order.
 
 
@@ -16,7 +18,10 @@ class Symptom:
     evidence: Callable[[Steps, Steps], str | None]  # From the latest window and the run's first.
 
     def at(self, steps: Steps, end: int) -> str | None:
-        return self.evidence(steps[end - self.window : end], steps[: self.window]) if end >= self.window else None
+        """The evidence after that many of the steps, if there is any."""
+        if end < self.window:
+            return None
+        return self.evidence(steps[end - self.window : end], steps[: self.window])
 
 
 def _mean(steps: Steps, name: str) -> float:
@@ -25,7 +30,8 @@ def _mean(steps: Steps, name: str) -> float:
 
 
 def _equal_rewards(latest: Steps, first: Steps) -> str | None:
-    if _mean(latest, "critic/score/max") == (score := _mean(latest, "critic/score/min")):
+    score = _mean(latest, "critic/score/min")
+    if _mean(latest, "critic/score/max") == score:
         return f"Within each of {len(latest)} steps all responses scored the same, {score:.3g} on average."
     if _mean(latest, "reward/uniform_group_ratio") == 1:
         return f"For {len(latest)} steps, all responses to a prompt scored the same, so none was better than another."
@@ -52,38 +58,36 @@ def _blind_critic(latest: Steps, first: Steps) -> str | None:
     share = _mean(latest, "critic/vf_explained_var")
     varies = _mean(latest, "critic/returns/max") > _mean(latest, "critic/returns/min")
     is_settled = latest[0].get("training/global_step", 0) > len(latest)  # Every critic starts by explaining nothing.
-    return (
-        f"Its explained variance is {share:.2f} over {len(latest)} steps."
-        if is_settled and varies and share < 0.02
-        else None
-    )
+    if is_settled and varies and share < 0.02:
+        return f"Its explained variance is {share:.2f} over {len(latest)} steps."
+    return None
 
 
 SYMPTOMS = [
     Symptom(
         "Every reward is equal",
         "Read some responses, and check reward.custom_reward_function or the data_source. "
-        "If the task is too hard or too easy, change data.train_files or raise actor_rollout_ref.rollout.n.",
+        f"If the task is too hard or too easy, change data.train_files or raise {ROLLOUT}.n.",
         3,
         _equal_rewards,
     ),
     Symptom("Most responses are truncated", "Look at data.max_response_length.", 3, _truncation),
     Symptom(
         "Entropy is collapsing",
-        "Look at actor_rollout_ref.actor.optim.lr, entropy_coeff and clip_ratio_high.",
+        f"Look at {ACTOR}.optim.lr, entropy_coeff and clip_ratio_high.",
         3,
         _collapse,
     ),
     Symptom(
         "The engine and the trainer disagree",
-        "Look at actor_rollout_ref.rollout.top_p, top_k and replay_top_p, its quantization, and trainer.precision; "
+        f"Look at {ROLLOUT}.top_p, top_k and replay_top_p, its quantization, and trainer.precision; "
         "or correct for it with algorithm.rollout_correction.",
         2,
         _mismatch,
     ),
     Symptom(
         "The critic explains nothing",
-        "Look at critic.optim.lr and trainer.critic_warmup, or do without it: algorithm.adv_estimator=grpo.",
+        f"Look at {CRITIC}.optim.lr and trainer.critic_warmup, or do without it: algorithm.adv_estimator=grpo.",
         10,
         _blind_critic,
     ),

@@ -46,6 +46,13 @@ def test_each_warning_is_printed_once_and_only_for_its_cause(changes, warning, t
     assert [re.match(r"Step \d+: ([^.]*)", text)[1] for text in caplog.messages] == [warning] * bool(warning)
 
 
+def test_only_the_metrics_that_are_drawn_go_into_the_page(tmp_path):
+    drawn = {"actor/entropy": 0.123456789, "timing_s/step": 2, "reward_extra/acc/mean": 1, "val-aux/a/b/mean@4": 3}
+    others = {"actor/entropy_loss": 1, "timing_s/testing": 1, "reward_extra/acc/max": 1, "val-aux/a/b/std@4": 1}
+    (write_run(tmp_path, 0) / "metrics.jsonl").write_text(json.dumps({"step": 1, "data": drawn | others}) + "\n")
+    assert data_of(tmp_path)["series"] == {name: [round(value, 5)] for name, value in drawn.items()}
+
+
 def test_a_report_that_cannot_be_written_stops_nothing(tmp_path, caplog):
     (write_run(tmp_path, 1) / "report.html").mkdir()
     LiveReport(tmp_path, {}).log(StepLog(1, metrics_at(1)), [])

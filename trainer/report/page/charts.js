@@ -1,40 +1,15 @@
-// The curves. Each is drawn when it comes into view.
+// The curves that charts.py lists. Each is drawn when it comes into view.
 const COLOURS = ["#3b7ddd", "#e8833a", "#2fa36b", "#d6504d", "#9068d0", "#20a5b8", "#c9a227", "#d867a8", "#8a94a3", "#8c6d4f", "#1f4e8c", "#9bbb3c", "#7a2f5a"];
 const BORDERS = {solid: "solid", dot: "dotted", dash: "dashed"};  // By Plotly's name for the line.
 const MAX_POINTS = 500;
-// A pattern's first group names the line.
-const CHARTS = {
-  learning: [
-    {title: "Validation", match: /^val-core\/(.*\/(?:mean|pass)@\d+)$/, namesLines: true},
-    {title: "Training reward", match: /^critic\/score\/(mean|max|min)$/, main: "mean"},
-    {title: "Entropy", match: /^actor\/(entropy)$/},
-    {title: "Groups whose rewards are all equal", match: /^reward\/(uniform_group_ratio)$/, share: true},
-    {title: "KL to the reference", match: /^actor\/(kl_loss|reward_kl_penalty)$/},
-    {title: "KL within a step", match: /^actor\/(ppo_kl)$/},
-    {title: "KL between engine and trainer", match: /^rollout_corr\/(k3_kl)$/},
-    {title: "Gradient norm", match: /^(actor|critic)\/grad_norm$/, peaks: true},
-    {title: "Variance that the critic explains", match: /^critic\/(vf_explained_var)$/, floor: -1},
-  ],
-  sessions: [
-    {title: "Response length in tokens", match: /^response_length\/(mean|max|min)$/, main: "mean"},
-    {title: "Stop reasons", match: /^rollout\/stop_reason\/(.*)\/ratio$/, stacks: true, share: true},
-    {title: "Turns", match: /^rollout\/num_turn\/(p\d+|max)$/, main: "p50"},
-    {title: "Truncated or failed", match: /^(response_length|rollout|reward)\/(?:clip_ratio|failed\/ratio)$/, share: true,
-      labels: {response_length: "at the length limit", rollout: "session failed", reward: "scoring failed"}},
-  ],
-  time: [
-    {title: "Seconds per step, without validation", bars: true, match: /^timing_s\/(?!step$|testing$)(.*)$/, stacks: true},
-    {title: "Tokens that sharing saved", match: /^perf\/(shared_token_ratio)$/, share: true},
-    {title: "Share of the devices' FLOP/s", match: /^perf\/mfu\/(.*)$/, share: true},
-  ],
-};
 
 // Plotly reads tags and links in its labels.
 const asText = text => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;").replaceAll("%", "&#37;");
 
 function linesOf(chart, run) {
+  const pattern = new RegExp(chart.match);
   return Object.keys(run.series).flatMap(name => {
-    const label = name.match(chart.match)?.[1], own = label === undefined ? null : points(run, name);
+    const label = name.match(pattern)?.[1], own = label === undefined ? null : points(run, name);
     if (!own?.y.length || (chart.stacks && !own.y.some(Boolean)) || (compares && chart.main && label !== chart.main)) return [];
     if (!chart.stacks) return [{run, label: chart.labels?.[label] ?? label, ...own}];
     // A phase that a step lacks took no time in it.
@@ -61,7 +36,7 @@ function draw(plot) {
     line: {color: line.colour, width: chart.stacks ? 0.5 : line.isMinor ? 1 : 1.8, dash: line.dash},
     opacity: line.isMinor ? 0.6 : 1,
   }));
-  const isLow = lines.some(line => line.y.some(value => value < chart.floor));
+  const isLow = typeof chart.floor === "number" && lines.some(line => line.y.some(value => value < chart.floor));
   const isZero = lines.every(line => !line.y.some(Boolean));
   Plotly.react(plot, traces, {
     margin: {l: 8, r: 8, t: 8, b: 8}, showlegend: false, barmode: "stack", hovermode: "x unified",
@@ -93,7 +68,7 @@ function addChart(section, chart, title, lines, related = lines) {
     line.name = !byRun ? line.label : labels.length > 1 ? `${line.run.name}: ${line.label}` : line.run.name;
   }
   const plot = Object.assign(element("div", "plot"), {content: {chart, lines}});
-  const keys = lines.length > 1 || compares || chart.stacks || chart.namesLines ? lines : [];
+  const keys = lines.length > 1 || compares || chart.stacks || chart.names_lines ? lines : [];
   const legend = element("div", "legend", ...keys.map(line => {
     const swatch = element("i");
     swatch.style.borderTop = `3px ${BORDERS[line.dash]} ${line.colour}`;
@@ -103,20 +78,24 @@ function addChart(section, chart, title, lines, related = lines) {
   appearing.observe(plot);
 }
 
-for (const [section, charts] of Object.entries(CHARTS)) {
-  for (const chart of charts) {
-    const lines = runs.flatMap(run => linesOf(chart, run)), where = test => lines.filter(test);
-    if (chart.stacks && compares) for (const run of runs) {
-      const longest = runs.flatMap(each => points(each, "timing_s/step").y).reduce((a, b) => Math.max(a, b), 0);
-      addChart(section, {...chart, range: [0, chart.share ? 1 : longest]}, `${run.name}: ${chart.title}`, where(line => line.run === run), lines);
-    } else addChart(section, chart, chart.title, lines);
+for (const chart of report.charts) {
+  const lines = runs.flatMap(run => linesOf(chart, run));
+  if (!(chart.stacks && compares)) {
+    addChart(chart.section, chart, chart.title, lines);
+    continue;
+  }
+  // Stacks cannot share a chart, so each run gets its own, all on one scale.
+  const longest = runs.flatMap(run => points(run, "timing_s/step").y).reduce((a, b) => Math.max(a, b), 0);
+  const scaled = {...chart, range: [0, chart.share ? 1 : longest]};
+  for (const run of runs) {
+    addChart(chart.section, scaled, `${run.name}: ${chart.title}`, lines.filter(line => line.run === run), lines);
   }
 }
 
 // One chart for each reward component or extra, with training and validation together.
-const extras = runs.flatMap(run => linesOf({match: /^reward_extra\/(.*)\/mean$/}, run))
+const extras = runs.flatMap(run => linesOf({match: report.extras.training}, run))
   .map(line => ({...line, extra: line.label, label: "training"}));
-for (const line of runs.flatMap(run => linesOf({match: /^val-(?:aux|core)\/(.*)\/mean@\d+$/}, run))) {
+for (const line of runs.flatMap(run => linesOf({match: report.extras.validation}, run))) {
   const extra = extras.map(known => known.extra).filter(name => line.label.endsWith(`/${name}`))
     .sort((a, b) => b.length - a.length)[0] ?? line.label.split("/").at(-1);
   extras.push({...line, extra, label: `validation, ${line.label.slice(0, -extra.length - 1)}`});
@@ -124,7 +103,7 @@ for (const line of runs.flatMap(run => linesOf({match: /^val-(?:aux|core)\/(.*)\
 const repeatsScore = line => line.extra === "reward" && extras.some(other =>
   other.extra === "score" && other.run === line.run && other.label === line.label && String(other.y) === String(line.y));
 for (const extra of new Set(extras.map(line => line.extra))) {
-  addChart("rewards", {namesLines: true}, extra, extras.filter(line => line.extra === extra && !repeatsScore(line)));
+  addChart("rewards", {names_lines: true}, extra, extras.filter(line => line.extra === extra && !repeatsScore(line)));
 }
 for (const {parentElement: section} of document.querySelectorAll(".charts")) section.hidden = !section.querySelector(".plot");
 if (runs.some(run => run.steps.length > MAX_POINTS)) {
