@@ -36,7 +36,9 @@ async def call(function: Callable[[], Any], when_ended: Callable[[], None] = lam
     thread = None if inspect.iscoroutinefunction(function) else in_thread(function)
     try:
         result = function() if thread is None else await asyncio.wrap_future(thread)
-        return await result if inspect.isawaitable(result) else result
+        if inspect.isawaitable(result):
+            return await result
+        return result
     except (SystemExit, KeyboardInterrupt) as error:
         raise _as_exception(error) from None
     finally:

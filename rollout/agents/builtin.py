@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
+from configs.schema import MultiTurnConfig
 from rollout.agents.conversation import Conversation
 from rollout.agents.episode import AgentResult, Episode
 from rollout.agents.generation import OutOfRoom
@@ -36,30 +37,41 @@ async def tool_agent(episode: Episode) -> AgentResult:
 
 
 async def _call_tools_until_done(episode: Episode, all_results: list[ToolResult]) -> str:
-    limits = episode.limits
     chat = episode.conversation(tools=episode.tools.schemas)
     answers: list[Message] = []
     for turn in itertools.count(1):
         reply = await chat.reply(*answers)
-        if reply.finish_reason != "stop" or not (calls := episode.parse(reply).calls):
+        calls = episode.parse(reply).calls if reply.finish_reason == "stop" else []
+        if not calls:
             break
-        if turn == limits.max_assistant_turns or turn - 1 == (limits.max_user_turns or -1):
+        if _is_last_turn(turn, episode.limits):
             return "format_error" if all(call.error for call in calls) else "max_turns"
         episode.tools.shared.messages += [*answers, {"role": "assistant", "content": reply.text}]
-        too_many = f"only {limits.max_parallel_calls} call(s) can run in one turn. This one did not run."
-        calls[limits.max_parallel_calls :] = [
-            dataclasses.replace(call, error=too_many) for call in calls[limits.max_parallel_calls :]
-        ]
+        calls = _with_surplus_refused(calls, episode.limits.max_parallel_calls)
         async with asyncio.TaskGroup() as tasks:
             running = [tasks.create_task(episode.tools.run(call)) for call in calls]
         results = [task.result() for task in running]
         all_results += results
-        if reward := sum(result.reward for result in results):
+        reward = sum(result.reward for result in results)
+        if reward:
             chat.trajectory.add_turn_reward(reward)
         if any(result.done for result in results):
             return "env_done"
         answers = _answers(episode, chat, calls, results)
     return STOP_REASON_OF[reply.finish_reason]
+
+
+def _is_last_turn(turn: int, limits: MultiTurnConfig) -> bool:
+    """`turn` counts the assistant's, from 1. Tools have answered each one before it."""
+    if turn == limits.max_assistant_turns:
+        return True
+    return bool(limits.max_user_turns) and turn - 1 == limits.max_user_turns
+
+
+def _with_surplus_refused(calls: list[ToolCall], limit: int) -> list[ToolCall]:
+    error = f"only {limit} call(s) can run in one turn. This one did not run."
+    refused = [dataclasses.replace(call, error=error) for call in calls[limit:]]
+    return [*calls[:limit], *refused]
 
 
 def _answers(episode: Episode, chat: Conversation, calls: list[ToolCall], results: list[ToolResult]) -> list[Message]:
@@ -68,7 +80,8 @@ def _answers(episode: Episode, chat: Conversation, calls: list[ToolCall], result
 
     names = [call.name for call in calls]
     room = episode.generator.room_after(chat.trajectory)
-    return tool_messages(names, episode.tools.fit(names, [result.text for result in results], room, tokens_of))
+    fitted = episode.tools.fit(names, [result.text for result in results], room, tokens_of)
+    return tool_messages(names, fitted)
 
 
 def tool_messages(names: Sequence[str], texts: Sequence[str]) -> list[Message]:

@@ -57,5 +57,6 @@ class Conversation:
         ids = generation.token_ids
         decode = self._renderer.tokenizer.decode
         words = ids[:-1] if ids and ids[-1] in stop_ids else ids
-        text, marked_up = (before_stop(decode(words, skip_special_tokens=skip), stop) for skip in (True, False))
+        text = before_stop(decode(words, skip_special_tokens=True), stop)
+        marked_up = before_stop(decode(words, skip_special_tokens=False), stop)
         return Reply(text, marked_up, generation.finish_reason, ids)

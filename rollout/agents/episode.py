@@ -86,7 +86,8 @@ class Episode:
         self, trajectory: Trajectory, *, max_tokens: int | None = None, stop: Sequence[str] = ()
     ) -> Generation:
         """For agents that work on ids: samples what follows the trajectory, and appends it."""
-        return await self.generator.extend(trajectory, [], max_tokens, [stop] if isinstance(stop, str) else stop)
+        stop = [stop] if isinstance(stop, str) else stop
+        return await self.generator.extend(trajectory, [], max_tokens, stop)
 
     def parse(self, reply: Reply, tools: Schemas | None = None) -> ParsedReply:
         """Finds tool calls by `multi_turn.format`."""

@@ -12,6 +12,7 @@ from typing import Any
 from aiohttp import web
 
 from configs.errors import LockstepError, summarize
+from configs.sections import ROLLOUT
 from rollout import chat_api
 from rollout.agents import keep_alive
 from rollout.agents.conversation import Conversation, Reply
@@ -42,18 +43,15 @@ class _Asked:
     def of(cls, body: dict[str, Any], tokenizer: Any) -> "_Asked":
         options = Options.of(body)
         if options.n > 1:
-            raise ApiError(
-                "n must be 1. Each session is one sample; actor_rollout_ref.rollout.n sets their number.", "n"
-            )
-        max_calls = 0 if body.get("tool_choice") == "none" else 1 if body.get("parallel_tool_calls") is False else None
+            raise ApiError(f"n must be 1. Each session is one sample; {ROLLOUT}.n sets their number.", "n")
         return cls(
-            body.get("model"),
-            chat_api.read_messages(body),
-            _read_tools(body),
-            _read_template_kwargs(body, tokenizer),
-            options,
-            max_calls,
-            bool((optional(body, "stream_options", dict) or {}).get("include_usage")),
+            model=body.get("model"),
+            messages=chat_api.read_messages(body),
+            tools=_read_tools(body),
+            template_kwargs=_read_template_kwargs(body, tokenizer),
+            options=options,
+            max_calls=_read_max_calls(body),
+            with_usage=_wants_usage(body),
         )
 
 
@@ -64,6 +62,12 @@ class _Thread:
     tools: Schemas
     template_kwargs: dict[str, Any]
     busy: bool = False
+
+    def leads_to(self, asked: _Asked, said: list[Any]) -> bool:
+        """Whether the request only adds messages to this dialogue."""
+        if self.tools != asked.tools or self.template_kwargs != asked.template_kwargs:
+            return False
+        return len(self.said) < len(said) and said[: len(self.said)] == self.said
 
 
 class _Recorder:
@@ -76,34 +80,26 @@ class _Recorder:
 
     async def answer(self, asked: _Asked) -> tuple[Message, Reply, int]:
         """The assistant's message, the reply that it was made of, and the tokens before it."""
-        messages, tools, options, max_calls = asked.messages, asked.tools, asked.options, asked.max_calls
-        said = [_gist(message) for message in messages]
-        extended = [
-            thread
-            for thread in self._threads
-            if not thread.busy
-            and thread.tools == tools
-            and thread.template_kwargs == asked.template_kwargs
-            and len(thread.said) < len(said)
-            and said[: len(thread.said)] == thread.said
-        ]
+        options = asked.options
+        said = [_gist(message) for message in asked.messages]
+        extended = [thread for thread in self._threads if not thread.busy and thread.leads_to(asked, said)]
         thread = max(extended, key=lambda thread: len(thread.said), default=None)
-        added = messages[len(thread.said) :] if thread else []
+        added = asked.messages[len(thread.said) :] if thread else []
         self._refuse_if_huge(asked, added)
         if thread is None:
-            if tools and max_calls != 0:
-                check_format(self.episode.limits.format, self.episode.renderer, messages)
-            conversation = self.episode.conversation(messages, tools, asked.template_kwargs)
-            thread = _Thread(conversation, [], tools, asked.template_kwargs)
+            if asked.tools and asked.max_calls != 0:
+                check_format(self.episode.limits.format, self.episode.renderer, asked.messages)
+            conversation = self.episode.conversation(asked.messages, asked.tools, asked.template_kwargs)
+            thread = _Thread(conversation, [], asked.tools, asked.template_kwargs)
         thread.busy = True
         try:
             reply = await thread.conversation.reply(*added, max_tokens=options.max_tokens, stop=options.stop)
         finally:
             thread.busy = False
-        message = self._message(reply, [] if max_calls == 0 else tools, max_calls)
+        message = self._message(reply, asked)
         if not thread.said:
             self._threads.append(thread)
-        thread.said = [*said, _gist(chat_api.read_messages({"messages": [message]})[0])]
+        thread.said = [*said, _gist(_as_sent_back(message))]
         return message, reply, len(thread.conversation.trajectory.ids) - reply.tokens
 
     def _refuse_if_huge(self, asked: _Asked, added: list[Message]) -> None:
@@ -119,25 +115,33 @@ class _Recorder:
             generator.out_of_room = OutOfRoom("context_exhausted", detail)
             raise generator.out_of_room
 
-    def _message(self, reply: Reply, tools: Schemas, max_calls: int | None) -> Message:
+    def _message(self, reply: Reply, asked: _Asked) -> Message:
         """If any call cannot be read, the agent gets the whole reply as text."""
-        parsed = self.episode.parse(reply, tools) if tools and reply.finish_reason == "stop" else None
         as_text = {"role": "assistant", "content": reply.text}
-        if not parsed or not parsed.calls or any(call.error for call in parsed.calls):
+        if not asked.tools or asked.max_calls == 0 or reply.finish_reason != "stop":
+            return as_text
+        parsed = self.episode.parse(reply, asked.tools)
+        if not parsed.calls or any(call.error for call in parsed.calls):
             return as_text
         functions = [
             {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-            for call in parsed.calls[:max_calls]
+            for call in parsed.calls[: asked.max_calls]
         ]
         calls = [{"id": uuid.uuid4().hex[:9], "type": "function", "function": function} for function in functions]
         message = {"role": "assistant", "content": parsed.content.strip() or None, "tool_calls": calls}
         try:
-            chat_api.read_messages({"messages": [message]})
+            _as_sent_back(message)
         except ApiError:  # The agent could not send it back.
             self.episode.note_malformed(reply.token_ids, len(calls))
             return as_text
         self.episode.note_malformed(reply.token_ids, len(parsed.calls) - len(calls))  # The agent never sees those.
         return message
+
+
+def _as_sent_back(message: Message) -> Message:
+    """As it would be read in the agent's next request."""
+    [read] = chat_api.read_messages({"messages": [message]})
+    return read
 
 
 def _gist(message: Message) -> Any:
@@ -157,16 +161,16 @@ class Gateway:
         app.router.add_post("/{session}/v1/chat/completions", self._complete)
         app.router.add_get("/{session}/v1/models", self._models)
         self._runner, port = await chat_api.serve(app, host)
-        self._url = (
-            f"http://[{advertised_host}]:{port}" if ":" in advertised_host else f"http://{advertised_host}:{port}"
-        )
+        is_ipv6 = ":" in advertised_host
+        self._url = f"http://[{advertised_host}]:{port}" if is_ipv6 else f"http://{advertised_host}:{port}"
 
     def open(self, episode: Episode) -> Access:
         """An agent's thread may live on, and ask after its session has ended."""
         if episode.generator.closed:
             raise RuntimeError("The session has ended.")
         if episode not in self._names:
-            self._recorders[self._names.setdefault(episode, uuid.uuid4().hex)] = _Recorder(episode)
+            name = self._names.setdefault(episode, uuid.uuid4().hex)
+            self._recorders[name] = _Recorder(episode)
         name = self._names[episode]
         return Access(f"{self._url}/{name}/v1", self._recorders[name].key)
 
@@ -175,10 +179,8 @@ class Gateway:
 
     def _recorder(self, request: web.Request) -> _Recorder:
         recorder = self._recorders.get(request.match_info["session"])
-        given = request.headers.get("Authorization", "")
-        if not recorder or not secrets.compare_digest(
-            given.encode(errors="replace"), f"Bearer {recorder.key}".encode()
-        ):
+        given = request.headers.get("Authorization", "").encode(errors="replace")
+        if not recorder or not secrets.compare_digest(given, f"Bearer {recorder.key}".encode()):
             raise ApiError("The key is not this session's, or the session has ended.", None, "invalid_api_key", 401)
         return recorder
 
@@ -205,7 +207,7 @@ class Gateway:
             self._has_warned = True
             logger.warning(
                 "An agent asked the gateway for its own temperature, top_p, top_k or seed. Those of "
-                "actor_rollout_ref.rollout hold, since the update must know the distribution that was sampled."
+                f"{ROLLOUT} hold, since the update must know the distribution that was sampled."
             )
 
 
@@ -217,18 +219,37 @@ async def _completion(recorder: _Recorder, asked: _Asked) -> str:
         raise ApiError(str(error), "messages", "context_length_exceeded") from None
     except Exception as error:
         is_theirs = isinstance(error, TemplateError | LockstepError) and not recorder.episode.generator.engine_fault
-        raise ApiError(summarize(error), "messages" if is_theirs else None, status=400 if is_theirs else 500) from None
-    reason = "tool_calls" if "tool_calls" in message else "stop" if reply.finish_reason == "stop" else "length"
-    choice = {"message": message, "finish_reason": reason}
+        if is_theirs:
+            raise ApiError(summarize(error), "messages", status=400) from None
+        raise ApiError(summarize(error), None, status=500) from None
+    choice = {"message": message, "finish_reason": _finish_reason(message, reply)}
     completion = chat_api.envelope("chat.completion", asked.model, [choice], prompt_tokens, reply.tokens)
     return _as_events(completion, asked.with_usage) if asked.options.stream else json.dumps(completion)
+
+
+def _finish_reason(message: Message, reply: Reply) -> str:
+    if "tool_calls" in message:
+        return "tool_calls"
+    return "stop" if reply.finish_reason == "stop" else "length"
+
+
+def _read_max_calls(body: dict[str, Any]) -> int | None:
+    if body.get("tool_choice") == "none":
+        return 0
+    return 1 if body.get("parallel_tool_calls") is False else None
+
+
+def _wants_usage(body: dict[str, Any]) -> bool:
+    stream_options = optional(body, "stream_options", dict) or {}
+    return bool(stream_options.get("include_usage"))
 
 
 def _read_template_kwargs(body: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
     """Variables of the template. They must not be taken for arguments of the function that renders it."""
     given: dict[str, Any] = optional(body, "chat_template_kwargs", dict) or {}
     reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
-    if clashing := sorted(given.keys() & reserved):
+    clashing = sorted(given.keys() & reserved)
+    if clashing:
         raise ApiError(f"chat_template_kwargs cannot set {', '.join(clashing)}.", "chat_template_kwargs")
     if given and tokenizer.chat_template is None:
         raise ApiError("chat_template_kwargs needs a model that has a chat template.", "chat_template_kwargs")
@@ -238,14 +259,15 @@ def _read_template_kwargs(body: dict[str, Any], tokenizer: Any) -> dict[str, Any
 
 def _read_tools(body: dict[str, Any]) -> Schemas:
     tools: list[Any] = optional(body, "tools", list) or []
-    for tool in tools:
-        if not (
-            isinstance(tool, dict)
-            and isinstance(tool.get("function"), dict)
-            and isinstance(tool["function"].get("name"), str)
-        ):
-            raise ApiError("Each tool must be a function with a name.", "tools")
+    if not all(map(_is_named_function, tools)):
+        raise ApiError("Each tool must be a function with a name.", "tools")
     return tools
+
+
+def _is_named_function(tool: Any) -> bool:
+    if not isinstance(tool, dict) or not isinstance(tool.get("function"), dict):
+        return False
+    return isinstance(tool["function"].get("name"), str)
 
 
 def _as_events(completion: dict[str, Any], with_usage: bool) -> str:

@@ -44,6 +44,9 @@ async def _send(request: web.Request, response: web.StreamResponse, data: bytes)
 async def _fail_late(request: web.Request, response: web.StreamResponse, error: ApiError, is_stream: bool) -> None:
     """A stream has an event for errors. Any other body that ends well would be taken for a completion."""
     text = json.dumps(error.body())
-    await _send(request, response, (f"data: {text}\n\n" if is_stream else text).encode())
-    if not is_stream and request.transport:
+    if is_stream:
+        await _send(request, response, f"data: {text}\n\n".encode())
+        return
+    await _send(request, response, text.encode())
+    if request.transport:
         request.transport.close()

@@ -15,7 +15,8 @@ TOOLS: list[Any] = [{"type": "function", "function": {"name": "calculator", "par
 async def solve(client: AsyncOpenAI, messages: list[Any], max_turns: int) -> str:
     """Adds to `messages`, and returns the last finish reason."""
     for _ in range(max_turns):
-        [choice] = (await client.chat.completions.create(model="policy", messages=messages, tools=TOOLS)).choices
+        completion = await client.chat.completions.create(model="policy", messages=messages, tools=TOOLS)
+        [choice] = completion.choices
         messages.append(choice.message)
         if not choice.message.tool_calls:
             break

@@ -31,7 +31,7 @@ async def _run(agent: Agent, episode: Episode, timeout: float | None) -> Session
     running = asyncio.create_task(_result_of(agent, episode))
     release_error: BaseException | None = None
     try:
-        in_time = (await asyncio.wait([running], timeout=timeout))[0]
+        in_time, _ = await asyncio.wait([running], timeout=timeout)
     finally:
         running.cancel()
         generator.close()
@@ -65,7 +65,8 @@ async def _result_of(agent: Agent, episode: Episode) -> Any:
         return await agent.run(episode)
     except (Exception, SystemExit) as error:
         # A client of the gateway raises its own error for a dialogue that has no more room.
-        if (full := episode.generator.out_of_room) and episode.trajectories and _is_caused_by_lack_of_room(error):
+        full = episode.generator.out_of_room
+        if full and episode.trajectories and _is_caused_by_lack_of_room(error):
             return AgentResult(stop_reason=full.stop_reason)
         return error.exceptions[0] if isinstance(error, ExceptionGroup) else error
 
@@ -79,11 +80,11 @@ def _is_caused_by_lack_of_room(error: BaseException | None, depth: int = 0) -> b
 
 
 def _failed(episode: Episode, detail: str, error: str) -> Session:
-    """What it had generated is kept for the dumps."""
-    kept = [
-        Trajectory(list(each.prompt_ids), list(each.response_ids), list(each.loss_mask)) for each in _usable(episode)
-    ]
-    return failed_session(episode.id, kept or [_unanswered(episode)], episode.generator.responses, detail, error)
+    """What it had generated goes to the dumps."""
+    outputs = []
+    for usable in _usable(episode):
+        outputs.append(Trajectory(list(usable.prompt_ids), list(usable.response_ids), list(usable.loss_mask)))
+    return failed_session(episode.id, outputs or [_unanswered(episode)], episode.generator.responses, detail, error)
 
 
 def _unanswered(episode: Episode) -> Trajectory:
@@ -105,41 +106,61 @@ def _as_result(returned: Any) -> AgentResult:
     if isinstance(returned, AgentResult):
         return returned
     if isinstance(returned, Mapping):
-        if unknown := returned.keys() - {field.name for field in dataclasses.fields(AgentResult)}:
+        unknown = returned.keys() - {field.name for field in dataclasses.fields(AgentResult)}
+        if unknown:
             raise ValueError(f"a dict may have trajectories, score, stop_reason and metadata, but it has {unknown}")
         return AgentResult(**returned)
-    if isinstance(returned, Trajectory | list | tuple):
-        return AgentResult([returned] if isinstance(returned, Trajectory) else returned)
+    if isinstance(returned, Trajectory):
+        return AgentResult([returned])
+    if isinstance(returned, list | tuple):
+        return AgentResult(returned)
     return AgentResult(score=returned)
 
 
 def _session_of(result: AgentResult, episode: Episode) -> Session:
-    given = episode.trajectories if result.trajectories is None else result.trajectories
-    trajectories = [given] if isinstance(given, Trajectory) else list(given)
-    for trajectory in trajectories:
-        _check(trajectory, episode)
-    if len({id(each) for each in trajectories}) < len(trajectories):
-        raise ValueError("it lists a trajectory twice")
-    score = to_json_value(result.score)
-    if result.score is not None and not isinstance(score, numbers.Real):
-        raise ValueError(f"the score must be a finite number, but is {result.score!r:.80}")
+    trajectories = _checked_trajectories(result, episode)
+    score = _checked_score(result.score)
     metadata = _metadata(result, trajectories[-1].metadata if trajectories else None, episode)
     if not trajectories:
         if result.stop_reason is None and raw_stop_reason(metadata) == "unknown":
             metadata["rollout_stop_reason"] = "discarded_by_pipeline"
         return Session(episode.id, [_unanswered(episode)], metadata, discarded=True)
     metadata = episode.malformed_calls.added_to(metadata, episode.generator.responses)
-    final, decode = trajectories[-1], episode.tokenizer.decode
-    answer, last_reply = (decode(ids, skip_special_tokens=True) for ids in (final.response_ids, _last_turn(final)))
-    last_reply = answer if last_reply == answer else last_reply  # One string to store, not two.
+    final = trajectories[-1]
+    answer = episode.tokenizer.decode(final.response_ids, skip_special_tokens=True)
+    last_reply = episode.tokenizer.decode(_last_turn(final), skip_special_tokens=True)
+    if last_reply == answer:
+        last_reply = answer  # One string to store, not two.
     # Copies, as a thread of the agent's may live on, and its metadata may not survive pickling.
     outputs = [dataclasses.replace(each.compacted(), metadata=_plain_dict(each.metadata)) for each in trajectories]
-    return Session(episode.id, outputs, metadata, answer, last_reply, None if score is None else float(score))
+    return Session(episode.id, outputs, metadata, answer, last_reply, score)
+
+
+def _checked_trajectories(result: AgentResult, episode: Episode) -> list[Trajectory]:
+    given = episode.trajectories if result.trajectories is None else result.trajectories
+    trajectories = [given] if isinstance(given, Trajectory) else list(given)
+    for trajectory in trajectories:
+        _check(trajectory, episode)
+    if len({id(each) for each in trajectories}) < len(trajectories):
+        raise ValueError("it lists a trajectory twice")
+    return trajectories
+
+
+def _checked_score(given: Any) -> float | None:
+    if given is None:
+        return None
+    score = to_json_value(given)
+    if not isinstance(score, numbers.Real):
+        raise ValueError(f"the score must be a finite number, but is {given!r:.80}")
+    return float(score)
 
 
 def _last_turn(trajectory: Trajectory) -> list[int]:
     mask = trajectory.loss_mask
-    start = end = trajectory.turn_ends[-1] + 1 if any(mask) else 0
+    if not any(mask):
+        return []
+    end = trajectory.turn_ends[-1] + 1
+    start = end
     while start and mask[start - 1]:
         start -= 1
     return trajectory.response_ids[start:end]
@@ -147,15 +168,22 @@ def _last_turn(trajectory: Trajectory) -> list[int]:
 
 def _plain_dict(metadata: Any) -> dict[str, Any]:
     plain = to_json_value(metadata)
-    return plain if isinstance(plain, dict) else {} if plain is None else {"value": plain}
+    if plain is None:
+        return {}
+    return plain if isinstance(plain, dict) else {"value": plain}
 
 
 def _metadata(result: AgentResult, of_final: Any, episode: Episode) -> dict[str, Any]:
     """The tools' part is read only now, as their `release` may have written to it."""
     of_tools = _plain_dict(episode.tools.shared.metadata)
-    reason = {} if result.stop_reason is None else {"rollout_stop_reason": to_json_value(result.stop_reason)}
-    metadata = {"rollout_turns": episode.generator.responses, **of_tools}
-    metadata |= {**_plain_dict(of_final), **_plain_dict(result.metadata), **reason}
+    metadata = {
+        "rollout_turns": episode.generator.responses,
+        **of_tools,
+        **_plain_dict(of_final),
+        **_plain_dict(result.metadata),
+    }
+    if result.stop_reason is not None:
+        metadata["rollout_stop_reason"] = to_json_value(result.stop_reason)
     if extras := reward_extras_of(of_tools):
         metadata["reward_extra_info"] = reward_extras_of(metadata) | extras
     return metadata
@@ -167,14 +195,15 @@ def _check(trajectory: Any, episode: Episode) -> None:
     plan = episode.generator.plan
     trajectory.check_lengths()
     check_ids(trajectory.prompt_ids, trajectory.ids, plan.vocabulary_size)
-    if not set(mask := trajectory.loss_mask) <= {0, 1}:
+    mask = trajectory.loss_mask
+    if not set(mask) <= {0, 1}:
         raise ValueError("a mask must be zeros and ones")
     if not all(map(math.isfinite, trajectory.rollout_log_probs or ())):
         raise ValueError("rollout log probabilities must be finite")
-    if not all(
-        0 <= at < len(mask) and mask[at] and math.isfinite(value) for at, value in trajectory.turn_rewards.items()
-    ):
-        raise ValueError("a turn reward must be finite, and on a sampled token")
+    for position, reward in trajectory.turn_rewards.items():
+        is_sampled = 0 <= position < len(mask) and mask[position]
+        if not is_sampled or not math.isfinite(reward):
+            raise ValueError("a turn reward must be finite, and on a sampled token")
     if any(mask) and len(trajectory.prompt_ids) + trajectory.turn_ends[-1] >= plan.context_length:
         raise ValueError(f"a trajectory has sampled tokens beyond the context of {plan.context_length}")
     if plan.sampling.records_sets and any(mask) and trajectory.top_p_sets is None:

@@ -6,7 +6,7 @@ the sampled ones. A stand-in dialogue is rendered, and what follows the assistan
 
 import itertools
 import uuid
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from configs.errors import summarize
@@ -15,7 +15,10 @@ from rollout.long_text import abridged
 from rollout.markers import split_markers, template_markers, turn_markers, with_texts_changed
 from rollout.prompts import Message, PromptRenderer, Schemas, special_tokens_of
 
-_REPLY, _ADDED, _BREAK = (f"lockstep{uuid.uuid4().hex}" for _ in range(3))
+# Words that no text holds, and that a template passes on as they are.
+_REPLY = f"lockstep{uuid.uuid4().hex}"  # Stands for what the assistant said.
+_ADDED = f"lockstep{uuid.uuid4().hex}"  # Stands for the text of an added message.
+_BREAK = f"lockstep{uuid.uuid4().hex}"  # The text on its two sides is tokenized apart.
 
 
 class TemplateError(ValueError):
@@ -35,14 +38,16 @@ def ids_between_turns(
     A text that is far over `limit` tokens lacks its middle, and is still over the limit.
     """
     tokenizer = renderer.tokenizer
-    specials = special_tokens_of(renderer.tokenizer)
+    specials = special_tokens_of(tokenizer)
     ends = [specials[index] for index in stop_ids if index in specials]
-    text = _after_reply(renderer, [_inert(each, tokenizer) for each in added], tools, ends)
-    ids = _encode(renderer, text, limit)
+    inert = [_inert(message, tokenizer) for message in added]
+    ids = _encode(renderer, _after_reply(renderer, inert, tools, ends), limit)
     if last_sampled not in stop_ids:
         return ids
-    if last_sampled in ids and not tokenizer.decode(ids[: ids.index(last_sampled)]).strip():
-        return ids[ids.index(last_sampled) + 1 :]
+    if last_sampled in ids:
+        position = ids.index(last_sampled)
+        if not tokenizer.decode(ids[:position]).strip():
+            return ids[position + 1 :]
     return ids[_end_of_turn_length(renderer, ids, stop_ids, specials) :]
 
 
@@ -80,7 +85,9 @@ def _end_of_turn_length(
     # Past turns have an end of their own, as in gpt-oss. A header follows it, whereas text follows a header.
     visible = (index for index, token in enumerate(ids) if renderer.tokenizer.decode([token]).strip())
     first_two = list(itertools.islice(visible, 2))
-    return first_two[0] + 1 if sum(ids[index] in specials for index in first_two) == 2 else 0
+    if len(first_two) == 2 and all(ids[index] in specials for index in first_two):
+        return first_two[0] + 1
+    return 0
 
 
 def _encode(
@@ -101,7 +108,8 @@ def _inert(message: Message, tokenizer: Any) -> Message:
     An agent's own messages may hold thoughts and calls in the template's markup. A tool's output may not.
     """
     markers = template_markers(tokenizer) if message.get("role") == "tool" else turn_markers(tokenizer)
-    if isinstance(content := message.get("content"), str | list):
+    content = message.get("content")
+    if isinstance(content, str | list):
         message = {**message, "content": with_texts_changed(content, masker().in_input)}
     inert: Message = with_texts_changed(message, lambda text: split_markers(text, markers, _BREAK))
     return {"content": None, **inert}
@@ -110,31 +118,40 @@ def _inert(message: Message, tokenizer: Any) -> Message:
 def _after_reply(renderer: PromptRenderer, added: list[Message], tools: Schemas, ends: Sequence[str]) -> str:
     if renderer.tokenizer.chat_template is None:
         return f"\n\n{renderer.text(added)}\n\n"
-    answered = [message for message in added if message["role"] == "tool"]
-    calls: list[dict[str, Any]] = [
-        {
-            "id": each.get("tool_call_id", "call00000"),
-            "type": "function",
-            "function": {"name": each.get("name", "tool"), "arguments": {"a": _REPLY}},
-        }
-        for each in answered
-    ]
-    # Some templates take a tool's answer only after a call. What they write up to the turn's end is the call's.
-    stand_ins: list[Message] = [{"content": _REPLY}, *([{"content": "", "tool_calls": calls}] if calls else [])]
     problem = "it leaves them out"
-
-    def after(stand_in: Message, messages: list[Message]) -> str:
-        dialogue = [{"role": "user", "content": "Hi"}, {"role": "assistant", **stand_in}, *messages]
-        _, found, rest = renderer.text(dialogue, tools).rpartition(_REPLY)
-        if "tool_calls" in stand_in:
-            rest = rest[min((rest.index(end) for end in ends if end in rest), default=len(rest)) :]
-        return rest if found else ""
-
-    for stand_in in stand_ins:
+    placeholders = [{**message, "content": _ADDED} for message in added]
+    for stand_in in _stand_in_replies(added):
         try:
-            if after(stand_in, [{**message, "content": _ADDED} for message in added]).count(_ADDED) >= len(added):
-                return after(stand_in, added)
+            trial = _text_after(renderer, stand_in, placeholders, tools, ends)
+            if trial.count(_ADDED) >= len(added):
+                return _text_after(renderer, stand_in, added, tools, ends)
         except Exception as error:  # A template is a program, and can raise anything.
             problem = summarize(error)
     roles = ", ".join(message["role"] for message in added)
     raise TemplateError(f"The chat template cannot add messages of the roles {roles} after a reply: {problem}")
+
+
+def _stand_in_replies(added: list[Message]) -> Iterator[Message]:
+    """Words, and then calls, since some templates take a tool's answer only after a call."""
+    yield {"role": "assistant", "content": _REPLY}
+    calls = []
+    for message in added:
+        if message["role"] == "tool":
+            function = {"name": message.get("name", "tool"), "arguments": {"a": _REPLY}}
+            calls.append({"id": message.get("tool_call_id", "call00000"), "type": "function", "function": function})
+    if calls:
+        yield {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def _text_after(
+    renderer: PromptRenderer, reply: Message, added: list[Message], tools: Schemas, ends: Sequence[str]
+) -> str:
+    dialogue = [{"role": "user", "content": "Hi"}, reply, *added]
+    _, found, rest = renderer.text(dialogue, tools).rpartition(_REPLY)
+    if not found:
+        return ""
+    if "tool_calls" not in reply:
+        return rest
+    # What the template writes up to the turn's end is the call's.
+    end_of_call = min((rest.index(end) for end in ends if end in rest), default=len(rest))
+    return rest[end_of_call:]

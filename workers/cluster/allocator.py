@@ -10,7 +10,10 @@ import torch
 def prefer_expandable_segments() -> None:
     """Passes of varying size would fragment a GPU's memory. A user's own choice stands."""
     users = _users_options()
-    _set_options(users, "" if "expandable_segments" in users else "expandable_segments:True")
+    if "expandable_segments" in users:
+        _set_options(users)
+    else:
+        _set_options(users, "expandable_segments:True")
 
 
 @contextlib.contextmanager

@@ -7,7 +7,9 @@ from pathlib import Path
 
 
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):  # macOS lacks it.
+        cores = len(os.sched_getaffinity(0))
     with contextlib.suppress(OSError, ValueError):  # No container limit: the file is absent, or says "max".
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cores = min(cores, math.ceil(int(quota) / int(period)))

@@ -17,8 +17,13 @@ def end_descendants_with_this_process() -> None:
     subprocess.run(["sh", "-c", _WATCHER], stdin=watched, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     os.close(watched)
     open_ends = [held]
-    # A forked child would keep the pipe open.
-    os.register_at_fork(after_in_child=lambda: os.close(open_ends.pop()) if open_ends else None)
+
+    def close_in_child() -> None:
+        """A forked child would keep the pipe open. Its own children must not close the number again."""
+        if open_ends:
+            os.close(open_ends.pop())
+
+    os.register_at_fork(after_in_child=close_in_child)
 
 
 def let_forks_be_terminated() -> None:

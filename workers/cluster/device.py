@@ -73,6 +73,7 @@ def has_fast_bf16(device_type: str) -> bool:
 
 def agree_on_dtype(precision: Precision, device_type: str) -> torch.dtype:
     """`auto` is bf16 only if every device of the group has it."""
-    use_bf16 = torch.tensor(int(has_fast_bf16(device_type) if precision == "auto" else precision == "bf16"))
+    wants_bf16 = precision == "bf16" or (precision == "auto" and has_fast_bf16(device_type))
+    use_bf16 = torch.tensor(int(wants_bf16))
     dist.all_reduce(use_bf16, dist.ReduceOp.MIN)
     return torch.bfloat16 if use_bf16 else torch.float32

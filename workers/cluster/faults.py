@@ -43,6 +43,7 @@ def kills_for_memory() -> int:
     """How many processes the kernel has ended for lack of memory: in this container, or else on this machine."""
     for file in ("/sys/fs/cgroup/memory.events", "/proc/vmstat"):
         with contextlib.suppress(OSError):
-            if count := re.search(r"^oom_kill (\d+)", Path(file).read_text(), re.MULTILINE):
+            count = re.search(r"^oom_kill (\d+)", Path(file).read_text(), re.MULTILINE)
+            if count:
                 return int(count[1])
     return 0

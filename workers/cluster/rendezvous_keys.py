@@ -18,7 +18,7 @@ class RendezvousKeys:
         """None if they were not all set in time."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while missing := [key for key in keys if key not in self._values]:
+                while missing := self._missing(keys):
                     await self._is_set[missing[0]].wait()
                 return [self._values[key] for key in keys]
         return None
@@ -36,3 +36,6 @@ class RendezvousKeys:
     async def delete(self, key: str) -> bool:
         self._is_set[key].clear()
         return self._values.pop(key, None) is not None
+
+    def _missing(self, keys: list[str]) -> list[str]:
+        return [key for key in keys if key not in self._values]

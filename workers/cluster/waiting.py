@@ -38,7 +38,8 @@ patience = _Patience()
 @contextlib.contextmanager
 def reporting(what: str) -> Iterator[None]:
     """Names the block in the log for as long as it lasts, even if its thread is stuck."""
-    ended, started = threading.Event(), time.monotonic()
+    ended = threading.Event()
+    started = time.monotonic()
 
     def report() -> None:
         while not ended.wait(patience.seconds):
@@ -60,15 +61,25 @@ def plain_errors(what: str) -> Iterator[None]:
         cause: BaseException = error
         while isinstance(cause, RayTaskError):
             cause = cause.cause
-        if isinstance(cause, LockstepError):
-            raise (WorkerLost if isinstance(cause, WorkerLost) else LockstepError)(str(cause)) from None
-        if fault := death(cause, what) if isinstance(cause, _DEATHS) else fault_in(cause, what):
-            raise fault from None
-        raise
+        plain = _plain_error(cause, what)
+        if plain is None:
+            raise
+        raise plain from None
     except _DEATHS as error:
         if getattr(error, "actor_init_failed", False):
             raise
         raise death(error, what) from None
+
+
+def _plain_error(cause: BaseException, what: str) -> LockstepError | None:
+    """None for a bug."""
+    if isinstance(cause, WorkerLost):
+        return WorkerLost(str(cause))
+    if isinstance(cause, LockstepError):
+        return LockstepError(str(cause))
+    if isinstance(cause, _DEATHS):
+        return death(cause, what)
+    return fault_in(cause, what)
 
 
 async def result_of(call: "ray.ObjectRef[Any]") -> Any:
@@ -86,7 +97,8 @@ def wait_all(
     describe: Callable[[list[int]], str] = lambda late: f"workers {late}",
 ) -> list[Any]:
     """The results in order. One rank's error must not wait for the others: they may be stuck in a collective."""
-    pending, started = list(calls), time.monotonic()
+    pending = list(calls)
+    started = time.monotonic()
     with plain_errors(what):
         results = {}
         while pending:
