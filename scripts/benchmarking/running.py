@@ -5,6 +5,7 @@ import hashlib
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -18,7 +19,7 @@ import psutil
 
 from scripts.benchmarking.workloads import Bench
 
-TRL = "trl==1.20.0"
+_CONSTRAINTS = Path(__file__).parents[2] / "constraints.txt"
 
 
 class RunFailed(RuntimeError):
@@ -54,14 +55,15 @@ def with_trl(python: str) -> str:
     """An interpreter with that one's packages and TRL. Nothing is installed into that one."""
     if python == sys.executable and importlib.util.find_spec("trl"):
         return python
-    folder = Path.home() / ".cache/lockstep/trl" / hashlib.sha256(f"{python} {TRL}".encode()).hexdigest()[:12]
+    [pin] = re.findall(r"(?m)^trl==\S+", _CONSTRAINTS.read_text())
+    folder = Path.home() / ".cache/lockstep/trl" / hashlib.sha256(f"{python} {pin}".encode()).hexdigest()[:12]
     own = str(folder / "bin/python")
     if not (folder / "installed").exists():
-        print(f"Installing {TRL} into {folder}.", flush=True)
+        print(f"Installing {pin} into {folder}.", flush=True)
         subprocess.run([python, "-m", "venv", "--clear", folder], check=True)
         packages = subprocess.check_output([python, "-c", "import site; print(*site.getsitepackages(), sep='\\n')"])
         (next(folder.glob("lib/*/site-packages")) / "base.pth").write_bytes(packages)
-        subprocess.run([own, "-m", "pip", "install", "--quiet", TRL], check=True)
+        subprocess.run([own, "-m", "pip", "install", "--quiet", pin], check=True)
         (folder / "installed").touch()
     return own
 
