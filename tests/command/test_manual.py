@@ -1,12 +1,14 @@
 """The links, keys and YAML of the README and the docs. `test_manual_commands.py` runs their commands."""
 
+import dataclasses
 import re
 
 import pytest
 import yaml
 
 from configs.compose import load_config
-from tests.support.manual import BLOCKS, COMMANDS, PAGES, ROOT, after
+from configs.leaves import leaves_of
+from tests.support.manual import BLOCKS, COMMANDS, PAGES, ROOT, after, block
 from trainer.doctor import arguments as doctor
 from trainer.main_ppo_sync import parse_arguments
 
@@ -36,11 +38,20 @@ def test_a_command_names_real_scripts_and_keys(page, words):
         load_config(arguments.overrides, arguments.config_path, arguments.config_name)
 
 
-@pytest.mark.parametrize(
-    "text", [text for _, language, text in BLOCKS if language == "yaml"], ids=lambda text: text[:20]
-)
-def test_yaml_for_the_config_is_accepted(text, tmp_path):
-    tree = yaml.safe_load(text)
-    if isinstance(tree, dict) and "tools" not in tree:  # The others run below.
-        (tmp_path / "mine.yaml").write_text(text)
-        assert load_config([], str(tmp_path), "mine") != load_config()
+# A list of agents and a file of tools are no configs. `test_manual_commands.py` trains with these two.
+CONFIGS = [
+    text for _, language, text in BLOCKS if language == "yaml" and text not in (block("# agents.yaml"), block("tools:"))
+]
+
+
+@pytest.mark.parametrize("text", CONFIGS, ids=lambda text: text[:20])
+def test_each_value_of_a_yaml_block_arrives_in_the_config(text, tmp_path):
+    (tmp_path / "mine.yaml").write_text(text)
+    arrived = leaves_of(dataclasses.asdict(load_config([], str(tmp_path), "mine")))
+    written = leaves_of(yaml.safe_load(text))
+    written.pop("defaults", None)
+    assert written
+    for key, value in written.items():
+        if isinstance(arrived[key], tuple):  # A single value stands for a list of one.
+            value = tuple(value) if isinstance(value, list) else (value,)
+        assert arrived[key] == value, key

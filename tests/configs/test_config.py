@@ -1,5 +1,6 @@
 import ast
 import dataclasses
+import functools
 import re
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from configs.compose import compose_tree, load_config
 from configs.errors import LockstepError
 from configs.generate import generated_files
 from configs.keys import KEYS
+from configs.leaves import leaves_of
 from configs.schema import DERIVED_DEFAULTS, Config, PassLimits
 from configs.verl.translate import answer_for
 from tests.support.sessions import config_with
@@ -128,11 +130,40 @@ def test_all_bad_values_are_reported_at_once_and_each_once():
 @given(
     st.sampled_from(sorted(KEYS)), st.text(max_size=8) | st.sampled_from(["null", "[]", "{}", "???", "inf", "[[1]]"])
 )
-def test_any_override_gives_a_config_or_a_plain_error(key, text):
+def test_any_override_changes_only_its_key_or_is_refused_by_name(key, text):
     try:
-        assert isinstance(load_config([f"{key}={text}"]), Config)
+        config = load_config([f"{key}={text}"])
     except LockstepError as error:
-        assert str(error)
+        assert key in str(error)
+        return
+    defaults = default_leaves()
+    changed = [path for path, value in leaves_of(dataclasses.asdict(config)).items() if value != defaults.get(path)]
+    assert [path for path in changed if not path.startswith(key) and path not in DERIVED_DEFAULTS] == []
+
+
+@functools.cache
+def default_leaves():
+    return leaves_of(dataclasses.asdict(load_config()))
+
+
+def another_value(key):
+    """One that is valid and not the default, or None if the key's type is not a simple one."""
+    if key.type is bool:
+        return not key.default
+    if key.type in (str, str | None):
+        return f"text-for-{key.name}"
+    if key.type is int:
+        return key.default + 1
+    if key.type is float:
+        return key.default / 2 or 0.25
+    return None
+
+
+def test_an_override_of_each_simple_key_arrives():
+    wanted = {path: another_value(key) for path, key in KEYS.items()}
+    wanted = {path: value for path, value in wanted.items() if value is not None and not answer_for(path, value)}
+    arrived = leaves_of(dataclasses.asdict(load_config([f"{path}={value}" for path, value in wanted.items()])))
+    assert len(wanted) > 200 and {path: arrived[path] for path in wanted} == wanted
 
 
 def test_an_older_spelling_acts_unless_it_disagrees():

@@ -162,10 +162,21 @@ def test_other_families_calls_are_read(parser, text, content):
 
 
 @given(st.lists(st.sampled_from(MARKUP), max_size=12).map("".join), st.sampled_from([1, 20_000]))
-def test_no_text_breaks_a_parser(text, repeats):
+def test_no_text_breaks_a_parser_or_the_call_before_it(text, repeats):
     for parser in (hermes, qwen3_coder, seed, glm, gpt_oss):
         for each in parser("<tool_call>" + text * repeats, []).calls[:3]:
             assert each.error or json.dumps(each.arguments, ensure_ascii=False).encode()
+    # A whole call before the text is read as it is, and the one that the text continues is never lost.
+    function = "<function=g><parameter=a>x</parameter></function>"
+    for parser, before in [
+        (hermes, f"</think>{call('g', a='x')}<tool_call>"),
+        (qwen3_coder, f"</think><tool_call>{function}</tool_call><tool_call>"),
+        (seed, f"<seed:tool_call>{function}</seed:tool_call><seed:tool_call>"),
+        (glm, "</think><tool_call>g<arg_key>a</arg_key><arg_value>x</arg_value></tool_call><tool_call>"),
+        (gpt_oss, '<|channel|>commentary to=functions.g<|message|>{"a": "x"}<|call|><|channel|>commentary to=f'),
+    ]:
+        whole, *begun = parser(before + text, []).calls
+        assert whole == ToolCall("g", {"a": "x"}) and begun
 
 
 def test_closing_tags_may_be_missing_and_thoughts_are_no_calls():

@@ -4,6 +4,7 @@ import io
 import itertools
 import json
 import math
+import re
 import sys
 
 import numpy as np
@@ -175,4 +176,7 @@ def test_the_console_shows_a_bar_only_on_a_terminal(is_terminal, monkeypatch):
     text = stream.getvalue()
     assert ("\r" in text) == is_terminal and "other" not in text
     assert "step:1 - val-core/toy/acc/mean@1:0.5\n" in text
-    assert all(part in text for part in (["1/4", "score=0.25"] if is_terminal else ["score/mean:0.25", "3 step(s)"]))
+    if is_terminal:
+        assert "1/4" in text and "score=0.25" in text
+    else:
+        assert re.match(r"step:1 - critic/score/mean:0\.25 - 3 step\(s\) and \d\d:\d\d left\n", text)
