@@ -187,9 +187,10 @@ def _first_text(truth: Any) -> str:
 
 
 def _another(problem: Problem, problems: list[Problem], generator: random.Random) -> str:
-    while (other := generator.choice(problems).text) == problem.text:
-        pass
-    return other
+    while True:
+        other = generator.choice(problems).text
+        if other != problem.text:
+            return other
 
 
 def _variants(problems: list[Problem], rewrites: dict[str, _Rewrite]) -> Iterable[Case]:
@@ -203,7 +204,10 @@ def _variants(problems: list[Problem], rewrites: dict[str, _Rewrite]) -> Iterabl
 def _run(cases: Iterable[Case]) -> Trial:
     trial = Trial([], [])
     for case in cases:
-        (trial.accepted if case.problem.accepts(case.answer) else trial.rejected).append(case)
+        if case.problem.accepts(case.answer):
+            trial.accepted.append(case)
+        else:
+            trial.rejected.append(case)
     return trial
 
 
@@ -219,7 +223,8 @@ def main() -> None:
             hits = len(trial.accepted)
             total = hits + len(trial.rejected)
             print(f"  {name}: {hits} of {total} score 1 ({hits / max(total, 1):.2%})")
-            for case in trial.rejected if name in _RIGHT else trial.accepted:
+            mistakes = trial.rejected if name in _RIGHT else trial.accepted
+            for case in mistakes:
                 print(f"      answer {case.answer}    truth {case.problem.text}    {case.kind}".rstrip())
 
 

@@ -5,6 +5,17 @@ from trainer.main_ppo_sync import parse_arguments
 from trainer.tracking.metrics_file import read_steps
 
 
+def _gain(name: str, points: list[tuple[int, float]]) -> str:
+    """From each validation's step and value."""
+    first_step, first = points[0]
+    last_step, last = points[-1]
+    is_accuracy = "/acc/" in name
+    what = "accuracy" if is_accuracy else "reward"
+    style = ".1%" if is_accuracy else ".3f"
+    after = f", {last:{style}} after (step {last_step})" if len(points) > 1 else ""
+    return f"Validation {what}: {first:{style}} before (step {first_step}){after}  [{name}]"
+
+
 def main() -> None:
     arguments = parse_arguments()
     config = load_config(arguments.overrides, arguments.config_path, arguments.config_name)
@@ -18,15 +29,12 @@ def main() -> None:
                 series.setdefault(name, []).append((line["step"], value))
     print()
     for name, points in series.items():
-        first_step, first = points[0]
-        last_step, last = points[-1]
-        what, style = ("accuracy", ".1%") if "/acc/" in name else ("reward", ".3f")
-        after = f", {last:{style}} after (step {last_step})" if len(points) > 1 else ""
-        print(f"Validation {what}: {first:{style}} before (step {first_step}){after}  [{name}]")
+        print(_gain(name, points))
     print(f"Results: {folder}")
     print(f"Report:  {folder / 'report.html'}")
     exports = folder.glob("global_step_*/actor/huggingface/*.safetensors")
-    if latest := max(exports, key=lambda path: path.stat().st_mtime, default=None):
+    latest = max(exports, key=lambda path: path.stat().st_mtime, default=None)
+    if latest:
         print(f"Model:   {latest.parent}")
 
 

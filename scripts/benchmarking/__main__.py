@@ -31,7 +31,7 @@ def describe_machine(device: str) -> str:
     return f"{torch.cuda.get_device_name() if device == 'cuda' else cpu}; {', '.join(versions)}"
 
 
-def main() -> None:
+def _parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"default: {' '.join(_DEFAULT)}; also: {' '.join(_OTHERS)}")
     parser.add_argument("--model", help=f"default: {SMOLLM2}; on a GPU, random weights in Qwen2.5-1.5B's shape")
@@ -46,16 +46,38 @@ def main() -> None:
     parser.add_argument("--sglang-python", help="for the sglang part")
     parser.add_argument("--folder", type=Path, help="for the runs and their logs; default: a temporary one")
     options = parser.parse_args()
-    if unknown := set(options.parts) - {*_DEFAULT, *_OTHERS}:
+    unknown = set(options.parts) - {*_DEFAULT, *_OTHERS}
+    if unknown:
         parser.error(f"No part is called {', '.join(unknown)}.")
     if min(options.rounds, options.steps, options.prompts) < 1:
         parser.error("--rounds, --steps and --prompts must be at least 1.")
+    return options
+
+
+def _precision(asked: str, device: str) -> str:
+    if asked != "auto":
+        return asked
+    return "bf16" if has_fast_bf16(device) else "fp32"
+
+
+def _model(asked: str | None, device: str, folder: Path) -> str:
+    """A Hub id or an absolute path, since the runs have another working folder."""
+    if asked:
+        model = asked
+    elif device == "cuda":
+        model = save_random_model(folder / "model")
+    else:
+        model = SMOLLM2
+    return str(Path(model).absolute()) if Path(model).exists() else model
+
+
+def main() -> None:
+    options = _parse_options()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     folder = options.folder or Path(tempfile.mkdtemp(prefix="lockstep-benchmark-"))
     folder.mkdir(parents=True, exist_ok=True)
-    precision = options.precision if options.precision != "auto" else "bf16" if has_fast_bf16(device) else "fp32"
-    model = options.model or (save_random_model(folder / "model") if device == "cuda" else SMOLLM2)
-    model = str(Path(model).absolute()) if Path(model).exists() else model
+    precision = _precision(options.precision, device)
+    model = _model(options.model, device, folder)
     bench = Bench(folder.absolute(), model, device, precision, options)
     print(f"{describe_machine(device)}; {precision}; {model}. The runs are in {folder}.", flush=True)
     for part in options.parts or _DEFAULT:

@@ -25,27 +25,34 @@ class Peer:
     def fastest_settings(self) -> Settings:
         """Generation and the update are tried apart. On a CPU the tries are small: half the length, or one group."""
         is_small = self.bench.device == "cpu"
-        generators: list[Settings] = [{}]
-        if self.bench.precision == "fp32":  # In bf16 it casts the master weights too.
-            cache = {"num_blocks": 4 * self.responses, "max_batch_tokens": 1024} if is_small else {}
-            generators += [
-                {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": cache}
-            ]
-        if self.bench.options.vllm_python:
-            generators.append({"use_vllm": True, "vllm_max_model_length": 2048})
-        if len(generators) < 3:
-            print("TRL's continuous batching is tried only in fp32, and its vLLM mode only with --vllm-python.")
-        sizes = [size for size in ((1, 2, 4, 8) if is_small else (8, 16, 32, 64)) if size <= self.responses]
+        steps = 1 if is_small else 2
+        tokens = NEW_TOKENS // 2 if is_small else NEW_TOKENS
+        responses = SAMPLES if is_small else self.responses
+        sizes = (1, 2, 4, 8) if is_small else (8, 16, 32, 64)
 
         def generating(settings: Settings) -> float:
-            run = self._run(settings, 2 - is_small, self.responses, NEW_TOKENS // (1 + is_small), only="gen")
+            run = self._run(settings, steps, self.responses, tokens, only="gen")
             return run.steps[-1]["timing_s/gen"]
 
         def updating(settings: Settings) -> float:
-            run = self._run(settings, 2 - is_small, SAMPLES if is_small else self.responses, NEW_TOKENS, only="update")
+            run = self._run(settings, steps, responses, NEW_TOKENS, only="update")
             return run.steps[-1]["timing_s/update_actor"]
 
-        return _fastest(generators, generating) | _fastest([{_MICRO_BATCH: size} for size in sizes], updating)
+        micro_batches = [{_MICRO_BATCH: size} for size in sizes if size <= self.responses]
+        return _fastest(self._ways_to_generate(), generating) | _fastest(micro_batches, updating)
+
+    def _ways_to_generate(self) -> list[Settings]:
+        ways: list[Settings] = [{}]
+        if self.bench.precision == "fp32":  # In bf16 it casts the master weights too.
+            cache = {"num_blocks": 4 * self.responses, "max_batch_tokens": 1024} if self.bench.device == "cpu" else {}
+            ways.append(
+                {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": cache}
+            )
+        if self.bench.options.vllm_python:
+            ways.append({"use_vllm": True, "vllm_max_model_length": 2048})
+        if len(ways) < 3:
+            print("TRL's continuous batching is tried only in fp32, and its vLLM mode only with --vllm-python.")
+        return ways
 
     def _run(self, settings: Settings, steps: int, responses: int, tokens: int, only: str | None = None) -> Run:
         config: Settings = {"num_generations": SAMPLES, "max_completion_length": tokens, "max_steps": steps}

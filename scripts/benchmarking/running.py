@@ -91,7 +91,8 @@ def _run(command: Sequence[str], bench: Bench, folder: Path) -> Run:
     steps = [json.loads(line)["data"] for line in metrics.read_text().splitlines()]
     on_gpu = steps[-1].get("actor/perf/max_memory_reserved_gb")
     per_step = (metrics.stat().st_mtime - first_ended) / max(len(steps) - 1, 1)
-    return Run(steps, on_gpu or peak / 2**30, first_ended - started - steps[0].get("timing_s/step", 0), per_step)
+    first_began = first_ended - steps[0].get("timing_s/step", 0)
+    return Run(steps, on_gpu or peak / 2**30, first_began - started, per_step)
 
 
 def _last_error(log: Path) -> str:

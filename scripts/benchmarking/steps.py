@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from configs.sections import CRITIC, MODEL, ROLLOUT
 from scripts.benchmarking.peer import Peer
 from scripts.benchmarking.running import Run, run_lockstep
 from scripts.benchmarking.workloads import SAMPLES, Bench
@@ -19,7 +20,7 @@ _PHASES = ("gen", "values", "update_critic", "update_actor")
 
 
 def agent_settings(name: str) -> dict[str, Any]:
-    agent = "actor_rollout_ref.rollout.agent"
+    agent = f"{ROLLOUT}.agent"
     return {
         f"{agent}.agent_loop_config_path": Path(__file__).with_name("agents.yaml"),
         f"{agent}.default_agent_loop": name,
@@ -27,13 +28,19 @@ def agent_settings(name: str) -> dict[str, Any]:
 
 
 def compare(bench: Bench, part: str) -> None:
-    sides, rates = _sides(bench, part), [_product_rate(bench)]
+    sides = _sides(bench, part)
+    rates = [_product_rate(bench)]
     results: dict[str, list[Run]] = {name: [] for name in sides}
     for _ in range(bench.options.rounds):
         for name, start in sides.items():
-            results[name].append(run := start())
+            run = start()
+            results[name].append(run)
             rates.append(_product_rate(bench))
             print(f"{part}, {name}: {_values([run], 'timing_s/step')} s", flush=True)
+    _print_results(part, results, rates)
+
+
+def _print_results(part: str, results: dict[str, list[Run]], rates: list[float]) -> None:
     print(f"\n| {part} | Seconds per step (range) | Ratio | Peak GiB | Seconds by phase (share of the limit) |")
     print("|---|---|---|---|---|")
     ours = fmean(_values(results["Lockstep"], "timing_s/step"))
@@ -43,24 +50,27 @@ def compare(bench: Bench, part: str) -> None:
         spread = f"{fmean(seconds):.1f} ({min(seconds):.1f}-{max(seconds):.1f})"
         print(f"| {name} | {spread} | {fmean(seconds) / ours:.2f} | {peak:.1f} | {_phases(runs, max(rates))} |")
     print(f"\nMatrix products ran at {min(rates) / 1e9:,.0f} to {max(rates) / 1e9:,.0f} GFLOP/s.")
-    print(*(f"{name}: {_details(runs)}" for name, runs in results.items() if name != "TRL"), "", sep="\n", flush=True)
+    for name, runs in results.items():
+        if name != "TRL":
+            print(f"{name}: {_details(runs)}")
+    print(flush=True)
 
 
 def _sides(bench: Bench, part: str) -> dict[str, Callable[[], Run]]:
     ours = partial(run_lockstep, bench, part)
     if part == "ppo":
         critic = {
-            "critic.model.enable_gradient_checkpointing": False,
-            "critic.ppo_max_token_len_per_gpu": bench.token_budget,
+            f"{CRITIC}.model.enable_gradient_checkpointing": False,
+            f"{CRITIC}.ppo_max_token_len_per_gpu": bench.token_budget,
         }
         return {"Lockstep": partial(ours, bench.settings(8) | critic | {"algorithm.adv_estimator": "gae"})}
     if part == "scale":
         return {"Lockstep": partial(ours, bench.settings(1)), "Ten times the batch": partial(ours, bench.settings(10))}
     if part == "agent":
-        settings = bench.settings(4) | agent_settings("scripted_turns") | {"actor_rollout_ref.rollout.n": 4}
+        settings = bench.settings(4) | agent_settings("scripted_turns") | {f"{ROLLOUT}.n": 4}
         off = {
-            "actor_rollout_ref.rollout.enable_prefix_caching": False,
-            "actor_rollout_ref.model.share_prefixes": False,
+            f"{ROLLOUT}.enable_prefix_caching": False,
+            f"{MODEL}.share_prefixes": False,
         }
         return {"Lockstep": partial(ours, settings), "No sharing or cache reuse": partial(ours, settings | off)}
     settings = bench.settings(*PROMPTS_AND_EXAMPLES[part])
@@ -78,13 +88,19 @@ def _product_rate(bench: Bench) -> float:
 
 
 def _values(runs: Sequence[Run], name: str) -> list[float]:
-    return [step[name] for run in runs for step in run.steps[1:] if name in step]
+    """Of the timed steps, which are all but each run's first."""
+    values = []
+    for run in runs:
+        values += [step[name] for step in run.steps[1:] if name in step]
+    return values
 
 
 def _phases(runs: Sequence[Run], rate: float) -> str:
-    described, total = [], 0.0
+    described = []
+    total = 0.0
     for phase in _PHASES:
-        if seconds := _values(runs, f"timing_s/{phase}"):
+        seconds = _values(runs, f"timing_s/{phase}")
+        if seconds:
             limit = fmean(_values(runs, f"perf/tflop/{phase}") or [0]) * 1e12 / rate
             share = f" ({limit / fmean(seconds):.0%})" if limit else ""
             described.append(f"{phase} {fmean(seconds):.1f}{share}")

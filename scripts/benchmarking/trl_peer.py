@@ -48,10 +48,46 @@ class TimedTrainer(GRPOTrainer):
         return outputs
 
 
+class Recorder(TrainerCallback):
+    """Completes each step's metrics, and appends them to the file."""
+
+    def __init__(self, metrics: dict[str, float], path: Path) -> None:
+        self._metrics = metrics
+        self._path = path
+
+    def on_step_begin(self, *args: Any, **others: Any) -> None:
+        self._started = _now()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        metrics = self._metrics
+        metrics["timing_s/step"] = _now() - self._started
+        metrics["timing_s/update_actor"] = metrics["timing_s/step"] - metrics["timing_s/gen"]
+        if torch.cuda.is_available():
+            metrics["actor/perf/max_memory_reserved_gb"] = torch.cuda.max_memory_reserved() / 2**30
+        with self._path.open("a") as file:
+            print(json.dumps({"step": state.global_step, "data": metrics}), file=file)
+
+
 def _now() -> float:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter()
+
+
+def _config_for(job: dict[str, Any]) -> Any:
+    # Lockstep's defaults, where TRL's differ.
+    same = {"lr_scheduler_type": "constant", "weight_decay": 0.01, "disable_dropout": True, "beta": 0.0}
+    return GRPOConfig(
+        output_dir=job["folder"],
+        model_init_kwargs={"dtype": torch.float32},
+        bf16=job["precision"] == "bf16",
+        use_cpu=not torch.cuda.is_available(),
+        gradient_checkpointing=False,
+        gradient_accumulation_steps=job["responses"] // job["config"]["per_device_train_batch_size"],
+        save_strategy="no",
+        report_to="none",
+        **same | job["config"],
+    )
 
 
 def main() -> None:
@@ -69,41 +105,20 @@ def main() -> None:
         metrics["critic/score/mean"] = sum(scores) / len(scores)
         return scores
 
-    class Recorder(TrainerCallback):
-        def on_step_begin(self, *args: Any, **others: Any) -> None:
-            self.started = _now()
-
-        def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-            metrics["timing_s/step"] = _now() - self.started
-            metrics["timing_s/update_actor"] = metrics["timing_s/step"] - metrics["timing_s/gen"]
-            if torch.cuda.is_available():
-                metrics["actor/perf/max_memory_reserved_gb"] = torch.cuda.max_memory_reserved() / 2**30
-            with Path(job["folder"], "metrics.jsonl").open("a") as file:
-                print(json.dumps({"step": state.global_step, "data": metrics}), file=file)
-
     rows = [json.loads(line) for line in Path(job["rows"]).read_text().splitlines()]
-    # Lockstep's defaults, where TRL's differ.
-    same = {"lr_scheduler_type": "constant", "weight_decay": 0.01, "disable_dropout": True, "beta": 0.0}
-    config = GRPOConfig(
-        output_dir=job["folder"],
-        model_init_kwargs={"dtype": torch.float32},
-        bf16=job["precision"] == "bf16",
-        use_cpu=not torch.cuda.is_available(),
-        gradient_checkpointing=False,
-        gradient_accumulation_steps=job["responses"] // job["config"]["per_device_train_batch_size"],
-        save_strategy="no",
-        report_to="none",
-        **same | job["config"],
-    )
+    config = _config_for(job)
     dataset = Dataset.from_list(
         [{"prompt": row["prompt"], "truth": row["reward_model"]["ground_truth"]} for row in rows]
     )
     if config.use_vllm:  # TRL has no setting for its precision, which would follow the model's files.
         options: dict[str, Any] = {"dtype": "bfloat16" if config.bf16 else "float32"}
-        options |= {"kv_cache_memory_bytes": 2**30} if config.use_cpu else {}
+        if config.use_cpu:
+            options["kv_cache_memory_bytes"] = 2**30
         vllm_generation.LLM = functools.partial(vllm_generation.LLM, **options)
-    trainer = TimedTrainer(job["model"], reward, config, dataset, callbacks=[Recorder()])
-    trainer.metrics, trainer.only = metrics, job.get("only")
+    recorder = Recorder(metrics, Path(job["folder"], "metrics.jsonl"))
+    trainer = TimedTrainer(job["model"], reward, config, dataset, callbacks=[recorder])
+    trainer.metrics = metrics
+    trainer.only = job.get("only")
     trainer.hurries_first_step = bool(
         config.use_cpu and job["reward"] == "digits" and not (trainer.only or config.use_vllm)
     )

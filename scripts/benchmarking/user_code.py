@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rollout.agents import Episode
 
-TURNS, TURN_TOKENS = 4, 32
+TURNS = 4
+TURN_TOKENS = 32
 FEEDBACK = (
     "\nThat is not finished yet. Read the question again, check each step of your working so far, write down which "
     "numbers you have already used and which are still left, and then go on from where you stopped.\n"
@@ -29,7 +30,8 @@ async def scripted_turns(episode: "Episode") -> None:
 
 def tail_length(prompt: str, sample: int, limit: int) -> int:
     """Log-normal, with a median of an eighth of the limit."""
-    return max(1, min(limit, round(random.Random(f"{prompt}/{sample}").lognormvariate(math.log(limit / 8), 1))))
+    drawn = random.Random(f"{prompt}/{sample}").lognormvariate(math.log(limit / 8), 1)
+    return max(1, min(limit, round(drawn)))
 
 
 async def long_tailed(episode: "Episode") -> None:

@@ -11,12 +11,14 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from configs.sections import ACTOR, MODEL, ROLLOUT
 from trainer.data.files import read_records
 from trainer.prepare.gsm8k import INSTRUCTION
 from trainer.prepare.rows import asking, write_rows
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SAMPLES, NEW_TOKENS = 8, 128
+SAMPLES = 8
+NEW_TOKENS = 128
 USER_CODE = "pkg://scripts.benchmarking.user_code"
 _WORDS = "the a of and to in is it for on with as at by how many each more than cost day week buys sells has".split()  # noqa: SIM905
 
@@ -35,7 +37,8 @@ class Bench:
         for _ in range(count):
             worked = "".join(f"Question: {q}\nAnswer: {a}\n\n" for q, a in itertools.islice(problems, examples))
             rows.append((asking(f"{worked}{next(problems)[0]} {INSTRUCTION}"), ""))
-        write_rows(path := self.folder / f"prompts-{count}-{examples}.jsonl", "digits", rows)
+        path = self.folder / f"prompts-{count}-{examples}.jsonl"
+        write_rows(path, "digits", rows)
         return path
 
     def settings(self, prompts: int, examples: int = 0) -> dict[str, Any]:
@@ -43,13 +46,13 @@ class Bench:
         prompts = prompts * self.options.prompts
         steps = self.options.steps + 1
         return {
-            "actor_rollout_ref.model.path": self.model,
-            "actor_rollout_ref.model.enable_gradient_checkpointing": False,
-            "actor_rollout_ref.actor.ppo_mini_batch_size": prompts,
-            "actor_rollout_ref.actor.ppo_max_token_len_per_gpu": self.token_budget,
-            "actor_rollout_ref.actor.skip_zero_advantage": False,
-            "actor_rollout_ref.rollout.n": SAMPLES,
-            "actor_rollout_ref.rollout.ignore_eos": True,
+            f"{MODEL}.path": self.model,
+            f"{MODEL}.enable_gradient_checkpointing": False,
+            f"{ACTOR}.ppo_mini_batch_size": prompts,
+            f"{ACTOR}.ppo_max_token_len_per_gpu": self.token_budget,
+            f"{ACTOR}.skip_zero_advantage": False,
+            f"{ROLLOUT}.n": SAMPLES,
+            f"{ROLLOUT}.ignore_eos": True,
             "algorithm.adv_estimator": "grpo",
             "data.train_files": self.write_prompts(prompts * steps, examples),
             "data.train_batch_size": prompts,
@@ -86,8 +89,10 @@ def save_random_model(folder: Path, **sizes: int) -> str:
         "intermediate_size": 8960,
         "num_hidden_layers": 28,
         "vocab_size": 151936,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 2,
+        **sizes,
     }
-    shape |= {"num_attention_heads": 12, "num_key_value_heads": 2, **sizes}
     words = ["<end>", "<unknown>", *_WORDS]
     words += [str(index) if index % 2 else f"word{index}" for index in range(len(words), shape["vocab_size"])]
     backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<unknown>"))

@@ -25,7 +25,7 @@ def parse_arguments(argv: Sequence[str] | None) -> tuple[Options, list[Check]]:
         parser.error("--devices must be at least 1.")
     if not 0 < given.timeout < math.inf:
         parser.error("--timeout must be a number of seconds above 0.")
-    storage = given.storage and given.storage.expanduser().absolute()
+    storage = given.storage.expanduser().absolute() if given.storage else None
     if storage and not storage.is_dir():
         parser.error(f"--storage: {storage} is not a folder. Make it first.")
     try:
@@ -39,7 +39,9 @@ def parse_arguments(argv: Sequence[str] | None) -> tuple[Options, list[Check]]:
 
 def _interpreter(text: str) -> str:
     """Absolute, since each check works in a folder of its own. Resolving its links would leave its environment."""
-    return text and str(Path(shutil.which(text) or text).expanduser().absolute())
+    if not text:
+        return text
+    return str(Path(shutil.which(text) or text).expanduser().absolute())
 
 
 def _parser() -> argparse.ArgumentParser:

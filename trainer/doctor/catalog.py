@@ -107,7 +107,8 @@ def _named(names: Sequence[str]) -> list[Check]:
 
 
 def why_skipped(check: Check, site: Site) -> str | None:
-    options, devices = site.options, site.devices
+    options = site.options
+    devices = site.devices
     if check.needs_cluster and not options.address:
         return "needs a cluster: give --address"
     if check.needs_storage and options.address and not options.storage:
@@ -118,7 +119,8 @@ def why_skipped(check: Check, site: Site) -> str | None:
         return "needs a GPU"
     if check.engine and not site.engine_python(check.engine):
         return f"{check.engine} was not found: give --{check.engine}-python"
-    available = devices.per_node * (devices.nodes if check.takes_all_devices else 1)
+    nodes = devices.nodes if check.takes_all_devices else 1
+    available = nodes * devices.per_node
     if check.devices > available:
         return f"needs {check.devices} devices, has {available}"
     return None

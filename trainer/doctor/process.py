@@ -46,9 +46,8 @@ class CheckProcess:
         job = self._job
         rows = job.reported()
         if code is None:
-            rows.append(
-                Row(Status.FAILED, job.check.subject, f"no end after {job.site.options.timeout:g} s (--timeout)")
-            )
+            detail = f"no end after {job.site.options.timeout:g} s (--timeout)"
+            rows.append(Row(Status.FAILED, job.check.subject, detail))
         elif code:
             rows.append(Row(Status.FAILED, job.check.subject, f"its process ended with code {code}"))
         output = job.log.read_text(errors="replace").strip().splitlines()

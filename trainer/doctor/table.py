@@ -22,7 +22,8 @@ def _table(outcomes: Sequence[Outcome]) -> str:
             # Masked before it is cut and escaped, after which a secret would no longer be recognised.
             first_line = printable(row.detail).partition("\n")[0]
             lines.append([row.status, outcome.check.name, row.subject, first_line.replace("|", "\\|")])
-    widths = [max(len(line[column]) for line in lines) for column in range(len(_HEADER))]
+    *padded_columns, _ = zip(*lines, strict=True)
+    widths = [max(map(len, column)) for column in padded_columns]
     lines.insert(1, [*("-" * width for width in widths), "---"])
     padded = []
     for *cells, detail in lines:

@@ -21,7 +21,8 @@ _TIMED_MEBIBYTES = {"cuda": 256, "cpu": 16}
 
 
 def check_collectives(job: Job) -> None:
-    options, devices = job.site.options, job.site.devices
+    options = job.site.options
+    devices = job.site.devices
     patience.seconds = options.timeout / 10
     config = TrainerConfig(device=devices.type, nnodes=devices.nodes, n_gpus_per_node=devices.per_node)
     with ray_runtime(options.ray_init, WORKER_HOOK), contextlib.closing(Pool(config, options.timeout / 2)) as pool:
@@ -67,7 +68,8 @@ def _all_gather(device: Device) -> bool:
 
 
 def _reduce_scatter(device: Device) -> bool:
-    size, place = device.world_size, device.torch_device
+    size = device.world_size
+    place = device.torch_device
     own = torch.zeros(_LENGTH, device=place)
     dist.reduce_scatter_tensor(own, _all_parts(device, place).flatten() + device.rank)
     return torch.equal(own, size * _part(device.rank, place) + sum(range(size)))
@@ -80,7 +82,8 @@ def _broadcast(device: Device) -> bool:
 
 
 def _send_to_next(device: Device) -> bool:
-    before, after = (device.rank - 1) % device.world_size, (device.rank + 1) % device.world_size
+    before = (device.rank - 1) % device.world_size
+    after = (device.rank + 1) % device.world_size
     own = _part(device.rank, device.torch_device)
     received = torch.zeros_like(own)
     for work in dist.batch_isend_irecv([dist.P2POp(dist.isend, own, after), dist.P2POp(dist.irecv, received, before)]):

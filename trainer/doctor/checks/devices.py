@@ -29,21 +29,22 @@ def find_devices(job: Job) -> None:
         cpus = [int(node["Resources"].get("CPU", 0)) for node in nodes.described]
     devices = choose_devices(options, gpus, cpus)
     devices.save(job.folder)
-    job.report(
-        Row(Status.PASSED, "Devices in use", f"{devices.per_node} {devices.type} on each of {devices.nodes} node(s)")
-    )
+    detail = f"{devices.per_node} {devices.type} on each of {devices.nodes} node(s)"
+    job.report(Row(Status.PASSED, "Devices in use", detail))
 
 
 def choose_devices(options: Options, gpus: list[int], cpus: list[int]) -> Devices:
     """The counts are by node. A node with none, such as a head that only schedules, is left out."""
     uses_gpus = options.device == "cuda" or (options.device == "auto" and any(gpus))
-    counts = [count for count in (gpus if uses_gpus else cpus) if count]
+    by_node = gpus if uses_gpus else cpus
+    counts = [count for count in by_node if count]
     if not counts and not uses_gpus:
         raise LockstepError("The cluster has no CPUs for Ray to use. Add a node, or start one with --num-cpus.")
     if not counts:
         viewer = "Ray" if options.address else f"torch {torch.__version__}"
         raise LockstepError(f"{viewer} sees no GPU. To run on the CPU, give --device cpu.")
-    wanted = options.devices or (min(counts) if uses_gpus else _CPU_DEVICES)
+    default = min(counts) if uses_gpus else _CPU_DEVICES
+    wanted = options.devices or default
     return Devices("cuda" if uses_gpus else "cpu", len(counts), min(wanted, *counts))
 
 

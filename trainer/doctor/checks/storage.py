@@ -22,7 +22,8 @@ def check_rename(job: Job) -> None:
 
 def check_shared(job: Job) -> None:
     """As in a save and a resume: every node writes in a folder, the driver renames it, and every node reads it all."""
-    staged, saved = job.shared_folder / "staged", job.shared_folder / "saved"
+    staged = job.shared_folder / "staged"
+    saved = job.shared_folder / "saved"
     staged.mkdir(parents=True)
     (staged / _DRIVER).write_text(_DRIVER)
     with nodes_of(job.site.options) as nodes:

@@ -17,7 +17,8 @@ def fast_part_rows(roles: Roles) -> Iterator[Row]:
     for part in Part:
         own = [verdict for verdict in verdicts if verdict.part is part]
         for kind in dict.fromkeys(verdict.device_kind for verdict in own):
-            yield _row(max((verdict for verdict in own if verdict.device_kind == kind), key=_severity))
+            on_this_kind = [verdict for verdict in own if verdict.device_kind == kind]
+            yield _row(max(on_this_kind, key=_severity))
         if not own and part in _ONLY_ON_GPUS:
             is_on_gpu = roles.actor.pool.device_type == "cuda"
             yield Row(Status.SKIPPED, _subject(part), "the run does not use it here" if is_on_gpu else "needs a GPU")
@@ -32,7 +33,8 @@ def _subject(part: Part) -> str:
 
 
 def _row(verdict: Verdict) -> Row:
-    part, kind = verdict.part, verdict.device_kind
+    part = verdict.part
+    kind = verdict.device_kind
     if verdict.problem:
         return Row(Status.FELL_BACK, _subject(part), f"to {part.fall_back}, since on {kind} {verdict.problem}")
     return Row(Status.PASSED, _subject(part), f"relative error {verdict.error:.1e} on {kind}")

@@ -32,7 +32,8 @@ def gradient_error() -> float:
     advantages = (scores - scores.mean(1, keepdim=True)) / (scores.std(1, keepdim=True) + 1e-6)
     tokens = sum(len(sample["response_ids"]) for sample in samples)
     for sample, advantage in zip(samples, advantages.flatten(), strict=True):
-        (-advantage * log_probs(model, sample["prompt_ids"], sample["response_ids"]).sum() / tokens).backward()
+        loss = -advantage * log_probs(model, sample["prompt_ids"], sample["response_ids"]).sum() / tokens
+        loss.backward()
     expected = {
         f"model.{name}.exp_avg": each.grad / 10 for name, each in model.named_parameters() if each.grad is not None
     }

@@ -15,7 +15,9 @@ from trainer.doctor.job import Job
 
 SAMPLES = 4
 # Relative to the working folder.
-MODEL_FOLDER, RUN_FOLDER, DUMP_FOLDER = Path("model"), Path("run"), Path("run/rollouts")
+MODEL_FOLDER = Path("model")
+RUN_FOLDER = Path("run")
+DUMP_FOLDER = RUN_FOLDER / "rollouts"
 
 _REWARD = "def compute_score(solution_str, **others):\n    return sum(map(str.isalnum, solution_str))\n"
 
@@ -36,7 +38,8 @@ def enter_task_folder(job: Job) -> None:
 
 def overrides(job: Job, extra: Mapping[str, Any]) -> list[str]:
     """One step in bf16, saved and dumped."""
-    check, site = job.check, job.site
+    check = job.check
+    site = job.site
     settings = {
         f"{MODEL}.path": str(MODEL_FOLDER),
         "data.train_files": "rows.jsonl",
