@@ -7,18 +7,30 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
+
+import numpy as np
 
 from rollout.metadata import dialogue_turns_of, raw_stop_reason
 from workers.arrays import Ints
+from workers.columns import KEPT_SETS, ROLLOUT_LOG_PROBS, Column, Columns, Entries, TokenSets, laid_out
 from workers.decoding.requests import Generation
+
+
+@dataclass(frozen=True)
+class Span:
+    """One generation's columns, and where it lies in its trajectory."""
+
+    end: int  # The place in the response after its last token.
+    columns: Columns
 
 
 @dataclass
 class Trajectory:
-    """A prompt and the tokens that followed it. It grows only through `append_response_tokens`.
+    """A prompt and the tokens that followed it. It grows only through its two `append` methods.
 
-    A response that came from elsewhere may have no mask, which means all ones, and no recorded log-probs.
+    A response that came from elsewhere may have no mask, which means all ones, and no recorded log-probs. An agent
+    may edit these lists. All else that the engine recorded is in `spans`, which follow any change to the mask.
     """
 
     prompt_ids: list[int]
@@ -26,7 +38,7 @@ class Trajectory:
     response_mask: list[int] | None = None
     rollout_log_probs: list[float] | None = None  # 0.0 where the mask is 0.
     metadata: dict[str, Any] = field(default_factory=dict)
-    top_p_sets: list[Ints | None] | None = None  # Per token, what it was sampled from; None where the mask is 0.
+    spans: tuple[Span, ...] = ()  # One for each generation that has columns.
     turn_rewards: dict[int, float] = field(default_factory=dict)  # By the place of the turn's last token.
 
     def __post_init__(self) -> None:
@@ -40,6 +52,40 @@ class Trajectory:
     def loss_mask(self) -> list[int]:
         return [1] * len(self.response_ids) if self.response_mask is None else self.response_mask
 
+    @property
+    def recorded(self) -> list[Column[Any]]:
+        """The columns that any span has."""
+        return list(dict.fromkeys(column for span in self.spans for column in span.columns))
+
+    @property
+    def top_p_sets(self) -> list[Ints | None] | None:
+        """Per token, the kept set that it was sampled from; None where the mask is 0."""
+        if KEPT_SETS not in self.recorded:
+            return None
+        by_place: dict[int, Ints] = {}
+        for end, sets in self._pieces(KEPT_SETS):
+            by_place.update(enumerate(sets, start=end - len(sets)))
+        return [by_place.get(place) if is_trained else None for place, is_trained in enumerate(self.loss_mask)]
+
+    def columns(self) -> Columns:
+        """All that the engine recorded, with an entry for each action, or for each token of prompt and response."""
+        is_action = np.asarray(self.loss_mask, np.bool_)
+        arrays: dict[Column[Any], Entries] = {}
+        if self.rollout_log_probs:
+            arrays[ROLLOUT_LOG_PROBS] = np.asarray(self.rollout_log_probs, np.float32)[is_action]
+        for column in self.recorded:
+            pieces = self._pieces(column)
+            if column.per_token:
+                # The engine did not read a generation's last token. Of two readings of a token, the first counts.
+                pieces = [(len(self.prompt_ids) + end - 1, entries) for end, entries in reversed(pieces)]
+                arrays[column] = laid_out(pieces, len(self.prompt_ids) + len(self.response_ids))
+            else:
+                arrays[column] = laid_out(pieces, len(self.response_ids))[is_action]
+        return Columns(arrays)
+
+    def _pieces(self, column: Column[Any]) -> list[tuple[int, Any]]:
+        return [(span.end, span.columns[column]) for span in self.spans if column in span.columns]
+
     def append_response_tokens(
         self,
         tokens: Sequence[int],
@@ -49,35 +95,45 @@ class Trajectory:
         top_p_sets: Sequence[Ints] | None = None,
     ) -> None:
         """Adds sampled tokens with their log-probs, or other tokens without. On an error nothing changes."""
-        self.check_lengths()
         if not trainable and log_probs is not None:
             raise ValueError("non-trainable response tokens should not pass rollout log probabilities")
-        if log_probs is not None and len(log_probs) != len(tokens):
-            raise ValueError(f"got {len(tokens)} response tokens but {len(log_probs)} rollout log probabilities")
         if not trainable and top_p_sets is not None:
             raise ValueError("non-trainable response tokens should not pass top-p sets")
         if top_p_sets is not None and len(top_p_sets) != len(tokens):
             raise ValueError(f"got {len(tokens)} response tokens but {len(top_p_sets)} top-p sets")
+        columns = Columns() if top_p_sets is None else Columns({KEPT_SETS: TokenSets.of(top_p_sets)})
+        self._append(tokens, log_probs, trainable, columns)
+
+    def append_generation(self, generation: Generation) -> None:
+        sampled = len(generation.token_ids)
+        for column, entries in generation.columns.items():
+            if len(entries) < sampled or (len(entries) > sampled and not column.per_token):
+                raise ValueError(f"got {sampled} response tokens but {len(entries)} entries of {column.name}")
+        self._append(generation.token_ids, generation.log_probs, True, generation.columns)
+
+    def _append(
+        self, tokens: Sequence[int], log_probs: Sequence[float] | None, trainable: bool, columns: Columns
+    ) -> None:
+        self.check_lengths()
+        if log_probs is not None and len(log_probs) != len(tokens):
+            raise ValueError(f"got {len(tokens)} response tokens but {len(log_probs)} rollout log probabilities")
         if not len(tokens):
             return
-        if trainable and log_probs is None:
-            raise ValueError("trainable response tokens require rollout log probabilities")
         records_log_probs = self.rollout_log_probs is not None or not self.response_ids
-        if trainable and not records_log_probs:
-            raise ValueError("cannot append trainable tokens to a response that has no rollout log probabilities")
-        if trainable and any(self.loss_mask) and (top_p_sets is None) != (self.top_p_sets is None):
-            raise ValueError("either all trainable response tokens have top-p sets, or none has")
-        if top_p_sets is not None or self.top_p_sets is not None:
-            before = self.top_p_sets or [None] * len(self.response_ids)
-            self.top_p_sets = [*before, *([None] * len(tokens) if top_p_sets is None else top_p_sets)]
+        if trainable:
+            if log_probs is None:
+                raise ValueError("trainable response tokens require rollout log probabilities")
+            if not records_log_probs:
+                raise ValueError("cannot append trainable tokens to a response that has no rollout log probabilities")
+            if any(self.loss_mask) and (KEPT_SETS in columns) != (KEPT_SETS in self.recorded):
+                raise ValueError("either all trainable response tokens have top-p sets, or none has")
         self.response_mask = self.loss_mask + [int(trainable)] * len(tokens)
         self.response_ids = [*self.response_ids, *tokens]
         if records_log_probs:
             added = [0.0] * len(tokens) if log_probs is None else log_probs
             self.rollout_log_probs = [*(self.rollout_log_probs or ()), *added]
-
-    def append_generation(self, generation: Generation) -> None:
-        self.append_response_tokens(generation.token_ids, generation.log_probs, top_p_sets=generation.top_p_sets)
+        if columns:
+            self.spans = (*self.spans, Span(len(self.response_ids), columns))
 
     def add_turn_reward(self, reward: float) -> None:
         """For the turn that was sampled last."""
@@ -94,42 +150,35 @@ class Trajectory:
     def compacted(self) -> "Trajectory":
         """A finished copy in typed arrays, which read like lists: 9 bytes per token in place of about 75.
 
-        An agent may have masked tokens after they were sampled. What was recorded for them is left out.
+        An agent may have masked tokens after they were sampled. Their log-probs become 0.
         """
         mask = self.loss_mask
-        sets = self.top_p_sets and [kept if own else None for kept, own in zip(self.top_p_sets, mask, strict=True)]
-        log_probs = self.rollout_log_probs and [
-            value if own else 0.0 for value, own in zip(self.rollout_log_probs, mask, strict=True)
-        ]
-
-        def packed(kind: str, values: Any) -> Any:
-            return None if values is None else array(kind, values)
-
+        log_probs: Any = None
+        if self.rollout_log_probs is not None:
+            pairs = zip(self.rollout_log_probs, mask, strict=True)
+            log_probs = array("f", [value if is_trained else 0.0 for value, is_trained in pairs])
         return dataclasses.replace(
             self,
-            prompt_ids=packed("i", self.prompt_ids),
-            response_ids=packed("i", self.response_ids),
-            response_mask=packed("b", map(int, mask)),
-            rollout_log_probs=packed("f", log_probs),
-            top_p_sets=sets,
+            prompt_ids=cast(list[int], array("i", self.prompt_ids)),
+            response_ids=cast(list[int], array("i", self.response_ids)),
+            response_mask=cast(list[int], array("b", map(int, mask))),
+            rollout_log_probs=log_probs,
         )
 
     def check_top_p_sets(self) -> None:
         """A token outside its set would be trained on as if it were impossible. An empty set has every token."""
+        mask = self.loss_mask
         for place, kept in enumerate(self.top_p_sets or ()):
-            is_trained = self.response_mask is None or self.response_mask[place]
-            if is_trained and (kept is None or (len(kept) and self.response_ids[place] not in kept)):
+            if not mask[place]:
+                continue
+            if kept is None or (len(kept) and self.response_ids[place] not in kept):
                 raise ValueError(
                     f"replay_top_p is on, but the token at place {place} of the response has mask 1 and was not "
                     "sampled there. Give it mask 0"
                 )
 
     def check_lengths(self) -> None:
-        for name, values in [
-            ("mask entries", self.response_mask),
-            ("log probabilities", self.rollout_log_probs),
-            ("top-p sets", self.top_p_sets),
-        ]:
+        for name, values in [("mask entries", self.response_mask), ("log probabilities", self.rollout_log_probs)]:
             if values is not None and len(values) != len(self.response_ids):
                 raise ValueError(f"the response has {len(self.response_ids)} tokens but {len(values)} {name}")
 

@@ -20,6 +20,7 @@ from rollout.trajectory import Session, SessionId, Trajectory
 from trainer.collection.collect import ScoredSession
 from trainer.learning.learner import Learner, LearnerState
 from trainer.tracking.training_metrics import session_metrics
+from workers.columns import ENTROPY, LOG_PROBS, Columns
 from workers.model.fast_paths import FastPaths
 from workers.training.roles import TrainedRole
 from workers.training.roster import Roles
@@ -38,8 +39,11 @@ class Ranks:
 class RoleWithoutRanks(TrainedRole):
     def _on_data_ranks(self, function: Callable[..., RankReport], work: Sequence[Any], *args: Any) -> list[RankReport]:
         pickle.dumps(work, protocol=5)
-        counts = [sum((each[0] if isinstance(each, tuple) else each).num_actions for each in own) for own in work]
-        return [RankReport(np.zeros(count, np.float32), np.zeros(count, np.float32), grad_norm=1.0) for count in counts]
+        reports = []
+        for micro_batches in work:
+            log_probs, entropy = np.zeros((2, sum(batch.num_actions for batch in micro_batches)), np.float32)
+            reports.append(RankReport(Columns({LOG_PROBS: log_probs, ENTROPY: entropy}), grad_norm=1.0))
+        return reports
 
 
 def sessions(count: int) -> Iterator[ScoredSession]:

@@ -23,8 +23,8 @@ def segment_sums(values: Floats, offsets: Ints) -> Floats:
     return sums
 
 
-def segment_places(offsets: Ints, segments: Ints) -> Ints:
-    """Where the entries of these segments are, end to end."""
-    counts = offsets[segments + 1] - offsets[segments]
-    starts = offsets_of(counts)
-    return np.arange(starts[-1]) + np.repeat(offsets[segments] - starts[:-1], counts)
+def ranges(starts: Ints, ends: Ints) -> Ints:
+    """The indices from each start to its end, end to end."""
+    counts = ends - starts
+    offsets = offsets_of(counts)
+    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts)

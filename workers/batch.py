@@ -1,73 +1,70 @@
-"""Sequences of tokens, stored in columns."""
+"""Sequences of tokens, with their columns."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from workers.arrays import Floats, Ints, offsets_of, segment_places, segment_sums
-
-
-@dataclass(frozen=True)
-class TokenSets:
-    """For each action, the tokens that top-k and top-p left to sample from. An empty set is the whole vocabulary."""
-
-    ids: Ints
-    offsets: Ints
-
-    @classmethod
-    def of(cls, sets: Sequence[Sequence[int] | Ints]) -> "TokenSets":
-        ids = np.concatenate([np.empty(0, np.int32), *(np.asarray(each, np.int32) for each in sets)])
-        return cls(ids, offsets_of([len(each) for each in sets]))
-
-    def select(self, actions: Ints) -> "TokenSets":
-        return TokenSets(self.ids[segment_places(self.offsets, actions)], offsets_of(np.diff(self.offsets)[actions]))
+from workers.arrays import Bools, Floats, Ints, offsets_of, ranges, segment_sums
+from workers.columns import Column, Columns
+from workers.prefix_tree import PrefixOrder
 
 
 @dataclass(frozen=True)
 class TokenBatch:
-    """Rows of prompt and response, end to end, without padding.
+    """Sequences of prompt and response, end to end, without padding.
 
-    An *action* is a token that the policy sampled and that carries loss. Log-probs, values, rewards and advantages
-    are flat arrays with one entry per action, so no number exists for a masked token and none can leak into a loss.
+    An *action* is a token that the policy sampled and that carries loss. Log-probs, values and advantages are columns
+    with one entry per action, so no number exists for a masked token and none can leak into a loss.
     """
 
     tokens: Ints
-    is_action: NDArray[np.bool_]
-    offsets: Ints  # Row i is tokens[offsets[i]:offsets[i + 1]].
-    groups: Ints  # Rows of one prompt have the same number.
-    kept: TokenSets | None = None  # The policy is normalised over these.
+    is_action: Bools
+    offsets: Ints  # Sequence i is tokens[offsets[i]:offsets[i + 1]].
+    action_offsets: Ints  # The same, in a column per action.
+    groups: Ints  # Sequences of one prompt have the same number.
+    order: PrefixOrder  # Of the sequences' inputs.
+    columns: Columns
 
     @classmethod
-    def from_rows(
+    def of(
         cls,
         prompts: Sequence[Sequence[int]],
         responses: Sequence[Sequence[int]],
         masks: Sequence[Sequence[int]],
         groups: Sequence[int],
-        kept: TokenSets | None = None,
     ) -> "TokenBatch":
         offsets = offsets_of([len(prompt) + len(response) for prompt, response in zip(prompts, responses, strict=True)])
         tokens = np.empty(offsets[-1], np.int32)
         is_action = np.zeros(offsets[-1], np.bool_)
-        for row, (prompt, response, mask) in enumerate(zip(prompts, responses, masks, strict=True)):
+        for (start, end), prompt, response, mask in zip(pairwise(offsets), prompts, responses, masks, strict=True):
             if not len(prompt):
-                raise ValueError("a row needs a prompt: its first action is predicted from the token before it")
-            start = offsets[row]
-            middle = offsets[row] + len(prompt)
-            end = offsets[row + 1]
-            tokens[start:middle], tokens[middle:end], is_action[middle:end] = prompt, response, mask
-        return cls(tokens, is_action, offsets, np.asarray(groups, np.int64), kept)
+                raise ValueError("a sequence needs a prompt: its first action is predicted from the token before it")
+            middle = start + len(prompt)
+            tokens[start:middle] = prompt
+            tokens[middle:end] = response
+            is_action[middle:end] = mask
+        return cls._indexed(tokens, is_action, offsets, np.asarray(groups, np.int64), Columns())
+
+    @classmethod
+    def _indexed(cls, tokens: Ints, is_action: Bools, offsets: Ints, groups: Ints, columns: Columns) -> "TokenBatch":
+        """Works out what follows from the mask."""
+        action_counts = []
+        inputs = []
+        for start, end in pairwise(offsets):
+            positions = np.flatnonzero(is_action[start:end])
+            last_action = positions[-1] if len(positions) else 0
+            action_counts.append(len(positions))
+            inputs.append(tokens[start : start + last_action])
+        order = PrefixOrder.of(inputs, groups)
+        return cls(tokens, is_action, offsets, offsets_of(action_counts), groups, order, columns)
 
     def __len__(self) -> int:
         return len(self.groups)
-
-    @cached_property
-    def action_offsets(self) -> Ints:
-        return offsets_of([int(self.is_action[start:end].sum()) for start, end in pairwise(self.offsets)])
 
     @cached_property
     def action_counts(self) -> Ints:
@@ -77,31 +74,51 @@ class TokenBatch:
     def num_actions(self) -> int:
         return int(self.action_offsets[-1])
 
-    def action_positions(self, row: int) -> Ints:
-        return np.flatnonzero(self.is_action[self.offsets[row] : self.offsets[row + 1]])
+    def action_positions(self, sequence: int) -> Ints:
+        return np.flatnonzero(self.is_action[self.offsets[sequence] : self.offsets[sequence + 1]])
 
-    def inputs(self, row: int) -> Ints:
-        """What the model must read for a row: every token before its last action."""
-        positions = self.action_positions(row)
-        start = self.offsets[row]
-        return self.tokens[start : start + (positions[-1] if len(positions) else 0)]
+    def inputs(self, sequence: int) -> Ints:
+        """What the model must read for a sequence: every token before its last action."""
+        start = self.offsets[sequence]
+        return self.tokens[start : start + self.order.lengths[sequence]]
 
-    def actions_of(self, rows: Ints) -> Ints:
-        """Where these rows' entries are in a per-action array."""
-        return segment_places(self.action_offsets, rows)
+    def actions_of(self, sequences: Ints) -> Ints:
+        """Where these sequences' entries are in a column per action."""
+        return ranges(self.action_offsets[sequences], self.action_offsets[sequences + 1])
 
-    def sum_per_row(self, per_action: Floats) -> Floats:
+    def sum_per_sequence(self, per_action: Floats) -> Floats:
         return segment_sums(per_action, self.action_offsets)
 
-    def select(self, rows: Ints) -> "TokenBatch":
-        index = segment_places(self.offsets, rows)
-        offsets = offsets_of(np.diff(self.offsets)[rows])
-        kept = self.kept and self.kept.select(self.actions_of(rows))
-        return TokenBatch(self.tokens[index], self.is_action[index], offsets, self.groups[rows], kept)
+    def with_columns(self, added: Mapping[Column[Any], Any]) -> "TokenBatch":
+        """No array is copied."""
+        for column, entries in added.items():
+            expected = len(self.tokens) if column.per_token else self.num_actions
+            if len(entries) != expected:
+                raise ValueError(f"the column {column.name} has {len(entries)} entries, but needs {expected}")
+        return dataclasses.replace(self, columns=Columns({**self.columns, **added}))
 
-    def keeping(self, keep: NDArray[np.bool_]) -> "TokenBatch":
-        """The same rows, in which only these actions carry loss."""
+    def only(self, wanted: Collection[Column[Any]] = ()) -> "TokenBatch":
+        """Without the columns that are neither wanted nor read by the model."""
+        left = {column: entries for column, entries in self.columns.items() if column in wanted or column.read_by_model}
+        return dataclasses.replace(self, columns=Columns(left))
+
+    def select(self, sequences: Ints) -> "TokenBatch":
+        starts = self.offsets[sequences]
+        ends = self.offsets[sequences + 1]
+        tokens = ranges(starts, ends)
+        return TokenBatch(
+            tokens=self.tokens[tokens],
+            is_action=self.is_action[tokens],
+            offsets=offsets_of(ends - starts),
+            action_offsets=offsets_of(self.action_counts[sequences]),
+            groups=self.groups[sequences],
+            order=self.order.select(sequences),
+            columns=self.columns.select(self.actions_of(sequences), tokens) if self.columns else self.columns,
+        )
+
+    def keeping(self, keep: Bools) -> "TokenBatch":
+        """The same sequences, in which only these actions carry loss."""
         is_action = self.is_action.copy()
         is_action[self.is_action] = keep
-        kept = self.kept and self.kept.select(np.flatnonzero(keep))
-        return TokenBatch(self.tokens, is_action, self.offsets, self.groups, kept)
+        columns = self.columns.select(actions=keep, tokens=slice(None))
+        return self._indexed(self.tokens, is_action, self.offsets, self.groups, columns)

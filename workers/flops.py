@@ -1,6 +1,5 @@
 """The floating-point operations that a batch needs, and the rate at which a device can do them."""
 
-import itertools
 import time
 from dataclasses import dataclass
 
@@ -11,7 +10,6 @@ from workers.arrays import Ints
 from workers.batch import TokenBatch
 from workers.cluster.device import Device
 from workers.model.layers import layers_of
-from workers.training.planning import sorted_groups
 
 # The makers' dense bf16 figures, which MFU is quoted against. The first name that matches counts.
 _GPU_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
@@ -19,7 +17,7 @@ _GPU_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, 
 
 @dataclass(frozen=True)
 class Work:
-    """Of one forward pass, with the tokens that a group's rows share counted once."""
+    """Of one forward pass, with the tokens that a group's sequences share counted once."""
 
     tokens: int
     unshared_tokens: int
@@ -27,13 +25,11 @@ class Work:
     actions: int
 
     @classmethod
-    def of(cls, batch: TokenBatch, rows: Ints) -> "Work":
-        tokens = unshared = pairs = 0
-        for row in itertools.chain.from_iterable(sorted_groups(batch, rows)):
-            tokens = tokens + row.tokens - row.shared
-            unshared = unshared + row.tokens
-            pairs += (row.tokens * (row.tokens + 1) - row.shared * (row.shared + 1)) // 2
-        return cls(tokens, unshared, pairs, int(batch.action_counts[rows].sum()))
+    def of(cls, batch: TokenBatch, sequences: Ints) -> "Work":
+        order = batch.order.select(sequences)
+        unshared = int(order.lengths.sum())
+        pairs = int((order.lengths * (order.lengths + 1)).sum() - (order.shared * (order.shared + 1)).sum()) // 2
+        return cls(unshared - int(order.shared.sum()), unshared, pairs, int(batch.action_counts[sequences].sum()))
 
 
 @dataclass(frozen=True)

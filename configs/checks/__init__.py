@@ -78,7 +78,7 @@ def _update_problems(config: Config) -> Iterator[str]:
         if pool.enable_resource_pool and not has_devices and not is_idle(config, f"{path}.nnodes"):
             yield f"{path}.enable_resource_pool needs {path}.nnodes and n_gpus_per_node of at least 1."
     for prefix, limits in pass_limits_by_prefix(config).items():
-        if limits.tokens is None and limits.rows is None and not is_idle(config, prefix):
+        if limits.tokens is None and limits.sequences is None and not is_idle(config, prefix):
             yield f"{prefix}_micro_batch_size_per_gpu must be set when its use_dynamic_bsz is false."
             break  # The later ones default to the first.
 

@@ -22,7 +22,7 @@ class PassLimits:
     """What one device takes in one forward pass. None means no limit."""
 
     tokens: int | None
-    rows: int | None
+    sequences: int | None
 
 
 class Layout(NamedTuple):

@@ -128,21 +128,25 @@ class Generator:
     async def _sample(self, ids: list[int], budget: int, stop: Sequence[str], sampling: Sampling) -> Generation:
         if not stop:
             return await self._request(ids, budget, sampling)
-        whole = Generation([], [], "length", [] if sampling.records_sets else None)
+        whole = Generation([], [], "length")
         while whole.finish_reason == "length" and len(whole.token_ids) < budget:
             known = len(whole.token_ids)
             piece = await self._request(ids + whole.token_ids, min(_PIECE_TOKENS, budget - known), sampling)
-            tokens = whole.token_ids + piece.token_ids
-
-            def has_stop(length: int, tokens: list[int] = tokens) -> bool:
-                text = self._tokenizer.decode(tokens[:length])
-                return any(each in text for each in stop)
-
-            end = bisect.bisect_left(range(len(tokens) + 1), True, lo=known + 1, key=has_stop)
-            sets = None if whole.top_p_sets is None else (whole.top_p_sets + (piece.top_p_sets or []))[:end]
-            reason = "stop" if end <= len(tokens) else piece.finish_reason
-            whole = Generation(tokens[:end], (whole.log_probs + piece.log_probs)[:end], reason, sets)
+            whole = whole.followed_by(piece)
+            length = self._length_at_stop(whole.token_ids, known, stop)
+            if length is not None:
+                return whole.stopped_after(length)
         return whole
+
+    def _length_at_stop(self, tokens: list[int], known: int, stop: Sequence[str]) -> int | None:
+        """The fewest tokens whose text has a stop string. The first `known` have none."""
+
+        def has_stop(length: int) -> bool:
+            text = self._tokenizer.decode(tokens[:length])
+            return any(each in text for each in stop)
+
+        length = bisect.bisect_left(range(len(tokens) + 1), True, lo=known + 1, key=has_stop)
+        return length if length <= len(tokens) else None
 
     async def _request(self, ids: list[int], max_tokens: int, sampling: Sampling) -> Generation:
         if self.closed:

@@ -16,6 +16,7 @@ from rollout.agents.generation import OutOfRoom, check_ids
 from rollout.json_values import to_json_value
 from rollout.metadata import raw_stop_reason, reward_extras_of
 from rollout.trajectory import Session, SessionId, Trajectory
+from workers.columns import KEPT_SETS
 
 CLEANUP_SECONDS = 5.0
 
@@ -206,6 +207,6 @@ def _check(trajectory: Any, episode: Episode) -> None:
             raise ValueError("a turn reward must be finite, and on a sampled token")
     if any(mask) and len(trajectory.prompt_ids) + trajectory.turn_ends[-1] >= plan.context_length:
         raise ValueError(f"a trajectory has sampled tokens beyond the context of {plan.context_length}")
-    if plan.sampling.records_sets and any(mask) and trajectory.top_p_sets is None:
+    if plan.sampling.records_sets and any(mask) and KEPT_SETS not in trajectory.recorded:
         raise ValueError("replay_top_p is on, but a trajectory has no top-p sets. Grow it with append_generation")
     trajectory.check_top_p_sets()

@@ -10,6 +10,7 @@ from configs.schema import ActorConfig, RolloutConfig
 from configs.sections import ROLLOUT
 from rollout.engines.protocol import Engine
 from workers.batch import TokenBatch
+from workers.columns import LOG_PROBS
 from workers.decoding.requests import Generation, Request, Sampling
 from workers.training.roles import TrainedRole
 
@@ -54,7 +55,7 @@ class LogProbCheck:
         replies = [reply for own in by_replica for reply in own]
         responses = [reply.token_ids for reply in replies]
         masks = [[1] * len(ids) for ids in responses]
-        batch = TokenBatch.from_rows([self._prompt] * len(replies), responses, masks, [0] * len(replies))
-        actors = self._actor.scores(batch, self._config.pass_limits)
+        batch = TokenBatch.of([self._prompt] * len(replies), responses, masks, [0] * len(replies))
+        actors = self._actor.output(LOG_PROBS, batch, self._config.pass_limits)
         differences = np.abs(actors - np.concatenate([reply.log_probs for reply in replies]))
         return [float(part.mean()) for part in np.split(differences, batch.action_offsets[_PROBES:-1:_PROBES])]

@@ -25,8 +25,8 @@ from scripts.rehearsal.dense import (
     exact_attention,
 )
 from scripts.rehearsal.findings import Finding, within
-from workers.batch import TokenSets
 from workers.checks.verdict import relative_error
+from workers.columns import TokenSets
 from workers.decoding.cache import SlotCache
 from workers.decoding.graphs import CudaCapture
 from workers.decoding.requests import Sampling

@@ -23,12 +23,13 @@ from configs.schema.models import LossMode
 from scripts.rehearsal.compiling import compiled_by
 from scripts.rehearsal.findings import Finding
 from scripts.rehearsal.meta_device import META, Watching, meta_device, without_kernels
-from scripts.rehearsal.ppo import FAST_PATHS, Passes, Rank, batch_of
+from scripts.rehearsal.ppo import FAST_PATHS, Rank, batch_of, update
 from workers.cluster.device import Device
 from workers.decoding.requests import Request, Sampling
 from workers.decoding.weights import ActorReplica
 from workers.model import head
 from workers.model.fast_paths import FastPaths
+from workers.training.objective import LossTerm, Objective
 
 _WORKERS = Path(workers.__file__).parent
 _COPIES = (torch.ops.aten.copy_, torch.ops.aten._foreach_copy_, torch.ops.aten._to_copy)
@@ -125,12 +126,11 @@ def _train(rank: Rank) -> None:
     batch = batch_of(lengths, prompt_length=6, keeps_sets=True)
     rank.step([batch, batch_of([])])
     actor = rank.config.actor_rollout_ref.actor
-    objective = rank.policy_objective(batch)
-    passes: Passes = []
+    terms: list[LossTerm] = []
     for mode in get_args(LossMode):
         with_mode = dataclasses.replace(actor, policy_loss=dataclasses.replace(actor.policy_loss, loss_mode=mode))
-        passes.append((batch, dataclasses.replace(objective, config=with_mode)))
-    rank.actor.update(passes, actor.optim.lr)
+        terms += rank.actor_objective(with_mode).terms
+    update(rank.actor, Objective(terms, actor), [batch])
 
 
 def _decode(rank: Rank) -> None:

@@ -10,21 +10,23 @@ import transformers
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from configs.schema import Config, Layout
+from configs.schema import ActorConfig, Config, Layout
 from scripts.rehearsal.meta_device import META
-from workers.batch import TokenBatch, TokenSets
+from trainer.learning.plan import actor_terms
+from workers.batch import TokenBatch
 from workers.cluster.device import Device
+from workers.columns import IMPORTANCE_WEIGHTS, KEPT_SETS, TokenSets
 from workers.model.attention import PACKED_ATTENTION, backbone_of
 from workers.model.fast_paths import FastPaths
 from workers.model.lora.injection import add_adapter
 from workers.model.networks import PolicyNetwork, ValueNetwork
-from workers.training.losses import Objective, PolicyObjective, ValueObjective
+from workers.training.losses import ValueLoss
+from workers.training.objective import Objective
+from workers.training.policy_losses import LOSSES
 from workers.training.shard import ModelShard, TrainedShard
 
 FAST_PATHS = FastPaths(packing=True, chunked_head=True, own_attention="sdpa")
 _PAD_ID = 0
-
-Passes = list[tuple[TokenBatch, Objective]]
 
 
 def blank_model(shape: PreTrainedConfig, fast_paths: FastPaths = FAST_PATHS) -> PreTrainedModel:
@@ -40,12 +42,25 @@ def blank_model(shape: PreTrainedConfig, fast_paths: FastPaths = FAST_PATHS) -> 
 
 def batch_of(response_lengths: Sequence[int], prompt_length: int = 1, keeps_sets: bool = False) -> TokenBatch:
     """Every two responses share a prompt."""
-    groups = [row // 2 for row in range(len(response_lengths))]
+    groups = [sequence // 2 for sequence in range(len(response_lengths))]
     prompts = [[group] * prompt_length for group in groups]
-    responses = [[row] * length for row, length in enumerate(response_lengths)]
+    responses = [[sequence] * length for sequence, length in enumerate(response_lengths)]
     masks = [[1] * length for length in response_lengths]
-    kept = TokenSets.of([[token, token + 1] for response in responses for token in response]) if keeps_sets else None
-    return TokenBatch.from_rows(prompts, responses, masks, groups, kept)
+    batch = TokenBatch.of(prompts, responses, masks, groups)
+    if not keeps_sets:
+        return batch
+    kept = TokenSets.of([[token, token + 1] for token in batch.tokens[batch.is_action]])
+    return batch.with_columns({KEPT_SETS: kept})
+
+
+def update(shard: TrainedShard, objective: Objective, passes: list[TokenBatch]) -> None:
+    """Every column is all ones. The importance weights are left to the pass."""
+    columns = [column for column in objective.columns if column != IMPORTANCE_WEIGHTS]
+    prepared = []
+    for batch in passes:
+        ones = dict.fromkeys(columns, np.ones(batch.num_actions))
+        prepared.append(objective.prepare(batch.with_columns(ones)))
+    shard.update(prepared, objective, objective.config.optim.lr)
 
 
 @dataclass(frozen=True)
@@ -87,15 +102,15 @@ class Rank:
 
     def phases(self, passes: list[TokenBatch]) -> dict[str, Callable[[], object]]:
         """Those of a step, in their order, over these micro-batches."""
-        score_reference = self.reference.forward if self.reference else self.actor.forward_without_adapter
-        for_critic: Passes = [(batch, self._value_objective(batch)) for batch in passes]
-        for_actor: Passes = [(batch, self.policy_objective(batch)) for batch in passes]
+        run_reference = self.reference.forward if self.reference else self.actor.forward_without_adapter
+        for_critic = Objective([ValueLoss(self.config.critic.cliprange_value)], self.config.critic)
+        for_actor = self.actor_objective(self.config.actor_rollout_ref.actor)
         return {
             "old log-probs": lambda: self.actor.forward(passes),
-            "reference": lambda: score_reference(passes),
+            "reference": lambda: run_reference(passes),
             "values": lambda: self.critic.forward(passes),
-            "critic's update": lambda: self.critic.update(for_critic, self.config.critic.optim.lr),
-            "actor's update": lambda: self.actor.update(for_actor, self.config.actor_rollout_ref.actor.optim.lr),
+            "critic's update": lambda: update(self.critic, for_critic, passes),
+            "actor's update": lambda: update(self.actor, for_actor, passes),
             "weight sync": lambda: list(self.actor.whole_weights(self.actor.device.dtype)),
         }
 
@@ -105,21 +120,6 @@ class Rank:
             for shard in filter(None, (self.actor, self.reference, self.critic)):
                 shard.rest()
 
-    def _value_objective(self, batch: TokenBatch) -> ValueObjective:
-        ones = np.ones(batch.num_actions)
-        return ValueObjective(ones, self.config.critic, returns=ones, old_values=ones)
-
-    def policy_objective(self, batch: TokenBatch) -> PolicyObjective:
-        ones = np.ones(batch.num_actions)
-        correction = self.config.algorithm.rollout_correction
-        return PolicyObjective(
-            ones,
-            self.config.actor_rollout_ref.actor,
-            advantages=ones,
-            old_log_probs=ones,
-            ref_log_probs=ones,
-            rows=np.repeat(np.arange(len(batch)), batch.action_counts),
-            policy_scale=ones,
-            correction=correction if correction.weighs else None,
-            rollout_log_probs=ones,
-        )
+    def actor_objective(self, actor: ActorConfig) -> Objective:
+        terms = actor_terms(actor, self.config.algorithm.rollout_correction, LOSSES[actor.policy_loss.loss_mode])
+        return Objective(terms, actor)

@@ -21,7 +21,7 @@ from workers.training.planning import plan_passes
 
 WORLD_SIZE, NODE_SIZE = 64, 8
 _WIDTHS = {"hidden_size": 5120, "intermediate_size": 27648, "num_attention_heads": 40, "num_key_value_heads": 8}
-_LIMITS = PassLimits(tokens=16384, rows=None)
+_LIMITS = PassLimits(tokens=16384, sequences=None)
 _BYTES_A_PARAMETER = 8  # In a micro-batch of an update: two gathers in bf16, and one reduction in fp32.
 
 
@@ -89,7 +89,7 @@ def _plan(case: Case) -> list[list[TokenBatch]]:
     lengths = np.random.default_rng(0).integers(8000, 15000, size=case.data_size * 5 // 4)
     batch = batch_of(lengths.tolist(), prompt_length=1000)
     plan = plan_passes(batch, np.arange(len(batch)), _LIMITS, case.data_size)
-    return [[batch.select(np.array(bundle.rows, np.int64)) for bundle in own] for own in plan]
+    return [[batch.select(np.array(bundle.sequences, np.int64)) for bundle in own] for own in plan]
 
 
 def _record(case: Case, config: Config, plan: list[list[TokenBatch]], rank: int) -> dict[str, list[Wait]]:

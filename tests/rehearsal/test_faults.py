@@ -84,7 +84,7 @@ FAULTS = {
         """
         from workers.training.shard import TrainedShard
         update = TrainedShard.update
-        TrainedShard.update = lambda self, passes, rate: update(self, [each for each in passes if len(each[0])], rate)
+        TrainedShard.update = lambda self, passes, *rest: update(self, [each for each in passes if len(each)], *rest)
         """,
         [r"collectives: rank 0 is at .*; rank 61 is at "],
     ),

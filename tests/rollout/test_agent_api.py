@@ -11,6 +11,7 @@ from rollout.agents import AgentResult, Trajectory
 from tests.support.agents import ROW, Puppet, byte_tokenizer, pieces, play, run_agent
 from trainer.collection.collect import ScoredSession
 from trainer.learning.experience import Experience
+from workers.columns import KEPT_SETS
 
 MORE = {"role": "user", "content": "more"}
 
@@ -129,7 +130,7 @@ def narrowed(mask, ids=(5, 6, 7)):
 
 def test_top_p_sets_follow_a_mask_that_the_agent_has_changed():
     session = narrowed([1, 0, 1, 0])
-    sets = Experience.of([ScoredSession(ROW, session, Score(1.0))]).batch.kept
+    sets = Experience.of([ScoredSession(ROW, session, Score(1.0))]).batch.columns[KEPT_SETS]
     assert sets.ids.tolist() == [5, 9, 7, 9]
     assert list(session.final.rollout_log_probs) == [-1, 0, -1, 0]
 

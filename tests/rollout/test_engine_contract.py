@@ -25,6 +25,7 @@ from trainer.preflight.inputs import load_inputs
 from trainer.run.launch import start_models
 from workers.cluster.pools import Pools
 from workers.cluster.waiting import plain_errors
+from workers.columns import KEPT_SETS
 from workers.decoding.requests import Generation, Request, Sampling
 
 PROMPT, CONTEXT = (2, 9, 8, 7, 20, 21), 4000
@@ -167,8 +168,9 @@ def test_the_kept_sets_are_those_of_top_k_and_top_p(running):
     request = Request(PROMPT, Sampling(0.8, top_k=40, top_p=0.6, records_sets=True), 40, 3)
     [reply] = running.generate(request)
     scaled = running.logits(request, reply) / 0.8
-    assert len(reply.top_p_sets) == 40 and max(map(len, reply.top_p_sets)) > 1
-    for logits, kept, token, log_prob in zip(scaled, reply.top_p_sets, reply.token_ids, reply.log_probs, strict=True):
+    sets = reply.columns[KEPT_SETS]
+    assert len(sets) == 40 and max(map(len, sets)) > 1
+    for logits, kept, token, log_prob in zip(scaled, sets, reply.token_ids, reply.log_probs, strict=True):
         ranked = logits.softmax(-1).sort(descending=True)
         assert set(kept.tolist()) == set(ranked.indices[: len(kept)].tolist())
         assert ranked.values[: len(kept) - 1].sum() < 0.6 + 1e-3 and ranked.values[: len(kept)].sum() > 0.55

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollout.agents.generation import request_seed
+from rollout.json_values import to_json_value
 from rollout.trajectory import SessionId, Trajectory, output_key, parse_output_key
 from trainer.tracking.dumps import read_sessions
 
@@ -68,7 +69,7 @@ def test_top_p_sets_stay_aligned_and_masked_tokens_have_none(appends):
         log_probs, sets = ([0.0] * len(tokens), [[token, 10] for token in tokens]) if trainable else (None, None)
         trajectory.append_response_tokens(tokens, log_probs, trainable=trainable, top_p_sets=sets)
         expected += sets or [None] * len(tokens)
-    assert trajectory.top_p_sets == (expected if any(expected) else None)
+    assert to_json_value(trajectory.top_p_sets) == (expected if any(expected) else None)
 
 
 @pytest.mark.parametrize(

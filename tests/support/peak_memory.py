@@ -10,19 +10,19 @@ import torch
 import torch.distributed as dist
 
 from tests.support.in_process import build_actor
+from tests.support.objectives import policy_sum, update_in_one_pass
 from tests.support.sessions import config_with
 from workers.batch import TokenBatch
 from workers.cluster.device import Device, join_group
 from workers.training.building import RoleSpec
-from workers.training.losses import PolicyObjective
 
 
 def update(length):
     rng = np.random.default_rng(0)
     prompt, responses = rng.integers(50, size=length * 3 // 4), rng.integers(50, size=(2, length // 4))
-    batch = TokenBatch.from_rows([prompt] * 2, responses, np.ones_like(responses), [0, 0])
+    batch = TokenBatch.of([prompt] * 2, responses, np.ones_like(responses), [0, 0])
     ones = np.ones(batch.num_actions)
-    assert actor.update([(batch, PolicyObjective(ones, config.actor_rollout_ref.actor, ones, None, None))], 0).grad_norm
+    assert update_in_one_pass(actor, policy_sum(batch, config.actor_rollout_ref.actor, ones), 0).grad_norm
 
 
 def megabytes(field):

@@ -14,18 +14,22 @@ from configs.schema import ActorConfig, AlgorithmConfig, KLControlConfig
 from configs.schema.algorithm import EstimatorName
 from tests.support import plain
 from tests.support.sessions import scored
-from trainer.learning.advantages import ESTIMATORS, estimate
-from trainer.learning.episodes import Episodes
+from trainer.learning.advantages import ESTIMATORS, estimate, estimator_of
 from trainer.learning.experience import Experience
 from trainer.learning.learner import adapt_kl_coefficient
 from trainer.learning.optimizing import mini_batches
+from trainer.learning.session_rewards import SessionRewards
 from workers.arrays import offsets_of
+
+
+def estimated(sessions, config):
+    return estimate(estimator_of(config), sessions, config)
 
 
 def grpo_of(sessions, divide_by_std=True):
     experience = Experience.of(sessions)
     config = AlgorithmConfig("grpo", norm_adv_by_std_in_grpo=divide_by_std)
-    per_action, _ = estimate(experience.episodes(experience.action_scores()), config)
+    per_action, _ = estimated(experience.session_rewards(experience.action_scores()), config)
     return [part.tolist() for part in np.split(per_action, experience.action_offsets[1:-1])]
 
 
@@ -35,15 +39,17 @@ def test_gae_equals_a_plain_loop_that_skips_masked_tokens(seed, gamma, lam):
     mask = rng.random((4, 7)) < 0.6
     mask[0, :2], mask[2] = True, False
     rewards, values = np.where(mask, rng.normal(size=(2, 4, 7)), 1000.0)
-    episodes = Episodes(np.zeros(4), np.arange(4), [], offsets_of(mask.sum(1)), rewards[mask], values[mask])
+    sessions = SessionRewards(np.zeros(4), np.arange(4), [], offsets_of(mask.sum(1)), rewards[mask], values[mask])
     theirs = plain.gae(torch.tensor(rewards), torch.tensor(values), torch.tensor(mask), gamma, lam)
-    ours = estimate(episodes, AlgorithmConfig("gae", gamma, lam))
+    ours = estimated(sessions, AlgorithmConfig("gae", gamma, lam))
     np.testing.assert_allclose(ours, [part[mask] for part in theirs], atol=1e-9)
 
 
 def test_masked_tokens_neither_discount_nor_cut_off_a_return():
     experience = Experience.of([scored("a", 0, 2.0, [[5, 6, 7, 8, 9, 9]], masks=[[1, 0, 0, 0, 1, 0]])])
-    _, returns = estimate(experience.episodes(experience.action_scores(), np.zeros(2)), AlgorithmConfig("gae", 0.9))
+    _, returns = estimated(
+        experience.session_rewards(experience.action_scores(), np.zeros(2)), AlgorithmConfig("gae", 0.9)
+    )
     assert returns.tolist() == pytest.approx([1.8, 2.0])
 
 
@@ -111,7 +117,7 @@ def test_an_estimator_equals_a_plain_loop_for_groups_of_any_size_and_order(name,
     ]
     sessions.insert(1, scored("0", 99, 50.0, [[]]))  # It takes no part.
     config = AlgorithmConfig(name, 0.9, 1.0, by_std, ("x", "y"), (2.0, -0.5))
-    ours = estimate(Experience.of(sessions).episodes(np.concatenate(rewards).astype(float)), config)
+    ours = estimated(Experience.of(sessions).session_rewards(np.concatenate(rewards).astype(float)), config)
     theirs = plain_estimate(name, rewards, groups, extras, greedy, by_std)
     np.testing.assert_allclose(ours, [np.concatenate(part) for part in theirs], atol=1e-7)
 
@@ -120,9 +126,11 @@ def test_the_schema_names_every_estimator():
     assert set(ESTIMATORS) == set(typing.get_args(EstimatorName))
 
 
-def test_a_rejected_actions_reward_stays_in_its_episode():
-    episodes = Episodes(np.zeros(3), np.arange(3), [], np.array([0, 4, 6, 8]), 2.0 ** np.arange(8), np.arange(8.0))
-    kept = episodes.keeping(np.array([0, 1, 1, 0, 0, 0, 1, 0], bool))
+def test_a_rejected_actions_reward_stays_in_its_session():
+    sessions = SessionRewards(
+        np.zeros(3), np.arange(3), [], np.array([0, 4, 6, 8]), 2.0 ** np.arange(8), np.arange(8.0)
+    )
+    kept = sessions.keeping(np.array([0, 1, 1, 0, 0, 0, 1, 0], bool))
     assert (kept.offsets.tolist(), kept.rewards.tolist()) == ([0, 2, 2, 3], [1 + 2, 4 + 8, 64 + 128])
     assert kept.values.tolist() == [1, 2, 6]
 
@@ -130,22 +138,22 @@ def test_a_rejected_actions_reward_stays_in_its_episode():
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("episodes.totals", "not one number for each of 4 actions"),
-        ("episodes.rewards + float('nan')", "not finite"),
-        ("episodes.nothing", r"(?s)line 2.*AttributeError"),
+        ("sessions.totals", "not one number for each of 4 actions"),
+        ("sessions.rewards + float('nan')", "not finite"),
+        ("sessions.nothing", r"(?s)line 2.*AttributeError"),
     ],
 )
 def test_a_faulty_estimator_of_the_users_is_named(body, message, tmp_path):
-    (tmp_path / "my-estimator.py").write_text(f"def mine(episodes, config):\n    return {body}")
+    (tmp_path / "my-estimator.py").write_text(f"def mine(sessions, config):\n    return {body}")
     experience = Experience.of([scored("a", 0, 1.0), scored("a", 1, 0.0)])
     with pytest.raises(LockstepError, match=message):
-        estimate(experience.episodes(np.ones(4)), AlgorithmConfig(f"{tmp_path}/my-estimator.py:mine"))
+        estimated(experience.session_rewards(np.ones(4)), AlgorithmConfig(f"{tmp_path}/my-estimator.py:mine"))
 
 
 def test_gdpo_names_a_key_that_a_sample_lacks():
     experience = Experience.of([scored("a", 0, 1.0, extras={"x": 1}), scored("a", 1, 0.0, extras={"y": 1})])
     with pytest.raises(LockstepError, match=r"no number called 'x'; it has \['y'\]"):
-        estimate(experience.episodes(np.ones(4)), AlgorithmConfig("gdpo", gdpo_reward_keys=("x",)))
+        estimated(experience.session_rewards(np.ones(4)), AlgorithmConfig("gdpo", gdpo_reward_keys=("x",)))
 
 
 def test_a_response_without_peers_is_compared_with_the_batch_whatever_the_rewards_offset():

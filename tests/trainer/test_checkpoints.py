@@ -18,6 +18,7 @@ from configs.sections import ACTOR, CRITIC
 from tests.support.command import read_tensors
 from tests.support.in_process import InProcess, build_actor
 from tests.support.models import load_plain, tiny_tokenizer
+from tests.support.objectives import policy_sum, update_in_one_pass, value_sum
 from tests.support.sessions import config_with
 from trainer.checkpoints import lock
 from trainer.checkpoints.conversion import convert
@@ -30,10 +31,9 @@ from trainer.learning.learner import LearnerState
 from workers.batch import TokenBatch
 from workers.training import storage
 from workers.training.building import RoleSpec
-from workers.training.losses import ValueObjective
 from workers.training.roster import Roles
 
-BATCH = TokenBatch.from_rows([[2, 7]], [[5, 6, 9]], [[1, 1, 1]], [0])
+BATCH = TokenBatch.of([[2, 7]], [[5, 6, 9]], [[1, 1, 1]], [0])
 
 
 class Run:
@@ -47,10 +47,12 @@ class Run:
 
     def save(self, *steps):
         for step in steps:
-            for role in self.roles.trained.values():
-                role.shards.shard.update(
-                    [(BATCH, ValueObjective(np.ones(3), self.config.critic, np.ones(3), -np.ones(3) * 4))], 0.01
-                )
+            prepared = {
+                "actor": policy_sum(BATCH, self.config.actor_rollout_ref.actor, np.ones(3)),
+                "critic": value_sum(BATCH, self.config.critic, np.ones(3), -np.ones(3) * 4),
+            }
+            for name, role in self.roles.trained.items():
+                update_in_one_pass(role.shards.shard, prepared[name], 0.01)
             state = LearnerState(0.7, {"actor": step - 1, "critic": step})
             self.saver.save(Progress(step, DataPosition(1, 6), state, {"a": 1.5}), self.roles, exports_actor=True)
         return self.root / f"global_step_{steps[-1]}"

@@ -14,6 +14,7 @@ from tests.support import plain
 from tests.support.command import toy_settings
 from tests.support.in_process import InProcess
 from tests.support.models import EOS_IDS, VOCABULARY, load_plain, tiny_tokenizer
+from tests.support.objectives import policy_sum, update_in_one_pass, value_sum
 from tests.support.sessions import config_with
 from trainer.checkpoints.conversion import convert
 from trainer.checkpoints.manifest import Progress
@@ -23,14 +24,14 @@ from trainer.data.stream import DataPosition
 from trainer.learning.learner import LearnerState
 from trainer.preflight.inputs import load_inputs
 from workers.batch import TokenBatch
+from workers.columns import LOG_PROBS, VALUES
 from workers.decoding.requests import Request
 from workers.decoding.weights import ActorReplica
 from workers.training.buckets import BucketStream
 from workers.training.building import RoleSpec
-from workers.training.losses import ValueObjective
 from workers.training.roster import Roles
 
-BATCH = TokenBatch.from_rows([[2, 7]], [[5, 6, 9]], [[1, 1, 1]], [0])
+BATCH = TokenBatch.of([[2, 7]], [[5, 6, 9]], [[1, 1, 1]], [0])
 PADDED = plain.Padded.of([[2, 7]], [[5, 6, 9]])
 TEXT = {"vocab_size": len(VOCABULARY) + 8, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "initializer_range": 0.15}
@@ -103,9 +104,10 @@ class Run:
         self.roles = Roles.start(lambda _: InProcess(device), RoleSpec(self.config, 64, 0))
         self.saver = Saver(self.config, find_start(self.config), {}, self.inputs.renderer.tokenizer)
         self.actor = self.roles.actor.shards.shard
-        objective = ValueObjective(np.ones(3), self.config.critic, np.arange(3.0), np.arange(3.0))
-        for role in self.roles.trained.values():
-            role.shards.shard.update([(BATCH, objective)], 0.01)
+        targets = np.arange(3.0)
+        update_in_one_pass(self.actor, policy_sum(BATCH, self.config.actor_rollout_ref.actor, targets), 0.01)
+        if critic := self.roles.critic:
+            update_in_one_pass(critic.shards.shard, value_sum(BATCH, self.config.critic, targets, targets), 0.01)
 
     def save(self, step=1, exports=True):
         progress = Progress(step, DataPosition(1, 6), LearnerState(0.7, {}), {})
@@ -135,7 +137,7 @@ def test_an_export_has_the_bases_type_tensors_and_files(model_type, rank, device
     model, report = transformers.AutoModelForCausalLM.from_pretrained(export, output_loading_info=True)
     assert model.dtype == torch.float32 and not report["missing_keys"]
     log_probs = plain.log_probs_and_entropy(model, PADDED)[0][PADDED.mask > 0].detach()
-    np.testing.assert_allclose(log_probs, run.actor.forward([BATCH]).scores, atol=1e-4)
+    np.testing.assert_allclose(log_probs, run.actor.forward([BATCH]).outputs[LOG_PROBS], atol=1e-4)
     served = dict(BucketStream(device, run.actor, "float32", 1e9, True, False).next())
     assert changed <= served.keys() <= stored.keys()
 
@@ -182,7 +184,7 @@ def test_a_critic_inside_a_wrapper_is_exported_with_the_tower(rank, device, tmp_
     settings = {"algorithm.adv_estimator": "gae", "critic.checkpoint.save_contents": "[model,hf_model]"}
     base = saved_base("qwen3_5", tmp_path / "base")
     run = Run(tmp_path, base, device, **settings, **{"critic.model.lora_rank": rank})
-    folder, values = run.save(), run.roles.critic.shards.shard.forward([BATCH]).scores
+    folder, values = run.save(), run.roles.critic.shards.shard.forward([BATCH]).outputs[VALUES]
     convert(folder, "critic", tmp_path / "later", "float32", None, False)
     for export in (folder / "critic/huggingface", tmp_path / "later"):
         model, report = transformers.AutoModelForTokenClassification.from_pretrained(export, output_loading_info=True)

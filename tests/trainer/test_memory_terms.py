@@ -12,6 +12,7 @@ from configs.replicas import PoolShape
 from configs.sections import ACTOR
 from tests.support.in_process import build_actor
 from tests.support.models import tiny_config
+from tests.support.objectives import policy_sum, update_in_one_pass
 from tests.support.sessions import config_with
 from trainer.preflight.hardware import GIB, Hardware
 from trainer.preflight.memory import Workload, estimate
@@ -19,7 +20,6 @@ from trainer.preflight.shapes import ModelShape
 from trainer.preflight.shortfalls import shortfalls
 from workers.batch import TokenBatch
 from workers.training.building import RoleSpec
-from workers.training.losses import PolicyObjective
 
 GPUS = Hardware("cuda", "bfloat16", 80 * GIB, PoolShape(1, 8, "trainer"))
 GRPO = {"algorithm.adv_estimator": "grpo"}
@@ -50,9 +50,9 @@ def test_eager_attentions_scores_are_counted_as_torch_allocates_them(dtype, reco
     settings = {"model.path": tiny_model("gemma2"), "model.enable_gradient_checkpointing": recomputes}
     spec = RoleSpec(config_with(settings), 1000, 0)
     actor = build_actor(dataclasses.replace(device, dtype=getattr(torch, dtype)), spec)
-    batch, ones = TokenBatch.from_rows([[5] * 990], [[6] * 10], [[1] * 10], [0]), np.ones(10)
-    objective = PolicyObjective(ones, spec.config.actor_rollout_ref.actor, ones, None, None)
-    measured = allocated_at_peak(lambda: actor.update([(batch, objective)], 0.0))
+    batch, ones = TokenBatch.of([[5] * 990], [[6] * 10], [[1] * 10], [0]), np.ones(10)
+    prepared = policy_sum(batch, spec.config.actor_rollout_ref.actor, ones)
+    measured = allocated_at_peak(lambda: update_in_one_pass(actor, prepared, 0.0))
     hardware = Hardware("cpu", dtype, 8 * GIB, PoolShape(1, 1, "trainer"))
     estimated = phases(ModelShape.of(tiny_config("gemma2"), False), hardware, settings, 990, 10)
     assert estimated["actor update"] - estimated["loading"] == pytest.approx(measured, rel=0.2)

@@ -126,7 +126,7 @@ def test_clip_ratios_compare_with_the_limit():
 def test_mismatch_metrics_leave_out_rows_without_recorded_log_probs():
     sessions = [scored("a", index, 0) for index in range(2)]
     sessions[0].session.final.rollout_log_probs = [-1.0, -2.0]
-    metrics = policy_metrics(Experience.of(sessions), np.array([-1.5, -2.5, -9, -9]), np.array([1.0, 2, 3, 4]))
+    metrics = policy_metrics(Experience.of(sessions).batch, np.array([-1.5, -2.5, -9, -9]), np.array([1.0, 2, 3, 4]))
     assert metrics["actor/entropy"] == 2.5
     assert metrics["training/rollout_probs_diff_max"] == pytest.approx(math.exp(-1) - math.exp(-1.5))
     names = ["kl", "k3_kl", "training_ppl", "rollout_log_ppl", "log_ppl_diff", "chi2_seq"]

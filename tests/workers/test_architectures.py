@@ -17,10 +17,12 @@ from configs.schema import ModelConfig
 from tests.support import plain, tracing
 from tests.support.in_process import build_actor, build_critic
 from tests.support.models import ARCHITECTURES, PLAIN, load_plain, tiny_config
+from tests.support.objectives import policy_sum
 from tests.support.ranks import gradients as gradients_of
 from tests.support.sessions import config_with
 from workers.batch import TokenBatch
 from workers.checks.architecture import choose_fast_paths
+from workers.columns import ENTROPY, LOG_PROBS, VALUES
 from workers.decoding.requests import Request, Sampling
 from workers.decoding.weights import ActorReplica
 from workers.flops import Cost, Work
@@ -30,12 +32,11 @@ from workers.model.loading import open_critic, open_language_model
 from workers.model.packing import pack
 from workers.training.building import RoleSpec
 from workers.training.export import export_model
-from workers.training.losses import PolicyObjective
 
 PROMPTS = [[2, 9, 8, 7, 6, 5, 11, 12]] * 3 + [[2, 9, 8, 20]] * 2
 RESPONSES = [[10, 11, 12, 13, 14, 15, 16, 17, 1], [10, 11, 30], [21], [5, 6, 7, 8, 9], [5, 6, 7, 8, 9]]
 MASKS = [[1] * 9, [1] * 3, [1], [1, 0, 0, 0, 1], [1, 1, 1, 0, 0]]
-BATCH = TokenBatch.from_rows(PROMPTS, RESPONSES, MASKS, [0, 0, 0, 1, 1])
+BATCH = TokenBatch.of(PROMPTS, RESPONSES, MASKS, [0, 0, 0, 1, 1])
 
 
 def spec_of(folder, **settings):
@@ -43,9 +44,9 @@ def spec_of(folder, **settings):
 
 
 def update(actor, spec, advantages, rate=1e-3):
-    objective = PolicyObjective(np.ones(len(advantages)), spec.config.actor_rollout_ref.actor, advantages, None, None)
+    batch, objective = policy_sum(BATCH, spec.config.actor_rollout_ref.actor, advantages)
     parts = [np.arange(5)] if actor.fast_paths().packing else np.arange(5)[:, None]
-    return actor.update([(BATCH.select(rows), objective.select(BATCH.actions_of(rows))) for rows in parts], rate)
+    return actor.update([batch.select(part) for part in parts], objective, rate)
 
 
 def plain_gradients(model, advantages):
@@ -68,15 +69,15 @@ def test_gradients_equal_the_plain_ones_and_the_export_is_the_trained_model(
 
     report = update(actor, spec, advantages)
     log_probs, entropy, gradients = plain_gradients(load_plain(tiny_model(name)), advantages)
-    np.testing.assert_allclose(report.scores, log_probs, atol=1e-4)
-    np.testing.assert_allclose(report.entropy, entropy, atol=1e-4)
+    np.testing.assert_allclose(report.outputs[LOG_PROBS], log_probs, atol=1e-4)
+    np.testing.assert_allclose(report.outputs[ENTROPY], entropy, atol=1e-4)
     plain.assert_tensors_agree(gradients_of(actor), gradients)
 
     export_model(actor, tmp_path, with_weights=True)
     exported = load_plain(tmp_path)
-    trained = np.concatenate([actor.forward([BATCH.select(np.array([row]))]).scores for row in range(5)])
+    trained = np.concatenate([actor.forward([BATCH.select(np.array([row]))]).outputs[LOG_PROBS] for row in range(5)])
     np.testing.assert_allclose(trained, plain_gradients(exported, advantages)[0], atol=1e-4)
-    assert np.abs(trained - report.scores).max() > 1e-2
+    assert np.abs(trained - report.outputs[LOG_PROBS]).max() > 1e-2
     is_tied = exported.get_output_embeddings().weight is exported.get_input_embeddings().weight
     assert is_tied == exported.config.tie_word_embeddings
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path).dtype == torch.float32
@@ -130,10 +131,11 @@ def test_the_engine_follows_the_updated_model_while_responses_come_and_go(
 def test_no_micro_batch_makes_the_host_wait(tiny_model, device):
     spec = spec_of(tiny_model(), **{"actor.entropy_coeff": 0.1})
     actor, ones = build_actor(device, spec), np.ones(BATCH.num_actions)
-    objective, waits = PolicyObjective(ones, spec.config.actor_rollout_ref.actor, ones, None, None), []
+    batch, objective = policy_sum(BATCH, spec.config.actor_rollout_ref.actor, ones)
+    waits = []
     for count in (1, 1, 4):
         with tracing.Recording() as recording:
-            actor.update([(BATCH, objective)] * count, 0.0)
+            actor.update([batch] * count, objective, 0.0)
         waits.append(len(recording.waits))
     assert waits[1] == waits[2] > 0
 
@@ -164,7 +166,7 @@ def test_the_work_of_a_batch_counts_what_a_group_shares_once():
 @pytest.mark.parametrize("name", ["llama", "gpt2", "lfm2"])
 def test_a_critic_starts_at_zero(name, tiny_model, device):
     critic = build_critic(device, spec_of(tiny_model(name)))
-    assert critic.forward([BATCH.select(np.array([0]))]).scores.tolist() == [0.0] * 9
+    assert critic.forward([BATCH.select(np.array([0]))]).outputs[VALUES].tolist() == [0.0] * 9
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
@@ -177,14 +179,16 @@ def test_a_classifier_brings_its_head_and_is_exported_with_it(name, device, tmp_
     padded = plain.Padded.of(PROMPTS, RESPONSES, MASKS)
     for source in (model, load_plain(tmp_path / "out", kind)):
         expected = plain.values_of(source, padded)[padded.mask > 0].detach()
-        np.testing.assert_allclose(critic.forward([BATCH]).scores, expected, atol=1e-5)
+        np.testing.assert_allclose(critic.forward([BATCH]).outputs[VALUES], expected, atol=1e-5)
 
 
 def test_a_critic_finds_the_backbone_where_base_model_is_the_whole_model(device, tmp_path):
     sizes = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "head_dim": 8}
     sizes |= {"num_key_value_heads": 2, "intermediate_size": 32, "intermediate_size_mlp": 32, "num_local_experts": 2}
     transformers.Llama4ForCausalLM(transformers.Llama4TextConfig(**sizes)).save_pretrained(tmp_path)
-    assert build_critic(device, spec_of(tmp_path)).forward([BATCH.select(np.array([2]))]).scores.tolist() == [0.0]
+    assert build_critic(device, spec_of(tmp_path)).forward([BATCH.select(np.array([2]))]).outputs[VALUES].tolist() == [
+        0.0
+    ]
 
 
 def test_a_model_that_cannot_run_in_bf16_names_the_setting(device, tmp_path):
@@ -215,7 +219,7 @@ def test_bf16_compute_keeps_fp32_master_weights_and_about_the_same_gradient(tiny
     actor = build_actor(bf16, spec)
     report = update(actor, spec, advantages)
     log_probs, _, gradients = plain_gradients(load_plain(tiny_model()), advantages)
-    assert 1e-4 < np.abs(report.scores - log_probs.numpy()).max() < 0.1
+    assert 1e-4 < np.abs(report.outputs[LOG_PROBS] - log_probs.numpy()).max() < 0.1
     plain.assert_tensors_agree(gradients_of(actor), gradients, 0.08)
     assert {parameter.dtype for parameter in actor.network.parameters()} == {torch.float32}
     ActorReplica(bf16, actor, spec.config.actor_rollout_ref.rollout).load_weights()
@@ -241,7 +245,7 @@ def test_the_check_catches_a_missed_window_that_is_longer_than_its_sample(monkey
 
 
 def test_a_micro_batch_without_actions_is_one_pad_token_without_loss():
-    packed = pack(TokenBatch.from_rows([[5, 6]], [[]], [[]], [0]), 7, torch.device("cpu"), FastPaths(True, True))
+    packed = pack(TokenBatch.of([[5, 6]], [[]], [[]], [0]), 7, torch.device("cpu"), FastPaths(True, True))
     assert packed.tokens.tolist() == [7] and not len(packed.targets) and not len(packed.sources)
 
 

@@ -16,22 +16,21 @@ from tests.support import plain, ranks
 from tests.support.command import read_tensors
 from tests.support.in_process import build_actor
 from tests.support.models import load_plain, tiny_config
+from tests.support.objectives import policy_sum, value_sum
 from tests.support.sessions import config_with
 from workers.batch import TokenBatch
 from workers.cluster.pool import Pool
 from workers.cluster.pools import at_once
+from workers.columns import LOG_PROBS, VALUES
 from workers.parallel.layout_check import check_layout
 from workers.training import export
 from workers.training.building import RoleSpec
-from workers.training.losses import PolicyObjective, ValueObjective
 from workers.training.roster import Roles
 
 RNG = np.random.default_rng(0)
 PROMPTS = [[2, *range(9, 12 + row // 3 * 2)] for row in range(9)]
 RESPONSES = [RNG.integers(5, 40, size).tolist() for size in (9, 3, 1, 5, 7, 2, 12, 4, 6)]
-BATCH = TokenBatch.from_rows(
-    PROMPTS, RESPONSES, [[1] * len(each) for each in RESPONSES], [row // 3 for row in range(9)]
-)
+BATCH = TokenBatch.of(PROMPTS, RESPONSES, [[1] * len(each) for each in RESPONSES], [row // 3 for row in range(9)])
 PADDED, ROWS, TARGETS = plain.Padded.of(PROMPTS, RESPONSES), np.arange(9), np.linspace(-1, 2, BATCH.num_actions)
 # TP, PP and fsdp_size.
 CASES = [
@@ -87,8 +86,8 @@ def start(pool, folder, layout, **settings):
 
 
 def update_actor(config, roles, rows=ROWS):
-    objective = PolicyObjective(np.ones(BATCH.num_actions), config.actor_rollout_ref.actor, TARGETS, None, None)
-    return roles.actor.update(BATCH, rows, objective, 1e-2)
+    batch, objective = policy_sum(BATCH, config.actor_rollout_ref.actor, TARGETS)
+    return roles.actor.update(batch, rows, objective, 1e-2)
 
 
 def assert_gradients(role, result, model, prefix, folder):
@@ -110,12 +109,12 @@ def test_the_actor_and_the_reference(name, layout, pool, tmp_path):
     log_probs = plain.log_probs_and_entropy(model, PADDED)[0][PADDED.mask > 0]
     (-log_probs * torch.tensor(TARGETS)).sum().backward()
     assert roles.actor.packs == (name != "gemma2")
-    np.testing.assert_allclose(roles.reference.scores(BATCH, limits), log_probs.detach(), atol=1e-4)
+    np.testing.assert_allclose(roles.reference.output(LOG_PROBS, BATCH, limits), log_probs.detach(), atol=1e-4)
     assert_gradients(roles.actor, update_actor(config, roles), model, "model.", tmp_path / "saved")
 
     exported = load_plain(tmp_path / "saved/huggingface")
     trained = plain.log_probs_and_entropy(exported, PADDED)[0][PADDED.mask > 0].detach()
-    np.testing.assert_allclose(roles.actor.scores(BATCH, limits), trained, atol=1e-4)
+    np.testing.assert_allclose(roles.actor.output(LOG_PROBS, BATCH, limits), trained, atol=1e-4)
     assert (trained - log_probs).abs().max() > 0.1
     for weights in roles.actor.shards.call(ranks.weights):
         torch.testing.assert_close(weights, dict(exported.named_parameters()), atol=0, rtol=0)
@@ -129,10 +128,10 @@ def test_the_critic(layout, pool, tmp_path):
     config, roles = start(pool, saved_model("qwen3", tmp_path / "model"), layout, **settings)
     model = load_plain(folder, kind)
     ((plain.values_of(model, PADDED)[PADDED.mask > 0] - torch.tensor(TARGETS)).square().sum() / 2).backward()
-    objective = ValueObjective(np.ones(BATCH.num_actions), config.critic, TARGETS, TARGETS)
-    assert_gradients(roles.critic, roles.critic.update(BATCH, ROWS, objective, 1e-2), model, "", tmp_path / "saved")
+    batch, objective = value_sum(BATCH, config.critic, TARGETS, TARGETS)
+    assert_gradients(roles.critic, roles.critic.update(batch, ROWS, objective, 1e-2), model, "", tmp_path / "saved")
     trained = plain.values_of(load_plain(tmp_path / "saved/huggingface", kind), PADDED)[PADDED.mask > 0].detach()
-    np.testing.assert_allclose(roles.critic.scores(BATCH, config.critic.pass_limits), trained, atol=1e-4)
+    np.testing.assert_allclose(roles.critic.output(VALUES, BATCH, config.critic.pass_limits), trained, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -161,8 +160,8 @@ def test_an_adapter(name, layout, layers, pool, tmp_path):
     )
     limits = config.actor_rollout_ref.ref.pass_limits
     assert roles.reference.shards is roles.actor.shards and (merged - base).abs().max() > 0.1
-    np.testing.assert_allclose(roles.reference.scores(BATCH, limits), base, atol=1e-4)
-    for each in (roles.actor.scores(BATCH, limits), merged):
+    np.testing.assert_allclose(roles.reference.output(LOG_PROBS, BATCH, limits), base, atol=1e-4)
+    for each in (roles.actor.output(LOG_PROBS, BATCH, limits), merged):
         np.testing.assert_allclose(each, log_probs.detach(), atol=1e-4)
 
     update_actor(config, roles)

@@ -14,18 +14,19 @@ from tests.support import plain
 from tests.support.command import toy_settings
 from tests.support.in_process import build_actor, build_critic
 from tests.support.models import load_plain, tiny_config
+from tests.support.objectives import policy_sum, update_in_one_pass, value_sum
 from tests.support.sessions import config_with
 from trainer.preflight.inputs import load_inputs
 from workers.batch import TokenBatch
 from workers.cluster.device import Device
+from workers.columns import LOG_PROBS, VALUES
 from workers.training import storage
 from workers.training.buckets import BucketStream
 from workers.training.building import RoleSpec
 from workers.training.export import export_adapter, export_model
-from workers.training.losses import PolicyObjective, ValueObjective
 
 PROMPTS, RESPONSES = [[2, 7, 8]] * 2, [[5, 6, 9], [10, 11, 12, 13]]
-BATCH = TokenBatch.from_rows(PROMPTS, RESPONSES, [[1] * 3, [1] * 4], [0, 0])
+BATCH = TokenBatch.of(PROMPTS, RESPONSES, [[1] * 3, [1] * 4], [0, 0])
 PADDED, TARGETS = plain.Padded.of(PROMPTS, RESPONSES), np.linspace(-1, 2, 7)
 
 
@@ -39,9 +40,7 @@ def log_probs_of(model):
 
 def train(actor, spec):
     for _ in range(2):
-        actor.update(
-            [(BATCH, PolicyObjective(np.ones(7), spec.config.actor_rollout_ref.actor, TARGETS, None, None))], 0.02
-        )
+        update_in_one_pass(actor, policy_sum(BATCH, spec.config.actor_rollout_ref.actor, TARGETS), 0.02)
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "gpt2", "mixtral", "lfm2"])
@@ -50,12 +49,12 @@ def test_the_merged_model_differs_from_the_base_and_equals_the_trained_one(name,
     actor, base = build_actor(device, spec), log_probs_of(load_plain(tiny_model(name)))
 
     def scores(forward):
-        return np.concatenate([forward([BATCH.select(np.array([row]))]).scores for row in (0, 1)])
+        return np.concatenate([forward([BATCH.select(np.array([row]))]).outputs[LOG_PROBS] for row in (0, 1)])
 
     np.testing.assert_allclose(scores(actor.forward), base, atol=1e-5)
-    objective = PolicyObjective(np.ones(3), spec.config.actor_rollout_ref.actor, TARGETS[:3], None, None)
+    prepared = policy_sum(BATCH.select(np.array([0])), spec.config.actor_rollout_ref.actor, TARGETS[:3])
     for _ in range(2):
-        actor.update([(BATCH.select(np.array([0])), objective)], 0.02)
+        update_in_one_pass(actor, prepared, 0.02)
     export_model(actor, tmp_path / "merged", True), export_adapter(actor, tmp_path / "adapter")
     np.testing.assert_allclose(scores(actor.forward_without_adapter), base, atol=1e-5)
     trained = scores(actor.forward)
@@ -71,15 +70,15 @@ def test_a_critics_adapter_holds_its_head(tiny_model, device, tmp_path):
     spec = spec_of(tiny_model(), **{"critic.model.lora_rank": 2, "critic.model.target_modules": "[q_proj,up_proj]"})
     critic, kind = build_critic(device, spec), transformers.AutoModelForTokenClassification
     for _ in range(3):
-        critic.update([(BATCH, ValueObjective(np.ones(7), spec.config.critic, TARGETS, TARGETS))], 0.02)
+        update_in_one_pass(critic, value_sum(BATCH, spec.config.critic, TARGETS, TARGETS), 0.02)
     export_model(critic, tmp_path / "merged", True), export_adapter(critic, tmp_path / "adapter")
     adapted = PeftModel.from_pretrained(kind.from_pretrained(tiny_model(), num_labels=1), tmp_path / "adapter").eval()
     again = build_critic(device, spec_of(tiny_model(), **{"critic.model.lora_adapter_path": tmp_path / "adapter"}))
-    values = critic.forward([BATCH]).scores
+    values = critic.forward([BATCH]).outputs[VALUES]
     assert len(critic.network.adapter.layers) == 4 and np.ptp(values) > 0.1
     for model in (load_plain(tmp_path / "merged", kind), adapted):
         np.testing.assert_allclose(plain.values_of(model, PADDED)[PADDED.mask > 0].detach(), values, atol=1e-4)
-    np.testing.assert_allclose(again.forward([BATCH]).scores, values, atol=1e-6)
+    np.testing.assert_allclose(again.forward([BATCH]).outputs[VALUES], values, atol=1e-6)
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
@@ -102,7 +101,7 @@ def test_an_adapter_that_peft_made_goes_on_training(tiny_model, device, tmp_path
     theirs = get_peft_model(load_plain(tiny_model()), config).eval()
     theirs.save_pretrained(tmp_path)
     actor = build_actor(device, spec_of(tiny_model(), **{"model.lora_adapter_path": tmp_path}))
-    np.testing.assert_allclose(actor.forward([BATCH]).scores, log_probs_of(theirs), atol=1e-4)
+    np.testing.assert_allclose(actor.forward([BATCH]).outputs[LOG_PROBS], log_probs_of(theirs), atol=1e-4)
     with pytest.raises(LockstepError, match=r"v_proj.lora_B.weight does not fit"):
         build_actor(device, spec_of(tiny_model("qwen3"), **{"model.lora_adapter_path": tmp_path}))
 
@@ -153,16 +152,18 @@ def test_fused_experts_train_as_in_peft(model_type, layers, changed, device, tmp
     settings = {"model.lora_rank": 4, "model.target_modules": layers, "actor.optim.clip_grad": 1e9}
     spec = spec_of(folder, **settings)
     actor, base, batch = build_actor(device, spec), load_plain(folder), BATCH.select(np.array([1]))
-    objective = PolicyObjective(np.ones(4), spec.config.actor_rollout_ref.actor, TARGETS[3:], None, None)
-    actor.update([(batch, objective)], 0.02)
+    prepared = policy_sum(batch, spec.config.actor_rollout_ref.actor, TARGETS[3:])
+    update_in_one_pass(actor, prepared, 0.02)
     export_model(actor, tmp_path / "merged", True), export_adapter(actor, tmp_path / "adapter")
     merged = load_plain(tmp_path / "merged")
     moved = [name for name, each in merged.named_parameters() if not torch.equal(each, base.get_parameter(name))]
     assert {name.removesuffix(".weight").rpartition(".")[2] for name in moved} == changed
-    np.testing.assert_allclose(actor.forward_without_adapter([batch]).scores, log_probs_of(base)[3:], atol=1e-4)
+    np.testing.assert_allclose(
+        actor.forward_without_adapter([batch]).outputs[LOG_PROBS], log_probs_of(base)[3:], atol=1e-4
+    )
     again = build_actor(device, spec_of(folder, **{"model.lora_adapter_path": tmp_path / "adapter"}))
     for each in (actor, again):
-        np.testing.assert_allclose(each.forward([batch]).scores, log_probs_of(merged)[3:], atol=1e-4)
+        np.testing.assert_allclose(each.forward([batch]).outputs[LOG_PROBS], log_probs_of(merged)[3:], atol=1e-4)
     served = dict(BucketStream(device, actor, "float32", 1e9, True, False).next())
     torch.testing.assert_close(served, load_file(tmp_path / "merged/model.safetensors"), atol=0, rtol=0)
     assert served.keys() == load_file(folder / "model.safetensors").keys()
@@ -172,7 +173,7 @@ def test_fused_experts_train_as_in_peft(model_type, layers, changed, device, tmp
     np.testing.assert_allclose(log_probs.detach(), log_probs_of(merged)[3:], atol=1e-4)
     (-log_probs * torch.tensor(TARGETS[3:])).sum().backward()
     norm = torch.nn.utils.get_total_norm([each.grad for each in theirs.parameters() if each.requires_grad])
-    assert actor.update([(batch, objective)], 0.02).grad_norm == pytest.approx(norm.item(), rel=1e-4)
+    assert update_in_one_pass(actor, prepared, 0.02).grad_norm == pytest.approx(norm.item(), rel=1e-4)
 
 
 def test_a_state_without_the_experts_matrices_resumes(tiny_model, device, tmp_path):
@@ -183,9 +184,13 @@ def test_a_state_without_the_experts_matrices_resumes(tiny_model, device, tmp_pa
     after = build_actor(device, spec_of(tiny_model("mixtral"), **{"model.lora_rank": 2}))
     storage.load_state(after, tmp_path, ["model", "optimizer"])
     assert after.network.adapter.experts and not before.network.adapter.experts
-    np.testing.assert_allclose(after.forward([BATCH]).scores, before.forward([BATCH]).scores, atol=1e-6)
+    np.testing.assert_allclose(
+        after.forward([BATCH]).outputs[LOG_PROBS], before.forward([BATCH]).outputs[LOG_PROBS], atol=1e-6
+    )
     train(after, spec)
     storage.save_state(after, tmp_path / "later", ["model"])
     resumed = build_actor(device, spec_of(tiny_model("mixtral"), **{"model.lora_rank": 2}))
     storage.load_state(resumed, tmp_path / "later", ["model"])
-    np.testing.assert_array_equal(resumed.forward([BATCH]).scores, after.forward([BATCH]).scores)
+    np.testing.assert_array_equal(
+        resumed.forward([BATCH]).outputs[LOG_PROBS], after.forward([BATCH]).outputs[LOG_PROBS]
+    )

@@ -6,13 +6,16 @@ import pytest
 import torch
 
 from configs.errors import LockstepError
-from configs.schema import ActorConfig, CriticConfig, OptimizerConfig, PolicyLossConfig
+from configs.schema import ActorConfig, CorrectionConfig, OptimizerConfig, PolicyLossConfig
 from configs.schema.models import LossMode
 from tests.support import plain
+from workers.batch import TokenBatch
+from workers.columns import ADVANTAGES, LOG_PROBS, OLD_LOG_PROBS, OLD_VALUES, RETURNS, VALUES
 from workers.model import head
-from workers.model.networks import ActionOutputs
 from workers.training.learning_rate import learning_rate
-from workers.training.losses import PolicyObjective, ValueObjective, kl_estimate
+from workers.training.losses import PolicyLoss, ValueLoss, kl_estimate
+from workers.training.objective import TermInputs
+from workers.training.policy_losses import LossByName
 
 
 def assert_same_value_and_gradient(ours, theirs, *inputs):
@@ -24,17 +27,28 @@ def random_arrays(count):
     return np.random.default_rng(0).normal(size=(count, 300)).astype(np.float32)
 
 
+def batch_of(lengths, columns):
+    ones = [[1] * length for length in lengths]
+    return TokenBatch.of([[2]] * len(lengths), ones, ones, [0] * len(lengths)).with_columns(columns)
+
+
+def policy_loss(config, log_probs, old, advantages, lengths):
+    term = PolicyLoss(LossByName(config.policy_loss.loss_mode), config, CorrectionConfig())
+    batch = batch_of(lengths, {ADVANTAGES: advantages, OLD_LOG_PROBS: old})
+    return term.loss(TermInputs({LOG_PROBS: log_probs}, batch.with_columns(term.prepare(batch))))
+
+
 def test_the_policy_loss_with_all_three_clips():
     new, old, advantages = random_arrays(3)
     log_probs = torch.tensor(new, requires_grad=True)
     config = ActorConfig(clip_ratio_low=0.1, clip_ratio_high=0.3, clip_ratio_c=2.0)
-    terms = PolicyObjective(np.ones(300), config, advantages, old, None).terms(ActionOutputs(log_probs))
+    terms = policy_loss(config, log_probs, old, advantages, [300])
     expected = plain.policy_losses(log_probs, torch.tensor(old), torch.tensor(advantages), 0.1, 0.3, 2.0)
-    assert_same_value_and_gradient(terms.weighted["loss"], expected, log_probs)
+    assert_same_value_and_gradient(terms.losses, expected, log_probs)
     ratio = np.exp(new - old)
-    assert terms.averaged["pg_clipfrac"].tolist() == np.where(advantages > 0, ratio > 1.3, ratio < 0.9).tolist()
-    assert terms.averaged["pg_clipfrac_lower"].tolist() == ((advantages < 0) & (ratio > 2)).tolist()
-    np.testing.assert_allclose(terms.averaged["ppo_kl"].detach(), old - new)
+    assert terms.diagnostics["pg_clipfrac"].tolist() == np.where(advantages > 0, ratio > 1.3, ratio < 0.9).tolist()
+    assert terms.diagnostics["pg_clipfrac_lower"].tolist() == ((advantages < 0) & (ratio > 2)).tolist()
+    np.testing.assert_allclose(terms.diagnostics["ppo_kl"].detach(), old - new)
 
 
 @pytest.mark.parametrize("name", typing.get_args(LossMode))
@@ -42,19 +56,19 @@ def test_each_policy_loss_equals_a_plain_loop(name):
     rng, lengths = np.random.default_rng(1), [1, 7, 30, 2, 40]
     new, old = np.log(rng.uniform(0.02, 0.98, (2, 80)))
     advantages = rng.normal(size=80) * (rng.random(80) < 0.9)
-    log_probs, rows = torch.tensor(new, requires_grad=True), np.repeat([3, 4, 6, 7, 9], lengths)
+    log_probs = torch.tensor(new, requires_grad=True)
     clips = {"clip_ratio_low": 0.1, "clip_ratio_high": 0.3, "clip_ratio_c": 2.0, "tau_pos": 0.7, "tau_neg": 1.3}
-    config = ActorConfig(policy_loss=PolicyLossConfig(name), **clips)
-    terms = PolicyObjective(np.ones(80), config, advantages, old, None, rows).terms(ActionOutputs(log_probs))
+    config = ActorConfig(policy_loss=PolicyLossConfig(name), loss_agg_mode="seq-mean-token-mean", **clips)
+    terms = policy_loss(config, log_probs, old, advantages, [0, *lengths])
     parts = zip(
         *(each.split(lengths) for each in (log_probs, torch.tensor(old), torch.tensor(advantages))), strict=True
     )
     expected = torch.cat([plain.sequence_losses(name, *own, *clips.values()) for own in parts])
-    assert_same_value_and_gradient(terms.weighted["loss"], expected, log_probs)
-    assert name in ("gpg", "sapo") or 0 < terms.averaged["pg_clipfrac"].sum() < 80
+    assert_same_value_and_gradient(terms.losses, expected, log_probs)
+    assert name in ("gpg", "sapo") or 0 < terms.diagnostics["pg_clipfrac"].sum() < 80
 
-    idle = PolicyObjective(np.ones(80), config, 0 * advantages, old, None, rows).terms(ActionOutputs(log_probs))
-    assert not idle.weighted["loss"].any() and not torch.autograd.grad(idle.weighted["loss"].sum(), log_probs)[0].any()
+    idle = policy_loss(config, log_probs, old, 0 * advantages, lengths)
+    assert not idle.losses.any() and not torch.autograd.grad(idle.losses.sum(), log_probs)[0].any()
 
 
 @pytest.mark.parametrize(
@@ -65,15 +79,15 @@ def test_a_faulty_loss_of_the_users_is_named(body, message, tmp_path):
     (tmp_path / "my-loss.py").write_text(f"def mine(actions, config):\n    return {body}")
     config = ActorConfig(policy_loss=PolicyLossConfig(f"{tmp_path}/my-loss.py:mine"))
     with pytest.raises(LockstepError, match=message):
-        PolicyObjective(np.ones(3), config, np.ones(3), None, None).terms(ActionOutputs(torch.ones(3).requires_grad_()))
+        policy_loss(config, torch.ones(3).requires_grad_(), np.ones(3), np.ones(3), [3])
 
 
 def test_the_clipped_value_loss():
     new, old, returns = random_arrays(3)
     values = torch.tensor(new, requires_grad=True)
-    terms = ValueObjective(np.ones(300), CriticConfig(cliprange_value=0.4), returns, old).terms(ActionOutputs(values))
+    terms = ValueLoss(0.4).loss(TermInputs({VALUES: values}, batch_of([300], {RETURNS: returns, OLD_VALUES: old})))
     expected = plain.value_losses(values, torch.tensor(old), torch.tensor(returns), 0.4)
-    assert_same_value_and_gradient(terms.weighted["loss"], expected, values)
+    assert_same_value_and_gradient(terms.losses, expected, values)
 
 
 @pytest.mark.parametrize(

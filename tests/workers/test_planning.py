@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from configs.schema import PassLimits
 from tests.support.trees import tree_size
 from workers.batch import TokenBatch
+from workers.flops import Work
 from workers.training.planning import plan_passes
 
 tokens = st.lists(st.integers(0, 2), max_size=9)
@@ -14,7 +15,7 @@ groups = st.lists(st.tuples(tokens.filter(bool), st.lists(tokens, min_size=1, ma
 def batch_of(groups):
     rows = [(prompt, response, number) for number, (prompt, responses) in enumerate(groups) for response in responses]
     prompts, responses, numbers = zip(*rows, strict=True)
-    return TokenBatch.from_rows(prompts, responses, [[1] * len(response) for response in responses], numbers)
+    return TokenBatch.of(prompts, responses, [[1] * len(response) for response in responses], numbers)
 
 
 def even_groups(count, prompt_length, samples, response_length):
@@ -32,11 +33,11 @@ def test_every_row_with_an_action_runs_once_within_the_limits(groups, max_tokens
     passes = plan(batch, max_tokens, max_rows, ranks)
     bundles = [bundle for rank in passes for bundle in rank]
     assert len(passes) == ranks and len({len(rank) for rank in passes}) == 1
-    assert sorted(row for bundle in bundles for row in bundle.rows) == np.flatnonzero(batch.action_counts).tolist()
-    assert all(any(bundle.rows for bundle in together) for together in zip(*passes, strict=True))
+    assert sorted(row for bundle in bundles for row in bundle.sequences) == np.flatnonzero(batch.action_counts).tolist()
+    assert all(any(bundle.sequences for bundle in together) for together in zip(*passes, strict=True))
     for bundle in bundles:
-        inputs = [batch.inputs(row) for row in bundle.rows]
-        assert len(bundle.rows) <= (max_rows or len(batch))
+        inputs = [batch.inputs(row) for row in bundle.sequences]
+        assert len(bundle.sequences) <= (max_rows or len(batch))
         assert tree_size(inputs) <= bundle.tokens
         if max_tokens and bundle.tokens > max_tokens:  # Only a sequence that is itself too long excuses that.
             assert bundle.tokens <= max(map(len, inputs)) + max_tokens and max(map(len, inputs)) >= max_tokens
@@ -51,10 +52,24 @@ def test_selecting_rows_keeps_tokens_and_actions_aligned(groups, data):
     assert [part.inputs(row).tolist() for row in range(len(part))] == [batch.inputs(row).tolist() for row in rows]
 
 
+@given(groups, st.data())
+def test_the_work_of_a_selection_is_that_of_its_groups_trees(groups, data):
+    batch = batch_of(groups)
+    some = np.flatnonzero([data.draw(st.booleans()) for _ in range(len(batch))])
+    part = batch.select(np.array(data.draw(st.permutations(some.tolist())), int))
+    sequences = np.flatnonzero([data.draw(st.booleans()) for _ in range(len(part))])
+    prefixes = set()
+    for sequence in sequences:
+        inputs = part.inputs(sequence).tolist()
+        prefixes |= {(part.groups[sequence], *inputs[: end + 1]) for end in range(len(inputs))}
+    work = Work.of(part, sequences)
+    assert (work.tokens, work.pairs) == (len(prefixes), sum(len(prefix) - 1 for prefix in prefixes))
+
+
 def test_groups_that_fit_stay_whole():
     batch = even_groups(4, prompt_length=50, samples=4, response_length=11)
     for rank in plan(batch, 100, None, 2):
-        assert [(bundle.tokens, len(set(batch.groups[bundle.rows]))) for bundle in rank] == [(90, 1), (90, 1)]
+        assert [(bundle.tokens, len(set(batch.groups[bundle.sequences]))) for bundle in rank] == [(90, 1), (90, 1)]
 
 
 def test_one_group_is_split_to_keep_every_rank_busy():

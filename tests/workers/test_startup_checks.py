@@ -18,6 +18,7 @@ from tests.support import plain, tracing
 from tests.support.command import read_metrics, read_tensors, run_command, toy_settings
 from tests.support.in_process import InProcess, build_actor
 from tests.support.models import load_plain
+from tests.support.objectives import policy_sum
 from tests.support.ranks import gradients
 from tests.support.sessions import config_with
 from workers.batch import TokenBatch
@@ -33,12 +34,11 @@ from workers.decoding.weights import ActorReplica
 from workers.model import attention, head, networks, sdpa_tree, tiled_tree
 from workers.model.fast_paths import AttentionShape, HeadShape
 from workers.training.building import RoleSpec
-from workers.training.losses import PolicyObjective
 from workers.training.roster import Roles
 from workers.training.shard import ModelShard
 
 PROMPTS, RESPONSES = [[2, 9, 8, 7, 6, 5, 11, 12]] * 2, [[10, 11, 12, 13, 1], [10, 30, 21]]
-BATCH = TokenBatch.from_rows(PROMPTS, RESPONSES, [[1] * 5, [1] * 3], [0, 0])
+BATCH = TokenBatch.of(PROMPTS, RESPONSES, [[1] * 5, [1] * 3], [0, 0])
 ADVANTAGES = np.linspace(-1, 2, 8)
 COMPILE_ERROR = "CompilationError: at 9:4:\nacc = tl.zeros([M, N], dtype=tl.float32)\nM must be a power of 2"
 
@@ -126,9 +126,9 @@ def test_a_faulty_part_is_named_once_and_the_update_stays_exact(fault, tiny_mode
     assert roles.actor.packs == roles.reference.packs == shares
 
     actor = roles.actor.shards.shard
-    objective = PolicyObjective(np.ones(8), config.actor_rollout_ref.actor, ADVANTAGES, None, None)
+    batch, objective = policy_sum(BATCH, config.actor_rollout_ref.actor, ADVANTAGES)
     parts = [np.arange(2)] if shares else np.arange(2)[:, None]
-    actor.update([(BATCH.select(rows), objective.select(BATCH.actions_of(rows))) for rows in parts], 0.0)
+    actor.update([batch.select(part) for part in parts], objective, 0.0)
     model, padded = load_plain(tiny_model("gemma3")), plain.Padded.of(PROMPTS, RESPONSES)
     (-plain.log_probs_and_entropy(model, padded)[0][padded.mask > 0] * torch.tensor(ADVANTAGES)).sum().backward()
     plain.assert_tensors_agree(gradients(actor), {name: each.grad for name, each in model.named_parameters()})

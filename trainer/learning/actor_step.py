@@ -1,192 +1,170 @@
-"""The actor's part of one step: its old log-probs, rollout correction and its updates."""
+"""The actor's part of one step: its log-probs before the step, and its updates."""
 
-import dataclasses
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
-from configs.schema import ActorRolloutRefConfig, AlgorithmConfig, PolicyLossConfig
-from trainer.learning.experience import Experience
 from trainer.learning.figures import balance_metrics
 from trainer.learning.mismatch import correct
-from trainer.learning.optimizing import action_weights, means, mini_batches, optimize
+from trainer.learning.optimizing import means, optimize
+from trainer.learning.plan import UpdatePlan
 from trainer.learning.policy_metrics import policy_metrics
 from trainer.step_log import Metrics, StepLog
-from workers.arrays import Floats, Ints
+from workers.arrays import Bools, Floats, Ints
 from workers.batch import TokenBatch
-from workers.training.losses import PolicyObjective
-from workers.training.policy_losses import LOSSES, PER_SEQUENCE
+from workers.columns import (
+    ADVANTAGES,
+    ENTROPY,
+    IMPORTANCE_WEIGHTS,
+    LOG_PROBS,
+    OLD_LOG_PROBS,
+    ROLLOUT_LOG_PROBS,
+    Column,
+)
 from workers.training.roles import PassResult, TrainedRole
+
+# The actor's outputs before this step's updates. They are NaN until a pass fills them in.
+START_LOG_PROBS: Column[Floats] = Column("start_log_probs")
+START_ENTROPY: Column[Floats] = Column("start_entropy")
+# In a mini-batch: where each action is in the step's batch.
+_PLACES: Column[Ints] = Column("places")
+
+
+def with_start_columns(batch: TokenBatch) -> TokenBatch:
+    log_probs, entropy = np.full((2, batch.num_actions), np.nan, np.float32)
+    return batch.with_columns({START_LOG_PROBS: log_probs, START_ENTROPY: entropy})
+
+
+def start_gaps(batch: TokenBatch) -> Floats:
+    """The actor's log-probs minus the engine's."""
+    return batch.columns[START_LOG_PROBS] - batch.columns[ROLLOUT_LOG_PROBS]
 
 
 class ActorStep:
-    """`batch` loses its rejected actions in `reject`. From then on, arrays that are passed in have none either."""
+    """A `batch` is the step's, with its start columns."""
 
-    def __init__(
-        self,
-        algorithm: AlgorithmConfig,
-        policy: ActorRolloutRefConfig,
-        actor: TrainedRole,
-        experience: Experience,
-        log: StepLog,
-    ) -> None:
-        self._actor, self._experience, self._log = actor, experience, log
-        self._config = policy.actor
-        self._correction = algorithm.rollout_correction
-        self._limits = policy.rollout.pass_limits
-        correction = self._correction
-        if correction.is_on:
-            experience.require_rollout_log_probs("algorithm.rollout_correction")
-        if correction.bypass_mode and correction.loss_type == "reinforce":
-            self._config = dataclasses.replace(self._config, policy_loss=PolicyLossConfig("gpg"))
-        # Rejection changes the divisor, and normalisation the weights, so a training pass cannot find them itself.
-        self._corrects_ahead = bool(
-            correction.rollout_rs or (correction.weighs and correction.rollout_is_batch_normalize)
-        )
-        self.needs_old_first = not correction.bypass_mode and (algorithm.use_kl_in_reward or self._corrects_ahead)
-        self.batch = experience.batch
-        self._engine = experience.rollout_log_probs
-        # The actor's own, before this step's updates. NaN until a pass has computed them.
-        self._own, self._entropy = np.full((2, self.batch.num_actions), np.nan, np.float32)
-        self._weights: Floats | None = None
-        self._has_updated, self._is_logged = False, False
+    def __init__(self, plan: UpdatePlan, actor: TrainedRole, log: StepLog) -> None:
+        self._plan = plan
+        self._actor = actor
+        self._log = log
+        self._has_updated = False
         self._bypass_metrics: list[Metrics] = []
-        self.updated_rows: Ints = np.empty(0, np.int64)
+        self.updated_sequences: Ints = np.empty(0, np.int64)
         self.packed_tokens = 0.0  # In one epoch of its updates.
 
-    @property
-    def old_log_probs(self) -> Floats:
-        return self._engine if self._correction.bypass_mode else self._own
+    def old_log_probs(self, batch: TokenBatch) -> Floats:
+        from_engine = self._plan.old_log_probs_from == "engine"
+        return batch.columns[ROLLOUT_LOG_PROBS if from_engine else START_LOG_PROBS]
 
-    def compute_all_old(self) -> None:
-        self._compute_old(np.arange(len(self.batch)))
+    def compute_start(self, batch: TokenBatch) -> None:
+        """Fills the start columns, as a phase of its own."""
+        self._fill_start(batch, np.arange(len(batch)))
         self._actor.rest()
 
-    def reject(self) -> NDArray[np.bool_] | None:
-        """The actions that stay, or None for all. A bypass rejects later, by the policy of each update."""
-        if self._correction.bypass_mode or not self._corrects_ahead:
-            return None
-        self.log_mismatch()
-        correction = correct(self._own - self._engine, self.batch.action_counts, self._correction)
-        keep = correction.keep
-        self.batch = self.batch.keeping(keep)
-        self._own = self._own[keep]
-        self._engine = self._engine[keep]
-        self._weights = correction.weights[keep]
-        return keep
-
-    def watch(self) -> None:
-        """When no row needs the actor, one group's pass keeps watch on the engine all the same."""
-        if np.isnan(self._own).any():
-            batch = self.batch
-            self._compute_old(np.flatnonzero(batch.groups == batch.groups[batch.action_counts.argmax()]))
+    def watch(self, batch: TokenBatch) -> None:
+        """When no sequence needs the actor, one group's pass keeps watch on the engine all the same."""
+        if np.isnan(batch.columns[START_LOG_PROBS]).any():
+            group = batch.groups[batch.action_counts.argmax()]
+            self._fill_start(batch, np.flatnonzero(batch.groups == group))
             self._actor.rest()
 
-    def update(self, advantages: Floats, ref_log_probs: Floats | None, rate: float) -> None:
-        batch, config, log = self.batch, self._config, self._log
-        runs = self._rows_to_run(advantages)
-        self.updated_rows = np.flatnonzero(runs)
-        if not runs.any():
-            self.watch()
-        updates = mini_batches(batch, self._experience.prompts, config, log.step)
-        if not self._correction.bypass_mode and not self.needs_old_first:
-            # The first update computes its own rows' old log-probs, since the weights are still old.
-            first = next((rows for rows in updates if batch.action_counts[rows].any()), updates[0])
-            self._compute_old(np.setdiff1d(np.flatnonzero(runs), first))
+    def update(self, batch: TokenBatch, mini_batches: Sequence[Ints], rate: float) -> None:
+        """One optimizer step for each mini-batch's sequences."""
+        needs_pass = self._needs_pass(batch)
+        self.updated_sequences = np.flatnonzero(needs_pass)
+        if not needs_pass.any():
+            self.watch(batch)
+        if self._plan.old_log_probs_from == "first update":
+            with_actions = (sequences for sequences in mini_batches if batch.action_counts[sequences].any())
+            first = next(with_actions, mini_batches[0])
+            self._fill_start(batch, np.setdiff1d(self.updated_sequences, first))
 
-        def update(rows: Ints) -> PassResult | None:
-            actions = batch.actions_of(rows)
-            ref = None if ref_log_probs is None else ref_log_probs[actions]
-            return self._update(batch.select(rows), actions, runs[rows], advantages[actions], ref, rate)
+        with self._log.timed("update_actor"):
+            update = partial(self._update, batch, needs_pass, rate)
+            results = optimize(self._actor, mini_batches, update, rate, self._log)
 
-        with log.timed("update_actor"):
-            results = optimize(self._actor, updates, update, rate, log)
-        self.packed_tokens = sum(result.tokens_per_rank.sum() for result in results) / config.ppo_epochs
-        log.add({"actor/zero_advantage_rows": int(np.count_nonzero(batch.action_counts) - runs.sum())})
-        log.add(balance_metrics(batch, runs, config.ppo_epochs, results))
-        if config.use_kl_loss:
-            log.add({"actor/kl_coef": config.kl_loss_coef})
+        epochs = self._plan.actor_objective.config.ppo_epochs
+        self.packed_tokens = sum(result.tokens_per_rank.sum() for result in results) / epochs
+        skipped = int(np.count_nonzero(batch.action_counts) - needs_pass.sum())
+        self._log.add({"actor/zero_advantage_rows": skipped})
+        self._log.add(balance_metrics(batch, needs_pass, epochs, results))
 
-    def log_mismatch(self) -> None:
-        """Over the actions that the actor ran, before any was rejected."""
-        if self._is_logged:
-            return
-        self._is_logged, batch = True, self.batch
-        self._log.add(policy_metrics(self._experience, self._own, self._entropy))
-        if self._correction.is_on:
-            ran = ~np.isnan(self._own)
-            counts = batch.sum_per_row(ran.astype(np.float32)).astype(np.int64)
-            before = correct((self._own - self._engine)[ran], counts, self._correction).metrics
-            self._log.add(means(self._bypass_metrics) or before)
+    def mismatch_metrics(self, batch: TokenBatch) -> Metrics:
+        """Over the actions that the actor ran. `batch` is the one before any rejection."""
+        log_probs = batch.columns[START_LOG_PROBS]
+        metrics = policy_metrics(batch, log_probs, batch.columns[START_ENTROPY])
+        if not self._plan.correction.is_on:
+            return metrics
+        if any(self._bypass_metrics):
+            return metrics | means(self._bypass_metrics)
+        ran = ~np.isnan(log_probs)
+        counts = batch.sum_per_sequence(ran.astype(np.float32)).astype(np.int64)
+        return metrics | correct(start_gaps(batch)[ran], counts, self._plan.correction).metrics
 
-    def _update(
-        self,
-        batch: TokenBatch,
-        actions: Ints,
-        runs: NDArray[np.bool_],
-        advantages: Floats,
-        ref_log_probs: Floats | None,
-        rate: float,
-    ) -> PassResult | None:
-        """One mini-batch. `actions` are the places of its actions in the step's arrays."""
-        config = self._config
-        correction = self._correction
-        engine = self._engine[actions]
-        importance = None if self._weights is None else self._weights[actions]
-        if correction.bypass_mode and self._corrects_ahead and batch.num_actions:
-            keep, importance = self._correct_by_current_policy(batch, actions)
-            batch = batch.keeping(keep)
-            actions = actions[keep]
-            advantages = advantages[keep]
-            engine = engine[keep]
-            ref_log_probs = None if ref_log_probs is None else ref_log_probs[keep]
-        if not batch.num_actions:
+    def _needs_pass(self, batch: TokenBatch) -> Bools:
+        """Per sequence. One that is skipped still counts in the divisor."""
+        if self._plan.skips_zero_advantage:
+            return np.not_equal(batch.sum_per_sequence(np.abs(batch.columns[ADVANTAGES])), 0)
+        return batch.action_counts > 0
+
+    def _update(self, batch: TokenBatch, needs_pass: Bools, rate: float, sequences: Ints) -> PassResult | None:
+        """One optimizer step. None if the mini-batch has no action."""
+        plan = self._plan
+        mini_batch = self._mini_batch(batch, sequences)
+        if plan.corrects_ahead == "each update" and mini_batch.num_actions:
+            mini_batch = self._corrected_by_current_policy(batch, mini_batch)
+        if not mini_batch.num_actions:
             return None
-        is_old = not (self._has_updated or self.needs_old_first)  # This pass gives the log-probs before the step.
-        old = None if is_old and not correction.bypass_mode else self.old_log_probs[actions]
-        weighs_in_pass = correction.weighs and importance is None and (is_old or correction.bypass_mode)
-        if correction.weighs and importance is None and not weighs_in_pass:
-            importance = correct(self._own[actions] - engine, batch.action_counts, correction).weights
-        weights = action_weights(batch, config)
-        scale = importance if correction.weighs and importance is not None else np.ones(len(actions))
-        if config.policy_loss.loss_mode in PER_SEQUENCE:
-            scale = scale * action_weights(batch, config, "seq-mean-token-mean") / weights
-        rows = np.repeat(np.arange(len(batch)), batch.action_counts)
-        in_pass = (correction, engine) if weighs_in_pass else (None, None)
-        objective = PolicyObjective(weights, config, advantages, old, ref_log_probs, rows, scale, *in_pass)
-        result = self._actor.update(batch, np.flatnonzero(runs), objective, rate)
-        if is_old:
-            self._record(result, actions)
+
+        # While the weights are old, the training pass gives the start log-probs for nothing.
+        pass_gives_start = not self._has_updated and plan.old_log_probs_from != "own pass"
+        if plan.old_log_probs_from == "engine":
+            mini_batch = mini_batch.with_columns({OLD_LOG_PROBS: self.old_log_probs(mini_batch)})
+        elif not pass_gives_start:
+            mini_batch = self._with_what_follows_from_start(mini_batch)
+
+        result = self._actor.update(mini_batch, np.flatnonzero(needs_pass[sequences]), plan.actor_objective, rate)
         self._has_updated = True
-        # Rows of zero advantage have zero loss, so the loss is known even if no row ran.
+        if pass_gives_start:
+            _record_start(batch, mini_batch.columns[_PLACES][result.actions], result)
+        # Sequences of zero advantage have zero loss, so the loss is known even if none ran.
         result.metrics.setdefault("pg_loss", 0.0)
         result.metrics.setdefault("loss", 0.0)
         return result
 
-    def _correct_by_current_policy(self, batch: TokenBatch, actions: Ints) -> tuple[NDArray[np.bool_], Floats]:
-        result = self._actor.forward(batch, np.arange(len(batch)), self._limits)
-        current = np.empty(len(actions))
-        current[result.actions] = result.scores
+    def _mini_batch(self, batch: TokenBatch, sequences: Ints) -> TokenBatch:
+        wanted = [*self._plan.actor_objective.columns, START_LOG_PROBS, ROLLOUT_LOG_PROBS]
+        return batch.only(wanted).select(sequences).with_columns({_PLACES: batch.actions_of(sequences)})
+
+    def _with_what_follows_from_start(self, mini_batch: TokenBatch) -> TokenBatch:
+        """The old log-probs, and the importance weights unless the whole step's were found ahead."""
+        plan = self._plan
+        added = {OLD_LOG_PROBS: self.old_log_probs(mini_batch)}
+        if plan.correction.weighs and plan.corrects_ahead == "nothing":
+            correction = correct(start_gaps(mini_batch), mini_batch.action_counts, plan.correction)
+            added[IMPORTANCE_WEIGHTS] = correction.weights
+        return mini_batch.with_columns(added)
+
+    def _corrected_by_current_policy(self, batch: TokenBatch, mini_batch: TokenBatch) -> TokenBatch:
+        result = self._actor.forward(mini_batch, np.arange(len(mini_batch)), self._plan.log_prob_limits)
         if not self._has_updated:
-            self._record(result, actions)
-        correction = correct(current - self._engine[actions], batch.action_counts, self._correction)
+            _record_start(batch, mini_batch.columns[_PLACES][result.actions], result)
+        current = np.empty(mini_batch.num_actions)
+        current[result.actions] = result.outputs[LOG_PROBS]
+        gaps = current - mini_batch.columns[ROLLOUT_LOG_PROBS]
+        correction = correct(gaps, mini_batch.action_counts, self._plan.correction)
         self._bypass_metrics.append(correction.metrics)
-        return correction.keep, correction.weights[correction.keep]
+        return correction.applied_to(mini_batch)
 
-    def _rows_to_run(self, advantages: Floats) -> NDArray[np.bool_]:
-        config = self._config
-        is_built_in = config.policy_loss.loss_mode in LOSSES
-        if config.skip_zero_advantage and is_built_in and not config.use_kl_loss and not config.entropy_coeff:
-            return np.not_equal(self.batch.sum_per_row(np.abs(advantages)), 0)
-        return self.batch.action_counts > 0
-
-    def _compute_old(self, rows: Ints) -> None:
-        if len(rows):
+    def _fill_start(self, batch: TokenBatch, sequences: Ints) -> None:
+        if len(sequences):
             with self._log.timed("old_log_prob"):
-                self._record(self._actor.forward(self.batch, rows, self._limits))
+                result = self._actor.forward(batch, sequences, self._plan.log_prob_limits)
+                _record_start(batch, result.actions, result)
 
-    def _record(self, result: PassResult, actions: Ints | None = None) -> None:
-        places = result.actions if actions is None else actions[result.actions]
-        self._own[places] = result.scores
-        if result.entropy is not None:
-            self._entropy[places] = result.entropy
+
+def _record_start(batch: TokenBatch, places: Ints, result: PassResult) -> None:
+    if len(places):
+        batch.columns[START_LOG_PROBS][places] = result.outputs[LOG_PROBS]
+        batch.columns[START_ENTROPY][places] = result.outputs[ENTROPY]

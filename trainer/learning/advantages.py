@@ -9,80 +9,84 @@ import numpy as np
 from configs.errors import LockstepError
 from configs.schema import AlgorithmConfig
 from configs.user_code import import_user_function, user_traceback
-from trainer.learning.episodes import Episodes
+from trainer.learning.session_rewards import SessionRewards
 from workers.arrays import Floats, Ints
 
-Estimator = Callable[[Episodes, AlgorithmConfig], Floats | tuple[Floats, Floats]]
+Estimator = Callable[[SessionRewards, AlgorithmConfig], Floats | tuple[Floats, Floats]]
 _KEY = "algorithm.adv_estimator"
 
 
-def gae(episodes: Episodes, config: AlgorithmConfig) -> tuple[Floats, Floats]:
-    """The value after an episode's last action is 0, even if it was cut off."""
-    values = episodes.values
+def gae(sessions: SessionRewards, config: AlgorithmConfig) -> tuple[Floats, Floats]:
+    """The value after a session's last action is 0, even if it was cut off."""
+    values = sessions.values
     assert values is not None
     next_values = np.append(values[1:], 0.0)
-    next_values[episodes.offsets[1:][episodes.lengths > 0] - 1] = 0
-    deltas = episodes.rewards + config.gamma * next_values[: len(values)] - values
-    advantages = to_go(deltas, episodes.offsets, config.gamma * config.lam)
+    last_actions = sessions.offsets[1:][sessions.lengths > 0] - 1
+    next_values[last_actions] = 0
+    deltas = sessions.rewards + config.gamma * next_values[: len(values)] - values
+    advantages = to_go(deltas, sessions.offsets, config.gamma * config.lam)
     return whiten(advantages), advantages + values
 
 
-def grpo(episodes: Episodes, config: AlgorithmConfig) -> Floats:
-    return episodes.per_action(_scaled(_centered(episodes.totals, episodes), episodes.totals, episodes, config))
+def grpo(sessions: SessionRewards, config: AlgorithmConfig) -> Floats:
+    centered = _centered(sessions.totals, sessions)
+    return sessions.per_action(_scaled(centered, sessions.totals, sessions, config))
 
 
-def grpo_passk(episodes: Episodes, config: AlgorithmConfig) -> Floats:
+def grpo_passk(sessions: SessionRewards, config: AlgorithmConfig) -> Floats:
     """Only a group's best has an advantage: its lead over the second."""
-    order = np.lexsort((-episodes.totals, episodes.groups))
-    firsts = np.flatnonzero(np.diff(episodes.groups[order], prepend=-1))
-    firsts = firsts[episodes.group_sizes[order[firsts]] > 1]
+    order = np.lexsort((-sessions.totals, sessions.groups))
+    firsts = np.flatnonzero(np.diff(sessions.groups[order], prepend=-1))
+    firsts = firsts[sessions.group_sizes[order[firsts]] > 1]
     leads = np.zeros(len(order))
-    leads[order[firsts]] = episodes.totals[order[firsts]] - episodes.totals[order[firsts + 1]]
-    return episodes.per_action(_scaled(leads, episodes.totals, episodes, config))
+    best = order[firsts]
+    second = order[firsts + 1]
+    leads[best] = sessions.totals[best] - sessions.totals[second]
+    return sessions.per_action(_scaled(leads, sessions.totals, sessions, config))
 
 
-def rloo(episodes: Episodes, config: AlgorithmConfig) -> Floats:
-    sizes = np.where(episodes.group_sizes == 1, len(episodes.totals), episodes.group_sizes)
-    return episodes.per_action(_centered(episodes.totals, episodes) * sizes / np.maximum(sizes - 1, 1))
+def rloo(sessions: SessionRewards, config: AlgorithmConfig) -> Floats:
+    sizes = np.where(sessions.group_sizes == 1, len(sessions.totals), sessions.group_sizes)
+    return sessions.per_action(_centered(sessions.totals, sessions) * sizes / np.maximum(sizes - 1, 1))
 
 
-def reinforce_plus_plus(episodes: Episodes, config: AlgorithmConfig) -> tuple[Floats, Floats]:
-    returns = to_go(episodes.rewards, episodes.offsets, config.gamma)
+def reinforce_plus_plus(sessions: SessionRewards, config: AlgorithmConfig) -> tuple[Floats, Floats]:
+    returns = to_go(sessions.rewards, sessions.offsets, config.gamma)
     return whiten(returns), returns
 
 
-def reinforce_plus_plus_baseline(episodes: Episodes, config: AlgorithmConfig) -> Floats:
-    return whiten(episodes.per_action(_centered(episodes.totals, episodes)))
+def reinforce_plus_plus_baseline(sessions: SessionRewards, config: AlgorithmConfig) -> Floats:
+    return whiten(sessions.per_action(_centered(sessions.totals, sessions)))
 
 
-def remax(episodes: Episodes, config: AlgorithmConfig) -> tuple[Floats, Floats]:
+def remax(sessions: SessionRewards, config: AlgorithmConfig) -> tuple[Floats, Floats]:
     """A prompt whose greedy response has no score gets no advantage."""
-    assert episodes.greedy_scores is not None
-    returns = to_go(episodes.rewards, episodes.offsets, 1.0)
-    baselines = episodes.per_action(episodes.greedy_scores)
+    assert sessions.greedy_scores is not None
+    returns = to_go(sessions.rewards, sessions.offsets, 1.0)
+    baselines = sessions.per_action(sessions.greedy_scores)
     return np.where(np.isnan(baselines), 0.0, returns - baselines), returns
 
 
-def opo(episodes: Episodes, config: AlgorithmConfig) -> Floats:
-    def less_weighted_mean(peers: Episodes) -> Floats:
+def opo(sessions: SessionRewards, config: AlgorithmConfig) -> Floats:
+    def less_weighted_mean(peers: SessionRewards) -> Floats:
         centered = _less_group_mean(peers.totals, peers)
         return centered - peers.group_sum(centered * peers.lengths) / np.maximum(peers.group_sum(peers.lengths), 1)
 
-    return episodes.per_action(_among_peers(less_weighted_mean, episodes))
+    return sessions.per_action(_among_peers(less_weighted_mean, sessions))
 
 
-def gpg(episodes: Episodes, config: AlgorithmConfig) -> Floats:
-    totals = episodes.totals
-    return episodes.per_action(_centered(totals, episodes) * len(totals) / max(1, int(np.count_nonzero(totals))))
+def gpg(sessions: SessionRewards, config: AlgorithmConfig) -> Floats:
+    totals = sessions.totals
+    return sessions.per_action(_centered(totals, sessions) * len(totals) / max(1, int(np.count_nonzero(totals))))
 
 
-def gdpo(episodes: Episodes, config: AlgorithmConfig) -> Floats:
+def gdpo(sessions: SessionRewards, config: AlgorithmConfig) -> Floats:
     keys = config.gdpo_reward_keys
-    total = np.zeros(len(episodes.totals))
+    total = np.zeros(len(sessions.totals))
     for key, weight in zip(keys, config.gdpo_reward_weights or [1.0] * len(keys), strict=True):
-        scores = _extra(episodes, key)
-        total += weight * _scaled(_centered(scores, episodes), scores, episodes, config)
-    return whiten(episodes.per_action(total))
+        scores = _extra(sessions, key)
+        total += weight * _scaled(_centered(scores, sessions), scores, sessions, config)
+    return whiten(sessions.per_action(total))
 
 
 ESTIMATORS: dict[str, Estimator] = {
@@ -95,14 +99,14 @@ def estimator_of(config: AlgorithmConfig) -> Estimator:
     return ESTIMATORS.get(config.adv_estimator) or import_user_function(config.adv_estimator, _KEY)
 
 
-def estimate(episodes: Episodes, config: AlgorithmConfig) -> tuple[Floats, Floats]:
+def estimate(estimator: Estimator, sessions: SessionRewards, config: AlgorithmConfig) -> tuple[Floats, Floats]:
     """Advantages and returns per action, checked."""
-    if not len(episodes.rewards):
+    if not len(sessions.rewards):
         return np.empty(0), np.empty(0)
     try:
-        result = estimator_of(config)(episodes, config)
+        result = estimator(sessions, config)
         advantages, returns = result if isinstance(result, tuple) else (result, result)
-        return _checked(advantages, episodes), _checked(returns, episodes)
+        return _checked(advantages, sessions), _checked(returns, sessions)
     except LockstepError:
         raise
     except Exception as error:
@@ -110,11 +114,11 @@ def estimate(episodes: Episodes, config: AlgorithmConfig) -> tuple[Floats, Float
 
 
 def to_go(terms: Floats, offsets: Ints, discount: float) -> Floats:
-    """For each action, the discounted sum of its own term and its episode's later ones."""
+    """For each action, the discounted sum of its own term and its session's later ones."""
     lengths = np.diff(offsets)
     ends = offsets[1:]
     sums = np.array(terms, np.float64)
-    for from_end in range(2, int(lengths.max(initial=0)) + 1):  # All episodes at once.
+    for from_end in range(2, int(lengths.max(initial=0)) + 1):  # All sessions at once.
         actions = ends[lengths >= from_end] - from_end
         sums[actions] += discount * sums[actions + 1]
     return sums
@@ -127,45 +131,49 @@ def whiten(values: Floats) -> Floats:
     return whitened
 
 
-def _among_peers(statistic: Callable[[Episodes], Floats], episodes: Episodes) -> Floats:
-    """By group. An episode that is alone in its group is compared with the whole batch."""
-    as_one_group = dataclasses.replace(episodes, groups=np.zeros_like(episodes.groups))
-    return np.where(episodes.group_sizes == 1, statistic(as_one_group), statistic(episodes))
+def _among_peers(statistic: Callable[[SessionRewards], Floats], sessions: SessionRewards) -> Floats:
+    """By group. A session that is alone in its group is compared with the whole batch."""
+    as_one_group = dataclasses.replace(sessions, groups=np.zeros_like(sessions.groups))
+    return np.where(sessions.group_sizes == 1, statistic(as_one_group), statistic(sessions))
 
 
-def _less_group_mean(scores: Floats, episodes: Episodes) -> Floats:
+def _less_group_mean(scores: Floats, sessions: SessionRewards) -> Floats:
     # Measured from one member, equal rewards give exactly 0. Their mean need not equal them in floating point.
-    shifted = scores - scores[np.unique(episodes.groups, return_index=True)[1]][episodes.groups]
-    centered: Floats = shifted - episodes.group_mean(shifted)
+    _, first_members = np.unique(sessions.groups, return_index=True)
+    shifted = scores - scores[first_members][sessions.groups]
+    centered: Floats = shifted - sessions.group_mean(shifted)
     return centered
 
 
-def _centered(scores: Floats, episodes: Episodes) -> Floats:
-    return _among_peers(lambda peers: _less_group_mean(scores, peers), episodes)
+def _centered(scores: Floats, sessions: SessionRewards) -> Floats:
+    return _among_peers(lambda peers: _less_group_mean(scores, peers), sessions)
 
 
-def _scaled(advantages: Floats, scores: Floats, episodes: Episodes, config: AlgorithmConfig) -> Floats:
+def _scaled(advantages: Floats, scores: Floats, sessions: SessionRewards, config: AlgorithmConfig) -> Floats:
     """Over the sample deviation of the peers' scores."""
 
-    def deviations(peers: Episodes) -> Floats:
-        return np.sqrt(peers.group_sum(_less_group_mean(scores, peers) ** 2) / np.maximum(peers.group_sizes - 1, 1))
+    def deviations(peers: SessionRewards) -> Floats:
+        squares = _less_group_mean(scores, peers) ** 2
+        return np.sqrt(peers.group_sum(squares) / np.maximum(peers.group_sizes - 1, 1))
 
-    return advantages / (_among_peers(deviations, episodes) + 1e-6) if config.norm_adv_by_std_in_grpo else advantages
+    if not config.norm_adv_by_std_in_grpo:
+        return advantages
+    return advantages / (_among_peers(deviations, sessions) + 1e-6)
 
 
-def _extra(episodes: Episodes, key: str) -> Floats:
-    for extras in episodes.extras:
+def _extra(sessions: SessionRewards, key: str) -> Floats:
+    for extras in sessions.extras:
         if not isinstance(extras.get(key), int | float):
             raise LockstepError(
                 f"algorithm.gdpo_reward_keys: a sample has no number called {key!r}; it has {sorted(extras)}. "
                 "Return each key from the reward function. If its scoring failed, set reward.on_error=drop."
             )
-    return np.array([extras[key] for extras in episodes.extras], np.float64)
+    return np.array([extras[key] for extras in sessions.extras], np.float64)
 
 
-def _checked(values: Any, episodes: Episodes) -> Floats:
+def _checked(values: Any, sessions: SessionRewards) -> Floats:
     array = np.asarray(values, np.float64)
-    actions = len(episodes.rewards)
+    actions = len(sessions.rewards)
     if array.shape != (actions,):
         raise ValueError(f"it gave the shape {array.shape}, not one number for each of {actions} actions (per_action)")
     if not np.isfinite(array).all():

@@ -1,68 +1,62 @@
-"""A step's sessions as columns."""
+"""A step's sessions as a batch of sequences."""
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from configs.errors import LockstepError
 from rollout.trajectory import Trajectory
 from trainer.collection.collect import ScoredSession
-from trainer.learning.episodes import Episodes
-from workers.arrays import Floats, Ints, offsets_of, segment_sums
-from workers.batch import TokenBatch, TokenSets
+from trainer.learning.session_rewards import SessionRewards
+from workers.arrays import Bools, Floats, Ints, offsets_of, segment_sums
+from workers.batch import TokenBatch
+from workers.columns import ROLLOUT_LOG_PROBS, Column, Entries, blank, concatenated
 
 
 @dataclass(frozen=True)
 class Experience:
-    """The batch has a row for each trajectory. A session's rows are adjacent, and so are its actions."""
+    """The batch has a sequence for each trajectory. A session's sequences are adjacent, and so are its actions."""
 
-    batch: TokenBatch
+    batch: TokenBatch  # With all that the engine recorded. Its log-probs are NaN where there are none.
     action_offsets: Ints  # Session i owns the actions from action_offsets[i] to action_offsets[i + 1].
     groups: Ints  # Per session.
     scores: Floats  # Per session.
-    rollout_log_probs: Floats  # Per action; NaN where none was recorded.
     turn_rewards: dict[int, float]  # By action: the part of its session's score that sits there and not at the end.
     sessions: Sequence[ScoredSession]
 
     @classmethod
     def of(cls, sessions: Sequence[ScoredSession], places_turn_rewards: bool = False) -> "Experience":
-        """A dropped session has no row."""
+        """A dropped session has no sequence."""
         numbers: dict[str, int] = {}
         groups = np.array([numbers.setdefault(scored.session.id.uid, len(numbers)) for scored in sessions])
-        outputs = [[] if scored.score.dropped else scored.session.trajectories for scored in sessions]
-        trajectories = [each for own in outputs for each in own]
-        row_counts = [len(own) for own in outputs]
-        batch = TokenBatch.from_rows(
+        counts = [len(_trained(scored)) for scored in sessions]
+        trajectories = [trajectory for scored in sessions for trajectory in _trained(scored)]
+        batch = TokenBatch.of(
             [trajectory.prompt_ids for trajectory in trajectories],
             [trajectory.response_ids for trajectory in trajectories],
             [trajectory.loss_mask for trajectory in trajectories],
-            np.repeat(groups, row_counts).tolist(),
-            _kept_sets(trajectories),
+            np.repeat(groups, counts).tolist(),
         )
-        log_probs = np.full(batch.num_actions, np.nan, np.float32)
-        turn_rewards: dict[int, float] = {}
-        placed = np.repeat([places_turn_rewards and not scored.score.error for scored in sessions], row_counts)
-        for row, trajectory in enumerate(trajectories):
-            places = np.flatnonzero(trajectory.loss_mask)
-            first = batch.action_offsets[row]
-            if trajectory.rollout_log_probs:
-                log_probs[first : first + len(places)] = np.array(trajectory.rollout_log_probs)[places]
-            for place, reward in trajectory.turn_rewards.items() if placed[row] else ():
-                turn_rewards[int(first + np.searchsorted(places, place))] = reward
-        scores = np.array([scored.score.value for scored in sessions])
+        action_offsets = batch.action_offsets[offsets_of(counts)]
         return cls(
-            batch, batch.action_offsets[offsets_of(row_counts)], groups, scores, log_probs, turn_rewards, sessions
+            batch=batch.with_columns(_recorded_columns(trajectories, batch)),
+            action_offsets=action_offsets,
+            groups=groups,
+            scores=np.array([scored.score.value for scored in sessions]),
+            turn_rewards=_turn_rewards(sessions, action_offsets) if places_turn_rewards else {},
+            sessions=sessions,
         )
 
     @property
     def prompts(self) -> int:
-        """Some may have no row."""
+        """Some may have no sequence."""
         return int(self.groups.max()) + 1
 
     @property
-    def acted(self) -> np.ndarray[tuple[int, ...], np.dtype[np.bool_]]:
+    def acted(self) -> Bools:
         """Per session, whether it has any action. One without, such as a dropped one, takes no part in training."""
         return np.diff(self.action_offsets) > 0
 
@@ -71,24 +65,26 @@ class Experience:
         scores = np.zeros(self.batch.num_actions)
         scores[list(self.turn_rewards)] = list(self.turn_rewards.values())
         at_end = self.scores - segment_sums(scores, self.action_offsets)
-        scores[self.action_offsets[1:][self.acted] - 1] += at_end[self.acted]
+        last_actions = self.action_offsets[1:][self.acted] - 1
+        scores[last_actions] += at_end[self.acted]
         return scores
 
-    def episodes(self, rewards: Floats, values: Floats | None = None) -> Episodes:
+    def session_rewards(self, rewards: Floats, values: Floats | None = None) -> SessionRewards:
         acted = self.acted
         sessions = list(itertools.compress(self.sessions, acted))
-        return Episodes(
-            segment_sums(rewards, self.action_offsets)[acted],
-            np.unique(self.groups[acted], return_inverse=True)[1],
-            [scored.score.extras for scored in sessions],
-            np.unique(self.action_offsets),
-            rewards,
-            values,
-            np.array([scored.greedy_score for scored in sessions]),
+        return SessionRewards(
+            totals=segment_sums(rewards, self.action_offsets)[acted],
+            groups=np.unique(self.groups[acted], return_inverse=True)[1],
+            extras=[scored.score.extras for scored in sessions],
+            offsets=np.unique(self.action_offsets),
+            rewards=rewards,
+            values=values,
+            greedy_scores=np.array([scored.greedy_score for scored in sessions]),
         )
 
     def require_rollout_log_probs(self, why: str) -> None:
-        if (missing := np.isnan(self.rollout_log_probs)).any():
+        missing = np.isnan(self.batch.columns[ROLLOUT_LOG_PROBS])
+        if missing.any():
             scored = self.sessions[int(np.searchsorted(self.action_offsets, missing.argmax(), "right")) - 1]
             raise LockstepError(
                 f"{scored.row.origin}: the agent recorded no log-probs, and {why} needs them. "
@@ -96,7 +92,35 @@ class Experience:
             )
 
 
-def _kept_sets(trajectories: Sequence[Trajectory]) -> TokenSets | None:
-    if not any(trajectory.top_p_sets for trajectory in trajectories):
-        return None
-    return TokenSets.of([kept for each in trajectories for kept in each.top_p_sets or () if kept is not None])
+def _trained(scored: ScoredSession) -> Sequence[Trajectory]:
+    return [] if scored.score.dropped else scored.session.trajectories
+
+
+def _recorded_columns(trajectories: Sequence[Trajectory], batch: TokenBatch) -> dict[Column[Any], Entries]:
+    """Each column that any trajectory has. It is blank for the others."""
+    recorded = [trajectory.columns() for trajectory in trajectories]
+    examples: dict[Column[Any], Entries] = {ROLLOUT_LOG_PROBS: np.empty(0, np.float32)}
+    for own in recorded:
+        examples.update(own)
+    joined = {}
+    for column, example in examples.items():
+        counts = np.diff(batch.offsets) if column.per_token else batch.action_counts
+        parts = [blank(example, 0)]
+        for own, count in zip(recorded, counts, strict=True):
+            parts.append(own[column] if column in own else blank(example, count))
+        joined[column] = concatenated(parts)
+    return joined
+
+
+def _turn_rewards(sessions: Sequence[ScoredSession], action_offsets: Ints) -> dict[int, float]:
+    """By action. A session whose scoring failed has none."""
+    rewards = {}
+    for scored, first_action in zip(sessions, action_offsets.tolist(), strict=False):
+        if scored.score.error:
+            continue
+        for trajectory in _trained(scored):
+            places = np.flatnonzero(trajectory.loss_mask)
+            for place, reward in trajectory.turn_rewards.items():
+                rewards[first_action + int(np.searchsorted(places, place))] = reward
+            first_action += len(places)
+    return rewards

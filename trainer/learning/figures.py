@@ -3,22 +3,23 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from trainer.learning.experience import Experience
 from trainer.step_log import Metrics, spread
-from workers.arrays import Floats, segment_sums
+from workers.arrays import Bools, Floats, segment_sums
 from workers.batch import TokenBatch
+from workers.columns import ADVANTAGES, OLD_VALUES, RETURNS, Columns
 from workers.training.roles import PassResult
 
 
-def reward_metrics(
-    experience: Experience, rewards: Floats, advantages: Floats, returns: Floats, values: Floats | None
-) -> Metrics:
+def reward_metrics(experience: Experience, rewards: Floats, columns: Columns) -> Metrics:
+    """`rewards` are those of all actions, and `columns` those of the ones that were not rejected."""
+    returns = columns[RETURNS]
+    values = columns.get(OLD_VALUES)
     metrics = {
         **spread("critic/score", experience.scores[experience.acted]),
         **spread("critic/rewards", segment_sums(rewards, experience.action_offsets)[experience.acted]),
-        **spread("critic/advantages", advantages),
+        **spread("critic/advantages", columns[ADVANTAGES]),
         **spread("critic/returns", returns),
     }
     if values is not None:
@@ -28,8 +29,8 @@ def reward_metrics(
     return metrics
 
 
-def balance_metrics(batch: TokenBatch, ran: NDArray[np.bool_], epochs: int, results: Sequence[PassResult]) -> Metrics:
-    """Tokens per rank: of the rows dealt out in order and unshared, and (balanced) as one epoch really ran them."""
+def balance_metrics(batch: TokenBatch, ran: Bools, epochs: int, results: Sequence[PassResult]) -> Metrics:
+    """Tokens per rank: of the sequences dealt out in order and unshared, and (balanced) as one epoch ran them."""
     if not ran.any():
         return {}
     balanced = np.sum([result.tokens_per_rank for result in results], axis=0) / epochs

@@ -2,37 +2,44 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from configs.errors import LockstepError
 from configs.schema import (
     ActorRolloutRefConfig,
     AlgorithmConfig,
     CriticConfig,
     KLControlConfig,
     ModelConfig,
-    PassLimits,
     UpdateConfig,
 )
 from trainer.collection.collect import ScoredSession
-from trainer.learning.actor_step import ActorStep
-from trainer.learning.advantages import estimate
+from trainer.learning.actor_step import ActorStep, start_gaps, with_start_columns
+from trainer.learning.advantages import Estimator, estimate, estimator_of
 from trainer.learning.experience import Experience
 from trainer.learning.figures import reward_metrics
-from trainer.learning.optimizing import action_weights, mini_batches, optimize
+from trainer.learning.mismatch import correct
+from trainer.learning.optimizing import mini_batches, optimize
+from trainer.learning.plan import ForwardPass, actor_terms, plan_update
 from trainer.step_log import StepLog
 from workers.arrays import Floats, Ints
 from workers.batch import TokenBatch
 from workers.cluster.pool import Pool
 from workers.cluster.pools import at_once
+from workers.columns import ADVANTAGES, OLD_VALUES, REF_LOG_PROBS, RETURNS, Column
 from workers.flops import Work
 from workers.training.learning_rate import learning_rate
-from workers.training.losses import ValueObjective, kl_estimate
+from workers.training.losses import kl_estimate
+from workers.training.objective import LossTerm, Objective
+from workers.training.policy_losses import LossByName
 from workers.training.roles import PassResult, Role, TrainedRole
 from workers.training.roster import Roles
+
+_Job = tuple[Pool, Callable[[], None]]
 
 
 @dataclass
@@ -41,13 +48,9 @@ class LearnerState:
     schedule_steps: dict[str, int] = field(default_factory=dict)  # By role: the steps in which it updated.
 
 
-def adapt_kl_coefficient(coefficient: float, measured: float, rows: int, control: KLControlConfig) -> float:
-    return coefficient * (1 + min(max(measured / control.target_kl - 1, -0.2), 0.2) * rows / control.horizon)
-
-
-def _passes_per_update(config: UpdateConfig, model: ModelConfig) -> int:
-    """In forward passes. A backward pass is two, or one where the weights need no gradient."""
-    return config.ppo_epochs * (2 if model.uses_lora else 3)
+def adapt_kl_coefficient(coefficient: float, measured: float, sequences: int, control: KLControlConfig) -> float:
+    error = min(max(measured / control.target_kl - 1, -0.2), 0.2)
+    return coefficient * (1 + error * sequences / control.horizon)
 
 
 class Learner:
@@ -62,8 +65,9 @@ class Learner:
         total_steps: int,
         critic_warmup: int = 0,
         engine_rate: float | None = None,
+        extra_terms: Sequence[LossTerm] = (),
     ) -> None:
-        """`engine_rate` is the FLOP/s of the engine's pool."""
+        """`engine_rate` is the FLOP/s of the engine's pool. `extra_terms` join the actor's loss."""
         self.state = state
         self._algorithm = algorithm
         self._policy = policy
@@ -72,109 +76,142 @@ class Learner:
         self._total_steps = total_steps
         self._critic_warmup = critic_warmup
         self._engine_rate = engine_rate
+        policy_loss = LossByName(policy.actor.policy_loss.loss_mode)
+        terms = [*actor_terms(policy.actor, algorithm.rollout_correction, policy_loss), *extra_terms]
+        self._plan = plan_update(algorithm, policy, critic if roles.critic else None, terms)
+
+    @cached_property
+    def _estimator(self) -> Estimator:
+        """A run that only validates never looks for it."""
+        return estimator_of(self._algorithm)
 
     def learn(
         self, sessions: Sequence[ScoredSession], step: int, before_updates: Callable[[], None] = lambda: None
     ) -> StepLog:
         """`before_updates` is the last chance to give the step up: no weight has changed yet."""
-        roles = self._roles
+        plan = self._plan
         log = StepLog(step)
         experience = Experience.of(sessions, self._policy.rollout.agent.turn_rewards == "token")
-        actor = ActorStep(self._algorithm, self._policy, roles.actor, experience, log)
+        if plan.correction.is_on:
+            experience.require_rollout_log_probs("algorithm.rollout_correction")
+        actor = ActorStep(plan, self._roles.actor, log)
+        batch = self._after_forward_passes(with_start_columns(experience.batch), actor, log)
+
         rewards = experience.action_scores()
-        ref_log_probs, values = self._forward_passes(actor, log)
-        if self._algorithm.use_kl_in_reward and ref_log_probs is not None:
-            rewards = rewards - self._kl_penalty(actor.batch, actor.old_log_probs, ref_log_probs, log)
+        if self._algorithm.use_kl_in_reward:
+            rewards = rewards - self._kl_penalty(batch, actor.old_log_probs(batch), log)
         with log.timed("adv"):
-            episodes = experience.episodes(rewards, values)
-            if (keep := actor.reject()) is not None:
-                episodes = episodes.keeping(keep)
-                ref_log_probs = None if ref_log_probs is None else ref_log_probs[keep]
-            advantages, returns = estimate(episodes, self._algorithm)
+            session_rewards = experience.session_rewards(rewards, batch.columns.get(OLD_VALUES))
+            if plan.corrects_ahead == "step":
+                log.add(actor.mismatch_metrics(batch))
+                correction = correct(start_gaps(batch), batch.action_counts, plan.correction)
+                batch = correction.applied_to(batch)
+                session_rewards = session_rewards.keeping(correction.keep)
+            advantages, returns = estimate(self._estimator, session_rewards, self._algorithm)
+            batch = batch.with_columns({ADVANTAGES: advantages, RETURNS: returns})
+
         before_updates()
-        updates: list[tuple[Pool, Callable[[], None]]] = []
-        if (critic := roles.critic) and episodes.values is not None:
-            rows = mini_batches(actor.batch, experience.prompts, critic.config, log.step)
-            update_critic = partial(self._update_critic, critic, actor.batch, rows, returns, episodes.values, log)
-            updates.append((critic.pool, update_critic))
-        if log.step >= self._critic_warmup:
-            update_actor = partial(actor.update, advantages, ref_log_probs, self._next_rate(roles.actor))
-            updates.append((roles.actor.pool, update_actor))
-        else:
-            updates.append((roles.actor.pool, actor.watch))
-        at_once(updates)
-        log.add(reward_metrics(experience, rewards, advantages, returns, episodes.values))
-        actor.log_mismatch()
+        self._update(batch, experience.prompts, actor, log)
+
+        log.add(reward_metrics(experience, rewards, batch.columns))
+        if plan.corrects_ahead != "step":
+            log.add(actor.mismatch_metrics(batch))
         self._log_work(experience.batch, actor, log)
         return log
 
-    def _log_work(self, batch: TokenBatch, step: ActorStep, log: StepLog) -> None:
-        actor = self._roles.actor
-        reference = self._roles.reference
-        critic = self._roles.critic
-        whole = Work.of(batch, np.arange(len(batch)))
-        updated = whole if len(step.updated_rows) == len(batch) else Work.of(batch, step.updated_rows)
-        log.work["gen"] = actor.cost.forward(whole), self._engine_rate or actor.pool.peak_rate
-        for phase, role, work, passes in [
-            ("ref", reference, whole, 1),
-            ("values", critic, whole, 1),
-            ("update_critic", critic, whole, _passes_per_update(self._critic, self._critic.model)),
-            ("update_actor", actor, updated, _passes_per_update(actor.config, self._policy.model)),
-        ]:
-            if role:
-                log.work[phase] = passes * role.cost.forward(work), role.pool.peak_rate
-        if step.packed_tokens:
-            log.add({"perf/shared_token_ratio": 1 - step.packed_tokens / updated.unshared_tokens})
+    def _after_forward_passes(self, batch: TokenBatch, actor: ActorStep, log: StepLog) -> TokenBatch:
+        """With the columns of the plan's forward passes. Roles on different pools run at the same time."""
+        added: dict[Column[Any], Any] = {}
 
-    def _forward_passes(self, actor: ActorStep, log: StepLog) -> tuple[Floats | None, Floats | None]:
-        """The reference's log-probs and the values. The old log-probs too, if the advantages need them."""
-        roles = self._roles
-        results: dict[str, Floats] = {}
+        def run(forward: ForwardPass) -> None:
+            with log.timed(forward.phase):
+                added[forward.column] = self._role_of(forward).output(forward.output, batch, forward.limits)
 
-        def score(phase: str, role: Role[Any], limits: PassLimits) -> None:
-            with log.timed(phase):
-                results[phase] = role.scores(actor.batch, limits)
-
-        jobs: list[tuple[Pool, Callable[[], None]]] = []
-        for phase, role, limits in [
-            ("ref", roles.reference, self._policy.ref.pass_limits),
-            ("values", roles.critic, self._critic.pass_limits),
-        ]:
-            if role:
-                jobs.append((role.pool, partial(score, phase, role, limits)))
-        if actor.needs_old_first:
-            jobs.append((roles.actor.pool, actor.compute_all_old))
+        jobs: list[_Job] = [(self._role_of(each).pool, partial(run, each)) for each in self._plan.forward_passes]
+        if self._plan.old_log_probs_from == "own pass":
+            jobs.append((self._roles.actor.pool, partial(actor.compute_start, batch)))
         at_once(jobs)
-        return results.get("ref"), results.get("values")
+        return batch.with_columns(added)
 
-    def _kl_penalty(self, batch: TokenBatch, log_probs: Floats, ref_log_probs: Floats, log: StepLog) -> Floats:
-        algorithm = self._algorithm
+    def _role_of(self, forward: ForwardPass) -> Role[Any]:
+        role: Role[Any] | None = getattr(self._roles, forward.role)
+        if role is None:
+            raise LockstepError(f"The loss needs {forward.column.name}, but this run has no {forward.role}.")
+        return role
+
+    def _kl_penalty(self, batch: TokenBatch, old_log_probs: Floats, log: StepLog) -> Floats:
+        """Per action. An adaptive coefficient then moves for the next step."""
+        control = self._algorithm.kl_ctrl
         coefficient = self.state.kl_coefficient
+        ref_log_probs = torch.tensor(batch.columns[REF_LOG_PROBS])
+        kl: Floats = kl_estimate(torch.tensor(old_log_probs), ref_log_probs, self._algorithm.kl_penalty).numpy()
         acted = batch.action_counts > 0
-        kl: Floats = kl_estimate(torch.tensor(log_probs), torch.tensor(ref_log_probs), algorithm.kl_penalty).numpy()
         if acted.any():
-            measured = float((batch.sum_per_row(kl)[acted] / batch.action_counts[acted]).mean())
+            measured = float((batch.sum_per_sequence(kl)[acted] / batch.action_counts[acted]).mean())
             log.add({"actor/reward_kl_penalty": measured, "actor/reward_kl_penalty_coeff": coefficient})
-            if algorithm.kl_ctrl.type == "adaptive":
-                rows = int(acted.sum())
-                self.state.kl_coefficient = adapt_kl_coefficient(coefficient, measured, rows, algorithm.kl_ctrl)
+            if control.type == "adaptive":
+                self.state.kl_coefficient = adapt_kl_coefficient(coefficient, measured, int(acted.sum()), control)
         return coefficient * kl
 
-    def _update_critic(
-        self, critic: TrainedRole, batch: TokenBatch, updates: list[Ints], returns: Floats, values: Floats, log: StepLog
-    ) -> None:
-        config, rate = self._critic, self._next_rate(critic)
+    def _update(self, batch: TokenBatch, prompts: int, actor: ActorStep, log: StepLog) -> None:
+        """The critic and then the actor, or both at once if their pools differ."""
+        roles = self._roles
+        jobs: list[_Job] = []
+        if roles.critic and self._plan.critic_objective:
+            update_critic = partial(self._update_critic, roles.critic, self._plan.critic_objective, batch, prompts, log)
+            jobs.append((roles.critic.pool, update_critic))
+        if log.step >= self._critic_warmup:
+            jobs.append((roles.actor.pool, partial(self._update_actor, actor, batch, prompts, log)))
+        else:
+            jobs.append((roles.actor.pool, partial(actor.watch, batch)))
+        at_once(jobs)
 
-        def update(rows: Ints) -> PassResult | None:
-            own, actions = batch.select(rows), batch.actions_of(rows)
-            objective = ValueObjective(action_weights(own, config), config, returns[actions], values[actions])
-            return critic.update(own, np.arange(len(rows)), objective, rate) if len(actions) else None
+    def _update_actor(self, actor: ActorStep, batch: TokenBatch, prompts: int, log: StepLog) -> None:
+        config = self._policy.actor
+        actor.update(batch, mini_batches(batch, prompts, config, log.step), self._next_rate(self._roles.actor, config))
+        if config.use_kl_loss:
+            log.add({"actor/kl_coef": config.kl_loss_coef})
+
+    def _update_critic(
+        self, critic: TrainedRole, objective: Objective, batch: TokenBatch, prompts: int, log: StepLog
+    ) -> None:
+        rate = self._next_rate(critic, self._critic)
+        updates = mini_batches(batch, prompts, self._critic, log.step)
+
+        def update(sequences: Ints) -> PassResult | None:
+            mini_batch = batch.only(objective.columns).select(sequences)
+            if not mini_batch.num_actions:
+                return None
+            return critic.update(mini_batch, np.arange(len(mini_batch)), objective, rate)
 
         with log.timed("update_critic"):
             optimize(critic, updates, update, rate, log)
 
-    def _next_rate(self, role: TrainedRole) -> float:
+    def _next_rate(self, role: TrainedRole, config: UpdateConfig) -> float:
         """Advances the role's schedule."""
         steps_done = self.state.schedule_steps.get(role.shards.name, 0)
         self.state.schedule_steps[role.shards.name] = steps_done + 1
-        return learning_rate(role.config.optim, steps_done, self._total_steps)
+        return learning_rate(config.optim, steps_done, self._total_steps)
+
+    def _log_work(self, batch: TokenBatch, step: ActorStep, log: StepLog) -> None:
+        """Each phase's FLOPs, and the rate at which its pool could do them."""
+        actor = self._roles.actor
+        critic = self._roles.critic
+        whole = Work.of(batch, np.arange(len(batch)))
+        updated = Work.of(batch, step.updated_sequences)
+        log.work["gen"] = actor.cost.forward(whole), self._engine_rate or actor.pool.peak_rate
+        for forward in self._plan.forward_passes:
+            role = self._role_of(forward)
+            log.work[forward.phase] = role.cost.forward(whole), role.pool.peak_rate
+        if critic:
+            passes = _passes_per_update(self._critic, self._critic.model)
+            log.work["update_critic"] = passes * critic.cost.forward(whole), critic.pool.peak_rate
+        passes = _passes_per_update(self._policy.actor, self._policy.model)
+        log.work["update_actor"] = passes * actor.cost.forward(updated), actor.pool.peak_rate
+        if step.packed_tokens:
+            log.add({"perf/shared_token_ratio": 1 - step.packed_tokens / updated.unshared_tokens})
+
+
+def _passes_per_update(config: UpdateConfig, model: ModelConfig) -> int:
+    """In forward passes. A backward pass is two, or one where the weights need no gradient."""
+    return config.ppo_epochs * (2 if model.uses_lora else 3)

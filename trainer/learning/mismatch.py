@@ -1,15 +1,16 @@
-"""Rollout correction over many rows at once: which actions are kept, their weights, and the metrics of both."""
+"""Rollout correction over many sequences at once: which actions stay, their weights, and the metrics of both."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from configs.schema import CorrectionConfig
 from trainer.step_log import Metrics
-from workers.arrays import Floats, Ints, offsets_of
+from workers.arrays import Bools, Floats, Ints, offsets_of
+from workers.batch import TokenBatch
+from workers.columns import IMPORTANCE_WEIGHTS
 from workers.training.correction import importance_ratios, importance_weights, rule_statistic
 
 
@@ -17,13 +18,16 @@ from workers.training.correction import importance_ratios, importance_weights, r
 class Correction:
     """Per action."""
 
-    keep: NDArray[np.bool_]
+    keep: Bools
     weights: Floats
     metrics: Metrics
 
+    def applied_to(self, batch: TokenBatch) -> TokenBatch:
+        return batch.with_columns({IMPORTANCE_WEIGHTS: self.weights}).keeping(self.keep)
+
 
 def correct(gaps: Floats, action_counts: Ints, config: CorrectionConfig) -> Correction:
-    """`gaps` are the trainer's log-probs minus the engine's, for rows of these lengths."""
+    """`gaps` are the trainer's log-probs minus the engine's, for sequences of these lengths."""
     keep = np.ones(len(gaps), np.bool_)
     weights = np.ones(len(gaps))
     metrics = Metrics()
@@ -50,21 +54,27 @@ def correct(gaps: Floats, action_counts: Ints, config: CorrectionConfig) -> Corr
     if config.rollout_is:
         units = slice(None) if config.rollout_is == "token" else starts
         weights = importance_weights(gap, sequence_sum, config).numpy()
-        low, high = config.weight_range
-        ratios = importance_ratios(gap, sequence_sum, config).numpy()[units]
-        own = weights[units]
-        metrics |= _spread("rollout_is", own) | {
-            "rollout_is_eff_sample_size": own.mean() ** 2 / max(np.square(own).mean(), 1e-300),
-            "rollout_is_ratio_fraction_high": (ratios > high).mean(),
-            "rollout_is_ratio_fraction_low": (ratios < (1 / high if low is None else low)).mean(),
-        }
+        ratios = importance_ratios(gap, sequence_sum, config).numpy()
+        metrics |= _weight_metrics(weights[units], ratios[units], config)
         if config.rollout_is_batch_normalize:
-            metrics["rollout_is_batch_norm_factor"] = own.mean()
-            weights = weights / (own.mean() or 1)
+            mean_weight = weights[units].mean()
+            metrics["rollout_is_batch_norm_factor"] = mean_weight
+            weights = weights / (mean_weight or 1)
     return Correction(keep, weights, {f"rollout_corr/{name}": value for name, value in metrics.items()})
 
 
-def _rejected(prefix: str, keep: NDArray[np.bool_], starts: Ints) -> Metrics:
+def _weight_metrics(weights: Floats, ratios: Floats, config: CorrectionConfig) -> Metrics:
+    """Both arrays have an entry for each unit that is weighed: a token or a sequence."""
+    low, high = config.weight_range
+    lowest = 1 / high if low is None else low
+    return _spread("rollout_is", weights) | {
+        "rollout_is_eff_sample_size": weights.mean() ** 2 / max(np.square(weights).mean(), 1e-300),
+        "rollout_is_ratio_fraction_high": (ratios > high).mean(),
+        "rollout_is_ratio_fraction_low": (ratios < lowest).mean(),
+    }
+
+
+def _rejected(prefix: str, keep: Bools, starts: Ints) -> Metrics:
     touched = np.logical_or.reduceat(~keep, starts)
     return {f"{prefix}_masked_fraction": (~keep).mean(), f"{prefix}_seq_masked_fraction": touched.mean()}
 

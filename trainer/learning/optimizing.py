@@ -8,38 +8,37 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from configs.schema import UpdateConfig
-from configs.schema.models import AggregationMode
 from trainer.step_log import Metrics, StepLog
-from workers.arrays import Floats, Ints
+from workers.arrays import Ints
 from workers.batch import TokenBatch
-from workers.training.losses import row_weights
 from workers.training.roles import PassResult, TrainedRole
 
 logger = logging.getLogger("lockstep")
 
 
 def mini_batches(batch: TokenBatch, groups: int, config: UpdateConfig, step: int) -> list[Ints]:
-    """The rows of each optimizer step, over all epochs. Groups stay whole, and the layout plays no part."""
+    """The sequences of each optimizer step, over all epochs. Groups stay whole, and the layout plays no part."""
     size = config.ppo_mini_batch_size
     result: list[Ints] = []
     for epoch in range(config.ppo_epochs):
         order = np.arange(groups)
         if config.shuffle:
             np.random.default_rng([config.data_loader_seed, step, epoch]).shuffle(order)
-        result += [np.flatnonzero(np.isin(batch.groups, order[at : at + size])) for at in range(0, groups, size)]
+        for start in range(0, groups, size):
+            is_member = np.isin(batch.groups, order[start : start + size])
+            result.append(np.flatnonzero(is_member))
     return result
-
-
-def action_weights(mini_batch: TokenBatch, config: UpdateConfig, mode: AggregationMode | None = None) -> Floats:
-    return np.repeat(row_weights(mini_batch.action_counts, config, mode), mini_batch.action_counts)
 
 
 def optimize(
     role: TrainedRole, updates: Sequence[Ints], update: Callable[[Ints], PassResult | None], rate: float, log: StepLog
 ) -> list[PassResult]:
-    """Runs `update` on each mini-batch's rows. It gives None for one without an action."""
+    """Runs `update` on each mini-batch's sequences. It gives None for one without an action."""
     name = role.shards.name
-    results = [result.summary() for rows in updates if (result := update(rows))]
+    results = []
+    for sequences in updates:
+        if result := update(sequences):
+            results.append(result.summary())
     role.rest()
     applied = [result.metrics for result in results if math.isfinite(result.metrics["grad_norm"])]
     if len(applied) < len(updates):

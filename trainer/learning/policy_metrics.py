@@ -5,17 +5,20 @@ from itertools import pairwise
 
 import numpy as np
 
-from trainer.learning.experience import Experience
 from trainer.step_log import Metrics
 from workers.arrays import Floats, segment_sums
+from workers.batch import TokenBatch
+from workers.columns import ROLLOUT_LOG_PROBS
 
-_BLOCK_ROWS = 256  # A step can have 10^8 actions, so nothing is computed for all of them at once.
+_BLOCK_SEQUENCES = 256  # A step can have 10^8 actions, so nothing is computed for all of them at once.
 
 
-def policy_metrics(experience: Experience, log_probs: Floats, entropy: Floats) -> Metrics:
+def policy_metrics(batch: TokenBatch, log_probs: Floats, entropy: Floats) -> Metrics:
     ran = ~np.isnan(log_probs)
-    metrics = {"actor/entropy": float(entropy.mean(dtype=np.float64, where=ran))} if ran.any() else {}
-    sums, largest_gap = _row_sums(experience, log_probs)
+    metrics = Metrics()
+    if ran.any():
+        metrics["actor/entropy"] = float(entropy.mean(dtype=np.float64, where=ran))
+    sums, largest_gap = _sequence_sums(batch, log_probs)
     count = sums["count"].sum()
     metrics["training/rollout_probs_diff_valid"] = int(count > 0)
     if not count:
@@ -31,7 +34,14 @@ def policy_metrics(experience: Experience, log_probs: Floats, entropy: Floats) -
     if min(our_variance, their_variance) > 1e-14:
         correlation = (mean["pq"] - mean["p"] * mean["q"]) / np.sqrt(our_variance * their_variance)
         metrics["training/rollout_actor_probs_pearson_corr"] = float(np.clip(correlation, -1, 1))
-    ours, theirs, counts = (sums[name][sums["count"] > 0] for name in ("ours", "theirs", "count"))
+    return metrics | _divergence_metrics(sums, mean)
+
+
+def _divergence_metrics(sums: dict[str, Floats], mean: dict[str, float]) -> Metrics:
+    compared = sums["count"] > 0
+    ours = sums["ours"][compared]
+    theirs = sums["theirs"][compared]
+    counts = sums["count"][compared]
     our_log_ppl = -ours / counts
     their_log_ppl = -theirs / counts
     log_ppl_gap = our_log_ppl - their_log_ppl
@@ -50,21 +60,23 @@ def policy_metrics(experience: Experience, log_probs: Floats, entropy: Floats) -
         "chi2_token": mean["chi2"],
         "chi2_seq": np.expm1(2 * (ours - theirs).clip(-20, 20)).mean(),
     }
-    return metrics | {f"rollout_corr/{name}": value for name, value in mismatch.items()}
+    return {f"rollout_corr/{name}": value for name, value in mismatch.items()}
 
 
-def _row_sums(experience: Experience, log_probs: Floats) -> tuple[dict[str, Floats], float]:
-    """Per row, over the actions that both sides have. p is the trainer's probability, and q the engine's."""
-    offsets, largest_gap = experience.batch.action_offsets, 0.0
+def _sequence_sums(batch: TokenBatch, log_probs: Floats) -> tuple[dict[str, Floats], float]:
+    """Per sequence, over the actions that both sides have. p is the trainer's probability, and q the engine's."""
+    offsets = batch.action_offsets
+    largest_gap = 0.0
     blocks: dict[str, list[Floats]] = defaultdict(list, count=[np.empty(0)])
-    for first, last in pairwise([*range(0, len(offsets) - 1, _BLOCK_ROWS), len(offsets) - 1]):
+    for first, last in pairwise([*range(0, len(offsets) - 1, _BLOCK_SEQUENCES), len(offsets) - 1]):
         own = slice(offsets[first], offsets[last])
         ours = log_probs[own].astype(np.float64)
-        theirs = experience.rollout_log_probs[own].astype(np.float64)
+        theirs = batch.columns[ROLLOUT_LOG_PROBS][own].astype(np.float64)
         log_ratio = ours - theirs
         p = np.exp(ours)
         q = np.exp(theirs)
-        compared, gap = ~np.isnan(log_ratio), np.abs(p - q)
+        compared = ~np.isnan(log_ratio)
+        gap = np.abs(p - q)
         terms = {"count": compared, "ours": ours, "theirs": theirs, "gap": gap, "gap2": gap**2}
         terms |= {"p": p, "q": q, "p2": p**2, "q2": q**2, "pq": p * q}
         terms |= {"k3": np.expm1(log_ratio) - log_ratio, "chi2": np.expm1(2 * log_ratio.clip(-20, 20))}

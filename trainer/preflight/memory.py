@@ -138,7 +138,7 @@ class _Role:
 
     def tokens(self, batch: _Batch, limits: PassLimits, longest: int) -> float:
         """In the largest micro-batch. A sequence over the budget runs all the same."""
-        rows = min(math.ceil(batch.prompts * batch.samples / self._data_size), limits.rows or math.inf)
+        rows = min(math.ceil(batch.prompts * batch.samples / self._data_size), limits.sequences or math.inf)
         packed = math.ceil(rows / batch.samples) * batch.prompt_length + rows * batch.response_length
         if limits.tokens:  # Micro-batches are made equally large.
             packed /= math.ceil(packed / limits.tokens)

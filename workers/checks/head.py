@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from workers.batch import TokenSets
 from workers.checks.verdict import Part, Verdict, judge, kernel_limit, relative_error
 from workers.cluster.device import Device
+from workers.columns import TokenSets
 from workers.model.fast_paths import HeadShape
 from workers.model.head import OutputHead, chunk_rows, fuses_on
 

@@ -20,6 +20,7 @@ from configs.errors import LockstepError, summarize_with_ending
 from configs.schema import RolloutConfig
 from workers.arrays import Ints
 from workers.cluster.device import Device
+from workers.columns import KEPT_SETS, Columns, TokenSets
 from workers.decoding.cache import Past, compacted
 from workers.decoding.graphs import Capture, CudaCapture
 from workers.decoding.plain import PlainDecoder
@@ -80,9 +81,9 @@ class _Response:
             reason = "abort"
         else:
             return False
-        sets = self.top_p_sets if self.request.sampling.records_sets else None
+        recorded = {KEPT_SETS: TokenSets.of(self.top_p_sets)} if self.request.sampling.records_sets else {}
         with contextlib.suppress(InvalidStateError):  # Its caller may cancel it at any time.
-            self.future.set_result(Generation(self.token_ids, self.log_probs, reason, sets))
+            self.future.set_result(Generation(self.token_ids, self.log_probs, reason, Columns(recorded)))
         return True
 
 

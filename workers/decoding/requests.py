@@ -1,9 +1,9 @@
 """What an engine is asked, and what it answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from workers.arrays import Ints
+from workers.columns import Columns
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -33,9 +33,28 @@ class Request:
 
 @dataclass(frozen=True)
 class Generation:
-    """The stop token is included. Log-probs are of the distribution that was sampled; if greedy, at temperature 1."""
+    """The stop token is included. Log-probs are of the distribution that was sampled; if greedy, at temperature 1.
+
+    `columns` has whatever else the engine recorded. A column per action has an entry for each sampled token. One per
+    token is for the tokens that the engine read, and so ends with the token before the last sampled one. It has at
+    least an entry for each sampled token, and may reach back to the start of the prompt.
+    """
 
     token_ids: list[int]
     log_probs: list[float]
     finish_reason: FinishReason
-    top_p_sets: list[Ints] | None = None
+    columns: Columns = field(default_factory=Columns)
+
+    def followed_by(self, piece: "Generation") -> "Generation":
+        """`piece` was sampled after this one's last token."""
+        if not self.token_ids:
+            return piece
+        columns = self.columns
+        if piece.token_ids:
+            columns = Columns.joined([columns, piece.columns.last(len(piece.token_ids))])
+        token_ids = self.token_ids + piece.token_ids
+        return Generation(token_ids, self.log_probs + piece.log_probs, piece.finish_reason, columns)
+
+    def stopped_after(self, length: int) -> "Generation":
+        columns = self.columns.without_last(len(self.token_ids) - length)
+        return Generation(self.token_ids[:length], self.log_probs[:length], "stop", columns)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-from workers.batch import TokenSets
+from workers.columns import TokenSets
 from workers.model.flex_tree import RECOMPILE_LIMIT
 from workers.model.products import Product, can_prepack, prepacked
 from workers.upload import upload

@@ -1,11 +1,12 @@
 """The policy and the critic: a `transformers` model, read only at the positions that predict an action."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import Any, cast
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from workers.columns import ENTROPY, LOG_PROBS, VALUES, Column
 from workers.model.attention import backbone_of, packed_hidden_states
 from workers.model.fast_paths import FastPaths
 from workers.model.head import OutputHead, fuses_on, restrict
@@ -14,15 +15,7 @@ from workers.model.origin import Origin
 from workers.model.packing import PackedBatch
 from workers.model.stored import StoredWeight, StoredWeights
 
-
-class ActionOutputs(NamedTuple):
-    """One number per action."""
-
-    scores: Tensor  # The policy's log-probs, or the critic's values.
-    entropy: Tensor | None = None
-
-    def detached(self) -> "ActionOutputs":
-        return ActionOutputs(self.scores.detach(), None if self.entropy is None else self.entropy.detach())
+Outputs = dict[Column[Any], Tensor]  # Each has an entry per action.
 
 
 @dataclass
@@ -44,7 +37,7 @@ class Network(nn.Module):
         self.adapter: Adapter | None = None
         self.origin = Origin(model.config)
 
-    def forward(self, batch: PackedBatch, received: Tensor | None = None) -> ActionOutputs | Tensor:
+    def forward(self, batch: PackedBatch, received: Tensor | None = None) -> Outputs | Tensor:
         """On a stage before the last, the hidden states for the next."""
         self.boundary.received = received
         result = self.outputs(batch) if self.boundary.is_last else self._for_next_stage(batch)
@@ -55,7 +48,7 @@ class Network(nn.Module):
         """An adapter and a critic's head are not in the model's files, and have their values already."""
         return self.stored.get(parameter) or StoredWeight(parameter.detach())
 
-    def outputs(self, batch: PackedBatch) -> ActionOutputs:
+    def outputs(self, batch: PackedBatch) -> Outputs:
         raise NotImplementedError
 
     def _for_next_stage(self, batch: PackedBatch) -> Tensor:
@@ -81,7 +74,7 @@ class PolicyNetwork(Network):
         super().__init__(model, stored, fast_paths)
         self.temperature, self.with_entropy = temperature, with_entropy
 
-    def outputs(self, batch: PackedBatch) -> ActionOutputs:
+    def outputs(self, batch: PackedBatch) -> Outputs:
         if self.fast_paths.chunked_head:
             states = self.source_states(batch)
             head = OutputHead.of(self.model, self.fast_paths.fused_head and fuses_on(states.device))
@@ -91,7 +84,7 @@ class PolicyNetwork(Network):
             every = restrict(logits.float() / self.temperature, batch.kept).log_softmax(-1)
             log_probs = every.gather(1, batch.targets[:, None]).sum(1)
             entropy = -(every.exp() * every).sum(-1)
-        return ActionOutputs(log_probs, entropy if self.with_entropy else None)
+        return {LOG_PROBS: log_probs, ENTROPY: entropy} if self.with_entropy else {LOG_PROBS: log_probs}
 
 
 class ValueNetwork(Network):
@@ -101,7 +94,7 @@ class ValueNetwork(Network):
         super().__init__(backbone, stored, fast_paths)
         self.score = score
 
-    def outputs(self, batch: PackedBatch) -> ActionOutputs:
+    def outputs(self, batch: PackedBatch) -> Outputs:
         # In fp32 whatever the precision: bf16 values are too coarse to subtract from one another.
         states = self.source_states(batch).float()
-        return ActionOutputs(states @ self.score.weight[0].float() + self.score.bias.float())
+        return {VALUES: states @ self.score.weight[0].float() + self.score.bias.float()}

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.batch import TokenBatch, TokenSets
+from workers.batch import TokenBatch
+from workers.columns import KEPT_SETS, TokenSets
 from workers.model.attention import AttentionLayout
 from workers.model.fast_paths import FastPaths
 from workers.model.flex_tree import FlexTreeLayout
@@ -34,15 +35,15 @@ def tree_layout(tree: PrefixTree, device: torch.device, uses_kernel: bool) -> At
 
 def pack(batch: TokenBatch, pad_id: int, device: torch.device, fast_paths: FastPaths) -> PackedBatch:
     """A batch with no actions becomes one pad token without loss, so its device still joins the pass's collectives."""
-    rows = range(len(batch))
-    sequences = [batch.inputs(row) for row in rows] if batch.num_actions else [np.array([pad_id])]
-    tree = build_tree(sequences, fast_paths.sharing)
-    sources = [tree.paths[row][batch.action_positions(row) - 1] for row in rows if batch.action_counts[row]]
+    inputs = [batch.inputs(sequence) for sequence in range(len(batch))]
+    tree = build_tree(inputs if batch.num_actions else [np.array([pad_id])], fast_paths.sharing)
+    with_actions = np.flatnonzero(batch.action_counts).tolist()
+    sources = [tree.paths[sequence][batch.action_positions(sequence) - 1] for sequence in with_actions]
     return PackedBatch(
         tokens=upload(tree.tokens, device),
         positions=upload(tree.positions, device),
         layout=tree_layout(tree, device, fast_paths.tree_kernel),
         sources=upload(np.concatenate([np.empty(0, np.int64), *sources]), device),
         targets=upload(batch.tokens[batch.is_action], device),
-        kept=batch.kept,
+        kept=batch.columns.get(KEPT_SETS),
     )

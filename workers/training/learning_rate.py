@@ -12,7 +12,10 @@ def learning_rate(config: OptimizerConfig, steps_done: int, total_steps: int) ->
         return config.lr_warmup_init + (config.lr - config.lr_warmup_init) * steps_done / warmup
     if config.lr_scheduler_type == "constant":
         return config.lr
-    progress = min((steps_done - warmup) / max((config.lr_decay_steps or total_steps) - warmup, 1), 1)
-    is_linear = config.lr_scheduler_type == "linear"
-    wave = 1 - progress if is_linear else (1 + math.cos(2 * math.pi * config.num_cycles * progress)) / 2
+    decay_steps = max((config.lr_decay_steps or total_steps) - warmup, 1)
+    progress = min((steps_done - warmup) / decay_steps, 1)
+    if config.lr_scheduler_type == "linear":
+        wave = 1 - progress
+    else:
+        wave = (1 + math.cos(2 * math.pi * config.num_cycles * progress)) / 2
     return config.lr * (config.min_lr_ratio + (1 - config.min_lr_ratio) * wave)

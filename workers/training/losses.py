@@ -1,38 +1,37 @@
-"""The losses. Each is a weighted sum over actions.
+"""The terms of the actor's and the critic's losses."""
 
-The weights hold the divisor of the whole mini-batch, so the sums of any split into micro-batches and ranks add up to
-the same loss and the same gradient.
-"""
-
-import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from configs.schema import ActorConfig, CorrectionConfig, CriticConfig, UpdateConfig
-from configs.schema.models import AggregationMode, KLEstimator
-from workers.arrays import Floats, Ints
-from workers.model.networks import ActionOutputs
+from configs.schema import ActorConfig, CorrectionConfig
+from configs.schema.models import KLEstimator
+from workers.arrays import Floats
+from workers.batch import TokenBatch
+from workers.columns import (
+    ADVANTAGES,
+    ENTROPY,
+    IMPORTANCE_WEIGHTS,
+    LOG_PROBS,
+    OLD_LOG_PROBS,
+    OLD_VALUES,
+    REF_LOG_PROBS,
+    RETURNS,
+    ROLLOUT_LOG_PROBS,
+    VALUES,
+    Column,
+)
 from workers.training.correction import importance_weights
-from workers.training.policy_losses import Actions, apply_loss
+from workers.training.objective import LossTerm, Needs, TermInputs, TermLoss, action_weights
+from workers.training.policy_losses import LOSSES, PER_SEQUENCE, Actions, Loss, apply_loss
 from workers.upload import upload
 
-
-def row_weights(action_counts: Ints, config: UpdateConfig, mode: AggregationMode | None = None) -> Floats:
-    """The weight of each of a row's actions in its mini-batch's loss. Rows without actions count for nothing."""
-    actions = max(int(action_counts.sum()), 1)
-    rows = max(int(np.count_nonzero(action_counts)), 1)
-    divisor = {
-        "token-mean": actions,
-        "token-sum": 1,
-        "seq-mean-token-sum": rows,
-        "seq-mean-token-mean": rows * np.maximum(action_counts, 1),
-        "seq-mean-token-sum-norm": rows * config.loss_scale_factor,
-    }[mode or config.loss_agg_mode]
-    return np.ones(len(action_counts)) / np.asarray(divisor)
+# Turns the config's aggregation into a mean per sequence. It includes any importance weights that are known ahead.
+_PER_SEQUENCE_SCALE: Column[Floats] = Column("per_sequence_scale")
 
 
 def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, estimator: KLEstimator) -> Tensor:
@@ -54,83 +53,103 @@ def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, estimator: KLEstimator
 
 
 @dataclass(frozen=True)
-class Objective:
-    """A loss and its inputs. Every array has one entry per action."""
+class PolicyLoss(LossTerm):
+    """`function` is the one that the config's `loss_mode` names. Importance weights apply to this term alone."""
 
-    weights: Floats
-
-    def select(self, actions: Ints) -> Self:
-        arrays = {name: value[actions] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
-        return dataclasses.replace(self, **arrays)
-
-    def terms(self, outputs: ActionOutputs) -> "LossTerms":
-        raise NotImplementedError
-
-
-@dataclass(frozen=True)
-class LossTerms:
-    weighted: dict[str, Tensor]  # Per action, by metric name. "loss" is the one that is differentiated.
-    averaged: dict[str, Tensor]  # Diagnostics, logged as plain means over the actions that ran.
-
-
-def _like(outputs: ActionOutputs, array: Floats | Ints) -> Tensor:
-    return upload(array, outputs.scores.device, outputs.scores.dtype)
-
-
-@dataclass(frozen=True)
-class PolicyObjective(Objective):
+    function: Loss
     config: ActorConfig
-    advantages: Floats
-    old_log_probs: Floats | None  # None in a step's first update, where they are this pass's own.
-    ref_log_probs: Floats | None
-    rows: Ints | None = None  # Each action's row in the batch. None: all are of one.
-    policy_scale: Floats | None = None  # On the policy loss alone: importance weights, or an aggregation of its own.
-    # Set where the importance weights are left to this pass, which computes the log-probs that they need.
-    correction: CorrectionConfig | None = None
-    rollout_log_probs: Floats | None = None
+    correction: CorrectionConfig
 
-    def terms(self, outputs: ActionOutputs) -> LossTerms:
-        config, log_probs = self.config, outputs.scores
-        old_log_probs = log_probs.detach() if self.old_log_probs is None else _like(outputs, self.old_log_probs)
-        rows = np.zeros(len(log_probs)) if self.rows is None else self.rows
-        _, sequences, lengths = np.unique(rows, return_inverse=True, return_counts=True)
-        actions = Actions(
-            log_probs,
-            old_log_probs,
-            _like(outputs, self.advantages),
-            upload(sequences, log_probs.device),
-            _like(outputs, lengths),
-        )
-        loss, averaged = apply_loss(actions, config)
-        if self.policy_scale is not None:
-            loss = loss * _like(outputs, self.policy_scale)
-        if self.correction and self.rollout_log_probs is not None:
-            gaps = log_probs.detach() - _like(outputs, self.rollout_log_probs)
-            loss = loss * importance_weights(gaps, actions.sequence_sum, self.correction)
-        weighted = {"pg_loss": loss}
-        if config.entropy_coeff:
-            assert outputs.entropy is not None
-            weighted["entropy_loss"] = outputs.entropy
-            loss = loss - config.entropy_coeff * outputs.entropy
-        if config.use_kl_loss:
-            assert self.ref_log_probs is not None
-            weighted["kl_loss"] = kl_estimate(log_probs, _like(outputs, self.ref_log_probs), config.kl_loss_type)
-            loss = loss + config.kl_loss_coef * weighted["kl_loss"]
-        return LossTerms({**weighted, "loss": loss}, averaged)
+    @property
+    def needs(self) -> Needs:
+        columns: tuple[Column[Any], ...] = (ADVANTAGES, OLD_LOG_PROBS)
+        if self.correction.weighs:
+            columns += (IMPORTANCE_WEIGHTS, ROLLOUT_LOG_PROBS)
+        is_built_in = self.config.policy_loss.loss_mode in LOSSES
+        return Needs((LOG_PROBS,), columns, zero_advantage_has_no_gradient=is_built_in)
+
+    def prepare(self, mini_batch: TokenBatch) -> Mapping[Column[Any], Any]:
+        if not self._is_per_sequence:
+            return {}
+        scale = action_weights(mini_batch, self.config, "seq-mean-token-mean")
+        if self._has_weights(mini_batch):
+            scale = mini_batch.columns[IMPORTANCE_WEIGHTS] * scale
+        return {_PER_SEQUENCE_SCALE: scale / action_weights(mini_batch, self.config)}
+
+    def loss(self, inputs: TermInputs) -> TermLoss:
+        actions = _actions_of(inputs)
+        losses, diagnostics = apply_loss(self.function, actions, self.config)
+        has_weights = self._has_weights(inputs.batch)
+        if self._is_per_sequence:
+            losses = losses * inputs[_PER_SEQUENCE_SCALE]
+        elif has_weights:
+            losses = losses * inputs[IMPORTANCE_WEIGHTS]
+        if self.correction.weighs and not has_weights:
+            gaps = actions.log_probs.detach() - inputs[ROLLOUT_LOG_PROBS]
+            losses = losses * importance_weights(gaps, actions.sequence_sum, self.correction)
+        return TermLoss("pg_loss", losses, diagnostics=diagnostics)
+
+    @property
+    def _is_per_sequence(self) -> bool:
+        return self.config.policy_loss.loss_mode in PER_SEQUENCE
+
+    def _has_weights(self, batch: TokenBatch) -> bool:
+        return self.correction.weighs and IMPORTANCE_WEIGHTS in batch.columns
+
+
+def _actions_of(inputs: TermInputs) -> Actions:
+    log_probs = inputs[LOG_PROBS]
+    counts = inputs.batch.action_counts
+    lengths = counts[counts > 0]
+    return Actions(
+        log_probs=log_probs,
+        old_log_probs=inputs[OLD_LOG_PROBS],
+        advantages=inputs[ADVANTAGES],
+        sequences=upload(np.repeat(np.arange(len(lengths)), lengths), log_probs.device),
+        lengths=upload(lengths, log_probs.device, log_probs.dtype),
+    )
 
 
 @dataclass(frozen=True)
-class ValueObjective(Objective):
-    config: CriticConfig
-    returns: Floats
-    old_values: Floats
+class EntropyBonus(LossTerm):
+    coefficient: float
 
-    def terms(self, outputs: ActionOutputs) -> LossTerms:
-        values = outputs.scores
-        returns = _like(outputs, self.returns)
-        old_values = _like(outputs, self.old_values)
-        reach = self.config.cliprange_value
+    @property
+    def needs(self) -> Needs:
+        return Needs((ENTROPY,))
+
+    def loss(self, inputs: TermInputs) -> TermLoss:
+        return TermLoss("entropy_loss", inputs[ENTROPY], coefficient=-self.coefficient)
+
+
+@dataclass(frozen=True)
+class KLLoss(LossTerm):
+    coefficient: float
+    estimator: KLEstimator
+
+    @property
+    def needs(self) -> Needs:
+        return Needs((LOG_PROBS,), (REF_LOG_PROBS,))
+
+    def loss(self, inputs: TermInputs) -> TermLoss:
+        kl = kl_estimate(inputs[LOG_PROBS], inputs[REF_LOG_PROBS], self.estimator)
+        return TermLoss("kl_loss", kl, coefficient=self.coefficient)
+
+
+@dataclass(frozen=True)
+class ValueLoss(LossTerm):
+    clip_range: float
+
+    @property
+    def needs(self) -> Needs:
+        return Needs((VALUES,), (RETURNS, OLD_VALUES))
+
+    def loss(self, inputs: TermInputs) -> TermLoss:
+        values = inputs[VALUES]
+        returns = inputs[RETURNS]
+        old_values = inputs[OLD_VALUES]
         unclipped = (values - returns).square()
-        clipped = (values.clamp(old_values - reach, old_values + reach) - returns).square()
-        loss = torch.where(clipped > unclipped, clipped, unclipped) / 2
-        return LossTerms({"vf_loss": loss, "loss": loss}, {"vf_clipfrac": clipped > unclipped, "vpred_mean": values})
+        clipped = (values.clamp(old_values - self.clip_range, old_values + self.clip_range) - returns).square()
+        is_clipped = clipped > unclipped
+        losses = torch.where(is_clipped, clipped, unclipped) / 2
+        return TermLoss("vf_loss", losses, diagnostics={"vf_clipfrac": is_clipped, "vpred_mean": values})

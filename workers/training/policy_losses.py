@@ -84,12 +84,15 @@ def gpg(actions: Actions, config: ActorConfig) -> Tensor:
 
 
 def dppo_tv(actions: Actions, config: ActorConfig) -> Diagnosed:
-    return _within_divergence((actions.log_probs.detach().exp() - actions.old_log_probs.exp()).abs(), actions, config)
+    total_variation = (actions.log_probs.detach().exp() - actions.old_log_probs.exp()).abs()
+    return _within_divergence(total_variation, actions, config)
 
 
 def dppo_kl(actions: Actions, config: ActorConfig) -> Diagnosed:
-    new, old = actions.log_probs.detach(), actions.old_log_probs
-    rest_new, rest_old = -new.expm1(), -old.expm1()
+    new = actions.log_probs.detach()
+    old = actions.old_log_probs
+    rest_new = -new.expm1()
+    rest_old = -old.expm1()
     binary_kl = old.exp() * (old - new) + rest_old * ((rest_old + 1e-8) / (rest_new + 1e-8)).log()
     return _within_divergence(binary_kl, actions, config)
 
@@ -108,27 +111,40 @@ def loss_called(name: str) -> Loss:
     return LOSSES.get(name) or import_user_function(name, _KEY)
 
 
-def apply_loss(actions: Actions, config: ActorConfig) -> Diagnosed:
+@dataclass(frozen=True)
+class LossByName:
+    """A loss that can travel to the ranks, each of which imports the user's file itself."""
+
+    name: str
+
+    def __call__(self, actions: Actions, config: ActorConfig) -> Tensor | Diagnosed:
+        return loss_called(self.name)(actions, config)
+
+
+def apply_loss(function: Loss, actions: Actions, config: ActorConfig) -> Diagnosed:
+    """`function` is the one that the config's `loss_mode` names. What it gives is checked."""
     name = config.policy_loss.loss_mode
-    log_probs = actions.log_probs
-    function = loss_called(name)
-    if not len(log_probs):  # This rank only joins the pass. A user's loss need not cope with that.
-        function = LOSSES.get(name, gpg)
+    is_users = name not in LOSSES
+    if is_users and not len(actions.log_probs):  # This rank only joins the pass. A user's loss need not cope with that.
+        function = gpg
     try:
-        result = function(actions, config)
-        loss, diagnostics = result if isinstance(result, tuple) else (result, {})
-        if not all(
-            isinstance(each, Tensor) and each.shape == log_probs.shape for each in [loss, *diagnostics.values()]
-        ):
-            raise ValueError("a loss or a diagnostic must be a tensor with one entry per action, and not their mean")
-        if log_probs.requires_grad and not loss.requires_grad:
-            raise ValueError("the loss has no gradient: it must follow from actions.log_probs")
+        loss, diagnostics = _checked(function(actions, config), actions.log_probs)
     except Exception as error:
-        if name in LOSSES or is_out_of_memory(error):
+        if not is_users or is_out_of_memory(error):
             raise
         raise LockstepError(f"{_KEY}={name} failed:\n{user_traceback(error)}") from None
-    none = torch.zeros_like(log_probs)
+    none = torch.zeros_like(actions.log_probs)
     return loss, {"ppo_kl": -actions.log_ratio, "pg_clipfrac": none, "pg_clipfrac_lower": none, **diagnostics}
+
+
+def _checked(result: Tensor | Diagnosed, log_probs: Tensor) -> Diagnosed:
+    loss, diagnostics = result if isinstance(result, tuple) else (result, {})
+    for each in [loss, *diagnostics.values()]:
+        if not isinstance(each, Tensor) or each.shape != log_probs.shape:
+            raise ValueError("a loss or a diagnostic must be a tensor with one entry per action, and not their mean")
+    if log_probs.requires_grad and not loss.requires_grad:
+        raise ValueError("the loss has no gradient: it must follow from actions.log_probs")
+    return loss, diagnostics
 
 
 def _pessimistic(ratio: Tensor, advantages: Tensor, config: ActorConfig) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,10 +17,11 @@ from workers.arrays import Floats, Ints
 from workers.batch import TokenBatch
 from workers.cluster.faults import OutOfMemory, WorkerLost, kills_for_memory
 from workers.cluster.pool import Hosted, Pool
+from workers.columns import Column, Columns
 from workers.prefix_tree import build_tree
 from workers.training import storage
 from workers.training.export import export_adapter, export_model
-from workers.training.losses import Objective
+from workers.training.objective import Objective
 from workers.training.planning import plan_passes
 from workers.training.shard import ModelShard, RankReport, TrainedShard
 
@@ -30,15 +32,14 @@ Shard = TypeVar("Shard", bound=ModelShard)
 
 @dataclass(frozen=True)
 class PassResult:
-    actions: Ints  # The batch's actions that ran, in the order of `scores` and `entropy`.
-    scores: Floats
-    entropy: Floats | None
+    actions: Ints  # The batch's actions that ran, in the order of `outputs`.
+    outputs: Columns  # Empty if nothing ran.
     tokens_per_rank: Ints
     metrics: dict[str, float]
 
     def summary(self) -> "PassResult":
         """Without its numbers per action, which a step would otherwise gather from all its updates."""
-        return PassResult(np.empty(0, np.int64), np.empty(0), None, self.tokens_per_rank, self.metrics)
+        return PassResult(np.empty(0, np.int64), Columns(), self.tokens_per_rank, self.metrics)
 
 
 class PassTooLarge(OutOfMemory):
@@ -66,20 +67,22 @@ class Role(Generic[Shard]):
             why_not = self.fast_paths.why_not
             logger.info("The %s takes the plain path, one sequence at a time: %s.", shards.name, why_not)
 
-    def forward(self, batch: TokenBatch, rows: Ints, limits: PassLimits) -> PassResult:
-        """Log-probs or values, without gradients."""
-        plan, tokens_per_rank = self._plan(batch, rows, limits)
+    def forward(self, batch: TokenBatch, sequences: Ints, limits: PassLimits) -> PassResult:
+        """The network's outputs, without gradients."""
+        plan, tokens_per_rank = self._plan(batch, sequences, limits)
         with self._naming_the_budget(batch, plan):
-            reports = self._on_data_ranks(self._forward, [[batch.select(part) for part in rank] for rank in plan])
+            reports = self._on_data_ranks(self._forward, _micro_batches(batch.only(), plan))
         return _gather(batch, plan, tokens_per_rank, reports)
 
-    def scores(self, batch: TokenBatch, limits: PassLimits) -> Floats:
+    def output(self, output: Column[Floats], batch: TokenBatch, limits: PassLimits) -> Floats:
         """`forward` on the whole batch as a phase of its own, in the order of the batch's actions."""
         result = self.forward(batch, np.arange(len(batch)), limits)
         self.rest()
-        scores = np.empty(batch.num_actions, np.float32)
-        scores[result.actions] = result.scores
-        return scores
+        if not batch.num_actions:
+            return np.empty(0, np.float32)
+        ordered = np.empty_like(result.outputs[output])
+        ordered[result.actions] = result.outputs[output]
+        return ordered
 
     def rest(self) -> None:
         self.shards.call(lambda shard: shard.rest())
@@ -94,7 +97,8 @@ class Role(Generic[Shard]):
                 raise
             parts = [part for rank in plan for part in rank if len(part) > 1]
             largest = max(
-                (len(build_tree([batch.inputs(row) for row in part], self._shares).tokens) for part in parts), default=0
+                (len(build_tree([batch.inputs(sequence) for sequence in part], self._shares).tokens) for part in parts),
+                default=0,
             )
             raise PassTooLarge(str(error), self.shards.name, min(largest, self.token_cap or largest)) from None
 
@@ -107,13 +111,13 @@ class Role(Generic[Shard]):
         )
         return reports[-len(work) * tensor :: tensor]
 
-    def _plan(self, batch: TokenBatch, rows: Ints, limits: PassLimits) -> tuple[list[list[Ints]], Ints]:
-        limits = limits if self.packs else dataclasses.replace(limits, rows=1)
+    def _plan(self, batch: TokenBatch, sequences: Ints, limits: PassLimits) -> tuple[list[list[Ints]], Ints]:
+        limits = limits if self.packs else dataclasses.replace(limits, sequences=1)
         if self.token_cap:
             limits = dataclasses.replace(limits, tokens=min(limits.tokens or self.token_cap, self.token_cap))
-        plan = plan_passes(batch, rows, limits, self._data_size, self._shares)
+        plan = plan_passes(batch, sequences, limits, self._data_size, self._shares)
         tokens_per_rank = np.array([sum(bundle.tokens for bundle in rank) for rank in plan])
-        return [[np.array(bundle.rows, np.int64) for bundle in rank] for rank in plan], tokens_per_rank
+        return [[np.array(bundle.sequences, np.int64) for bundle in rank] for rank in plan], tokens_per_rank
 
 
 class AdapterOff(Role[ModelShard]):
@@ -127,12 +131,12 @@ class TrainedRole(Role[TrainedShard]):
         super().__init__(pool, shards, config.layout)
         self.config = config
 
-    def update(self, batch: TokenBatch, rows: Ints, objective: Objective, learning_rate: float) -> PassResult:
-        """One optimizer step on these rows. The objective's arrays cover the whole batch."""
-        plan, tokens_per_rank = self._plan(batch, rows, self.config.pass_limits)
-        work = [[(batch.select(part), objective.select(batch.actions_of(part))) for part in rank] for rank in plan]
+    def update(self, batch: TokenBatch, sequences: Ints, objective: Objective, learning_rate: float) -> PassResult:
+        """One optimizer step on a mini-batch. Only `sequences` run, but all of it counts in the divisor."""
+        plan, tokens_per_rank = self._plan(batch, sequences, self.config.pass_limits)
+        work = _micro_batches(objective.prepare(batch), plan)
         with self._naming_the_budget(batch, plan):
-            reports = self._on_data_ranks(TrainedShard.update, work, learning_rate)
+            reports = self._on_data_ranks(TrainedShard.update, work, objective, learning_rate)
         result = _gather(batch, plan, tokens_per_rank, reports)
         result.metrics["grad_norm"] = reports[0].grad_norm
         return result
@@ -154,11 +158,20 @@ class TrainedRole(Role[TrainedShard]):
         self.rest()
 
 
+def _micro_batches(batch: TokenBatch, plan: list[list[Ints]]) -> list[list[TokenBatch]]:
+    by_rank = []
+    for parts in plan:
+        by_rank.append([batch.select(part) for part in parts])
+    return by_rank
+
+
 def _gather(batch: TokenBatch, plan: list[list[Ints]], tokens_per_rank: Ints, reports: list[RankReport]) -> PassResult:
-    actions = batch.actions_of(np.concatenate([np.empty(0, np.int64), *(part for rank in plan for part in rank)]))
-    entropies = [report.entropy for report in reports if report.entropy is not None]
-    metrics = {name: sum(report.weighted_sums[name] for report in reports) for name in reports[0].weighted_sums}
-    for name in {name: None for report in reports for name in report.plain_sums}:
+    sequences = np.concatenate([np.empty(0, np.int64), *itertools.chain.from_iterable(plan)])
+    actions = batch.actions_of(sequences)
+    metrics = {}
+    for name in reports[0].weighted_sums:
+        metrics[name] = sum(report.weighted_sums[name] for report in reports)
+    # A rank without actions does not run a user's loss, and so lacks its diagnostics.
+    for name in dict.fromkeys(itertools.chain.from_iterable(report.plain_sums for report in reports)):
         metrics[name] = sum(report.plain_sums.get(name, 0.0) for report in reports) / len(actions)
-    scores = np.concatenate([report.scores for report in reports])
-    return PassResult(actions, scores, np.concatenate(entropies) if entropies else None, tokens_per_rank, metrics)
+    return PassResult(actions, Columns.joined([report.outputs for report in reports]), tokens_per_rank, metrics)

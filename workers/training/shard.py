@@ -20,19 +20,18 @@ from transformers import PreTrainedModel
 
 from configs.errors import LockstepError, summarize
 from configs.schema import FrozenShardingConfig, Layout, OptimizerConfig, ShardingConfig
-from workers.arrays import Floats
 from workers.batch import TokenBatch
 from workers.cluster.device import Device
+from workers.columns import Columns
 from workers.flops import Cost
 from workers.model.fast_paths import FastPaths
 from workers.model.lora.injection import switched_off, without_adapter
-from workers.model.networks import ActionOutputs, Network
+from workers.model.networks import Network, Outputs
 from workers.model.packing import PackedBatch, pack
 from workers.parallel import schedule
 from workers.parallel.place import Place
 from workers.parallel.sharded import ShardedNetwork, local
-from workers.training.losses import Objective
-from workers.upload import upload
+from workers.training.objective import Objective
 
 # How torch's operators refuse their inputs' types. A compiler's error can quote any source, so it never counts.
 _DTYPE_MISMATCH = re.compile(r"same (d|data )?type|scalar type|mixed dtype|dtypes (must )?match|not implemented for '")
@@ -40,10 +39,7 @@ _DTYPE_MISMATCH = re.compile(r"same (d|data )?type|scalar type|mixed dtype|dtype
 
 @dataclass
 class RankReport:
-    """Scores and entropy per action, in the order of the rank's micro-batches."""
-
-    scores: Floats
-    entropy: Floats | None
+    outputs: Columns  # In the order of the rank's micro-batches. A rank without any, or on an earlier stage, has none.
     weighted_sums: dict[str, float] = field(default_factory=dict)
     plain_sums: dict[str, float] = field(default_factory=dict)
     grad_norm: float = math.nan
@@ -70,7 +66,7 @@ class ModelShard:
     def _check_precision(self) -> None:
         """A few older models mix fp32 buffers into their activations."""
         try:
-            self.forward([TokenBatch.from_rows([], [], [], [])])
+            self.forward([TokenBatch.of([], [], [], [])])
         except RuntimeError as error:
             if isinstance(error, TorchDynamoException) or not _DTYPE_MISMATCH.search(str(error)):
                 raise
@@ -84,11 +80,11 @@ class ModelShard:
     @torch.no_grad()
     def forward(self, micro_batches: list[TokenBatch]) -> RankReport:
         self.wake()
-        outputs: list[ActionOutputs] = []
+        outputs: list[Outputs] = []
 
-        def keep(index: int, own: ActionOutputs) -> Tensor:
+        def keep(index: int, own: Outputs) -> Tensor:
             outputs.append(own)
-            return own.scores
+            return next(iter(own.values()))  # The last stage sends nothing on, so any tensor will do.
 
         self._run(schedule.forward_only, micro_batches, keep)
         self.sharded.reshard()
@@ -138,7 +134,7 @@ class ModelShard:
         self,
         run_schedule: Callable[[Place, int, schedule.MakeBuffer, schedule.Forward], None],
         micro_batches: list[TokenBatch],
-        finish: Callable[[int, ActionOutputs], Tensor],
+        finish: Callable[[int, Outputs], Tensor],
     ) -> None:
         """`finish` gets each micro-batch's outputs, on the last stage."""
         device, place = self.device, self.sharded.place
@@ -188,26 +184,24 @@ class TrainedShard(ModelShard):
             fused=True,
         )
 
-    def update(self, micro_batches: list[tuple[TokenBatch, Objective]], learning_rate: float) -> RankReport:
+    def update(self, micro_batches: list[TokenBatch], objective: Objective, learning_rate: float) -> RankReport:
         """One optimizer step. It is skipped if the gradient's norm is not finite."""
         self.wake()
-        all_outputs = []
+        all_outputs: list[Outputs] = []
         weighted_sums: dict[str, Any] = defaultdict(float)
         plain_sums: dict[str, Any] = defaultdict(float)
 
-        def loss_of(index: int, outputs: ActionOutputs) -> Tensor:
-            objective = micro_batches[index][1]
-            terms = objective.terms(outputs)
-            weights = upload(objective.weights, self.device.torch_device, torch.float32)
-            for name, term in terms.weighted.items():
-                weighted_sums[name] += (term.detach().double() * weights).sum()
-            for name, term in terms.averaged.items():
-                plain_sums[name] += term.detach().double().sum()
-            all_outputs.append(outputs.detached())
+        def loss_of(index: int, outputs: Outputs) -> Tensor:
+            loss = objective.evaluate(outputs, micro_batches[index])
+            for name, total in loss.weighted_sums.items():
+                weighted_sums[name] += total
+            for name, total in loss.plain_sums.items():
+                plain_sums[name] += total
+            all_outputs.append({column: tensor.detach() for column, tensor in outputs.items()})
             # FSDP averages gradients over the data-parallel ranks, but the weights already hold the whole divisor.
-            return (terms.weighted["loss"] * weights).sum() * self.sharded.place.layer_mesh.size()
+            return loss.total * self.sharded.place.layer_mesh.size()
 
-        self._run(schedule.forward_and_backward, [batch for batch, _ in micro_batches], loss_of)
+        self._run(schedule.forward_and_backward, micro_batches, loss_of)
         report = _report(all_outputs)
         report.grad_norm = self._step(learning_rate)
         report.weighted_sums = {name: float(total) for name, total in weighted_sums.items()}
@@ -236,7 +230,8 @@ class TrainedShard(ModelShard):
         norm = self.sharded.finish_gradients()
         if math.isfinite(norm):
             gradients = [local(parameter.grad) for parameter in self.sharded.trained_parameters().values()]
-            if gradients and (shrink := self._clip_grad / (norm + 1e-6)) < 1:
+            shrink = self._clip_grad / (norm + 1e-6)
+            if gradients and shrink < 1:
                 torch._foreach_mul_(gradients, shrink)
             if self._offload_optimizer:
                 self.move_optimizer(self.device.torch_device)
@@ -247,12 +242,11 @@ class TrainedShard(ModelShard):
         return norm
 
 
-def _report(outputs: list[ActionOutputs]) -> RankReport:
-    def joined(parts: list[Tensor]) -> Floats:
-        return torch.cat(parts or [torch.empty(0)]).cpu().numpy()
-
-    entropies = [output.entropy for output in outputs if output.entropy is not None]
-    return RankReport(joined([output.scores for output in outputs]), joined(entropies) if entropies else None)
+def _report(outputs: list[Outputs]) -> RankReport:
+    joined = {}
+    for column in outputs[0] if outputs else ():
+        joined[column] = torch.cat([own[column] for own in outputs]).cpu().numpy()
+    return RankReport(Columns(joined))
 
 
 def _without_weights(model: PreTrainedModel) -> PreTrainedModel:

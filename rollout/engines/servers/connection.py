@@ -13,6 +13,7 @@ import numpy as np
 
 from rollout.engines.servers.dialect import Call, Dialect, ServerSpec
 from workers.arrays import Ints
+from workers.columns import KEPT_SETS, Columns, TokenSets
 from workers.decoding.requests import FinishReason, Generation, Request
 
 T = TypeVar("T")
@@ -62,7 +63,7 @@ class Connection:
     async def generate(self, request: Request, weight_version: str | None) -> Generation:
         self._check_input(request.prompt_ids, request.max_new_tokens)
         if request.max_new_tokens == 0:
-            return Generation([], [], "length", [] if request.sampling.records_sets else None)
+            return Generation([], [], "length")
         generation, versions = await self._with_retries(lambda: self._stream(request), "generation")
         if weight_version and generation.token_ids and versions != {weight_version}:
             raise ServerFault(f"is stale: it answered with weight versions {sorted(versions)}, not {weight_version}")
@@ -159,8 +160,8 @@ class Connection:
                 finish_reason = chunk.finish_reason or finish_reason
         if finish_reason is None:
             raise _Transient("the reply ended early")
-        recorded = sets if request.sampling.records_sets else None
-        return Generation(token_ids, log_probs, cast(FinishReason, finish_reason), recorded), versions
+        recorded = {KEPT_SETS: TokenSets.of(sets)} if request.sampling.records_sets else {}
+        return Generation(token_ids, log_probs, cast(FinishReason, finish_reason), Columns(recorded)), versions
 
 
 async def _require_accepted(response: aiohttp.ClientResponse) -> None:
@@ -178,9 +179,8 @@ def _reply_problem(request: Request, reply: Generation, vocabulary_size: int) ->
         return f"its {len(ids)} tokens do not each have a finite log-prob"
     if not all(0 <= token < vocabulary_size for token in ids):
         return "it has an id outside the vocabulary"
-    if (sets := reply.top_p_sets) is not None and not (
-        len(sets) == len(ids) and all(map(operator.contains, sets, ids))
-    ):
+    sets = reply.columns.get(KEPT_SETS)
+    if sets is not None and not (len(sets) == len(ids) and all(map(operator.contains, sets, ids))):
         return "its tokens are not each in a set of kept tokens"
     if len(ids) > request.max_new_tokens or stop_ids.intersection(ids[:-1]):
         return "it went on past its limit or a stop token"

@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import json
 
-import numpy as np
 import pytest
 
 from configs.errors import LockstepError
@@ -20,6 +19,7 @@ from rollout.trajectory import SessionId
 from tests.support.agents import ROW, Puppet, byte_tokenizer, pieces
 from trainer.preflight.agents import load_catalog
 from trainer.verl_adapter.tools.schemas import OpenAIFunctionToolSchema
+from workers.columns import KEPT_SETS, Columns, TokenSets
 from workers.decoding.requests import Sampling
 
 USERS_FILE = '''
@@ -152,8 +152,10 @@ TO_USER = "<|im_start|>user\nmore<|im_end|>\n<|im_start|>assistant\n"
 class Narrowed(Puppet):
     async def generate(self, request):
         generation = await super().generate(request)
-        sets = [np.array([token]) for token in generation.token_ids] if request.sampling.records_sets else None
-        return dataclasses.replace(generation, top_p_sets=sets)
+        if not request.sampling.records_sets:
+            return generation
+        sets = TokenSets.of([[token] for token in generation.token_ids])
+        return dataclasses.replace(generation, columns=Columns({KEPT_SETS: sets}))
 
 
 class Run:

@@ -1,16 +1,15 @@
 """What a verl loop returns, and the session that is made of it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from configs.errors import LockstepError
 from rollout.agents.catalog import SECTION
 from rollout.agents.episode import AgentResult, Episode
-from rollout.trajectory import Trajectory
+from rollout.trajectory import Span, Trajectory
 from trainer.verl_adapter.agents.server import Exchange
 from trainer.verl_adapter.media import refuse_media
 from trainer.verl_adapter.model import Model
-from workers.arrays import Ints
 
 
 class AgentLoopMetrics(Model):
@@ -83,10 +82,12 @@ def _trajectory(output: AgentLoopOutput, exchanges: Sequence[Exchange], episode:
     )
     given = [] if output.response_logprobs is None else [float(value) for value in output.response_logprobs]
     trajectory = Trajectory(prompt, response, mask, given or None, dict(output.extra_fields))
+    usable = [exchange.trajectory for exchange in exchanges if not exchange.departure]
     departure = next(filter(None, (exchange.departure for exchange in exchanges)), None)
-    records_sets = episode.generator.plan.sampling.records_sets
-    if departure or records_sets:
-        sampled = _sampled_places(trajectory, exchanges)
+    if departure or episode.generator.plan.sampling.records_sets:
+        sampled: set[int] = set()
+        for turn in usable:
+            sampled.update(_sampled_places(turn, trajectory))
         if any(trained and place not in sampled for place, trained in enumerate(mask)):
             raise LockstepError(
                 f"The loop sampled with {departure}. Set that key instead, or give those tokens mask 0."
@@ -94,24 +95,30 @@ def _trajectory(output: AgentLoopOutput, exchanges: Sequence[Exchange], episode:
                 else "actor_rollout_ref.rollout.replay_top_p is on, but the output has tokens of mask 1 that were not "
                 "sampled after the tokens before them. Keep the ids that server_manager.generate returns."
             )
-        if records_sets:
-            trajectory.top_p_sets = [sampled[place] if trained else None for place, trained in enumerate(mask)]
+    trajectory.spans = tuple(_spans(usable, trajectory))
     return trajectory
 
 
-def _sampled_places(trajectory: Trajectory, exchanges: Sequence[Exchange]) -> dict[int, Ints | None]:
-    """The places of the response whose tokens were sampled there as the update assumes, with their top-p sets."""
-    ids, places = trajectory.ids, {}
-    for turn in (exchange.trajectory for exchange in exchanges if not exchange.departure):
-        start = len(turn.prompt_ids)
-        if ids[:start] == turn.prompt_ids:
-            for offset, (kept, token) in enumerate(zip(ids[start:], turn.response_ids, strict=False)):
-                if kept != token:
-                    break
-                places[start + offset - len(trajectory.prompt_ids)] = (
-                    turn.top_p_sets[offset] if turn.top_p_sets else None
-                )
-    return places
+def _sampled_places(turn: Trajectory, output: Trajectory) -> range:
+    """The places of the output's response whose tokens this turn sampled there. Those in its prompt are negative."""
+    ids = output.ids
+    if ids[: len(turn.prompt_ids)] != turn.prompt_ids:
+        return range(0)
+    count = 0
+    for token, sampled in zip(ids[len(turn.prompt_ids) :], turn.response_ids, strict=False):
+        if token != sampled:
+            break
+        count += 1
+    start = len(turn.prompt_ids) - len(output.prompt_ids)
+    return range(start, start + count)
+
+
+def _spans(turns: Sequence[Trajectory], output: Trajectory) -> Iterator[Span]:
+    """What the engine recorded for the part of each turn that the output has."""
+    for turn in turns:
+        for span in turn.spans:  # A turn is one generation.
+            if places := _sampled_places(turn, output):
+                yield Span(places.stop, span.columns.without_last(span.end - len(places)))
 
 
 def _add_turn_rewards(final: Trajectory, episode: Episode) -> None:

@@ -16,6 +16,7 @@ from workers.arrays import Floats
 from workers.batch import TokenBatch
 from workers.cluster.device import Device
 from workers.cluster.waiting import plain_errors
+from workers.columns import LOG_PROBS
 from workers.decoding.requests import Generation, Request, Sampling
 
 TOLERANCE = 0.1  # Of log-probs, and of a gradient relative to its norm. Healthy bf16 stays well below it.
@@ -118,8 +119,9 @@ def _sample(trainer: Trainer) -> list[Generation]:
 def _gap_to_actor(trainer: Trainer, replies: list[Generation]) -> float:
     responses = [reply.token_ids for reply in replies]
     masks = [[1] * len(ids) for ids in responses]
-    batch = TokenBatch.from_rows([_PROMPT] * len(replies), responses, masks, [0] * len(replies))
-    return _gap(replies, trainer.roles.actor.scores(batch, trainer.config.actor_rollout_ref.rollout.pass_limits))
+    batch = TokenBatch.of([_PROMPT] * len(replies), responses, masks, [0] * len(replies))
+    limits = trainer.config.actor_rollout_ref.rollout.pass_limits
+    return _gap(replies, trainer.roles.actor.output(LOG_PROBS, batch, limits))
 
 
 def _gap(replies: list[Generation], log_probs: Floats) -> float:

@@ -1,0 +1,176 @@
+"""A loss as a list of terms. Each is a weighted sum.
+
+The weights hold the divisor of the whole mini-batch, so the sums of any split into micro-batches and ranks add up to
+the same loss and the same gradient.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from configs.errors import LockstepError
+from configs.schema import UpdateConfig
+from configs.schema.models import AggregationMode
+from workers.arrays import Floats
+from workers.batch import TokenBatch
+from workers.columns import IMPORTANCE_WEIGHTS, LOG_PROBS, OLD_LOG_PROBS, Column
+from workers.model.networks import Outputs
+from workers.upload import upload
+
+# Each action's share in its mini-batch's loss, by `loss_agg_mode`.
+LOSS_WEIGHTS: Column[Floats] = Column("loss_weights")
+# A batch lacks these while the training pass is the first to compute the log-probs that they follow from.
+_LEFT_TO_THE_PASS = (OLD_LOG_PROBS, IMPORTANCE_WEIGHTS)
+
+
+def action_weights(mini_batch: TokenBatch, config: UpdateConfig, mode: AggregationMode | None = None) -> Floats:
+    """By `mode`, or else by the config's. Sequences without actions count for nothing."""
+    counts = mini_batch.action_counts
+    sequences = max(int(np.count_nonzero(counts)), 1)
+    divisors = {
+        "token-mean": max(mini_batch.num_actions, 1),
+        "token-sum": 1,
+        "seq-mean-token-sum": sequences,
+        "seq-mean-token-mean": sequences * np.maximum(counts, 1),
+        "seq-mean-token-sum-norm": sequences * config.loss_scale_factor,
+    }
+    divisor = np.asarray(divisors[mode or config.loss_agg_mode])
+    return np.repeat(np.ones(len(counts)) / divisor, counts)
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a term declares. The step's passes, and what travels to the ranks, follow from it."""
+
+    outputs: tuple[Column[Any], ...]  # Of the network.
+    columns: tuple[Column[Any], ...] = ()  # Of the batch.
+    zero_advantage_has_no_gradient: bool = False  # And no loss, so that such a sequence needs no pass.
+
+
+class TermInputs:
+    """One micro-batch, as a term reads it: `inputs[column]` is an output or a column, on the device."""
+
+    def __init__(self, outputs: Outputs, batch: TokenBatch) -> None:
+        self.batch = batch
+        self._tensors = dict(outputs)
+        self._like = next(iter(outputs.values()))
+
+    def __getitem__(self, column: Column[Any]) -> Tensor:
+        if column not in self._tensors:
+            self._tensors[column] = self._load(column)
+        return self._tensors[column]
+
+    def _load(self, column: Column[Any]) -> Tensor:
+        if column in self.batch.columns:
+            entries = self.batch.columns[column]
+            dtype = self._like.dtype if entries.dtype.kind == "f" else torch.int64
+            return upload(entries, self._like.device, dtype)
+        if column == OLD_LOG_PROBS:  # The weights are still the old ones.
+            return self[LOG_PROBS].detach()
+        raise LockstepError(f"A loss term reads {column.name}, but does not list it in its `needs`.")
+
+
+@dataclass(frozen=True)
+class TermLoss:
+    """It adds `coefficient * (losses * weights).sum()` to the loss. The sum alone is logged under `name`."""
+
+    name: str
+    losses: Tensor
+    weights: Column[Floats] = LOSS_WEIGHTS  # Or a column from the term's own `prepare`.
+    coefficient: float = 1.0
+    diagnostics: Mapping[str, Tensor] = field(default_factory=dict)  # Per action. Their plain means are logged.
+
+
+class LossTerm(ABC):
+    """It is pickled to the ranks with each update."""
+
+    @property
+    @abstractmethod
+    def needs(self) -> Needs: ...
+
+    def prepare(self, mini_batch: TokenBatch) -> Mapping[Column[Any], Any]:
+        """Columns of its own, such as the weights of its reduction. This runs on the driver, before any split."""
+        return {}
+
+    @abstractmethod
+    def loss(self, inputs: TermInputs) -> TermLoss:
+        """A micro-batch holds whole sequences, or none."""
+
+
+@dataclass(frozen=True)
+class PassLoss:
+    """One micro-batch's part. The sums are by metric name."""
+
+    total: Tensor
+    weighted_sums: dict[str, Tensor]
+    plain_sums: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What a role's updates minimise."""
+
+    terms: Sequence[LossTerm]
+    config: UpdateConfig
+
+    @property
+    def columns(self) -> list[Column[Any]]:
+        return [column for term in self.terms for column in term.needs.columns]
+
+    @property
+    def outputs(self) -> list[Column[Any]]:
+        return [output for term in self.terms for output in term.needs.outputs]
+
+    @property
+    def zero_advantage_has_no_gradient(self) -> bool:
+        return all(term.needs.zero_advantage_has_no_gradient for term in self.terms)
+
+    def prepare(self, mini_batch: TokenBatch) -> TokenBatch:
+        """With the columns that the ranks need, and no others."""
+        for column in self.columns:
+            if column not in mini_batch.columns and column not in _LEFT_TO_THE_PASS:
+                raise LockstepError(f"A loss term needs the column {column.name}, which nothing in this run gives.")
+        mini_batch = mini_batch.only(self.columns)
+        added: dict[Column[Any], Any] = {LOSS_WEIGHTS: action_weights(mini_batch, self.config)}
+        for term in self.terms:
+            added.update(term.prepare(mini_batch))
+        return mini_batch.with_columns(added)
+
+    def evaluate(self, outputs: Outputs, micro_batch: TokenBatch) -> PassLoss:
+        """`micro_batch` is a selection from what `prepare` gave."""
+        for output in self.outputs:
+            if output not in outputs:
+                raise LockstepError(f"A loss term needs the output {output.name}, which this network does not give.")
+        inputs = TermInputs({output: outputs[output] for output in self.outputs}, micro_batch)
+        parts = [term.loss(inputs) for term in self.terms]
+
+        weighted_sums = {part.name: _logged_sum(part.losses, inputs[part.weights]) for part in parts}
+        totals = []
+        logged_totals = []
+        for weights, losses in _added_by_weights(parts).items():
+            totals.append((losses * inputs[weights]).sum())
+            logged_totals.append(_logged_sum(losses, inputs[weights]))
+        weighted_sums["loss"] = torch.stack(logged_totals).sum()
+
+        plain_sums = {}
+        for part in parts:
+            plain_sums |= {name: each.detach().double().sum() for name, each in part.diagnostics.items()}
+        return PassLoss(torch.stack(totals).sum(), weighted_sums, plain_sums)
+
+
+def _added_by_weights(parts: Sequence[TermLoss]) -> dict[Column[Floats], Tensor]:
+    """Terms that reduce alike are added first, and reduced once."""
+    added: dict[Column[Floats], Tensor] = {}
+    for part in parts:
+        scaled = part.coefficient * part.losses
+        added[part.weights] = added[part.weights] + scaled if part.weights in added else scaled
+    return added
+
+
+def _logged_sum(losses: Tensor, weights: Tensor) -> Tensor:
+    return (losses.detach().double() * weights).sum()
