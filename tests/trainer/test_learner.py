@@ -255,6 +255,14 @@ def test_rejection_takes_actions_from_the_critic_too_and_may_take_all(start, tin
     assert none["critic/skipped_updates"] == none["actor/skipped_updates"] == 1
 
 
+def test_a_bypass_may_reject_every_action(start, tiny_model):
+    sessions, *_ = off_policy_sessions(tiny_model())
+    options = {"bypass_mode": True, "rollout_rs": "token_k2", "rollout_rs_threshold": 1e-12}
+    settings = {f"algorithm.rollout_correction.{name}": value for name, value in options.items()}
+    metrics = learn(start(GRPO | settings, 1)[0], sessions)
+    assert metrics["actor/skipped_updates"] == metrics["rollout_corr/rollout_rs_masked_fraction"] == 1
+
+
 def test_a_correction_names_a_session_without_log_probs(start):
     with pytest.raises(LockstepError, match="file, line a: the agent recorded no log-probs"):
         learn(start({**GRPO, "algorithm.rollout_correction.rollout_is": "token"}, 1)[0], SESSIONS)

@@ -31,7 +31,7 @@ def reward_metrics(experience: Experience, rewards: Floats, columns: Columns) ->
 
 def balance_metrics(batch: TokenBatch, ran: Bools, epochs: int, results: Sequence[PassResult]) -> Metrics:
     """Tokens per rank: of the sequences dealt out in order and unshared, and (balanced) as one epoch ran them."""
-    if not ran.any():
+    if not ran.any() or not results:  # A bypass may reject every action of every update.
         return {}
     balanced = np.sum([result.tokens_per_rank for result in results], axis=0) / epochs
     plain = np.array([part.sum() for part in np.array_split(np.diff(batch.offsets)[ran], len(balanced))])
