@@ -101,7 +101,7 @@ def _convert(value: Any, kind: Any, about: About) -> Any:
             raise ValueError(f"one of {', '.join(arguments)}")
         return value
     if kind is FunctionPath:
-        if not (isinstance(value, str) and re.fullmatch(r"(.+\.py|pkg://.+):\w+", value)):
+        if not (isinstance(value, str) and re.fullmatch(r"(.+\.py|pkg://.+):\w+|given://\w+", value)):
             raise ValueError("your own, as file.py:function")
         return value
     if origin is Mapping:

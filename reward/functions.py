@@ -12,7 +12,7 @@ from typing import Any
 
 from configs.errors import LockstepError
 from configs.schema import RewardConfig, RewardFunctionConfig
-from configs.user_code import import_user_module
+from configs.user_code import UserCode, given
 from rollout.metadata import TURN_REWARD_FIELDS
 from workers.cluster.cores import default_worker_count
 
@@ -29,7 +29,7 @@ class Traits:
     at_once: int  # Samples that one process takes at a time.
     model_arguments: tuple[str, ...] = ()  # Those that it accepts.
     limits_itself: bool = False  # Each test case has a time limit, and a problem may have hundreds of them.
-    names_turn_rewards: bool = False  # Its file does.
+    names_turn_rewards: bool = False  # Its file does, or its code.
 
 
 @dataclass
@@ -44,17 +44,22 @@ class UserFunction:
     key: str
     config: RewardFunctionConfig
 
-    def load(self) -> Loaded:
-        path, name = self.config.path or "", self.config.name
-        module = import_user_module(path, f"{self.key}.path")
-        function = getattr(module, name, None)
-        if not callable(function):
-            raise LockstepError(f"{self.key}.name: {path} has no function {name}.")
+    def load(self, code: UserCode) -> Loaded:
+        location = self.config.path or ""
+        if location.startswith(given.SCHEME):
+            function = code.function(location, f"{self.key}.path")
+            names_turn_rewards = any(code.objects.mentions(location, name) for name in TURN_REWARD_FIELDS)
+        else:
+            module = code.import_module(location, f"{self.key}.path")
+            function = getattr(module, self.config.name, None)
+            if not callable(function):
+                raise LockstepError(f"{self.key}.name: {location} has no function {self.config.name}.")
+            names_turn_rewards = _names_turn_rewards(module)
         parameters = inspect.signature(function).parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         accepted = tuple(each for each in _MODEL_ARGUMENTS if takes_any or each in parameters)
         at_once = _ASYNC_BATCH if inspect.iscoroutinefunction(function) else 1
-        traits = Traits(at_once, accepted, names_turn_rewards=_names_turn_rewards(module))
+        traits = Traits(at_once, accepted, names_turn_rewards=names_turn_rewards)
         return Loaded(function, traits, self.config.reward_kwargs)
 
 
@@ -63,7 +68,7 @@ class Verifier:
     module: str
     config: RewardConfig
 
-    def load(self) -> Loaded:
+    def load(self, code: UserCode) -> Loaded:
         function = importlib.import_module(self.module).compute_score
         parameters = inspect.signature(function).parameters
         traits = Traits(1)

@@ -63,14 +63,18 @@ class ScorerPool:
 
     def _offer_turn(self, name: str, queue: _Queue) -> None:
         """Each sample brings one turn on a worker. An earlier turn may take that sample with its own."""
-        self._turns.add(turn := asyncio.create_task(self._take_turn(name, queue)))
+        turn = asyncio.create_task(self._take_turn(name, queue))
+        self._turns.add(turn)
         turn.add_done_callback(self._turns.discard)
 
     async def _take_turn(self, name: str, queue: _Queue) -> None:
         worker = await self._idle.get()
         batch = [queue.popleft() for _ in range(min(self._at_once[name], len(queue)))]
+        if not batch:
+            self._idle.put_nowait(worker)
+            return
         try:
-            outcomes, worker = await self._run(worker, name, [sample for sample, _ in batch]) if batch else ([], worker)
+            outcomes, worker = await self._run(worker, name, [sample for sample, _ in batch])
         except Exception as error:
             for _, future in batch:
                 if not future.cancelled():
@@ -95,9 +99,11 @@ class ScorerPool:
         self, worker: Any, name: str, samples: list[Sample], together: bool = False, retries: int = 2
     ) -> tuple[list[Outcome], Any]:
         """The outcomes, and the worker to use next. A death need not be the call's doing, so the call is made again."""
+        method = worker.score_together if together else worker.score_each
+        limit = None if self.traits[name].limits_itself else self._timeout + _GRACE_SECONDS
         try:
-            async with asyncio.timeout(None if self.traits[name].limits_itself else self._timeout + _GRACE_SECONDS):
-                return await (worker.score_together if together else worker.score_each).remote(name, samples), worker
+            async with asyncio.timeout(limit):
+                return await method.remote(name, samples), worker
         except TimeoutError:
             failure = overran(self._timeout, may_be_a_neighbours=True)
             retries = 0
@@ -105,17 +111,22 @@ class ScorerPool:
             failure = ScoreFailure(
                 "ended its process: a crash, an exit, or too little memory.", may_be_a_neighbours=True
             )
-        ray.kill(worker)
-        worker, calls = self._start_worker()
-        try:
-            with plain_errors(_LOADING):
-                await asyncio.wait_for(asyncio.gather(*calls), limit := max(self._timeout, _RELOAD_SECONDS))
-        except TimeoutError:
-            raise LockstepError(f"A new scoring process did not get through {_LOADING} in {limit:g} s.") from None
+        worker = await self._replace(worker)
         if retries and (together or len(samples) == 1):
             logger.warning("A scoring process died. A new one makes its call again.")
             return await self._run(worker, name, samples, together, retries - 1)
         return [failure] * len(samples), worker
+
+    async def _replace(self, lost: Any) -> Any:
+        ray.kill(lost)
+        worker, calls = self._start_worker()
+        limit = max(self._timeout, _RELOAD_SECONDS)
+        try:
+            with plain_errors(_LOADING):
+                await asyncio.wait_for(asyncio.gather(*calls), limit)
+        except TimeoutError:
+            raise LockstepError(f"A new scoring process did not get through {_LOADING} in {limit:g} s.") from None
+        return worker
 
     def _start_worker(self) -> tuple[Any, list["ray.ObjectRef[Any]"]]:
         worker = self._sites.start(ScoreWorker, next(self._started))

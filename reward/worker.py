@@ -13,7 +13,8 @@ from reward.score import Outcome, Sample, ScoreFailure, overran, read_result, sh
 from workers.cluster.sites import Sites
 from workers.sandbox.program import SandboxOutage
 
-_LATE, _TICK_SECONDS = object(), 0.05
+_LATE = object()
+_TICK_SECONDS = 0.05
 
 
 # It has no async method: Ray would run such an actor off the main thread.
@@ -24,24 +25,28 @@ class ScoreWorker:
         sites.settle_in()
         self._loop = asyncio.new_event_loop()  # One for all calls, so a function can keep a client open.
         asyncio.set_event_loop(self._loop)
-        self._functions = {name: function.load() for name, function in functions.items()}
+        self._functions = {name: function.load(sites.code) for name, function in functions.items()}
         self._timeout = timeout
         return {name: function.traits for name, function in self._functions.items()}
 
     def attach(self, name: str, model_arguments: Callable[[], Mapping[str, Any]]) -> None:
-        function, offered = self._functions[name], model_arguments()
-        function.keywords = {**{key: offered[key] for key in function.traits.model_arguments}, **function.keywords}
+        function = self._functions[name]
+        offered = model_arguments()
+        accepted = {key: offered[key] for key in function.traits.model_arguments}
+        function.keywords = {**accepted, **function.keywords}
 
     def score_each(self, name: str, samples: list[Sample]) -> list[Outcome]:
         calls = [self._begin(name, vars(each)) for each in samples]
         was_blocked = self._loop.run_until_complete(_seconds_blocked(calls)) > self._timeout / 4
-        results = [overran(self._timeout, was_blocked) if call.result() is _LATE else call.result() for call in calls]
-        return [result if isinstance(result, ScoreFailure) else read_result(result) for result in results]
+        return [self._outcome(call.result(), was_blocked) for call in calls]
 
     def score_together(self, name: str, samples: list[Sample]) -> list[Outcome]:
-        columns = {f"{field}s": [getattr(sample, field) for sample in samples] for field in vars(samples[0])}
-        results: Any = self._loop.run_until_complete(self._begin(name, columns))
-        results = results.tolist() if hasattr(results, "tolist") else results
+        arguments = {}
+        for field in vars(samples[0]):
+            arguments[f"{field}s"] = [getattr(sample, field) for sample in samples]
+        results: Any = self._loop.run_until_complete(self._begin(name, arguments))
+        if hasattr(results, "tolist"):
+            results = results.tolist()
         if results is _LATE:
             return [overran(self._timeout)] * len(samples)
         if isinstance(results, ScoreFailure):
@@ -49,6 +54,11 @@ class ScoreWorker:
         if not isinstance(results, list | tuple) or len(results) != len(samples):
             return [ScoreFailure(f"returned {shown(results)}, and not a list of {len(samples)} scores.")] * len(samples)
         return [read_result(result) for result in results]
+
+    def _outcome(self, result: Any, was_blocked: bool) -> Outcome:
+        if result is _LATE:
+            return overran(self._timeout, was_blocked)
+        return result if isinstance(result, ScoreFailure) else read_result(result)
 
     def _begin(self, name: str, arguments: Mapping[str, Any]) -> "asyncio.Future[Any]":
         """Called while no loop runs, so a plain function may start its own."""
@@ -72,7 +82,8 @@ async def _finish(result: Any, timeout: float | None) -> Any:
 
 async def _seconds_blocked(calls: "list[asyncio.Future[Any]]") -> float:
     """Waits for them. A sample that is late while nothing held up the loop has only itself to blame."""
-    blocked, pending = 0.0, set(calls)
+    blocked = 0.0
+    pending = set(calls)
     while pending:
         started = time.monotonic()
         _, pending = await asyncio.wait(pending, timeout=_TICK_SECONDS)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from hypothesis import settings
 
 from configs import secrets
+from configs.user_code import UserCode
 from tests.support.models import save_reward_model, save_tiny_model
 from workers.cluster.device import Device, join_group
 from workers.cluster.runtime import ray_runtime
@@ -58,6 +59,13 @@ def device(tmp_path_factory):
 def local_ray():
     with ray_runtime({"runtime_env": {"env_vars": {"PYTHONPATH": str(Path(__file__).parents[1])}}}):
         yield
+
+
+@pytest.fixture
+def user_code():
+    """What the test imports through it, and what that registers, is forgotten afterwards."""
+    with UserCode.given().in_use() as code:
+        yield code
 
 
 @pytest.fixture(scope="session")

@@ -21,6 +21,7 @@ from configs.compose import DEFAULT_NAME, compose_tree, to_plain
 from configs.errors import Findings, LockstepError
 from configs.generate import DEFAULTS_FILE
 from configs.secrets import secret_values
+from configs.user_code import UserCode
 from trainer import __version__
 from trainer.prepare import prepare_if_missing
 from trainer.run.import_guard import collect_garbage_less_often
@@ -51,14 +52,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             prepare_if_missing(config.data, is_dry_run=True)
             from trainer.preflight.dry_run import dry_run
 
-            dry_run(config, findings)
+            with UserCode.given().in_use() as code:
+                dry_run(config, code, findings)
             return 0
         findings.raise_any()
         prepare_if_missing(config.data, is_dry_run=False)
         stop.listen()
         from trainer.run.launch import run
 
-        run(config, stop)
+        run(config, UserCode.given(), stop)
     except LockstepError as error:
         logger.error("%s", error)
         return 1

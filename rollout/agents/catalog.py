@@ -3,6 +3,7 @@
 A class of another interface can be an agent if its `as_agent(name, arguments, where)` returns an agent function.
 """
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -13,19 +14,17 @@ from typing import Any
 from configs.errors import LockstepError
 from configs.schema import RolloutConfig
 from configs.secrets import secret_values, watch
-from configs.user_code import import_user_module, import_user_object
+from configs.user_code import UserCode, given
 from rollout.agents.builtin import single_turn_agent, tool_agent
 from rollout.agents.episode import Episode
 from rollout.prompts import Row, Schemas
-from rollout.tools.loading import load_tools, tools_for
+from rollout.tools.loading import ToolSpec, load_tools, tools_for
 from workers import threads
 
 SECTION = "actor_rollout_ref.rollout.agent"
-SINGLE_TURN, TOOL_AGENT = "single_turn_agent", "tool_agent"
+SINGLE_TURN = "single_turn_agent"
+TOOL_AGENT = "tool_agent"
 _BUILT_IN = (single_turn_agent, tool_agent)
-
-# Agents that a module names as it is imported. A YAML entry of the same name wins.
-REGISTERED: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -51,22 +50,30 @@ class Agent:
 
 
 class Catalog:
-    def __init__(self, source: CatalogSource) -> None:
-        config, self.source = source.config, source
+    def __init__(self, source: CatalogSource, code: UserCode) -> None:
+        self.source = source
+        config = source.config
         watch(secret_values(source.agents_yaml))
         for key, location in source.imports.items():
-            import_user_module(location, key)
+            code.import_module(location, key)
         self.agents = {SINGLE_TURN: Agent(single_turn_agent, {}), TOOL_AGENT: Agent(tool_agent, {})}
         if source.agents_yaml:  # Before the tools, as an agent's file may register the call format.
-            self._register(*source.agents_yaml)
-        self.tools = load_tools(config.multi_turn, *source.tools_yaml or (None, None))
+            self._add_listed(*source.agents_yaml, code)
+        for name, target in code.objects.rollout.agents.items():
+            self._add(name, target, {}, f"The given agent {name}")
+        self.tools = _tools_of(source, code)
         watch(secret_values([spec.config for spec in self.tools.values()]))
-        for name, target in REGISTERED.items():
+        for name, target in code.agents.items():  # A YAML entry or a given agent of the same name wins.
             if name not in self.agents or self.agents[name].target in _BUILT_IN:
                 self._add(name, target, {}, f"{target.__module__}.{target.__name__}")
+        self.has_own_format = config.multi_turn.format in code.formats
         has_tools = config.multi_turn.enable and self.tools
         self._default = config.agent.default_agent_loop or (TOOL_AGENT if has_tools else SINGLE_TURN)
         self._require(self._default, f"{SECTION}.default_agent_loop")
+
+    @property
+    def has_custom_agents(self) -> bool:
+        return any(agent.target not in _BUILT_IN for agent in self.agents.values())
 
     def name_for(self, row: Row) -> str:
         return self._require(row.agent_name or self._default, f"{row.origin}: agent_name")
@@ -76,9 +83,9 @@ class Catalog:
 
     def schemas_for(self, row: Row) -> Schemas:
         """The tools that the row's prompt is measured with."""
-        return (
-            [] if self.name_for(row) == SINGLE_TURN else [spec.schema for spec in tools_for(row, self.tools).values()]
-        )
+        if self.name_for(row) == SINGLE_TURN:
+            return []
+        return [spec.schema for spec in tools_for(row, self.tools).values()]
 
     def _require(self, name: str, where: str) -> str:
         if name not in self.agents:
@@ -88,7 +95,7 @@ class Catalog:
             )
         return name
 
-    def _register(self, entries: Any, path: Path) -> None:
+    def _add_listed(self, entries: Any, path: Path, code: UserCode) -> None:
         if not isinstance(entries, list):
             raise LockstepError(f"{SECTION}.agent_loop_config_path: {path} must be a list of {{name, _target_}}.")
         for number, entry in enumerate(entries, 1):
@@ -96,11 +103,11 @@ class Catalog:
             if not isinstance(entry, dict) or not all(isinstance(entry.get(key), str) for key in ("name", "_target_")):
                 raise LockstepError(f"{where}: it needs a name and a _target_, such as my_file.my_agent.")
             arguments = {key: value for key, value in entry.items() if key not in ("name", "_target_")}
-            self._add(entry["name"], import_user_object(entry["_target_"], path.parent, where), arguments, where)
+            self._add(entry["name"], code.import_object(entry["_target_"], path.parent, where), arguments, where)
 
     def _add(self, name: str, target: Any, arguments: Mapping[str, Any], where: str) -> None:
         is_adapted = hasattr(target, "as_agent")
-        label = getattr(target, "__name__", repr(target))
+        label = given.name_of(target)
         # Never the single-turn agent: the engine counts on its one request.
         replaces_built_in = is_adapted and name == TOOL_AGENT and self.agents[name].target is tool_agent
         if name in self.agents and not replaces_built_in:
@@ -108,10 +115,21 @@ class Catalog:
         if is_adapted:
             target = target.as_agent(name, arguments, where)
             arguments = {}
-        if not callable(getattr(target, "run", None) if isinstance(target, type) else target):
+        is_class = isinstance(target, type)
+        if not callable(getattr(target, "run", None) if is_class else target):
             raise LockstepError(f"{where}: {label} must be a function, or a class with a method `run`.")
+        positional = [] if is_class else ["episode"]
         try:
-            inspect.signature(target).bind(*([] if isinstance(target, type) else ["episode"]), **arguments)
+            inspect.signature(target).bind(*positional, **arguments)
         except TypeError as error:
             raise LockstepError(f"{where}: {label} cannot be called with its entry: {error}.") from None
         self.agents[name] = Agent(target, arguments)
+
+
+def _tools_of(source: CatalogSource, code: UserCode) -> dict[str, ToolSpec]:
+    config = source.config.multi_turn
+    locations = config.function_tool_path
+    if code.objects.rollout.tools and given.TOOLS not in locations:  # The user's own files have taken that key.
+        config = dataclasses.replace(config, function_tool_path=(*locations, given.TOOLS))
+    content, path = source.tools_yaml or (None, None)
+    return load_tools(config, code, content, path)

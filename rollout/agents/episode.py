@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from configs.schema import Config, MultiTurnConfig
+from configs.user_code import code_in_use
 from rollout.agents.conversation import Conversation, Reply
 from rollout.agents.generation import Generator
 from rollout.agents.malformed import MalformedCalls
 from rollout.agents.turns import dialogue_ids
 from rollout.prompts import Message, PromptRenderer, Row, Schemas
-from rollout.tools.formats import FORMATS, ParsedReply, TokenFormat
+from rollout.tools.formats import ParsedReply, TokenFormat, formats_of
 from rollout.tools.toolbox import Toolbox
 from rollout.trajectory import SessionId, Trajectory
 from workers.decoding.requests import Generation
@@ -91,7 +92,7 @@ class Episode:
 
     def parse(self, reply: Reply, tools: Schemas | None = None) -> ParsedReply:
         """Finds tool calls by `multi_turn.format`."""
-        parser = FORMATS[self.limits.format]
+        parser = formats_of(code_in_use())[self.limits.format]
         schemas = self.tools.schemas if tools is None else tools
         if isinstance(parser, TokenFormat):
             parsed = parser.parse(list(reply.token_ids), self.tokenizer, schemas)

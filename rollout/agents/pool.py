@@ -28,7 +28,8 @@ _SILENCE_SECONDS = 60.0
 def worker_count(catalog: Catalog) -> int:
     """Each process gets a share of a tool's concurrency limit, so there are no more of them than the lowest limit."""
     wanted = catalog.source.config.agent.num_workers or default_worker_count(8)
-    count = min([wanted, *filter(None, (spec.max_concurrency for spec in catalog.tools.values()))])
+    limits = [spec.max_concurrency for spec in catalog.tools.values() if spec.max_concurrency]
+    count = min([wanted, *limits])
     if count < wanted:
         logger.info("Using %d agent process(es), not %d, to keep within a tool's max_concurrency.", count, wanted)
     return count
@@ -49,7 +50,7 @@ class AgentPool:
         self._catalog = catalog
         self._config = setup.catalog.config.agent
         # A lone process that runs no user code would shield nothing, and costs an import of torch.
-        is_plain = not (catalog.tools or catalog.source.agents_yaml or catalog.source.imports)
+        is_plain = not (catalog.tools or catalog.has_custom_agents or catalog.source.imports)
         is_here = setup.workers == 1 and is_plain and all(catalog.name_for(row) == SINGLE_TURN for row in rows)
         self._here = SessionRunner(setup, 0, Gateway()) if is_here else None
         self._workers = [] if is_here else [self._start(index) for index in range(setup.workers)]
@@ -72,17 +73,8 @@ class AgentPool:
             index = (task.group * task.plan.samples + task.id.session_id) % len(self._workers)
             for turn in (contextlib.nullcontext(), contextlib.nullcontext(), self._alone):
                 async with turn:
-                    while True:
-                        worker = self._workers[index]
-                        if session := await self._attempt(worker, task):
-                            return session
-                        self._replace(index, worker)
-                        if worker.blocked_by is None:
-                            break
-                        if worker.blocked_by == task.id.uid:
-                            limit = f"{SECTION}.session_timeout={self._config.session_timeout:g} s"
-                            error = f"blocked its process's event loop, and did not end within {limit}."
-                            return failed_session(task.id, [Trajectory([])], 0, "timeout", error)
+                    if session := await self._run_in_process(index, task):
+                        return session
         error = "lost its process three times: a crash, an exit, a hang in native code, or too little memory."
         return failed_session(task.id, [Trajectory([])], 0, "process died", error)
 
@@ -92,15 +84,30 @@ class AgentPool:
             if calls:
                 ray.wait(calls, num_returns=len(calls), timeout=2 * CLEANUP_SECONDS)
 
+    async def _run_in_process(self, index: int, task: SessionTask) -> Session | None:
+        """None if the process died. Its loss to another session that blocked it does not count."""
+        while True:
+            worker = self._workers[index]
+            if session := await self._attempt(worker, task):
+                return session
+            self._replace(index, worker)
+            if worker.blocked_by is None:
+                return None
+            if worker.blocked_by == task.id.uid:
+                limit = f"{SECTION}.session_timeout={self._config.session_timeout:g} s"
+                error = f"blocked its process's event loop, and did not end within {limit}."
+                return failed_session(task.id, [Trajectory([])], 0, "timeout", error)
+
     async def _attempt(self, worker: _Worker, task: SessionTask) -> Session | None:
         """None if the process was lost."""
         await worker.ready
         running = asyncio.create_task(result_of(worker.actor.run.remote(task)))
         patience = self._config.session_timeout + 1
         try:
-            while not (await asyncio.wait([running], timeout=patience))[0]:
+            await asyncio.wait([running], timeout=patience)
+            while not running.done():
                 await self._kill_if_blocked(worker)
-                patience = min(patience, CLEANUP_SECONDS)
+                await asyncio.wait([running], timeout=min(patience, CLEANUP_SECONDS))
             session: Session = running.result()
             return session
         except RayTaskError:  # The engine's fault. If a device died, it is a RayActorError too.
@@ -115,9 +122,11 @@ class AgentPool:
             async with asyncio.timeout(_SILENCE_SECONDS):
                 is_blocked, session = await worker.actor.blocker.remote(max(self._config.session_timeout / 2, 2.0))
         except TimeoutError:  # Native code holds the interpreter.
-            is_blocked, session = True, None
+            is_blocked = True
+            session = None
         if is_blocked:
-            worker.blocked_by = worker.blocked_by or (session.uid if session else None)
+            if session and not worker.blocked_by:
+                worker.blocked_by = session.uid
             ray.kill(worker.actor)
 
     def _replace(self, index: int, lost: _Worker) -> None:

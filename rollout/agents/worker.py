@@ -61,40 +61,44 @@ class SessionRunner:
 
     def __init__(self, setup: WorkerSetup, index: int, gateway: Gateway) -> None:
         self._renderer = PromptRenderer(load_tokenizer(setup.model), setup.prompt_format)
-        self._catalog = Catalog(setup.catalog)
+        self.catalog = Catalog(setup.catalog, setup.sites.code)
         self._config = setup.catalog.config
         self._gateway = gateway
         self._run_config = setup.run_config
         self._sandbox = open_sandbox(setup.sandbox, setup.workers)
         self._slots = {}
-        for name, spec in self._catalog.tools.items():
-            # This process's share of the limit.
-            limits = [len(range(index, spec.max_concurrency, setup.workers))] if spec.max_concurrency else []
+        for name, spec in self.catalog.tools.items():
+            limits = []
+            if spec.max_concurrency:  # This process's share of it.
+                limits.append(len(range(index, spec.max_concurrency, setup.workers)))
             if spec.needs_sandbox:
                 limits.append(self._sandbox.concurrency)
             if limits:
                 self._slots[name] = asyncio.Semaphore(min(limits))
 
     async def check_sandbox(self) -> None:
-        if any(spec.needs_sandbox for spec in self._catalog.tools.values()):
+        if any(spec.needs_sandbox for spec in self.catalog.tools.values()):
             await require_sandbox(self._sandbox)
 
     async def run(self, task: SessionTask) -> Session:
         _RUNNING.set(task.id)
-        name = self._catalog.name_for(task.row)
+        name = self.catalog.name_for(task.row)
         limits = self._config.multi_turn
-        row = task.row if name == SINGLE_TURN else copy.deepcopy(task.row)  # An agent may well append to its messages.
-        tools = Toolbox(
-            tools_for(row, self._catalog.tools) if name != SINGLE_TURN else {}, row, limits, self._slots, self._sandbox
-        )
+        if name == SINGLE_TURN:
+            row = task.row
+            specs = {}
+            timeout = None  # It waits only for the engine, which has limits of its own.
+        else:
+            row = copy.deepcopy(task.row)  # An agent may well append to its messages.
+            specs = tools_for(row, self.catalog.tools)
+            timeout = self._config.agent.session_timeout
+        tools = Toolbox(specs, row, limits, self._slots, self._sandbox)
         generator = Generator(
             task.engine, self._renderer.tokenizer, task.plan, task.id, task.group, name != SINGLE_TURN
         )
         episode = Episode(row, task.id, tools, limits, self._renderer, generator, self._gateway.open, self._run_config)
         try:
-            # The single-turn agent waits only for the engine, which has limits of its own.
-            timeout = None if name == SINGLE_TURN else self._config.agent.session_timeout
-            return _masked(await run_session(self._catalog.agents[name], episode, timeout))
+            return _masked(await run_session(self.catalog.agents[name], episode, timeout))
         finally:
             self._gateway.close(episode)
 
@@ -126,9 +130,10 @@ class AgentWorker:
         self._runner = SessionRunner(setup, index, gateway)
         self._unfinished = 0
         await self._runner.check_sandbox()
-        if setup.catalog.agents_yaml:  # Only users' agents can want it.
+        if self._runner.catalog.has_custom_agents:  # Only users' agents can want it.
+            address = ray.util.get_node_ip_address() if host in ("0.0.0.0", "::") else host
             try:
-                await gateway.start(host, ray.util.get_node_ip_address() if host in ("0.0.0.0", "::") else host)
+                await gateway.start(host, address)
             except OSError as error:
                 raise LockstepError(f"{SECTION}.gateway_host: cannot listen on {host}. {error.strerror}.") from None
 

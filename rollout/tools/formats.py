@@ -4,10 +4,11 @@ What tries to be a call and cannot be read whole is a call with an error. It is 
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from configs.user_code import UserCode, code_in_use
 from rollout.prompts import Schemas
 from rollout.tools.arguments import read_json, typed, types_of
 from rollout.tools.attempts import tries_to_call
@@ -31,16 +32,15 @@ class TokenFormat:
     """A parser that reads the sampled ids, the stop token included. It is given them, the tokenizer and the tools."""
 
     parse: Callable[[list[int], Any, Schemas], ParsedReply]
-    module: str  # Where it is defined.
+    definition: type  # The user's class behind it.
 
 
 Format = Callable[[str, Schemas], ParsedReply]
-FORMATS: dict[str, Format | TokenFormat] = {}
 
 
 def register_format(name: str) -> Callable[[Format], Format]:
     def register(parser: Format) -> Format:
-        FORMATS[name] = parser
+        code_in_use().register_format(name, parser)
         return parser
 
     return register
@@ -55,27 +55,22 @@ _PARAMETER = re.compile(r"< ?parameter ?=([^<>]*)>")
 _END_OF_PARAMETER = re.compile(r"< ?/ ?parameter ?>")
 
 
-@register_format("hermes")
 def hermes(text: str, tools: Schemas) -> ParsedReply:
     return _tagged_reply(text, tools, _json_calls, _JSON_CALL)
 
 
-@register_format("qwen3_coder")
 def qwen3_coder(text: str, tools: Schemas) -> ParsedReply:
     return _tagged_reply(text, tools, lambda block: _function_calls(block, tools, {"string"}), _FUNCTION_CALL)
 
 
-@register_format("seed")
 def seed(text: str, tools: Schemas) -> ParsedReply:
     return _tagged_reply(text, tools, lambda block: _function_calls(block, tools, set()), _FUNCTION_CALL, "seed:")
 
 
-@register_format("glm")
 def glm(text: str, tools: Schemas) -> ParsedReply:
     return _tagged_reply(text, tools, lambda block: _keyed_calls(block, tools), _KEYED_CALL)
 
 
-@register_format("gpt-oss")
 def gpt_oss(text: str, tools: Schemas) -> ParsedReply:
     """Harmony. The content is what the model says to the user, without its analysis."""
     said = []
@@ -96,6 +91,20 @@ def gpt_oss(text: str, tools: Schemas) -> ParsedReply:
     if not calls and tries_to_call(content.strip() or text, tools):
         calls = [_malformed(_HARMONY_CALL)]
     return ParsedReply(content, calls)
+
+
+FORMATS: Mapping[str, Format] = {
+    "hermes": hermes,
+    "qwen3_coder": qwen3_coder,
+    "seed": seed,
+    "glm": glm,
+    "gpt-oss": gpt_oss,
+}
+
+
+def formats_of(code: UserCode) -> dict[str, Format | TokenFormat]:
+    """The built-in ones and the user's, which may replace them."""
+    return {**FORMATS, **code.formats}
 
 
 def call_from_json(name: str, arguments: str) -> ToolCall:

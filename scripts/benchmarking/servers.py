@@ -13,6 +13,7 @@ from typing import cast
 import aiohttp
 
 from configs.compose import load_config
+from configs.user_code import UserCode
 from rollout.agents.generation import request_seed
 from rollout.engines.servers.command import DIALECTS
 from rollout.engines.servers.engine import ServerClient
@@ -41,7 +42,7 @@ def measure(bench: Bench, engine: str) -> None:
     os.environ["RAY_ADDRESS"] = "local"
     log_to_stderr()
     figures: dict[str, list[float]] = defaultdict(list)
-    run(load_config(as_overrides(settings)), Stop(), lambda trainer: _drive(trainer, bench, figures))
+    run(load_config(as_overrides(settings)), UserCode.given(), Stop(), lambda trainer: _drive(trainer, bench, figures))
     print(f"\n| {engine} | Mean (range) |\n|---|---|")
     for name, values in figures.items():
         print(f"| {name} | {fmean(values):.2f} ({min(values):.2f}-{max(values):.2f}) |")

@@ -7,9 +7,9 @@ import transformers
 from configs.errors import LockstepError
 from tests.support import plain
 from tests.support.command import read_lines, read_metrics, read_tensors, run_command, toy_settings
+from tests.support.inputs import inputs_with
 from tests.support.models import tiny_config, tiny_tokenizer
 from tests.support.sessions import config_with
-from trainer.preflight.inputs import load_inputs
 
 
 def layout(tensor=1, pipeline=1, data=1):
@@ -123,4 +123,4 @@ def test_a_layout_that_cannot_work_is_refused_before_ray_starts(tiny_model, tmp_
         {**toy_settings(tmp_path, tiny_model()), "trainer.n_gpus_per_node": 4, "critic.tensor_model_parallel_size": 4}
     )
     with pytest.raises(LockstepError, match=r"critic: tensor_model_parallel_size=4 .* key-value heads"):
-        load_inputs(config)
+        inputs_with(config)

@@ -14,7 +14,6 @@ from configs.components import components_of
 from configs.compose import compose_tree, load_config
 from configs.errors import LockstepError
 from configs.schema import AlgorithmConfig
-from configs.user_code import import_user_module
 from reward.combine import combine
 from reward.plan import ACCURACY, RewardPlan
 from reward.score import Score, ScoreFailure
@@ -183,14 +182,14 @@ def test_a_later_components_accuracy_does_not_stand_in_for_a_failed_ones():
     }
 
 
-def test_two_files_whose_siblings_share_a_name_are_refused(tmp_path):
+def test_two_files_whose_siblings_share_a_name_are_refused(tmp_path, user_code):
     for name in "ab":
         (tmp_path / name).mkdir()
         (tmp_path / name / "shared_name.py").write_text(f"OWNER = {name!r}")
         (tmp_path / name / f"main_{name}.py").write_text("from shared_name import OWNER")
-    assert import_user_module(str(tmp_path / "a/main_a.py"), "key").OWNER == "a"
+    assert user_code.import_module(str(tmp_path / "a/main_a.py"), "key").OWNER == "a"
     with pytest.raises(LockstepError, match=r"would import .*a/shared_name.py in place of .*b/shared_name.py"):
-        import_user_module(str(tmp_path / "b/main_b.py"), "key")
+        user_code.import_module(str(tmp_path / "b/main_b.py"), "key")
 
 
 @pytest.mark.parametrize(("length", "penalty"), [(1, 0), (60, 0), (61, 0.05), (80, 1), (100, 2)])

@@ -7,8 +7,8 @@ import pytest
 from configs.errors import LockstepError
 from reward.score import CannotScore
 from tests.support.command import toy_settings
+from tests.support.inputs import inputs_with
 from tests.support.sessions import config_with
-from trainer.preflight.inputs import load_inputs
 
 KEY = "reward.reward_model"
 
@@ -20,7 +20,7 @@ def load(tiny_model, reward_model, tmp_path):
 
     def load(kind, settings):
         model = {f"{KEY}.enable": True, f"{KEY}.model_path": reward_model(kind)} if kind else {}
-        return load_inputs(config_with(base | model | settings))
+        return inputs_with(config_with(base | model | settings))
 
     return load
 

@@ -162,12 +162,12 @@ def test_any_list_survives_pythons_spelling(value):
         assert FORMATS[name](reply, tools_with(a={"type": "array"})).calls == [ToolCall("plant", {"a": value})]
 
 
-def test_a_list_in_pythons_spelling_reaches_the_tool(tmp_path):
+def test_a_list_in_pythons_spelling_reaches_the_tool(tmp_path, user_code):
     (tmp_path / "garden.py").write_text(
         "from rollout.tools import function_tool\n@function_tool\ndef plant(a: list[str]):\n"
         '    """Plants.\n\n    Args:\n        a: Trees.\n    """\n    return f"{len(a)} trees"'
     )
-    tools = load_tools(MultiTurnConfig(function_tool_path=(str(tmp_path / "garden.py"),)), None, None)
+    tools = load_tools(MultiTurnConfig(function_tool_path=(str(tmp_path / "garden.py"),)), user_code)
     reply = spelt_in_each_format("['oak', 'elm']")["qwen3_coder"]
     assert "2 trees" in pieces(play(tool_agent, reply, "bye", tools=tools, format="qwen3_coder").final)[1]
 
@@ -221,8 +221,8 @@ def test_no_templates_call_is_an_answer_in_any_format():
     assert sum(assert_no_format_misses_the_call(path.stem) for path in paths if "training" not in path.stem) > 50
 
 
-def test_the_tool_agent_tells_the_model_of_a_call_without_its_tags():
-    tools = load_tools(MultiTurnConfig(function_tool_path=("pkg://rollout.tools.calculator",)), None, None)
+def test_the_tool_agent_tells_the_model_of_a_call_without_its_tags(user_code):
+    tools = load_tools(MultiTurnConfig(function_tool_path=("pkg://rollout.tools.calculator",)), user_code)
     reply = '{"name": "calculator", "parameters": {"expression": "1+1"}}'
     session = play(tool_agent, reply, reply, tools=tools, max_assistant_turns=2)
     assert "Error: a call must be <tool_call>" in pieces(session.final)[1]

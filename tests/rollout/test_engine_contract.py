@@ -19,9 +19,9 @@ from rollout.engines.servers.sync import WeightSync
 from tests.support import plain, ranks
 from tests.support.agents import run_agent
 from tests.support.command import toy_settings
+from tests.support.inputs import inputs_with
 from tests.support.models import EOS_IDS, load_plain, tiny_config, tiny_tokenizer
 from tests.support.sessions import config_with
-from trainer.preflight.inputs import load_inputs
 from trainer.run.launch import start_models
 from workers.cluster.pools import Pools
 from workers.cluster.waiting import plain_errors
@@ -78,7 +78,7 @@ def running(request, server_python, tmp_path_factory):
     with contextlib.ExitStack() as stack:
         pools = Pools(config, stack)
         pools.connect()
-        roles, engine = start_models(config, load_inputs(config), pools, stack)
+        roles, engine = start_models(config, inputs_with(config), pools, stack)
         engine.sync_weights()
         yield Running(name, folder, roles, engine, stack.enter_context(asyncio.Runner()))
 

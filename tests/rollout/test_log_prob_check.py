@@ -8,8 +8,8 @@ import torch
 from configs.errors import LockstepError
 from tests.support import ranks
 from tests.support.command import toy_settings
+from tests.support.inputs import inputs_with
 from tests.support.sessions import config_with
-from trainer.preflight.inputs import load_inputs
 from trainer.run.launch import start_models
 from workers.cluster.pools import Pools
 
@@ -25,7 +25,7 @@ def started(request, local_ray, tiny_model, tmp_path):
     with contextlib.ExitStack() as stack:
         pools = Pools(config, stack)
         pools.connect()
-        roles, engine = start_models(config, load_inputs(config), pools, stack)
+        roles, engine = start_models(config, inputs_with(config), pools, stack)
         yield roles.actor, engine
 
 

@@ -16,7 +16,7 @@ from rollout.prompts import Row
 from rollout.tools import ToolCall
 from rollout.tools.calculator import calculator
 from rollout.tools.cutting import shortened
-from rollout.tools.formats import FORMATS, glm, gpt_oss, hermes, qwen3_coder, seed
+from rollout.tools.formats import glm, gpt_oss, hermes, qwen3_coder, seed
 from rollout.tools.loading import load_tools, tools_for
 from rollout.trajectory import ToolUse
 from tests.support.agents import ROW, Puppet, byte_tokenizer, pieces, play, run_agent
@@ -71,10 +71,12 @@ def bang(text, tools):
 
 
 @pytest.fixture
-def tools(tmp_path):
+def tools(tmp_path, user_code):
     (tmp_path / "my_tools.py").write_text(TOOL_FILE)
     listed = {"tools": [{"class_name": "my_tools.Counter", "config": {"type": "native", "bonus": 100}}]}
-    return load_tools(MultiTurnConfig(function_tool_path=(str(tmp_path / "my_tools.py"),)), listed, tmp_path / "t.yaml")
+    return load_tools(
+        MultiTurnConfig(function_tool_path=(str(tmp_path / "my_tools.py"),)), user_code, listed, tmp_path / "t.yaml"
+    )
 
 
 def events_of(tools):
@@ -246,11 +248,12 @@ def test_tools_come_from_yaml_and_from_decorators_and_a_row_may_select(tools):
         ("", [], "must have a list called tools"),
     ],
 )
-def test_a_bad_tool_file_is_named(source, listed, message, tmp_path):
+def test_a_bad_tool_file_is_named(source, listed, message, tmp_path, user_code):
     (tmp_path / "bad.py").write_text("from rollout.tools import *\n" + source)
     with pytest.raises(LockstepError, match=message):
         load_tools(
             MultiTurnConfig(function_tool_path=(str(tmp_path / "bad.py"),)),
+            user_code,
             listed,
             None if listed is None else tmp_path / "t.yaml",
         )
@@ -358,7 +361,6 @@ def test_the_tool_agent_reports_why_it_stopped(replies, options, reason, turns, 
     session = play(tool_agent, *replies, tools=tools, **options)
     assert (session.stop_reason, session.metadata["rollout_turns"], session.error) == (reason, turns, None)
     assert session.final.loss_mask[-1] == 1 and len(session.final.ids) <= options.get("context_length", 6000)
-    assert "bang" in FORMATS
 
 
 @pytest.mark.parametrize("ending", ["raises", "hangs", "is cancelled", "loses its engine"])
@@ -387,9 +389,9 @@ def test_a_tool_is_released_however_the_session_ends(ending, tools):
     assert expected.get(ending, "The server died") in getattr(outcome, "stop_reason", repr(outcome))
 
 
-def test_the_python_tool_runs_in_the_sandbox(bubblewrap, tmp_path):
+def test_the_python_tool_runs_in_the_sandbox(bubblewrap, tmp_path, user_code):
     (tmp_path / "secret").write_text("hidden")
-    tools = load_tools(MultiTurnConfig(function_tool_path=("pkg://rollout.tools.python",)), None, None)
+    tools = load_tools(MultiTurnConfig(function_tool_path=("pkg://rollout.tools.python",)), user_code)
     programs = ["print(6 * 7, end='')", f"print(open('{tmp_path}/secret').read())"]
     session = play(
         tool_agent, *[call("python", code=code) for code in programs], "done", tools=tools, max_tool_response_length=900

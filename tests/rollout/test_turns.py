@@ -6,6 +6,7 @@ import pytest
 
 from configs.errors import LockstepError
 from configs.schema import MultiTurnConfig, RolloutConfig
+from configs.user_code import UserCode
 from rollout.agents.builtin import tool_message
 from rollout.agents.turns import ids_between_turns
 from rollout.prompts import PromptFormat, PromptRenderer
@@ -105,17 +106,18 @@ def test_a_tools_output_cannot_end_its_turn():
 @pytest.mark.parametrize(
     ("template", "message"), [("mistral_v3", "cannot add messages of the roles tool"), ("phi3", "it leaves them out")]
 )
-def test_a_template_without_tool_turns_is_refused_at_the_start(template, message):
+def test_a_template_without_tool_turns_is_refused_at_the_start(template, message, user_code):
     rollout = RolloutConfig(multi_turn=MultiTurnConfig(True, function_tool_path=("pkg://rollout.tools.calculator",)))
     renderer = PromptRenderer(byte_tokenizer(template), PromptFormat(999, "error", {}, 999, "key"))
     with pytest.raises(LockstepError, match=message):
-        check_template(load_catalog(rollout, [ROW]), renderer, [ROW], ())
+        check_template(load_catalog(rollout, user_code, [ROW]), renderer, [ROW], ())
 
 
 def check_with_format(template, name, row=ROW):
     multi_turn = MultiTurnConfig(True, function_tool_path=("pkg://rollout.tools.calculator",), format=name)
     renderer = PromptRenderer(byte_tokenizer(template), PromptFormat(999, "error", {}, 999, "key"))
-    check_template(load_catalog(RolloutConfig(multi_turn=multi_turn), [row]), renderer, [row], ())
+    with UserCode.given().in_use() as code:
+        check_template(load_catalog(RolloutConfig(multi_turn=multi_turn), code, [row]), renderer, [row], ())
 
 
 @pytest.mark.parametrize(
@@ -136,13 +138,15 @@ def test_a_template_that_no_format_reads_is_refused_unless_the_prompt_teaches_on
     check_with_format("smollm2", "hermes")  # It writes no calls.
 
 
-def test_the_length_filter_measures_a_prompt_with_its_tools():
+def test_the_length_filter_measures_a_prompt_with_its_tools(user_code):
     rollout = RolloutConfig(multi_turn=MultiTurnConfig(function_tool_path=("pkg://rollout.tools.calculator",)))
     rows = [ROW, dataclasses.replace(ROW, agent_name="tool_agent")]
     renderer = PromptRenderer(byte_tokenizer(), PromptFormat(300, "error", {}, 999, "key"))
-    assert fit_to_length(rows, renderer, load_catalog(rollout, rows).schemas_for, True, "train").rows == [ROW]
+    assert fit_to_length(rows, renderer, load_catalog(rollout, user_code, rows).schemas_for, True, "train").rows == [
+        ROW
+    ]
     with pytest.raises(LockstepError, match="the row: agent_name is 'mine', but the agents are"):
-        load_catalog(rollout, [dataclasses.replace(ROW, agent_name="mine")])
+        load_catalog(rollout, user_code, [dataclasses.replace(ROW, agent_name="mine")])
 
 
 LLAMA = ["<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>"]

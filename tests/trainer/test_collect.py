@@ -10,6 +10,7 @@ import requests
 
 from configs.errors import LockstepError
 from configs.schema import AgentConfig
+from configs.user_code import UserCode
 from reward.plan import RewardPlan
 from reward.rewards import Rewards
 from reward.score import Score
@@ -68,7 +69,8 @@ def collecting(settings=None):
         waiting.append(session)
         return collector.collect(as_prompts([row], "1"), SimpleNamespace(samples=1, validating=False)).sessions[0]
 
-    traits = {key: function.load().traits for key, function in plan.functions.items() if key.startswith("reward.c")}
+    with UserCode.given().in_use() as code:
+        traits = {key: each.load(code).traits for key, each in plan.functions.items() if key.startswith("reward.c")}
     rewards = Rewards(plan, SimpleNamespace(score=score, traits=traits), {}, False)
     engine = SimpleNamespace(lease=lambda *_: contextlib.nullcontext(), wake=lambda: None, sleep=None)
     agents = SimpleNamespace(run=run, asks_at_once=lambda *_: False)

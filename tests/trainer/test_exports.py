@@ -13,6 +13,7 @@ from configs.errors import LockstepError
 from tests.support import plain
 from tests.support.command import toy_settings
 from tests.support.in_process import InProcess
+from tests.support.inputs import inputs_with
 from tests.support.models import EOS_IDS, VOCABULARY, load_plain, tiny_tokenizer
 from tests.support.objectives import policy_sum, update_in_one_pass, value_sum
 from tests.support.sessions import config_with
@@ -22,7 +23,6 @@ from trainer.checkpoints.resume import find_start
 from trainer.checkpoints.saving import Saver
 from trainer.data.stream import DataPosition
 from trainer.learning.learner import LearnerState
-from trainer.preflight.inputs import load_inputs
 from workers.batch import TokenBatch
 from workers.columns import LOG_PROBS, VALUES
 from workers.decoding.requests import Request
@@ -100,7 +100,7 @@ class Run:
 
     def __init__(self, root, base, device, **settings):
         self.config = config_with({**toy_settings(root, base), "algorithm.adv_estimator": "grpo", **settings})
-        self.inputs = load_inputs(self.config)
+        self.inputs = inputs_with(self.config)
         self.roles = Roles.start(lambda _: InProcess(device), RoleSpec(self.config, 64, 0))
         self.saver = Saver(self.config, find_start(self.config), {}, self.inputs.renderer.tokenizer)
         self.actor = self.roles.actor.shards.shard

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from configs.errors import LockstepError
 from configs.schema import DataConfig, ModelConfig
+from tests.support.inputs import inputs_with
 from tests.support.models import tiny_config
 from tests.support.sessions import config_with
 from trainer.data.rows import load_rows
 from trainer.data.stream import DataPosition, PromptStream
-from trainer.preflight.inputs import load_inputs
 from workers.model.files import load_model_config
 
 
@@ -36,7 +36,7 @@ def write(path, rows):
 def inputs_of(tiny_model, tmp_path):
     def inputs_of(rows, name="rows.jsonl", **settings):
         base = {"model.path": tiny_model(), "data.train_batch_size": 1, "trainer.default_local_dir": tmp_path / "run"}
-        return load_inputs(config_with({**base, "data.train_files": write(tmp_path / name, rows), **settings}))
+        return inputs_with(config_with({**base, "data.train_files": write(tmp_path / name, rows), **settings}))
 
     return inputs_of
 

@@ -13,10 +13,10 @@ from configs.errors import LockstepError
 from tests.support import plain
 from tests.support.command import toy_settings
 from tests.support.in_process import build_actor, build_critic
+from tests.support.inputs import inputs_with
 from tests.support.models import load_plain, tiny_config
 from tests.support.objectives import policy_sum, update_in_one_pass, value_sum
 from tests.support.sessions import config_with
-from trainer.preflight.inputs import load_inputs
 from workers.batch import TokenBatch
 from workers.cluster.device import Device
 from workers.columns import LOG_PROBS, VALUES
@@ -125,7 +125,7 @@ def test_targets_are_refused_from_the_config_alone(role, name, layers, excluded,
     lora = {f"{role}.lora_rank": 2, f"{role}.target_modules": layers, f"{role}.exclude_modules": excluded}
     message = message.replace("lm_head cannot take", "lm_head names no layer") if "critic" in role else message
     with pytest.raises(LockstepError, match=f"{role}.target_modules: .*{message}"):
-        load_inputs(config_with(toy_settings(tmp_path, tmp_path / "model") | lora))
+        inputs_with(config_with(toy_settings(tmp_path, tmp_path / "model") | lora))
 
 
 def saved_experts(model_type, folder):

@@ -10,9 +10,9 @@ from configs.errors import LockstepError
 from configs.schema import ModelConfig, RewardModelConfig, RolloutConfig
 from reward.models.spec import RewardModelSpec
 from tests.support.command import run_command, toy_settings
+from tests.support.inputs import inputs_with
 from tests.support.models import tiny_config, tiny_tokenizer
 from tests.support.sessions import config_with
-from trainer.preflight.inputs import load_inputs
 from workers.model.files import changes_for_servers
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
@@ -59,7 +59,7 @@ def test_a_quantized_model_is_refused_from_its_config_alone(role, is_nested, tin
     tiny_tokenizer().save_pretrained(tmp_path / "fp8")
     settings = {**toy_settings(tmp_path, tiny_model()), f"{role}.path": tmp_path / "fp8"}
     with pytest.raises(LockstepError, match=f"{role}.path: .*fp8 is quantized .* Give the unquantized model"):
-        load_inputs(config_with(settings))
+        inputs_with(config_with(settings))
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import numpy as np
 
 from configs.errors import LockstepError
 from configs.schema import DataConfig
-from configs.user_code import import_user_module, user_traceback
+from configs.user_code import code_in_use, user_traceback
 from trainer.data.files import Record
 from trainer.verl_adapter.calling import accepted
 from trainer.verl_adapter.config import data_tree
@@ -46,7 +46,7 @@ def read_custom_records(
 def _dataset_class(config: DataConfig) -> type:
     path = config.custom_cls.path or ""
     name = config.custom_cls.name
-    kind = getattr(import_user_module(path, f"{_KEY}.path"), name or "", None)
+    kind = getattr(code_in_use().import_module(path, f"{_KEY}.path"), name or "", None)
     if not isinstance(kind, type) or not hasattr(kind, "__len__") or not hasattr(kind, "__getitem__"):
         raise LockstepError(f"{_KEY}.name is {name}, but must name a class in {path} with __len__ and __getitem__.")
     if hasattr(kind, "on_batch_end"):

@@ -1,11 +1,14 @@
 """Checks a run's agents and tools against its rows and its chat template, before anything starts."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 from configs.errors import LockstepError
 from configs.schema import MultiTurnConfig, RolloutConfig
 from configs.schema.setting import changed_keys
+from configs.user_code import UserCode
 from configs.user_yaml import read_user_yaml
 from rollout.agents import catalog as agents
 from rollout.agents.builtin import tool_message
@@ -18,31 +21,39 @@ from rollout.tools.template_check import check_format, has_built_in_format
 logger = logging.getLogger("lockstep")
 
 
-def load_catalog(config: RolloutConfig, rows: Sequence[Row]) -> Catalog:
-    files = [
-        (config.agent.agent_loop_config_path, f"{agents.SECTION}.agent_loop_config_path"),
-        (config.multi_turn.tool_config_path, f"{loading.SECTION}.tool_config_path"),
-    ]
-    agents_yaml, tools_yaml = (read_user_yaml(location, key) if location else None for location, key in files)
-    catalog = Catalog(CatalogSource(config, agents_yaml, tools_yaml))
+def load_catalog(config: RolloutConfig, code: UserCode, rows: Sequence[Row]) -> Catalog:
+    agents_yaml = _read(config.agent.agent_loop_config_path, f"{agents.SECTION}.agent_loop_config_path")
+    tools_yaml = _read(config.multi_turn.tool_config_path, f"{loading.SECTION}.tool_config_path")
+    catalog = Catalog(CatalogSource(config, agents_yaml, tools_yaml), code)
     first_rows = {catalog.name_for(row): row for row in reversed(rows)}
     if TOOL_AGENT in first_rows and not catalog.is_custom(first_rows[TOOL_AGENT]) and not catalog.tools:
         raise LockstepError(
             f"{first_rows[TOOL_AGENT].origin} goes to tool_agent, but there are no tools. "
             f"Set {loading.SECTION}.function_tool_path or tool_config_path."
         )
-    idle = [f"{loading.SECTION}.{name}" for name in changed_keys(config.multi_turn, MultiTurnConfig())]
+    _warn_of_idle_code(catalog, code, first_rows)
+    return catalog
+
+
+def _read(location: str | None, key: str) -> tuple[Any, Path] | None:
+    return read_user_yaml(location, key) if location else None
+
+
+def _warn_of_idle_code(catalog: Catalog, code: UserCode, first_rows: Mapping[str, Row]) -> None:
+    """`first_rows` has a row for each agent that gets any."""
+    source = catalog.source
+    idle = [f"{loading.SECTION}.{name}" for name in changed_keys(source.config.multi_turn, MultiTurnConfig())]
     if first_rows.keys() == {SINGLE_TURN} and idle:
         logger.warning(
             f"No effect, because every row goes to {SINGLE_TURN}: {', '.join(idle)}. "
             f"Give the rows an agent_name, or set {loading.SECTION}.enable=true."
         )
-    if agents_yaml and not any(map(catalog.is_custom, first_rows.values())):
-        logger.warning(
-            f"No row goes to an agent of {agents_yaml[1]}. "
-            f"Give the rows an agent_name, or set {agents.SECTION}.default_agent_loop."
-        )
-    return catalog
+    fix = f"Give the rows an agent_name, or set {agents.SECTION}.default_agent_loop."
+    if source.agents_yaml and not any(map(catalog.is_custom, first_rows.values())):
+        logger.warning(f"No row goes to an agent of {source.agents_yaml[1]}. {fix}")
+    for name in code.objects.rollout.agents:
+        if name not in first_rows:
+            logger.warning(f"No row goes to the given agent {name}. {fix}")
 
 
 def check_template(catalog: Catalog, renderer: PromptRenderer, rows: Sequence[Row], stop_ids: Sequence[int]) -> None:
@@ -50,6 +61,8 @@ def check_template(catalog: Catalog, renderer: PromptRenderer, rows: Sequence[Ro
     first_rows = {catalog.name_for(row): row for row in reversed(rows) if catalog.schemas_for(row)}
     if TOOL_AGENT in first_rows:
         _check_tool_turns(catalog, renderer, first_rows[TOOL_AGENT], stop_ids)
+    if catalog.has_own_format:  # Even under the name of a built-in one.
+        return
     for row in first_rows.values():
         # Where no built-in format would do, an agent of the user's may read the calls itself.
         if not catalog.is_custom(row) or has_built_in_format(renderer):
@@ -64,7 +77,9 @@ def _check_tool_turns(catalog: Catalog, renderer: PromptRenderer, row: Row, stop
         ids_between_turns(renderer, None, stop_ids, [tool_message(ToolCall(names[0], {}), ToolResult("1"))], tools)
     except TemplateError as error:
         raise LockstepError(f"{error}\n{fix}") from None
-    if unseen := [name for name in names if name not in renderer.text(row.messages, tools)]:
+    prompt = renderer.text(row.messages, tools)
+    unseen = [name for name in names if name not in prompt]
+    if unseen:
         logger.warning(
             f"Neither the chat template nor the prompt of {row.origin} tells the model of {', '.join(unseen)}. {fix}"
         )

@@ -6,6 +6,7 @@ import logging
 from configs.components import engines_of
 from configs.errors import Findings
 from configs.schema import Config, RolloutConfig
+from configs.user_code import UserCode
 from configs.user_text import printable
 from rollout.engines.servers.command import require_engine, users_flags
 from rollout.engines.servers.fleet import choose_transport
@@ -22,12 +23,14 @@ from trainer.schedule import Schedule
 logger = logging.getLogger("lockstep")
 
 
-def dry_run(config: Config, findings: Findings) -> None:
+def dry_run(config: Config, code: UserCode, findings: Findings) -> None:
     """`findings` has the config's own problems."""
     hardware = Hardware.assumed(config)
     tried: list[Tried] = []
     start = findings.attempt(find_start, config)
-    inputs = read_inputs(config, findings, lambda *found: tried.extend(RewardTrial(config, *found).without_ray()))
+    inputs = read_inputs(
+        config, code, findings, lambda *found: tried.extend(RewardTrial(config, *found).without_ray(code))
+    )
     for role, section, engine in engines_of(config):
         if engine.name != "embedded":
             _check_server(engine, section, hardware.pool_of(config, role).devices_per_node, hardware, findings)

@@ -10,18 +10,20 @@ from typing import Any
 
 from configs.errors import Findings, LockstepError
 from configs.replicas import known_shape
-from configs.schema import Config, RolloutConfig, TrainerConfig
+from configs.schema import Config, DataConfig, RolloutConfig, TrainerConfig
 from configs.sections import ACTOR, CRITIC, MODEL, REFERENCE
+from configs.user_code import UserCode
 from reward.models.sizing import size_models
 from reward.plan import RewardPlan
 from rollout.agents.catalog import Catalog
 from rollout.agents.generation import GenerationPlan
-from rollout.prompts import PromptFormat, PromptRenderer, Row
+from rollout.prompts import PromptFormat, PromptRenderer, Row, Schemas
 from trainer.data.custom import read_custom_records
 from trainer.data.rows import Split, fit_to_length, load_rows
 from trainer.learning.advantages import estimator_of
 from trainer.preflight.agents import check_template, load_catalog
 from trainer.preflight.cluster import check_sizes
+from trainer.preflight.user_code import check_given_functions, code_digests
 from workers.arrays import Ints
 from workers.cluster.pools import own_pool_shapes
 from workers.decoding.requests import Sampling
@@ -45,72 +47,156 @@ class Inputs:
     catalog: Catalog
     model_configs: dict[str, Any]  # Of each role, by its section.
     prompt_lengths: dict[Split, Ints]  # Before any row was dropped or cut.
+    code: UserCode
+    code_digests: dict[str, str]  # Of that code as it was read, by file or given:// location.
 
 
-def load_inputs(config: Config) -> Inputs:
-    inputs = read_inputs(config, findings := Findings())
+@dataclass(frozen=True)
+class _Task:
+    """The rows, and what plays and scores them. A part is None or empty if it could not be read."""
+
+    rows: dict[Split, list[Row]]
+    catalog: Catalog | None
+    reward: RewardPlan | None
+
+
+@dataclass(frozen=True)
+class _Models:
+    tokenizer: Any
+    configs: dict[str, Any]  # Of each role, by its section.
+    context_length: int
+
+
+def load_inputs(config: Config, code: UserCode) -> Inputs:
+    findings = Findings()
+    inputs = read_inputs(config, code, findings)
     findings.raise_any()
     assert inputs
     return inputs
 
 
 def read_inputs(
-    config: Config, findings: Findings, try_rewards: Callable[[RewardPlan, Catalog, list[Row]], None] | None = None
+    config: Config,
+    code: UserCode,
+    findings: Findings,
+    try_rewards: Callable[[RewardPlan, Catalog, list[Row]], None] | None = None,
 ) -> Inputs | None:
-    """Makes every check that an earlier problem does not rule out. None if something could not be read."""
-    data = config.data
-    model = config.actor_rollout_ref.model
-    rollout = config.actor_rollout_ref.rollout
-    attempt = findings.attempt
-    trains = not config.trainer.val_only
-    attempt(_check_folders, config.trainer)
-    if trains:  # They may be the user's own.
-        attempt(estimator_of, config.algorithm)
-        attempt(loss_called, config.actor_rollout_ref.actor.policy_loss.loss_mode)
-    splits: list[Split] = ["train", "val"] if trains else ["val"]
-    rows = {split: attempt(_read_rows, config, split) or [] for split in splits}
-    train_rows, val_rows = rows.get("train", []), rows["val"]
-    catalog = attempt(load_catalog, rollout, [*train_rows, *val_rows])
-    is_custom = catalog.is_custom if catalog else lambda row: True
-    reward = attempt(RewardPlan.of, config.reward, train_rows, val_rows, may_score_itself=is_custom)
-    if reward:
-        rows = {split: attempt(reward.answerable, own, is_custom) or [] for split, own in rows.items()}
-        train_rows, val_rows = rows.get("train", []), rows["val"]
-    if try_rewards and reward and catalog:
-        attempt(try_rewards, reward, catalog, [*train_rows, *val_rows])
+    """Makes every check that an earlier problem does not rule out. None if something could not be read.
 
-    model_config = attempt(files.load_model_config, model, _MODEL_KEY) if model.path else None
-    if model_config is None or (tokenizer := attempt(files.load_tokenizer, model)) is None:
+    `code` must be in use.
+    """
+    rollout = config.actor_rollout_ref.rollout
+    findings.attempt(_check_folders, config.trainer)
+    _check_functions(config, code, findings)
+    task = _read_task(config, code, findings)
+    if try_rewards and task.reward and task.catalog:
+        findings.attempt(try_rewards, task.reward, task.catalog, _joined(task.rows))
+
+    models = _read_models(config, findings)
+    if models is None:
         return None
-    model_configs = {ACTOR: model_config}
-    if trains and config.uses_reference and not config.reference_is_actor:
-        model_configs[REFERENCE] = model_config
-    if trains and config.uses_critic:
-        critic = attempt(files.load_critic_config, config.critic, model, model_config, tokenizer)
-        model_configs |= {CRITIC: critic} if critic else {}
-    attempt(check_targets, model, model_config, MODEL)
-    if CRITIC in model_configs:
-        attempt(check_targets, config.critic.model, model_configs[CRITIC], "critic.model")
-    attempt(check_sizes, config, model_configs, lambda key: own_pool_shapes(config).get(key) or known_shape(config))
-    if not (context := attempt(_context_length, config, list(model_configs.values()))):
+    renderer = _renderer(config, models)
+    rows, prompt_lengths = _fit_rows(config.data, task, renderer, findings)
+    stop_ids = findings.attempt(_stop_ids, config, models)
+    has_rows = rows.keys() == task.rows.keys() and any(rows.values())
+    if not has_rows or task.catalog is None or task.reward is None or stop_ids is None:
         return None
-    renderer = _renderer(config, tokenizer, context, model_config.get_text_config().vocab_size)
-    tools_of = catalog.schemas_for if catalog else lambda row: ()
-    drops = data.filter_overlong_prompts
-    fitted = {split: attempt(fit_to_length, rows[split], renderer, tools_of, drops, split) for split in splits}
-    kept = {split: own.rows for split, own in fitted.items() if own}
-    if 0 < (count := len(kept.get("train", ()))) < data.train_batch_size:
-        findings.add(f"data.train_batch_size={data.train_batch_size}, but there are {count} training rows. Lower it.")
-    stop_ids = () if rollout.ignore_eos else attempt(files.eos_ids, model, model_config, tokenizer, _MODEL_KEY)
-    if not (catalog and reward and stop_ids is not None and len(kept) == len(splits) and any(kept.values())):
-        return None
-    attempt(check_template, catalog, renderer, [*kept.get("train", []), *kept["val"]], stop_ids)
-    attempt(size_models, reward, [*kept.get("train", []), *kept["val"]], min(rollout.response_length, context))
-    plans = [_generation_plan(rollout, validating, renderer, context, stop_ids) for validating in (False, True)]
-    lengths = {split: own.lengths for split, own in fitted.items() if own}
+
+    context = models.context_length
+    findings.attempt(check_template, task.catalog, renderer, _joined(rows), stop_ids)
+    findings.attempt(size_models, task.reward, _joined(rows), min(rollout.response_length, context))
     return Inputs(
-        renderer, kept.get("train", []), kept["val"], plans[0], plans[1], reward, catalog, model_configs, lengths
+        renderer=renderer,
+        train_rows=rows.get("train", []),
+        val_rows=rows["val"],
+        train_plan=_generation_plan(rollout, renderer, context, stop_ids, validating=False),
+        val_plan=_generation_plan(rollout, renderer, context, stop_ids, validating=True),
+        reward=task.reward,
+        catalog=task.catalog,
+        model_configs=models.configs,
+        prompt_lengths=prompt_lengths,
+        code=code,
+        code_digests=code_digests(config.reward, task.catalog.source, code),
     )
+
+
+def _check_functions(config: Config, code: UserCode, findings: Findings) -> None:
+    findings.attempt(check_given_functions, config, code)
+    if not config.trainer.val_only:  # They may be the user's own.
+        findings.attempt(estimator_of, config.algorithm)
+        findings.attempt(loss_called, config.actor_rollout_ref.actor.policy_loss.loss_mode)
+
+
+def _read_task(config: Config, code: UserCode, findings: Findings) -> _Task:
+    splits: list[Split] = ["val"] if config.trainer.val_only else ["train", "val"]
+    rows = {split: findings.attempt(_read_rows, config, split) or [] for split in splits}
+    catalog = findings.attempt(load_catalog, config.actor_rollout_ref.rollout, code, _joined(rows))
+
+    def may_score_itself(row: Row) -> bool:
+        return catalog is None or catalog.is_custom(row)
+
+    reward = findings.attempt(RewardPlan.of, config.reward, rows.get("train", []), rows["val"], may_score_itself)
+    if reward:
+        for split in splits:
+            rows[split] = findings.attempt(reward.answerable, rows[split], may_score_itself) or []
+    return _Task(rows, catalog, reward)
+
+
+def _read_models(config: Config, findings: Findings) -> _Models | None:
+    model = config.actor_rollout_ref.model
+    if not model.path:
+        return None
+    policy = findings.attempt(files.load_model_config, model, _MODEL_KEY)
+    if policy is None:
+        return None
+    tokenizer = findings.attempt(files.load_tokenizer, model)
+    if tokenizer is None:
+        return None
+
+    configs = {ACTOR: policy}
+    findings.attempt(check_targets, model, policy, MODEL)
+    trains = not config.trainer.val_only
+    if trains and config.uses_reference and not config.reference_is_actor:
+        configs[REFERENCE] = policy
+    if trains and config.uses_critic:
+        critic = findings.attempt(files.load_critic_config, config.critic, model, policy, tokenizer)
+        if critic:
+            configs[CRITIC] = critic
+            findings.attempt(check_targets, config.critic.model, critic, "critic.model")
+    findings.attempt(check_sizes, config, configs, lambda key: own_pool_shapes(config).get(key) or known_shape(config))
+    context_length = findings.attempt(_context_length, config, list(configs.values()))
+    return _Models(tokenizer, configs, context_length) if context_length else None
+
+
+def _fit_rows(
+    data: DataConfig, task: _Task, renderer: PromptRenderer, findings: Findings
+) -> tuple[dict[Split, list[Row]], dict[Split, Ints]]:
+    """The rows that fit, and the lengths of all prompts. A split with a problem is left out."""
+
+    def tools_of(row: Row) -> Schemas:
+        return task.catalog.schemas_for(row) if task.catalog else ()
+
+    rows = {}
+    lengths = {}
+    for split, candidates in task.rows.items():
+        fitted = findings.attempt(fit_to_length, candidates, renderer, tools_of, data.filter_overlong_prompts, split)
+        if fitted:
+            rows[split] = fitted.rows
+            lengths[split] = fitted.lengths
+    count = len(rows.get("train", []))
+    if 0 < count < data.train_batch_size:
+        findings.add(f"data.train_batch_size={data.train_batch_size}, but there are {count} training rows. Lower it.")
+    return rows, lengths
+
+
+def _joined(rows: dict[Split, list[Row]]) -> list[Row]:
+    return [*rows.get("train", []), *rows["val"]]
+
+
+def _stop_ids(config: Config, models: _Models) -> tuple[int, ...]:
+    if config.actor_rollout_ref.rollout.ignore_eos:
+        return ()
+    return files.eos_ids(config.actor_rollout_ref.model, models.configs[ACTOR], models.tokenizer, _MODEL_KEY)
 
 
 def _read_rows(config: Config, split: Split) -> list[Row]:
@@ -120,8 +206,8 @@ def _read_rows(config: Config, split: Split) -> list[Row]:
     return load_rows(config.data, split, functools.partial(read_custom_records, config.data, tokenizer=tokenizer))
 
 
-def _renderer(config: Config, tokenizer: Any, context: int, vocabulary_size: int) -> PromptRenderer:
-    if tokenizer.chat_template is None:
+def _renderer(config: Config, models: _Models) -> PromptRenderer:
+    if models.tokenizer.chat_template is None:
         logger.warning(
             "The tokenizer has no chat template, so a prompt is the text of its messages. "
             "To use one, set actor_rollout_ref.model.custom_chat_template."
@@ -130,16 +216,16 @@ def _renderer(config: Config, tokenizer: Any, context: int, vocabulary_size: int
     limits = {
         "data.max_prompt_length": data.max_prompt_length,
         "actor_rollout_ref.rollout.prompt_length": config.actor_rollout_ref.rollout.prompt_length,
-        "actor_rollout_ref.rollout.max_model_len (if the model allows)": context - 1,
+        "actor_rollout_ref.rollout.max_model_len (if the model allows)": models.context_length - 1,
     }
     key = min(limits, key=limits.__getitem__)
-    return PromptRenderer(
-        tokenizer, PromptFormat(limits[key], data.truncation, data.apply_chat_template_kwargs, vocabulary_size, key)
-    )
+    vocabulary_size = models.configs[ACTOR].get_text_config().vocab_size
+    prompt_format = PromptFormat(limits[key], data.truncation, data.apply_chat_template_kwargs, vocabulary_size, key)
+    return PromptRenderer(models.tokenizer, prompt_format)
 
 
 def _generation_plan(
-    rollout: RolloutConfig, validating: bool, renderer: PromptRenderer, context: int, stop_ids: tuple[int, ...]
+    rollout: RolloutConfig, renderer: PromptRenderer, context: int, stop_ids: tuple[int, ...], validating: bool
 ) -> GenerationPlan:
     options = rollout.val_kwargs if validating else rollout
     temperature = options.sampling_temperature
@@ -154,7 +240,8 @@ def _generation_plan(
 def _check_folders(trainer: TrainerConfig) -> None:
     """Makes them, unless this is a dry run."""
     for key in ("default_local_dir", "rollout_data_dir", "validation_data_dir"):
-        if (name := getattr(trainer, key)) is None:
+        name = getattr(trainer, key)
+        if name is None:
             continue
         folder = Path(name).expanduser().absolute()
         try:
@@ -172,7 +259,8 @@ def _context_length(config: Config, model_configs: list[Any]) -> int:
     rollout = config.actor_rollout_ref.rollout
     asked = rollout.max_model_len
     wanted = min(config.data.max_prompt_length, rollout.prompt_length) + rollout.response_length
-    positions = min(filter(None, map(files.position_limit, model_configs)), default=None)
+    limits = [files.position_limit(each) for each in model_configs]
+    positions = min((limit for limit in limits if limit), default=None)
     if asked and positions and asked > positions:
         raise LockstepError(
             f"actor_rollout_ref.rollout.max_model_len={asked}, but the model has {positions} positions."

@@ -44,8 +44,9 @@ def prepare_worker() -> None:
     collect_garbage_less_often()
     with contextlib.suppress(KeyError, OSError):  # This node may not have the folder.
         os.chdir(os.environ["LOCKSTEP_WORKING_FOLDER"])
-    from trainer.run.terminal import guard_own_output  # It imports our other packages, which are safe only now.
+    # Our other packages are safe to import only now.
     from workers.cluster.open_files import raise_open_file_limit
+    from workers.cluster.output import guard_own_output
 
     guard_own_output()
     raise_open_file_limit()

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from configs.schema import Config
 from configs.secrets import secret_values, watch
 from configs.sections import ROLLOUT
+from configs.user_code import UserCode
 from configs.user_text import printable
 from reward.models.replicas import start_replicas
 from reward.pool import ScorerPool
@@ -40,7 +41,7 @@ from trainer.preflight.reward_trial import RewardTrial
 from trainer.preflight.shortfalls import shortfalls, workload_of
 from trainer.run.import_guard import WORKER_HOOK
 from trainer.run.restarts import Restarts
-from trainer.run.shipping import files_to_ship, install_files
+from trainer.run.shipping import install_code, pack_files
 from trainer.run.stopping import Stop
 from trainer.schedule import Schedule
 from trainer.tracking.trackers import open_trackers
@@ -69,11 +70,11 @@ class _Run:
     is_checked: bool = False
 
 
-def run(config: Config, stop: Stop, drive: Callable[[Trainer], None] = Trainer.fit) -> None:
+def run(config: Config, code: UserCode, stop: Stop, drive: Callable[[Trainer], None] = Trainer.fit) -> None:
     patience.seconds = config.trainer.stall_seconds
     watch(secret_values(config))
     edit_worker_output(printable)
-    with contextlib.ExitStack() as stack:
+    with code.in_use(), contextlib.ExitStack() as stack:
         with reporting("the search for a checkpoint"):
             if config.trainer.val_only:
                 config = apart_from_training(config, start := find_start(config))
@@ -82,7 +83,7 @@ def run(config: Config, stop: Stop, drive: Callable[[Trainer], None] = Trainer.f
                 stack.enter_context(locked(config.trainer.run_folder))
                 start = find_start(config)
         with reporting("the reading of the inputs"):
-            inputs = load_inputs(config)
+            inputs = load_inputs(config, code)
         architectures = architectures_of(config, inputs.model_configs)
         start.check_architectures(architectures)
         start.report_changes(config)
@@ -144,7 +145,8 @@ def _start_helpers(
 ) -> tuple[Rewards, AgentPool]:
     """Everything that comes before the policy's weights."""
     config, inputs = state.config, state.inputs
-    sites = Sites(pools.nodes, files_to_ship(config))
+    pack_files(config, inputs.code)
+    sites = Sites(pools.nodes, inputs.code)
     folder = config.trainer.run_folder
     check_sizes(config, inputs.model_configs, lambda section: pools.of(section).shape)
     scorers = ScorerPool(config.reward, inputs.reward.functions, sites)
@@ -161,8 +163,8 @@ def _start_helpers(
             for shortfall in shortfalls(config, workload, Hardware.of_pool(config, pools.trainer)):
                 logger.warning(shortfall)
         state.is_checked = True
-    if sites.files and ":" in config.actor_rollout_ref.actor.policy_loss.loss_mode:
-        pools.trainer.devices.call(install_files, sites.files)
+    if ":" in config.actor_rollout_ref.actor.policy_loss.loss_mode:
+        pools.trainer.devices.call(install_code, inputs.code)
     check_shared_folder(folder, start.folder, config.trainer.saves, pools)
     # Reward models first: a server sizes its cache by the memory that is free, and they leave it all again.
     replicas = {key: start_replicas(spec, pools.of(key), folder, stack) for key, spec in inputs.reward.models.items()}

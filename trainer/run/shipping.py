@@ -1,36 +1,44 @@
-"""Which of the user's files a run takes to a cluster's nodes."""
+"""Takes a run's user code to the processes that run it."""
 
 import contextlib
-import os
-from pathlib import Path
 
 from configs.components import components_of
 from configs.errors import LockstepError
 from configs.schema import Config
-from configs.user_code import import_user_module
-from configs.user_files import UserFiles
+from configs.user_code import UserCode, given
 from workers.cluster.device import Device
 from workers.cluster.runtime import is_private, scratch_folder
 
 
-def install_files(device: Device, files: UserFiles) -> None:
-    files.install(scratch_folder())
+def install_code(device: Device, code: UserCode) -> None:
+    """A device that outlives a run drops that run's code here."""
+    code.settle_in(scratch_folder)
 
 
-def files_to_ship(config: Config) -> UserFiles | None:
-    """None for a private Ray, whose workers see what the driver sees."""
+def pack_files(config: Config, code: UserCode) -> None:
+    """Adds the files that a cluster's nodes may lack. A private Ray's workers see what the driver sees."""
     if is_private(config.ray_kwargs.ray_init):
-        return None
+        return
     rollout = config.actor_rollout_ref.rollout
     functions = [component.config.function.path for component in components_of(config.reward)]
-    functions.append(config.actor_rollout_ref.actor.policy_loss.loss_mode.rpartition(":")[0])
-    tools = [rollout.multi_turn.tool_config_path, *rollout.multi_turn.function_tool_path]
     for location in functions:
         if location and location.startswith("pkg://"):  # Only an import shows whether it is in the working folder.
             with contextlib.suppress(LockstepError):
-                import_user_module(location, "")
-    files = UserFiles.gather([*functions, *tools, rollout.agent.agent_loop_config_path, config.data.custom_cls.path])
-    if (tools_yaml := rollout.multi_turn.tool_config_path) and not tools_yaml.startswith("pkg://"):
-        path = Path(os.path.normpath(Path(tools_yaml).expanduser().absolute()))
-        files.files[path] = path.read_bytes()  # An agent may read it for itself.
-    return files
+                code.import_module(location, "")
+    loss = config.actor_rollout_ref.actor.policy_loss.loss_mode
+    if not loss.startswith(given.SCHEME):
+        functions.append(loss.rpartition(":")[0])
+    tools_yaml = rollout.multi_turn.tool_config_path
+    named = [
+        *functions,
+        tools_yaml,
+        *rollout.multi_turn.function_tool_path,
+        rollout.agent.agent_loop_config_path,
+        config.data.custom_cls.path,
+    ]
+    # An agent may read the tools' YAML for itself.
+    code.files = code.files.packed(beside=_files_among(named), others=_files_among([tools_yaml]))
+
+
+def _files_among(locations: list[str | None]) -> list[str]:
+    return [each for each in locations if each and not each.startswith(("pkg://", given.SCHEME))]

@@ -1,13 +1,13 @@
 """Where the processes that run users' code go, and what they take along."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from configs.user_files import UserFiles
+from configs.user_code import UserCode
 from workers.cluster.descendants import end_descendants_with_this_process, let_forks_be_terminated
 from workers.cluster.runtime import scratch_folder
 
@@ -15,7 +15,7 @@ from workers.cluster.runtime import scratch_folder
 @dataclass(frozen=True)
 class Sites:
     nodes: Sequence[str] = ()  # The run's own. They take turns.
-    files: UserFiles | None = None  # None where workers see what the driver sees.
+    code: UserCode = field(default_factory=UserCode.given)
 
     def start(self, actor_class: type, index: int, **options: Any) -> Any:
         """Such a process claims no CPU: a pool may hold them all."""
@@ -29,5 +29,4 @@ class Sites:
         """In that process, before it imports users' code."""
         end_descendants_with_this_process()
         let_forks_be_terminated()
-        if self.files:
-            self.files.install(scratch_folder())
+        self.code.settle_in(scratch_folder)

@@ -48,8 +48,9 @@ def test_a_reward_file_in_a_checkout_of_verl_gets_the_adapter_and_no_torch(tmp_p
     )
     program = (
         "import sys, trainer.run.import_guard\n"
-        "from configs.user_code import import_user_module\n"
-        "print(import_user_module('mine.py', 'key').score, sys.modules.keys() & {'torch', 'transformers', 'pydantic'})"
+        "from configs.user_code import UserCode\n"
+        "mine = UserCode.given().import_module('mine.py', 'key')\n"
+        "print(mine.score, sys.modules.keys() & {'torch', 'transformers', 'pydantic'})"
     )
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[3])}
     ran = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=environment, capture_output=True, text=True)

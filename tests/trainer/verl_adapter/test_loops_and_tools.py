@@ -8,12 +8,11 @@ import pytest
 
 from configs.errors import LockstepError
 from configs.schema import ActorRolloutRefConfig, AgentConfig, Config, MultiTurnConfig, RolloutConfig
-from rollout.agents.catalog import REGISTERED
+from configs.user_code import UserCode, code_in_use
 from rollout.agents.episode import Episode
 from rollout.agents.generation import GenerationPlan, Generator
 from rollout.agents.session import run_session
 from rollout.prompts import PromptFormat, PromptRenderer
-from rollout.tools.formats import FORMATS
 from rollout.tools.toolbox import Toolbox
 from rollout.trajectory import SessionId
 from tests.support.agents import ROW, Puppet, byte_tokenizer, pieces
@@ -172,7 +171,7 @@ class Run:
         )
         extra_info = {"index": 4, "tools_kwargs": TOOLS_KWARGS}
         row = dataclasses.replace(ROW, agent_name=agent, extra_info=extra_info, columns={"level": 2, **(columns or {})})
-        catalog, size, session = load_catalog(rollout, [row]), len(self.tokenizer), SessionId("uid", 1)
+        catalog, size, session = load_catalog(rollout, code_in_use(), [row]), len(self.tokenizer), SessionId("uid", 1)
         sampling = Sampling(stop_ids=(self.tokenizer.eos_token_id,), records_sets=rollout.replay_top_p)
         plan = dataclasses.replace(GenerationPlan(1, sampling, 2000, 6000, 0, False, size, step=9), **plan or {})
         self.engine = Narrowed(self.tokenizer, *replies)
@@ -195,13 +194,11 @@ class Run:
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    run, formats = Run(tmp_path_factory.mktemp("verl_user")), dict(FORMATS)
+    run = Run(tmp_path_factory.mktemp("verl_user"))
     (run.folder / "verl_user.py").write_text(USERS_FILE)
     (run.folder / "tools.yaml").write_text(json.dumps({"tools": TOOLS}))
-    yield run
-    REGISTERED.clear()
-    FORMATS.clear()
-    FORMATS.update(formats)
+    with UserCode.given().in_use():
+        yield run
 
 
 def call(name, **arguments):

@@ -14,8 +14,7 @@ import hydra.utils
 from omegaconf import OmegaConf
 
 from configs.errors import LockstepError
-from configs.user_code import import_user_module
-from rollout.agents.catalog import REGISTERED
+from configs.user_code import code_in_use
 from rollout.agents.episode import AgentResult, Episode
 from rollout.agents.generation import OutOfRoom
 from rollout.agents.turns import dialogue_ids, ids_between_turns
@@ -61,7 +60,7 @@ Merged = tuple[MergedTokens, list[int], list[float] | None]
 
 def register(agent_name: str) -> Callable[[Loop], Loop]:
     def register(kind: Loop) -> Loop:
-        REGISTERED[agent_name] = kind
+        code_in_use().register_agent(agent_name, kind)
         return kind
 
     return register
@@ -232,9 +231,10 @@ def _constructor_arguments(episode: Episode, server: AsyncLLMServerManager) -> d
     }
 
 
-@functools.cache
 def _dataset_class(path: str | None, name: str | None) -> Any:
-    return getattr(import_user_module(path, "data.custom_cls.path"), name) if path and name else RLHFDataset
+    if not path or not name:
+        return RLHFDataset
+    return code_in_use().function(f"{path}:{name}", "data.custom_cls.path")
 
 
 def _instantiated(value: Any) -> Any:

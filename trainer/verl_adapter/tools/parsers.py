@@ -3,12 +3,13 @@
 import functools
 import json
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 from configs.errors import LockstepError
+from configs.user_code import code_in_use
 from rollout.prompts import Schemas
 from rollout.tools import formats
-from rollout.tools.formats import FORMATS, Format, ParsedReply, TokenFormat, call_from_json
+from rollout.tools.formats import Format, ParsedReply, TokenFormat, call_from_json, formats_of
 from trainer.verl_adapter.agents.current import EPISODE
 from trainer.verl_adapter.calling import accepted, wait_for
 from trainer.verl_adapter.model import Model
@@ -24,8 +25,6 @@ class FunctionCall(Model):
 
 
 class ToolParser:
-    _registry: ClassVar[dict[str, "type[ToolParser]"]] = {}
-
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
 
@@ -36,18 +35,18 @@ class ToolParser:
 
     @classmethod
     def get_tool_parser(cls, name: str, tokenizer: Any) -> "ToolParser":
-        if name not in FORMATS:
+        known = formats_of(code_in_use())
+        if name not in known:
             raise LockstepError(
-                f"There is no call format {name}, only {', '.join(FORMATS)}. Register yours with @ToolParser.register."
+                f"There is no call format {name}, only {', '.join(known)}. Register yours with @ToolParser.register."
             )
-        parser = FORMATS[name]
-        return cls._registry[name](tokenizer) if isinstance(parser, TokenFormat) else _TextParser(tokenizer, parser)
+        parser = known[name]
+        return parser.definition(tokenizer) if isinstance(parser, TokenFormat) else _TextParser(tokenizer, parser)
 
     @classmethod
     def register(cls, name: str) -> Callable[[Parser], Parser]:
         def register(kind: Parser) -> Parser:
-            cls._registry[name] = kind
-            FORMATS[name] = TokenFormat(functools.partial(_parse, kind), kind.__module__)
+            code_in_use().register_format(name, TokenFormat(functools.partial(_parse, kind), kind))
             return kind
 
         return register

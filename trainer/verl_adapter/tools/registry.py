@@ -6,7 +6,7 @@ from typing import Any
 
 from configs.errors import LockstepError
 from configs.schema import MultiTurnConfig
-from configs.user_files import locate
+from configs.user_code import code_in_use
 from configs.user_yaml import read_user_yaml
 from rollout.tools.formats import ToolCall
 from rollout.tools.loading import SECTION, ToolSpec, load_tools
@@ -43,11 +43,12 @@ def load_all_tools(
     tool_config_path: str | None = None, function_tool_path: str | Sequence[str] | None = None
 ) -> list[BaseTool]:
     files = [function_tool_path] if isinstance(function_tool_path, str) else function_tool_path or ()
+    code = code_in_use()
     content = None
     path = Path(tool_config_path) if tool_config_path else None
     if path:
-        content, _ = read_user_yaml(str(locate(path)), f"{SECTION}.tool_config_path")
-    tools = load_tools(MultiTurnConfig(function_tool_path=tuple(files)), content, path)
+        content, _ = read_user_yaml(str(code.files.locate(path)), f"{SECTION}.tool_config_path")
+    tools = load_tools(MultiTurnConfig(function_tool_path=tuple(files)), code, content, path)
     return [as_base_tool(spec) for spec in tools.values()]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from configs.checks import check_config
 from configs.compose import load_config
 from configs.sections import ACTOR
+from configs.user_code import UserCode
 from rollout.engines.servers.interpreter import nccl_mismatch
 from trainer.doctor.checks.training.engine import TOLERANCE, graph_rows, sleep_rows, sync_rows
 from trainer.doctor.checks.training.fast_parts import fast_part_rows
@@ -64,7 +65,7 @@ def _run(job: Job, drive: Callable[[Trainer], None]) -> None:
     enter_task_folder(job)
     config = load_config(overrides(job, _GRPO))
     check_config(config)
-    run(config, Stop(), drive)
+    run(config, UserCode.given(), Stop(), drive)
 
 
 def _fall_backs(trainer: Trainer) -> list[Row]:
