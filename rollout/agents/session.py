@@ -139,7 +139,7 @@ def _session_of(result: AgentResult, episode: Episode) -> Session:
 
 def _checked_trajectories(result: AgentResult, episode: Episode) -> list[Trajectory]:
     given = episode.trajectories if result.trajectories is None else result.trajectories
-    trajectories = [given] if isinstance(given, Trajectory) else list(given)
+    trajectories: list[Trajectory] = [given] if isinstance(given, Trajectory) else list(given)
     for trajectory in trajectories:
         _check(trajectory, episode)
     if len({id(each) for each in trajectories}) < len(trajectories):
