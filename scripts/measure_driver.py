@@ -26,7 +26,10 @@ from workers.training.roles import TrainedRole
 from workers.training.roster import Roles
 from workers.training.shard import RankReport
 
-PROMPT, RESPONSE, SAMPLES, RANKS = 200, 1800, 8, 64
+PROMPT = 200  # Tokens.
+RESPONSE = 1800
+SAMPLES = 8
+RANKS = 64
 
 
 class Ranks:

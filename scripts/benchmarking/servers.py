@@ -13,6 +13,7 @@ from typing import cast
 import aiohttp
 
 from configs.compose import load_config
+from configs.sections import ROLLOUT
 from configs.user_code import UserCode
 from rollout.agents.generation import request_seed
 from rollout.engines.servers.command import DIALECTS
@@ -34,11 +35,17 @@ _LIMIT = 256
 
 
 def measure(bench: Bench, engine: str) -> None:
-    rollout = "actor_rollout_ref.rollout"
-    settings = bench.settings(4) | agent_settings("long_tailed") | {"trainer.n_gpus_per_node": 2, f"{rollout}.n": 4}
-    settings |= {f"{rollout}.name": engine, f"{rollout}.server_python": getattr(bench.options, f"{engine}_python")}
-    settings |= {"data.max_response_length": _LIMIT, "data.max_prompt_length": 256}
-    settings |= {"trainer.default_local_dir": tempfile.mkdtemp(prefix=f"{engine}-", dir=bench.folder)}
+    settings = {
+        **bench.settings(4),
+        **agent_settings("long_tailed"),
+        f"{ROLLOUT}.n": 4,
+        f"{ROLLOUT}.name": engine,
+        f"{ROLLOUT}.server_python": getattr(bench.options, f"{engine}_python"),
+        "data.max_response_length": _LIMIT,
+        "data.max_prompt_length": 256,
+        "trainer.n_gpus_per_node": 2,
+        "trainer.default_local_dir": tempfile.mkdtemp(prefix=f"{engine}-", dir=bench.folder),
+    }
     os.environ["RAY_ADDRESS"] = "local"
     log_to_stderr()
     figures: dict[str, list[float]] = defaultdict(list)
@@ -49,7 +56,8 @@ def measure(bench: Bench, engine: str) -> None:
 
 
 def _drive(trainer: Trainer, bench: Bench, figures: dict[str, list[float]]) -> None:
-    engine, plan = trainer.engine, trainer.sampler.plan
+    engine = trainer.engine
+    plan = trainer.sampler.plan
     engine.sync_weights()
     trainer.train(1)
     for step in range(2, bench.options.steps + 2):
@@ -63,12 +71,14 @@ def _drive(trainer: Trainer, bench: Bench, figures: dict[str, list[float]]) -> N
         "bare client": lambda: asyncio.run(_bare_seconds(trainer, prompts)),
     }
     for turn in range(bench.options.rounds):
-        for name in list(sides)[:: -1 if turn % 2 else 1]:
+        order = list(sides) if turn % 2 == 0 else list(reversed(sides))
+        for name in order:
             started = time.perf_counter()
             engine.sync_weights()  # It also clears the prefix caches.
             figures["Seconds of a sync without a wake"].append(time.perf_counter() - started)
             figures[f"Seconds to generate, {name}"].append(sides[name]())
-        ours, bare = (figures[f"Seconds to generate, {name}"][-1] for name in sides)
+        ours = figures["Seconds to generate, agent loop"][-1]
+        bare = figures["Seconds to generate, bare client"][-1]
         figures["The agent loop's share of the bare client's throughput"].append(bare / ours)
 
 

@@ -22,7 +22,8 @@ from workers.decoding.requests import Generation, Request, Sampling
 TOLERANCE = 0.1  # Of log-probs, and of a gradient relative to its norm. Healthy bf16 stays well below it.
 
 _PROMPT = tuple(range(40, 72))
-_SAMPLES, _TOKENS = 4, 16
+_SAMPLES = 4
+_TOKENS = 16
 _RELEASE_SECONDS = 10.0
 # What each server logs once it has captured its graphs for decoding.
 _CAPTURED = {"vllm": r"Graph capturing finished.*", "sglang": r"Capture \w+ decode CUDA graph end.*"}
@@ -33,7 +34,8 @@ def sync_rows(trainer: Trainer) -> Iterator[Row]:
     replies = _sample(trainer)
     gap = _gap_to_actor(trainer, replies)
     model = plain.first_model().requires_grad_(False)
-    distance = _gap(replies, np.concatenate([plain.log_probs(model, _PROMPT, reply.token_ids) for reply in replies]))
+    before_update = np.concatenate([plain.log_probs(model, _PROMPT, reply.token_ids) for reply in replies])
+    distance = _gap(replies, before_update)
     detail = f"log-probs are {gap:.4f} from the updated actor's, and {distance:.2f} from those before the update"
     yield Row.judged(gap < TOLERANCE < distance, "Weight sync", detail)
 
@@ -98,7 +100,8 @@ def _total_memory(device: Device) -> int:
 
 def _sample(trainer: Trainer) -> list[Generation]:
     """From as many groups at once as the actor has devices, which reaches every replica."""
-    engine, groups = trainer.engine, trainer.roles.actor.pool.size
+    engine = trainer.engine
+    groups = trainer.roles.actor.pool.size
 
     async def sample_group(group: int) -> list[Generation]:
         requests = [Request(_PROMPT, Sampling(), _TOKENS, group * _SAMPLES + n, group, n) for n in range(_SAMPLES)]

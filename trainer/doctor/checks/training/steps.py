@@ -40,7 +40,8 @@ def check_step(job: Job) -> None:
 def check_nccl_step(job: Job) -> None:
     """Two versions of NCCL are no fault of the machine: only this transport, which is not the default, joins them."""
     python = job.site.engine_python(str(job.check.engine))
-    if mismatch := nccl_mismatch(str(python), f"--{job.check.engine}-python"):
+    mismatch = nccl_mismatch(str(python), f"--{job.check.engine}-python")
+    if mismatch:
         job.report(Row(Status.SKIPPED, job.check.subject, f"needs one version of NCCL, but {mismatch}"))
     else:
         check_step(job)
@@ -75,6 +76,7 @@ def _fall_backs(trainer: Trainer) -> list[Row]:
 
 def _step_row(job: Job) -> Row:
     [metrics] = read_metrics()
-    error, gap = gradient_error(), metrics["rollout_corr/log_ppl_abs_diff"]
+    error = gradient_error()
+    gap = metrics["rollout_corr/log_ppl_abs_diff"]
     detail = f"gradient error {error:.3f}, engine's log-prob gap {gap:.4f}; the limit is {TOLERANCE}"
     return Row.judged(error < TOLERANCE and gap < TOLERANCE, job.check.subject, detail)
