@@ -10,11 +10,10 @@ from configs.errors import LockstepError
 from configs.schema import DataConfig
 from configs.user_code import code_in_use, user_traceback
 from trainer.data.files import Record
-from trainer.verl_adapter.calling import accepted
 from trainer.verl_adapter.config import data_tree
 
 _KEY = "data.custom_cls"
-# Older classes tokenize the prompt themselves. As in verl, only the messages count.
+# A class may tokenize the prompt itself. As in verl, only the messages count.
 _TOKEN_COLUMNS = {"attention_mask", "dummy_tensor", "input_ids", "position_ids", "raw_prompt_ids"}
 
 
@@ -24,7 +23,7 @@ def read_custom_records(
     """Each item is read once. `key` is the setting that names the files."""
     kind = _dataset_class(config)
     name = f"{config.custom_cls.name} of {', '.join(files)}"
-    offered = {
+    arguments = {
         "data_files": [str(Path(file).expanduser()) for file in files],
         "tokenizer": tokenizer,
         "processor": None,
@@ -33,7 +32,7 @@ def read_custom_records(
     }
     origin = name
     try:
-        dataset = kind(**accepted(kind, offered))
+        dataset = kind(**arguments)
         for index in range(len(dataset)):
             origin = f"{name}, item {index}"
             yield Record(origin, _columns(dataset[index], config, origin), has_filler_nulls=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,25 +28,17 @@ _VERL_DATA_KEYS = {
     "video_key": "videos",
 }
 _VERL_ROLLOUT_KEYS = {"calculate_log_probs": True, "mode": "async"}
-_VERL_MULTI_TURN_KEYS = {"interaction_config_path": None, "use_inference_chat_template": False}
+_VERL_MULTI_TURN_KEYS = {"use_inference_chat_template": False}
 
-_latest: list[tuple[Config, DictConfig]] = []  # Building a tree takes far longer than a short session.
+# By the config's id, while that lives. Building a tree takes far longer than a short session.
+_trees: dict[int, DictConfig] = {}
 
 
 def whole_tree(config: Config) -> DictConfig:
-    if not _latest or _latest[0][0] is not config:
-        tree = _plain(config)
-        rollout = tree["actor_rollout_ref"]["rollout"]
-        rollout |= _VERL_ROLLOUT_KEYS
-        multi_turn = rollout["multi_turn"]
-        multi_turn |= _VERL_MULTI_TURN_KEYS
-        if multi_turn["max_tool_response_length"] is None:  # Loops compare a length with it.
-            multi_turn["max_tool_response_length"] = MAX_OUTPUT_CHARACTERS
-        if len(paths := multi_turn["function_tool_path"]) < 2:  # verl has one path, or null.
-            multi_turn["function_tool_path"] = paths[0] if paths else None
-        tree["data"] = _data_section(config.data) | {"tool_config_path": multi_turn["tool_config_path"]}
-        _latest[:] = [(config, OmegaConf.create(tree))]
-    return _latest[0][1]
+    if id(config) not in _trees:
+        _trees[id(config)] = OmegaConf.create(_whole(config))
+        weakref.finalize(config, _trees.pop, id(config))
+    return _trees[id(config)]
 
 
 def data_tree(config: DataConfig) -> DictConfig:
@@ -55,6 +48,21 @@ def data_tree(config: DataConfig) -> DictConfig:
 def as_node(value: Any) -> Any:
     """A mapping or a list as Hydra would hand it over."""
     return OmegaConf.create(_plain(value)) if isinstance(value, Mapping | list) else value
+
+
+def _whole(config: Config) -> dict[str, Any]:
+    tree: dict[str, Any] = _plain(config)
+    rollout = tree["actor_rollout_ref"]["rollout"]
+    rollout.update(_VERL_ROLLOUT_KEYS)
+    multi_turn = rollout["multi_turn"]
+    multi_turn.update(_VERL_MULTI_TURN_KEYS)
+    if multi_turn["max_tool_response_length"] is None:  # Loops compare a length with it.
+        multi_turn["max_tool_response_length"] = MAX_OUTPUT_CHARACTERS
+    paths = multi_turn["function_tool_path"]
+    if len(paths) < 2:  # verl has one path, or null.
+        multi_turn["function_tool_path"] = paths[0] if paths else None
+    tree["data"] = _data_section(config.data) | {"tool_config_path": multi_turn["tool_config_path"]}
+    return tree
 
 
 def _data_section(config: DataConfig) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -47,12 +48,16 @@ class RLHFDataset:
     ) -> None:
         self.data_files = [data_files] if isinstance(data_files, str) else list(data_files)
         self.original_data_files = list(self.data_files)
-        self.tokenizer, self.config, self.processor, self.max_samples = tokenizer, config, processor, max_samples
+        self.tokenizer = tokenizer
+        self.config = config
+        self.processor = processor
+        self.max_samples = max_samples
         for name, default in _ATTRIBUTES.items():
             setattr(self, name, config.get(name, copy.copy(default)))
         self.cache_dir = str(Path(config.get("cache_dir", "~/.cache/verl/rlhf")).expanduser())
         self.num_workers = config.get("filter_overlong_prompts_workers")
-        self.tool_schemas, self.serialize_dataset = None, False
+        self.tool_schemas = None
+        self.serialize_dataset = False
         self._download()
         self._read_files_and_tokenize()
 
@@ -63,7 +68,9 @@ class RLHFDataset:
     def _read_files_and_tokenize(self) -> None:
         from trainer.data.files import read_records  # Agent processes import this module, and read no file.
 
-        rows = [record.columns for file in self.data_files for record in read_records(file, "data.custom_cls")]
+        rows = []
+        for file in self.data_files:
+            rows += [record.columns for record in read_records(file, "data.custom_cls")]
         if 0 < self.max_samples < len(rows):
             order = np.random.default_rng(self.seed).permutation(len(rows)) if self.shuffle else np.arange(len(rows))
             rows = [rows[index] for index in sorted(order[: self.max_samples])]
@@ -73,17 +80,17 @@ class RLHFDataset:
         """The trainer filters and counts later, when it has the final messages and the row's tools."""
         return dataframe
 
-    def _build_messages(self, example: Item, key: str | None = None) -> Any:
+    def _build_messages(self, example: Item, key: str) -> Any:
         media = {f"the column {name}": example.pop(name, None) for name in (self.image_key, self.video_key)}
         refuse_media("A row of data.custom_cls", **media, audio=example.pop(self.audio_key, None))
-        return example[key or self.prompt_key]
+        return example[key]
 
     def __len__(self) -> int:
         return len(self.dataframe)
 
     def __getitem__(self, item: int) -> Item:
         row: Item = self.dataframe[item]
-        row["raw_prompt"] = self._build_messages(row)
+        row["raw_prompt"] = self._build_messages(row, key=self.prompt_key)
         row["extra_info"] = row.get("extra_info") or {}
         return row | lifted_fields(row["extra_info"])
 
@@ -98,26 +105,34 @@ def collate_fn(data_list: Sequence[Item]) -> Item:
     """Tensors are stacked, and any other column becomes an array of objects."""
     import torch
 
-    names = dict.fromkeys(name for item in data_list for name in item)
-    columns = {name: [item[name] for item in data_list if name in item] for name in names}
-    return {
-        name: torch.stack(values) if torch.is_tensor(values[0]) else np.fromiter(values, object, len(values))
-        for name, values in columns.items()
-    }
+    batch: Item = {}
+    for name in _column_names(data_list):
+        values = [item[name] for item in data_list if name in item]
+        if torch.is_tensor(values[0]):
+            batch[name] = torch.stack(values)
+        else:
+            batch[name] = np.fromiter(values, object, len(values))
+    return batch
+
+
+def _column_names(rows: Iterable[Item]) -> list[str]:
+    return list(dict.fromkeys(itertools.chain.from_iterable(rows)))
 
 
 class PlainTable:
     """Stands in for a `datasets.Dataset`, as far as plain subclasses go."""
 
     def __init__(self, rows: list[Item]) -> None:
-        self.column_names = list(dict.fromkeys(name for row in rows for name in row))
+        self.column_names = _column_names(rows)
         self._rows = [dict.fromkeys(self.column_names) | row for row in rows]
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, key: int | str) -> Any:
-        return copy.deepcopy([row[key] for row in self._rows] if isinstance(key, str) else self._rows[key])
+        if isinstance(key, str):
+            return copy.deepcopy([row[key] for row in self._rows])
+        return copy.deepcopy(self._rows[key])
 
     def select(self, indices: Iterable[int]) -> "PlainTable":
         return PlainTable([self._rows[index] for index in indices])
@@ -139,9 +154,11 @@ def _as_dataframe(rows: list[Item], files: Sequence[str]) -> Any:
 
     if not hasattr(datasets, "Dataset"):  # A folder of that name in the working directory.
         return PlainTable(rows)
-    names = dict.fromkeys(name for row in rows for name in row)
+    columns = {}
+    for name in _column_names(rows):
+        columns[name] = [row.get(name) for row in rows]
     try:
-        return datasets.Dataset.from_dict({name: [row.get(name) for row in rows] for name in names})
+        return datasets.Dataset.from_dict(columns)
     except (TypeError, ValueError) as error:
         raise LockstepError(
             f"data.custom_cls: the rows of {', '.join(files)} do not fit one table. Give each field one type. "

@@ -16,11 +16,14 @@ def _lineage(name: str) -> list[str]:
 
 
 # The parents of a module with advice exist too, so that an import gets as far as that advice.
-_EXISTING = {*MODULES, *(parent for name in (*MODULES, *ADVICE) for parent in _lineage(name)[1:])}
+_EXISTING = set(MODULES)
+for _name in (*MODULES, *ADVICE):
+    _EXISTING.update(_lineage(_name)[1:])
 
 
 def _refusal(name: str) -> str:
-    return f"Lockstep has no {name}. {next(ADVICE[each] for each in _lineage(name) if each in ADVICE)}"
+    advice = next(ADVICE[each] for each in _lineage(name) if each in ADVICE)
+    return f"Lockstep has no {name}. {advice}"
 
 
 def _attribute(module: str, name: str) -> Any:

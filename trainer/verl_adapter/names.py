@@ -8,7 +8,12 @@ def _from(module: str, names: str) -> dict[str, str]:
 _LOOP = (
     _from("agents.base", "AgentLoopBase DictConfigWrap register")
     | _from("agents.output", "AgentLoopMetrics AgentLoopOutput")
-    | _from("agents.server", "AsyncLLMServerManager TokenOutput")
+    | _from("agents.server", "AsyncLLMServerManager")
+)
+_LOOP_PACKAGE = (
+    _from("agents.base", "AgentLoopBase")
+    | _from("agents.output", "AgentLoopOutput")
+    | _from("agents.tool_loop", "ToolAgentLoop")
 )
 _TOOL_LOOP = _from("agents.tool_loop", "AgentState ToolAgentLoop") | _from("tools.base", "AgentData")
 _SINGLE_TURN = _from("agents.single_turn", "SingleTurnAgentLoop")
@@ -23,7 +28,7 @@ _MATH = _from("scorers.math_reward", "compute_score is_equiv last_boxed_only_str
 
 # For each module of verl, its names and our modules that have them.
 MODULES: dict[str, dict[str, str]] = {
-    "verl.experimental.agent_loop": _LOOP | _TOOL_LOOP | _SINGLE_TURN,
+    "verl.experimental.agent_loop": _LOOP_PACKAGE | _SINGLE_TURN,
     "verl.experimental.agent_loop.agent_loop": _LOOP,
     "verl.experimental.agent_loop.single_turn_agent_loop": _SINGLE_TURN,
     "verl.experimental.agent_loop.tool_agent_loop": _TOOL_LOOP,
@@ -65,7 +70,7 @@ _BATCHES = (
 ADVICE = {
     "verl": "docs/verl-files.md lists the names that it has, and what takes the place of the others.",
     "verl.DataProto": _BATCHES,
-    "verl.experimental.agent_loop": "Subclass AgentLoopBase, or write an agent; see docs/agents.md.",
+    "verl.experimental.agent_loop": "docs/verl-files.md says which of its modules has each name.",
     "verl.experimental.reward": _REWARDS,
     "verl.experimental.reward_loop": _REWARDS,
     "verl.interactions": "Write the exchange with the user as an agent; see docs/agents.md.",

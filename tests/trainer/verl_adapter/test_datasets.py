@@ -18,8 +18,8 @@ class Briefed(RLHFDataset):
     def maybe_filter_out_long_prompts(self, dataframe=None):
         return super().maybe_filter_out_long_prompts(dataframe).filter(lambda row: row["level"] != 1, desc="easy")
 
-    def _build_messages(self, example):
-        return [{"role": "system", "content": self.config.brief}, *super()._build_messages(example)]
+    def _build_messages(self, example, key):
+        return [{"role": "system", "content": self.config.brief}, *super()._build_messages(example, key)]
 
     def __getitem__(self, item):
         return super().__getitem__(item) | {"agent_name": "mine", "tools_kwargs": {"t": {"create_kwargs": {"n": item}}}}
@@ -32,7 +32,7 @@ class Mapped(RLHFDataset):
         self.dataframe = both.map(lambda row: {"data_source": f"level {row['level']}"}, remove_columns=["level"])
 
 class Plain(torch.utils.data.Dataset):
-    def __init__(self, data_files, tokenizer, processor, config):
+    def __init__(self, data_files, tokenizer, processor, config, max_samples):
         self.words = tokenizer
 
     def __len__(self):
@@ -55,7 +55,7 @@ class Growing(RLHFDataset):
 
 
 @pytest.fixture
-def read(tmp_path):
+def read(tmp_path, user_code):
     (tmp_path / "my_data.py").write_text(CLASSES)
     rows = [{"prompt": [{"role": "user", "content": f"q{level}"}], "level": level} for level in range(4)]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))

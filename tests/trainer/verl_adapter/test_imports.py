@@ -47,7 +47,7 @@ def test_a_reward_file_in_a_checkout_of_verl_gets_the_adapter_and_no_torch(tmp_p
         "score = verl.utils.reward_score.gsm8k.compute_score('#### 3', '3')\n"
     )
     program = (
-        "import sys, trainer.run.import_guard\n"
+        "import sys, trainer.run.import_guard, trainer.verl_adapter.dataset\n"
         "from configs.user_code import UserCode\n"
         "mine = UserCode.given().import_module('mine.py', 'key')\n"
         "print(mine.score, sys.modules.keys() & {'torch', 'transformers', 'pydantic'})"

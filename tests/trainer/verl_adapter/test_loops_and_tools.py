@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import json
 
+import numpy as np
 import pytest
 
 from configs.errors import LockstepError
@@ -17,6 +18,9 @@ from rollout.tools.toolbox import Toolbox
 from rollout.trajectory import SessionId
 from tests.support.agents import ROW, Puppet, byte_tokenizer, pieces
 from trainer.preflight.agents import load_catalog
+from trainer.verl_adapter.agents.output import AgentLoopOutput
+from trainer.verl_adapter.tools.base import AgentData, BaseTool, call_once
+from trainer.verl_adapter.tools.parsers import ToolParser
 from trainer.verl_adapter.tools.schemas import OpenAIFunctionToolSchema
 from workers.columns import KEPT_SETS, Columns, TokenSets
 from workers.decoding.requests import Sampling
@@ -71,7 +75,7 @@ async def double(number: int):
 
 @ToolParser.register("shout")
 class Shout(ToolParser):
-    async def extract_tool_calls(self, responses_ids):
+    async def extract_tool_calls(self, responses_ids, tools=None):
         text = await asyncio.get_running_loop().run_in_executor(None, self.tokenizer.decode, responses_ids[:-1])
         return text, [FunctionCall(name="echo", arguments=json.dumps({"text": text[1:]}))] * text.startswith("!")
 
@@ -136,6 +140,16 @@ class Counting(ToolAgentLoop):
         listed = initialize_tools_from_config(self.rollout_config.multi_turn.tool_config_path)
         agent_data.extra_fields["listed"] = [tool.name for tool in listed]
         return await super()._handle_processing_tools_state(agent_data)
+
+class Stale(Echo):
+    async def create(self, instance_id=None, **kwargs):
+        return "id" if self.config["bare"] == "id" else ("id", ToolResponse())
+
+    async def execute(self, instance_id, parameters, **kwargs):
+        return "text", 0.0, {}
+
+    async def release(self, instance_id, **kwargs):
+        pass
 
 class Unfinished(AgentLoopBase):
     pass
@@ -333,5 +347,34 @@ def test_a_schema_keeps_what_it_was_given():
     assert json.dumps(schema.model_dump(exclude_unset=True, exclude_none=True)) == json.dumps(given)
     assert schema.function.parameters.properties["ids"].enum is None and not schema.model_dump()["function"]["strict"]
     assert schema.model_copy(deep=True) == OpenAIFunctionToolSchema.model_validate_json(schema.model_dump_json())
-    with pytest.raises(ValueError, match="OpenAIFunctionSchema needs name"):
+    with pytest.raises(ValueError, match=r"function.name\s+Field required"):
         OpenAIFunctionToolSchema(type="function", function={})
+
+
+def test_an_output_converts_and_copies_its_lists():
+    mask = [True, False]
+    ids = np.array([4, 5])
+    output = AgentLoopOutput(prompt_ids=(1,), response_ids=ids, response_mask=mask, metrics={"tool_calls": 2})
+    mask.append(True)
+    assert json.dumps([output.prompt_ids, output.response_ids, output.response_mask]) == "[[1], [4, 5], [1, 0]]"
+    assert output.metrics.tool_calls == 2.0
+
+
+def test_a_schema_that_does_not_fit_is_refused_by_its_key():
+    with pytest.raises(LockstepError, match=r"^here: tool_schema.function.name does not fit .* Field required.$"):
+        BaseTool.as_tool({}, {"type": "function", "function": {}}, "here")
+
+
+@pytest.mark.parametrize(("bare", "message"), [("id", "return an id and a"), ("text", "a ToolResponse, not a str")])
+def test_a_tool_for_an_older_verl_is_told_what_to_return(bare, message, run):
+    tool = code_in_use().import_module(run.file, "key").Stale({"bare": bare}, None)
+    with pytest.raises(LockstepError, match=message):
+        asyncio.run(call_once(tool, {}, {}, AgentData([])))
+
+
+def test_a_parser_for_an_older_verl_is_told_what_to_take():
+    class Stale(ToolParser):
+        async def extract_tool_calls(self, responses_ids): ...
+
+    with pytest.raises(LockstepError, match=r"Stale needs .*responses_ids, tools=None"):
+        ToolParser.register("stale")(Stale)

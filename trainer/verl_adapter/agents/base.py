@@ -22,7 +22,6 @@ from rollout.prompts import Message, PromptRenderer, Schemas
 from trainer.verl_adapter.agents.current import EPISODE, current_episode
 from trainer.verl_adapter.agents.output import outputs_so_far, result_of
 from trainer.verl_adapter.agents.server import AsyncLLMServerManager, default_sampling_params
-from trainer.verl_adapter.calling import accepted
 from trainer.verl_adapter.config import as_node, whole_tree
 from trainer.verl_adapter.dataset import RLHFDataset, lifted_fields
 from trainer.verl_adapter.media import refuse_media
@@ -31,8 +30,15 @@ from trainer.verl_adapter.tools.registry import as_base_tool
 
 Loop = TypeVar("Loop", bound=type)
 _MEDIA_PARTS = ("image", "image_url", "video", "video_url", "audio", "audio_url", "input_audio")
-_OFFERED = (
-    "trainer_config server_manager tokenizer processor dataset_cls data_config dataset_config hf_model_type tools name"
+_KEYWORDS = (
+    "trainer_config",
+    "server_manager",
+    "tokenizer",
+    "processor",
+    "dataset_cls",
+    "data_config",
+    "hf_model_type",
+    "tools",
 )
 
 
@@ -81,8 +87,10 @@ class AgentLoopBase(ABC):
     ) -> None:
         self.config = trainer_config.config
         self.rollout_config = self.config.actor_rollout_ref.rollout
-        self.data_config = self.dataset_config = data_config.config if data_config else self.config.data
-        self.server_manager, self.tokenizer, self.processor = server_manager, tokenizer, processor
+        self.data_config = data_config.config if data_config else self.config.data
+        self.server_manager = server_manager
+        self.tokenizer = tokenizer
+        self.processor = processor
         self.dataset_cls = dataset_cls
         self.loop = asyncio.get_running_loop()
         self.__episode = current_episode()
@@ -94,9 +102,11 @@ class AgentLoopBase(ABC):
         """Returns an AgentLoopOutput, or a list of them."""
 
     async def process_multi_modal_info(self, messages: Sequence[Message]) -> dict[str, Any]:
-        parts = [part for each in messages if isinstance(each.get("content"), list) for part in each["content"]]
-        kinds = {part.get("type") for part in parts if isinstance(part, Mapping)}
-        refuse_media("A message", **{f"a part of type {kind}": True for kind in _MEDIA_PARTS if kind in kinds})
+        for message in messages:
+            content = message.get("content")
+            for part in content if isinstance(content, list) else ():
+                if isinstance(part, Mapping) and part.get("type") in _MEDIA_PARTS:
+                    refuse_media("A message", **{f"a part of type {part['type']}": part})
         return {}
 
     process_vision_info = process_multi_modal_info
@@ -147,8 +157,9 @@ class AgentLoopBase(ABC):
     ) -> Merged:
         """Log-probs come back only while every sampled token has one."""
         before = response_logprobs if any(response_mask) else [0.0] * len(response_mask)
-        is_whole = before is not None and len(before) == len(response_mask) and assistant_logprobs is not None
-        log_probs = [*(before or ()), *(assistant_logprobs or ())] if is_whole else None
+        log_probs = None
+        if before is not None and len(before) == len(response_mask) and assistant_logprobs is not None:
+            log_probs = [*before, *assistant_logprobs]
         mask = [*response_mask, *[1] * len(assistant_token_ids)]
         return MergedTokens([*runtime_token_ids, *assistant_token_ids]), mask, log_probs
 
@@ -182,10 +193,11 @@ class AgentLoopBase(ABC):
         """The row's own messages are held to the prompt limit, and others to the context."""
         renderer = self.__renderer()
         row = dataclasses.replace(self.__episode.row, messages=list(messages))
-        is_the_rows = row.messages == self.__episode.row.messages
-        if not is_the_rows and any(message.get("role") == "tool" for message in messages):
+        if row.messages == self.__episode.row.messages:
+            return renderer.ids(row, tools or ())
+        if any(message.get("role") == "tool" for message in messages):
             return dialogue_ids(renderer, messages, tools or ())  # There a tool's output stays text.
-        return renderer.ids(row, tools or ()) if is_the_rows else renderer.whole_ids(row, tools or ())
+        return renderer.whole_ids(row, tools or ())
 
     @classmethod
     def as_agent(
@@ -193,21 +205,28 @@ class AgentLoopBase(ABC):
     ) -> Callable[[Episode], Coroutine[Any, Any, AgentResult]]:
         if inspect.isabstract(cls) or not inspect.iscoroutinefunction(inspect.unwrap(cls.run)):
             raise LockstepError(f"{where}: {cls.__name__} needs `async def run(self, sampling_params, **kwargs)`.")
+        signature = inspect.signature(cls)
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+        if takes_any or "name" in signature.parameters:  # verl passes it only from a YAML entry.
+            arguments = {"name": name, **arguments}
         try:
-            inspect.signature(cls).bind(**accepted(cls, dict.fromkeys(_OFFERED.split())) | dict(arguments))
+            signature.bind(**dict.fromkeys([*_KEYWORDS, *arguments]))
         except TypeError as error:
-            raise LockstepError(f"{where}: {cls.__name__} cannot be built with its entry: {error}.") from None
+            raise LockstepError(
+                f"{where}: {cls.__name__} cannot be built with verl's keywords and its entry: {error}."
+            ) from None
 
         async def agent(episode: Episode) -> AgentResult:
             EPISODE.set(episode)
             server = AsyncLLMServerManager(episode)
             plan = episode.generator.plan
             own = {key: _instantiated(value) for key, value in arguments.items()}
-            loop = cls(**accepted(cls, _constructor_arguments(episode, server) | {"name": name}) | own)
+            loop = cls(**(_constructor_arguments(episode, server) | own))
             try:
                 returned = await loop.run(default_sampling_params(plan.sampling), **_row_arguments(episode))
             except OutOfRoom as full:
-                if not (outputs := outputs_so_far(server.exchanges, plan.response_length)):
+                outputs = outputs_so_far(server.exchanges, plan.response_length)
+                if not outputs:
                     raise LockstepError(f"The loop has no reply to train on. {full}") from None
                 return dataclasses.replace(result_of(outputs, server.exchanges, episode), stop_reason=full.stop_reason)
             return result_of(returned, server.exchanges, episode)
@@ -225,7 +244,6 @@ def _constructor_arguments(episode: Episode, server: AsyncLLMServerManager) -> d
         "processor": None,
         "dataset_cls": _dataset_class(custom.path, custom.name),
         "data_config": DictConfigWrap(tree.data),
-        "dataset_config": DictConfigWrap(tree.data),
         "hf_model_type": None,
         "tools": ToolListWrap(episode),
     }
@@ -244,7 +262,8 @@ def _instantiated(value: Any) -> Any:
 
 
 def _row_arguments(episode: Episode) -> dict[str, Any]:
-    row, data = episode.row, episode.config.data
+    row = episode.row
+    data = episode.config.data
     return {
         **lifted_fields(row.extra_info),
         **row.columns,

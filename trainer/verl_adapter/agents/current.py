@@ -9,7 +9,8 @@ EPISODE: ContextVar[Episode] = ContextVar("episode")
 
 
 def current_episode() -> Episode:
-    if (episode := EPISODE.get(None)) is None:
+    episode = EPISODE.get(None)
+    if episode is None:
         raise LockstepError(
             "This works only in an agent loop that Lockstep runs. Name the loop's class in "
             "actor_rollout_ref.rollout.agent.agent_loop_config_path."

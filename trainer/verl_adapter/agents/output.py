@@ -3,23 +3,24 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from pydantic import BaseModel, Field
+
 from configs.errors import LockstepError
 from rollout.agents.catalog import SECTION
 from rollout.agents.episode import AgentResult, Episode
 from rollout.trajectory import Span, Trajectory
 from trainer.verl_adapter.agents.server import Exchange
 from trainer.verl_adapter.media import refuse_media
-from trainer.verl_adapter.model import Model
 
 
-class AgentLoopMetrics(Model):
+class AgentLoopMetrics(BaseModel):
     generate_sequences: float = 0.0
     tool_calls: float = 0.0
     compute_score: float = 0.0
     num_preempted: int = -1
 
 
-class AgentLoopOutput(Model):
+class AgentLoopOutput(BaseModel):
     prompt_ids: list[int]
     response_ids: list[int]
     response_mask: list[int]
@@ -29,15 +30,8 @@ class AgentLoopOutput(Model):
     mm_processor_kwargs: dict[str, Any] | None = None
     reward_score: float | None = None
     num_turns: int = 0
-    metrics: Any
-    extra_fields: dict[str, Any] = {}
-
-    def _converted(self) -> dict[str, Any]:
-        # Copies, as pydantic makes: a loop may go on appending to its lists for a later output.
-        lists = ("prompt_ids", "response_ids", "response_mask", "response_logprobs")
-        copies = {name: list(values) for name in lists if (values := getattr(self, name)) is not None}
-        metrics = AgentLoopMetrics.model_validate(self.metrics)
-        return copies | {"metrics": metrics, "extra_fields": dict(self.extra_fields or {})}
+    metrics: AgentLoopMetrics
+    extra_fields: dict[str, Any] = Field(default_factory=dict)
 
 
 def result_of(returned: Any, exchanges: Sequence[Exchange], episode: Episode) -> AgentResult:
@@ -57,46 +51,57 @@ def result_of(returned: Any, exchanges: Sequence[Exchange], episode: Episode) ->
 def outputs_so_far(exchanges: Sequence[Exchange], response_length: int) -> list[AgentLoopOutput]:
     """For a loop that was cut short. A request that extends an earlier exchange continues its output."""
     joined: list[Trajectory] = []
-    for turn in (exchange.trajectory for exchange in exchanges if not exchange.departure):
+    for turn in _trainable_turns(exchanges):
         earlier = next((each for each in reversed(joined) if turn.prompt_ids[: len(each.ids)] == each.ids), None)
         grown = earlier or Trajectory(turn.prompt_ids)
         grown.append_response_tokens(turn.prompt_ids[len(grown.ids) :], trainable=False)
         grown.append_response_tokens(turn.response_ids, turn.rollout_log_probs)
-        joined = [*(each for each in joined if each is not grown), grown]
+        joined = [each for each in joined if each is not grown]
+        joined.append(grown)
     return [
         AgentLoopOutput(
             prompt_ids=each.prompt_ids,
             response_ids=each.response_ids[:response_length],
             response_mask=each.loss_mask[:response_length],
             response_logprobs=(each.rollout_log_probs or [])[:response_length],
-            metrics={},
+            metrics=AgentLoopMetrics(),
         )
         for each in joined
     ]
 
 
+def _trainable_turns(exchanges: Sequence[Exchange]) -> list[Trajectory]:
+    return [exchange.trajectory for exchange in exchanges if not exchange.departure]
+
+
 def _trajectory(output: AgentLoopOutput, exchanges: Sequence[Exchange], episode: Episode) -> Trajectory:
     refuse_media("AgentLoopOutput.multi_modal_data", **output.multi_modal_data or {})
-    prompt, response, mask = (
-        [int(value) for value in values] for values in (output.prompt_ids, output.response_ids, output.response_mask)
-    )
-    given = [] if output.response_logprobs is None else [float(value) for value in output.response_logprobs]
-    trajectory = Trajectory(prompt, response, mask, given or None, dict(output.extra_fields))
-    usable = [exchange.trajectory for exchange in exchanges if not exchange.departure]
-    departure = next(filter(None, (exchange.departure for exchange in exchanges)), None)
-    if departure or episode.generator.plan.sampling.records_sets:
-        sampled: set[int] = set()
-        for turn in usable:
-            sampled.update(_sampled_places(turn, trajectory))
-        if any(trained and place not in sampled for place, trained in enumerate(mask)):
-            raise LockstepError(
-                f"The loop sampled with {departure}. Set that key instead, or give those tokens mask 0."
-                if departure
-                else "actor_rollout_ref.rollout.replay_top_p is on, but the output has tokens of mask 1 that were not "
-                "sampled after the tokens before them. Keep the ids that server_manager.generate returns."
-            )
-    trajectory.spans = tuple(_spans(usable, trajectory))
+    # A loop may have changed the lists since the output was checked.
+    prompt = [int(token) for token in output.prompt_ids]
+    response = [int(token) for token in output.response_ids]
+    mask = [int(value) for value in output.response_mask]
+    log_probs = [] if output.response_logprobs is None else [float(value) for value in output.response_logprobs]
+    trajectory = Trajectory(prompt, response, mask, log_probs or None, dict(output.extra_fields))
+    turns = _trainable_turns(exchanges)
+    departures = [exchange.departure for exchange in exchanges if exchange.departure]
+    if departures and not _trains_only_on(turns, trajectory):
+        raise LockstepError(
+            f"The loop sampled with {departures[0]}. Set that key instead, or give those tokens mask 0."
+        )
+    if episode.generator.plan.sampling.records_sets and not _trains_only_on(turns, trajectory):
+        raise LockstepError(
+            "actor_rollout_ref.rollout.replay_top_p is on, but the output has tokens of mask 1 that were not "
+            "sampled after the tokens before them. Keep the ids that server_manager.generate returns."
+        )
+    trajectory.spans = tuple(_spans(turns, trajectory))
     return trajectory
+
+
+def _trains_only_on(turns: Sequence[Trajectory], output: Trajectory) -> bool:
+    sampled: set[int] = set()
+    for turn in turns:
+        sampled.update(_sampled_places(turn, output))
+    return all(place in sampled for place, trained in enumerate(output.loss_mask) if trained)
 
 
 def _sampled_places(turn: Trajectory, output: Trajectory) -> range:
@@ -125,7 +130,9 @@ def _add_turn_rewards(final: Trajectory, episode: Episode) -> None:
     use = episode.config.actor_rollout_ref.rollout.agent.turn_rewards
     if use in ("auto", "ignore"):  # With auto, the driver finds them in the metadata.
         return
-    rewards = [each for name in ("tool_rewards", "turn_scores") for each in final.metadata.get(name) or () if each]
+    rewards = []
+    for name in ("tool_rewards", "turn_scores"):
+        rewards += [each for each in final.metadata.get(name) or () if each]
     if rewards and use == "token":
         raise LockstepError(
             f"{SECTION}.turn_rewards is token, but an AgentLoopOutput does not say which turn earned a reward. "

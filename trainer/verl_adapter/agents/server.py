@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import BaseModel, Field
+
 from configs.errors import LockstepError
 from rollout.agents.episode import Episode
 from rollout.trajectory import Trajectory
 from trainer.verl_adapter.media import refuse_media
-from trainer.verl_adapter.model import Model
 from workers.decoding.requests import Sampling
 
 _DISTRIBUTION: dict[str, tuple[Callable[[Any], bool], str]] = {
@@ -31,13 +32,13 @@ _ABOUT_TEXT = {
 _OFF_VALUES = {"n": 1, "presence_penalty": 0, "frequency_penalty": 0, "min_p": 0, "min_tokens": 0, "min_new_tokens": 0}
 
 
-class TokenOutput(Model):
+class TokenOutput(BaseModel):
     token_ids: list[int]
     log_probs: list[float] | None = None
     routed_experts: Any = None
     stop_reason: str | None = None
     num_preempted: int | None = None
-    extra_fields: dict[str, Any] = {}
+    extra_fields: dict[str, Any] = Field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,8 @@ class AsyncLLMServerManager:
         given = {name: value for name, value in sampling_params.items() if value is not None}
         sampling = _sampling(self._episode.generator.plan.sampling, given)
         stop = given.get("stop", ())
-        if departure := self._departure(sampling):
+        departure = self._departure(sampling)
+        if departure:
             sampling = dataclasses.replace(sampling, records_sets=False)
         trajectory = Trajectory([int(token) for token in prompt_ids], rollout_log_probs=[])
         max_tokens = given.get("max_tokens", given.get("max_new_tokens"))
@@ -85,9 +87,14 @@ class AsyncLLMServerManager:
     def _departure(self, sampling: Sampling) -> str | None:
         """The trainer's log-probs follow the run's temperature, and its top-k and top-p only if it replays them."""
         plan = self._episode.generator.plan
+        if plan.validating:
+            return None
         replays = self._episode.config.actor_rollout_ref.rollout.replay_top_p
-        for name in () if plan.validating else ("temperature", "top_k", "top_p") if replays else ("temperature",):
-            if (asked := getattr(sampling, name)) != (ours := getattr(plan.sampling, name)):
+        assumed = ("temperature", "top_k", "top_p") if replays else ("temperature",)
+        for name in assumed:
+            asked = getattr(sampling, name)
+            ours = getattr(plan.sampling, name)
+            if asked != ours:
                 return f"{name}={asked:g}, but the update assumes actor_rollout_ref.rollout.{name}={ours:g}"
         return None
 
@@ -103,8 +110,11 @@ def _sampling(of_run: Sampling, given: Mapping[str, Any]) -> Sampling:
                 f"sampling_params has {name}={value!r:.80}, which is not built. Leave it out. "
                 f"These act: {', '.join(_ACTING)}."
             )
-        if name in _DISTRIBUTION and not _DISTRIBUTION[name][0](value):
-            raise LockstepError(f"sampling_params has {name}={value!r}, but it must be {_DISTRIBUTION[name][1]}.")
-    stop_ids = (*(() if given.get("ignore_eos") else of_run.stop_ids), *map(int, given.get("stop_token_ids", ())))
+        if name in _DISTRIBUTION:
+            is_valid, wanted = _DISTRIBUTION[name]
+            if not is_valid(value):
+                raise LockstepError(f"sampling_params has {name}={value!r}, but it must be {wanted}.")
+    stop_ids = () if given.get("ignore_eos") else of_run.stop_ids
+    stop_ids += tuple(int(token) for token in given.get("stop_token_ids", ()))
     changed = {name: given[name] for name in _DISTRIBUTION if name in given}
     return dataclasses.replace(of_run, stop_ids=stop_ids, **changed)

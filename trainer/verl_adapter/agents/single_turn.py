@@ -4,7 +4,7 @@ import uuid
 from typing import Any
 
 from trainer.verl_adapter.agents.base import AgentLoopBase
-from trainer.verl_adapter.agents.output import AgentLoopOutput
+from trainer.verl_adapter.agents.output import AgentLoopMetrics, AgentLoopOutput
 from trainer.verl_adapter.tracing import simple_timer
 
 
@@ -15,20 +15,20 @@ class SingleTurnAgentLoop(AgentLoopBase):
         self.response_length = self.rollout_config.response_length
 
     async def run(self, sampling_params: dict[str, Any], **kwargs: Any) -> AgentLoopOutput:
-        prompt_ids = await self.apply_chat_template(list(kwargs["raw_prompt"]))
+        prompt_ids = await self.ct_build_initial_tokens(list(kwargs["raw_prompt"]))
         metrics: dict[str, float] = {}
         with simple_timer("generate_sequences", metrics):
             reply = await self.server_manager.generate(
                 uuid.uuid4().hex, prompt_ids=prompt_ids, sampling_params=sampling_params
             )
-        kept = reply.token_ids[: self.response_length]
+        response_ids = reply.token_ids[: self.response_length]
         return AgentLoopOutput(
             prompt_ids=prompt_ids,
-            response_ids=kept,
-            response_mask=[1] * len(kept),
-            response_logprobs=reply.log_probs and reply.log_probs[: len(kept)],
+            response_ids=response_ids,
+            response_mask=[1] * len(response_ids),
+            response_logprobs=reply.log_probs and reply.log_probs[: len(response_ids)],
             multi_modal_data={},
             num_turns=2,
-            metrics=metrics,
+            metrics=AgentLoopMetrics.model_validate(metrics),
             extra_fields={"turn_scores": [], "tool_rewards": []},
         )

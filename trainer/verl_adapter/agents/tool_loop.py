@@ -14,7 +14,7 @@ from rollout.tools.toolbox import MAX_OUTPUT_CHARACTERS
 from rollout.trajectory import ToolUse
 from trainer.verl_adapter.agents.base import AgentLoopBase, ToolListWrap
 from trainer.verl_adapter.agents.current import current_episode
-from trainer.verl_adapter.agents.output import AgentLoopOutput
+from trainer.verl_adapter.agents.output import AgentLoopMetrics, AgentLoopOutput
 from trainer.verl_adapter.tools.base import AgentData, call_once
 from trainer.verl_adapter.tools.parsers import FunctionCall, ToolParser, extract
 from trainer.verl_adapter.tools.registry import ToolboxTool
@@ -28,14 +28,14 @@ class AgentState(enum.Enum):
     GENERATING = "generating"
     PROCESSING_TOOLS = "processing_tools"
     TERMINATED = "terminated"
-    INTERACTING = "interacting"  # For subclasses that have `_handle_interacting_state`.
 
 
 class ToolAgentLoop(AgentLoopBase):
     def __init__(self, *args: Any, tools: ToolListWrap | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         episode = current_episode()
-        limits = self.__limits = episode.limits
+        limits = episode.limits
+        self.__tool_timeout = limits.tool_timeout
         self.max_user_turns = limits.max_user_turns
         self.max_assistant_turns = limits.max_assistant_turns
         self.max_parallel_calls = limits.max_parallel_calls
@@ -47,15 +47,17 @@ class ToolAgentLoop(AgentLoopBase):
         self.tool_schemas = [schema_dict(tool.tool_schema) for tool in self.tools.values()]
         self.tool_parser_name = limits.format
         self.tool_parser = ToolParser.get_tool_parser(limits.format, self.tokenizer)
-        self.interaction_config_file = None
 
     async def run(self, sampling_params: dict[str, Any], **kwargs: Any) -> AgentLoopOutput:
         data = AgentData(list(kwargs["raw_prompt"]), tools_kwargs=kwargs.get("tools_kwargs") or {})
         state = AgentState.PENDING
         while state is not AgentState.TERMINATED:
-            handle = getattr(self, f"_handle_{state.value}_state")
-            samples = state in (AgentState.PENDING, AgentState.GENERATING)
-            state = await (handle(data, sampling_params) if samples else handle(data))
+            if state is AgentState.PENDING:
+                state = await self._handle_pending_state(data, sampling_params)
+            elif state is AgentState.GENERATING:
+                state = await self._handle_generating_state(data, sampling_params)
+            else:
+                state = await self._handle_processing_tools_state(data)
         start = len(data.prompt_ids) - len(data.response_mask)
         limit = self.response_length
         return AgentLoopOutput(
@@ -65,12 +67,12 @@ class ToolAgentLoop(AgentLoopBase):
             response_logprobs=data.response_logprobs[:limit] or None,
             multi_modal_data={},
             num_turns=1 + data.assistant_turns + data.user_turns,
-            metrics=data.metrics,
+            metrics=AgentLoopMetrics.model_validate(data.metrics),
             extra_fields=data.extra_fields | {"turn_scores": data.turn_scores, "tool_rewards": data.tool_rewards},
         )
 
     async def _handle_pending_state(self, agent_data: AgentData, sampling_params: dict[str, Any]) -> AgentState:
-        agent_data.prompt_ids = await self.apply_chat_template(agent_data.messages, tools=self.tool_schemas)
+        agent_data.prompt_ids = await self.ct_build_initial_tokens(agent_data.messages, tools=self.tool_schemas)
         return AgentState.GENERATING
 
     async def _handle_generating_state(
@@ -94,7 +96,8 @@ class ToolAgentLoop(AgentLoopBase):
         text = self.tokenizer.decode(reply.token_ids, skip_special_tokens=True)
         data.messages.append({"role": "assistant", "content": text})
         counts = [(data.assistant_turns, self.max_assistant_turns), (data.user_turns, self.max_user_turns)]
-        counts += [] if ignore_termination else [(len(data.response_mask), self.response_length)]
+        if not ignore_termination:
+            counts.append((len(data.response_mask), self.response_length))
         if any(limit and count >= limit for count, limit in counts):
             return AgentState.TERMINATED
         _, data.tool_calls = await extract(self.tool_parser, reply.token_ids, self.tool_schemas)
@@ -133,7 +136,8 @@ class ToolAgentLoop(AgentLoopBase):
         plan = episode.generator.plan
 
         def tokens_of(texts: Sequence[str]) -> int:
-            messages, stop_ids = tool_messages(names, texts), plan.sampling.stop_ids
+            messages = tool_messages(names, texts)
+            stop_ids = plan.sampling.stop_ids
             return len(ids_between_turns(episode.renderer, data.prompt_ids[-1], stop_ids, messages, self.tool_schemas))
 
         room = min(self.response_length - len(data.response_mask), plan.context_length - len(data.prompt_ids))
@@ -142,13 +146,14 @@ class ToolAgentLoop(AgentLoopBase):
     async def _call_tool(
         self, tool_call: FunctionCall, tools_kwargs: Mapping[str, Any], agent_data: AgentData
     ) -> tuple[ToolResponse, float | None, dict[str, Any]]:
-        if (tool := self.tools.get(tool_call.name)) is None:
+        tool = self.tools.get(tool_call.name)
+        if tool is None:
             return _error(f"there is no tool {tool_call.name!r}. The tools are: {', '.join(self.tools)}.")
         in_toolbox = isinstance(tool, ToolboxTool)  # It keeps the limits and the counts itself.
         toolbox = current_episode().tools
         toolbox.note(tool_call.name, ToolUse(calls=0 if in_toolbox else 1))
         try:
-            async with asyncio.timeout(None if in_toolbox else self.__limits.tool_timeout):
+            async with asyncio.timeout(None if in_toolbox else self.__tool_timeout):
                 text, reward, metrics = await call_once(tool, json.loads(tool_call.arguments), tools_kwargs, agent_data)
         except (SandboxOutage, LockstepError):
             raise

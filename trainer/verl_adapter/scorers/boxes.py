@@ -5,7 +5,8 @@ import re
 
 def last_command(text: str, command: str) -> str | None:
     """From the last `command` to the brace that closes it. An escaped brace counts like any other."""
-    if (start := text.rfind(command)) < 0:
+    start = text.rfind(command)
+    if start < 0:
         return None
     depth = 0
     for brace in re.compile("[{}]").finditer(text, start):

@@ -31,7 +31,8 @@ def default_compute_score(
     **kwargs: Any,
 ) -> Any:
     """A float, or for DAPO's sources a dict."""
-    if (verifier := verifier_for(data_source)) is None:
+    verifier = verifier_for(data_source)
+    if verifier is None:
         raise NotImplementedError(f"There is no scorer for the data source {data_source!r}, only {known_sources()}.")
     if verifier in _OWN_RULES:
         return _OWN_RULES[verifier].compute_score(solution_str, ground_truth)

@@ -22,4 +22,6 @@ def compute_score(
     solution_str: str, ground_truth: Any, method: str = "strict", format_score: float = 0.0, score: float = 1.0
 ) -> float:
     answer = extract_solution(solution_str, method)
-    return 0.0 if answer is None else score if answer == ground_truth else format_score
+    if answer is None:
+        return 0.0
+    return score if answer == ground_truth else format_score

@@ -7,7 +7,8 @@ from typing import Any
 from reward.verifiers.extraction import INVALID
 from trainer.verl_adapter.scorers.boxes import box_content, last_command
 
-_TAIL, _BOX_TAIL = 300, 100
+_TAIL = 300
+_BOX_TAIL = 100
 _ANSWER = re.compile(r"answer\s*:\s*([^\n]+)", re.IGNORECASE)
 _WORDS = (
     "square ways integers dollars mph inches hours km units \\ldots sue points feet minutes digits cents degrees cm gm "
@@ -37,11 +38,13 @@ def compute_score(
     pause_tokens_index: Sequence[int] | None = None,
 ) -> dict[str, Any]:
     tail = solution_str[-_TAIL:]
-    if not strict_box_verify and (answers := _ANSWER.findall(tail)):
+    answers = [] if strict_box_verify else _ANSWER.findall(tail)
+    if answers:
         pred = normalize_final_answer(answers[-1])
         correct = pred == normalize_final_answer(ground_truth)
     else:
-        box = last_boxed_only_string(tail[(pause_tokens_index[-1] if pause_tokens_index else 0) - _BOX_TAIL :])
+        end = pause_tokens_index[-1] if pause_tokens_index else 0
+        box = last_boxed_only_string(tail[end - _BOX_TAIL :])
         pred = INVALID if box is None else remove_boxed(box)
         correct = box is not None and pred == ground_truth
     return {"score": 1.0 if correct else -1.0, "acc": correct, "pred": pred}

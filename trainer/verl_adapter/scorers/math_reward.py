@@ -42,10 +42,12 @@ def strip_string(string: str) -> str:
     string, *units = string.split("\\text{ ")
     if len(units) > 1:
         raise ValueError("more than one unit")
-    string = re.sub(r"(^|[ {])\.", r"\g<1>0.", re.sub(r"\\\\?%", "", string))
+    string = re.sub(r"\\\\?%", "", string)
+    string = re.sub(r"(^|[ {])\.", r"\g<1>0.", string)
     if string.count("=") == 1 and string.index("=") <= 2:
         string = string.partition("=")[2]
-    string = _with_braced_fractions(re.sub(r"\\sqrt([^{])", r"\\sqrt{\1}", string).replace(" ", ""))
+    string = re.sub(r"\\sqrt([^{])", r"\\sqrt{\1}", string)
+    string = _with_braced_fractions(string.replace(" ", ""))
     if string == "0.5":
         return "\\frac{1}{2}"
     ratio = re.fullmatch(r"(0|-?[1-9][0-9]*)/(0|-?[1-9][0-9]*)", string)

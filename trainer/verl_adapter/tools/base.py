@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from pydantic import ValidationError
+
 from configs.errors import LockstepError
 from configs.user_code import user_traceback
 from rollout.prompts import Message
@@ -24,8 +26,6 @@ class AgentData:
     metrics: dict[str, Any] = field(default_factory=dict)
     request_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     tools_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    interaction: Any = None
-    interaction_kwargs: Any = field(default_factory=dict)
     audio_data: Any = None
     mm_processor_kwargs: Any = None
     prompt_ids: list[int] = field(default_factory=list)  # Every token so far, the response's too.
@@ -56,7 +56,9 @@ class BaseTool:
         return getattr(self, "tool_schema", None)
 
     async def create(self, instance_id: str | None = None, **kwargs: Any) -> tuple[str, ToolResponse]:
-        return str(uuid.uuid4()) if instance_id is None else instance_id, ToolResponse()
+        if instance_id is None:
+            instance_id = str(uuid.uuid4())
+        return instance_id, ToolResponse()
 
     async def execute(
         self, instance_id: str, parameters: dict[str, Any], **kwargs: Any
@@ -74,8 +76,10 @@ class BaseTool:
         """With a schema, the object is built on its first use, and so never in the driver."""
         try:
             given = OpenAIFunctionToolSchema.model_validate(schema) if schema else None
-        except (TypeError, ValueError) as error:
-            raise LockstepError(f"{where}: tool_schema is not a function's schema: {error}.") from None
+        except ValidationError as error:
+            problem = error.errors()[0]
+            key = ".".join(["tool_schema", *map(str, problem["loc"])])
+            raise LockstepError(f"{where}: {key} does not fit a function's schema. {problem['msg']}.") from None
 
         @functools.cache
         def build() -> BaseTool:
@@ -105,8 +109,11 @@ class AdaptedTool(Tool):
 async def call_once(
     tool: BaseTool, parameters: dict[str, Any], tools_kwargs: Mapping[str, Any], agent_data: AgentData
 ) -> tuple[str, float | None, dict[str, Any]]:
-    created: Any = await tool.create(create_kwargs=(tools_kwargs.get(tool.name) or {}).get("create_kwargs") or {})
-    instance_id = created if isinstance(created, str) else created[0]  # Older tools return the id alone.
+    create_kwargs = (tools_kwargs.get(tool.name) or {}).get("create_kwargs") or {}
+    created: Any = await tool.create(create_kwargs=create_kwargs)
+    if not isinstance(created, tuple):
+        raise LockstepError(f"`create` of the tool {tool.name} must return an id and a ToolResponse.")
+    instance_id, _ = created
     try:
         response, reward, metrics = await tool.execute(instance_id, parameters, agent_data=agent_data)
     finally:

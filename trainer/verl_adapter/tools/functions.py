@@ -5,9 +5,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from pydantic import BaseModel
+
 from rollout.tools.base import FunctionTool, ToolResult
-from trainer.verl_adapter.model import Model
-from trainer.verl_adapter.tools.schemas import schema_dict, text_of
+from trainer.verl_adapter.tools.schemas import ToolResponse, schema_dict, text_of
 
 
 class _Decorated(FunctionTool):
@@ -19,14 +20,21 @@ class _Decorated(FunctionTool):
 def function_tool(name: Any = None, *, schema: Any = None) -> Any:
     if callable(name):
         return function_tool(schema=schema)(name)
-    described = schema_dict(schema) if isinstance(schema, Model) else schema
+    described = schema_dict(schema) if isinstance(schema, BaseModel) else schema
     return lambda function: _Decorated(_with_our_results(function), name, described, None)
 
 
 def _with_our_results(function: Callable[..., Any]) -> Callable[..., Any]:
-    def converted(value: Any) -> Any:
-        response, reward = (*value, None, None)[:2] if isinstance(value, tuple) else (value, None)
-        return response if isinstance(response, dict | ToolResult) else text_of(response, function.__name__), reward
+    def converted(value: Any) -> tuple[Any, float | None]:
+        """It may be a response, or a tuple of one, a reward and metrics."""
+        parts = value if isinstance(value, tuple) else (value,)
+        response = parts[0]
+        reward = parts[1] if len(parts) > 1 else None
+        if isinstance(response, ToolResponse):
+            return text_of(response, function.__name__), reward
+        if isinstance(response, dict | ToolResult):
+            return response, reward
+        return str(response), reward
 
     async def awaiting(**arguments: Any) -> Any:
         return converted(await function(**arguments))

@@ -36,7 +36,8 @@ class Gsm8kTool(BaseTool):
 
     async def create(self, instance_id: str | None = None, **kwargs: Any) -> tuple[str, ToolResponse]:
         instance_id, response = await super().create(instance_id)
-        self._attempts[instance_id] = _Attempt((kwargs.get("create_kwargs", {}) | kwargs).get("ground_truth"))
+        arguments = kwargs.get("create_kwargs", {}) | kwargs
+        self._attempts[instance_id] = _Attempt(arguments.get("ground_truth"))
         return instance_id, response
 
     async def execute(
@@ -48,7 +49,8 @@ class Gsm8kTool(BaseTool):
         attempt.score = gsm8k.compute_score(answer, attempt.ground_truth, "flexible")
         # Trained models know these words.
         response = ToolResponse(text=f"Current parsed answer={answer!r} reward={attempt.score}")
-        return response, 0.0 if attempt.score > before else _NO_GAIN_REWARD, {}
+        reward = 0.0 if attempt.score > before else _NO_GAIN_REWARD
+        return response, reward, {}
 
     async def calc_reward(self, instance_id: str, **kwargs: Any) -> float:
         return self._attempts[instance_id].score

@@ -1,9 +1,12 @@
 """verl's call parsers. Each of ours can be had as one, and one that a user registers is a `multi_turn.format`."""
 
 import functools
+import inspect
 import json
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
+
+from pydantic import BaseModel
 
 from configs.errors import LockstepError
 from configs.user_code import code_in_use
@@ -11,14 +14,13 @@ from rollout.prompts import Schemas
 from rollout.tools import formats
 from rollout.tools.formats import Format, ParsedReply, TokenFormat, call_from_json, formats_of
 from trainer.verl_adapter.agents.current import EPISODE
-from trainer.verl_adapter.calling import accepted, wait_for
-from trainer.verl_adapter.model import Model
+from trainer.verl_adapter.calling import wait_for
 from trainer.verl_adapter.tools.schemas import OpenAIFunctionToolSchema, schema_dict
 
 Parser = TypeVar("Parser", bound="type[ToolParser]")
 
 
-class FunctionCall(Model):
+class FunctionCall(BaseModel):
     arguments: str  # JSON.
     name: str
     tool_call_id: str | None = None
@@ -46,6 +48,12 @@ class ToolParser:
     @classmethod
     def register(cls, name: str) -> Callable[[Parser], Parser]:
         def register(kind: Parser) -> Parser:
+            try:
+                inspect.signature(kind.extract_tool_calls).bind("self", "responses_ids", "tools")
+            except TypeError:
+                raise LockstepError(
+                    f"{kind.__name__} needs `async def extract_tool_calls(self, responses_ids, tools=None)`."
+                ) from None
             code_in_use().register_format(name, TokenFormat(functools.partial(_parse, kind), kind))
             return kind
 
@@ -66,16 +74,17 @@ class _TextParser(ToolParser):
         has_stopped = len(responses_ids) > 0 and responses_ids[-1] in (*stop_ids, self.tokenizer.eos_token_id)
         text = self.tokenizer.decode(responses_ids[:-1] if has_stopped else responses_ids)
         schemas = [schema_dict(tool) for tool in tools or ()]
-        if episode and not schemas:  # Older loops pass none, and values get their types from them.
+        if episode and not schemas:  # Values get their types from them.
             schemas = list(episode.tools.schemas)
         parsed = self._parse_text(text, schemas)
         if episode:
             episode.note_malformed(responses_ids, sum(bool(call.error) for call in parsed.calls))
-        return parsed.content, [
+        calls = [
             FunctionCall(name=call.name, arguments=json.dumps(call.arguments, ensure_ascii=False))
             for call in parsed.calls
             if not call.error
         ]
+        return parsed.content, calls
 
 
 class HermesToolParser(_TextParser):
@@ -89,8 +98,8 @@ class GptOssToolParser(_TextParser):
 
 
 async def extract(parser: ToolParser, ids: list[int], tools: Schemas) -> tuple[str, list[FunctionCall]]:
-    offered = {"tools": [OpenAIFunctionToolSchema.model_validate(tool) for tool in tools]}
-    return await parser.extract_tool_calls(ids, **accepted(parser.extract_tool_calls, offered))
+    schemas = [OpenAIFunctionToolSchema.model_validate(tool) for tool in tools]
+    return await parser.extract_tool_calls(ids, schemas)
 
 
 def _parse(kind: type[ToolParser], ids: list[int], tokenizer: Any, tools: Schemas) -> ParsedReply:

@@ -42,13 +42,14 @@ def as_base_tool(spec: ToolSpec) -> BaseTool:
 def load_all_tools(
     tool_config_path: str | None = None, function_tool_path: str | Sequence[str] | None = None
 ) -> list[BaseTool]:
-    files = [function_tool_path] if isinstance(function_tool_path, str) else function_tool_path or ()
     code = code_in_use()
-    content = None
-    path = Path(tool_config_path) if tool_config_path else None
-    if path:
-        content, _ = read_user_yaml(str(code.files.locate(path)), f"{SECTION}.tool_config_path")
-    tools = load_tools(MultiTurnConfig(function_tool_path=tuple(files)), code, content, path)
+    files = [function_tool_path] if isinstance(function_tool_path, str) else function_tool_path
+    config = MultiTurnConfig(function_tool_path=tuple(files or ()))
+    if tool_config_path:
+        content, _ = read_user_yaml(str(code.files.locate(tool_config_path)), f"{SECTION}.tool_config_path")
+        tools = load_tools(config, code, content, Path(tool_config_path))
+    else:
+        tools = load_tools(config, code)
     return [as_base_tool(spec) for spec in tools.values()]
 
 

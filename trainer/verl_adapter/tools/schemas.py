@@ -1,55 +1,62 @@
 """verl's records for tools. A schema keeps every key that it is given, such as `items`."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from configs.errors import LockstepError
 from trainer.verl_adapter.media import refuse_media
-from trainer.verl_adapter.model import Model
 
 
-class OpenAIFunctionPropertySchema(Model):
-    type: Any = None
+class _Schema(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    @field_validator("parameters", "properties", mode="before", check_fields=False)
+    @classmethod
+    def _null_is_empty(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+
+class OpenAIFunctionPropertySchema(_Schema):
+    type: str | list[str] | None = None
     description: str | None = None
     enum: list[Any] | None = None
 
 
-class OpenAIFunctionParametersSchema(Model):
+class OpenAIFunctionParametersSchema(_Schema):
     type: str = "object"
-    properties: dict[str, OpenAIFunctionPropertySchema] = {}
-    required: list[str] = []
-
-    def _converted(self) -> dict[str, Any]:
-        given = dict(self.properties or {})
-        return {"properties": {name: OpenAIFunctionPropertySchema.model_validate(given[name]) for name in given}}
+    properties: dict[str, OpenAIFunctionPropertySchema] = Field(default_factory=dict)
+    required: list[str] | None = Field(default_factory=list)
 
 
-class OpenAIFunctionSchema(Model):
+class OpenAIFunctionSchema(_Schema):
     name: str
-    description: str = ""
-    parameters: OpenAIFunctionParametersSchema = OpenAIFunctionParametersSchema(
-        type="object", properties={}, required=[]
-    )
-    strict: bool = False
+    description: str | None = ""
+    parameters: OpenAIFunctionParametersSchema = Field(default_factory=OpenAIFunctionParametersSchema)
+    strict: bool | None = False
 
-    def _converted(self) -> dict[str, Any]:
-        vars(self).pop("return", None)  # transformers adds it, and the model is not to see it.
-        return {"parameters": OpenAIFunctionParametersSchema.model_validate(self.parameters or {})}
+    @model_validator(mode="before")
+    @classmethod
+    def _without_return(cls, given: Any) -> Any:
+        """transformers adds it, and the model is not to see it."""
+        if not isinstance(given, Mapping):
+            return given
+        return {key: value for key, value in given.items() if key != "return"}
 
 
-class OpenAIFunctionToolSchema(Model):
+class OpenAIFunctionToolSchema(_Schema):
     type: str = "function"
     function: OpenAIFunctionSchema
 
-    def _converted(self) -> dict[str, Any]:
-        return {"function": OpenAIFunctionSchema.model_validate(self.function)}
 
-
-class OpenAIFunctionParsedSchema(Model):
+class OpenAIFunctionParsedSchema(BaseModel):
     name: str
     arguments: str  # JSON.
 
 
-class OpenAIFunctionCallSchema(Model):
+class OpenAIFunctionCallSchema(BaseModel):
     name: str
     arguments: dict[str, Any]
 
@@ -62,20 +69,18 @@ class OpenAIFunctionCallSchema(Model):
             arguments = json.loads(parsed_schema.arguments)
         except ValueError:
             arguments = None
-        readable = isinstance(arguments, dict)
-        return OpenAIFunctionCallSchema(name=parsed_schema.name, arguments=arguments if readable else {}), not readable
+        if not isinstance(arguments, dict):
+            return OpenAIFunctionCallSchema(name=parsed_schema.name, arguments={}), True
+        return OpenAIFunctionCallSchema(name=parsed_schema.name, arguments=arguments), False
 
 
-class OpenAIFunctionToolCall(Model):
+class OpenAIFunctionToolCall(BaseModel):
     id: str
     type: str = "function"
     function: OpenAIFunctionCallSchema
 
-    def _converted(self) -> dict[str, Any]:
-        return {"function": OpenAIFunctionCallSchema.model_validate(self.function)}
 
-
-class ToolResponse(Model):
+class ToolResponse(BaseModel):
     text: str | None = None
     image: list[Any] | None = None
     video: list[Any] | None = None
@@ -90,9 +95,9 @@ class ToolResponse(Model):
 def text_of(response: Any, tool_name: str) -> str:
     """Media are refused here and not where the response is made, as a tool may catch its own errors."""
     if not isinstance(response, ToolResponse):
-        return str(response)  # Older tools return their text as it is.
+        raise LockstepError(f"The tool {tool_name} must answer with a ToolResponse, not a {type(response).__name__}.")
     refuse_media(f"The ToolResponse of {tool_name}", image=response.image, video=response.video)
-    return str(response.text or "")
+    return response.text or ""
 
 
 def schema_dict(schema: Any) -> dict[str, Any]:
