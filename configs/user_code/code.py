@@ -207,10 +207,6 @@ def code_in_use() -> UserCode:
     return _in_use[-1]
 
 
-def import_user_function(target: str, key: str) -> Any:
-    return code_in_use().function(target, key)
-
-
 def _module_name(location: str) -> str:
     return location.removeprefix("pkg://").replace("/", ".")
 

@@ -35,6 +35,7 @@ from trainer.preflight.inputs import load_inputs, read_inputs
 from trainer.preflight.scoring_process import ScoringProcess
 from trainer.run.shipping import install_code
 from workers.cluster.sites import Sites
+from workers.training.policy_losses import LossByName
 
 REWARDS = """
 import functools, math
@@ -208,16 +209,16 @@ def test_a_process_that_outlives_runs_has_only_the_latest_ones_code(local_ray, t
     class Lasting:
         def loss(self, code, name):
             install_code(None, code)
-            return code_in_use().function(name, "key")()
+            return LossByName(name)(None, None)
 
-    (tmp_path / "my_loss.py").write_text("from my_weight import WEIGHT\ndef loss(): return WEIGHT")
+    (tmp_path / "my_loss.py").write_text("from my_weight import WEIGHT\ndef loss(actions, config): return WEIGHT")
     (tmp_path / "my_weight.py").write_text("WEIGHT = 1")
     process = Lasting.remote()
     assert ray.get(process.loss.remote(UserCode.given(), f"{tmp_path}/my_loss.py:loss")) == 1
     rewrite(tmp_path / "my_weight.py", "WEIGHT = 2")
     assert ray.get(process.loss.remote(UserCode.given(), f"{tmp_path}/my_loss.py:loss")) == 2
     for weight in (3, 4):
-        code = UserCode.given(loss=functools.partial(int, weight))
+        code = UserCode.given(loss=lambda actions, config, weight=weight: weight)
         assert ray.get(process.loss.remote(code, given.LOSS)) == weight
 
 

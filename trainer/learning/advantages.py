@@ -8,7 +8,7 @@ import numpy as np
 
 from configs.errors import LockstepError
 from configs.schema import AlgorithmConfig
-from configs.user_code import import_user_function, user_traceback
+from configs.user_code import code_in_use, user_traceback
 from trainer.learning.session_rewards import SessionRewards
 from workers.arrays import Floats, Ints
 
@@ -96,7 +96,7 @@ ESTIMATORS: dict[str, Estimator] = {
 
 
 def estimator_of(config: AlgorithmConfig) -> Estimator:
-    return ESTIMATORS.get(config.adv_estimator) or import_user_function(config.adv_estimator, _KEY)
+    return ESTIMATORS.get(config.adv_estimator) or code_in_use().function(config.adv_estimator, _KEY)
 
 
 def estimate(estimator: Estimator, sessions: SessionRewards, config: AlgorithmConfig) -> tuple[Floats, Floats]:

@@ -3,7 +3,6 @@
 A micro-batch holds whole sequences, and a loss looks no further than an action's own. So no split can change it.
 """
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from configs.errors import LockstepError
 from configs.schema import ActorConfig
-from configs.user_code import import_user_function, user_traceback
+from configs.user_code import code_in_use, user_traceback
 from workers.cluster.faults import is_out_of_memory
 
 _KEY = "actor_rollout_ref.actor.policy_loss.loss_mode"
@@ -106,9 +105,8 @@ LOSSES: dict[str, Loss] = {
 PER_SEQUENCE = ("gspo", "sapo", "geo_mean")
 
 
-@functools.cache
 def loss_called(name: str) -> Loss:
-    return LOSSES.get(name) or import_user_function(name, _KEY)
+    return LOSSES.get(name) or code_in_use().function(name, _KEY)
 
 
 @dataclass(frozen=True)
