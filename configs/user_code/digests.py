@@ -134,7 +134,7 @@ def _global_names(code: CodeType) -> Iterator[str]:
 
 
 def _code_parts(code: CodeType) -> tuple[Any, ...]:
-    instructions = []
+    instructions: list[dis.Instruction] = []
     positions = {}  # A jump to a filler is one to what follows it.
     for instruction in dis.get_instructions(code):
         positions[instruction.offset] = len(instructions)

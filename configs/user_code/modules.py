@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 
-from configs.user_code.ownership import OUR_NAMES, compiled_packages, is_users, place_of, top_level
+from configs.user_code.ownership import OUR_NAMES, compiled_packages, is_users, place_of, places_of, top_level
 from configs.user_code.sources import Source
 
 
@@ -100,11 +100,9 @@ class UserModules:
 
     def _is_in_a_users_folder(self, spec: ModuleSpec) -> bool:
         """One that the settings led to, or that the user's code has put on `sys.path`."""
-        place = next(iter(spec.submodule_search_locations or [spec.origin]))
-        if place is None or not is_users(place):
-            return False
         added = {Path(entry).resolve() for entry in sys.path if entry not in self._path_before}
-        return Path(place).parent.resolve() in self._folders | added
+        folders = self._folders | added
+        return any(is_users(place) and Path(place).parent.resolve() in folders for place in places_of(spec))
 
 
 def _is_imported_from(folder: Path, package: str) -> bool:

@@ -2,7 +2,7 @@
 
 import sys
 import sysconfig
-from importlib.machinery import EXTENSION_SUFFIXES
+from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
@@ -33,6 +33,13 @@ def place_of(module: ModuleType) -> str | None:
     if file := file_of(module):
         return file
     return next(iter(vars(module).get("__path__") or ()), None)
+
+
+def places_of(spec: ModuleSpec) -> list[str]:
+    """A package's folders, or a module's file."""
+    if spec.submodule_search_locations:
+        return list(spec.submodule_search_locations)
+    return [spec.origin] if spec.origin and spec.has_location else []
 
 
 def compiled_packages() -> set[str]:

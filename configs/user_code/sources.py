@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from configs.user_code.ownership import OUR_NAMES, is_users, top_level
+from configs.user_code.ownership import OUR_NAMES, is_users, places_of, top_level
 
 
 @dataclass(frozen=True)
@@ -65,10 +65,9 @@ def sources_of_package(name: str) -> list[Source]:
         return []
     if spec is None:
         return []
-    places = spec.submodule_search_locations or [spec.origin]
     found = []
-    for place in places:
-        if place and is_users(place):
+    for place in places_of(spec):
+        if is_users(place):
             found += sources_of_module(name, Path(place).parent)
     return found
 
