@@ -4,19 +4,12 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from configs.schema import ComponentConfig, Config, RewardConfig, RewardModelConfig, RolloutConfig
-from configs.sections import ROLLOUT
+from configs.schema import ComponentConfig, RewardConfig, RewardModelConfig
 
 
 class ModelSection(NamedTuple):
     key: str
     config: RewardModelConfig
-
-
-class EngineSection(NamedTuple):
-    role: str  # The section that has its pool's keys.
-    key: str
-    config: RolloutConfig
 
 
 @dataclass(frozen=True)
@@ -72,12 +65,6 @@ def served_models(reward: RewardConfig) -> list[ModelSection]:
     """Each once, however many components use it."""
     by_key = {component.model.key: component.model for component in components_of(reward) if component.model}
     return list(by_key.values())
-
-
-def engines_of(config: Config) -> list[EngineSection]:
-    """The policy's, and each reward model's."""
-    of_models = [EngineSection(key, f"{key}.rollout", model.rollout) for key, model in served_models(config.reward)]
-    return [EngineSection(ROLLOUT, ROLLOUT, config.actor_rollout_ref.rollout), *of_models]
 
 
 def _single_scorer(reward: RewardConfig) -> ComponentConfig:

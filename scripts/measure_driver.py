@@ -14,6 +14,7 @@ from typing import Any, cast
 import numpy as np
 
 from configs.compose import load_config
+from configs.roles import roles_of
 from reward.score import Score
 from rollout.prompts import Row
 from rollout.trajectory import Session, SessionId, Trajectory
@@ -22,6 +23,7 @@ from trainer.learning.learner import Learner, LearnerState
 from trainer.tracking.training_metrics import session_metrics
 from workers.columns import ENTROPY, LOG_PROBS, Columns
 from workers.model.fast_paths import FastPaths
+from workers.parallel.dims import ParallelDims
 from workers.training.roles import TrainedRole
 from workers.training.roster import Roles
 from workers.training.shard import RankReport
@@ -68,13 +70,14 @@ def main() -> None:
     parser.add_argument("trajectories", type=int)
     count = parser.parse_args().trajectories
     config = load_config(["algorithm.adv_estimator=grpo"])
-    actor = RoleWithoutRanks(cast(Any, Ranks()), cast(Any, Ranks()), config.actor_rollout_ref.actor)
+    [spec] = roles_of(config)
+    actor = RoleWithoutRanks(spec, cast(Any, Ranks()), cast(Any, Ranks()), ParallelDims(spec.layout, RANKS))
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     started = time.process_time()
     collected = list(sessions(count))
     session_metrics(collected, PROMPT, RESPONSE)
     sections = config.algorithm, config.actor_rollout_ref, config.critic
-    Learner(*sections, Roles(actor, None, None), LearnerState(0.0), total_steps=1).learn(collected, step=1)
+    Learner(*sections, Roles([actor]), LearnerState(0.0), total_steps=1).learn(collected, step=1)
     gibibytes = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 2**20
     print(f"{count} trajectories: {time.process_time() - started:.1f} CPU-seconds, {gibibytes:.2f} GiB")
 

@@ -11,7 +11,7 @@ from configs.checks.idle import is_idle, pass_limits_by_prefix, pool_sections, s
 from configs.checks.reward import idle_reward_keys, reward_problems
 from configs.errors import Problems
 from configs.keys import KEYS
-from configs.replicas import known_shape
+from configs.replicas import known_shape, own_pool
 from configs.schema import Config, TrainerConfig, UpdateConfig
 from configs.sections import ACTOR, CRITIC, MODEL, ROLLOUT
 
@@ -19,12 +19,12 @@ logger = logging.getLogger("lockstep")
 
 
 def check_config(config: Config) -> None:
-    pool = known_shape(config, config.actor_rollout_ref.rollout, ROLLOUT)
+    pool = own_pool(config.actor_rollout_ref.rollout, ROLLOUT) or known_shape(config.trainer)
     problems = [
         *_input_problems(config),
         *_output_problems(config.trainer),
         *policy_engine_problems(config.actor_rollout_ref.rollout, ROLLOUT, pool),
-        *reward_problems(config.reward, known_shape(config)),
+        *reward_problems(config.reward, known_shape(config.trainer)),
         *_update_problems(config),
         *algorithm_problems(config),
     ]

@@ -66,12 +66,6 @@ class Config:
     ray_kwargs: RayConfig = field(default_factory=RayConfig)
 
     @property
-    def layouts(self) -> dict[str, Layout]:
-        """By section, whether or not the run has that role."""
-        roles = self.actor_rollout_ref
-        return {ACTOR: roles.actor.layout, REFERENCE: roles.ref.layout, CRITIC: self.critic.layout}
-
-    @property
     def uses_critic(self) -> bool:
         if self.critic.enable is None:
             return self.algorithm.adv_estimator == "gae"
@@ -80,12 +74,6 @@ class Config:
     @property
     def uses_reference(self) -> bool:
         return self.actor_rollout_ref.actor.use_kl_loss or self.algorithm.use_kl_in_reward
-
-    @property
-    def reference_is_actor(self) -> bool:
-        """With its adapter off."""
-        roles = self.actor_rollout_ref
-        return self.uses_reference and roles.model.uses_lora and not roles.ref.enable_resource_pool
 
 
 # Each key on the left follows the one on the right.

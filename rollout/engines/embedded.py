@@ -4,17 +4,23 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from configs.errors import Findings
+from configs.roles import EngineSpec
 from configs.schema import RolloutConfig
+from rollout.engines.backend import Connect, ServedModel
 from rollout.engines.log_prob_check import CHECKED_SYNCS, LogProbCheck
 from rollout.engines.occupancy import Occupancy
+from rollout.engines.protocol import ClassifierClient, Engine, EngineClient, FrozenEngine
 from workers.checks.startup import StartupChecks
 from workers.cluster.pool import Hosted, Pool
+from workers.decoding.frozen import FrozenClassifier, FrozenGenerator, FrozenModel
 from workers.decoding.replica import Replica
 from workers.decoding.requests import Generation, Request
 from workers.decoding.weights import ActorReplica, PolicyReplica
 from workers.training.buckets import BucketStream, stored_buckets
-from workers.training.roster import Roles
+from workers.training.roster import Roles, allowed_fast_paths
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,15 @@ class EmbeddedClient:
 
     async def generate(self, request: Request) -> Generation:
         return await self.replicas.submit(self.rank, Replica.submit, Replica.serve, request)
+
+
+@dataclass(frozen=True)
+class EmbeddedClassifier:
+    replicas: Hosted[FrozenClassifier]
+    rank: int
+
+    async def classify(self, ids: list[int]) -> list[float]:
+        return await self.replicas.ask(self.rank, FrozenClassifier.logits, ids)
 
 
 def _answer_probes(replica: Replica, requests: Sequence[Request]) -> list[Generation]:
@@ -69,7 +84,8 @@ class _EmbeddedEngine(ABC):
     @contextlib.asynccontextmanager
     async def lease(self, group: int, samples: int) -> AsyncIterator[EmbeddedClient]:
         # Not by load: what shares a batch must follow from the data alone, or the bits would vary between runs.
-        with self.occupancy.holding(rank := group % self._replicas.size):
+        rank = group % self._replicas.size
+        with self.occupancy.holding(rank):
             yield EmbeddedClient(self._replicas, rank)
 
     def expect(self, groups: int, samples: int) -> None:
@@ -105,8 +121,7 @@ class ColocatedEngine(_EmbeddedEngine):
 class OwnPoolEngine(_EmbeddedEngine):
     def __init__(self, pool: Pool, roles: Roles, config: RolloutConfig, check: LogProbCheck) -> None:
         actor = roles.actor
-        skeleton = actor.shards.call(lambda shard: None if shard.device.rank else shard.skeleton)[0]
-        assert skeleton is not None
+        skeleton = actor.shards.call_on(0, lambda shard: shard.skeleton)
         replicas = pool.host("engine", PolicyReplica, skeleton, actor.fast_paths, config)
         super().__init__(pool, replicas, roles.checks, check)
         self._actor = actor
@@ -125,3 +140,53 @@ class OwnPoolEngine(_EmbeddedEngine):
 
     def sleep(self) -> None:
         """Nothing else wants its devices."""
+
+
+class EmbeddedBackend:
+    def check(
+        self, engine: EngineSpec, device_type: str, devices_per_node: int, is_here: bool, findings: Findings
+    ) -> None:
+        """It needs nothing that the trainer does not."""
+
+    def start_policy(self, model: ServedModel, pool: Pool, logs: Path, stack: contextlib.ExitStack) -> Connect:
+        """Its replicas are made from the actor, so nothing starts before that."""
+        config = model.engine.config
+
+        def connect(roles: Roles, prompt: Sequence[int]) -> Engine:
+            check = LogProbCheck(roles.actor, config, prompt, model.context_length)
+            if model.is_colocated:
+                return ColocatedEngine(roles, config, check)
+            return OwnPoolEngine(pool, roles, config, check)
+
+        return connect
+
+    def start_frozen(self, model: ServedModel, pool: Pool, logs: Path, stack: contextlib.ExitStack) -> FrozenEngine:
+        config = model.engine.config
+        dtype = config.dtype_beside(pool.dtype)
+        replicas: Hosted[FrozenModel]
+        clients: Sequence[EngineClient] | Sequence[ClassifierClient]
+        if model.task == "classifier":
+            replicas = classifiers = pool.host(model.role.name, FrozenClassifier, model.role, dtype)
+            clients = [EmbeddedClassifier(classifiers, rank) for rank in range(pool.size)]
+            capacity = 2  # One runs while the next waits.
+        else:
+            replicas = generators = _start_generators(model, pool, dtype)
+            clients = [EmbeddedClient(generators, rank) for rank in range(pool.size)]
+            capacity = config.max_num_seqs
+        rest = FrozenModel.sleep if config.free_cache_engine else FrozenModel.wake
+        return FrozenEngine(
+            clients,
+            capacity,
+            watches_progress=False,
+            wake=lambda: replicas.call(FrozenModel.wake),
+            sleep=lambda: replicas.call(rest),
+        )
+
+
+def _start_generators(model: ServedModel, pool: Pool, dtype: str) -> Hosted[FrozenGenerator]:
+    checks = StartupChecks()
+    fast_paths = allowed_fast_paths(model.role, pool, checks, model.context_length)
+    generators = pool.host(model.role.name, FrozenGenerator, model.role, model.engine.config, dtype, fast_paths)
+    generators.call(FrozenModel.wake)
+    checks.of_decoders(pool, generators)
+    return generators

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from configs.errors import LockstepError
-from configs.schema import ActorConfig, RolloutConfig
+from configs.schema import RolloutConfig
 from configs.sections import ROLLOUT
 from rollout.engines.protocol import Engine
 from workers.batch import TokenBatch
@@ -25,9 +25,8 @@ class LogProbCheck:
     """The engine has every replica answer `requests`, and hands the replies to `verify`."""
 
     def __init__(self, actor: TrainedRole, config: RolloutConfig, prompt: Sequence[int], context_length: int) -> None:
-        assert isinstance(actor.config, ActorConfig)
         self._actor = actor
-        self._actor_offloads = actor.config.fsdp_config.param_offload
+        self._actor_offloads = actor.spec.sharding.param_offload
         self._config = config
         self._prompt = tuple(prompt[: max(1, context_length - _PROBE_TOKENS)])
         length = min(_PROBE_TOKENS, context_length - len(self._prompt))

@@ -1,10 +1,14 @@
 """What the agent loop and the trainer need from an inference engine."""
 
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Literal, Protocol
 
 from rollout.engines.occupancy import Occupancy
 from workers.decoding.requests import Generation, Request
+
+Task = Literal["policy", "classifier", "generator"]  # The last two are frozen.
 
 
 class EngineClient(Protocol):
@@ -14,7 +18,7 @@ class EngineClient(Protocol):
 
 
 class Engine(Protocol):
-    """The driver's handle."""
+    """The driver's handle on the policy's engine."""
 
     occupancy: Occupancy
 
@@ -35,3 +39,19 @@ class Engine(Protocol):
 
     def sleep(self) -> None:
         """Frees the engine's memory for training."""
+
+
+class ClassifierClient(Protocol):
+    async def classify(self, ids: list[int]) -> list[float]:
+        """The head's raw outputs, one per label."""
+
+
+@dataclass(frozen=True)
+class FrozenEngine:
+    """The driver's handle on the replicas of a model that never changes."""
+
+    clients: Sequence[EngineClient] | Sequence[ClassifierClient]  # By the model's task.
+    capacity: int  # Requests that one client takes at once.
+    watches_progress: bool  # Whether it restarts a replica that is stuck, so that a request needs no time limit.
+    wake: Callable[[], object]
+    sleep: Callable[[], object]

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ import transformers
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from configs.roles import sharded_roles
 from configs.schema import ActorConfig, Config, Layout
 from scripts.rehearsal.meta_device import META
 from trainer.learning.plan import actor_terms
@@ -18,8 +20,9 @@ from workers.cluster.device import Device
 from workers.columns import IMPORTANCE_WEIGHTS, KEPT_SETS, TokenSets
 from workers.model.attention import PACKED_ATTENTION, backbone_of
 from workers.model.fast_paths import FastPaths
-from workers.model.lora.injection import add_adapter
-from workers.model.networks import PolicyNetwork, ValueNetwork
+from workers.model.networks import Network, PolicyNetwork, ValueNetwork
+from workers.parallel.dims import ParallelDims
+from workers.training.building import shard_network
 from workers.training.losses import ValueLoss
 from workers.training.objective import Objective
 from workers.training.policy_losses import LOSSES
@@ -80,25 +83,18 @@ class Rank:
         layout: Layout,
         fast_paths: FastPaths = FAST_PATHS,
     ) -> "Rank":
-        roles = config.actor_rollout_ref
-        temperature = roles.rollout.log_prob_temperature
-
-        def new_policy(with_entropy: bool) -> PolicyNetwork:
-            return PolicyNetwork(blank_model(policy_shape, fast_paths), {}, fast_paths, temperature, with_entropy)
-
-        policy = new_policy(with_entropy=True)
-        reference = None
-        if roles.model.uses_lora:
-            policy.adapter = add_adapter(policy.model, roles.model, "model", config.trainer.seed, None)
-        else:
-            frozen = new_policy(with_entropy=False).requires_grad_(False)
-            reference = ModelShard(device, frozen, layout, roles.ref.fsdp_config, _PAD_ID)
-        recomputes = roles.model.enable_gradient_checkpointing
-        actor = TrainedShard(device, policy, layout, roles.actor.fsdp_config, _PAD_ID, roles.actor.optim, recomputes)
-        score = nn.Linear(critic_shape.hidden_size, 1)
-        values = ValueNetwork(backbone_of(blank_model(critic_shape, fast_paths)), {}, fast_paths, score)
-        critic = TrainedShard(device, values, layout, config.critic.fsdp, _PAD_ID, config.critic.optim, recomputes)
-        return cls(config, actor, reference, critic)
+        dims = ParallelDims(layout, device.world_size)
+        shards: dict[str, Any] = {}
+        for role in sharded_roles(config):
+            network: Network
+            if role.outputs == "values":
+                backbone = backbone_of(blank_model(critic_shape, fast_paths))
+                network = ValueNetwork(backbone, {}, fast_paths, nn.Linear(critic_shape.hidden_size, 1))
+            else:
+                model = blank_model(policy_shape, fast_paths)
+                network = PolicyNetwork(model, {}, fast_paths, role.temperature, with_entropy=role.trains)
+            shards[role.name] = shard_network(device, network, role, dims, _PAD_ID)
+        return cls(config, shards["actor"], shards.get("reference"), shards["critic"])
 
     def phases(self, passes: list[TokenBatch]) -> dict[str, Callable[[], object]]:
         """Those of a step, in their order, over these micro-batches."""

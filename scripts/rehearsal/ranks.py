@@ -17,6 +17,7 @@ from scripts.rehearsal.findings import Finding
 from scripts.rehearsal.meta_device import meta_device, without_kernels
 from scripts.rehearsal.ppo import Rank, batch_of, blank_model
 from workers.batch import TokenBatch
+from workers.parallel.dims import ParallelDims
 from workers.training.planning import plan_passes
 
 WORLD_SIZE, NODE_SIZE = 64, 8
@@ -33,8 +34,8 @@ class Case:
     is_tied: bool = False
 
     @property
-    def data_size(self) -> int:
-        return WORLD_SIZE // (self.layout.tensor * self.layout.pipeline)
+    def dims(self) -> ParallelDims:
+        return ParallelDims(self.layout, WORLD_SIZE)
 
     @property
     def shape(self) -> transformers.PreTrainedConfig:
@@ -42,7 +43,7 @@ class Case:
         return transformers.AutoConfig.for_model("qwen2", tie_word_embeddings=self.is_tied, **sizes)
 
     def __str__(self) -> str:
-        return f"{self.layers} layers, TP {self.layout.tensor} x PP {self.layout.pipeline} x DP {self.data_size}"
+        return f"{self.layers} layers, {self.dims}"
 
 
 QUICK = [Case(Layout(tensor=4, pipeline=2), ranks=(0, 32, 61), layers=2)]
@@ -86,9 +87,9 @@ def check(case: Case) -> Iterator[Finding]:
 
 def _plan(case: Case) -> list[list[TokenBatch]]:
     """Each data-parallel rank's micro-batches. All differ in size, and the last ranks' second one is empty."""
-    lengths = np.random.default_rng(0).integers(8000, 15000, size=case.data_size * 5 // 4)
+    lengths = np.random.default_rng(0).integers(8000, 15000, size=case.dims.data * 5 // 4)
     batch = batch_of(lengths.tolist(), prompt_length=1000)
-    plan = plan_passes(batch, np.arange(len(batch)), _LIMITS, case.data_size)
+    plan = plan_passes(batch, np.arange(len(batch)), _LIMITS, case.dims.data)
     return [[batch.select(np.array(bundle.sequences, np.int64)) for bundle in own] for own in plan]
 
 
@@ -97,7 +98,7 @@ def _record(case: Case, config: Config, plan: list[list[TokenBatch]], rank: int)
     with meta_device(rank, WORLD_SIZE) as device, compiled_by(without_kernels):
         with recording() as record["start-up"]:
             roles = Rank.build(device, config, case.shape, case.shape, case.layout)
-        passes = plan[rank // case.layout.tensor % case.data_size]
+        passes = case.dims.work_by_rank(plan)[rank]
         for name, phase in roles.phases(passes).items():
             with recording() as record[name]:
                 phase()

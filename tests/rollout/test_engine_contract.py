@@ -15,6 +15,7 @@ import torch
 import transformers
 
 from configs.errors import LockstepError
+from configs.roles import roles_of
 from rollout.engines.servers.sync import WeightSync
 from tests.support import plain, ranks
 from tests.support.agents import run_agent
@@ -76,7 +77,7 @@ def running(request, server_python, tmp_path_factory):
     limits = {"data.max_response_length": CONTEXT, "rollout.max_model_len": CONTEXT}
     config = config_with({**toy_settings(folder, folder / "model"), **limits, "rollout.name": name, **server})
     with contextlib.ExitStack() as stack:
-        pools = Pools(config, stack)
+        pools = Pools(config.trainer, roles_of(config), config.actor_rollout_ref.nccl_timeout, stack)
         pools.connect()
         roles, engine = start_models(config, inputs_with(config), pools, stack)
         engine.sync_weights()

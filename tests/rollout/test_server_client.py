@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from configs.schema import ModelConfig, RolloutConfig
+from rollout.engines.router import Router
 from rollout.engines.servers import connection, engine
 from rollout.engines.servers.connection import Connection, ServerFault
 from rollout.engines.servers.dialect import Call, ServerSpec
-from rollout.engines.servers.router import Router
 from rollout.engines.servers.sglang import SGLang
 from rollout.engines.servers.vllm import VLLM
 from workers.decoding.requests import Generation, Request, Sampling

@@ -30,7 +30,6 @@ from rollout.engines.servers.sync import sender_of
 from tests.support.in_process import build_actor
 from tests.support.sessions import config_with
 from workers.training.buckets import BucketStream
-from workers.training.building import RoleSpec
 
 
 def roles_config(**rollout):
@@ -99,7 +98,7 @@ def test_the_gpu_path_has_no_cpu_workaround_and_sends_no_statistics(engine, tmp_
 def test_a_reward_server_loads_its_files_keeps_them_asleep_and_may_be_quantized(engine, keeps_weights, tmp_path):
     rollout = RolloutConfig(name=engine, quantization="fp8")
     for config in (rollout, dataclasses.replace(rollout, quantization=None)):
-        spec = ServerSpec(config, ModelConfig("org/model"), 700, 50, "bfloat16", "cuda", role="classifier")
+        spec = ServerSpec(config, ModelConfig("org/model"), 700, 50, "bfloat16", "cuda", task="classifier")
         text = " ".join([*server_command(spec, 0, tmp_path, 1)[0], DIALECTS[engine].sleep(keep_weights=True)[0].route])
         assert "--load-format auto" in text and keeps_weights in text
         assert ("--quantization fp8" in text) == (config is rollout)
@@ -308,7 +307,7 @@ time.sleep(600)"""
 @pytest.mark.parametrize("name", ["llama", "mixtral"])
 @pytest.mark.parametrize("transport", ["gloo", "folder"])
 def test_buckets_deliver_the_tensors_of_the_models_files(transport, name, tiny_model, device, tmp_path):
-    actor = build_actor(device, RoleSpec(config_with({"model.path": tiny_model(name)}), 64, 0))
+    actor = build_actor(device, config_with({"model.path": tiny_model(name)}))
     sender, received, sizes = Sender(transport, tmp_path / "channel", 60), {}, []
     with ThreadPoolExecutor(1) as server:
         for bucket in iter(BucketStream(device, actor, "bfloat16", 5000, True, False).next, None):

@@ -9,6 +9,7 @@ import torch
 from configs.errors import LockstepError
 from configs.schema import ActorConfig, TrainerConfig
 from tests.support import plain
+from tests.support.in_process import start_roles
 from tests.support.models import load_plain
 from tests.support.ranks import gradients
 from tests.support.sessions import config_with, scored
@@ -18,10 +19,8 @@ from workers.batch import TokenBatch
 from workers.cluster.pool import Pool
 from workers.columns import ENTROPY, LOG_PROBS, REF_LOG_PROBS, VALUES, Column, Columns
 from workers.decoding.requests import Generation
-from workers.training.building import RoleSpec
 from workers.training.objective import LossTerm, Needs, Objective, TermLoss
 from workers.training.policy_losses import vanilla
-from workers.training.roster import Roles
 
 TEACHER = Column("teacher_log_probs")
 PER_SEQUENCE = Column("mean_per_sequence")
@@ -64,7 +63,7 @@ def test_a_distillation_term_gives_the_loss_and_gradient_of_plain_code(local_ray
     config = config_with({**settings, "actor.ppo_micro_batch_size_per_gpu": 1})
     pool = Pool(TrainerConfig(device="cpu", precision="fp32", n_gpus_per_node=2), 120)
     pool.connect()
-    roles = Roles.start(lambda _: pool, RoleSpec(config, 64, pad_id=0))
+    roles = start_roles(config, pool)
 
     def learn(term):
         sections = config.algorithm, config.actor_rollout_ref, config.critic

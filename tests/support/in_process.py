@@ -1,8 +1,11 @@
 """Stands where Ray would be. The shards and the checks are real."""
 
+from configs.replicas import PoolShape
+from configs.roles import roles_of
 from workers.checks.startup import StartupChecks
-from workers.model.loading import CRITIC_KEY, POLICY_KEY, open_critic, open_language_model
-from workers.training import building
+from workers.parallel.dims import ParallelDims
+from workers.training.building import build_shard
+from workers.training.roster import Roles, allowed_fast_paths
 
 
 class Held:
@@ -22,6 +25,7 @@ class InProcess:
     """A pool of one device."""
 
     size = 1
+    shape = PoolShape(1, 1, "trainer")
 
     def __init__(self, device):
         self.devices = Held("device", device)
@@ -31,14 +35,20 @@ class InProcess:
         return Held(name, factory(self.devices.shard, *args))
 
 
-def build_actor(device, spec):
+def start_roles(config, pool, max_length=64):
+    return Roles.start(roles_of(config), lambda _: pool, max_length, pad_id=0)
+
+
+def build_actor(device, config, max_length=64):
+    return _build(device, "actor", config, max_length)
+
+
+def build_critic(device, config, max_length=64):
+    return _build(device, "critic", config, max_length)
+
+
+def _build(device, name, config, max_length):
     """With the paths that its architecture allows."""
-    model = spec.config.actor_rollout_ref.model
-    allowed = StartupChecks().of_model(InProcess(device), open_language_model, model, POLICY_KEY, spec.max_length)
-    return building.build_actor(device, spec, allowed)
-
-
-def build_critic(device, spec):
-    model = spec.config.critic.model
-    allowed = StartupChecks().of_model(InProcess(device), open_critic, model, CRITIC_KEY, spec.max_length)
-    return building.build_critic(device, spec, allowed)
+    [spec] = [role for role in roles_of(config) if role.name == name]
+    allowed = allowed_fast_paths(spec, InProcess(device), StartupChecks(), max_length)
+    return build_shard(device, spec, ParallelDims(spec.layout, 1), allowed, pad_id=0)

@@ -14,7 +14,6 @@ from tests.support.objectives import policy_sum, update_in_one_pass
 from tests.support.sessions import config_with
 from workers.batch import TokenBatch
 from workers.cluster.device import Device, join_group
-from workers.training.building import RoleSpec
 
 
 def update(length):
@@ -32,7 +31,7 @@ def megabytes(field):
 with tempfile.TemporaryDirectory() as folder:
     mesh = join_group(dist.FileStore(f"{folder}/store", 1), 0, 1, "cpu", dist.default_pg_timeout)
     config = config_with({"model.path": sys.argv[1]})
-    actor = build_actor(Device(torch.device("cpu"), torch.float32, mesh), RoleSpec(config, 32768, 0))
+    actor = build_actor(Device(torch.device("cpu"), torch.float32, mesh), config, 32768)
     update(16)
     resting = megabytes("VmRSS")
     for length in sys.argv[2:]:

@@ -5,7 +5,8 @@ import contextlib
 
 from configs.checks import check_config
 from configs.compose import load_config
-from reward.models.replicas import start_replicas
+from configs.roles import roles_of
+from reward.models.replicas import start_reward_models
 from reward.plan import RewardPlan
 from reward.pool import ScorerPool
 from reward.rewards import Rewards, check_models_are_used
@@ -34,7 +35,7 @@ class Scorers:
         functions = ScorerPool(config.reward, plan.functions, Sites())
         functions.prepare()
         check_models_are_used(plan, functions)
-        self.replicas = {key: start_replicas(spec, pool, folder, stack) for key, spec in plan.models.items()}
+        self.replicas = start_reward_models(roles_of(config), plan.models, lambda _: pool, folder, stack)
         self.rewards = Rewards(plan, functions, self.replicas, continues_prompt)
         self.runner, self.times_freed = stack.enter_context(asyncio.Runner()), 0
 

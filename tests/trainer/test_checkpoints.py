@@ -14,9 +14,8 @@ import torch
 import transformers
 
 from configs.errors import LockstepError
-from configs.sections import ACTOR, CRITIC
 from tests.support.command import read_tensors
-from tests.support.in_process import InProcess, build_actor
+from tests.support.in_process import InProcess, build_actor, start_roles
 from tests.support.models import load_plain, tiny_tokenizer
 from tests.support.objectives import policy_sum, update_in_one_pass, value_sum
 from tests.support.sessions import config_with
@@ -30,8 +29,6 @@ from trainer.data.stream import DataPosition
 from trainer.learning.learner import LearnerState
 from workers.batch import TokenBatch
 from workers.training import storage
-from workers.training.building import RoleSpec
-from workers.training.roster import Roles
 
 BATCH = TokenBatch.of([[2, 7]], [[5, 6, 9]], [[1, 1, 1]], [0])
 
@@ -40,9 +37,9 @@ class Run:
     def __init__(self, root, model, device, settings):
         self.root, self.settings = root, {"model.path": model, "trainer.default_local_dir": root, **settings}
         self.config = config_with(self.settings)
-        self.roles = Roles.start(lambda _: InProcess(device), RoleSpec(self.config, 64, 0))
+        self.roles = start_roles(self.config, InProcess(device))
         own = transformers.AutoConfig.from_pretrained(model)
-        self.architectures = architectures_of(self.config, {ACTOR: own} | ({CRITIC: own} if self.roles.critic else {}))
+        self.architectures = architectures_of(self.config, dict.fromkeys(self.roles.trained, own))
         self.saver = Saver(self.config, find_start(self.config), self.architectures, tiny_tokenizer())
 
     def save(self, *steps):
@@ -120,7 +117,7 @@ def test_a_critic_may_be_added_and_only_another_architecture_is_refused(run):
 def test_another_scale_of_an_adapter_is_refused_and_a_damaged_one_is_not_exported(run, tiny_model, tmp_path):
     own = run(**{"model.lora_rank": 2, "model.lora_alpha": 128})
     folder, forgetful = own.save(1), config_with({"model.lora_rank": 2})
-    current = architectures_of(forgetful, {ACTOR: transformers.AutoConfig.from_pretrained(tiny_model())})
+    current = architectures_of(forgetful, {"actor": transformers.AutoConfig.from_pretrained(tiny_model())})
     with pytest.raises(LockstepError, match=r"lora_alpha 128.0, not 16.0"):
         own.start(**{"trainer.val_only": True}).check_architectures(current)
     flip_a_bit(folder / "actor/lora_adapter/adapter_model.safetensors")
@@ -194,7 +191,7 @@ def test_loading_runs_no_code_from_the_index_or_from_an_entry(run, tmp_path):
 
 def test_the_state_of_another_model_is_refused(tiny_model, device, tmp_path):
     def actor(name):
-        return build_actor(device, RoleSpec(config_with({"model.path": tiny_model(name)}), 64, 0))
+        return build_actor(device, config_with({"model.path": tiny_model(name)}))
 
     storage.save_state(actor("mistral"), tmp_path, ["model"])
     with pytest.raises(LockstepError, match=r"of another model.*lm_head.weight"):

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from configs.errors import LockstepError
 from tests.support import plain
 from tests.support.command import toy_settings
-from tests.support.in_process import InProcess
+from tests.support.in_process import InProcess, start_roles
 from tests.support.inputs import inputs_with
 from tests.support.models import EOS_IDS, VOCABULARY, load_plain, tiny_tokenizer
 from tests.support.objectives import policy_sum, update_in_one_pass, value_sum
@@ -28,8 +28,6 @@ from workers.columns import LOG_PROBS, VALUES
 from workers.decoding.requests import Request
 from workers.decoding.weights import ActorReplica
 from workers.training.buckets import BucketStream
-from workers.training.building import RoleSpec
-from workers.training.roster import Roles
 
 BATCH = TokenBatch.of([[2, 7]], [[5, 6, 9]], [[1, 1, 1]], [0])
 PADDED = plain.Padded.of([[2, 7]], [[5, 6, 9]])
@@ -101,7 +99,7 @@ class Run:
     def __init__(self, root, base, device, **settings):
         self.config = config_with({**toy_settings(root, base), "algorithm.adv_estimator": "grpo", **settings})
         self.inputs = inputs_with(self.config)
-        self.roles = Roles.start(lambda _: InProcess(device), RoleSpec(self.config, 64, 0))
+        self.roles = start_roles(self.config, InProcess(device))
         self.saver = Saver(self.config, find_start(self.config), {}, self.inputs.renderer.tokenizer)
         self.actor = self.roles.actor.shards.shard
         targets = np.arange(3.0)

@@ -14,13 +14,12 @@ from configs.errors import LockstepError
 from configs.schema import TrainerConfig
 from configs.schema.models import AggregationMode, LossMode
 from tests.support import plain
+from tests.support.in_process import start_roles
 from tests.support.models import load_plain
 from tests.support.ranks import gradients, weights
 from tests.support.sessions import config_with, scored
 from trainer.learning.learner import Learner, LearnerState
 from workers.cluster.pool import Pool
-from workers.training.building import RoleSpec
-from workers.training.roster import Roles
 
 RESPONSES = [[5], [6, 7], [6, 7, 8, 9, 10], list(range(11, 20)), []]
 SCORES = [1.0, -2.0, 0.5, 3.0, 50.0]
@@ -40,7 +39,7 @@ def pools(local_ray):
 def start(pools, tiny_model):
     def start(settings, devices=2, model="llama"):
         config = config_with({"model.path": tiny_model(model), "data.max_response_length": 12, **settings})
-        roles = Roles.start(lambda _: pools[devices], RoleSpec(config, 64, pad_id=0))
+        roles = start_roles(config, pools[devices])
         sections = config.algorithm, config.actor_rollout_ref, config.critic
         state = LearnerState(config.algorithm.kl_ctrl.kl_coef)
         return Learner(*sections, roles, state, total_steps=4, critic_warmup=config.trainer.critic_warmup), roles

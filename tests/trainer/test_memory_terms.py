@@ -9,7 +9,6 @@ import transformers
 from torch.profiler import ProfilerActivity, profile
 
 from configs.replicas import PoolShape
-from configs.sections import ACTOR
 from tests.support.in_process import build_actor
 from tests.support.models import tiny_config
 from tests.support.objectives import policy_sum, update_in_one_pass
@@ -19,7 +18,6 @@ from trainer.preflight.memory import Workload, estimate
 from trainer.preflight.shapes import ModelShape
 from trainer.preflight.shortfalls import shortfalls
 from workers.batch import TokenBatch
-from workers.training.building import RoleSpec
 
 GPUS = Hardware("cuda", "bfloat16", 80 * GIB, PoolShape(1, 8, "trainer"))
 GRPO = {"algorithm.adv_estimator": "grpo"}
@@ -33,7 +31,7 @@ def seven_billion():
 
 def phases(shape, hardware, settings, prompt=512, response=512):
     config = config_with(GRPO | {"data.max_response_length": response} | settings)
-    workload = Workload({ACTOR: shape}, prompt, prompt, prompt + response)
+    workload = Workload({"actor": shape}, prompt, prompt, prompt + response)
     return {phase.name: phase.bytes for phase in estimate(config, workload, hardware)}
 
 
@@ -48,10 +46,10 @@ def allocated_at_peak(run):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_eager_attentions_scores_are_counted_as_torch_allocates_them(dtype, recomputes, tiny_model, device):
     settings = {"model.path": tiny_model("gemma2"), "model.enable_gradient_checkpointing": recomputes}
-    spec = RoleSpec(config_with(settings), 1000, 0)
-    actor = build_actor(dataclasses.replace(device, dtype=getattr(torch, dtype)), spec)
+    config = config_with(settings)
+    actor = build_actor(dataclasses.replace(device, dtype=getattr(torch, dtype)), config, 1000)
     batch, ones = TokenBatch.of([[5] * 990], [[6] * 10], [[1] * 10], [0]), np.ones(10)
-    prepared = policy_sum(batch, spec.config.actor_rollout_ref.actor, ones)
+    prepared = policy_sum(batch, config.actor_rollout_ref.actor, ones)
     measured = allocated_at_peak(lambda: update_in_one_pass(actor, prepared, 0.0))
     hardware = Hardware("cpu", dtype, 8 * GIB, PoolShape(1, 1, "trainer"))
     estimated = phases(ModelShape.of(tiny_config("gemma2"), False), hardware, settings, 990, 10)
@@ -70,7 +68,7 @@ def test_a_sync_holds_the_servers_weights_and_three_buckets_and_smaller_ones_are
     assert large["weight sync"] - small["weight sync"] == pytest.approx(3 * 2 * GIB)
     assert small["weight sync"] > seven_billion.parameters * (2 + 12 / 8) + 3 * 2 * GIB
     tight = dataclasses.replace(GPUS, memory=small["weight sync"] - GIB)
-    advice = "\n".join(shortfalls(config_with(GRPO | server), Workload({ACTOR: seven_billion}, 9, 9, 600), tight))
+    advice = "\n".join(shortfalls(config_with(GRPO | server), Workload({"actor": seven_billion}, 9, 9, 600), tight))
     assert "The weight sync needs" in advice and "update_weights_bucket_megabytes=1024" in advice
     apart = phases(seven_billion, GPUS, server | {"rollout.enable_resource_pool": True})
     assert {"weight sync (sending)", "weight sync (receiving)"} < apart.keys()
@@ -83,3 +81,19 @@ def test_graphs_round_rows_and_lengths_up_by_half_each(seven_billion):
         return longer - shorter
 
     assert cache({}) / cache({"rollout.enforce_eager": True}) == pytest.approx((192 / 129) * (3072 / 2048))
+
+
+def test_a_run_that_only_evaluates_holds_the_actors_weights_in_fp32_and_no_moments(seven_billion):
+    evaluating, training = (phases(seven_billion, GPUS, {"trainer.val_only": only}) for only in (True, False))
+    assert evaluating["loading"] - 1.5 * GIB == pytest.approx(4 * seven_billion.parameters / 8)
+    assert training["weight sync"] - evaluating["weight sync"] == pytest.approx(8 * seven_billion.parameters / 8)
+
+
+def test_a_reference_that_does_not_pack_holds_one_sequence(seven_billion):
+    def reference_pass(settings):
+        config = config_with(GRPO | {"actor.use_kl_loss": True} | settings)
+        workload = Workload(dict.fromkeys(["actor", "reference"], seven_billion), 512, 512, 1024)
+        return next(phase.bytes for phase in estimate(config, workload, GPUS) if phase.name == "reference pass")
+
+    one_at_a_time = reference_pass({"ref.log_prob_micro_batch_size_per_gpu": 1})
+    assert reference_pass({"model.use_remove_padding": False}) == one_at_a_time < reference_pass({})

@@ -30,7 +30,6 @@ from workers.model import attention, head, products
 from workers.model.fast_paths import FastPaths
 from workers.model.loading import open_critic, open_language_model
 from workers.model.packing import pack
-from workers.training.building import RoleSpec
 from workers.training.export import export_model
 
 PROMPTS = [[2, 9, 8, 7, 6, 5, 11, 12]] * 3 + [[2, 9, 8, 20]] * 2
@@ -39,12 +38,12 @@ MASKS = [[1] * 9, [1] * 3, [1], [1, 0, 0, 0, 1], [1, 1, 1, 0, 0]]
 BATCH = TokenBatch.of(PROMPTS, RESPONSES, MASKS, [0, 0, 0, 1, 1])
 
 
-def spec_of(folder, **settings):
-    return RoleSpec(config_with({"model.path": folder, "rollout.temperature": 0.7, **settings}), 64, pad_id=0)
+def config_of(folder, **settings):
+    return config_with({"model.path": folder, "rollout.temperature": 0.7, **settings})
 
 
-def update(actor, spec, advantages, rate=1e-3):
-    batch, objective = policy_sum(BATCH, spec.config.actor_rollout_ref.actor, advantages)
+def update(actor, config, advantages, rate=1e-3):
+    batch, objective = policy_sum(BATCH, config.actor_rollout_ref.actor, advantages)
     parts = [np.arange(5)] if actor.fast_paths().packing else np.arange(5)[:, None]
     return actor.update([batch.select(part) for part in parts], objective, rate)
 
@@ -62,12 +61,12 @@ def test_gradients_equal_the_plain_ones_and_the_export_is_the_trained_model(
 ):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 400)
     monkeypatch.setattr(products, "_LARGE_WEIGHT", 0)
-    spec = spec_of(tiny_model(name), **{"actor.entropy_coeff": 0.1, "actor.optim.clip_grad": 1e9})
-    actor, advantages = build_actor(device, spec), np.linspace(-1, 2, BATCH.num_actions)
+    config = config_of(tiny_model(name), **{"actor.entropy_coeff": 0.1, "actor.optim.clip_grad": 1e9})
+    actor, advantages = build_actor(device, config), np.linspace(-1, 2, BATCH.num_actions)
     assert actor.fast_paths().packing == (name not in PLAIN), actor.fast_paths()
     assert actor.fast_paths().chunked_head
 
-    report = update(actor, spec, advantages)
+    report = update(actor, config, advantages)
     log_probs, entropy, gradients = plain_gradients(load_plain(tiny_model(name)), advantages)
     np.testing.assert_allclose(report.outputs[LOG_PROBS], log_probs, atol=1e-4)
     np.testing.assert_allclose(report.outputs[ENTROPY], entropy, atol=1e-4)
@@ -88,9 +87,9 @@ def test_gradients_equal_the_plain_ones_and_the_export_is_the_trained_model(
 def test_the_engine_follows_the_updated_model_while_responses_come_and_go(
     name, way, tiny_model, device, tmp_path, monkeypatch
 ):
-    spec = spec_of(tiny_model(name), **{"rollout.max_num_seqs": 5, "rollout.max_num_batched_tokens": 10})
-    actor = build_actor(device, spec)
-    replica = ActorReplica(device, actor, spec.config.actor_rollout_ref.rollout)
+    config = config_of(tiny_model(name), **{"rollout.max_num_seqs": 5, "rollout.max_num_batched_tokens": 10})
+    actor = build_actor(device, config)
+    replica = ActorReplica(device, actor, config.actor_rollout_ref.rollout)
     if way == "prepacked":
         monkeypatch.setattr(products, "_LARGE_WEIGHT", 0)
     if way == "as on cuda":
@@ -99,7 +98,7 @@ def test_the_engine_follows_the_updated_model_while_responses_come_and_go(
     replica.submit(Request((2, 9), Sampling(), 2, 0))
     replica.serve()
     replica.release()
-    update(actor, spec, np.ones(BATCH.num_actions), rate=1e-2)
+    update(actor, config, np.ones(BATCH.num_actions), rate=1e-2)
     replica.load_weights()
     export_model(actor, tmp_path, with_weights=True)
     replays = tracing.capture.replays
@@ -129,9 +128,9 @@ def test_the_engine_follows_the_updated_model_while_responses_come_and_go(
 
 
 def test_no_micro_batch_makes_the_host_wait(tiny_model, device):
-    spec = spec_of(tiny_model(), **{"actor.entropy_coeff": 0.1})
-    actor, ones = build_actor(device, spec), np.ones(BATCH.num_actions)
-    batch, objective = policy_sum(BATCH, spec.config.actor_rollout_ref.actor, ones)
+    config = config_of(tiny_model(), **{"actor.entropy_coeff": 0.1})
+    actor, ones = build_actor(device, config), np.ones(BATCH.num_actions)
+    batch, objective = policy_sum(BATCH, config.actor_rollout_ref.actor, ones)
     waits = []
     for count in (1, 1, 4):
         with tracing.Recording() as recording:
@@ -165,7 +164,7 @@ def test_the_work_of_a_batch_counts_what_a_group_shares_once():
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "lfm2"])
 def test_a_critic_starts_at_zero(name, tiny_model, device):
-    critic = build_critic(device, spec_of(tiny_model(name)))
+    critic = build_critic(device, config_of(tiny_model(name)))
     assert critic.forward([BATCH.select(np.array([0]))]).outputs[VALUES].tolist() == [0.0] * 9
 
 
@@ -174,7 +173,7 @@ def test_a_classifier_brings_its_head_and_is_exported_with_it(name, device, tmp_
     kind = transformers.AutoModelForTokenClassification
     model = kind.from_config(tiny_config(name, num_labels=1)).eval()
     model.save_pretrained(tmp_path / "in")
-    critic = build_critic(device, spec_of(tmp_path / "in"))
+    critic = build_critic(device, config_of(tmp_path / "in"))
     export_model(critic, tmp_path / "out", with_weights=True)
     padded = plain.Padded.of(PROMPTS, RESPONSES, MASKS)
     for source in (model, load_plain(tmp_path / "out", kind)):
@@ -186,22 +185,21 @@ def test_a_critic_finds_the_backbone_where_base_model_is_the_whole_model(device,
     sizes = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "head_dim": 8}
     sizes |= {"num_key_value_heads": 2, "intermediate_size": 32, "intermediate_size_mlp": 32, "num_local_experts": 2}
     transformers.Llama4ForCausalLM(transformers.Llama4TextConfig(**sizes)).save_pretrained(tmp_path)
-    assert build_critic(device, spec_of(tmp_path)).forward([BATCH.select(np.array([2]))]).outputs[VALUES].tolist() == [
-        0.0
-    ]
+    critic = build_critic(device, config_of(tmp_path))
+    assert critic.forward([BATCH.select(np.array([2]))]).outputs[VALUES].tolist() == [0.0]
 
 
 def test_a_model_that_cannot_run_in_bf16_names_the_setting(device, tmp_path):
     config = transformers.XGLMConfig(vocab_size=50, d_model=32, ffn_dim=32, num_layers=1, attention_heads=4)
     transformers.XGLMForCausalLM(config).save_pretrained(tmp_path)
     with pytest.raises(LockstepError, match=r"trainer\.precision=fp32"):
-        build_actor(dataclasses.replace(device, dtype=torch.bfloat16), spec_of(tmp_path))
+        build_actor(dataclasses.replace(device, dtype=torch.bfloat16), config_of(tmp_path))
 
 
 def test_a_classifier_with_two_labels_is_no_critic(tmp_path):
     transformers.AutoModelForSequenceClassification.from_config(tiny_config("llama")).save_pretrained(tmp_path)
     with pytest.raises(LockstepError, match=r"critic.model.path.*2 labels"):
-        open_critic(spec_of(tmp_path).config.critic.model)
+        open_critic(config_of(tmp_path).critic.model)
 
 
 def test_missing_weights_are_refused_and_not_made_up(device, tmp_path):
@@ -210,29 +208,29 @@ def test_missing_weights_are_refused_and_not_made_up(device, tmp_path):
     del weights["lm_head.weight"]
     save_file(weights, tmp_path / "model.safetensors")
     with pytest.raises(LockstepError, match=r"lacks 1 of the model's weights, such as lm_head.weight"):
-        build_actor(device, spec_of(tmp_path))
+        build_actor(device, config_of(tmp_path))
 
 
 def test_bf16_compute_keeps_fp32_master_weights_and_about_the_same_gradient(tiny_model, device):
-    spec = spec_of(tiny_model(), **{"actor.entropy_coeff": 0.1, "actor.optim.clip_grad": 1e9})
+    config = config_of(tiny_model(), **{"actor.entropy_coeff": 0.1, "actor.optim.clip_grad": 1e9})
     bf16, advantages = dataclasses.replace(device, dtype=torch.bfloat16), np.linspace(-1, 2, BATCH.num_actions)
-    actor = build_actor(bf16, spec)
-    report = update(actor, spec, advantages)
+    actor = build_actor(bf16, config)
+    report = update(actor, config, advantages)
     log_probs, _, gradients = plain_gradients(load_plain(tiny_model()), advantages)
     assert 1e-4 < np.abs(report.outputs[LOG_PROBS] - log_probs.numpy()).max() < 0.1
     plain.assert_tensors_agree(gradients_of(actor), gradients, 0.08)
     assert {parameter.dtype for parameter in actor.network.parameters()} == {torch.float32}
-    ActorReplica(bf16, actor, spec.config.actor_rollout_ref.rollout).load_weights()
+    ActorReplica(bf16, actor, config.actor_rollout_ref.rollout).load_weights()
     assert {parameter.dtype for parameter in actor.skeleton.parameters()} == {torch.bfloat16}
 
 
 def test_the_check_catches_a_cap_that_the_head_does_not_know(tiny_model, device, monkeypatch):
     known = head.OutputHead.of
     monkeypatch.setattr(head.OutputHead, "of", lambda *args: dataclasses.replace(known(*args), cap=None))
-    spec = spec_of(tiny_model("gemma2"), **{"actor.entropy_coeff": 0.1, "actor.optim.clip_grad": 1e9})
-    actor, advantages = build_actor(device, spec), np.ones(BATCH.num_actions)
+    config = config_of(tiny_model("gemma2"), **{"actor.entropy_coeff": 0.1, "actor.optim.clip_grad": 1e9})
+    actor, advantages = build_actor(device, config), np.ones(BATCH.num_actions)
     assert not actor.fast_paths().chunked_head and "logits" in actor.fast_paths().why_not
-    update(actor, spec, advantages)
+    update(actor, config, advantages)
     plain.assert_tensors_agree(gradients_of(actor), plain_gradients(load_plain(tiny_model("gemma2")), advantages)[2])
 
 
@@ -251,12 +249,12 @@ def test_a_micro_batch_without_actions_is_one_pad_token_without_loss():
 
 def test_gradient_checkpointing_saves_activations(tiny_model, device):
     def saved_bytes(enabled):
-        spec = spec_of(tiny_model(), **{"model.enable_gradient_checkpointing": enabled})
-        actor, sizes = build_actor(device, spec), []
+        config = config_of(tiny_model(), **{"model.enable_gradient_checkpointing": enabled})
+        actor, sizes = build_actor(device, config), []
         with torch.autograd.graph.saved_tensors_hooks(
             lambda tensor: sizes.append(tensor.nbytes) or tensor, lambda x: x
         ):
-            update(actor, spec, np.ones(BATCH.num_actions))
+            update(actor, config, np.ones(BATCH.num_actions))
         return sum(sizes)
 
     assert saved_bytes(True) < saved_bytes(False) / 3

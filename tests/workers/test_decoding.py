@@ -13,14 +13,13 @@ from tests.support.tracing import decode_as_on_cuda
 from workers.decoding.requests import Generation, Request, Sampling
 from workers.decoding.sampler import sample
 from workers.decoding.weights import ActorReplica
-from workers.training.building import RoleSpec
 
 PROMPT = (2, 9, 8, 7)
 
 
 @pytest.fixture
 def actor(tiny_model, device):
-    return build_actor(device, RoleSpec(config_with({"model.path": tiny_model()}), 256, 0))
+    return build_actor(device, config_with({"model.path": tiny_model()}), 256)
 
 
 def generate(actor, requests, as_on_cuda=False, **limits):

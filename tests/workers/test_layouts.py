@@ -14,7 +14,7 @@ from configs.replicas import PoolShape
 from configs.schema import Layout, TrainerConfig
 from tests.support import plain, ranks
 from tests.support.command import read_tensors
-from tests.support.in_process import build_actor
+from tests.support.in_process import build_actor, start_roles
 from tests.support.models import load_plain, tiny_config
 from tests.support.objectives import policy_sum, value_sum
 from tests.support.sessions import config_with
@@ -24,8 +24,6 @@ from workers.cluster.pools import at_once
 from workers.columns import LOG_PROBS, VALUES
 from workers.parallel.layout_check import check_layout
 from workers.training import export
-from workers.training.building import RoleSpec
-from workers.training.roster import Roles
 
 RNG = np.random.default_rng(0)
 PROMPTS = [[2, *range(9, 12 + row // 3 * 2)] for row in range(9)]
@@ -82,7 +80,7 @@ def start(pool, folder, layout, **settings):
         settings |= {f"{role}.{name}": size for name, size in zip(names, layout, strict=True)}
         settings |= {f"{role}.ppo_max_token_len_per_gpu": 18, f"{role}.optim.clip_grad": 1e9}
     config = config_with({"model.path": folder, "algorithm.adv_estimator": "grpo", **settings})
-    return config, Roles.start(lambda _: pool, RoleSpec(config, 64, pad_id=0))
+    return config, start_roles(config, pool)
 
 
 def update_actor(config, roles, rows=ROWS):
@@ -108,7 +106,7 @@ def test_the_actor_and_the_reference(name, layout, pool, tmp_path):
     model, limits = load_plain(folder), config.actor_rollout_ref.ref.pass_limits
     log_probs = plain.log_probs_and_entropy(model, PADDED)[0][PADDED.mask > 0]
     (-log_probs * torch.tensor(TARGETS)).sum().backward()
-    assert roles.actor.packs == (name != "gemma2")
+    assert roles.actor.fast_paths.packing == (name != "gemma2")
     np.testing.assert_allclose(roles.reference.output(LOG_PROBS, BATCH, limits), log_probs.detach(), atol=1e-4)
     assert_gradients(roles.actor, update_actor(config, roles), model, "model.", tmp_path / "saved")
 
@@ -235,16 +233,14 @@ def test_weights_are_never_rounded_to_the_dtype_that_a_config_claims(stored, dev
     model.save_pretrained(tmp_path)
     model.config.dtype = torch.bfloat16
     model.config.save_pretrained(tmp_path)
-    actor = build_actor(device, RoleSpec(config_with({"model.path": tmp_path}), 64, 0))
+    actor = build_actor(device, config_with({"model.path": tmp_path}))
     expected = {name: each.detach().float() for name, each in model.named_parameters()}
     torch.testing.assert_close(ranks.weights(actor), expected, atol=0, rtol=0)
 
 
 def test_a_large_export_is_written_in_several_files(tiny_model, device, tmp_path, monkeypatch):
     monkeypatch.setattr(export, "FILE_BYTES", 20_000)
-    export.export_model(
-        build_actor(device, RoleSpec(config_with({"model.path": tiny_model("mixtral")}), 64, 0)), tmp_path, True
-    )
+    export.export_model(build_actor(device, config_with({"model.path": tiny_model("mixtral")})), tmp_path, True)
     assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) > 3 and not list(tmp_path.glob("*.part"))
     torch.testing.assert_close(
         load_plain(tmp_path).state_dict(), load_plain(tiny_model("mixtral")).state_dict(), atol=0, rtol=0

@@ -22,7 +22,6 @@ from workers.cluster.device import Device
 from workers.columns import LOG_PROBS, VALUES
 from workers.training import storage
 from workers.training.buckets import BucketStream
-from workers.training.building import RoleSpec
 from workers.training.export import export_adapter, export_model
 
 PROMPTS, RESPONSES = [[2, 7, 8]] * 2, [[5, 6, 9], [10, 11, 12, 13]]
@@ -30,29 +29,29 @@ BATCH = TokenBatch.of(PROMPTS, RESPONSES, [[1] * 3, [1] * 4], [0, 0])
 PADDED, TARGETS = plain.Padded.of(PROMPTS, RESPONSES), np.linspace(-1, 2, 7)
 
 
-def spec_of(folder, **settings):
-    return RoleSpec(config_with({"model.path": folder, **settings}), 64, 0)
+def config_of(folder, **settings):
+    return config_with({"model.path": folder, **settings})
 
 
 def log_probs_of(model):
     return plain.log_probs_and_entropy(model, PADDED)[0][PADDED.mask > 0].detach()
 
 
-def train(actor, spec):
+def train(actor, config):
     for _ in range(2):
-        update_in_one_pass(actor, policy_sum(BATCH, spec.config.actor_rollout_ref.actor, TARGETS), 0.02)
+        update_in_one_pass(actor, policy_sum(BATCH, config.actor_rollout_ref.actor, TARGETS), 0.02)
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "gpt2", "mixtral", "lfm2"])
 def test_the_merged_model_differs_from_the_base_and_equals_the_trained_one(name, tiny_model, device, tmp_path):
-    spec = spec_of(tiny_model(name), **{"model.lora_rank": 4, "model.lora_alpha": 6})
-    actor, base = build_actor(device, spec), log_probs_of(load_plain(tiny_model(name)))
+    config = config_of(tiny_model(name), **{"model.lora_rank": 4, "model.lora_alpha": 6})
+    actor, base = build_actor(device, config), log_probs_of(load_plain(tiny_model(name)))
 
     def scores(forward):
         return np.concatenate([forward([BATCH.select(np.array([row]))]).outputs[LOG_PROBS] for row in (0, 1)])
 
     np.testing.assert_allclose(scores(actor.forward), base, atol=1e-5)
-    prepared = policy_sum(BATCH.select(np.array([0])), spec.config.actor_rollout_ref.actor, TARGETS[:3])
+    prepared = policy_sum(BATCH.select(np.array([0])), config.actor_rollout_ref.actor, TARGETS[:3])
     for _ in range(2):
         update_in_one_pass(actor, prepared, 0.02)
     export_model(actor, tmp_path / "merged", True), export_adapter(actor, tmp_path / "adapter")
@@ -62,18 +61,18 @@ def test_the_merged_model_differs_from_the_base_and_equals_the_trained_one(name,
     adapted = PeftModel.from_pretrained(load_plain(tiny_model(name)), tmp_path / "adapter").eval()
     for model in (load_plain(tmp_path / "merged"), adapted):
         np.testing.assert_allclose(log_probs_of(model), trained, atol=1e-4)
-    again = build_actor(device, spec_of(tiny_model(name), **{"model.lora_adapter_path": tmp_path / "adapter"}))
+    again = build_actor(device, config_of(tiny_model(name), **{"model.lora_adapter_path": tmp_path / "adapter"}))
     np.testing.assert_allclose(scores(again.forward), trained, atol=1e-6)
 
 
 def test_a_critics_adapter_holds_its_head(tiny_model, device, tmp_path):
-    spec = spec_of(tiny_model(), **{"critic.model.lora_rank": 2, "critic.model.target_modules": "[q_proj,up_proj]"})
-    critic, kind = build_critic(device, spec), transformers.AutoModelForTokenClassification
+    config = config_of(tiny_model(), **{"critic.model.lora_rank": 2, "critic.model.target_modules": "[q_proj,up_proj]"})
+    critic, kind = build_critic(device, config), transformers.AutoModelForTokenClassification
     for _ in range(3):
-        update_in_one_pass(critic, value_sum(BATCH, spec.config.critic, TARGETS, TARGETS), 0.02)
+        update_in_one_pass(critic, value_sum(BATCH, config.critic, TARGETS, TARGETS), 0.02)
     export_model(critic, tmp_path / "merged", True), export_adapter(critic, tmp_path / "adapter")
     adapted = PeftModel.from_pretrained(kind.from_pretrained(tiny_model(), num_labels=1), tmp_path / "adapter").eval()
-    again = build_critic(device, spec_of(tiny_model(), **{"critic.model.lora_adapter_path": tmp_path / "adapter"}))
+    again = build_critic(device, config_of(tiny_model(), **{"critic.model.lora_adapter_path": tmp_path / "adapter"}))
     values = critic.forward([BATCH]).outputs[VALUES]
     assert len(critic.network.adapter.layers) == 4 and np.ptp(values) > 0.1
     for model in (load_plain(tmp_path / "merged", kind), adapted):
@@ -84,9 +83,9 @@ def test_a_critics_adapter_holds_its_head(tiny_model, device, tmp_path):
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
 def test_in_bf16_the_base_is_kept_as_narrow_as_its_files_and_never_rounded(stored, tiny_model, device, tmp_path):
     load_plain(tiny_model()).to(stored).save_pretrained(tmp_path)
-    spec = spec_of(tmp_path, **{"model.lora_rank": 4, "model.exclude_modules": ".*mlp.*"})
-    actor = build_actor(Device(device.torch_device, torch.bfloat16, device.mesh), spec)
-    train(actor, spec)
+    config = config_of(tmp_path, **{"model.lora_rank": 4, "model.exclude_modules": ".*mlp.*"})
+    actor = build_actor(Device(device.torch_device, torch.bfloat16, device.mesh), config)
+    train(actor, config)
     assert {(each.requires_grad, each.dtype) for each in actor.network.parameters()} == {
         (True, torch.float32),
         (False, stored),
@@ -100,10 +99,10 @@ def test_an_adapter_that_peft_made_goes_on_training(tiny_model, device, tmp_path
     config = LoraConfig(r=4, lora_alpha=3, use_rslora=True, init_lora_weights=False, target_modules=["v_proj"])
     theirs = get_peft_model(load_plain(tiny_model()), config).eval()
     theirs.save_pretrained(tmp_path)
-    actor = build_actor(device, spec_of(tiny_model(), **{"model.lora_adapter_path": tmp_path}))
+    actor = build_actor(device, config_of(tiny_model(), **{"model.lora_adapter_path": tmp_path}))
     np.testing.assert_allclose(actor.forward([BATCH]).outputs[LOG_PROBS], log_probs_of(theirs), atol=1e-4)
     with pytest.raises(LockstepError, match=r"v_proj.lora_B.weight does not fit"):
-        build_actor(device, spec_of(tiny_model("qwen3"), **{"model.lora_adapter_path": tmp_path}))
+        build_actor(device, config_of(tiny_model("qwen3"), **{"model.lora_adapter_path": tmp_path}))
 
 
 @pytest.mark.parametrize(
@@ -150,9 +149,9 @@ def saved_experts(model_type, folder):
 def test_fused_experts_train_as_in_peft(model_type, layers, changed, device, tmp_path):
     folder = saved_experts(model_type, tmp_path / "base")
     settings = {"model.lora_rank": 4, "model.target_modules": layers, "actor.optim.clip_grad": 1e9}
-    spec = spec_of(folder, **settings)
-    actor, base, batch = build_actor(device, spec), load_plain(folder), BATCH.select(np.array([1]))
-    prepared = policy_sum(batch, spec.config.actor_rollout_ref.actor, TARGETS[3:])
+    config = config_of(folder, **settings)
+    actor, base, batch = build_actor(device, config), load_plain(folder), BATCH.select(np.array([1]))
+    prepared = policy_sum(batch, config.actor_rollout_ref.actor, TARGETS[3:])
     update_in_one_pass(actor, prepared, 0.02)
     export_model(actor, tmp_path / "merged", True), export_adapter(actor, tmp_path / "adapter")
     merged = load_plain(tmp_path / "merged")
@@ -161,7 +160,7 @@ def test_fused_experts_train_as_in_peft(model_type, layers, changed, device, tmp
     np.testing.assert_allclose(
         actor.forward_without_adapter([batch]).outputs[LOG_PROBS], log_probs_of(base)[3:], atol=1e-4
     )
-    again = build_actor(device, spec_of(folder, **{"model.lora_adapter_path": tmp_path / "adapter"}))
+    again = build_actor(device, config_of(folder, **{"model.lora_adapter_path": tmp_path / "adapter"}))
     for each in (actor, again):
         np.testing.assert_allclose(each.forward([batch]).outputs[LOG_PROBS], log_probs_of(merged)[3:], atol=1e-4)
     served = dict(BucketStream(device, actor, "float32", 1e9, True, False).next())
@@ -177,19 +176,19 @@ def test_fused_experts_train_as_in_peft(model_type, layers, changed, device, tmp
 
 
 def test_a_state_without_the_experts_matrices_resumes(tiny_model, device, tmp_path):
-    spec = spec_of(tiny_model("mixtral"), **{"model.lora_rank": 2, "model.exclude_modules": "[experts]"})
-    before = build_actor(device, spec)
-    train(before, spec)
+    config = config_of(tiny_model("mixtral"), **{"model.lora_rank": 2, "model.exclude_modules": "[experts]"})
+    before = build_actor(device, config)
+    train(before, config)
     storage.save_state(before, tmp_path, ["model", "optimizer"])
-    after = build_actor(device, spec_of(tiny_model("mixtral"), **{"model.lora_rank": 2}))
+    after = build_actor(device, config_of(tiny_model("mixtral"), **{"model.lora_rank": 2}))
     storage.load_state(after, tmp_path, ["model", "optimizer"])
     assert after.network.adapter.experts and not before.network.adapter.experts
     np.testing.assert_allclose(
         after.forward([BATCH]).outputs[LOG_PROBS], before.forward([BATCH]).outputs[LOG_PROBS], atol=1e-6
     )
-    train(after, spec)
+    train(after, config)
     storage.save_state(after, tmp_path / "later", ["model"])
-    resumed = build_actor(device, spec_of(tiny_model("mixtral"), **{"model.lora_rank": 2}))
+    resumed = build_actor(device, config_of(tiny_model("mixtral"), **{"model.lora_rank": 2}))
     storage.load_state(resumed, tmp_path / "later", ["model"])
     np.testing.assert_array_equal(
         resumed.forward([BATCH]).outputs[LOG_PROBS], after.forward([BATCH]).outputs[LOG_PROBS]

@@ -16,7 +16,7 @@ from configs.errors import LockstepError
 from scripts.rehearsal.cuda_stand_ins import recorded_graphs
 from tests.support import plain, tracing
 from tests.support.command import read_metrics, read_tensors, run_command, toy_settings
-from tests.support.in_process import InProcess, build_actor
+from tests.support.in_process import InProcess, build_actor, start_roles
 from tests.support.models import load_plain
 from tests.support.objectives import policy_sum
 from tests.support.ranks import gradients
@@ -33,8 +33,6 @@ from workers.decoding.requests import Request, Sampling
 from workers.decoding.weights import ActorReplica
 from workers.model import attention, head, networks, sdpa_tree, tiled_tree
 from workers.model.fast_paths import AttentionShape, HeadShape
-from workers.training.building import RoleSpec
-from workers.training.roster import Roles
 from workers.training.shard import ModelShard
 
 PROMPTS, RESPONSES = [[2, 9, 8, 7, 6, 5, 11, 12]] * 2, [[10, 11, 12, 13, 1], [10, 30, 21]]
@@ -113,7 +111,7 @@ def test_a_faulty_part_is_named_once_and_the_update_stays_exact(fault, tiny_mode
     inject(monkeypatch)
     settings = {"model.path": tiny_model("gemma3"), "actor.optim.clip_grad": 1e9, "algorithm.use_kl_in_reward": True}
     config = config_with(settings)
-    roles = Roles.start(lambda _: InProcess(device), RoleSpec(config, 64, 0))
+    roles = start_roles(config, InProcess(device))
 
     assert [verdict.part for verdict in roles.checks.verdicts if verdict.problem] == failing
     lines = warnings_of(caplog)
@@ -123,7 +121,7 @@ def test_a_faulty_part_is_named_once_and_the_update_stays_exact(fault, tiny_mode
         assert ("M must be a power of 2" if "compile" in fault else "differs from plain code") in line
         assert "\n" not in line
     shares = not {Part.SDPA_PER_NODE, Part.CHUNKED_HEAD} & set(failing)
-    assert roles.actor.packs == roles.reference.packs == shares
+    assert roles.actor.fast_paths.packing == roles.reference.fast_paths.packing == shares
 
     actor = roles.actor.shards.shard
     batch, objective = policy_sum(BATCH, config.actor_rollout_ref.actor, ADVANTAGES)
@@ -147,7 +145,7 @@ def test_each_kind_of_device_is_checked_once_and_one_that_fails_decides_for_all(
 
     pool.devices.call_on = call_on
     config = config_with({"model.path": tiny_model(), "algorithm.adv_estimator": "grpo", "actor.use_kl_loss": True})
-    roles = Roles.start(lambda _: pool, RoleSpec(config, 64, 0))
+    roles = start_roles(config, pool)
     kernels = [(rank, name) for name in ("check_tree_attention", "check_head") for rank in (0, 4)]
     assert calls == [(0, "_check_architecture"), *kernels]
     assert not roles.actor.fast_paths.tree_kernel and not roles.reference.fast_paths.tree_kernel
@@ -211,7 +209,7 @@ DECODING_FAULTS = {
 @pytest.fixture
 def hosted_replica(tiny_model, device):
     config = config_with({"model.path": tiny_model("mistral")})
-    actor = build_actor(device, RoleSpec(config, 64, 0))
+    actor = build_actor(device, config)
     replicas = InProcess(device).host("engine", ActorReplica, actor, config.actor_rollout_ref.rollout)
     replicas.shard.load_weights()
     tracing.decode_as_on_cuda(replicas.shard)
@@ -320,7 +318,7 @@ def test_a_compile_error_that_mentions_a_dtype_is_not_blamed_on_bf16(error, tiny
         raise error
 
     monkeypatch.setattr(ModelShard, "forward", fail)
-    spec = RoleSpec(config_with({"model.path": tiny_model()}), 64, 0)
+    config = config_with({"model.path": tiny_model()})
     with pytest.raises(RuntimeError) as raised:
-        build_actor(dataclasses.replace(device, dtype=torch.bfloat16), spec)
+        build_actor(dataclasses.replace(device, dtype=torch.bfloat16), config)
     assert raised.value is error

@@ -10,9 +10,10 @@ from typing import Any
 
 from configs.errors import LockstepError
 from configs.leaves import leaves_of
+from configs.roles import RoleSpec, roles_of
 from configs.schema import Config, ModelConfig, UpdateConfig
 from configs.secrets import shareable_settings
-from configs.sections import ACTOR, CRITIC, MODEL
+from configs.sections import MODEL
 from trainer.checkpoints.foreign import refuse_if_verls, refuse_verls_run_folder
 from trainer.checkpoints.manifest import MARKER, Damaged, Manifest, Progress, saved_steps, step_folder
 from trainer.data.stream import DataPosition
@@ -78,12 +79,13 @@ class Start:
 
 
 def architectures_of(config: Config, model_configs: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    def described(section: str, settings: ModelConfig) -> dict[str, Any]:
-        text = model_configs[section].get_text_config()
-        return {name: getattr(text, name, None) for name in _SHAPE} | _adapter_shape(settings)
+    """Of the roles that train. `model_configs` and the result are by the role's name."""
 
-    roles = [("actor", ACTOR, config.actor_rollout_ref.model), ("critic", CRITIC, config.critic.model)]
-    return {name: described(section, settings) for name, section, settings in roles if section in model_configs}
+    def described(role: RoleSpec) -> dict[str, Any]:
+        text = model_configs[role.name].get_text_config()
+        return {name: getattr(text, name, None) for name in _SHAPE} | _adapter_shape(role.model)
+
+    return {role.name: described(role) for role in roles_of(config) if role.trains and role.name in model_configs}
 
 
 def _adapter_shape(settings: ModelConfig) -> dict[str, Any]:

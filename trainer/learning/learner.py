@@ -189,8 +189,8 @@ class Learner:
 
     def _next_rate(self, role: TrainedRole, config: UpdateConfig) -> float:
         """Advances the role's schedule."""
-        steps_done = self.state.schedule_steps.get(role.shards.name, 0)
-        self.state.schedule_steps[role.shards.name] = steps_done + 1
+        steps_done = self.state.schedule_steps.get(role.spec.name, 0)
+        self.state.schedule_steps[role.spec.name] = steps_done + 1
         return learning_rate(config.optim, steps_done, self._total_steps)
 
     def _log_work(self, batch: TokenBatch, step: ActorStep, log: StepLog) -> None:

@@ -34,7 +34,7 @@ def optimize(
     role: TrainedRole, updates: Sequence[Ints], update: Callable[[Ints], PassResult | None], rate: float, log: StepLog
 ) -> list[PassResult]:
     """Runs `update` on each mini-batch's sequences. It gives None for one without an action."""
-    name = role.shards.name
+    name = role.spec.name
     results = []
     for sequences in updates:
         if result := update(sequences):

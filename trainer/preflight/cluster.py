@@ -3,55 +3,58 @@
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import ray
 
-from configs.components import engines_of
 from configs.errors import Findings, LockstepError
 from configs.replicas import PoolShape, replicas_per_node
+from configs.roles import engines_of, sharded_roles
 from configs.schema import Config
-from configs.sections import CRITIC
 from workers.cluster.device import Device
-from workers.cluster.pools import Pools
+from workers.cluster.pool import Pool
 from workers.parallel.layout_check import check_layout
 
 _PROPAGATION_SECONDS = 10.0  # A network file system may take a moment to show a new file.
 
 
-def check_sizes(config: Config, model_configs: Mapping[str, Any], shape_of: Callable[[str], PoolShape | None]) -> None:
-    """`model_configs` has each role that the run has, by its section."""
+def check_sizes(config: Config, model_configs: Mapping[str, Any], trainers_pool: PoolShape | None) -> None:
+    """`model_configs` is by the role's name. `trainers_pool` is None while its size is unknown."""
     findings = Findings()
-    for section, model_config in model_configs.items():
-        findings.attempt(check_layout, config.layouts[section], section, model_config, shape_of(section))
-    for section, path, engine in engines_of(config):
-        if shape := shape_of(section):
-            findings.attempt(replicas_per_node, engine, path, shape)
+    for role in sharded_roles(config):
+        if role.name in model_configs:
+            pool = role.pool or trainers_pool
+            findings.attempt(check_layout, role.layout, role.section, model_configs[role.name], pool)
+    for engine in engines_of(config):
+        if pool := engine.pool or trainers_pool:
+            findings.attempt(replicas_per_node, engine.config, engine.section, pool)
     findings.raise_any()
 
 
-def check_shared_folder(run_folder: Path, resumed_from: Path | None, saves: bool, pools: Pools) -> None:
-    """Each rank writes and reads its own part of a checkpoint, so all must see the driver's folder."""
+def check_shared_folder(run_folder: Path, resumed_from: Path | None, saves: bool, pools: Collection[Pool]) -> None:
+    """`pools` are those of the roles that train. Each of their ranks writes and reads its part of a checkpoint."""
     if saves:
         check_folder_renames(run_folder)
-    probe = run_folder / f".probe-{uuid.uuid4().hex}"
-    wanted = [path for path in (probe if saves else None, resumed_from) if path]
-    try:
-        if saves:
+        probe = run_folder / f".probe-{uuid.uuid4().hex}"
+        try:
             probe.touch()
-        for path in wanted:
-            for pool in {pools.trainer, pools.of(CRITIC)}:
-                if blind := sorted(set(filter(None, pool.devices.call(_address_if_missing, path)))):
-                    folder, key = (run_folder, "default_local_dir") if path is probe else (path, "resume_from_path")
-                    raise LockstepError(
-                        f"trainer.{key}: the node(s) {', '.join(blind)} do not see {folder} as the driver does. "
-                        "Put it on storage that all nodes share."
-                    )
-    finally:
-        if saves:
+            _require_seen(probe, pools, "trainer.default_local_dir", run_folder)
+        finally:
             probe.unlink(missing_ok=True)
+    if resumed_from:
+        _require_seen(resumed_from, pools, "trainer.resume_from_path", resumed_from)
+
+
+def _require_seen(path: Path, pools: Collection[Pool], key: str, folder: Path) -> None:
+    for pool in pools:
+        blind = {address for address in pool.devices.call(_address_if_missing, path) if address}
+        if blind:
+            raise LockstepError(
+                f"{key}: the node(s) {', '.join(sorted(blind))} do not see {folder} as the driver does. "
+                "Put it on storage that all nodes share."
+            )
 
 
 def check_folder_renames(run_folder: Path) -> None:

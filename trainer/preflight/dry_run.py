@@ -1,15 +1,13 @@
 """`trainer.dry_run`: every check that needs neither Ray nor weights, and then the plan. It writes nothing."""
 
-import functools
 import logging
 
-from configs.components import engines_of
 from configs.errors import Findings
-from configs.schema import Config, RolloutConfig
+from configs.roles import engines_of
+from configs.schema import Config
 from configs.user_code import UserCode
 from configs.user_text import printable
-from rollout.engines.servers.command import require_engine, users_flags
-from rollout.engines.servers.fleet import choose_transport
+from rollout.engines.factory import check_engine
 from trainer.checkpoints.resume import architectures_of, find_start
 from trainer.data.stream import PromptStream
 from trainer.preflight.cluster import check_sizes
@@ -31,12 +29,12 @@ def dry_run(config: Config, code: UserCode, findings: Findings) -> None:
     inputs = read_inputs(
         config, code, findings, lambda *found: tried.extend(RewardTrial(config, *found).without_ray(code))
     )
-    for role, section, engine in engines_of(config):
-        if engine.name != "embedded":
-            _check_server(engine, section, hardware.pool_of(config, role).devices_per_node, hardware, findings)
+    for engine in engines_of(config):
+        devices_per_node = hardware.pool_of(engine).devices_per_node
+        check_engine(engine, hardware.device_type, devices_per_node, hardware.is_here, findings)
     prompts = None
     if inputs:
-        findings.attempt(check_sizes, config, inputs.model_configs, functools.partial(hardware.pool_of, config))
+        findings.attempt(check_sizes, config, inputs.model_configs, hardware.pool)
     if inputs and start:
         findings.attempt(start.check_architectures, architectures_of(config, inputs.model_configs))
         prompts = findings.attempt(PromptStream.resumed, inputs.train_rows, config.data, start.progress.data)
@@ -47,10 +45,3 @@ def dry_run(config: Config, code: UserCode, findings: Findings) -> None:
     plan = Plan(config, inputs, schedule, hardware, workload_of(config, inputs), tried)
     print(printable(str(plan)), flush=True)
     logger.info("The dry run found no problem in the settings or the data.")
-
-
-def _check_server(engine: RolloutConfig, section: str, per_node: int, hardware: Hardware, findings: Findings) -> None:
-    findings.attempt(users_flags, engine, section)
-    findings.attempt(choose_transport, engine.checkpoint_engine.backend, hardware.device_type, per_node)
-    if hardware.is_here:
-        findings.attempt(require_engine, engine, section)

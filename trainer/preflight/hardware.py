@@ -6,11 +6,11 @@ import psutil
 import torch
 
 from configs.replicas import PoolShape
-from configs.schema import Config
+from configs.roles import EngineSpec, RoleSpec, own_pools, roles_of
+from configs.schema import Config, TrainerConfig
 from workers.cluster.cores import usable_cores
 from workers.cluster.device import has_fast_bf16
 from workers.cluster.pool import Pool
-from workers.cluster.pools import own_pool_shapes
 from workers.cluster.runtime import is_private
 
 GIB = 2**30
@@ -26,36 +26,49 @@ class Hardware:
     is_here: bool = True
 
     @classmethod
-    def of_pool(cls, config: Config, pool: Pool) -> "Hardware":
+    def of_pool(cls, config: TrainerConfig, pool: Pool) -> "Hardware":
         device_type = pool.device_type
         sharing = pool.devices_per_node
         memory = min(pool.devices.call(lambda _: _memory(device_type, sharing)))
-        return cls(device_type, pool.dtype, (config.trainer.device_memory_gb or 0) * GIB or memory, pool.shape)
+        return cls(device_type, pool.dtype, _stated_memory(config) or memory, pool.shape)
 
     @classmethod
     def assumed(cls, config: Config) -> "Hardware":
         """Without Ray. A job that this machine cannot be meant for is taken to be for GPUs."""
-        trainer, gpus = config.trainer, torch.cuda.device_count()
+        trainer = config.trainer
+        gpus = torch.cuda.device_count()
         is_local = trainer.nnodes == 1 and is_private(config.ray_kwargs.ray_init)
-        is_large = not is_local or trainer.device_memory_gb or (trainer.n_gpus_per_node or 1) > usable_cores()
-        device_type = "cuda" if trainer.device == "cuda" or (trainer.device == "auto" and (gpus or is_large)) else "cpu"
-        per_node = trainer.n_gpus_per_node or (1 if device_type == "cpu" else gpus or _ABSENT_GPUS_PER_NODE)
-        others = sum(own.nodes * own.devices_per_node for own in own_pool_shapes(config).values())
-        can_ask = device_type == "cpu" or gpus > 0
-        memory = _memory(device_type, per_node + others * is_local) if can_ask else _ABSENT_GPU_GIB * GIB
-        is_bf16 = trainer.precision == "bf16" or (
-            trainer.precision == "auto" and (not can_ask or has_fast_bf16(device_type))
-        )
-        return cls(
-            device_type,
-            "bfloat16" if is_bf16 else "float32",
-            (trainer.device_memory_gb or 0) * GIB or memory,
-            PoolShape(trainer.nnodes, per_node, "trainer"),
-            is_local and (device_type == "cpu" or per_node + others <= gpus),
-        )
+        device_type = _assumed_device_type(trainer, is_local, gpus)
+        is_cpu = device_type == "cpu"
+        default_per_node = 1 if is_cpu else gpus or _ABSENT_GPUS_PER_NODE
+        pool = PoolShape(trainer.nnodes, trainer.n_gpus_per_node or default_per_node, "trainer")
+        on_node = pool.devices_per_node
+        if is_local:
+            on_node += sum(other.size for other in own_pools(roles_of(config)))
 
-    def pool_of(self, config: Config, section: str) -> PoolShape:
-        return own_pool_shapes(config).get(section, self.pool)
+        can_ask = is_cpu or gpus > 0
+        memory = _memory(device_type, on_node) if can_ask else _ABSENT_GPU_GIB * GIB
+        if trainer.precision == "auto":
+            is_bf16 = not can_ask or has_fast_bf16(device_type)
+        else:
+            is_bf16 = trainer.precision == "bf16"
+        dtype = "bfloat16" if is_bf16 else "float32"
+        is_here = is_local and (is_cpu or on_node <= gpus)
+        return cls(device_type, dtype, _stated_memory(trainer) or memory, pool, is_here)
+
+    def pool_of(self, holder: RoleSpec | EngineSpec) -> PoolShape:
+        return holder.pool or self.pool
+
+
+def _assumed_device_type(trainer: TrainerConfig, is_local: bool, gpus: int) -> str:
+    if trainer.device != "auto":
+        return trainer.device
+    is_large = not is_local or trainer.device_memory_gb or (trainer.n_gpus_per_node or 1) > usable_cores()
+    return "cuda" if gpus or is_large else "cpu"
+
+
+def _stated_memory(trainer: TrainerConfig) -> float:
+    return (trainer.device_memory_gb or 0) * GIB
 
 
 def _memory(device_type: str, devices_on_node: int) -> float:

@@ -10,8 +10,8 @@ from typing import Any
 
 from configs.errors import Findings, LockstepError
 from configs.replicas import known_shape
+from configs.roles import sharded_roles
 from configs.schema import Config, DataConfig, RolloutConfig, TrainerConfig
-from configs.sections import ACTOR, CRITIC, MODEL, REFERENCE
 from configs.user_code import UserCode
 from reward.models.sizing import size_models
 from reward.plan import RewardPlan
@@ -25,7 +25,6 @@ from trainer.preflight.agents import check_template, load_catalog
 from trainer.preflight.cluster import check_sizes
 from trainer.preflight.user_code import check_given_functions, code_digests
 from workers.arrays import Ints
-from workers.cluster.pools import own_pool_shapes
 from workers.decoding.requests import Sampling
 from workers.model import files
 from workers.model.lora.targets import check_targets
@@ -45,7 +44,7 @@ class Inputs:
     val_plan: GenerationPlan
     reward: RewardPlan
     catalog: Catalog
-    model_configs: dict[str, Any]  # Of each role, by its section.
+    model_configs: dict[str, Any]  # Of each role that has shards, by its name.
     prompt_lengths: dict[Split, Ints]  # Before any row was dropped or cut.
     code: UserCode
     code_digests: dict[str, str]  # Of that code as it was read, by file or given:// location.
@@ -63,7 +62,7 @@ class _Task:
 @dataclass(frozen=True)
 class _Models:
     tokenizer: Any
-    configs: dict[str, Any]  # Of each role, by its section.
+    configs: dict[str, Any]  # Of each role that has shards, by its name.
     context_length: int
 
 
@@ -153,17 +152,19 @@ def _read_models(config: Config, findings: Findings) -> _Models | None:
     if tokenizer is None:
         return None
 
-    configs = {ACTOR: policy}
-    findings.attempt(check_targets, model, policy, MODEL)
-    trains = not config.trainer.val_only
-    if trains and config.uses_reference and not config.reference_is_actor:
-        configs[REFERENCE] = policy
-    if trains and config.uses_critic:
-        critic = findings.attempt(files.load_critic_config, config.critic, model, policy, tokenizer)
-        if critic:
-            configs[CRITIC] = critic
-            findings.attempt(check_targets, config.critic.model, critic, "critic.model")
-    findings.attempt(check_sizes, config, configs, lambda key: own_pool_shapes(config).get(key) or known_shape(config))
+    configs: dict[str, Any] = {}
+    for role in sharded_roles(config):
+        found: Any
+        if role.path_key == _MODEL_KEY:
+            found = policy
+        elif role.outputs == "values":
+            found = findings.attempt(files.load_critic_config, config.critic, model, policy, tokenizer)
+        else:
+            found = findings.attempt(files.load_model_config, role.model, role.path_key)
+        if found is not None:
+            configs[role.name] = found
+            findings.attempt(check_targets, role.model, found, role.model_section)
+    findings.attempt(check_sizes, config, configs, known_shape(config.trainer))
     context_length = findings.attempt(_context_length, config, list(configs.values()))
     return _Models(tokenizer, configs, context_length) if context_length else None
 
@@ -196,7 +197,7 @@ def _joined(rows: dict[Split, list[Row]]) -> list[Row]:
 def _stop_ids(config: Config, models: _Models) -> tuple[int, ...]:
     if config.actor_rollout_ref.rollout.ignore_eos:
         return ()
-    return files.eos_ids(config.actor_rollout_ref.model, models.configs[ACTOR], models.tokenizer, _MODEL_KEY)
+    return files.eos_ids(config.actor_rollout_ref.model, models.configs["actor"], models.tokenizer, _MODEL_KEY)
 
 
 def _read_rows(config: Config, split: Split) -> list[Row]:
@@ -219,7 +220,7 @@ def _renderer(config: Config, models: _Models) -> PromptRenderer:
         "actor_rollout_ref.rollout.max_model_len (if the model allows)": models.context_length - 1,
     }
     key = min(limits, key=limits.__getitem__)
-    vocabulary_size = models.configs[ACTOR].get_text_config().vocab_size
+    vocabulary_size = models.configs["actor"].get_text_config().vocab_size
     prompt_format = PromptFormat(limits[key], data.truncation, data.apply_chat_template_kwargs, vocabulary_size, key)
     return PromptRenderer(models.tokenizer, prompt_format)
 

@@ -65,9 +65,9 @@ class ModelShape:
     def per_layer(self) -> float:
         return self.in_layers / self.layers
 
-    def scores(self, length: float) -> float:
+    def attention_scores(self, length: float) -> float:
         """How many a layer's attention holds at once for one sequence. Other kernels than the eager one hold none."""
-        return self.heads * length**2 * self.is_eager
+        return self.heads * length**2 if self.is_eager else 0
 
     @property
     def cached_per_token(self) -> int:

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from configs.errors import summarize
+from configs.roles import engines_of, roles_of
 from configs.schema import Config
-from configs.sections import ACTOR, CRITIC, MODEL, REFERENCE, ROLLOUT, TOKEN_BUDGET_KEYS
+from configs.sections import ACTOR, CRITIC, REFERENCE, ROLLOUT
 from trainer.preflight.hardware import GIB, Hardware
 from trainer.preflight.inputs import Inputs
 from trainer.preflight.memory import Phase, Workload, estimate
@@ -22,20 +23,23 @@ logger = logging.getLogger("lockstep")
 
 _OFFLOADS = [
     f"{REFERENCE}.fsdp_config.param_offload",
-    "critic.fsdp.optimizer_offload",
+    f"{CRITIC}.fsdp.optimizer_offload",
     f"{ACTOR}.fsdp_config.optimizer_offload",
-    "critic.fsdp.param_offload",
+    f"{CRITIC}.fsdp.param_offload",
     f"{ACTOR}.fsdp_config.param_offload",
 ]
 
 
 def workload_of(config: Config, inputs: Inputs) -> Workload | None:
     """None for a model whose shape cannot be read. That is no reason to stop a run."""
-    trusts = config.actor_rollout_ref.model.trust_remote_code or config.critic.model.trust_remote_code
+    shapes = {}
     try:
-        shapes = {section: ModelShape.of(own, trusts) for section, own in inputs.model_configs.items()}
-        for key, spec in inputs.reward.models.items():
-            shapes[key] = ModelShape.of(load_model_config(spec.config.model, key), spec.config.trust_remote_code)
+        for role in roles_of(config):
+            if role.held_by == "shards":
+                shapes[role.name] = ModelShape.of(inputs.model_configs[role.name], role.model.trust_remote_code)
+            elif role.held_by == "engine":
+                model_config = load_model_config(role.model, role.path_key)
+                shapes[role.name] = ModelShape.of(model_config, role.model.trust_remote_code)
     except Exception as error:
         logger.info("There is no memory estimate for this model. %s", summarize(error))
         return None
@@ -46,31 +50,45 @@ def workload_of(config: Config, inputs: Inputs) -> Workload | None:
 
 
 def shortfalls(config: Config, workload: Workload, hardware: Hardware) -> Iterator[str]:
-    for index, phase in enumerate(estimate(config, workload, hardware)):
+    for phase in estimate(config, workload, hardware):
         if phase.bytes <= hardware.memory:
             continue
-        changed = config
-        changes: dict[str, Any] = {}
-        needed = phase.bytes
-        for key, values in _remedies(config, phase):
-            for value in values if needed > hardware.memory else ():
-                if not _is_usable(trial := _with(changed, key, value), hardware):
-                    continue
-                if (now := estimate(trial, workload, hardware)[index].bytes) < 0.99 * needed:
-                    changed, changes[key], needed = trial, value, now
-                if needed <= hardware.memory:
-                    break
-        overrides = " ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
-        if needed <= hardware.memory:
-            advice = f"It would take {_gib(needed)} with: {overrides}"
-        else:
-            advice = "Use more devices (trainer.nnodes, trainer.n_gpus_per_node), shorter sequences, or LoRA."
-            if changes:
-                advice += f" It would still take {_gib(needed)} with: {overrides}"
-        problem = f"needs about {_gib(phase.bytes)}, and a device has {_gib(hardware.memory)}"
         if math.isinf(phase.bytes):
             problem = "has a server whose gpu_memory_utilization does not hold its weights and one sequence"
-        yield f"The {phase.name} {problem}. {advice}"
+        else:
+            problem = f"needs about {_gib(phase.bytes)}, and a device has {_gib(hardware.memory)}"
+        changes, needed = _try_remedies(config, workload, hardware, phase)
+        yield f"The {phase.name} {problem}. {_advice(changes, needed, hardware)}"
+
+
+def _advice(changes: dict[str, Any], needed: float, hardware: Hardware) -> str:
+    overrides = " ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
+    if needed <= hardware.memory:
+        return f"It would take {_gib(needed)} with: {overrides}"
+    advice = "Use more devices (trainer.nnodes, trainer.n_gpus_per_node), shorter sequences, or LoRA."
+    if changes:
+        advice += f" It would still take {_gib(needed)} with: {overrides}"
+    return advice
+
+
+def _try_remedies(config: Config, workload: Workload, hardware: Hardware, phase: Phase) -> tuple[dict[str, Any], float]:
+    """The changes that help, until the phase fits, and the bytes that it needs with them."""
+    changed = config
+    changes: dict[str, Any] = {}
+    needed = phase.bytes
+    for key, values in _remedies(config, phase):
+        for value in values:
+            trial = _with(changed, key, value)
+            if not _is_usable(trial, hardware):
+                continue
+            [now] = [each.bytes for each in estimate(trial, workload, hardware) if each.name == phase.name]
+            if now < 0.99 * needed:
+                changed = trial
+                changes[key] = value
+                needed = now
+            if needed <= hardware.memory:
+                return changes, needed
+    return changes, needed
 
 
 def _remedies(config: Config, phase: Phase) -> Iterator[tuple[str, Sequence[Any]]]:
@@ -80,18 +98,17 @@ def _remedies(config: Config, phase: Phase) -> Iterator[tuple[str, Sequence[Any]
         value = attrgetter(key)(config) or 1
         return key, [value >> times for times in range(1, value.bit_length())]
 
-    if phase.name.startswith("weight sync"):
+    if phase.kind == "sync":
         yield f"{ROLLOUT}.free_cache_engine", [True]
         yield f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes", [1024, 512, 256, 128]
         if config.actor_rollout_ref.rollout.name != "embedded":
             yield f"{ROLLOUT}.tensor_model_parallel_size", [2, 4, 8]
-    elif phase.section in TOKEN_BUDGET_KEYS:
-        model = "critic.model" if phase.section == CRITIC else MODEL
-        yield f"{model}.enable_gradient_checkpointing", [True]
+    elif phase.kind == "pass":
+        yield f"{phase.role.model_section}.enable_gradient_checkpointing", [True]
         yield f"{ROLLOUT}.free_cache_engine", [True]
-        yield halves(TOKEN_BUDGET_KEYS[phase.section])
-        yield halves(TOKEN_BUDGET_KEYS[phase.section].replace("max_token_len", "micro_batch_size"))
-    elif phase.section == ROLLOUT:
+        yield halves(phase.role.budget_key)
+        yield halves(phase.role.budget_key.replace("max_token_len", "micro_batch_size"))
+    elif phase.kind == "generation":
         yield halves(f"{ROLLOUT}.max_num_seqs")
         if math.isinf(phase.bytes):
             yield f"{ROLLOUT}.tensor_model_parallel_size", [2, 4, 8]
@@ -100,12 +117,15 @@ def _remedies(config: Config, phase: Phase) -> Iterator[tuple[str, Sequence[Any]
 
 
 def _is_usable(config: Config, hardware: Hardware) -> bool:
-    return config.actor_rollout_ref.rollout.devices_per_replica <= hardware.pool_of(config, ROLLOUT).devices_per_node
+    engines = engines_of(config)
+    return all(each.config.devices_per_replica <= hardware.pool_of(each).devices_per_node for each in engines)
 
 
 def _with(section: Any, key: str, value: Any) -> Any:
     name, _, rest = key.partition(".")
-    return dataclasses.replace(section, **{name: _with(getattr(section, name), rest, value) if rest else value})
+    if rest:
+        value = _with(getattr(section, name), rest, value)
+    return dataclasses.replace(section, **{name: value})
 
 
 def _gib(size: float) -> str:

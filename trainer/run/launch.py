@@ -8,22 +8,19 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from configs.roles import engines_of, roles_of
 from configs.schema import Config
 from configs.secrets import secret_values, watch
-from configs.sections import ROLLOUT
 from configs.user_code import UserCode
 from configs.user_text import printable
-from reward.models.replicas import start_replicas
+from reward.models.replicas import start_reward_models
 from reward.pool import ScorerPool
 from reward.rewards import Rewards, check_models_are_used
 from rollout.agents.pool import AgentPool, worker_count
 from rollout.agents.worker import WorkerSetup
-from rollout.engines.embedded import ColocatedEngine, OwnPoolEngine
-from rollout.engines.log_prob_check import LogProbCheck
+from rollout.engines.backend import ServedModel
+from rollout.engines.factory import start_policy_engine
 from rollout.engines.protocol import Engine
-from rollout.engines.servers.dialect import ServerSpec
-from rollout.engines.servers.engine import ServerEngine
-from rollout.engines.servers.fleet import Fleet
 from trainer.checkpoints.evaluation import apart_from_training
 from trainer.checkpoints.foreign import refuse_verls_run_folder
 from trainer.checkpoints.lock import locked
@@ -52,7 +49,6 @@ from workers.cluster.runtime import edit_worker_output, ray_runtime
 from workers.cluster.sites import Sites
 from workers.cluster.waiting import patience, reporting
 from workers.model.files import pad_id_of
-from workers.training.building import RoleSpec
 from workers.training.roster import Roles
 
 logger = logging.getLogger("lockstep")
@@ -114,13 +110,13 @@ def _attempt(state: _Run, start: Start, saver: Saver, is_new_start: bool, drive:
         state.stop.listen()
         wait_for_nodes(state.nodes, config.trainer.placement_timeout)
         state.nodes = state.nodes or count_nodes()
-        pools = Pools(config, stack)
+        pools = Pools(config.trainer, roles_of(config), config.actor_rollout_ref.nccl_timeout, stack)
         runner = stack.enter_context(asyncio.Runner())
         rewards, agents = _start_helpers(state, pools, start, runner, stack)
         roles, engine = start_models(config, inputs, pools, stack)
         start.restore(roles)
         for role in roles.all:
-            role.token_cap = state.restarts.token_caps.get(role.shards.name)
+            role.token_cap = state.restarts.token_caps.get(role.spec.name)
         collector = Collector(
             engine, agents, rewards, config.actor_rollout_ref.rollout.agent, runner, added_info(config)
         )
@@ -133,7 +129,7 @@ def _attempt(state: _Run, start: Start, saver: Saver, is_new_start: bool, drive:
             copy.deepcopy(progress.learner),
             total_steps=schedule.last_step,
             critic_warmup=config.trainer.critic_warmup,
-            engine_rate=pools.of(ROLLOUT).peak_rate,
+            engine_rate=pools.of(engines_of(config)[0].pool).peak_rate,
         )
         trackers = stack.enter_context(open_trackers(config, progress.step, schedule.last_step, start.run_id))
         drive(Trainer(config, inputs, schedule, roles, engine, sampler, learner, saver, trackers, state.stop, progress))
@@ -148,7 +144,7 @@ def _start_helpers(
     pack_files(config, inputs.code)
     sites = Sites(pools.nodes, inputs.code)
     folder = config.trainer.run_folder
-    check_sizes(config, inputs.model_configs, lambda section: pools.of(section).shape)
+    check_sizes(config, inputs.model_configs, pools.trainer.shape)
     scorers = ScorerPool(config.reward, inputs.reward.functions, sites)
     agents = start_agents(config, inputs, sites)
     stack.callback(agents.close)
@@ -160,14 +156,14 @@ def _start_helpers(
         rows = [*inputs.train_rows, *inputs.val_rows]
         RewardTrial(config, inputs.reward, inputs.catalog, rows).in_pool(scorers, runner)
         if workload := workload_of(config, inputs):
-            for shortfall in shortfalls(config, workload, Hardware.of_pool(config, pools.trainer)):
+            for shortfall in shortfalls(config, workload, Hardware.of_pool(config.trainer, pools.trainer)):
                 logger.warning(shortfall)
         state.is_checked = True
     if ":" in config.actor_rollout_ref.actor.policy_loss.loss_mode:
         pools.trainer.devices.call(install_code, inputs.code)
-    check_shared_folder(folder, start.folder, config.trainer.saves, pools)
+    check_shared_folder(folder, start.folder, config.trainer.saves, pools.of_trained(roles_of(config)))
     # Reward models first: a server sizes its cache by the memory that is free, and they leave it all again.
-    replicas = {key: start_replicas(spec, pools.of(key), folder, stack) for key, spec in inputs.reward.models.items()}
+    replicas = start_reward_models(roles_of(config), inputs.reward.models, pools.of, folder, stack)
     return Rewards(inputs.reward, scorers, replicas, inputs.renderer.tokenizer.chat_template is None), agents
 
 
@@ -184,25 +180,9 @@ def start_agents(config: Config, inputs: Inputs, sites: Sites) -> AgentPool:
 
 def start_models(config: Config, inputs: Inputs, pools: Pools, stack: contextlib.ExitStack) -> tuple[Roles, Engine]:
     """The engine has no weights until its first sync."""
-    model = config.actor_rollout_ref.model
-    rollout = config.actor_rollout_ref.rollout
-    pool = pools.of(ROLLOUT)
+    specs = roles_of(config)
     context = inputs.train_plan.context_length
-    is_colocated = pool is pools.trainer
-    role_spec = RoleSpec(config, context, pad_id_of(inputs.renderer.tokenizer))
-    probe_prompt = inputs.renderer.ids((inputs.train_rows or inputs.val_rows)[0])
-    if rollout.name == "embedded":
-        roles = Roles.start(pools.of, role_spec)
-        check = LogProbCheck(roles.actor, rollout, probe_prompt, context)
-        if is_colocated:
-            return roles, ColocatedEngine(roles, rollout, check)
-        return roles, OwnPoolEngine(pool, roles, rollout, check)
-    dtype = rollout.dtype_beside(pool.dtype)
-    spec = ServerSpec(rollout, model, context, inputs.renderer.format.vocabulary_size, dtype, pool.device_type)
-    fleet = Fleet(pool, spec, config.trainer.run_folder / "servers")
-    stack.callback(fleet.close)
-    fleet.start()
-    if is_colocated:
-        fleet.sleep()
-    roles = Roles.start(pools.of, role_spec)
-    return roles, ServerEngine(fleet, roles.actor, LogProbCheck(roles.actor, rollout, probe_prompt, context))
+    policy = ServedModel(specs[0], "policy", context, inputs.renderer.format.vocabulary_size)
+    connect = start_policy_engine(policy, pools.of(policy.engine.pool), config.trainer.run_folder, stack)
+    roles = Roles.start(specs, pools.of, context, pad_id_of(inputs.renderer.tokenizer))
+    return roles, connect(roles, inputs.renderer.ids((inputs.train_rows or inputs.val_rows)[0]))

@@ -4,13 +4,10 @@ import logging
 from dataclasses import dataclass, field
 
 from configs.errors import LockstepError
-from configs.sections import ACTOR, CRITIC, REFERENCE, TOKEN_BUDGET_KEYS
 from workers.cluster.faults import WorkerLost
 from workers.training.roles import PassTooLarge
 
 logger = logging.getLogger("lockstep")
-
-_SECTIONS = {"actor": ACTOR, "reference": REFERENCE, "critic": CRITIC}
 
 
 @dataclass
@@ -22,16 +19,16 @@ class Restarts:
     def allow(self, fault: WorkerLost) -> None:
         """Raises if the run has to end."""
         if isinstance(fault, PassTooLarge) and fault.tokens > 1:
-            self.token_caps[fault.role] = cap = fault.tokens // 2
-            key = TOKEN_BUDGET_KEYS[_SECTIONS[fault.role]]
+            role = fault.role
+            self.token_caps[role.name] = cap = fault.tokens // 2
             logger.warning(
-                f"{fault}\nGoing on from the last checkpoint with half the {fault.role}'s micro-batch budget: {cap} "
-                f"tokens. The update stays the same. To start with it next time, set {key}={cap}."
+                f"{fault}\nGoing on from the last checkpoint with half the {role.name}'s micro-batch budget: {cap} "
+                f"tokens. The update stays the same. To start with it next time, set {role.budget_key}={cap}."
             )
             return
         if isinstance(fault, PassTooLarge):
             raise LockstepError(
-                f"{fault}\nThe {fault.role}'s micro-batches were single sequences already. Use more devices, "
+                f"{fault}\nThe {fault.role.name}'s micro-batches were single sequences already. Use more devices, "
                 "gradient checkpointing, offloading, LoRA or shorter responses."
             )
         if self.count >= self.limit:

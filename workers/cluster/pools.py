@@ -7,43 +7,27 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, wait
 from typing import Any
 
-from configs.components import served_models
 from configs.replicas import PoolShape
-from configs.schema import Config, PoolConfig
-from configs.sections import CRITIC, REFERENCE, ROLLOUT
+from configs.roles import RoleSpec, own_pools
+from configs.schema import TrainerConfig
 from workers.cluster.pool import Pool
 from workers.threads import in_thread
-
-
-def own_pool_shapes(config: Config) -> dict[str, PoolShape]:
-    """By section, for the roles that this run has."""
-    roles = config.actor_rollout_ref
-    trains = not config.trainer.val_only
-    sections: dict[str, PoolConfig] = {
-        ROLLOUT: roles.rollout,
-        **({REFERENCE: roles.ref} if trains and config.uses_reference else {}),
-        **({CRITIC: config.critic} if trains and config.uses_critic else {}),
-        **dict(served_models(config.reward)),
-    }
-    return {
-        key: PoolShape(own.nnodes, own.n_gpus_per_node, key)
-        for key, own in sections.items()
-        if own.enable_resource_pool
-    }
 
 
 class Pools:
     """Their processes start at once and import in the background; `connect` waits for them."""
 
-    def __init__(self, config: Config, stack: contextlib.ExitStack) -> None:
-        timeout = config.actor_rollout_ref.nccl_timeout
-        self.trainer = Pool(config.trainer, timeout)
-        self._own: dict[str, Pool] = {}
+    def __init__(
+        self, config: TrainerConfig, roles: Sequence[RoleSpec], collective_timeout: float, stack: contextlib.ExitStack
+    ) -> None:
+        self.trainer = Pool(config, collective_timeout)
+        self._own: dict[PoolShape, Pool] = {}
         stack.callback(self.trainer.close)
-        for key, shape in own_pool_shapes(config).items():
-            sized = dataclasses.replace(config.trainer, nnodes=shape.nodes, n_gpus_per_node=shape.devices_per_node)
-            self._own[key] = Pool(sized, timeout, key, taken=sum(pool.size for pool in self.all))
-            stack.callback(self._own[key].close)
+        for shape in own_pools(roles):
+            sized = dataclasses.replace(config, nnodes=shape.nodes, n_gpus_per_node=shape.devices_per_node)
+            taken = sum(pool.size for pool in self.all)
+            self._own[shape] = Pool(sized, collective_timeout, shape.section, taken)
+            stack.callback(self._own[shape].close)
 
     @property
     def all(self) -> list[Pool]:
@@ -53,8 +37,12 @@ class Pools:
     def nodes(self) -> list[str]:
         return list(dict.fromkeys(node for pool in self.all for node in pool.nodes))
 
-    def of(self, section: str) -> Pool:
-        return self._own.get(section, self.trainer)
+    def of(self, shape: PoolShape | None) -> Pool:
+        """Takes the `pool` of a role or an engine."""
+        return self._own[shape] if shape else self.trainer
+
+    def of_trained(self, roles: Sequence[RoleSpec]) -> set[Pool]:
+        return {self.of(role.pool) for role in roles if role.trains}
 
     def connect(self) -> None:
         for pool in self.all:
@@ -74,6 +62,7 @@ def at_once(jobs: Sequence[tuple[Pool, Callable[[], Any]]]) -> list[Any]:
     if len(pools) == 1:
         run_jobs_of(pools[0])
         return results
-    for thread in wait([in_thread(functools.partial(run_jobs_of, pool)) for pool in pools], None, FIRST_EXCEPTION).done:
+    threads = [in_thread(functools.partial(run_jobs_of, pool)) for pool in pools]
+    for thread in wait(threads, return_when=FIRST_EXCEPTION).done:
         thread.result()
     return results

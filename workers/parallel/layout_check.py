@@ -6,6 +6,7 @@ from typing import Any
 from configs.errors import LockstepError
 from configs.replicas import PoolShape
 from configs.schema import Layout
+from workers.parallel.dims import ParallelDims
 from workers.parallel.tensor import STYLES, tensor_plan
 
 _SPLIT_SIZES = {
@@ -13,52 +14,85 @@ _SPLIT_SIZES = {
     "num_key_value_heads": "key-value heads",
     "intermediate_size": "MLP units",
 }
+_SUGGESTIONS = 3
 
 
 def check_layout(layout: Layout, section: str, model_config: Any, pool: PoolShape | None) -> None:
     """`pool` is None while its size is unknown."""
-    size = pool.nodes * pool.devices_per_node if pool else None
-    if not (problems := list(_problems(layout, model_config, pool))):
-        data = size and size // (layout.tensor * layout.pipeline)
-        if data and layout.fsdp_size > 0 and data % layout.fsdp_size:
-            divisors = ", ".join(str(each) for each in range(1, data + 1) if not data % each)
-            raise LockstepError(
-                f"{section}: fsdp_size={layout.fsdp_size} does not divide DP = {size} / "
-                f"{layout.tensor * layout.pipeline} = {data}. Use {divisors} or -1."
-            )
-        return
-    reach = range(1, (size or 2 * layout.tensor * layout.pipeline) + 1)
-    pairs = [(tensor, pipeline) for tensor in reach for pipeline in reach[: len(reach) // tensor]]
-    pairs.sort(key=lambda pair: (abs(pair[0] - layout.tensor) + abs(pair[1] - layout.pipeline), -pair[0] * pair[1]))
-    working = [pair for pair in pairs if not any(_problems(Layout(*pair), model_config, pool))][:3]
-    named = [f"TP {tp} x PP {pp}" + (f" x DP {size // (tp * pp)}" if size else "") for tp, pp in working]
-    raise LockstepError(
-        f"{section}: tensor_model_parallel_size={layout.tensor} and pipeline_model_parallel_size={layout.pipeline} "
-        f"cannot work: {'; '.join(problems)}.\nThe nearest layouts that would: {', '.join(named)}."
-    )
+    problems = _problems(layout, model_config, pool)
+    if problems:
+        suggested = [_described(each, pool) for each in _nearest_that_work(layout, model_config, pool)]
+        raise LockstepError(
+            f"{section}: tensor_model_parallel_size={layout.tensor} and pipeline_model_parallel_size={layout.pipeline} "
+            f"cannot work: {'; '.join(problems)}.\nThe nearest layouts that would: {', '.join(suggested)}."
+        )
+    if pool:
+        _check_shards(ParallelDims(layout, pool.size), section)
 
 
-def _problems(layout: Layout, model_config: Any, pool: PoolShape | None) -> Iterator[str]:
+def _check_shards(dims: ParallelDims, section: str) -> None:
+    divisors = [size for size in range(1, dims.fsdp_ranks + 1) if dims.fsdp_ranks % size == 0]
+    if dims.shards not in divisors:
+        raise LockstepError(
+            f"{section}: fsdp_size={dims.shards} does not divide DP = {dims.devices} / {dims.devices_per_pass} = "
+            f"{dims.data}. Use {', '.join(map(str, divisors))} or -1."
+        )
+
+
+def _nearest_that_work(asked: Layout, model_config: Any, pool: PoolShape | None) -> list[Layout]:
+    def distance(layout: Layout) -> tuple[int, int]:
+        """Of two that are equally near, the one that splits the model more comes first."""
+        steps = abs(layout.tensor - asked.tensor) + abs(layout.pipeline - asked.pipeline)
+        return steps, -layout.tensor * layout.pipeline
+
+    most_devices = pool.size if pool else 2 * asked.tensor * asked.pipeline
+    candidates = []
+    for tensor in range(1, most_devices + 1):
+        candidates += [Layout(tensor, pipeline) for pipeline in range(1, most_devices // tensor + 1)]
+    working = [layout for layout in candidates if not _problems(layout, model_config, pool)]
+    return sorted(working, key=distance)[:_SUGGESTIONS]
+
+
+def _described(layout: Layout, pool: PoolShape | None) -> str:
+    return str(ParallelDims(layout, pool.size)) if pool else f"TP {layout.tensor} x PP {layout.pipeline}"
+
+
+def _problems(layout: Layout, model_config: Any, pool: PoolShape | None) -> list[str]:
     config = model_config.get_text_config()
-    tensor, pipeline, _ = layout
-    if tensor > 1:
-        if not (plan := tensor_plan(config)):
-            yield f"transformers has no tensor-parallel plan for {config.model_type}"
-        if unknown := sorted(set(plan.values()) - STYLES):
-            yield f"the plan for {config.model_type} needs the styles {', '.join(unknown)}, which are not built"
-        for name, what in _SPLIT_SIZES.items():
-            if isinstance(count := getattr(config, name, None), int) and count % tensor:
-                yield f"the model's {count} {what} do not divide by {tensor}"
-    if pipeline > 1:
-        if "layers" not in (config.base_model_pp_plan or {}):
-            yield f"transformers has no pipeline plan for {config.model_type}"
-        elif pipeline > config.num_hidden_layers:
-            yield f"{pipeline} stages are more than the model's {config.num_hidden_layers} layers"
-    if pool is None:
-        return
-    size = pool.nodes * pool.devices_per_node
-    described = f"{size} device(s) ({pool.section}.nnodes x {pool.section}.n_gpus_per_node)"
-    if size % (tensor * pipeline):
-        yield f"{tensor} x {pipeline} = {tensor * pipeline} does not divide the pool's {described}"
-    elif tensor < pool.devices_per_node and pool.devices_per_node % tensor:
-        yield f"groups of {tensor} would span nodes of {pool.devices_per_node} devices"
+    problems: list[str] = []
+    if layout.tensor > 1:
+        problems += _tensor_problems(layout.tensor, config)
+    if layout.pipeline > 1:
+        problems += _pipeline_problems(layout.pipeline, config)
+    if pool:
+        problems += _pool_problems(ParallelDims(layout, pool.size), pool)
+    return problems
+
+
+def _tensor_problems(size: int, config: Any) -> Iterator[str]:
+    plan = tensor_plan(config)
+    if not plan:
+        yield f"transformers has no tensor-parallel plan for {config.model_type}"
+    if unknown := sorted(set(plan.values()) - STYLES):
+        yield f"the plan for {config.model_type} needs the styles {', '.join(unknown)}, which are not built"
+    for name, what in _SPLIT_SIZES.items():
+        count = getattr(config, name, None)
+        if isinstance(count, int) and count % size:
+            yield f"the model's {count} {what} do not divide by {size}"
+
+
+def _pipeline_problems(stages: int, config: Any) -> Iterator[str]:
+    if "layers" not in (config.base_model_pp_plan or {}):
+        yield f"transformers has no pipeline plan for {config.model_type}"
+    elif stages > config.num_hidden_layers:
+        yield f"{stages} stages are more than the model's {config.num_hidden_layers} layers"
+
+
+def _pool_problems(dims: ParallelDims, pool: PoolShape) -> Iterator[str]:
+    if not dims.fills_pool:
+        yield (
+            f"{dims.tensor} x {dims.pipeline} = {dims.devices_per_pass} does not divide the pool's {pool.size} "
+            f"device(s) ({pool.section}.nnodes x {pool.section}.n_gpus_per_node)"
+        )
+    elif dims.tensor < pool.devices_per_node and pool.devices_per_node % dims.tensor:
+        yield f"groups of {dims.tensor} would span nodes of {pool.devices_per_node} devices"

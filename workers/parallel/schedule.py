@@ -1,17 +1,16 @@
 """The 1F1B schedule, over micro-batches of unequal length. With one stage it is the plain loop.
 
-PyTorch's own schedules need one shape for all micro-batches. Here every stage packs the same rows, and so knows each
-shape by itself.
+PyTorch's own schedules need one shape for all micro-batches. Here every stage packs the same sequences, and so knows
+each shape by itself.
 """
 
 from collections import deque
 from collections.abc import Callable
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from workers.parallel.place import Place
+from workers.parallel.dims import ParallelDims
 
 # Both take a micro-batch's index. The first gives an empty tensor for its hidden states; the second runs this stage on
 # what was received, and gives its hidden states, or on the last stage its loss.
@@ -19,21 +18,24 @@ MakeBuffer = Callable[[int], Tensor]
 Forward = Callable[[int, Tensor | None], Tensor]
 
 
-def forward_only(place: Place, count: int, make_buffer: MakeBuffer, forward: Forward) -> None:
-    link = _Link(place, count, make_buffer)
+def forward_only(dims: ParallelDims, count: int, make_buffer: MakeBuffer, forward: Forward) -> None:
+    link = _Link(dims, count, make_buffer)
     for index in range(count):
         link.to_next(forward(index, link.to_previous(None, expect=index)))
 
 
-def forward_and_backward(place: Place, count: int, make_buffer: MakeBuffer, forward: Forward) -> None:
+def forward_and_backward(dims: ParallelDims, count: int, make_buffer: MakeBuffer, forward: Forward) -> None:
     """A stage holds the activations of at most one micro-batch for itself and for each later stage."""
-    link = _Link(place, count, make_buffer)
-    warm_up = min(place.stages - place.stage - 1, count)
+    link = _Link(dims, count, make_buffer)
+    warm_up = min(dims.pipeline - dims.stage - 1, count)
     in_flight: deque[tuple[Tensor | None, Tensor]] = deque()
 
     def run_forward(index: int, received: Tensor | None) -> Tensor:
-        in_flight.append((received, forward(index, None if received is None else received.requires_grad_())))
-        return in_flight[-1][1]
+        if received is not None:
+            received.requires_grad_()
+        output = forward(index, received)
+        in_flight.append((received, output))
+        return output
 
     def run_backward(gradient: Tensor | None) -> Tensor | None:
         received, output = in_flight.popleft()
@@ -52,37 +54,35 @@ def forward_and_backward(place: Place, count: int, make_buffer: MakeBuffer, forw
 
 
 class _Link:
-    """A send and a receive between two stages go as one batch, or on NCCL each would wait for the other."""
+    """A send and a receive between two stages go as one batch, or on NCCL each would wait for the other.
 
-    def __init__(self, place: Place, count: int, make_buffer: MakeBuffer) -> None:
-        self._place, self._count, self._make_buffer = place, count, make_buffer
+    `expect` is the index of the micro-batch whose tensor comes back.
+    """
+
+    def __init__(self, dims: ParallelDims, count: int, make_buffer: MakeBuffer) -> None:
+        self._dims = dims
+        self._count = count
+        self._make_buffer = make_buffer
 
     def to_next(self, hidden_states: Tensor | None, expect: int | None = None) -> Tensor | None:
-        return self._exchange(self._place.stage + 1, hidden_states, expect)
+        return self._exchange(self._dims.stage + 1, hidden_states, expect)
 
     def to_previous(self, gradient: Tensor | None, expect: int | None = None) -> Tensor | None:
-        return self._exchange(self._place.stage - 1, gradient, expect)
+        return self._exchange(self._dims.stage - 1, gradient, expect)
 
     def _exchange(self, stage: int, sent: Tensor | None, expect: int | None) -> Tensor | None:
-        if not self._place.pipeline_mesh or not 0 <= stage < self._place.stages:
+        if not 0 <= stage < self._dims.pipeline:
             return None
-        peer = self._place.rank_of_stage(stage)
-        group = self._place.pipeline_mesh.get_group()
-        received = self._make_buffer(expect) if expect is not None and expect < self._count else None
-        operations = [] if sent is None else [dist.P2POp(dist.isend, sent.detach().contiguous(), peer, group)]
-        operations += [] if received is None else [dist.P2POp(dist.irecv, received, peer, group)]
-        for work in dist.batch_isend_irecv(operations) if operations else ():
-            work.wait()
+        peer = self._dims.rank_of_stage(stage)
+        group = self._dims.pipeline_group
+        operations = []
+        received = None
+        if sent is not None:
+            operations.append(dist.P2POp(dist.isend, sent.detach().contiguous(), peer, group))
+        if expect is not None and expect < self._count:
+            received = self._make_buffer(expect)
+            operations.append(dist.P2POp(dist.irecv, received, peer, group))
+        if operations:
+            for work in dist.batch_isend_irecv(operations):
+                work.wait()
         return received
-
-
-def add_across_ends(place: Place, own: Tensor) -> None:
-    """Makes a tensor on the first and the last stage the sum of the two."""
-    assert place.pipeline_mesh
-    peer = place.rank_of_stage(place.stages - 1 - place.stage)
-    other = torch.empty_like(own)
-    pairs = [(dist.isend, own), (dist.irecv, other)]
-    group = place.pipeline_mesh.get_group()
-    for work in dist.batch_isend_irecv([dist.P2POp(operation, tensor, peer, group) for operation, tensor in pairs]):
-        work.wait()
-    own += other

@@ -1,6 +1,7 @@
 """A network as one rank holds it. It is laid out without weights, and then reads its own slices of them."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import cast
@@ -11,7 +12,6 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
-from configs.schema import Layout
 from workers.cluster.device import Device
 from workers.model.attention import backbone_of
 from workers.model.layers import layers_of
@@ -19,8 +19,7 @@ from workers.model.loading import replace_parameters
 from workers.model.networks import Network
 from workers.model.stored import StoredWeight
 from workers.parallel import stages
-from workers.parallel.place import place_in
-from workers.parallel.schedule import add_across_ends
+from workers.parallel.dims import ParallelDims
 from workers.parallel.tensor import require_equal_copies, split_tensors
 
 # It warns that gathering over two mesh dimensions in turn is slower, and may round sums differently. We sum nothing.
@@ -38,106 +37,142 @@ class Weight:
 
 
 class ShardedNetwork:
-    def __init__(self, network: Network, layout: Layout, device: Device) -> None:
+    def __init__(self, network: Network, dims: ParallelDims, device: Device) -> None:
         self.network = network
-        self.place = place_in(layout, device)
+        self.dims = dims.on(device)
         self._device = device
-        # There FSDP would shard nothing and cast nothing, and yet copy every weight and gradient in each pass.
-        self._is_whole = device.world_size == 1 and device.dtype == torch.float32 and device.torch_device.type == "cpu"
-        place = self.place
-        sources = _take_sources(network, device.dtype, "cpu" if self._is_whole else "meta")
-        by_stage: list[list[nn.Module]] = (
-            stages.modules_by_stage(network, place.stages) if place.pipeline_mesh else [[network]]
-        )
-        backbone = backbone_of(network.model)
-        self.weights = _list_weights(network, by_stage)
-        if place.pipeline_mesh:
-            stages.keep_stage(network, by_stage, place.stage)
-            # NCCL wants a group's first call to include all its ranks.
-            dist.all_reduce(torch.zeros(1, device=device.torch_device), group=place.pipeline_mesh.get_group())
-        self._partial_modules = split_tensors(backbone, place.tensor_mesh) if place.tensor_mesh else []
-        self.layers = [layer for layer in layers_of(network) if any(True for _ in layer.parameters())]
-        if not self._is_whole:
-            policy = MixedPrecisionPolicy(device.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-            for layer in self.layers:
-                fully_shard(layer, mesh=place.layer_mesh, mp_policy=policy)
-            # Embeddings and head stay together in the root's group, which keeps tied weights one parameter.
-            fully_shard(network, mesh=place.outer_mesh, mp_policy=policy)
-        target = device.torch_device
-        network._apply(lambda each: torch.empty_like(each, device=target) if each.is_meta else each.to(target))
+        # On one fp32 CPU, FSDP would shard nothing and cast nothing, and yet copy each weight and gradient in a pass.
+        self._uses_fsdp = dims.devices > 1 or device.dtype != torch.float32 or device.torch_device.type != "cpu"
+
+        sources = _take_sources(network, device.dtype, "meta" if self._uses_fsdp else "cpu")
+        self.weights = self._cut_into_stages()
+        self._partial_modules: list[nn.Module] = []
+        if self.dims.meshes.tensor:
+            self._partial_modules = split_tensors(backbone_of(network.model), self.dims.meshes.tensor)
+        self.layers = [layer for layer in layers_of(network) if list(layer.parameters())]  # This stage's.
+        if self._uses_fsdp:
+            self._apply_fsdp()
+        network._apply(self._allocated)
         # Optimizer, checkpoints and exports see one kind of parameter. These share the memory of the network's.
-        self._as_shards = {
-            name: nn.Parameter(self._as_shard(each.detach()), each.requires_grad)
-            for name, each in (self._in_network() if self._is_whole else {}).items()
-        }
+        self._as_shards: dict[str, nn.Parameter] = {}
+        if not self._uses_fsdp:
+            for name, parameter in self._in_network().items():
+                self._as_shards[name] = nn.Parameter(self._as_shard(parameter.detach()), parameter.requires_grad)
         self._fill(sources)
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """This rank's, by their names in checkpoints."""
-        return self._as_shards or self._in_network()
+        return self._in_network() if self._uses_fsdp else self._as_shards
+
+    def trained_parameters(self) -> dict[str, nn.Parameter]:
+        return {name: parameter for name, parameter in self.parameters().items() if parameter.requires_grad}
 
     def reshard(self) -> None:
         """After a pass without gradients. Otherwise only a backward pass frees the root's group."""
         if isinstance(self.network, FSDPModule):
             self.network.reshard()
 
-    def trained_parameters(self) -> dict[str, nn.Parameter]:
-        return {name: parameter for name, parameter in self.parameters().items() if parameter.requires_grad}
-
     def whole_weights(self, dtype: torch.dtype, weights: Iterable[Weight]) -> Iterator[tuple[Weight, Tensor]]:
         """One at a time. Every rank must take them all."""
-        own, place = self.parameters(), self.place
+        parameters = self.parameters()
+        dims = self.dims
         for weight in weights:
-            if place.stage == weight.stages[0]:
-                tensor = whole(own[weight.names[0]].detach().to(dtype)).contiguous()
+            source_stage = weight.stages[0]
+            if dims.stage == source_stage:
+                tensor = whole(parameters[weight.names[0]].detach().to(dtype)).contiguous()
             else:
                 tensor = torch.empty(weight.shape, dtype=dtype, device=self._device.torch_device)
-            if place.pipeline_mesh:
-                dist.broadcast(tensor, place.rank_of_stage(weight.stages[0]), place.pipeline_mesh.get_group())
+            if dims.pipeline > 1:
+                dist.broadcast(tensor, dims.rank_of_stage(source_stage), dims.pipeline_group)
             yield weight, tensor
 
     def finish_gradients(self) -> float:
         """Adds up the gradients that several ranks hold parts of, and returns the norm of the whole network's."""
-        own, place = self.trained_parameters(), self.place
-        for name, parameter in self._in_network().items() if self._is_whole else ():
-            if parameter.grad is not None:
-                own[name].grad = self._as_shard(parameter.grad)
-                parameter.grad = None
-        for parameter in own.values():
+        parameters = self.trained_parameters()
+        if not self._uses_fsdp:
+            self._move_gradients_to_shards()
+        for parameter in parameters.values():
             if parameter.grad is None:  # AdamW would skip it, and its momentum and weight decay with it.
                 parameter.grad = torch.zeros_like(parameter)
-        for parameter in (
-            each for module in self._partial_modules for each in module.parameters() if each.requires_grad
-        ):
-            dist.all_reduce(local(parameter.grad), group=place.tensor_mesh and place.tensor_mesh.get_group())
-        if place.tensor_mesh:
-            copied = {name: each for name, each in own.items() if cast(DTensor, each).device_mesh == place.layer_mesh}
-            require_equal_copies({name: local(each.grad) for name, each in copied.items()}, place.tensor_mesh)
-        squares = [torch.zeros((), dtype=torch.float64, device=self._device.torch_device)]
-        for weight in (weight for weight in self.weights if weight.trains and place.stage in weight.stages):
-            gradient = cast(DTensor, own[weight.names[0]].grad)
+        gradients = {name: cast(DTensor, parameter.grad) for name, parameter in parameters.items()}
+        weights = [weight for weight in self.weights if weight.names[0] in gradients]
+        self._sum_over_tensor_ranks(gradients)
+        for weight in weights:
             if len(weight.stages) > 1:
-                add_across_ends(place, local(gradient))
-            copies = len(weight.stages) * place.outer_mesh.size() // _shard_count(gradient)
+                self.dims.sum_over_end_stages(local(gradients[weight.names[0]]))
+        return self._norm(weights, gradients)
+
+    def _move_gradients_to_shards(self) -> None:
+        for name, parameter in self._in_network().items():
+            if parameter.grad is not None:
+                self._as_shards[name].grad = self._as_shard(parameter.grad)
+                parameter.grad = None
+
+    def _sum_over_tensor_ranks(self, gradients: dict[str, DTensor]) -> None:
+        meshes = self.dims.meshes
+        if not meshes.tensor:
+            return
+        for module in self._partial_modules:
+            for parameter in module.parameters():
+                if parameter.requires_grad:
+                    self.dims.sum_over_tensor_ranks(local(parameter.grad))
+        not_split = {name: local(each) for name, each in gradients.items() if each.device_mesh == meshes.layers}
+        require_equal_copies(not_split, meshes.tensor)
+
+    def _norm(self, weights: list[Weight], gradients: dict[str, DTensor]) -> float:
+        squares = [torch.zeros((), dtype=torch.float64, device=self._device.torch_device)]
+        for weight in weights:
+            gradient = gradients[weight.names[0]]
+            copies = len(weight.stages) * self.dims.copies_in_stage(gradient)
             # Row by row and then in fp64: one fp32 sum over an embedding matrix loses digits on the CPU.
             squares.append(torch.linalg.vector_norm(local(gradient), dim=-1).double().square().sum() / copies)
-        dist.all_reduce(total := torch.stack(squares).sum(), group=self._device.mesh.get_group())
+        total = torch.stack(squares).sum()
+        self.dims.sum_over_pool(total)
         return float(total.sqrt())
 
+    def _cut_into_stages(self) -> list[Weight]:
+        """Empties the modules of other stages, and returns the weights of all."""
+        if self.dims.pipeline == 1:
+            return _list_weights(self.network, [[self.network]])
+        by_stage = stages.modules_by_stage(self.network, self.dims.pipeline)
+        weights = _list_weights(self.network, by_stage)
+        stages.keep_stage(self.network, by_stage, self.dims.stage)
+        # NCCL wants a group's first call to include all its ranks.
+        dist.all_reduce(torch.zeros(1, device=self._device.torch_device), group=self.dims.pipeline_group)
+        return weights
+
+    def _apply_fsdp(self) -> None:
+        policy = MixedPrecisionPolicy(self._device.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for layer in self.layers:
+            fully_shard(layer, mesh=self.dims.meshes.layers, mp_policy=policy)
+        # Embeddings and head stay together in the root's group, which keeps tied weights one parameter.
+        fully_shard(self.network, mesh=self.dims.meshes.outer, mp_policy=policy)
+
+    def _allocated(self, tensor: Tensor) -> Tensor:
+        """A blank parameter gets memory on the device, and a buffer moves there with its values."""
+        target = self._device.torch_device
+        return torch.empty_like(tensor, device=target) if tensor.is_meta else tensor.to(target)
+
     def _in_network(self) -> dict[str, nn.Parameter]:
-        own = dict(self.network.named_parameters(remove_duplicate=False))
-        return {weight.names[0]: own[name] for weight in self.weights for name in weight.names if name in own}
+        """A stage may hold a tied weight only under its second name."""
+        held = dict(self.network.named_parameters(remove_duplicate=False))
+        parameters = {}
+        for weight in self.weights:
+            for name in weight.names:
+                if name in held:
+                    parameters[weight.names[0]] = held[name]
+        return parameters
 
     def _as_shard(self, tensor: Tensor) -> DTensor:
-        return DTensor.from_local(tensor, self._device.mesh, [Shard(0)])
+        return DTensor.from_local(tensor, self.dims.meshes.pool, [Shard(0)])
 
     @torch.no_grad()
     def _fill(self, sources: dict[str, StoredWeight]) -> None:
         for name, parameter in self.parameters().items():
             [chunk] = cast(DTensor, parameter).__create_chunk_list__()
-            own = tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
+            region = tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
             if local(parameter).numel():
-                sources[name].copy_region(own, local(parameter))
+                sources[name].copy_region(region, local(parameter))
 
 
 def local(tensor: Tensor | None) -> Tensor:
@@ -151,20 +186,15 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.to_local() if tensor.device_mesh.size() == 1 else tensor.full_tensor()
 
 
-def _shard_count(tensor: DTensor) -> int:
-    count = 1
-    for size, placement in zip(tensor.device_mesh.shape, tensor.placements, strict=True):
-        count *= 1 if placement.is_replicate() else size
-    return count
-
-
 def _take_sources(network: Network, compute_dtype: torch.dtype, blank_on: str) -> dict[str, StoredWeight]:
-    """Leaves the network with blank parameters of the dtypes that they are kept in, and without its files."""
-    sources = {name: network.source_of(parameter) for name, parameter in network.named_parameters()}
-    frozen = {sources[name].dtype for name, parameter in network.named_parameters() if not parameter.requires_grad}
+    """Leaves the network with blank parameters of the dtypes that they are held in, and without its files."""
+    parameters = dict(network.named_parameters())
+    sources = {name: network.source_of(parameter) for name, parameter in parameters.items()}
     network.stored = {}
     # What never updates needs no master copy. But the base of an adapter is exported, so it must not be rounded.
-    frozen_dtype = compute_dtype if not network.adapter or frozen == {compute_dtype} else torch.float32
+    stored_dtypes = {sources[name].dtype for name, parameter in parameters.items() if not parameter.requires_grad}
+    would_round_the_base = network.adapter is not None and stored_dtypes != {compute_dtype}
+    frozen_dtype = torch.float32 if would_round_the_base else compute_dtype
 
     def blank(parameter: nn.Parameter) -> nn.Parameter:
         dtype = torch.float32 if parameter.requires_grad else frozen_dtype
@@ -175,16 +205,14 @@ def _take_sources(network: Network, compute_dtype: torch.dtype, blank_on: str) -
 
 
 def _list_weights(network: Network, by_stage: list[list[nn.Module]]) -> list[Weight]:
-    held = [{id(each) for module in modules for each in module.parameters()} for modules in by_stage]
-    names: dict[int, list[str]] = {}
+    names: dict[nn.Parameter, list[str]] = defaultdict(list)
     for name, parameter in network.named_parameters(remove_duplicate=False):
-        names.setdefault(id(parameter), []).append(name)
+        names[parameter].append(name)
+    holders: dict[nn.Parameter, list[int]] = defaultdict(list)
+    for stage, modules in enumerate(by_stage):
+        for parameter in nn.ModuleList(modules).parameters():
+            holders[parameter].append(stage)
     return [
-        Weight(
-            tuple(names[id(each)]),
-            each.shape,
-            tuple(stage for stage, own in enumerate(held) if id(each) in own),
-            each.requires_grad,
-        )
-        for each in network.parameters()
+        Weight(tuple(names[parameter]), parameter.shape, tuple(holders[parameter]), parameter.requires_grad)
+        for parameter in network.parameters()
     ]

@@ -63,12 +63,13 @@ def require_equal_copies(gradients: Mapping[str, Tensor], mesh: DeviceMesh) -> N
     own = [gradient.flatten()[:_COMPARED_ENTRIES] for gradient in gradients.values()]
     if not own:
         return
-    dist.all_reduce(total := torch.cat(own), group=mesh.get_group())
+    total = torch.cat(own)
+    dist.all_reduce(total, group=mesh.get_group())
     means = (total / mesh.size()).split([len(each) for each in own])
     # Loosely, since some CUDA kernels add in any order.
     differs = torch.stack([(each - mean).norm() > 0.1 * mean.norm() for each, mean in zip(own, means, strict=True)])
-    for name in itertools.compress(gradients, differs.tolist()):
+    if names := list(itertools.compress(gradients, differs.tolist())):
         raise LockstepError(
-            f"The gradient of {name} differs between tensor-parallel ranks, so the model's plan in transformers is "
+            f"The gradient of {names[0]} differs between tensor-parallel ranks, so the model's plan in transformers is "
             "incomplete. No update was made. Set tensor_model_parallel_size=1."
         )

@@ -1,47 +1,33 @@
 """Builds a role's shard on its device."""
 
-from dataclasses import dataclass
-
-from configs.schema import Config
-from configs.sections import MODEL
+from configs.roles import RoleSpec
+from configs.schema import ShardingConfig
 from workers.cluster.device import Device
 from workers.model.fast_paths import FastPaths
 from workers.model.loading import load_critic, load_policy
 from workers.model.lora.injection import add_adapter
+from workers.model.networks import Network, ValueNetwork
+from workers.parallel.dims import ParallelDims
 from workers.training.shard import ModelShard, TrainedShard
 
 
-@dataclass(frozen=True)
-class RoleSpec:
-    """What a device needs to build a role."""
-
-    config: Config
-    max_length: int
-    pad_id: int
+def build_shard(device: Device, spec: RoleSpec, dims: ParallelDims, fast_paths: FastPaths, pad_id: int) -> ModelShard:
+    return shard_network(device, _load_network(spec, fast_paths), spec, dims, pad_id)
 
 
-def build_actor(device: Device, spec: RoleSpec, fast_paths: FastPaths) -> TrainedShard:
-    roles = spec.config.actor_rollout_ref
-    model, actor = roles.model, roles.actor
-    network = load_policy(model, fast_paths, roles.rollout.log_prob_temperature, with_entropy=True)
-    if model.uses_lora:
-        network.adapter = add_adapter(network.model, model, MODEL, spec.config.trainer.seed, None)
-    recompute = model.enable_gradient_checkpointing
-    return TrainedShard(device, network, actor.layout, actor.fsdp_config, spec.pad_id, actor.optim, recompute)
+def shard_network(device: Device, network: Network, spec: RoleSpec, dims: ParallelDims, pad_id: int) -> ModelShard:
+    """A `TrainedShard` if the role trains."""
+    if spec.update is None:
+        return ModelShard(device, network.requires_grad_(False), dims, spec.sharding, pad_id)
+    if spec.model.uses_lora:
+        head = network.score if isinstance(network, ValueNetwork) else None
+        network.adapter = add_adapter(network.model, spec.model, spec.model_section, spec.seed, head)
+    assert isinstance(spec.sharding, ShardingConfig), "a role that trains says where its optimizer's state rests"
+    recomputes = spec.model.enable_gradient_checkpointing
+    return TrainedShard(device, network, dims, spec.sharding, pad_id, spec.update.optim, recomputes)
 
 
-def build_reference(device: Device, spec: RoleSpec, fast_paths: FastPaths) -> ModelShard:
-    roles = spec.config.actor_rollout_ref
-    network = load_policy(roles.model, fast_paths, roles.rollout.log_prob_temperature, with_entropy=False)
-    return ModelShard(device, network.requires_grad_(False), roles.ref.layout, roles.ref.fsdp_config, spec.pad_id)
-
-
-def build_critic(device: Device, spec: RoleSpec, fast_paths: FastPaths) -> TrainedShard:
-    critic = spec.config.critic
-    network = load_critic(critic.model, fast_paths)
-    if critic.model.uses_lora:
-        network.adapter = add_adapter(
-            network.model, critic.model, "critic.model", spec.config.trainer.seed, network.score
-        )
-    recompute = critic.model.enable_gradient_checkpointing
-    return TrainedShard(device, network, critic.layout, critic.fsdp, spec.pad_id, critic.optim, recompute)
+def _load_network(spec: RoleSpec, fast_paths: FastPaths) -> Network:
+    if spec.outputs == "values":
+        return load_critic(spec.model, fast_paths)
+    return load_policy(spec.model, fast_paths, spec.temperature, with_entropy=spec.trains)

@@ -12,12 +12,14 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import ray
 
-from configs.schema import ActorConfig, CriticConfig, Layout, PassLimits
+from configs.roles import RoleSpec
+from configs.schema import PassLimits
 from workers.arrays import Floats, Ints
 from workers.batch import TokenBatch
 from workers.cluster.faults import OutOfMemory, WorkerLost, kills_for_memory
 from workers.cluster.pool import Hosted, Pool
 from workers.columns import Column, Columns
+from workers.parallel.dims import ParallelDims
 from workers.prefix_tree import build_tree
 from workers.training import storage
 from workers.training.export import export_adapter, export_model
@@ -45,7 +47,7 @@ class PassResult:
 class PassTooLarge(OutOfMemory):
     """`tokens` is the size of the largest micro-batch that could have been split, or 0."""
 
-    def __init__(self, message: str, role: str, tokens: int) -> None:
+    def __init__(self, message: str, role: RoleSpec, tokens: int) -> None:
         super().__init__(message)
         self.role, self.tokens = role, tokens
 
@@ -54,18 +56,17 @@ class Role(Generic[Shard]):
     _forward: Callable[..., RankReport] = staticmethod(ModelShard.forward)
     token_cap: int | None = None  # On a micro-batch, whatever the config says. It is set after memory ran out.
 
-    def __init__(self, pool: Pool, shards: Hosted[Shard], layout: Layout) -> None:
-        self.pool, self.shards, self._layout = pool, shards, layout
-        self._data_size = pool.size // (layout.tensor * layout.pipeline)
-        if layout[:2] != (1, 1):
-            logger.info("The %s runs as TP %d x PP %d x DP %d.", shards.name, *layout[:2], self._data_size)
+    def __init__(self, spec: RoleSpec, pool: Pool, shards: Hosted[Shard], dims: ParallelDims) -> None:
+        self.spec = spec
+        self.pool = pool
+        self.shards = shards
+        self.dims = dims
         self.fast_paths = shards.call(ModelShard.fast_paths)[0]
-        self.packs = self.fast_paths.packing
         self.cost = shards.call(lambda shard: shard.cost)[0]
-        self._shares = self.fast_paths.sharing
-        if not self.packs:
-            why_not = self.fast_paths.why_not
-            logger.info("The %s takes the plain path, one sequence at a time: %s.", shards.name, why_not)
+        if dims.devices_per_pass > 1:
+            logger.info("The %s runs as %s.", spec.name, dims)
+        if not self.fast_paths.packing:
+            logger.info("The %s takes the plain path, one sequence at a time: %s.", spec.name, self.fast_paths.why_not)
 
     def forward(self, batch: TokenBatch, sequences: Ints, limits: PassLimits) -> PassResult:
         """The network's outputs, without gradients."""
@@ -96,26 +97,20 @@ class Role(Generic[Shard]):
             if not isinstance(error, OutOfMemory) and kills_for_memory() == kills:
                 raise
             parts = [part for rank in plan for part in rank if len(part) > 1]
-            largest = max(
-                (len(build_tree([batch.inputs(sequence) for sequence in part], self._shares).tokens) for part in parts),
-                default=0,
-            )
-            raise PassTooLarge(str(error), self.shards.name, min(largest, self.token_cap or largest)) from None
+            trees = (build_tree([batch.inputs(each) for each in part], self.fast_paths.sharing) for part in parts)
+            largest = max((len(tree.tokens) for tree in trees), default=0)
+            raise PassTooLarge(str(error), self.spec, min(largest, self.token_cap or largest)) from None
 
     def _on_data_ranks(self, function: Callable[..., RankReport], work: Sequence[Any], *args: Any) -> list[RankReport]:
-        """All ranks of one data-parallel copy get its work. The first of its last stage reports."""
-        tensor = self._layout.tensor
+        """`work` and the reports are by data-parallel rank."""
         stored = [ray.put(own) for own in work]
-        reports = self.shards.scatter(
-            function, [stored[rank // tensor % len(work)] for rank in range(self.pool.size)], *args
-        )
-        return reports[-len(work) * tensor :: tensor]
+        return self.dims.whole_of(self.shards.scatter(function, self.dims.work_by_rank(stored), *args))
 
     def _plan(self, batch: TokenBatch, sequences: Ints, limits: PassLimits) -> tuple[list[list[Ints]], Ints]:
-        limits = limits if self.packs else dataclasses.replace(limits, sequences=1)
+        limits = limits if self.fast_paths.packing else dataclasses.replace(limits, sequences=1)
         if self.token_cap:
             limits = dataclasses.replace(limits, tokens=min(limits.tokens or self.token_cap, self.token_cap))
-        plan = plan_passes(batch, sequences, limits, self._data_size, self._shares)
+        plan = plan_passes(batch, sequences, limits, self.dims.data, self.fast_paths.sharing)
         tokens_per_rank = np.array([sum(bundle.tokens for bundle in rank) for rank in plan])
         return [[np.array(bundle.sequences, np.int64) for bundle in rank] for rank in plan], tokens_per_rank
 
@@ -127,9 +122,10 @@ class AdapterOff(Role[ModelShard]):
 
 
 class TrainedRole(Role[TrainedShard]):
-    def __init__(self, pool: Pool, shards: Hosted[TrainedShard], config: ActorConfig | CriticConfig) -> None:
-        super().__init__(pool, shards, config.layout)
-        self.config = config
+    def __init__(self, spec: RoleSpec, pool: Pool, shards: Hosted[TrainedShard], dims: ParallelDims) -> None:
+        super().__init__(spec, pool, shards, dims)
+        assert spec.update
+        self.config = spec.update
 
     def update(self, batch: TokenBatch, sequences: Ints, objective: Objective, learning_rate: float) -> PassResult:
         """One optimizer step on a mini-batch. Only `sequences` run, but all of it counts in the divisor."""

@@ -1,61 +1,80 @@
-"""The roles of a run that are models in a layout, and their start."""
+"""The roles of a run whose passes go through shards, and their start."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
-from configs.sections import ACTOR, CRITIC, REFERENCE
+from configs.replicas import PoolShape
+from configs.roles import RoleSpec
 from workers.checks.startup import StartupChecks
 from workers.cluster.pool import Hosted, Pool
-from workers.model.loading import CRITIC_KEY, POLICY_KEY, open_critic, open_language_model
-from workers.training.building import RoleSpec, build_actor, build_critic, build_reference
-from workers.training.roles import AdapterOff, Role, Shard, TrainedRole
-from workers.training.shard import ModelShard
+from workers.model.fast_paths import FastPaths
+from workers.model.loading import open_critic, open_language_model
+from workers.parallel.dims import ParallelDims
+from workers.training.building import build_shard
+from workers.training.roles import AdapterOff, Role, TrainedRole
+from workers.training.shard import TrainedShard
 
 
 @dataclass(frozen=True)
 class Roles:
-    actor: TrainedRole
-    reference: Role[ModelShard] | None
-    critic: TrainedRole | None
+    all: Sequence[Role[Any]]
     checks: StartupChecks = field(default_factory=StartupChecks)
 
     @classmethod
-    def start(cls, pool_of: Callable[[str], Pool], spec: RoleSpec) -> "Roles":
-        """`pool_of` takes a role's section."""
-        config = spec.config
-        trains = not spec.config.trainer.val_only
-        roles = spec.config.actor_rollout_ref
+    def start(
+        cls, specs: Sequence[RoleSpec], pool_of: Callable[[PoolShape | None], Pool], max_length: int, pad_id: int
+    ) -> "Roles":
+        """Each rests before the next one loads. Those that only an engine holds are left to it."""
         checks = StartupChecks()
+        started: dict[str, Role[Any]] = {}
+        for spec in specs:
+            if spec.held_by == "shards":
+                pool = pool_of(spec.pool)
+                fast_paths = _usable_fast_paths(spec, pool, checks, max_length)
+                started[spec.name] = start_role(spec, pool, ParallelDims(spec.layout, pool.size), fast_paths, pad_id)
+            elif spec.held_by == "actor":
+                actor = started["actor"]
+                started[spec.name] = AdapterOff(spec, actor.pool, actor.shards, actor.dims)
+        return cls(list(started.values()), checks)
 
-        def host(name: str, section: str, build: Callable[..., Shard]) -> Hosted[Shard]:
-            pool = pool_of(section)
-            if section == CRITIC:
-                allowed = checks.of_model(pool, open_critic, config.critic.model, CRITIC_KEY, spec.max_length)
-            else:
-                allowed = checks.of_model(pool, open_language_model, roles.model, POLICY_KEY, spec.max_length)
-            temperature = roles.rollout.log_prob_temperature
-            fast_paths = checks.for_training(pool, allowed, config.layouts[section].tensor, temperature)
-            return pool.host(name, build, spec, fast_paths)
-
-        reference: Role[ModelShard] | None = None
-        critic = None
-        actor = TrainedRole(pool_of(ACTOR), host("actor", ACTOR, build_actor), roles.actor)
-        actor.rest()
-        if trains and config.reference_is_actor:
-            reference = AdapterOff(actor.pool, actor.shards, roles.actor.layout)
-        elif trains and config.uses_reference:
-            reference = Role(pool_of(REFERENCE), host("reference", REFERENCE, build_reference), roles.ref.layout)
-            reference.rest()
-        if trains and config.uses_critic:
-            critic = TrainedRole(pool_of(CRITIC), host("critic", CRITIC, build_critic), config.critic)
-            critic.rest()
-        return cls(actor, reference, critic, checks)
-
-    @property
-    def all(self) -> list[Role[Any]]:
-        return [role for role in (self.actor, self.reference, self.critic) if role]
+    def named(self, name: str) -> Role[Any] | None:
+        return next((role for role in self.all if role.spec.name == name), None)
 
     @property
     def trained(self) -> dict[str, TrainedRole]:
-        return {"actor": self.actor, **({"critic": self.critic} if self.critic else {})}
+        return {role.spec.name: role for role in self.all if isinstance(role, TrainedRole)}
+
+    @property
+    def actor(self) -> TrainedRole:
+        return self.trained["actor"]
+
+    @property
+    def reference(self) -> Role[Any] | None:
+        return self.named("reference")
+
+    @property
+    def critic(self) -> TrainedRole | None:
+        return self.trained.get("critic")
+
+
+def start_role(spec: RoleSpec, pool: Pool, dims: ParallelDims, fast_paths: FastPaths, pad_id: int) -> Role[Any]:
+    shards = pool.host(spec.name, build_shard, spec, dims, fast_paths, pad_id)
+    role: Role[Any]
+    if spec.trains:
+        role = TrainedRole(spec, pool, cast(Hosted[TrainedShard], shards), dims)
+    else:
+        role = Role(spec, pool, shards, dims)
+    role.rest()
+    return role
+
+
+def allowed_fast_paths(spec: RoleSpec, pool: Pool, checks: StartupChecks, max_length: int) -> FastPaths:
+    """By the model's architecture, on any device."""
+    open_model = open_critic if spec.outputs == "values" else open_language_model
+    return checks.of_model(pool, open_model, spec.model, spec.path_key, max_length)
+
+
+def _usable_fast_paths(spec: RoleSpec, pool: Pool, checks: StartupChecks, max_length: int) -> FastPaths:
+    allowed = allowed_fast_paths(spec, pool, checks, max_length)
+    return checks.for_training(pool, allowed, spec.layout.tensor, spec.temperature)

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from configs.errors import LockstepError, summarize
-from configs.schema import FrozenShardingConfig, Layout, OptimizerConfig, ShardingConfig
+from configs.schema import FrozenShardingConfig, OptimizerConfig, ShardingConfig
 from workers.batch import TokenBatch
 from workers.cluster.device import Device
 from workers.columns import Columns
@@ -29,7 +29,7 @@ from workers.model.lora.injection import switched_off, without_adapter
 from workers.model.networks import Network, Outputs
 from workers.model.packing import PackedBatch, pack
 from workers.parallel import schedule
-from workers.parallel.place import Place
+from workers.parallel.dims import ParallelDims
 from workers.parallel.sharded import ShardedNetwork, local
 from workers.training.objective import Objective
 
@@ -50,7 +50,7 @@ class ModelShard:
         self,
         device: Device,
         network: Network,
-        layout: Layout,
+        dims: ParallelDims,
         sharding: FrozenShardingConfig,
         pad_id: int,
     ) -> None:
@@ -58,7 +58,7 @@ class ModelShard:
         self._offload = sharding.param_offload
         self.skeleton = _without_weights(network.model)
         self.cost = Cost.of(network.model)
-        self.sharded = ShardedNetwork(network, layout, device)
+        self.sharded = ShardedNetwork(network, dims, device)
         self._parked = False
         if device.dtype != torch.float32:
             self._check_precision()
@@ -132,14 +132,15 @@ class ModelShard:
 
     def _run(
         self,
-        run_schedule: Callable[[Place, int, schedule.MakeBuffer, schedule.Forward], None],
+        run_schedule: Callable[[ParallelDims, int, schedule.MakeBuffer, schedule.Forward], None],
         micro_batches: list[TokenBatch],
         finish: Callable[[int, Outputs], Tensor],
     ) -> None:
         """`finish` gets each micro-batch's outputs, on the last stage."""
-        device, place = self.device, self.sharded.place
+        device = self.device
+        dims = self.sharded.dims
 
-        @functools.lru_cache(place.stages + 1)
+        @functools.lru_cache(dims.pipeline + 1)
         def packed(index: int) -> PackedBatch:
             return pack(micro_batches[index], self._pad_id, device.torch_device, self.fast_paths())
 
@@ -151,7 +152,7 @@ class ModelShard:
             result = self.network(packed(index), received)
             return result.to(device.dtype) if isinstance(result, Tensor) else finish(index, result)
 
-        run_schedule(place, len(micro_batches), make_buffer, forward)
+        run_schedule(dims, len(micro_batches), make_buffer, forward)
 
 
 class TrainedShard(ModelShard):
@@ -159,13 +160,13 @@ class TrainedShard(ModelShard):
         self,
         device: Device,
         network: Network,
-        layout: Layout,
+        dims: ParallelDims,
         sharding: ShardingConfig,
         pad_id: int,
         optim: OptimizerConfig,
         recompute_layers: bool,
     ) -> None:
-        super().__init__(device, network, layout, sharding, pad_id)
+        super().__init__(device, network, dims, sharding, pad_id)
         if recompute_layers:
             # transformers' own switch works only in training mode, which would turn dropout on.
             for layer in self.sharded.layers:
@@ -198,8 +199,7 @@ class TrainedShard(ModelShard):
             for name, total in loss.plain_sums.items():
                 plain_sums[name] += total
             all_outputs.append({column: tensor.detach() for column, tensor in outputs.items()})
-            # FSDP averages gradients over the data-parallel ranks, but the weights already hold the whole divisor.
-            return loss.total * self.sharded.place.layer_mesh.size()
+            return loss.total * self.sharded.dims.loss_scale
 
         self._run(schedule.forward_and_backward, micro_batches, loss_of)
         report = _report(all_outputs)

@@ -16,7 +16,7 @@ def adapt_to_cpu(launch: Launch, spec: ServerSpec, threads: int) -> None:
             "gpu-memory-utilization": 0.05,  # Only checked against free memory: the next flag sizes the cache.
             "kv-cache-memory-bytes": "1G",
             "worker-extension-cls": "lockstep_vllm_cpu.WorkerExtension",
-            "weight-transfer-config": {"backend": "lockstep_cpu"} if spec.role == "policy" else None,
+            "weight-transfer-config": {"backend": "lockstep_cpu"} if spec.task == "policy" else None,
         }
         launch.environment |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCH_COMPILE_DISABLE": "1"}
         return

@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 from configs.schema import ModelConfig, RolloutConfig
 from configs.sections import ROLLOUT
+from rollout.engines.protocol import Task
 from rollout.engines.servers.plugins.lockstep_transport import Ticket
 from workers.decoding.requests import Request
 
@@ -24,20 +25,20 @@ class ServerSpec:
     vocabulary_size: int
     dtype: str
     device_type: str
-    role: Literal["policy", "classifier", "generator"] = "policy"  # The other two are frozen reward models.
+    task: Task = "policy"
     section: str = ROLLOUT  # Where `config` was set.
     config_changes: Mapping[str, Any] = field(default_factory=dict)  # To the model's config.json. The fleet sets them.
 
     @property
     def load_format(self) -> str:
         """A policy starts from random weights: that is quick, and makes a sync that misses a tensor show at once."""
-        is_synced = self.role == "policy" and not self.config.quantization
+        is_synced = self.task == "policy" and not self.config.quantization
         return "dummy" if is_synced and self.config.load_format == "auto" else self.config.load_format
 
     @property
     def unties_head(self) -> bool:
         """Some of SGLang's models look for a tied head on the first pipeline stage. So the last gets its own copy."""
-        return self.role == "policy" and self.config.name == "sglang" and self.config.pipeline_model_parallel_size > 1
+        return self.task == "policy" and self.config.name == "sglang" and self.config.pipeline_model_parallel_size > 1
 
 
 @dataclass

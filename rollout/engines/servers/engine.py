@@ -7,8 +7,8 @@ from typing import Any
 
 from rollout.engines.log_prob_check import CHECKED_SYNCS, LogProbCheck
 from rollout.engines.occupancy import Occupancy
+from rollout.engines.router import Router
 from rollout.engines.servers.fleet import Fleet
-from rollout.engines.servers.router import Router
 from rollout.engines.servers.sync import WeightSync
 from workers.cluster.waiting import result_of, wait_all
 from workers.decoding.requests import Generation, Request
@@ -31,13 +31,18 @@ class ServerClient:
         generation: Generation = await result_of(self.submit(request))
         return generation
 
+    async def classify(self, ids: list[int]) -> list[float]:
+        logits: list[float] = await result_of(self.server.classify.remote(ids))
+        return logits
+
 
 class ServerEngine:
     def __init__(self, fleet: Fleet, actor: TrainedRole, check: LogProbCheck) -> None:
         self._fleet = fleet
         self._actor = actor
         self._check = check
-        self._sync, self._syncs = WeightSync(fleet, actor), 0
+        self._sync = WeightSync(fleet, actor)
+        self._syncs = 0
         fleet.refill = lambda index: self._sync.refill(index, str(self._syncs))
         # Each data-parallel rank has its own queue and prefix cache, so each is routed to by itself.
         self._places = [

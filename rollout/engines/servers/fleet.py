@@ -142,7 +142,7 @@ class Fleet:
 
     @property
     def _sleep_calls(self) -> list[Call]:
-        return self.dialect.sleep(keep_weights=self.spec.role != "policy")
+        return self.dialect.sleep(keep_weights=self.spec.task != "policy")
 
     def _revive_lost_servers(self) -> None:
         """On a thread of its own, while the driver waits for the requests that the server holds."""

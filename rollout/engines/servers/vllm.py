@@ -60,9 +60,9 @@ class VLLM:
             "disable-log-stats": config.disable_log_stats or None,
             "disable-uvicorn-access-log": True,
         }
-        if spec.role != "policy":
+        if spec.task != "policy":
             flags["weight-transfer-config"] = None
-        if spec.role == "classifier":
+        if spec.task == "classifier":
             # vLLM turns these two on where the model allows. Forced on an encoder, they would change its scores.
             optional = [name for name in ("enable-chunked-prefill", "enable-prefix-caching") if flags[name]]
             # Its pooling routes do not start without a tokenizer, though they are sent ids.

@@ -12,7 +12,7 @@ _ONLY_ON_GPUS = (Part.FUSED_HEAD, Part.GRAPHS)
 def fast_part_rows(roles: Roles) -> Iterator[Row]:
     """One for each part and kind of device. Training and decoding may each have checked the same part."""
     verdicts = roles.checks.verdicts
-    if not roles.actor.packs:
+    if not roles.actor.fast_paths.packing:
         yield Row(Status.FELL_BACK, "Packing", "the actor takes the plain path, one sequence at a time")
     for part in Part:
         own = [verdict for verdict in verdicts if verdict.part is part]

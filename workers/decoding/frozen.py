@@ -1,9 +1,10 @@
-"""Reward models on one device: they never update, and leave the device while they sleep."""
+"""Frozen models on one device: they never update, and leave the device while they sleep."""
 
 import torch
 from transformers import PreTrainedModel
 
-from configs.schema import RewardModelConfig
+from configs.roles import RoleSpec
+from configs.schema import RolloutConfig
 from workers.cluster.device import Device
 from workers.decoding.replica import Replica
 from workers.model.fast_paths import FastPaths
@@ -12,7 +13,8 @@ from workers.model.loading import load_classifier, load_generator
 
 class FrozenModel:
     def __init__(self, device: Device, model: PreTrainedModel) -> None:
-        self.device, self.model = device, model
+        self.device = device
+        self.model = model
 
     def wake(self) -> None:
         torch.nn.Module.to(self.model, self.device.torch_device)
@@ -23,8 +25,8 @@ class FrozenModel:
 
 
 class FrozenClassifier(FrozenModel):
-    def __init__(self, device: Device, config: RewardModelConfig, key: str, dtype: str) -> None:
-        super().__init__(device, load_classifier(config.model, key, getattr(torch, dtype)))
+    def __init__(self, device: Device, role: RoleSpec, dtype: str) -> None:
+        super().__init__(device, load_classifier(role.model, role.path_key, getattr(torch, dtype)))
 
     @torch.no_grad()
     def logits(self, ids: list[int]) -> list[float]:
@@ -35,7 +37,9 @@ class FrozenClassifier(FrozenModel):
 
 
 class FrozenGenerator(FrozenModel, Replica):
-    def __init__(self, device: Device, config: RewardModelConfig, key: str, dtype: str, fast_paths: FastPaths) -> None:
-        model = load_generator(config.model, key, fast_paths, getattr(torch, dtype))
+    def __init__(
+        self, device: Device, role: RoleSpec, config: RolloutConfig, dtype: str, fast_paths: FastPaths
+    ) -> None:
+        model = load_generator(role.model, role.path_key, fast_paths, getattr(torch, dtype))
         FrozenModel.__init__(self, device, model)
-        Replica.__init__(self, device, model, fast_paths, config.rollout)
+        Replica.__init__(self, device, model, fast_paths, config)

@@ -1,0 +1,63 @@
+"""Starts vLLM's or SGLang's servers, for the policy or for a frozen model."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from configs.errors import Findings
+from configs.roles import EngineSpec
+from rollout.engines.backend import Connect, ServedModel
+from rollout.engines.log_prob_check import LogProbCheck
+from rollout.engines.protocol import Engine, FrozenEngine
+from rollout.engines.servers.command import require_engine, users_flags
+from rollout.engines.servers.dialect import ServerSpec
+from rollout.engines.servers.engine import ServerClient, ServerEngine
+from rollout.engines.servers.fleet import Fleet, choose_transport
+from workers.cluster.pool import Pool
+from workers.training.roster import Roles
+
+
+class ServerBackend:
+    def check(
+        self, engine: EngineSpec, device_type: str, devices_per_node: int, is_here: bool, findings: Findings
+    ) -> None:
+        findings.attempt(users_flags, engine.config, engine.section)
+        findings.attempt(choose_transport, engine.config.checkpoint_engine.backend, device_type, devices_per_node)
+        if is_here:
+            findings.attempt(require_engine, engine.config, engine.section)
+
+    def start_policy(self, model: ServedModel, pool: Pool, logs: Path, stack: contextlib.ExitStack) -> Connect:
+        fleet = _start_fleet(model, pool, logs, stack)
+        if model.is_colocated:
+            fleet.sleep()
+
+        def connect(roles: Roles, prompt: Sequence[int]) -> Engine:
+            check = LogProbCheck(roles.actor, model.engine.config, prompt, model.context_length)
+            return ServerEngine(fleet, roles.actor, check)
+
+        return connect
+
+    def start_frozen(self, model: ServedModel, pool: Pool, logs: Path, stack: contextlib.ExitStack) -> FrozenEngine:
+        fleet = _start_fleet(model, pool, logs, stack)
+        clients = [ServerClient(server, weight_version=None) for server in fleet.servers]
+        return FrozenEngine(
+            clients, fleet.sequences_per_server, watches_progress=True, wake=fleet.wake, sleep=fleet.sleep
+        )
+
+
+def _start_fleet(model: ServedModel, pool: Pool, logs: Path, stack: contextlib.ExitStack) -> Fleet:
+    config = model.engine.config
+    spec = ServerSpec(
+        config,
+        model.role.model,
+        model.context_length,
+        model.vocabulary_size,
+        config.dtype_beside(pool.dtype),
+        pool.device_type,
+        model.task,
+        model.engine.section,
+    )
+    fleet = Fleet(pool, spec, logs)
+    stack.callback(fleet.close)
+    fleet.start()
+    return fleet

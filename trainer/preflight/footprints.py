@@ -1,0 +1,239 @@
+"""The bytes that a role's shard, or a replica of its engine, takes on one device."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from configs.roles import EngineSpec, RoleSpec
+from configs.schema import PassLimits, ShardingConfig
+from trainer.preflight.hardware import GIB, Hardware
+from trainer.preflight.shapes import ModelShape
+from workers.decoding.graphs import rounded_for_graphs
+from workers.decoding.step import StepShape
+from workers.model.head import CHUNK_LOGITS
+from workers.parallel.dims import ParallelDims
+
+_FP32 = 4
+_SERVER_OVERHEAD = 1.5 * GIB  # Its own context, activations and graphs.
+
+
+class Responses(NamedTuple):
+    """Prompts with their responses, each of which is at its limit."""
+
+    prompts: float
+    samples: int
+    prompt_length: float
+    response_length: float
+
+
+class ShardFootprint:
+    def __init__(self, role: RoleSpec, shape: ModelShape, hardware: Hardware, updates: bool) -> None:
+        """A run that only evaluates makes no updates, but holds the actor's weights as any other does."""
+        self.role = role
+        self.pool = hardware.pool_of(role)
+        self._shape = shape
+        self._dims = ParallelDims(role.layout, self.pool.size)
+        self._updates = updates
+        self._device_type = hardware.device_type
+        self._offloads = hardware.device_type == "cuda"  # A CPU device's memory is host memory already.
+        self._size = _bytes_of(hardware.dtype)
+        self._has_head = role.outputs == "log_probs"
+
+    @property
+    def at_rest(self) -> float:
+        sharding = self.role.sharding
+        parks_moments = self._offloads and isinstance(sharding, ShardingConfig) and sharding.optimizer_offload
+        moments = 2 * _FP32 * self._trained if self._updates and not parks_moments else 0
+        return self._weights - self.parked + moments
+
+    @property
+    def parked(self) -> float:
+        """The weights that come back to the device for any pass or sync."""
+        return self._weights if self._offloads and self.role.sharding.param_offload else 0
+
+    @property
+    def awake(self) -> float:
+        return self.at_rest + self.parked
+
+    @property
+    def loading(self) -> float:
+        """A rank reads only its own slices. Before that, one rank checks a layer at a time, in host memory."""
+        checked = (self._shape.embedding + self._shape.head + self._shape.per_layer) * _FP32
+        return max(self._weights, checked) if self._device_type == "cpu" else self._weights
+
+    def tokens(self, batch: Responses, limits: PassLimits, longest: int) -> float:
+        """In the largest micro-batch. A sequence over the budget runs all the same."""
+        if not self.role.model.use_remove_padding or self._shape.is_eager:
+            return longest
+        sequences = min(math.ceil(batch.prompts * batch.samples / self._dims.data), limits.sequences or math.inf)
+        packed = math.ceil(sequences / batch.samples) * batch.prompt_length + sequences * batch.response_length
+        if limits.tokens:  # Micro-batches are made equally large.
+            packed /= math.ceil(packed / limits.tokens)
+        return max(packed, longest)
+
+    def forward(self, tokens: float) -> float:
+        # Without gradients, eager attention holds its scores and their softmax in fp32.
+        activations = tokens * self._layer_activations + self._attention_scores(tokens) * (self._size + 2 * _FP32)
+        return self.awake + self._gathered + max(activations, self._logits(tokens))
+
+    def update(self, tokens: float) -> float:
+        state = self._weights + 3 * _FP32 * self._trained  # With gradients and two moments.
+        return state + self._gathered + self._outer_gradients + self._saved_activations(tokens) + self._logits(tokens)
+
+    def _saved_activations(self, tokens: float) -> float:
+        # The first of several stages holds one micro-batch for each, and so as many layers as the model has.
+        layers = math.ceil(self._shape.layers / self._dims.pipeline) * self._dims.pipeline
+        if self.role.model.enable_gradient_checkpointing:
+            per_layer: float = self._shape.width * self._size
+            layers_with_scores = 1
+        else:
+            per_layer = self._layer_activations
+            layers_with_scores = layers
+        # A layer saves its capped scores and their softmax, and the one in its backward pass has two gradients too.
+        per_score = layers_with_scores * (self._size + self._in_both_precisions) + 2 * _FP32
+        return tokens * (layers * per_layer + 2 * self._layer_activations) + self._attention_scores(tokens) * per_score
+
+    @property
+    def _outer_gradients(self) -> float:
+        """They are whole until the backward pass ends."""
+        if self.role.model.uses_lora:
+            return 0
+        head = self._shape.vocabulary * self._shape.width if self._has_head else 0
+        return self._outer * self._size + head * self._in_both_precisions
+
+    @property
+    def _in_both_precisions(self) -> int:
+        """The bytes of a number that is computed in fp32, and cast if the compute precision is lower."""
+        return _FP32 + self._size if self._size < _FP32 else _FP32
+
+    @property
+    def _outer(self) -> int:
+        """The parameters beside the layers, on the stage that has most."""
+        parts = (self._shape.embedding, self._shape.head if self._has_head else 0)
+        return sum(parts) if self._dims.pipeline == 1 else max(parts)
+
+    def _own_share(self, in_layers: float, outer: float) -> float:
+        return (in_layers / self._dims.pipeline + outer) / (self._dims.tensor * self._dims.shards)
+
+    @property
+    def _trained(self) -> float:
+        """Parameters."""
+        model = self.role.model
+        if not self.role.trains:
+            return 0
+        if model.uses_lora:
+            return self._own_share(self._shape.per_lora_rank * max(model.lora_rank, 1), 0)
+        return self._own_share(self._shape.in_layers, self._outer)
+
+    @property
+    def _weights(self) -> float:
+        parameters = self._own_share(self._shape.in_layers, self._outer)
+        if not self.role.trains:
+            return parameters * self._size
+        if not self.role.model.uses_lora:
+            return parameters * _FP32
+        base_size = self._size if self._shape.stored_bytes == self._size else _FP32  # A base is never rounded.
+        return parameters * base_size + self._trained * _FP32
+
+    @property
+    def _gathered(self) -> float:
+        """The embeddings and the head, the layer that runs, and the next."""
+        return (self._outer + 2 * self._shape.per_layer / self._dims.tensor) * self._size
+
+    @property
+    def _layer_activations(self) -> float:
+        """Per token: what a layer saves for its backward pass. Its norms compute in fp32."""
+        shape = self._shape
+        split = 3 * shape.query_width + 3 * shape.key_width + 4 * shape.mlp_width
+        return (4 * shape.width + split / self._dims.tensor) * self._size + 2 * shape.width * _FP32
+
+    def _attention_scores(self, tokens: float) -> float:
+        return self._shape.attention_scores(tokens) / self._dims.tensor
+
+    def _logits(self, tokens: float) -> float:
+        if not self._has_head:
+            return 0
+        return 4 * _FP32 * min(CHUNK_LOGITS[self._device_type], tokens * self._shape.vocabulary)
+
+
+class EngineFootprint:
+    def __init__(self, role: RoleSpec, engine: EngineSpec, shape: ModelShape, hardware: Hardware) -> None:
+        self.role = role
+        self.config = config = engine.config
+        self.pool = hardware.pool_of(engine)
+        self._shape = shape
+        self._memory = hardware.memory
+        self._is_on_gpu = hardware.device_type == "cuda"
+        self._is_embedded = config.name == "embedded"
+        self._size = _bytes_of(config.dtype_beside(hardware.dtype))
+        self._split = config.tensor_model_parallel_size * config.pipeline_model_parallel_size
+        self._is_in_the_actor = self._is_embedded and role.trains and self.pool == hardware.pool_of(role)
+        is_whole = self.pool.size == 1 and hardware.dtype == "float32" and not role.model.uses_lora
+        self._shares_weights = self._is_in_the_actor and is_whole
+
+    @property
+    def at_rest(self) -> float:
+        sleeps = self.config.free_cache_engine and self._is_on_gpu
+        if not self._is_embedded:
+            return _SERVER_OVERHEAD if sleeps else self._server(0)
+        return 0 if sleeps or self.role.trains else self._weights  # The policy's come back with each sync.
+
+    def working(self, batch: Responses, longest_prompt: int) -> float:
+        if not self._is_embedded:
+            return self._server(longest_prompt + batch.response_length)
+        shape = self._shape
+        config = self.config
+        responses = min(math.ceil(min(batch.prompts, 1e9) / self.pool.size) * batch.samples, config.max_num_seqs)
+        prompts = math.ceil(responses / batch.samples)
+        prefilled = min(prompts * batch.prompt_length, max(config.max_num_batched_tokens, longest_prompt))
+        activations = prefilled * (4 * shape.width + 3 * shape.mlp_width) * self._size
+        activations += shape.attention_scores(longest_prompt) * (self._size + 2 * _FP32)
+        step = StepShape(responses, prompts, batch.samples, math.ceil(batch.response_length), longest_prompt)
+        if self._is_on_gpu and not config.enforce_eager and not shape.is_eager:
+            step = rounded_for_graphs(step)
+        cached_tokens = step.prompts * step.prompt_width + step.rows * step.own_width
+        cache = 1.25 * cached_tokens * shape.cached_per_token * self._size  # It grows in steps of a quarter.
+        return self._weights + cache + max(activations, 4 * _FP32 * step.rows * shape.vocabulary)
+
+    @property
+    def sending(self) -> float:
+        """What a rank of the actor adds in a sync: a gathered layer in two forms, and the bucket that it fills."""
+        if self._shares_weights:
+            return 0
+        gathered = 2 * max(self._shape.per_layer, self._shape.embedding) * self._size
+        return gathered if self._is_in_the_actor else gathered + self._bucket
+
+    @property
+    def receiving(self) -> float:
+        """A server's bucket is flattened for it, and it takes a copy. Its cache comes back only afterwards."""
+        if self._is_embedded:
+            return self._weights
+        keeps_cache = self._is_on_gpu and not self.config.free_cache_engine
+        held = self._server(0) if keeps_cache else self._weights + _SERVER_OVERHEAD
+        return held + 2 * self._bucket
+
+    @property
+    def _bucket(self) -> float:
+        """A tensor over the size is a bucket of its own."""
+        asked = self.config.checkpoint_engine.update_weights_bucket_megabytes * 2**20
+        return max(min(asked, self._shape.parameters * self._size), self._shape.embedding * self._size)
+
+    @property
+    def _weights(self) -> float:
+        copies = 0 if self._shares_weights else 1
+        if self._is_embedded and not self._is_on_gpu and self._size == _FP32:
+            copies += 1  # Prepacked for the CPU's matrix products.
+        return copies * self._shape.parameters * self._size / self._split
+
+    def _server(self, tokens: float) -> float:
+        """It takes its share of a GPU, and needs at least the weights and one sequence."""
+        needed = self._weights + _SERVER_OVERHEAD + tokens * self._shape.cached_per_token * self._size / self._split
+        if not self._is_on_gpu:
+            return needed
+        share = self.config.gpu_memory_utilization * self._memory
+        return share if needed <= share else math.inf
+
+
+def _bytes_of(dtype: str) -> int:
+    return int(getattr(torch, dtype).itemsize)
