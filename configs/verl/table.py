@@ -186,7 +186,7 @@ _NOT_BUILT: list[Answer] = [
         "data.{sampler.class_path,sampler.class_name,datagen.*}",
         "rows are drawn by data.shuffle and data.train_weights",
     ),
-    NotBuilt("data.tokenizer", "use actor_rollout_ref.model.tokenizer_path"),
+    NotBuilt("data.tokenizer", f"use {MODEL}.tokenizer_path"),
     NotBuilt("trainer.device", "only CUDA GPUs and CPUs are supported", only=("npu",)),
     NotBuilt("trainer.v1.trainer_mode", "training is always synchronous", off=("sync",)),
     NotBuilt("async_training.* rollout.skip_rollout", "each step trains on its own fresh rollouts", off=(False,)),
@@ -344,7 +344,7 @@ _NO_EFFECT: list[Answer] = [
     ),
     NoEffect(
         "data.trust_remote_code critic.model.{tokenizer_path,custom_chat_template}",
-        "the tokenizer follows the key of that name under actor_rollout_ref.model",
+        f"the tokenizer follows the key of that name under {MODEL}",
     ),
     NoEffect(
         "{reward,reward_model}.{max_concurrent,max_rpm,max_tpm}",
