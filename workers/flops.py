@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from workers.arrays import Ints
 from workers.batch import TokenBatch
 from workers.cluster.device import Device
-from workers.model.layers import layers_of
+from workers.model.family import family_of
 
 # The makers' dense bf16 figures, which MFU is quoted against. The first name that matches counts.
 _GPU_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
@@ -42,21 +42,17 @@ class Cost:
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Cost":
-        config = model.config.get_text_config()
-        layers = list(layers_of(model))
-        head = model.get_output_embeddings()
-        experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None) or 1
-        visited = (getattr(config, "num_experts_per_tok", None) or experts) / experts
-        weights = sum(
-            each.numel() * (visited if ".experts." in name else 1)
-            for layer in layers
-            for name, each in layer.named_parameters()
-            if each.dim() > 1 and "lora_" not in name
-        )
-        heads = getattr(config, "num_attention_heads", 0)
-        head_size = getattr(config, "head_dim", None)
-        query_width = heads * (head_size or config.hidden_size // max(heads, 1))
-        return cls(2 * weights, 4 * len(layers) * query_width, 0 if head is None else 2 * head.weight.numel())
+        family = family_of(model.config)
+        layers = family.layers(model)
+        weights: float = 0
+        for layer in layers:
+            for name, weight in layer.named_parameters():
+                if weight.dim() > 1 and "lora_" not in name:
+                    share = family.visited_share if family.is_of_experts(name) else 1
+                    weights += weight.numel() * share
+        head = family.head(model)
+        per_action = 0 if head is None else 2 * head.weight.numel()
+        return cls(2 * weights, 4 * len(layers) * family.heads * family.head_size, per_action)
 
     def forward(self, work: Work) -> float:
         return self.per_token * work.tokens + self.per_pair * work.pairs + self.per_action * work.actions
@@ -66,14 +62,16 @@ def peak_rate(device: Device) -> float:
     """In FLOP/s: the published figure of a known GPU, or else a quick measurement."""
     if device.torch_device.type == "cuda" and device.dtype == torch.bfloat16:
         name = torch.cuda.get_device_name()
-        if known := [rate for model, rate in _GPU_TFLOPS.items() if model in name]:
-            return known[0] * 1e12
+        for model, rate in _GPU_TFLOPS.items():
+            if model in name:
+                return rate * 1e12
     return product_rate(device.torch_device, device.dtype, seconds=0.05)
 
 
 def product_rate(device: torch.device, dtype: torch.dtype, seconds: float, size: int | None = None) -> float:
     """The best FLOP/s of a square matrix product in that time."""
-    size = size or (8192 if device.type == "cuda" else 768)
+    if size is None:
+        size = 8192 if device.type == "cuda" else 768
     matrix = torch.full((size, size), 0.01, dtype=dtype, device=device)
     best = 0.0
     deadline = None
@@ -81,5 +79,6 @@ def product_rate(device: torch.device, dtype: torch.dtype, seconds: float, size:
         started = time.perf_counter()
         float(torch.nn.functional.linear(matrix, matrix)[0, 0])
         best = max(best, 2 * size**3 / (time.perf_counter() - started))
-        deadline = deadline or time.perf_counter() + seconds  # The first product sets the library up.
+        if deadline is None:  # The first product sets the library up.
+            deadline = time.perf_counter() + seconds
     return best

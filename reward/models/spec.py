@@ -14,6 +14,7 @@ from reward.score import CannotScore
 from rollout.markers import defused, turn_markers, with_texts_changed
 from rollout.prompts import special_tokens_of
 from workers.model import files
+from workers.model.family import family_of
 
 _read_tokenizer = functools.cache(files.read_tokenizer)
 
@@ -44,7 +45,8 @@ class RewardModelSpec:
             advice = f"Set {key}.rollout.name to vllm or sglang, or give the unquantized model."
             files.refuse_quantized(model, config.model.path, path_key, advice)
         tokenizer = _tokenizer(section)
-        architecture = (model.architectures or [""])[0]
+        family = family_of(model)
+        architecture = family.architecture
         classifies = architecture.endswith("ForSequenceClassification")
         generates = architecture.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")) or (
             not architecture and type(model) in MODEL_FOR_CAUSAL_LM_MAPPING
@@ -59,7 +61,7 @@ class RewardModelSpec:
                 f"{key}.rollout.pipeline_model_parallel_size must be 1: SGLang's classifiers have no pipeline stages. "
                 "Use tensor_model_parallel_size, or vllm."
             )
-        positions = files.position_limit(model)
+        positions = family.position_limit
         if classifies:  # Some encoders keep a few positions to themselves, which only the tokenizer knows.
             positions = min(positions or tokenizer.model_max_length, tokenizer.model_max_length)
         if rollout.max_model_len and positions and rollout.max_model_len > positions:
@@ -72,7 +74,7 @@ class RewardModelSpec:
             config,
             tuple(str(names[index]) for index in range(len(names))) if classifies else (),
             getattr(model, "problem_type", None) == "multi_label_classification",
-            model.get_text_config().vocab_size,
+            family.vocabulary_size,
             rollout.prompt_length,
             rollout.max_model_len or positions,
             () if classifies or rollout.ignore_eos else files.eos_ids(config.model, model, tokenizer, path_key),

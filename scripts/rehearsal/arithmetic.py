@@ -32,10 +32,10 @@ from workers.decoding.graphs import CudaCapture
 from workers.decoding.requests import Sampling
 from workers.decoding.sampler import sample
 from workers.decoding.shared import SharedPromptDecoder
-from workers.decoding.step import Step, StepLayout
+from workers.decoding.step import Step, StepAttention
 from workers.model import head
-from workers.model.attention import PACKED_ATTENTION, using_attention
-from workers.model.sdpa_tree import SdpaTreeLayout
+from workers.model.attention.interface import PACKED_ATTENTION, using_attention
+from workers.model.attention.sdpa_tree import SdpaTreeAttention
 from workers.prefix_tree import build_tree
 
 _VOCABULARY, _HEAD_SIZE = 152064, 128
@@ -46,7 +46,7 @@ def rehearse(quick: bool) -> Iterator[Finding]:
     tree = branching_tree()
     for window in (None, 100):
         yield decoding_attention(window)
-    yield from against_dense("SDPA per node", SdpaTreeLayout(tree), tree, 280, _HEAD_SIZE, torch.bfloat16)
+    yield from against_dense("SDPA per node", SdpaTreeAttention(tree), tree, 280, _HEAD_SIZE, torch.bfloat16)
     # Inductor fuses for the CPU as it does for a GPU. That takes a C++ compiler, and most of a minute.
     with compiled_by("eager" if quick else "inductor"):
         yield from fused_head(cap=None, keeps_sets=False)
@@ -72,10 +72,10 @@ def decoding_attention(window: int | None) -> Finding:
         store(prompts, slot, path[: prompt_lengths[slot]])
         store(responses, row, path[prompt_lengths[slot] : -1])
     step = Step(prompt_slots, own_lengths, prompt_lengths)
-    layout = StepLayout(step.shape, torch.from_numpy(step.indices(step.shape)), prompts, responses)
+    attention = StepAttention(step.shape, torch.from_numpy(step.indices(step.shape)), prompts, responses)
     newest = [int(path[-1]) for path in tree.paths]
     with decoding_by_products():
-        ours = layout.attend(query[:, :, newest], key[:, :, newest], value[:, :, newest], _HEAD_SIZE**-0.5, window)
+        ours = attention.attend(query[:, :, newest], key[:, :, newest], value[:, :, newest], _HEAD_SIZE**-0.5, window)
     exact = exact_attention(tree, window, query, key, value)[:, :, newest]
     return within(f"decoding attention, window {window}", relative_error(ours, exact), 0.01)
 

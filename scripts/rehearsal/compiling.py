@@ -9,7 +9,8 @@ from unittest.mock import patch
 import torch
 from torch.nn.attention import flex_attention
 
-from workers.model import flex_tree, head
+from workers.model import head
+from workers.model.attention import flex_tree
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from scripts.rehearsal.meta_device import Watching
 from workers.decoding import step
-from workers.model.attention import attend_block_by_products
+from workers.model.attention.blocks import attend_block_by_products
 
 _HOST_READS = (torch.ops.aten._local_scalar_dense, torch.ops.aten.nonzero, torch.ops.aten.masked_select)
 

@@ -1,4 +1,4 @@
-"""Inputs for attention, and the fp64 results that a layout must give on them."""
+"""Inputs for attention, and the fp64 results that a attention must give on them."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from scripts.rehearsal.findings import Finding, within
 from workers.checks.attention import dense_attention, visibility
 from workers.checks.verdict import relative_error
-from workers.model.attention import AttentionLayout
+from workers.model.attention.interface import PackedAttention
 from workers.prefix_tree import PrefixTree, build_tree
 
 HEADS, KV_HEADS = 4, 2
@@ -40,12 +40,12 @@ def exact_attention(tree: PrefixTree, window: int | None, query: Tensor, key: Te
 
 
 def against_dense(
-    subject: str, layout: AttentionLayout, tree: PrefixTree, window: int | None, head_size: int, dtype: torch.dtype
+    subject: str, attention: PackedAttention, tree: PrefixTree, window: int | None, head_size: int, dtype: torch.dtype
 ) -> Iterator[Finding]:
     inputs = [each.requires_grad_() for each in attention_inputs(len(tree.tokens), head_size, dtype)]
     exact_inputs = [each.detach().double().requires_grad_() for each in inputs]
     query, key, value = inputs
-    output = layout.attend(query, key, value, head_size**-0.5, window)
+    output = attention.attend(query, key, value, head_size**-0.5, window)
     exact_output = exact_attention(tree, window, *exact_inputs)
     direction = torch.randn_like(output)
     results = [output, *torch.autograd.grad(output, inputs, direction)]

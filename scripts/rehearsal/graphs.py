@@ -25,12 +25,12 @@ from workers.checks.head import check_head
 from workers.cluster.device import Device
 from workers.decoding.weights import ActorReplica
 from workers.model.fast_paths import AttentionShape, HeadShape
-from workers.model.head import chunk_rows
+from workers.model.head import chunk_length
 
 _VOCABULARY = 152064
 _ACTOR = {"hidden_size": 3584, "num_attention_heads": 28, "num_key_value_heads": 4}  # Qwen2.5-7B.
 _CRITIC = {"hidden_size": 896, "num_attention_heads": 14, "num_key_value_heads": 2}  # Qwen2.5-0.5B.
-_CHUNK = chunk_rows(META, _VOCABULARY)
+_CHUNK = chunk_length(META, _VOCABULARY)
 # Actions in a pass: an idle rank's, one, blocks whole and not, and a last chunk of the head with 0, 1 and 2 rows.
 _SIZES = (0, 1, 100, 128, 256, 300, 384, 1000, 1024, _CHUNK, _CHUNK + 1, _CHUNK + 2, 16384)
 _ENTROPY_BONUS = ("actor_rollout_ref.actor.entropy_coeff=0.01", "actor_rollout_ref.rollout.temperature=0.7")
@@ -49,7 +49,7 @@ class Case:
     @property
     def limits(self) -> dict[str, int]:
         """By compiled function. The head has a graph for each of entropy or none, sets or none, one row or several."""
-        return {"flex_attention": self.attention_graphs, "_chunk_scores": 6, "_chunk_gradient": 4}
+        return {"flex_attention": self.attention_graphs, "_chunk_outputs": 6, "_chunk_gradient": 4}
 
 
 _EVERYTHING = Case("with an entropy bonus, a cap and kept sets", _ENTROPY_BONUS, keeps_sets=True, cap=30.0)

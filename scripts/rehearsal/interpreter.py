@@ -15,7 +15,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from scripts.rehearsal.dense import HEADS, KV_HEADS, against_dense, branching_tree
 from scripts.rehearsal.findings import Finding
 from scripts.rehearsal.lowering import Kernel, tree_kernels
-from workers.model import flex_tree
+from workers.model.attention import flex_tree
 from workers.prefix_tree import build_tree
 
 
@@ -49,10 +49,10 @@ def check(case: Case) -> list[Finding]:
     def interpreted(query: Tensor, key: Tensor, value: Tensor, block_mask: BlockMask, **compiled_in: Any) -> Any:
         return _Interpreted.apply(query, key, value, block_mask, *kernels)
 
-    layout = flex_tree.FlexTreeLayout(tree, torch.device("cpu"))
+    attention = flex_tree.FlexTreeAttention(tree, torch.device("cpu"))
     subject = f"sm_{case.capability}, heads of {case.head_size}, {str(case.dtype).removeprefix('torch.')}"
     with patch.object(flex_tree, "_kernel", lambda: interpreted), _with_bf16():
-        return list(against_dense(subject, layout, tree, case.window, case.head_size, case.dtype))
+        return list(against_dense(subject, attention, tree, case.window, case.head_size, case.dtype))
 
 
 class _Interpreted(torch.autograd.Function):

@@ -22,7 +22,7 @@ from torch._inductor.template_heuristics.triton import CUDAConfigHeuristic
 from torch._inductor.virtualized import V
 
 from scripts.rehearsal.compiling import compiled_by
-from workers.model import flex_tree
+from workers.model.attention import flex_tree
 from workers.prefix_tree import PrefixTree
 
 # By compute capability: what one block of threads may have, from the CUDA programming guide.
@@ -49,8 +49,8 @@ def tree_kernels(
     query, key, value = inputs
     backend = aot_autograd(fw_compiler=_lower, bw_compiler=_lower, decompositions=select_decomp_table())
     with compiled_by(backend), _posing_as(capability), _collecting() as kernels:
-        layout = flex_tree.FlexTreeLayout(tree, torch.device("meta"))
-        layout.attend(query, key, value, query.shape[-1] ** -0.5, window).sum().backward()
+        attention = flex_tree.FlexTreeAttention(tree, torch.device("meta"))
+        attention.attend(query, key, value, query.shape[-1] ** -0.5, window).sum().backward()
     forward, backward = kernels
     return forward, backward
 

@@ -18,7 +18,8 @@ from trainer.learning.plan import actor_terms
 from workers.batch import TokenBatch
 from workers.cluster.device import Device
 from workers.columns import IMPORTANCE_WEIGHTS, KEPT_SETS, TokenSets
-from workers.model.attention import PACKED_ATTENTION, backbone_of
+from workers.model.attention.interface import PACKED_ATTENTION
+from workers.model.family import family_of
 from workers.model.fast_paths import FastPaths
 from workers.model.networks import Network, PolicyNetwork, ValueNetwork
 from workers.parallel.dims import ParallelDims
@@ -88,7 +89,7 @@ class Rank:
         for role in sharded_roles(config):
             network: Network
             if role.outputs == "values":
-                backbone = backbone_of(blank_model(critic_shape, fast_paths))
+                backbone = family_of(critic_shape).backbone(blank_model(critic_shape, fast_paths))
                 network = ValueNetwork(backbone, {}, fast_paths, nn.Linear(critic_shape.hidden_size, 1))
             else:
                 model = blank_model(policy_shape, fast_paths)

@@ -60,7 +60,7 @@ FAULTS = {
     "graphs": (
         """
         from torch.nn.functional import pad
-        from workers.model import flex_tree
+        from workers.model.attention import flex_tree
         flex_tree._padded_length = lambda length: length + -length % flex_tree.BLOCK
         flex_tree._padded = lambda tensor: pad(tensor, (0, 0, 0, -tensor.shape[2] % flex_tree.BLOCK))
         """,
@@ -68,14 +68,14 @@ FAULTS = {
     ),
     "kernels": (
         """
-        from workers.model import flex_tree
+        from workers.model.attention import flex_tree
         flex_tree.kernel_options = lambda *_: None
         """,
         [r"sm_86, heads of 256, .* backward 112 KiB, limit 99 KiB"],
     ),
     "interpreter": (
         """
-        from workers.model import flex_tree
+        from workers.model.attention import flex_tree
         flex_tree._listed = lambda blocks, listed=flex_tree._listed: listed(blocks.triu(-1))  # Far blocks are lost.
         """,
         ["output: error", "key's gradient: error"],

@@ -26,7 +26,8 @@ from workers.columns import ENTROPY, LOG_PROBS, VALUES
 from workers.decoding.requests import Request, Sampling
 from workers.decoding.weights import ActorReplica
 from workers.flops import Cost, Work
-from workers.model import attention, head, products
+from workers.model import head, products
+from workers.model.family import ModelFamily
 from workers.model.fast_paths import FastPaths
 from workers.model.loading import open_critic, open_language_model
 from workers.model.packing import pack
@@ -237,7 +238,7 @@ def test_the_check_catches_a_cap_that_the_head_does_not_know(tiny_model, device,
 def test_the_check_catches_a_missed_window_that_is_longer_than_its_sample(monkeypatch, tmp_path):
     transformers.AutoModelForCausalLM.from_config(tiny_config("mistral", sliding_window=4096)).save_pretrained(tmp_path)
     opened = open_language_model(ModelConfig(str(tmp_path)))
-    monkeypatch.setattr(attention, "_window_of", lambda layer: None)
+    monkeypatch.setattr(ModelFamily, "window_of", lambda self, layer: None)
     assert "hidden states differ" in choose_fast_paths(opened, True, 8192).why_not
     assert opened.model.config.sliding_window == 4096 and opened.model.config._attn_implementation == "sdpa"
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from scripts.rehearsal.compiling import compiled_by
-from workers.model import flex_tree
+from workers.model.attention import flex_tree
 from workers.prefix_tree import build_tree
 from workers.upload import upload
 
@@ -17,7 +17,7 @@ def attend(length, heads, kv_heads, trains=False):
     shapes = [(1, length, count, 64) for count in (heads, kv_heads, kv_heads)]
     inputs = [torch.empty(shape, device=META, requires_grad=trains).transpose(1, 2) for shape in shapes]
     with torch.set_grad_enabled(trains):
-        output = flex_tree.FlexTreeLayout(build_tree([np.arange(length)]), META).attend(*inputs, 0.125, None)
+        output = flex_tree.FlexTreeAttention(build_tree([np.arange(length)]), META).attend(*inputs, 0.125, None)
     assert output.shape == inputs[0].shape
 
 

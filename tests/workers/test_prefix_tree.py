@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import flex_attention
 
 from tests.support.trees import tree_size
-from workers.model import flex_tree, sdpa_tree, tiled_tree
-from workers.model.attention import attend_block, attend_block_by_products, bias_of
+from workers.model.attention import flex_tree, sdpa_tree, tiled_tree
+from workers.model.attention.blocks import attend_block, attend_block_by_products, bias_of
 from workers.prefix_tree import build_tree
 
 # Few distinct tokens, so that prefixes, duplicates and whole-sequence overlaps are common.
@@ -38,8 +38,8 @@ def dense_attention(query, key, value, visible):
     return scores.masked_fill(~visible.to(query.device), -torch.inf).softmax(-1) @ value.repeat_interleave(2, 1)
 
 
-def assert_equals_dense(layout, tree, window, inputs, tolerance=1e-4):
-    ours, theirs = layout.attend(*inputs, 0.4, window), dense_attention(*inputs, dense_mask(tree, window))
+def assert_equals_dense(attention, tree, window, inputs, tolerance=1e-4):
+    ours, theirs = attention.attend(*inputs, 0.4, window), dense_attention(*inputs, dense_mask(tree, window))
     direction = torch.randn_like(theirs)
     torch.testing.assert_close(
         [ours, *torch.autograd.grad(ours, inputs, direction)],
@@ -70,7 +70,7 @@ def test_tiled_attention_and_its_gradients_equal_dense_attention(sequences, wind
     tree = tree_of(sequences)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tiled_tree, "WINDOW_TILE", 3)
-        assert_equals_dense(tiled_tree.TiledTreeLayout(tree), tree, window, attention_inputs(tree))
+        assert_equals_dense(tiled_tree.TiledTreeAttention(tree), tree, window, attention_inputs(tree))
 
 
 @given(sequence_lists, windows)
@@ -78,21 +78,21 @@ def test_sdpa_per_node_and_its_gradients_equal_dense_attention(sequences, window
     tree = tree_of(sequences)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sdpa_tree, "QUERY_TILE", 3)
-        assert_equals_dense(sdpa_tree.SdpaTreeLayout(tree), tree, window, attention_inputs(tree))
+        assert_equals_dense(sdpa_tree.SdpaTreeAttention(tree), tree, window, attention_inputs(tree))
 
 
 def test_sdpa_per_node_keeps_nothing_per_node_for_the_backward_pass():
     tree = tree_of([[*range(200), 1000 + response] for response in range(50)])
     inputs, kept = attention_inputs(tree), {}
     with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.setdefault(each.data_ptr(), each), lambda x: x):
-        sdpa_tree.SdpaTreeLayout(tree).attend(*inputs, 0.4, None)
+        sdpa_tree.SdpaTreeAttention(tree).attend(*inputs, 0.4, None)
     assert sum(each.nbytes for each in kept.values()) == sum(each.nbytes for each in inputs)
 
 
 @pytest.mark.parametrize("window", [None, 300])
 def test_tiled_attention_holds_past_the_kernels_own_block_size(window):
     tree = tree_of([[*range(700), *range(start, start + 400)] for start in (1000, 2000)])
-    assert_equals_dense(tiled_tree.TiledTreeLayout(tree), tree, window, attention_inputs(tree))
+    assert_equals_dense(tiled_tree.TiledTreeAttention(tree), tree, window, attention_inputs(tree))
 
 
 @pytest.mark.parametrize("window", [None, 40, 300])
@@ -120,7 +120,7 @@ def test_the_cuda_layout_gives_dense_attention_through_the_uncompiled_kernel(mon
     monkeypatch.setattr(flex_tree, "_kernel", lambda: flex_attention)
     tree = long_tree(0)
     inputs = [tensor.detach() for tensor in attention_inputs(tree)]
-    ours = flex_tree.FlexTreeLayout(tree, torch.device("cpu")).attend(*inputs, 0.4, 200)
+    ours = flex_tree.FlexTreeAttention(tree, torch.device("cpu")).attend(*inputs, 0.4, 200)
     torch.testing.assert_close(ours, dense_attention(*inputs, dense_mask(tree, 200)), atol=1e-4, rtol=1e-4)
 
 
@@ -129,8 +129,8 @@ def test_the_cuda_layout_gives_dense_attention_through_the_uncompiled_kernel(mon
 def test_the_cuda_layout_equals_dense_attention_on_a_gpu(window):
     for seed in range(3):
         tree = long_tree(seed)
-        layout = flex_tree.FlexTreeLayout(tree, torch.device("cuda"))
-        assert_equals_dense(layout, tree, window, attention_inputs(tree, 64, "cuda"), tolerance=1e-2)
+        attention = flex_tree.FlexTreeAttention(tree, torch.device("cuda"))
+        assert_equals_dense(attention, tree, window, attention_inputs(tree, 64, "cuda"), tolerance=1e-2)
 
 
 def test_the_gpus_decoding_attention_equals_the_cpus():

@@ -31,7 +31,8 @@ from workers.decoding import step
 from workers.decoding.graphs import CudaCapture
 from workers.decoding.requests import Request, Sampling
 from workers.decoding.weights import ActorReplica
-from workers.model import attention, head, networks, sdpa_tree, tiled_tree
+from workers.model import head, networks
+from workers.model.attention import blocks, sdpa_tree, tiled_tree
 from workers.model.fast_paths import AttentionShape, HeadShape
 from workers.training.shard import ModelShard
 
@@ -50,9 +51,9 @@ class TwiceTheGradient(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: 2 * gradient)
 
 
-def spoil_attention(patch, layout, spoil_key):
-    sound = layout.attend
-    patch.setattr(layout, "attend", lambda self, query, key, *rest: sound(self, query, spoil_key(key), *rest))
+def spoil_attention(patch, attention, spoil_key):
+    sound = attention.attend
+    patch.setattr(attention, "attend", lambda self, query, key, *rest: sound(self, query, spoil_key(key), *rest))
 
 
 def compile_head_as(patch, compiler):
@@ -68,21 +69,21 @@ def with_wrong_gradient(function):
 FAULTS = {
     "none": (lambda patch: None, []),
     "tree attention does not compile": (
-        lambda patch: patch.setattr(tiled_tree.TiledTreeLayout, "attend", fail_to_compile),
+        lambda patch: patch.setattr(tiled_tree.TiledTreeAttention, "attend", fail_to_compile),
         [Part.TREE_KERNEL],
     ),
     "tree attention gives NaN": (
-        lambda patch: spoil_attention(patch, tiled_tree.TiledTreeLayout, lambda key: key * torch.nan),
+        lambda patch: spoil_attention(patch, tiled_tree.TiledTreeAttention, lambda key: key * torch.nan),
         [Part.TREE_KERNEL],
     ),
     "only tree attention's gradient is wrong": (
-        lambda patch: spoil_attention(patch, tiled_tree.TiledTreeLayout, TwiceTheGradient.apply),
+        lambda patch: spoil_attention(patch, tiled_tree.TiledTreeAttention, TwiceTheGradient.apply),
         [Part.TREE_KERNEL],
     ),
     "its fall-back is wrong too": (
         lambda patch: [
-            spoil_attention(patch, layout, TwiceTheGradient.apply)
-            for layout in (tiled_tree.TiledTreeLayout, sdpa_tree.SdpaTreeLayout)
+            spoil_attention(patch, attention, TwiceTheGradient.apply)
+            for attention in (tiled_tree.TiledTreeAttention, sdpa_tree.SdpaTreeAttention)
         ],
         [Part.TREE_KERNEL, Part.SDPA_PER_NODE],
     ),
@@ -140,7 +141,7 @@ def test_each_kind_of_device_is_checked_once_and_one_that_fails_decides_for_all(
         calls.append((rank, function.__name__))
         with monkeypatch.context() as patch:
             if rank == 4:
-                patch.setattr(tiled_tree.TiledTreeLayout, "attend", fail_to_compile)
+                patch.setattr(tiled_tree.TiledTreeAttention, "attend", fail_to_compile)
             return function(device, *args)
 
     pool.devices.call_on = call_on
@@ -156,7 +157,7 @@ def test_sound_kernels_pass_with_room_to_spare(dtype, device, monkeypatch):
     device = dataclasses.replace(device, dtype=dtype)
     shapes = [AttentionShape(4, 2, 64, False), AttentionShape(2, 2, 128, True)]
     verdicts = attention_check.check_tree_attention(device, shapes)
-    monkeypatch.setattr(tiled_tree.TiledTreeLayout, "attend", fail_to_compile)
+    monkeypatch.setattr(tiled_tree.TiledTreeAttention, "attend", fail_to_compile)
     verdicts += attention_check.check_tree_attention(device, shapes)[1:]
     for shape in (HeadShape(5000, False, 1.0, None), HeadShape(10, True, 0.5, 3.0)):
         verdicts += head_check.check_head(device, shape, 0.7)
@@ -174,7 +175,7 @@ def test_the_gpus_decoding_attention_keeps_its_scores_in_fp32(device, monkeypatc
     device, shapes = dataclasses.replace(device, dtype=torch.bfloat16), [AttentionShape(14, 2, 128, False)]
     bmm = torch.bmm
     monkeypatch.setattr(torch, "bmm", lambda first, second, out_dtype: bmm(first.to(out_dtype), second.to(out_dtype)))
-    monkeypatch.setattr(attention_check, "attend_block", attention.attend_block_by_products)
+    monkeypatch.setattr(attention_check, "attend_block", blocks.attend_block_by_products)
     assert max(attention_check.block_errors(device, shapes)) < 0.005
     monkeypatch.setattr(attention_check, "attend_block", rounding_its_scores)
     assert max(attention_check.block_errors(device, shapes)) > 0.2
@@ -188,7 +189,7 @@ def stale_replays(run):
 DECODING_FAULTS = {
     "none": (lambda patch, replica: None, []),
     "prefill does not compile": (
-        lambda patch, replica: patch.setattr(tiled_tree.TiledTreeLayout, "attend", fail_to_compile),
+        lambda patch, replica: patch.setattr(tiled_tree.TiledTreeAttention, "attend", fail_to_compile),
         [Part.TREE_KERNEL],
     ),
     "a step forgets its prompt": (
@@ -240,6 +241,13 @@ def test_a_faulty_part_of_decoding_is_named_and_left_out(
     assert (tracing.capture.replays > replays) == (failing in ([], [Part.TREE_KERNEL]))
 
 
+def test_the_models_own_forward_runs_once_for_the_decoder_and_its_graphs(hosted_replica, device):
+    checks, forwards = StartupChecks(), []
+    hosted_replica.shard.model.register_forward_hook(lambda *_: forwards.append(1))
+    checks.of_decoders(InProcess(device), hosted_replica)
+    assert [verdict.part for verdict in checks.verdicts[-2:]] == [Part.DECODER, Part.GRAPHS] and len(forwards) == 1
+
+
 def test_a_capture_that_fails_later_in_the_run_costs_only_the_graphs(hosted_replica, tiny_model, caplog):
     hosted_replica.shard.capture = fail_to_compile
     assert_decodes_exactly(hosted_replica.shard, tiny_model("mistral"))
@@ -272,9 +280,9 @@ def at_start():
 
     def join_and_break(*args):
         from workers.decoding import step
-        from workers.model.tiled_tree import TiledTreeLayout
+        from workers.model.attention.tiled_tree import TiledTreeAttention
 
-        TiledTreeLayout.attend = lambda self, query, *others: query
+        TiledTreeAttention.attend = lambda self, query, *others: query
         step.merge_block = lambda *args: None
         return join(*args)
 

@@ -17,6 +17,7 @@ from configs.errors import LockstepError, summarize
 from configs.schema import ModelConfig
 from trainer.checkpoints.foreign import refuse_if_verls
 from trainer.checkpoints.manifest import MANIFEST, MARKER, Manifest, saved_steps, step_folder
+from workers.model.family import family_of
 from workers.model.fast_paths import FastPaths
 from workers.model.files import load_model_config, reading
 from workers.model.loading import load_critic, load_policy
@@ -45,7 +46,7 @@ def convert(checkpoint: Path, role: str, output: Path, dtype: str, base_model: s
     base = _open(own, role) if is_exported else _open_base(own, role, saved, adapter, base_model)
     config = load_model_config(own, "the checkpoint")
     origin = base.origin if base else Origin(config)
-    kinds = [each.get_text_config().model_type for each in (origin.config, config)]
+    kinds = [family_of(each).text_config.model_type for each in (origin.config, config)]
     if kinds[0] != kinds[1]:
         raise LockstepError(f"{origin.path} is a {kinds[0]} model, and the checkpoint is of a {kinds[1]} model.")
     if role == "critic" and not has_token_classifier(origin.config):

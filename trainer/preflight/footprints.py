@@ -192,9 +192,9 @@ class EngineFootprint:
         step = StepShape(responses, prompts, batch.samples, math.ceil(batch.response_length), longest_prompt)
         if self._is_on_gpu and not config.enforce_eager and not shape.is_eager:
             step = rounded_for_graphs(step)
-        cached_tokens = step.prompts * step.prompt_width + step.rows * step.own_width
+        cached_tokens = step.prompts * step.prompt_width + step.responses * step.own_width
         cache = 1.25 * cached_tokens * shape.cached_per_token * self._size  # It grows in steps of a quarter.
-        return self._weights + cache + max(activations, 4 * _FP32 * step.rows * shape.vocabulary)
+        return self._weights + cache + max(activations, 4 * _FP32 * step.responses * shape.vocabulary)
 
     @property
     def sending(self) -> float:

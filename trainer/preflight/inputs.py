@@ -27,6 +27,7 @@ from trainer.preflight.user_code import check_given_functions, code_digests
 from workers.arrays import Ints
 from workers.decoding.requests import Sampling
 from workers.model import files
+from workers.model.family import family_of
 from workers.model.lora.targets import check_targets
 from workers.training.policy_losses import loss_called
 
@@ -220,7 +221,7 @@ def _renderer(config: Config, models: _Models) -> PromptRenderer:
         "actor_rollout_ref.rollout.max_model_len (if the model allows)": models.context_length - 1,
     }
     key = min(limits, key=limits.__getitem__)
-    vocabulary_size = models.configs["actor"].get_text_config().vocab_size
+    vocabulary_size = family_of(models.configs["actor"]).vocabulary_size
     prompt_format = PromptFormat(limits[key], data.truncation, data.apply_chat_template_kwargs, vocabulary_size, key)
     return PromptRenderer(models.tokenizer, prompt_format)
 
@@ -260,7 +261,7 @@ def _context_length(config: Config, model_configs: list[Any]) -> int:
     rollout = config.actor_rollout_ref.rollout
     asked = rollout.max_model_len
     wanted = min(config.data.max_prompt_length, rollout.prompt_length) + rollout.response_length
-    limits = [files.position_limit(each) for each in model_configs]
+    limits = [family_of(each).position_limit for each in model_configs]
     positions = min((limit for limit in limits if limit), default=None)
     if asked and positions and asked > positions:
         raise LockstepError(

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from workers.model.layers import fused_experts_of, layers_of
-from workers.model.loading import blank_model, needs_eager_attention
+from workers.model.family import family_of
+from workers.model.loading import blank_model
 
 
 @dataclass(frozen=True)
@@ -24,21 +24,18 @@ class ModelShape:
     vocabulary: int
     stored_bytes: int  # Per parameter, in its files.
     heads: int
-    is_eager: bool  # Whether its attention keeps a score for each pair of tokens.
+    is_eager: bool  # Whether its attention keeps a logit for each pair of tokens.
 
     @classmethod
     def of(cls, config: Any, trust_remote_code: bool) -> "ModelShape":
-        text = config.get_text_config()
+        family = family_of(config)
         model: Any = blank_model(config, trust_remote_code)
-        layers = nn.ModuleList(layers_of(model))
-        embedding = model.get_input_embeddings().weight.numel()
+        layers = nn.ModuleList(family.layers(model))
+        embedding = family.embeddings(model).weight.numel()
         in_layers = _count(layers)
-        width = text.hidden_size
-        heads = getattr(text, "num_attention_heads", 1)
-        head_width = getattr(text, "head_dim", None) or width // heads
-        mlp_width = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None)
+        heads = family.heads or 1
         per_lora_rank = sum(sum(each.weight.shape) for each in layers.modules() if isinstance(each, nn.Linear))
-        for name in fused_experts_of(model):
+        for name in family.fused_experts(model):
             count, rows, columns = model.get_parameter(name).shape
             per_lora_rank += count * (rows + columns)
         return cls(
@@ -47,14 +44,14 @@ class ModelShape:
             embedding,
             _count(model) - in_layers - embedding,
             per_lora_rank,
-            width,
-            (mlp_width or 4 * width) * (getattr(text, "num_experts_per_tok", None) or 1),
-            heads * head_width,
-            (getattr(text, "num_key_value_heads", None) or heads) * head_width,
-            text.vocab_size,
+            family.width,
+            family.mlp_width,
+            heads * family.head_size,
+            (family.key_heads or 1) * family.head_size,
+            family.vocabulary_size,
             (config.dtype or torch.float32).itemsize,
             heads,
-            needs_eager_attention(config) or model.config._attn_implementation == "eager",
+            family.needs_eager_attention or model.config._attn_implementation == "eager",
         )
 
     @property

@@ -1,8 +1,7 @@
 """Decides which fast paths an architecture allows, by comparing them with its own forward, on the CPU in fp32."""
 
-import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,15 +10,16 @@ from transformers import PreTrainedModel
 
 from configs.errors import summarize
 from workers.cluster.faults import is_out_of_memory
-from workers.model.attention import PACKED_ATTENTION, backbone_of, packed_hidden_states, using_attention
+from workers.model.attention.interface import PACKED_ATTENTION, packed_hidden_states, using_attention
+from workers.model.attention.sdpa_tree import SdpaTreeAttention
+from workers.model.family import family_of
 from workers.model.fast_paths import AttentionShape, FastPaths, HeadShape
 from workers.model.head import OutputHead
-from workers.model.layers import layers_of
 from workers.model.loading import OpenModel, replace_parameters
-from workers.model.sdpa_tree import SdpaTreeLayout
 from workers.prefix_tree import PrefixTree, build_tree
 
 _TOLERANCE = 5e-4
+_NARROW_WINDOW = 4
 
 
 def choose_fast_paths(opened: OpenModel, packing_allowed: bool, max_length: int) -> FastPaths:
@@ -27,8 +27,9 @@ def choose_fast_paths(opened: OpenModel, packing_allowed: bool, max_length: int)
     model = opened.model
     _make_runnable(opened)
     head_shape = None
-    if model.get_output_embeddings() is not None:
-        if problem := _problem(lambda: _check_head(model)):
+    if family_of(model.config).head(model) is not None:
+        problem = _problem(lambda: _check_head(model))
+        if problem:
             return FastPaths(packing=False, chunked_head=False, why_not=problem)
         head = OutputHead.of(model)
         head_shape = HeadShape(len(head.weight), head.bias is not None, head.scale, head.cap)
@@ -49,8 +50,9 @@ def choose_fast_paths(opened: OpenModel, packing_allowed: bool, max_length: int)
 def _make_runnable(opened: OpenModel) -> None:
     """Only the first two layers and the first of each other kind run, and only one of them is in memory at a time."""
     model = opened.model
-    layers = list(layers_of(model))
-    in_layers = {parameter for layer in layers for parameter in layer.parameters()}
+    family = family_of(model.config)
+    layers = family.layers(model)
+    in_layers = set(nn.ModuleList(layers).parameters())
     first_output: Any = None
 
     def read(blank: nn.Parameter) -> nn.Parameter:
@@ -75,11 +77,10 @@ def _make_runnable(opened: OpenModel) -> None:
         return (hidden_states, *first_output[1:]) if isinstance(first_output, tuple) else hidden_states
 
     replace_parameters(model, lambda blank: blank if blank in in_layers else read(blank))
-    types = getattr(model.config.get_text_config(), "layer_types", None) or ()
     kinds = set()
     for index, layer in enumerate(dict.fromkeys(layers)):
         shapes = tuple((name, parameter.shape) for name, parameter in layer.named_parameters())
-        kind = (type(layer), tuple(types[index : index + 1]), shapes)
+        kind = (type(layer), tuple(family.layer_kinds[index : index + 1]), shapes)
         if index < 2 or kind not in kinds:
             read_while_running(layer)
         else:
@@ -87,7 +88,7 @@ def _make_runnable(opened: OpenModel) -> None:
         kinds.add(kind)
 
 
-class _RecordingLayout(SdpaTreeLayout):
+class _RecordingAttention(SdpaTreeAttention):
     def __init__(self, tree: PrefixTree, shapes: set[AttentionShape]) -> None:
         super().__init__(tree)
         self._shapes = shapes
@@ -113,7 +114,7 @@ def _problem(check: Callable[[], None]) -> str:
 
 
 def _sample_sequences(model: PreTrainedModel) -> list[np.ndarray[Any, Any]]:
-    tokens = np.random.default_rng(0).integers(model.config.get_text_config().vocab_size, size=28)
+    tokens = np.random.default_rng(0).integers(family_of(model.config).vocabulary_size, size=28)
     return [tokens[:14], np.concatenate([tokens[:6], tokens[14:22]]), tokens[22:]]
 
 
@@ -125,43 +126,30 @@ def _require_close(ours: Tensor, theirs: Tensor, what: str) -> None:
 
 def _check_head(model: PreTrainedModel) -> None:
     tokens = torch.from_numpy(_sample_sequences(model)[-1])[None]
-    hidden = backbone_of(model)(input_ids=tokens, use_cache=False)[0][0]
+    family = family_of(model.config)
+    hidden = family.backbone(model)(input_ids=tokens, use_cache=False)[0][0]
     head = OutputHead.of(model)
     # A cap shows only on large logits, so both sides get a magnified input.
     gain = 100 / float((hidden @ head.weight.T).abs().max())
-    with model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0] * gain):
+    with cast(nn.Linear, family.head(model)).register_forward_pre_hook(lambda _, inputs: inputs[0] * gain):
         theirs = model(input_ids=tokens, use_cache=False).logits[0]
     _require_close(head.logits(hidden * gain), theirs, "the chunked head's logits")
 
 
 def _check_packing(model: PreTrainedModel, max_length: int, shapes: set[AttentionShape]) -> None:
     """Adds the shapes that its layers attend with."""
-    config = model.config.get_text_config()
-    backbone = backbone_of(model)
-    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        raise NotImplementedError(f"it has {' and '.join(sorted(others))} layers")
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope" and max_length > rope["original_max_position_embeddings"]:
+    family = family_of(model.config)
+    backbone = family.backbone(model)
+    if family.unpackable_layer_kinds:
+        raise NotImplementedError(f"it has {' and '.join(sorted(family.unpackable_layer_kinds))} layers")
+    if family.positions_depend_on_length(max_length):
         raise NotImplementedError("its rotary frequencies depend on the longest sequence in a pass")
     sequences = _sample_sequences(model)
     tree = build_tree(sequences)
-    with _narrow_window(config):
-        theirs = [backbone(input_ids=torch.from_numpy(row)[None], use_cache=False)[0][0] for row in sequences]
+    with family.narrowed_window(_NARROW_WINDOW):
+        theirs = [backbone(input_ids=torch.from_numpy(each)[None], use_cache=False)[0][0] for each in sequences]
         tokens = torch.from_numpy(tree.tokens)
         positions = torch.from_numpy(tree.positions)
         with using_attention(model, PACKED_ATTENTION):
-            ours = packed_hidden_states(backbone, tokens, positions, _RecordingLayout(tree, shapes))
+            ours = packed_hidden_states(backbone, tokens, positions, _RecordingAttention(tree, shapes))
     _require_close(ours[np.concatenate(tree.paths)], torch.cat(theirs), "packed hidden states")
-
-
-@contextlib.contextmanager
-def _narrow_window(config: Any) -> Iterator[None]:
-    """Brings a sliding window within reach of the short sample."""
-    window = getattr(config, "sliding_window", None)
-    if window:
-        config.sliding_window = 4
-    try:
-        yield
-    finally:
-        if window:
-            config.sliding_window = window

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from workers.checks.verdict import Part, Verdict, judge, kernel_limit, relative_error
 from workers.cluster.device import Device
-from workers.model.attention import attend_block, bias_of
+from workers.model.attention.blocks import attend_block, bias_of
 from workers.model.fast_paths import AttentionShape
-from workers.model.packing import tree_layout
+from workers.model.packing import tree_attention
 from workers.prefix_tree import PrefixTree, build_tree
 
-# What Qwen2's biases add to a channel. It cancels in the softmax, unless the scores were rounded before it.
-_QUERY_OFFSET, _KEY_OFFSET = 30.0, 150.0
+# What Qwen2's biases add to a channel. It cancels in the softmax, unless the logits were rounded before it.
+_QUERY_OFFSET = 30.0
+_KEY_OFFSET = 150.0
 _WINDOW = 150
 
 
@@ -28,7 +29,9 @@ def check_tree_attention(device: Device, shapes: Sequence[AttentionShape], train
         )
 
     kernel = verdict_on(Part.TREE_KERNEL)
-    return [kernel, verdict_on(Part.SDPA_PER_NODE)] if kernel.problem else [kernel]
+    if kernel.problem:
+        return [kernel, verdict_on(Part.SDPA_PER_NODE)]
+    return [kernel]
 
 
 def block_errors(device: Device, shapes: Sequence[AttentionShape]) -> Iterator[float]:
@@ -46,8 +49,8 @@ def dense_attention(query: Tensor, key: Tensor, value: Tensor, scale: float, vis
     repeats = query.shape[1] // key.shape[1]
     keys = key.double().repeat_interleave(repeats, dim=1)
     values = value.double().repeat_interleave(repeats, dim=1)
-    scores = query.double() @ keys.mT * scale
-    return scores.masked_fill(~visible, -torch.inf).softmax(-1) @ values
+    logits = query.double() @ keys.mT * scale
+    return logits.masked_fill(~visible, -torch.inf).softmax(-1) @ values
 
 
 def visibility(tree: PrefixTree, window: int | None) -> Tensor:
@@ -63,21 +66,21 @@ def visibility(tree: PrefixTree, window: int | None) -> Tensor:
 def _tree_errors(device: Device, shapes: Sequence[AttentionShape], uses_kernel: bool, trains: bool) -> Iterator[float]:
     # Two responses to one prompt, and a stranger. Some blocks of 128 tokens are seen whole, some in part, some not.
     tree = build_tree([np.r_[0:200, 300:360], np.r_[0:200, 400:450], np.r_[500:520]])
-    layout = tree_layout(tree, device.torch_device, uses_kernel)
+    attention = tree_attention(tree, device.torch_device, uses_kernel)
     for shape in shapes:
         window = _WINDOW if shape.has_window else None
         visible = visibility(tree, window).to(device.torch_device)
         scale = shape.head_size**-0.5
         with torch.no_grad():
             inputs = _inputs(device, shape, len(tree.tokens), has_offsets=True)
-            error = relative_error(layout.attend(*inputs, scale, window), dense_attention(*inputs, scale, visible))
+            error = relative_error(attention.attend(*inputs, scale, window), dense_attention(*inputs, scale, visible))
         yield error
         if not trains:
             continue
         # Without the offsets, which magnify the rounding of any flash kernel's backward pass.
         query, key, value = _inputs(device, shape, len(tree.tokens), has_offsets=False)
         leaves = [each.requires_grad_() for each in (query, key, value)]
-        ours = layout.attend(query, key, value, scale, window)
+        ours = attention.attend(query, key, value, scale, window)
         exact = dense_attention(query, key, value, scale, visible)
         direction = query.detach().flip(2)
         yield relative_error(ours, exact)
@@ -91,7 +94,8 @@ def _inputs(device: Device, shape: AttentionShape, length: int, has_offsets: boo
 
     def drawn(heads: int, offset: float) -> Tensor:
         values = torch.randn(1, length, heads, shape.head_size, generator=generator)
-        values[..., 0] += offset * has_offsets
+        if has_offsets:
+            values[..., 0] += offset
         return values.to(device.torch_device, device.dtype).transpose(1, 2)
 
     return drawn(shape.heads, _QUERY_OFFSET), drawn(shape.key_heads, _KEY_OFFSET), drawn(shape.key_heads, 0.0)

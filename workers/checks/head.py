@@ -10,9 +10,12 @@ from workers.checks.verdict import Part, Verdict, judge, kernel_limit, relative_
 from workers.cluster.device import Device
 from workers.columns import TokenSets
 from workers.model.fast_paths import HeadShape
-from workers.model.head import OutputHead, chunk_rows, fuses_on
+from workers.model.head import OutputHead, chunk_length, fuses_on
 
-_WIDTH, _COMPARED_ROWS, _MOST_ROWS, _KEPT_TOKENS = 16, 6, 2048, 20
+_WIDTH = 16
+_COMPARED_ACTIONS = 6
+_MOST_ACTIONS = 2048
+_KEPT_TOKENS = 20
 
 
 def check_head(device: Device, shape: HeadShape, temperature: float) -> list[Verdict]:
@@ -25,7 +28,9 @@ def check_head(device: Device, shape: HeadShape, temperature: float) -> list[Ver
     if not fuses_on(device.torch_device):
         return [verdict_on(Part.CHUNKED_HEAD)]
     fused = verdict_on(Part.FUSED_HEAD)
-    return [fused, verdict_on(Part.CHUNKED_HEAD)] if fused.problem else [fused]
+    if fused.problem:
+        return [fused, verdict_on(Part.CHUNKED_HEAD)]
+    return [fused]
 
 
 def _errors(device: Device, shape: HeadShape, temperature: float, is_fused: bool) -> Iterator[float]:
@@ -35,32 +40,37 @@ def _errors(device: Device, shape: HeadShape, temperature: float, is_fused: bool
         """Small whole numbers, whose products are exact in bf16 too."""
         return torch.randint(-1, 2, size, generator=generator).to(device.torch_device, device.dtype).requires_grad_()
 
-    # The compiler tunes its kernels for the first size that it sees, so that is a whole chunk.
-    filler = min(chunk_rows(device.torch_device, shape.vocabulary), _MOST_ROWS) if is_fused else _COMPARED_ROWS
-    rows = filler + _COMPARED_ROWS
-    compared = torch.tensor([*range(_COMPARED_ROWS), *range(filler, rows)], device=device.torch_device)
-    hidden = drawn(rows, _WIDTH)
+    filler = _COMPARED_ACTIONS
+    if is_fused:  # The compiler tunes its kernels for the first size that it sees, so that is a whole chunk.
+        filler = min(chunk_length(device.torch_device, shape.vocabulary), _MOST_ACTIONS)
+    actions = filler + _COMPARED_ACTIONS
+    compared = torch.tensor([*range(_COMPARED_ACTIONS), *range(filler, actions)], device=device.torch_device)
+    hidden = drawn(actions, _WIDTH)
     bias = drawn(shape.vocabulary) if shape.has_bias else None
     head = OutputHead(drawn(shape.vocabulary, _WIDTH), bias, shape.scale, shape.cap, is_fused=is_fused)
     leaves = [each for each in (hidden, head.weight, bias) if each is not None]
     kept_count = min(_KEPT_TOKENS, shape.vocabulary)
-    targets = torch.randint(kept_count, (rows,), generator=generator).to(device.torch_device)
+    targets = torch.randint(kept_count, (actions,), generator=generator).to(device.torch_device)
 
     # As a reference runs it, as an actor does by default, and with an entropy bonus and top-p replay.
     for with_entropy, with_extras in [(False, False), (True, False), (True, True)]:
-        kept = TokenSets.of([range(kept_count)] * rows) if with_extras else None
+        kept = TokenSets.of([range(kept_count)] * actions) if with_extras else None
         log_probs, entropy = head.log_probs(hidden, targets, temperature, with_entropy, kept)
         logits = _plain_logits(head, hidden[compared]) / temperature
-        every = (logits[:, :kept_count] if with_extras else logits).log_softmax(-1)
+        if with_extras:
+            logits = logits[:, :kept_count]
+        every = logits.log_softmax(-1)
         exact_log_probs = every.gather(1, targets[compared, None])[:, 0]
         yield relative_error(log_probs[compared], exact_log_probs)
         if not with_entropy:
             continue
         exact_entropy = -(every.exp() * every).sum(-1)
         yield relative_error(entropy[compared], exact_entropy)
-        loss, exact_loss = log_probs[compared].sum(), exact_log_probs.sum()
+        loss = log_probs[compared].sum()
+        exact_loss = exact_log_probs.sum()
         if with_extras:
-            loss, exact_loss = loss + entropy[compared].sum(), exact_loss + exact_entropy.sum()
+            loss = loss + entropy[compared].sum()
+            exact_loss = exact_loss + exact_entropy.sum()
         yield from map(relative_error, torch.autograd.grad(loss, leaves), torch.autograd.grad(exact_loss, leaves))
 
 

@@ -1,6 +1,5 @@
 """The driver's side of the checks. Each runs once for a model and a kind of device, and all ranks follow it."""
 
-import dataclasses
 import logging
 from collections.abc import Callable, Hashable
 
@@ -9,7 +8,7 @@ from workers.checks.architecture import choose_fast_paths
 from workers.checks.attention import check_tree_attention
 from workers.checks.decoder import avoid_parts, check_decoder
 from workers.checks.head import check_head
-from workers.checks.verdict import Part, Verdict
+from workers.checks.verdict import Verdict, failed_parts, without_parts
 from workers.cluster.device import Device
 from workers.cluster.pool import Hosted, Pool
 from workers.decoding.replica import Replica
@@ -42,21 +41,14 @@ class StartupChecks:
             verdicts += self._on_each_kind(pool, check_tree_attention, shapes)
         if allowed.head_shape:
             verdicts += self._on_each_kind(pool, check_head, allowed.head_shape, temperature)
-        failed = {verdict.part for verdict in verdicts if verdict.problem}
-        usable = dataclasses.replace(
-            allowed, tree_kernel=Part.TREE_KERNEL not in failed, fused_head=Part.FUSED_HEAD not in failed
-        )
-        if failed & {Part.SDPA_PER_NODE, Part.CHUNKED_HEAD}:
-            chunked_head = Part.CHUNKED_HEAD not in failed
-            return dataclasses.replace(usable, packing=False, chunked_head=chunked_head, why_not="a check failed")
-        return usable
+        return without_parts(allowed, failed_parts(verdicts))
 
     def of_decoders(self, pool: Pool, replicas: Hosted[Replica]) -> None:
         """Makes all the replicas avoid a part that fails on any kind of device. They must hold their weights."""
         verdicts = []
         for rank in pool.first_rank_by_kind.values():
             verdicts += self._recorded(replicas.call_on(rank, check_decoder))
-        replicas.call(avoid_parts, {verdict.part for verdict in verdicts if verdict.problem})
+        replicas.call(avoid_parts, failed_parts(verdicts))
 
     def _on_each_kind(self, pool: Pool, check: Callable[..., list[Verdict]], *arguments: Hashable) -> list[Verdict]:
         verdicts = []

@@ -1,7 +1,8 @@
 """What a check on a device found."""
 
+import dataclasses
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from enum import Enum
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from configs.errors import LockstepError, summarize_with_ending
 from workers.cluster.device import Device
 from workers.cluster.faults import is_out_of_memory
+from workers.model.fast_paths import FastPaths
 
 
 class Part(Enum):
@@ -38,6 +40,23 @@ class Verdict:
     def __str__(self) -> str:
         outcome = f"{self.problem}. The run goes on with {self.part.fall_back}" if self.problem else "it passed"
         return f"The start-up check of {self.part.title} on {self.device_kind}: {outcome}."
+
+
+def failed_parts(verdicts: Iterable[Verdict]) -> set[Part]:
+    return {verdict.part for verdict in verdicts if verdict.problem}
+
+
+def without_parts(fast_paths: FastPaths, failed: Collection[Part]) -> FastPaths:
+    """With the fall-back of each failed part."""
+    if Part.TREE_KERNEL in failed:
+        fast_paths = dataclasses.replace(fast_paths, tree_kernel=False)
+    if Part.FUSED_HEAD in failed:
+        fast_paths = dataclasses.replace(fast_paths, fused_head=False)
+    if Part.CHUNKED_HEAD in failed:
+        fast_paths = dataclasses.replace(fast_paths, chunked_head=False)
+    if any(part in failed for part in (Part.SDPA_PER_NODE, Part.CHUNKED_HEAD, Part.DECODER)):
+        fast_paths = dataclasses.replace(fast_paths, packing=False, why_not="a check failed")
+    return fast_paths
 
 
 def judge(part: Part, device: Device, limit: float, errors: Callable[[], Iterable[float]]) -> Verdict:

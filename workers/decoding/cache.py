@@ -34,7 +34,8 @@ class SlotCache:
 
     def __init__(self) -> None:
         self._layers: list[Tensor] = []
-        self._slots = self._length = 0
+        self._slots = 0
+        self._length = 0
 
     @property
     def size(self) -> tuple[int, int]:
@@ -55,10 +56,11 @@ class SlotCache:
     def write(self, layer: int, slots: Tensor, offsets: Tensor, key: Tensor, value: Tensor) -> None:
         """Stores [tokens, heads, head size], each token at its slot and offset."""
         if layer == len(self._layers):
-            # Zeros, because unused places are masked by adding to their scores, which would not hide a NaN.
+            # Zeros, because unused places are masked by adding to their logits, which would not hide a NaN.
             self._layers.append(key.new_zeros(2, self._slots, key.shape[1], self._length, key.shape[2]))
         keys, values = self._layers[layer]
-        keys[slots, :, offsets], values[slots, :, offsets] = key, value
+        keys[slots, :, offsets] = key
+        values[slots, :, offsets] = value
 
     def read(self, layer: int, slots: int, length: int) -> tuple[Tensor, Tensor]:
         keys, values = self._layers[layer][:, :slots, :, :length]
@@ -80,5 +82,9 @@ class SlotCache:
 def compacted(in_use: Sequence[bool]) -> list[int]:
     """The slots in use, in the order that moves fewest of them: the last ones fill the gaps."""
     count = sum(in_use)
-    fillers = iter([slot for slot in range(count, len(in_use)) if in_use[slot]])
-    return [slot if in_use[slot] else next(fillers) for slot in range(count)]
+    order = list(range(count))
+    gaps = [slot for slot in order if not in_use[slot]]
+    fillers = [slot for slot in range(count, len(in_use)) if in_use[slot]]
+    for gap, filler in zip(gaps, fillers, strict=True):
+        order[gap] = filler
+    return order

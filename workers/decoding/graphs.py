@@ -11,7 +11,7 @@ from workers.decoding.step import StepShape
 Forward = Callable[[StepShape, Tensor, Tensor], Tensor]  # From tokens and indices to logits.
 Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
 
-_LEAST = StepShape(rows=16, prompts=4, seats=1, own_width=256, prompt_width=64)
+_LEAST = StepShape(responses=16, prompts=4, seats=1, own_width=256, prompt_width=64)
 _TOLERANCE = 0.02
 
 
@@ -36,7 +36,8 @@ def _captured(run: Callable[[], Tensor], stream: torch.cuda.Stream) -> Callable[
     finally:
         torch.cuda.set_sync_debug_mode(mode)
         torch.cuda.synchronize()
-    graph, own_stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    graph = torch.cuda.CUDAGraph()
+    own_stream = torch.cuda.current_stream()
     try:
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             logits = run()
@@ -78,7 +79,7 @@ class ReplayedStep:
 
     def shape_for(self, needed: StepShape) -> StepShape:
         rounded = rounded_for_graphs(needed)
-        if not self._shape or 2 * rounded.rows <= self._shape.rows:
+        if not self._shape or 2 * rounded.responses <= self._shape.responses:
             self._shape = rounded
         self._shape = StepShape(*map(max, self._shape, rounded))
         return self._shape
@@ -86,8 +87,12 @@ class ReplayedStep:
     def run(self, forward: Forward, shape: StepShape, tokens: Tensor, indices: Tensor, storage: Hashable) -> Tensor:
         """`storage` changes whenever the caches move. The logits last until the next call."""
         if self._replay is None or self._key != (shape, storage):
-            self._replay, self._key = None, (shape, storage)  # Frees the old graph first.
-            self._tokens, self._indices = own_tokens, own_indices = tokens.new_zeros(shape.rows), indices.clone()
+            self._replay = None  # Frees the old graph first.
+            self._key = (shape, storage)
+            own_tokens = tokens.new_zeros(shape.responses)
+            own_indices = indices.clone()
+            self._tokens = own_tokens
+            self._indices = own_indices
             own_tokens[: len(tokens)] = tokens
             self._replay = self._capture(lambda: forward(shape, own_tokens, own_indices))
         self._tokens[: len(tokens)] = tokens

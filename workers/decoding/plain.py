@@ -24,7 +24,8 @@ class _Sequence:
 
 class PlainDecoder:
     def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
-        self._model, self._device = model, device
+        self._model = model
+        self._device = device
         self._sequences: list[_Sequence] = []
 
     def start(self, prompts: Sequence[Sequence[int]], counts: Sequence[int], pasts: Sequence[Past | None]) -> Tensor:
@@ -57,7 +58,8 @@ class PlainDecoder:
             input_ids=unread, position_ids=positions, use_cache=True, logits_to_keep=1, **sequence.cache
         )
         # A model that returns no cache reads the whole sequence again.
-        if name := next((name for name in _CACHE_NAMES if name in output.keys()), None):  # noqa: SIM118
-            sequence.cache = {name: output[name]}
+        names = [name for name in _CACHE_NAMES if name in output.keys()]  # noqa: SIM118
+        if names:
+            sequence.cache = {names[0]: output[names[0]]}
             sequence.cached = len(sequence.tokens)
         return cast(Tensor, output.logits[0, -1].float())

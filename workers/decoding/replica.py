@@ -27,7 +27,7 @@ from workers.decoding.plain import PlainDecoder
 from workers.decoding.requests import FinishReason, Generation, Request, Sampling
 from workers.decoding.sampler import penalize_repeats, sample
 from workers.decoding.shared import SharedPromptDecoder
-from workers.model.attention import using_attention
+from workers.model.attention.interface import using_attention
 from workers.model.fast_paths import FastPaths
 from workers.model.products import PrepackedLayers
 from workers.upload import upload
@@ -38,7 +38,7 @@ _CUDA_BURST = 8
 
 
 class Decoder(Protocol):
-    """Holds the caches of a list of responses. Logits are fp32, one row per response."""
+    """Holds the caches of a list of responses. Logits are fp32, [responses, vocabulary]."""
 
     def start(self, prompts: Sequence[Sequence[int]], counts: Sequence[int], pasts: Sequence[Past | None]) -> Tensor:
         """Appends counts[i] responses to prompts[i], and returns their first logits."""
@@ -89,14 +89,17 @@ class _Response:
 
 class Replica:
     def __init__(self, device: Device, model: PreTrainedModel, fast_paths: FastPaths, config: RolloutConfig) -> None:
-        self.device, self.model, self._config = device, model, config
+        self.device = device
+        self.model = model
+        self._config = config
         self.fast_paths = fast_paths
         is_cuda = device.torch_device.type == "cuda"
         self.capture: Capture | None = CudaCapture() if is_cuda and not config.enforce_eager else None
         self.burst = _CUDA_BURST if is_cuda else 1  # Tokens that are drawn before the host looks at them.
         self._inbox: queue.SimpleQueue[_Response] = queue.SimpleQueue()
         self._aborted = threading.Event()
-        self._expected, self._singly = 0, False
+        self._expected = 0
+        self._singly = False
         self._pasts: dict[str, Past] = {}  # By session, the oldest first.
         self._prepacked: PrepackedLayers | None = None
 
@@ -137,8 +140,10 @@ class Replica:
 
     @contextlib.contextmanager
     def decoder(self, capture: Capture | None) -> Iterator[Decoder]:
-        model, device = self.model, self.device.torch_device
-        self._prepacked = self._prepacked or PrepackedLayers(model)
+        model = self.model
+        device = self.device.torch_device
+        if self._prepacked is None:
+            self._prepacked = PrepackedLayers(model)
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._prepacked.in_use())
             decoder: Decoder
@@ -166,39 +171,51 @@ class Replica:
         waiting: deque[list[_Response]] = deque()
         running: list[_Response] = []
         while not self._aborted.is_set():
-            if arrived := [self._inbox.get() for _ in range(self._inbox.qsize())]:
+            arrived = [self._inbox.get() for _ in range(self._inbox.qsize())]
+            if arrived:
                 received += arrived
                 arrived.sort(key=lambda response: (response.request.group, response.request.sample))
                 waiting += self._grouped([response for response in arrived if not response.finish_if_complete()])
-            if admitted := self._admit(waiting, len(running)):
-                prompts = [group[0].request.prompt_ids for group in admitted]
-                extended = [response for group in admitted for response in group]
-                pasts = [self._pasts.pop(group[0].request.session or "", None) for group in admitted]
-                _extend(extended, decoder.start(prompts, [len(group) for group in admitted], pasts))
-                running += extended
+            admitted = self._admit(waiting, len(running))
+            if admitted:
+                running += self._start(decoder, admitted)
             elif running:
                 self._advance(decoder, running)
             else:
                 break
-            order = compacted([not response.finish_if_complete() for response in running])
-            if len(order) < len(running):
-                for index in sorted(set(range(len(running))) - set(order)):
-                    self._remember(decoder, index, running[index])
-                decoder.keep(order)
-                running = [running[index] for index in order]
+            running = self._without_finished(decoder, running)
         for response in itertools.chain(running, *waiting):
             response.finish_if_complete(aborted=True)
+
+    def _start(self, decoder: Decoder, groups: list[list[_Response]]) -> list[_Response]:
+        """Prefills each group's prompt, and draws the first token of each response."""
+        prompts = [group[0].request.prompt_ids for group in groups]
+        pasts = [self._pasts.pop(group[0].request.session or "", None) for group in groups]
+        responses = list(itertools.chain(*groups))
+        _extend(responses, decoder.start(prompts, [len(group) for group in groups], pasts))
+        return responses
+
+    def _without_finished(self, decoder: Decoder, running: list[_Response]) -> list[_Response]:
+        order = compacted([not response.finish_if_complete() for response in running])
+        if len(order) == len(running):
+            return running
+        for index in sorted(set(range(len(running))) - set(order)):
+            self._remember(decoder, index, running[index])
+        decoder.keep(order)
+        return [running[index] for index in order]
 
     def _advance(self, decoder: Decoder, running: list[_Response]) -> None:
         """Draws a burst of tokens where no draw needs the host to see the one before it, and else one token."""
         tokens = upload([response.token_ids[-1] for response in running], self.device.torch_device)
         sampling, *others = {response.request.sampling for response in running}
         if others or sampling.records_sets or sampling.repetition_penalty != 1:
-            return _extend(running, decoder.advance(tokens))
+            _extend(running, decoder.advance(tokens))
+            return
         room = min(response.request.max_new_tokens - len(response.token_ids) for response in running)
         seeds = [response.request.seed for response in running]
         drawn = []
-        for ahead in range(min(self.burst if self.fast_paths.packing else 1, room)):
+        burst = self.burst if self.fast_paths.packing else 1
+        for ahead in range(min(burst, room)):
             positions = [response.position + ahead for response in running]
             tokens, log_probs, _ = sample(decoder.advance(tokens), sampling, seeds, positions)
             drawn.append((tokens, log_probs))
@@ -210,7 +227,8 @@ class Replica:
         request = response.request
         if request.session is None or not self._config.enable_prefix_caching or self._singly:
             return
-        if past := decoder.past(index, [*request.prompt_ids, *response.token_ids]):
+        past = decoder.past(index, [*request.prompt_ids, *response.token_ids])
+        if past:
             self._pasts[request.session] = past
         if len(self._pasts) > self._config.max_num_seqs:
             del self._pasts[next(iter(self._pasts))]
@@ -225,7 +243,10 @@ class Replica:
         for response in responses:
             by_prompt[response.request.prompt_ids].append(response)
         limit = self._capacity
-        return deque(group[at : at + limit] for group in by_prompt.values() for at in range(0, len(group), limit))
+        groups: deque[list[_Response]] = deque()
+        for own in by_prompt.values():
+            groups += [own[start : start + limit] for start in range(0, len(own), limit)]
+        return groups
 
     def _admit(self, waiting: deque[list[_Response]], running: int) -> list[list[_Response]]:
         """Takes the groups for one prefill. A prompt over the token limit goes alone."""
@@ -243,19 +264,18 @@ class Replica:
 def _extend(responses: list[_Response], logits: Tensor) -> None:
     """Samples one more token for each response."""
     by_sampling: dict[Sampling, list[int]] = defaultdict(list)
-    for row, response in enumerate(responses):
+    for index, response in enumerate(responses):
         request = response.request
-        by_sampling[request.sampling].append(row)
+        by_sampling[request.sampling].append(index)
         if request.sampling.repetition_penalty != 1:
             seen = [*request.prompt_ids, *response.token_ids]
-            penalize_repeats(logits[row], seen, request.sampling.repetition_penalty)
-    for sampling, rows in by_sampling.items():
-        chosen = [responses[row] for row in rows]
+            penalize_repeats(logits[index], seen, request.sampling.repetition_penalty)
+    for sampling, indices in by_sampling.items():
+        chosen = [responses[index] for index in indices]
         seeds = [response.request.seed for response in chosen]
         positions = [response.position for response in chosen]
-        draws = sample(
-            logits if len(by_sampling) == 1 else logits[upload(rows, logits.device)], sampling, seeds, positions
-        )
+        own_logits = logits if len(by_sampling) == 1 else logits[upload(indices, logits.device)]
+        draws = sample(own_logits, sampling, seeds, positions)
         if sampling.records_sets:
             for response, kept in zip(chosen, draws.kept_sets(), strict=True):
                 response.top_p_sets.append(kept)

@@ -34,14 +34,14 @@ class Draws(NamedTuple):
 
 
 def penalize_repeats(logits: Tensor, seen: Sequence[int], penalty: float) -> None:
-    """In place, on one row."""
+    """In place, on one response's logits."""
     index = upload(seen, logits.device)
-    scores = logits[index]
-    logits[index] = torch.where(scores > 0, scores / penalty, scores * penalty)
+    of_seen = logits[index]
+    logits[index] = torch.where(of_seen > 0, of_seen / penalty, of_seen * penalty)
 
 
 def sample(logits: Tensor, sampling: Sampling, seeds: Sequence[int], positions: Sequence[int]) -> Draws:
-    """A token for each row of fp32 logits."""
+    """A token for each response, from fp32 logits."""
     if sampling.temperature == 0:
         log_probs, tokens = logits.log_softmax(-1).max(-1)
         return Draws(tokens, log_probs, logits)
@@ -52,7 +52,8 @@ def sample(logits: Tensor, sampling: Sampling, seeds: Sequence[int], positions: 
     if sampling.top_p < 1:
         logits = _keep_from(logits, _nucleus_floor(logits, sampling.top_p))
     probabilities = logits.softmax(-1)
-    if spare := -logits.shape[1] % _BLOCK:
+    spare = -logits.shape[1] % _BLOCK
+    if spare:
         probabilities = functional.pad(probabilities, (0, spare))
     blocks = probabilities.view(len(logits), -1, _BLOCK)
     noise = upload(_gumbel_noise(seeds, positions, _BLOCK + blocks.shape[1]), logits.device, torch.float32)
@@ -70,13 +71,17 @@ def _nucleus_floor(logits: Tensor, top_p: float) -> Tensor:
     """The lowest logit of the smallest set of likeliest tokens whose probability reaches top_p."""
     normalizer = logits.logsumexp(-1, keepdim=True)
     # A full sort is rarely needed. On a GPU it is quick, and finding that out would make the host wait.
-    tries_few = logits.is_cpu and logits.shape[1] > _LIKELY_NUCLEUS
-    for count in [_LIKELY_NUCLEUS, logits.shape[1]] if tries_few else [logits.shape[1]]:
-        best = logits.topk(count).values
-        mass = (best - normalizer).exp().cumsum(-1)
-        if count < logits.shape[1] and bool((mass[:, -1] >= top_p).all()):
-            break
-    return best.gather(1, (mass < top_p).sum(-1, keepdim=True).clamp(max=count - 1))
+    count = min(logits.shape[1], _LIKELY_NUCLEUS) if logits.is_cpu else logits.shape[1]
+    best, mass = _likeliest(logits, normalizer, count)
+    if count < logits.shape[1] and not bool((mass[:, -1] >= top_p).all()):
+        best, mass = _likeliest(logits, normalizer, logits.shape[1])
+    return best.gather(1, (mass < top_p).sum(-1, keepdim=True).clamp(max=best.shape[1] - 1))
+
+
+def _likeliest(logits: Tensor, normalizer: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The highest logits in order, and the running sum of their probabilities."""
+    best = logits.topk(count).values
+    return best, (best - normalizer).exp().cumsum(-1)
 
 
 def _mix(state: NDArray[Any]) -> NDArray[Any]:

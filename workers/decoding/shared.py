@@ -11,10 +11,12 @@ from transformers import PreTrainedModel
 from workers.arrays import Ints, offsets_of
 from workers.decoding.cache import Past, SlotCache, compacted
 from workers.decoding.graphs import Capture, ReplayedStep
-from workers.decoding.step import Step, StepLayout, StepShape
-from workers.model.attention import AttentionLayout, attend_along_path, backbone_of, packed_hidden_states
+from workers.decoding.step import Step, StepAttention, StepShape
+from workers.model.attention.blocks import attend_along_path
+from workers.model.attention.interface import PackedAttention, packed_hidden_states
+from workers.model.family import family_of
 from workers.model.head import OutputHead
-from workers.model.packing import tree_layout
+from workers.model.packing import tree_attention
 from workers.prefix_tree import PrefixTree, build_tree
 from workers.upload import upload
 
@@ -23,12 +25,14 @@ class SharedPromptDecoder:
     def __init__(
         self, model: PreTrainedModel, device: torch.device, uses_tree_kernel: bool, capture: Capture | None
     ) -> None:
-        self._backbone = backbone_of(model)
-        self._head = dataclasses.replace(OutputHead.of(model), product=model.get_output_embeddings())
+        family = family_of(model.config)
+        self._backbone = family.backbone(model)
+        self._head = dataclasses.replace(OutputHead.of(model), product=family.head(model))
         self._replayed = ReplayedStep(capture) if capture else None
         self.device = device
         self.uses_tree_kernel = uses_tree_kernel
-        self.prompts, self.responses = SlotCache(), SlotCache()
+        self.prompts = SlotCache()
+        self.responses = SlotCache()
         self.prompt_lengths: Ints = np.empty(0, np.int64)  # Per prompt slot.
         self.prompt_slots: Ints = np.empty(0, np.int64)  # Per response.
         self.response_lengths: Ints = np.empty(0, np.int64)
@@ -36,43 +40,51 @@ class SharedPromptDecoder:
 
     def start(self, prompts: Sequence[Sequence[int]], counts: Sequence[int], pasts: Sequence[Past | None]) -> Tensor:
         """A prompt that is in a slot already is joined, and one with a past runs only from where that ends."""
-        slots = {prompt: slot for slot, (prompt, _) in enumerate(self._in_slots)}
-        new = {key: past for prompt, past in zip(prompts, pasts, strict=True) if (key := tuple(prompt)) not in slots}
+        slots = self._slots_by_prompt()
+        given = dict(zip(map(tuple, prompts), pasts, strict=True))
+        new = {prompt: past for prompt, past in given.items() if prompt not in slots}
         resumed = {prompt: past for prompt, past in new.items() if past and past.usable_for(prompt)}
-        if fresh := [prompt for prompt in new if prompt not in resumed]:
+        fresh = [prompt for prompt in new if prompt not in resumed]
+        if fresh:
             tree = build_tree([np.array(prompt) for prompt in fresh])
             ends = [int(path[-1]) for path in tree.paths]
             self._prefill(fresh, tree.tokens, tree.positions, ends, _Prefill(self, tree, len(self._in_slots)))
         if resumed:
-            layout = _Resume(self.prompts, resumed, len(self._in_slots))
-            self._prefill(list(resumed), layout.tokens, layout.positions, (layout.offsets[1:] - 1).tolist(), layout)
-        slots = {prompt: slot for slot, (prompt, _) in enumerate(self._in_slots)}
+            resume = _Resume(self.prompts, resumed, len(self._in_slots))
+            self._prefill(list(resumed), resume.tokens, resume.positions, (resume.offsets[1:] - 1).tolist(), resume)
+        slots = self._slots_by_prompt()
         own_slots = np.repeat([slots[tuple(prompt)] for prompt in prompts], counts)
         self.prompt_slots = np.concatenate([self.prompt_slots, own_slots])
         self.response_lengths = np.concatenate([self.response_lengths, np.zeros(sum(counts), np.int64)])
         return torch.stack([self._in_slots[slot][1] for slot in own_slots])
 
+    def _slots_by_prompt(self) -> dict[tuple[int, ...], int]:
+        return {prompt: slot for slot, (prompt, _) in enumerate(self._in_slots)}
+
     def _prefill(
-        self, prompts: list[tuple[int, ...]], tokens: Ints, positions: Ints, ends: list[int], layout: AttentionLayout
+        self, prompts: list[tuple[int, ...]], tokens: Ints, positions: Ints, ends: list[int], attention: PackedAttention
     ) -> None:
         self.prompt_lengths = np.concatenate([self.prompt_lengths, [len(prompt) for prompt in prompts]])
         self.prompts.reserve(len(self.prompt_lengths), int(self.prompt_lengths.max()))
-        inputs = upload(tokens, self.device), upload(positions, self.device)
-        logits = self._head.logits(packed_hidden_states(self._backbone, *inputs, layout)[upload(ends, self.device)])
+        hidden = packed_hidden_states(
+            self._backbone, upload(tokens, self.device), upload(positions, self.device), attention
+        )
+        logits = self._head.logits(hidden[upload(ends, self.device)])
         self._in_slots += zip(prompts, logits, strict=True)
 
     def past(self, response: int, tokens: Sequence[int]) -> Past | None:
         slot = int(self.prompt_slots[response])
         own = len(tokens) - 1 - int(self.prompt_lengths[slot])  # A burst may have gone past its last token.
         parts = [self.prompts.entries(slot, int(self.prompt_lengths[slot]))]
-        parts += [self.responses.entries(response, own)] if own else []
+        if own:
+            parts.append(self.responses.entries(response, own))
         layers = [torch.cat(layer, dim=2) for layer in zip(*parts, strict=True)]
         return Past(np.array(tokens[: layers[0].shape[2]]), layers)
 
     def advance(self, tokens: Tensor) -> Tensor:
         step = Step(self.prompt_slots, self.response_lengths, self.prompt_lengths)
         shape = self._replayed.shape_for(step.shape) if self._replayed else step.shape
-        self.responses.reserve(shape.rows, shape.own_width)
+        self.responses.reserve(shape.responses, shape.own_width)
         self.prompts.reserve(shape.prompts, shape.prompt_width)
         indices = upload(step.indices(shape), self.device)
         self.response_lengths = self.response_lengths + 1
@@ -81,8 +93,8 @@ class SharedPromptDecoder:
         return self._step(shape, tokens, indices)
 
     def _step(self, shape: StepShape, tokens: Tensor, indices: Tensor) -> Tensor:
-        layout = StepLayout(shape, indices, self.prompts, self.responses)
-        return self._head.logits(packed_hidden_states(self._backbone, tokens, layout.positions, layout))
+        attention = StepAttention(shape, indices, self.prompts, self.responses)
+        return self._head.logits(packed_hidden_states(self._backbone, tokens, attention.positions, attention))
 
     def close(self) -> None:
         """A graph refers back to its decoder, and their memory must not wait for the garbage collector."""
@@ -110,19 +122,20 @@ class _Prefill:
 
     def __init__(self, decoder: SharedPromptDecoder, tree: PrefixTree, first_slot: int) -> None:
         self._cache = decoder.prompts
-        self._layout = tree_layout(tree, decoder.device, decoder.uses_tree_kernel)
+        self._attention = tree_attention(tree, decoder.device, decoder.uses_tree_kernel)
         self._layer = 0
         index = np.concatenate(tree.paths)
         slots = np.repeat(first_slot + np.arange(len(tree.paths)), [len(path) for path in tree.paths])
-        self._index, self._slots, self._offsets = (
-            upload(array, decoder.device) for array in (index, slots, tree.positions[index])
-        )
+        self._index = upload(index, decoder.device)
+        self._slots = upload(slots, decoder.device)
+        self._offsets = upload(tree.positions[index], decoder.device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        keys, values = (tensor[0].transpose(0, 1)[self._index] for tensor in (key, value))
+        keys = key[0].transpose(0, 1)[self._index]
+        values = value[0].transpose(0, 1)[self._index]
         self._cache.write(self._layer, self._slots, self._offsets, keys, values)
         self._layer += 1
-        return self._layout.attend(query, key, value, scale, window)
+        return self._attention.attend(query, key, value, scale, window)
 
 
 class _Resume:

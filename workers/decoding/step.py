@@ -9,13 +9,13 @@ from torch import Tensor
 
 from workers.arrays import Ints
 from workers.decoding.cache import SlotCache
-from workers.model.attention import attend_block, bias_of, merge_block
+from workers.model.attention.blocks import attend_block, bias_of, merge_block
 
 
 class StepShape(NamedTuple):
-    """Any of them may be larger than it needs to be. Spare rows write to unused slots, and nothing reads them."""
+    """Any of them may be larger than it needs to be. Spare responses write to unused slots, and nothing reads them."""
 
-    rows: int
+    responses: int
     prompts: int
     seats: int  # Responses to one prompt.
     own_width: int
@@ -30,25 +30,30 @@ class Step:
 
     @property
     def shape(self) -> StepShape:
-        seats = np.bincount(self.prompt_slots).max()
-        widths = (self.own_lengths.max() + 1, self.prompt_lengths.max())
-        return StepShape(len(self.prompt_slots), len(self.prompt_lengths), int(seats), *map(int, widths))
+        return StepShape(
+            responses=len(self.prompt_slots),
+            prompts=len(self.prompt_lengths),
+            seats=int(np.bincount(self.prompt_slots).max()),
+            own_width=int(self.own_lengths.max()) + 1,
+            prompt_width=int(self.prompt_lengths.max()),
+        )
 
     def indices(self, shape: StepShape) -> Ints:
-        """What `StepLayout` reads."""
-        slots, rows = self.prompt_slots, len(self.prompt_slots)
+        """What `StepAttention` reads."""
+        slots = self.prompt_slots
+        count = len(slots)
         by_slot = np.argsort(slots, kind="stable")
-        per_row = np.zeros((3, shape.rows), np.int64)
-        per_row[0, :rows] = slots
-        per_row[1, :rows] = self.own_lengths
-        per_row[2, by_slot] = np.arange(rows) - np.searchsorted(slots[by_slot], slots[by_slot])
+        per_response = np.zeros((3, shape.responses), np.int64)
+        per_response[0, :count] = slots
+        per_response[1, :count] = self.own_lengths
+        per_response[2, by_slot] = np.arange(count) - np.searchsorted(slots[by_slot], slots[by_slot])
         seated = np.zeros((shape.prompts, shape.seats), np.int64)  # Spare seats repeat response 0.
-        seated[slots, per_row[2, :rows]] = np.arange(rows)
+        seated[slots, per_response[2, :count]] = np.arange(count)
         lengths = np.pad(self.prompt_lengths, (0, shape.prompts - len(self.prompt_lengths)))
-        return np.concatenate([per_row.ravel(), seated.ravel(), lengths])
+        return np.concatenate([per_response.ravel(), seated.ravel(), lengths])
 
 
-class StepLayout:
+class StepAttention:
     """A token attends to its own response and to its prompt separately, and merges the two.
 
     All the queries that read one prompt form one block, so the prompt's keys are read once per group.
@@ -59,37 +64,42 @@ class StepLayout:
         self._prompts = prompts
         self._responses = responses
         self._layer = 0
-        per_row, seated, self._prompt_lengths = indices.split(
-            [3 * shape.rows, shape.prompts * shape.seats, shape.prompts]
+        per_response, seated, self._prompt_lengths = indices.split(
+            [3 * shape.responses, shape.prompts * shape.seats, shape.prompts]
         )
-        self._slots, self._own_lengths, self._seats = per_row.view(3, -1)
+        self._slots, self._own_lengths, self._seats = per_response.view(3, -1)
         self._seated = seated.view(shape.prompts, -1)
-        self._rows = torch.arange(shape.rows, device=indices.device)
+        self._own_slots = torch.arange(shape.responses, device=indices.device)
         self.positions = self._prompt_lengths[self._slots] + self._own_lengths
         self._biases: dict[tuple[int | None, int], tuple[Tensor, Tensor]] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         layer = self._layer
-        rows, prompts, seats, own_width, prompt_width = self._shape
+        responses, prompts, seats, own_width, prompt_width = self._shape
         self._layer += 1
-        (_, heads, _, size), kv_heads = query.shape, key.shape[1]
+        _, heads, _, size = query.shape
+        kv_heads = key.shape[1]
         repeats = heads // kv_heads
         if (window, repeats) not in self._biases:
             self._biases[window, repeats] = self._make_biases(window, repeats, query.dtype)
         own_bias, prompt_bias = self._biases[window, repeats]
 
-        self._responses.write(layer, self._rows, self._own_lengths, key[0].transpose(0, 1), value[0].transpose(0, 1))
-        queries = query[0].transpose(0, 1).reshape(rows, kv_heads, repeats, size)
-        output, lse = attend_block(queries, *self._responses.read(layer, rows, own_width), scale, own_bias)
+        self._responses.write(
+            layer, self._own_slots, self._own_lengths, key[0].transpose(0, 1), value[0].transpose(0, 1)
+        )
+        queries = query[0].transpose(0, 1).reshape(responses, kv_heads, repeats, size)
+        output, lse = attend_block(queries, *self._responses.read(layer, responses, own_width), scale, own_bias)
 
         grouped = queries[self._seated].transpose(1, 2).reshape(prompts, kv_heads, seats * repeats, size)
         shared = attend_block(grouped, *self._prompts.read(layer, prompts, prompt_width), scale, prompt_bias)
         output = output.float()
-        merge_block(output, lse, *(part.unflatten(2, (seats, repeats))[self._slots, :, self._seats] for part in shared))
-        return output.to(query.dtype).reshape(1, rows, heads, size).transpose(1, 2)
+        by_response = [part.unflatten(2, (seats, repeats))[self._slots, :, self._seats] for part in shared]
+        merge_block(output, lse, *by_response)
+        return output.to(query.dtype).reshape(1, responses, heads, size).transpose(1, 2)
 
     def _make_biases(self, window: int | None, repeats: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        shape, device = self._shape, self._rows.device
+        shape = self._shape
+        device = self._own_slots.device
         own_distances = self._own_lengths[:, None] - torch.arange(shape.own_width, device=device)
         to_prompt_end = self._prompt_lengths[:, None, None] - torch.arange(shape.prompt_width, device=device)
         sees_own = own_distances >= 0

@@ -17,6 +17,7 @@ from transformers import (
 
 from configs.errors import LockstepError, summarize
 from configs.schema import CriticConfig, ModelConfig, PolicyModelConfig
+from workers.model.family import family_of
 
 _NOT_TRAINABLE = "Such weights cannot be trained. Give the unquantized model, or a copy of this one in bf16."
 
@@ -55,7 +56,7 @@ def load_model_config(settings: ModelConfig, key: str) -> PreTrainedConfig:
 
 
 def refuse_quantized(config: PreTrainedConfig, path: str, key: str, advice: str) -> None:
-    for part in (config, config.get_text_config()):
+    for part in (config, family_of(config).text_config):
         if getattr(part, "quantization_config", None):
             raise LockstepError(f"{key}: {path} is quantized (its config.json has a quantization_config). {advice}")
 
@@ -67,10 +68,10 @@ def changes_for_servers(settings: ModelConfig, key: str) -> dict[str, Any]:
     """
     stored = load_model_config(dataclasses.replace(settings, override_config={}), key)
     config = load_model_config(settings, key)
-    text_config = config.get_text_config()
-    limit = position_limit(config)
-    if limit != getattr(text_config, "max_position_embeddings", None):  # vLLM does not apply YaRN's factor to it.
-        text_config.max_position_embeddings = limit
+    family = family_of(config)
+    limit = family.position_limit
+    if limit != getattr(family.text_config, "max_position_embeddings", None):  # vLLM does not apply YaRN's factor.
+        family.text_config.max_position_embeddings = limit
     return _differences(stored, config)
 
 
@@ -80,8 +81,10 @@ def _differences(before: PreTrainedConfig, after: PreTrainedConfig) -> dict[str,
     for name, value in after.to_dict().items():
         if name.startswith("_"):
             continue
-        if isinstance(part := getattr(before, name, None), PreTrainedConfig):
-            if inner := _differences(part, getattr(after, name)):
+        part = getattr(before, name, None)
+        if isinstance(part, PreTrainedConfig):
+            inner = _differences(part, getattr(after, name))
+            if inner:
                 changes[name] = inner
         elif value != old_values.get(name):
             changes[name] = value
@@ -100,7 +103,9 @@ def _edited(stored: dict[str, Any], values: Mapping[str, Any], config: PreTraine
         if isinstance(current, PreTrainedConfig):
             edited[name] = _edited(stored.get(name) or {}, value, current, f"{key}.{name}")
         elif name in ("rope_scaling", "rope_parameters") and isinstance(value, Mapping):  # Two names of one field.
-            given = {"rope_type" if field == "type" else field: item for field, item in value.items()}
+            given = dict(value)
+            if "type" in given:
+                given["rope_type"] = given.pop("type")
             edited.pop("rope_scaling", None)
             edited["rope_parameters"] = {**(current or {}), **given}
         elif name == "rope_theta" and "rope_parameters" in edited:
@@ -132,24 +137,21 @@ def pad_id_of(tokenizer: PreTrainedTokenizerBase) -> int:
     return cast(int | None, tokenizer.pad_token_id) or 0
 
 
-def position_limit(config: PreTrainedConfig) -> int | None:
-    text_config = config.get_text_config()
-    limit = getattr(text_config, "max_position_embeddings", None)
-    rope = getattr(text_config, "rope_parameters", None) or {}
-    if limit and rope.get("rope_type") == "yarn":
-        return max(limit, int(rope.get("original_max_position_embeddings", limit) * (rope.get("factor") or 1)))
-    return limit
-
-
 def eos_ids(
     settings: ModelConfig, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, key: str
 ) -> tuple[int, ...]:
     """Every id that the tokenizer, the model's config or its generation config names as an end."""
-    named: list[Any] = [tokenizer.eos_token_id, getattr(config.get_text_config(), "eos_token_id", None)]
+    family = family_of(config)
+    named: list[Any] = [tokenizer.eos_token_id, getattr(family.text_config, "eos_token_id", None)]
     with reading(key, settings.path, "the generation config") as path, contextlib.suppress(OSError):  # It is optional.
         named.append(GenerationConfig.from_pretrained(path).eos_token_id)
-    ids = {token for entry in named for token in (entry if isinstance(entry, list) else [entry]) if token is not None}
-    return tuple(sorted(token for token in ids if token < config.get_text_config().vocab_size))
+    ids: set[int] = set()
+    for entry in named:
+        if isinstance(entry, list):
+            ids.update(entry)
+        elif entry is not None:
+            ids.add(entry)
+    return tuple(sorted(token for token in ids if token is not None and token < family.vocabulary_size))
 
 
 def load_critic_config(
@@ -166,7 +168,7 @@ def load_critic_config(
         )
     if path == actor.path:
         return config
-    fits = config.get_text_config().vocab_size >= actor_config.get_text_config().vocab_size
+    fits = family_of(config).vocabulary_size >= family_of(actor_config).vocabulary_size
     with contextlib.suppress(LockstepError):  # A critic need not come with a tokenizer.
         own = load_tokenizer(dataclasses.replace(actor, tokenizer_path=path)).get_vocab()
         fits &= all(own.get(token) == index for token, index in tokenizer.get_vocab().items())

@@ -12,7 +12,8 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from workers.columns import TokenSets
-from workers.model.flex_tree import RECOMPILE_LIMIT
+from workers.model.attention.flex_tree import RECOMPILE_LIMIT
+from workers.model.family import family_of
 from workers.model.products import Product, can_prepack, prepacked
 from workers.upload import upload
 
@@ -35,11 +36,9 @@ class OutputHead:
 
     @classmethod
     def of(cls, model: PreTrainedModel, is_fused: bool = False) -> "OutputHead":
-        config = model.config.get_text_config()
-        layer = cast(nn.Linear, model.get_output_embeddings())
-        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        cap = getattr(config, "final_logit_softcapping", None)
-        return cls(layer.weight, layer.bias, scale, cap, is_fused=is_fused)
+        family = family_of(model.config)
+        layer = cast(nn.Linear, family.head(model))
+        return cls(layer.weight, layer.bias, family.logit_scale, family.logit_cap, is_fused=is_fused)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return _transformed(self.products(hidden), self.scale, self.cap)
@@ -67,7 +66,7 @@ def restrict(logits: Tensor, kept: TokenSets | None) -> Tensor:
 
 
 def _excluded(logits: Tensor, kept: TokenSets | None, first_action: int) -> Tensor | None:
-    """The rows are consecutive actions."""
+    """The logits are those of consecutive actions."""
     if kept is None:
         return None
     offsets = kept.offsets[first_action : first_action + len(logits) + 1]
@@ -83,16 +82,20 @@ def _without(logits: Tensor, excluded: Tensor | None) -> Tensor:
 
 
 def _transformed(products: Tensor, scale: float, cap: float | None) -> Tensor:
-    logits = products.float() if scale == 1 else products.float() * scale
+    logits = products.float()
+    if scale != 1:
+        logits = logits * scale
     return logits if cap is None else torch.tanh(logits / cap) * cap
 
 
-def _chunk_scores(
+def _chunk_outputs(
     products: Tensor, scale: float, cap: float | None, excluded: Tensor | None, targets: Tensor, with_entropy: bool
 ) -> tuple[Tensor, Tensor]:
     log_probs = _without(_transformed(products, scale, cap), excluded).log_softmax(-1)
     chosen = log_probs.gather(1, targets[:, None])[:, 0]
-    return chosen, -log_probs.exp().mul_(log_probs).sum(-1) if with_entropy else torch.zeros_like(chosen)
+    if not with_entropy:
+        return chosen, torch.zeros_like(chosen)
+    return chosen, -log_probs.exp().mul_(log_probs).sum(-1)
 
 
 def _chunk_gradient(
@@ -135,13 +138,13 @@ def _fused(function: Kernel, is_fused: bool) -> Kernel:
     return cast(Kernel, with_more_graphs(_compiled(function, dynamic=True)))
 
 
-def chunk_rows(device: torch.device, vocabulary: int) -> int:
+def chunk_length(device: torch.device, vocabulary: int) -> int:
     return max(1, CHUNK_LOGITS["cpu" if device.type == "cpu" else "cuda"] // vocabulary)
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    rows = chunk_rows(hidden.device, len(weight))
-    return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
+    length = chunk_length(hidden.device, len(weight))
+    return [slice(start, start + length) for start in range(0, len(hidden), length)]
 
 
 class _ChunkedLogProbs(torch.autograd.Function):
@@ -158,17 +161,22 @@ class _ChunkedLogProbs(torch.autograd.Function):
         kept: TokenSets | None,
         is_fused: bool,
     ) -> tuple[Tensor, Tensor]:
-        # The copy pays for itself within a few chunks.
-        ctx.product = prepacked(weight, bias) if can_prepack(weight) and len(_chunks(hidden, weight)) > 2 else None
+        ctx.product = None
+        if can_prepack(weight) and len(_chunks(hidden, weight)) > 2:  # The copy pays for itself within a few chunks.
+            ctx.product = prepacked(weight, bias)
         head = OutputHead(weight, bias, product=ctx.product)
-        scores = _fused(_chunk_scores, is_fused)
-        chosen, entropy = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
+        outputs_of = _fused(_chunk_outputs, is_fused)
+        chosen = hidden.new_zeros(len(hidden), dtype=torch.float32)
+        entropy = torch.zeros_like(chosen)
         for chunk in _chunks(hidden, weight):
             products = head.products(hidden[chunk])
             excluded = _excluded(products, kept, chunk.start)
-            chosen[chunk], entropy[chunk] = scores(products, scale, cap, excluded, targets[chunk], with_entropy)
+            chosen[chunk], entropy[chunk] = outputs_of(products, scale, cap, excluded, targets[chunk], with_entropy)
         ctx.save_for_backward(hidden, weight, bias, targets, entropy)
-        ctx.scale, ctx.cap, ctx.kept, ctx.is_fused = scale, cap, kept, is_fused
+        ctx.scale = scale
+        ctx.cap = cap
+        ctx.kept = kept
+        ctx.is_fused = is_fused
         ctx.set_materialize_grads(False)
         return chosen, entropy
 
@@ -176,7 +184,8 @@ class _ChunkedLogProbs(torch.autograd.Function):
     def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, entropy = ctx.saved_tensors
         grad_chosen, grad_entropy = grad_outputs
-        grad_chosen = torch.zeros_like(entropy) if grad_chosen is None else grad_chosen
+        if grad_chosen is None:
+            grad_chosen = torch.zeros_like(entropy)
         head = OutputHead(weight, bias, product=ctx.product)
         ctx.product = None
         gradient = _fused(_chunk_gradient, ctx.is_fused)
@@ -185,9 +194,11 @@ class _ChunkedLogProbs(torch.autograd.Function):
         grad_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for chunk in _chunks(hidden, weight):
             products = head.products(hidden[chunk])
-            grads = grad_chosen[chunk], None if grad_entropy is None else grad_entropy[chunk]
+            of_entropy = None if grad_entropy is None else grad_entropy[chunk]
             excluded = _excluded(products, ctx.kept, chunk.start)
-            grad = gradient(products, ctx.scale, ctx.cap, excluded, targets[chunk], entropy[chunk], *grads)
+            grad = gradient(
+                products, ctx.scale, ctx.cap, excluded, targets[chunk], entropy[chunk], grad_chosen[chunk], of_entropy
+            )
             grad_hidden[chunk] = grad @ weight
             if grad_bias is not None:
                 grad_bias += grad.sum(0, dtype=torch.float32)

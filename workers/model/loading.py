@@ -1,6 +1,7 @@
 """Opens models. Their parameters are on `meta`, and each rank then reads the parts that it needs."""
 
 import copy
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -12,7 +13,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from configs.errors import LockstepError
 from configs.schema import ModelConfig
-from workers.model.attention import PACKED_ATTENTION, backbone_of
+from workers.model.attention.interface import PACKED_ATTENTION
+from workers.model.family import family_of
 from workers.model.fast_paths import FastPaths
 from workers.model.files import load_model_config, reading, refuse_quantized
 from workers.model.networks import PolicyNetwork, ValueNetwork
@@ -30,7 +32,7 @@ _CLASSIFIERS = {
 class OpenModel:
     model: PreTrainedModel  # In fp32. Its buffers have their values.
     stored: StoredWeights
-    origin: Origin
+    read_origin: Callable[[], Origin]  # Only a model that may be exported needs it.
     score: nn.Linear | None = None  # A critic's head, with its values. `model` is then the backbone.
 
 
@@ -41,18 +43,27 @@ def open_language_model(settings: ModelConfig, key: str = POLICY_KEY) -> OpenMod
 def open_critic(settings: ModelConfig, key: str = CRITIC_KEY) -> OpenModel:
     """A one-label classifier brings its own head. A language model gets a head of zeros."""
     config = load_model_config(settings, key)
-    architecture = (config.architectures or [""])[0]
-    classifier = next((loader for suffix, loader in _CLASSIFIERS.items() if architecture.endswith(suffix)), None)
+    family = family_of(config)
+    classifier = next((loader for suffix, loader in _CLASSIFIERS.items() if family.architecture.endswith(suffix)), None)
     if classifier and config.num_labels != 1:
         raise LockstepError(f"{key}: {settings.path} has {config.num_labels} labels. A critic needs one.")
     opened = _open(classifier or transformers.AutoModelForCausalLM, settings, config, key)
     model = opened.model
-    own_head = cast(nn.Linear, getattr(model, value_head_name(model)) if classifier else model.get_output_embeddings())
-    score = nn.Linear(own_head.in_features, 1)
-    for name, parameter in score.named_parameters():
-        own = getattr(own_head, name) if classifier else None
-        parameter.data = torch.zeros_like(parameter) if own is None else opened.stored[own].read().float().clone()
-    return OpenModel(backbone_of(model), opened.stored, opened.origin, score)
+    if classifier:
+        own_head = cast(nn.Linear, model.get_submodule(family.classifier_head_name(model)))
+        score = _head_of_zeros(own_head.in_features)
+        for name, own in own_head.named_parameters():
+            score.get_parameter(name).data = opened.stored[own].read().float().clone()
+    else:
+        score = _head_of_zeros(cast(nn.Linear, family.head(model)).in_features)
+    return OpenModel(family.backbone(model), opened.stored, opened.read_origin, score)
+
+
+def _head_of_zeros(width: int) -> nn.Linear:
+    head = nn.Linear(width, 1)
+    for parameter in head.parameters():
+        nn.init.zeros_(parameter)
+    return head
 
 
 def load_policy(settings: ModelConfig, fast_paths: FastPaths, temperature: float, with_entropy: bool) -> PolicyNetwork:
@@ -60,7 +71,7 @@ def load_policy(settings: ModelConfig, fast_paths: FastPaths, temperature: float
     _choose_attention(opened.model, fast_paths)
     fast_paths = replace(fast_paths, sharing=settings.share_prefixes)
     network = PolicyNetwork(opened.model, opened.stored, fast_paths, temperature, with_entropy)
-    network.origin = opened.origin
+    network.origin = opened.read_origin()
     return network
 
 
@@ -69,7 +80,7 @@ def load_critic(settings: ModelConfig, fast_paths: FastPaths) -> ValueNetwork:
     _choose_attention(opened.model, fast_paths)
     fast_paths = replace(fast_paths, sharing=settings.share_prefixes)
     network = ValueNetwork(opened.model, opened.stored, fast_paths, cast(nn.Linear, opened.score))
-    network.origin = opened.origin
+    network.origin = opened.read_origin()
     return network
 
 
@@ -86,25 +97,16 @@ def load_classifier(settings: ModelConfig, key: str, dtype: torch.dtype) -> PreT
     config = load_model_config(settings, key)
     model = _from_pretrained(transformers.AutoModelForSequenceClassification, settings, config, key, dtype=dtype)
     # A decoder would score its last token that is not a pad, and many use their end-of-sequence token as the pad.
-    model.config.pad_token_id = model.config.get_text_config().pad_token_id = None
+    model.config.pad_token_id = None
+    family_of(model.config).text_config.pad_token_id = None
     return model
 
 
 def blank_model(config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
     """On meta, from the config alone. Of a classifier, only the backbone."""
-    classifies = (config.architectures or [""])[0].endswith("Classification")
-    loader: Any = transformers.AutoModel if classifies else transformers.AutoModelForCausalLM
+    loader: Any = transformers.AutoModel if family_of(config).classifies else transformers.AutoModelForCausalLM
     with torch.device("meta"):
         return cast(PreTrainedModel, loader.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code))
-
-
-def value_head_name(classifier: PreTrainedModel) -> str:
-    return "score" if hasattr(classifier, "score") else "classifier"
-
-
-def needs_eager_attention(config: PreTrainedConfig) -> bool:
-    """SDPA has no cap on attention scores, and some versions of transformers drop it without a word."""
-    return bool(getattr(config.get_text_config(), "attn_logit_softcapping", None))
 
 
 def replace_parameters(root: nn.Module, replacement_of: Callable[[nn.Parameter], nn.Parameter]) -> None:
@@ -131,7 +133,7 @@ def _open(loader: Any, settings: ModelConfig, config: PreTrainedConfig, key: str
     parameters = dict(model.named_parameters(remove_duplicate=False))
     stored: StoredWeights = {each: by_name[name] for name, each in parameters.items() if name in by_name}
     _require_none_missing([name for name, each in parameters.items() if each not in stored], settings, key)
-    return OpenModel(model, stored, Origin.of(model, settings, key))
+    return OpenModel(model, stored, functools.partial(Origin.of, model, settings, key))
 
 
 def _from_pretrained(
@@ -142,7 +144,7 @@ def _from_pretrained(
         model, report = loader.from_pretrained(
             path,
             config=config,
-            attn_implementation="eager" if needs_eager_attention(config) else None,
+            attn_implementation="eager" if family_of(config).needs_eager_attention else None,
             trust_remote_code=settings.trust_remote_code,
             output_loading_info=True,
             use_kernels=False,  # It would fetch the Hub's kernels for inference, and for the device that it loads on.
@@ -173,7 +175,9 @@ def _fill_buffers(model: PreTrainedModel, stored: dict[str, StoredWeight]) -> No
     """From the files, or else as the model computes them when it is built."""
 
     def without_memory(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
-        return None if parameter is None or parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
+        if parameter is None or parameter.is_meta:
+            return None  # It stays as it is.
+        return nn.Parameter(parameter.to("meta"), False)
 
     with nn.modules.module.register_module_parameter_registration_hook(cast(Any, without_memory)):
         blank = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.float32)

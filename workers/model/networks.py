@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from workers.columns import ENTROPY, LOG_PROBS, VALUES, Column
-from workers.model.attention import backbone_of, packed_hidden_states
+from workers.model.attention.interface import packed_hidden_states
+from workers.model.family import family_of
 from workers.model.fast_paths import FastPaths
 from workers.model.head import OutputHead, fuses_on, restrict
 from workers.model.lora.adapter import Adapter
@@ -31,6 +32,7 @@ class Network(nn.Module):
     def __init__(self, model: PreTrainedModel, stored: StoredWeights, fast_paths: FastPaths) -> None:
         super().__init__()
         self.model = model
+        self.family = family_of(model.config)
         self.stored = stored  # Until a rank has read its part.
         self.fast_paths = fast_paths
         self.boundary = Boundary()
@@ -41,7 +43,8 @@ class Network(nn.Module):
         """On a stage before the last, the hidden states for the next."""
         self.boundary.received = received
         result = self.outputs(batch) if self.boundary.is_last else self._for_next_stage(batch)
-        self.boundary.received = self.boundary.produced = None
+        self.boundary.received = None
+        self.boundary.produced = None
         return result
 
     def source_of(self, parameter: Tensor) -> StoredWeight:
@@ -56,9 +59,9 @@ class Network(nn.Module):
         return cast(Tensor, self.boundary.produced)
 
     def source_states(self, batch: PackedBatch) -> Tensor:
-        backbone = backbone_of(self.model)
+        backbone = self.family.backbone(self.model)
         if self.fast_paths.packing:
-            return packed_hidden_states(backbone, batch.tokens, batch.positions, batch.layout)[batch.sources]
+            return packed_hidden_states(backbone, batch.tokens, batch.positions, batch.attention)[batch.sources]
         return cast(Tensor, backbone(input_ids=batch.tokens[None], use_cache=False)[0][0, batch.sources])
 
 
@@ -72,7 +75,8 @@ class PolicyNetwork(Network):
         with_entropy: bool,
     ) -> None:
         super().__init__(model, stored, fast_paths)
-        self.temperature, self.with_entropy = temperature, with_entropy
+        self.temperature = temperature
+        self.with_entropy = with_entropy
 
     def outputs(self, batch: PackedBatch) -> Outputs:
         if self.fast_paths.chunked_head:

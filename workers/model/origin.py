@@ -6,15 +6,14 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from configs.schema import ModelConfig
+from workers.model.family import family_of
 from workers.model.files import load_model_config, reading
-from workers.model.layers import towers_of
 from workers.model.stored import StoredWeight, read_files
 
 Tensors = Iterable[tuple[str, Tensor]]
@@ -35,20 +34,21 @@ class Origin:
     @classmethod
     def of(cls, model: PreTrainedModel, settings: ModelConfig, key: str) -> "Origin":
         """It maps the files afresh and reads nothing, so it takes no memory, and outlasts their removal."""
-        config: Any = load_model_config(settings, key)
+        config = load_model_config(settings, key)
+        family = family_of(config)
         with reading(key, settings.path, "the weights") as path:
             files = read_files(model, path)
         unread = {each: tensor for each, tensor in files.unread.items() if not each.endswith(_OLD_BUFFERS)}
-        if _depth(config) != _depth(load_model_config(dataclasses.replace(settings, override_config={}), key)):
+        stored_config = load_model_config(dataclasses.replace(settings, override_config={}), key)
+        if family.depth != family_of(stored_config).depth:
             # The layers that were cut off go, and with them any for multi-token prediction, which follow them.
             layer_lists = {_layer_list_of(each) for each in files.keys.values()}
             unread = {each: tensor for each, tensor in unread.items() if _layer_list_of(each) not in layer_lists}
-            if hasattr(config.get_text_config(), "num_nextn_predict_layers"):
-                config.get_text_config().num_nextn_predict_layers = 0
-        if (config.architectures or [""])[0].endswith("Classification"):
+            family.drop_prediction_layers()
+        if family.classifies:
             unread = {}  # The head of another kind of model has no place in an export.
         wraps = type(config).model_type != type(model.config).model_type
-        towers = towers_of(model)
+        towers = family.towers(model)
         unused = {name: weight for name, weight in files.weights.items() if name.startswith(towers)}
         return cls(config, settings.location, wraps, files.keys, unread, unused)
 
@@ -66,7 +66,9 @@ class Origin:
     def with_unused_as_stored(self, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
         """They get no gradient, but weight decay shrinks them."""
         for name, tensor in tensors:
-            yield name, self.unused[name].read() if name in self.unused else tensor
+            if name in self.unused:
+                tensor = self.unused[name].read()
+            yield name, tensor
 
     def config_of(self, model: PreTrainedModel) -> PreTrainedConfig:
         """For an export of this language model."""
@@ -74,10 +76,6 @@ class Origin:
         if not self.wraps:
             config.architectures = [type(model).__name__]
         return config
-
-
-def _depth(config: PreTrainedConfig) -> int | None:
-    return getattr(config.get_text_config(), "num_hidden_layers", None)
 
 
 def _layer_of(name: str) -> str:

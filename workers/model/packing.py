@@ -8,11 +8,11 @@ from torch import Tensor
 
 from workers.batch import TokenBatch
 from workers.columns import KEPT_SETS, TokenSets
-from workers.model.attention import AttentionLayout
+from workers.model.attention.flex_tree import FlexTreeAttention
+from workers.model.attention.interface import PackedAttention
+from workers.model.attention.sdpa_tree import SdpaTreeAttention
+from workers.model.attention.tiled_tree import TiledTreeAttention
 from workers.model.fast_paths import FastPaths
-from workers.model.flex_tree import FlexTreeLayout
-from workers.model.sdpa_tree import SdpaTreeLayout
-from workers.model.tiled_tree import TiledTreeLayout
 from workers.prefix_tree import PrefixTree, build_tree
 from workers.upload import upload
 
@@ -21,16 +21,16 @@ from workers.upload import upload
 class PackedBatch:
     tokens: Tensor
     positions: Tensor
-    layout: AttentionLayout
+    attention: PackedAttention
     sources: Tensor  # For each action, the packed token whose hidden state predicts it.
     targets: Tensor  # For each action, its id.
     kept: TokenSets | None
 
 
-def tree_layout(tree: PrefixTree, device: torch.device, uses_kernel: bool) -> AttentionLayout:
+def tree_attention(tree: PrefixTree, device: torch.device, uses_kernel: bool) -> PackedAttention:
     if not uses_kernel:
-        return SdpaTreeLayout(tree)
-    return TiledTreeLayout(tree) if device.type == "cpu" else FlexTreeLayout(tree, device)
+        return SdpaTreeAttention(tree)
+    return TiledTreeAttention(tree) if device.type == "cpu" else FlexTreeAttention(tree, device)
 
 
 def pack(batch: TokenBatch, pad_id: int, device: torch.device, fast_paths: FastPaths) -> PackedBatch:
@@ -42,7 +42,7 @@ def pack(batch: TokenBatch, pad_id: int, device: torch.device, fast_paths: FastP
     return PackedBatch(
         tokens=upload(tree.tokens, device),
         positions=upload(tree.positions, device),
-        layout=tree_layout(tree, device, fast_paths.tree_kernel),
+        attention=tree_attention(tree, device, fast_paths.tree_kernel),
         sources=upload(np.concatenate([np.empty(0, np.int64), *sources]), device),
         targets=upload(batch.tokens[batch.is_action], device),
         kept=batch.columns.get(KEPT_SETS),

@@ -1,6 +1,6 @@
-"""Linear layers for products of few rows on a CPU, without gradients.
+"""Linear layers for products of few tokens on a CPU, without gradients.
 
-BLAS copies a weight into its own layout in every product, which costs as much as multiplying dozens of rows by it.
+BLAS copies a weight into its own layout in every product, which costs as much as multiplying dozens of tokens by it.
 These keep a copy in oneDNN's layout instead.
 """
 
@@ -11,11 +11,15 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers import PreTrainedModel
+
+from workers.model.family import family_of
 
 Product = Callable[[Tensor], Tensor]
 
-_FEW_ROWS, _TYPICAL_ROWS, _LARGE_WEIGHT = 256, 64, 2**16
-_SAME_INPUT = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]
+_FEW_TOKENS = 256
+_TYPICAL_TOKENS = 64
+_LARGE_WEIGHT = 2**16
 
 
 def can_prepack(weight: Tensor) -> bool:
@@ -24,7 +28,7 @@ def can_prepack(weight: Tensor) -> bool:
 
 
 def prepacked(weight: Tensor, bias: Tensor | None) -> Product:
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_TOKENS)
     return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
 
 
@@ -35,33 +39,41 @@ class _Fused:
         self.layers = layers
         self._widths = [len(layer.weight) for layer in layers]
         bias = None if layers[0].bias is None else torch.cat([layer.bias.detach() for layer in layers])
-        self._product = prepacked(torch.cat([each.weight for each in layers]) if layers[1:] else layers[0].weight, bias)
+        weight = layers[0].weight if len(layers) == 1 else torch.cat([layer.weight for layer in layers])
+        self._product = prepacked(weight, bias)
         self._inputs: Tensor | None = None
 
     def forward(self, index: int, inputs: Tensor) -> Tensor:
-        if inputs.numel() > _FEW_ROWS * inputs.shape[-1]:
+        if inputs.numel() > _FEW_TOKENS * inputs.shape[-1]:
             return functional.linear(inputs, self.layers[index].weight, self.layers[index].bias)
         if len(self._widths) == 1:
             return self._product(inputs)
         if inputs is not self._inputs:
-            self._inputs, self._outputs = inputs, self._product(inputs).split_with_sizes(self._widths, -1)
+            self._inputs = inputs
+            self._outputs = self._product(inputs).split_with_sizes(self._widths, -1)
         return self._outputs[index].contiguous()
+
+
+def _linear_groups(parent: nn.Module, with_one_input: list[tuple[str, ...]]) -> list[list[nn.Linear]]:
+    """Each of its own linear layers is in one group."""
+    own = {name: child for name, child in parent.named_children() if type(child) is nn.Linear}
+    groups = []
+    for names in with_one_input:
+        if all(name in own for name in names):
+            forms = {(own[name].weight.shape[1:], own[name].bias is None) for name in names}
+            if len(forms) == 1:
+                groups.append([own.pop(name) for name in names])
+    return groups + [[layer] for layer in own.values()]
 
 
 class PrepackedLayers:
     """Of a model's weights as they are now."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
+        with_one_input = family_of(model.config).layers_with_one_input
         self._groups: list[_Fused] = []
         for parent in model.modules():
-            own = {name: child for name, child in parent.named_children() if type(child) is nn.Linear}
-            groups = [
-                [own.pop(name) for name in names]
-                for names in _SAME_INPUT
-                if all(name in own for name in names)
-                and len({(own[name].weight.shape[1:], own[name].bias is None) for name in names}) == 1
-            ]
-            groups += [[layer] for layer in own.values()]
+            groups = _linear_groups(parent, with_one_input)
             self._groups += [_Fused(group) for group in groups if can_prepack(group[0].weight)]
 
     @contextlib.contextmanager

@@ -53,7 +53,7 @@ class _Conversion:
 
     @property
     def stacks_experts(self) -> bool:
-        """Whether each row of the result is made from one tensor of each pattern."""
+        """Whether each expert of the result is made from one tensor of each pattern."""
         first, *others = self.converter.operations
         stacks = isinstance(first, MergeModulelist) and first.dim == 0
         return stacks and all(isinstance(each, Concatenate) and each.dim > 0 for each in others)
@@ -81,9 +81,9 @@ class _ConvertedWeight(StoredWeight):
             super().copy_region(region, target)
             return
         experts, *within = region
-        for row, expert in enumerate(range(experts.start, experts.stop)):
+        for place, expert in enumerate(range(experts.start, experts.stop)):
             fused = self._conversion.run(slice(expert, expert + 1))[self._name]
-            target[row].copy_(fused[0][tuple(within)])
+            target[place].copy_(fused[0][tuple(within)])
 
 
 @dataclass(frozen=True)

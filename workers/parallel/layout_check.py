@@ -6,14 +6,10 @@ from typing import Any
 from configs.errors import LockstepError
 from configs.replicas import PoolShape
 from configs.schema import Layout
+from workers.model.family import ModelFamily, family_of
 from workers.parallel.dims import ParallelDims
-from workers.parallel.tensor import STYLES, tensor_plan
+from workers.parallel.tensor import STYLES
 
-_SPLIT_SIZES = {
-    "num_attention_heads": "attention heads",
-    "num_key_value_heads": "key-value heads",
-    "intermediate_size": "MLP units",
-}
 _SUGGESTIONS = 3
 
 
@@ -58,34 +54,33 @@ def _described(layout: Layout, pool: PoolShape | None) -> str:
 
 
 def _problems(layout: Layout, model_config: Any, pool: PoolShape | None) -> list[str]:
-    config = model_config.get_text_config()
+    family = family_of(model_config)
     problems: list[str] = []
     if layout.tensor > 1:
-        problems += _tensor_problems(layout.tensor, config)
+        problems += _tensor_problems(layout.tensor, family)
     if layout.pipeline > 1:
-        problems += _pipeline_problems(layout.pipeline, config)
+        problems += _pipeline_problems(layout.pipeline, family)
     if pool:
         problems += _pool_problems(ParallelDims(layout, pool.size), pool)
     return problems
 
 
-def _tensor_problems(size: int, config: Any) -> Iterator[str]:
-    plan = tensor_plan(config)
+def _tensor_problems(size: int, family: ModelFamily) -> Iterator[str]:
+    plan = family.tensor_plan
     if not plan:
-        yield f"transformers has no tensor-parallel plan for {config.model_type}"
+        yield f"transformers has no tensor-parallel plan for {family.text_config.model_type}"
     if unknown := sorted(set(plan.values()) - STYLES):
-        yield f"the plan for {config.model_type} needs the styles {', '.join(unknown)}, which are not built"
-    for name, what in _SPLIT_SIZES.items():
-        count = getattr(config, name, None)
-        if isinstance(count, int) and count % size:
+        yield f"the plan for {family.text_config.model_type} needs the styles {', '.join(unknown)}, which are not built"
+    for what, count in family.split_sizes.items():
+        if count % size:
             yield f"the model's {count} {what} do not divide by {size}"
 
 
-def _pipeline_problems(stages: int, config: Any) -> Iterator[str]:
-    if "layers" not in (config.base_model_pp_plan or {}):
-        yield f"transformers has no pipeline plan for {config.model_type}"
-    elif stages > config.num_hidden_layers:
-        yield f"{stages} stages are more than the model's {config.num_hidden_layers} layers"
+def _pipeline_problems(stages: int, family: ModelFamily) -> Iterator[str]:
+    if not family.pipeline_plan:
+        yield f"transformers has no pipeline plan for {family.text_config.model_type}"
+    elif stages > family.depth:
+        yield f"{stages} stages are more than the model's {family.depth} layers"
 
 
 def _pool_problems(dims: ParallelDims, pool: PoolShape) -> Iterator[str]:

@@ -13,8 +13,6 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 from workers.cluster.device import Device
-from workers.model.attention import backbone_of
-from workers.model.layers import layers_of
 from workers.model.loading import replace_parameters
 from workers.model.networks import Network
 from workers.model.stored import StoredWeight
@@ -48,8 +46,9 @@ class ShardedNetwork:
         self.weights = self._cut_into_stages()
         self._partial_modules: list[nn.Module] = []
         if self.dims.meshes.tensor:
-            self._partial_modules = split_tensors(backbone_of(network.model), self.dims.meshes.tensor)
-        self.layers = [layer for layer in layers_of(network) if list(layer.parameters())]  # This stage's.
+            self._partial_modules = split_tensors(network.family, network.model, self.dims.meshes.tensor)
+        layers = network.family.layers(network.model)
+        self.layers = [layer for layer in layers if list(layer.parameters())]  # This stage's.
         if self._uses_fsdp:
             self._apply_fsdp()
         network._apply(self._allocated)

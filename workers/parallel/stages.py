@@ -1,4 +1,4 @@
-"""Cuts a network into pipeline stages, by the model's own plan from `transformers`.
+"""Cuts a network into pipeline stages, by its family's plan.
 
 Each stage still runs the model's own forward. The modules of other stages are emptied: those before it hand in the
 hidden states that were received, and the first one after it takes those to send.
@@ -6,22 +6,18 @@ hidden states that were received, and the first one after it takes those to send
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
 from configs.errors import LockstepError
-from workers.model.attention import backbone_of
 from workers.model.networks import Network, ValueNetwork
 
 
 def modules_by_stage(network: Network, stages: int) -> list[list[nn.Module]]:
-    backbone = backbone_of(network.model)
-    names = list(backbone.config.get_text_config().base_model_pp_plan or ())
-    before = [getattr(backbone, name) for name in names[: names.index("layers")]]
-    after = [getattr(backbone, name) for name in names[names.index("layers") + 1 :]]
-    head = network.score if isinstance(network, ValueNetwork) else network.model.get_output_embeddings()
-    by_stage = _divide(list(backbone.get_submodule("layers").children()), stages)
+    before, layers, after = network.family.pipeline_parts(network.model)
+    head = network.score if isinstance(network, ValueNetwork) else cast(nn.Module, network.family.head(network.model))
+    by_stage = _divide(layers, stages)
     by_stage[0] = [*before, *by_stage[0]]
     by_stage[-1] = [*by_stage[-1], *after, head]
     planned = set(nn.ModuleList(itertools.chain(*by_stage)).parameters())

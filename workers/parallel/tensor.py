@@ -1,9 +1,8 @@
-"""Tensor parallelism: a model's own plan from `transformers`, carried out with DTensor."""
+"""Tensor parallelism: the plan of a model's family, carried out with DTensor."""
 
 import itertools
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,6 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 from transformers import PreTrainedModel
 
 from configs.errors import LockstepError
+from workers.model.family import ModelFamily
 from workers.model.lora.injection import parts_to_split
 
 _SPLITS: dict[str, Callable[[], ParallelStyle]] = {
@@ -24,28 +24,19 @@ _SPLITS: dict[str, Callable[[], ParallelStyle]] = {
 }
 _SEES_OWN_HEADS = "replicated_with_grad_allreduce"
 STYLES = {*_SPLITS, _SEES_OWN_HEADS}
-# Modules with weights that some plans do not name, each with the projection whose output it takes.
-_LEFT_OUT_OF_PLANS = {f"{kind}_{norm}": f"{kind}_proj" for kind in "qk" for norm in ("norm", "layernorm")}
-_LEFT_OUT_OF_PLANS["act_fn"] = "up_proj"
 _COMPARED_ENTRIES = 1024
 
 
-def tensor_plan(config: Any) -> dict[str, str]:
-    """The entries for layers. Experts stay whole on each TP rank, and are sharded by FSDP alone."""
-    plan = config.base_model_tp_plan or {}
-    return {name: style for name, style in plan.items() if ".*." in name and not re.search(r"\.experts\b", name)}
-
-
-def split_tensors(backbone: PreTrainedModel, mesh: DeviceMesh) -> list[nn.Module]:
+def split_tensors(family: ModelFamily, model: PreTrainedModel, mesh: DeviceMesh) -> list[nn.Module]:
     """Returns the modules that stay whole but see only this rank's heads. Their gradients must be summed over TP."""
-    plan = tensor_plan(backbone.config.get_text_config())
+    backbone = family.backbone(model)
+    plan = family.tensor_plan
+    left_out = family.left_out_of_tensor_plans
     partial = []
     for name, module in list(backbone.named_modules()):
         parent, _, own_name = re.sub(r"\.\d+\.", ".*.", name).rpartition(".")
         style = plan.get(f"{parent}.{own_name}")
-        follows_a_split = (
-            own_name in _LEFT_OUT_OF_PLANS and plan.get(f"{parent}.{_LEFT_OUT_OF_PLANS[own_name]}") == "colwise"
-        )
+        follows_a_split = own_name in left_out and plan.get(f"{parent}.{left_out[own_name]}") == "colwise"
         if style == _SEES_OWN_HEADS or (style is None and follows_a_split):
             partial.append(module)
         elif style:

@@ -25,7 +25,8 @@ def in_buckets(tensors: Iterable[tuple[str, Tensor]], bucket_bytes: float) -> It
     for name, tensor in tensors:
         if bucket and size + tensor.nbytes > bucket_bytes:
             yield bucket
-            bucket, size = [], 0
+            bucket = []
+            size = 0
         bucket.append((name, tensor))
         size += tensor.nbytes
     yield bucket
@@ -43,18 +44,22 @@ class BucketStream:
                 tensors = actor.network.origin.in_file_form(actor.skeleton, tensors)
             return in_buckets(tensors, bucket_bytes)
 
-        self._rank, self._start = device.rank, buckets
+        self._rank = device.rank
+        self._start = buckets
         self._buckets: Iterator[NamedTensors] | None = None
 
     def next(self) -> NamedTensors | None:
         """None after the last bucket. The call after that starts again."""
-        self._buckets = self._buckets or self._start()
-        if (bucket := next(self._buckets, None)) is None:
+        if self._buckets is None:
+            self._buckets = self._start()
+        bucket = next(self._buckets, None)
+        if bucket is None:
             self._buckets = None
         return bucket
 
     def store_next(self) -> "list[ray.ObjectRef[StoredBucket]]":
-        if (bucket := self.next()) is None or self._rank:
+        bucket = self.next()
+        if bucket is None or self._rank > 0:
             return []
         stored = [
             (name, t.dtype, t.shape, t.cpu().contiguous().view(-1).view(torch.uint8).numpy()) for name, t in bucket

@@ -18,7 +18,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
 from configs.errors import LockstepError, summarize
-from workers.model.loading import needs_eager_attention, value_head_name
+from workers.model.family import family_of
 from workers.model.lora.peft_format import write_adapter
 from workers.model.networks import ValueNetwork
 from workers.model.origin import Origin, Tensors
@@ -34,8 +34,9 @@ def export_model(shard: ModelShard, folder: Path, with_weights: bool) -> None:
     network = shard.network
     tensors: Tensors = _at_the_writers_pace(_network_weights(shard))
     if shard.device.rank > 0:
-        for _ in tensors if with_weights else ():
-            pass
+        if with_weights:
+            for _ in tensors:  # It takes part in each gather.
+                pass
     elif not with_weights:
         _write_without_weights(shard, folder)
     elif isinstance(network, ValueNetwork):
@@ -109,10 +110,9 @@ def _blank_classifier(config: PreTrainedConfig) -> Any:
 
 def _names_in(classifier: Any, origin: Origin) -> dict[str, str]:
     """Of the two parts of a critic's network."""
-    backbone = classifier.base_model_prefix
-    if origin.wraps:
-        backbone = next(name for name, module in classifier.named_modules() if module is classifier.get_decoder())
-    return {"model": backbone, "score": value_head_name(classifier)}
+    family = family_of(origin.config)
+    backbone = family.language_model_name(classifier) if origin.wraps else classifier.base_model_prefix
+    return {"model": backbone, "score": family.classifier_head_name(classifier)}
 
 
 def _network_weights(shard: ModelShard) -> Iterator[tuple[str, Tensor]]:
@@ -145,8 +145,10 @@ def _write(model: PreTrainedModel, config: Any, tensors: Tensors, dtype: torch.d
     parts = [config, *(getattr(config, name, None) for name in config.sub_configs)]
     for part in filter(None, parts):
         part.dtype = dtype
-    if needs_eager_attention(config):
-        config.attn_implementation = config.get_text_config().attn_implementation = "eager"
+    family = family_of(config)
+    if family.needs_eager_attention:
+        config.attn_implementation = "eager"
+        family.text_config.attn_implementation = "eager"
     with _writing(folder):
         _write_config(model, config, folder)
         _write_weights(in_buckets(_on_host(tensors, dtype), FILE_BYTES), folder)

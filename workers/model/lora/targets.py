@@ -10,16 +10,9 @@ from transformers.pytorch_utils import Conv1D
 from configs.errors import LockstepError
 from configs.schema import ModelConfig
 from configs.sections import MODEL
-from workers.model.attention import backbone_of
+from workers.model.family import ModelFamily, family_of
 from workers.model.files import reading
-from workers.model.layers import fused_experts_of, layers_of, towers_of
 from workers.model.loading import blank_model
-
-# The layers that a fused weight stands for, each with the names that it has in models' files.
-_PARTS_OF_FUSED = {
-    "gate_up_proj": [("gate_proj", "w1"), ("up_proj", "w3")],
-    "down_proj": [("down_proj", "w2")],
-}
 
 
 class Targets(NamedTuple):
@@ -42,13 +35,14 @@ class _Pattern(NamedTuple):
 
 
 def adaptable(model: PreTrainedModel) -> Targets:
-    in_layers = set(nn.ModuleList(layers_of(model)).modules())
+    family = family_of(model.config)
+    in_layers = set(nn.ModuleList(family.layers(model)).modules())
     layers = {
         name: isinstance(module, Conv1D)
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear | Conv1D) and module in in_layers
     }
-    return Targets(layers, fused_experts_of(model))
+    return Targets(layers, family.fused_experts(model))
 
 
 def check_targets(settings: ModelConfig, config: PreTrainedConfig, section: str) -> None:
@@ -57,7 +51,9 @@ def check_targets(settings: ModelConfig, config: PreTrainedConfig, section: str)
         return
     with reading(f"{section}.path", settings.path, "the model"):
         model = blank_model(config, settings.trust_remote_code)
-    choose_targets(model if section == MODEL else backbone_of(model), settings, section)
+    if section != MODEL:  # A critic has a head of its own.
+        model = family_of(config).backbone(model)
+    choose_targets(model, settings, section)
 
 
 def choose_targets(model: PreTrainedModel, settings: ModelConfig, section: str) -> Targets:
@@ -73,7 +69,7 @@ def choose_targets(model: PreTrainedModel, settings: ModelConfig, section: str) 
         if _any_match(wanted, [name]) and not _any_match(unwanted, [name]):
             chosen.layers[name] = is_transposed
     for name, is_transposed in every.experts.items():
-        parts = _names_by_part(name)
+        parts = _names_by_part(family_of(model.config), name)
         is_chosen = [_any_match(wanted, names) and not _any_match(unwanted, names) for names in parts]
         if all(is_chosen):
             chosen.experts[name] = is_transposed
@@ -100,11 +96,11 @@ def _any_match(patterns: list[_Pattern], names: list[str]) -> bool:
     return any(any(map(pattern.matches, names)) for pattern in patterns)
 
 
-def _names_by_part(weight: str) -> list[list[str]]:
+def _names_by_part(family: ModelFamily, weight: str) -> list[list[str]]:
     """For each layer that a fused weight stands for, all that a user may call it."""
     module, _, own_name = weight.rpartition(".")
     names_by_part = []
-    for spellings in _PARTS_OF_FUSED.get(own_name, [(own_name,)]):
+    for spellings in family.parts_of_fused_experts.get(own_name, [(own_name,)]):
         names = [weight, module]
         for spelling in spellings:
             names += [f"{module}.{spelling}", f"{module}.0.{spelling}"]  # In the files, each expert has a number.
@@ -113,14 +109,14 @@ def _names_by_part(weight: str) -> list[list[str]]:
 
 
 def _read_by_text(model: PreTrainedModel, names: list[str]) -> list[str]:
-    towers = towers_of(model)
+    towers = family_of(model.config).towers(model)
     return [name for name in names if not name.startswith(towers)]
 
 
 def _require_a_match(model: PreTrainedModel, every: Targets, pattern: _Pattern, key: str) -> None:
     names = _read_by_text(model, list(every.layers))
     for weight in every.experts:
-        for own in _names_by_part(weight):
+        for own in _names_by_part(family_of(model.config), weight):
             names += own
     if _any_match([pattern], names):
         return

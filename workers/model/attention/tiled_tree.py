@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from workers.model.attention import HIDDEN, attend_block, bias_of, merge_block
+from workers.model.attention.blocks import HIDDEN, attend_block, bias_of, merge_block
 from workers.prefix_tree import PrefixTree
 
 WINDOW_TILE = 512
@@ -24,7 +24,7 @@ class _Tile:
     window: int | None  # None: the queries start at the first key and see the keys causally.
 
 
-class TiledTreeLayout:
+class TiledTreeAttention:
     def __init__(self, tree: PrefixTree) -> None:
         self._tree = tree
         self._positions = torch.from_numpy(tree.positions)
@@ -39,10 +39,11 @@ class TiledTreeLayout:
 
 
 def _tiles(tree: PrefixTree, window: int | None) -> Iterator[_Tile]:
-    positions, subtree_ends = tree.positions, tree.subtree_ends
+    positions = tree.positions
     for node in tree.nodes():
-        start, end = node.start, node.stop
-        subtree_end = int(subtree_ends[start])
+        start = node.start
+        end = node.stop
+        subtree_end = int(tree.subtree_ends[start])
         if window is None or positions[start:subtree_end].max() - positions[start] < window:
             yield _Tile(slice(start, subtree_end), slice(start, end), None)
             continue
@@ -75,7 +76,8 @@ class _TiledAttention(torch.autograd.Function):
             block = attend_block(query[:, :, queries], key[:, :, keys], value[:, :, keys], scale, bias, bias is None)
             merge_block(output[:, :, queries], lse[:, :, queries], *block)
         ctx.save_for_backward(query, key, value, output, lse, positions)
-        ctx.scale, ctx.tiles = scale, tiles
+        ctx.scale = scale
+        ctx.tiles = tiles
         return output
 
     @staticmethod

@@ -17,14 +17,15 @@ BLOCK = 128
 # Each shape of heads takes a graph with gradients and one without. Adapters and Inductor's own guards add more.
 RECOMPILE_LIMIT = 64
 _NO_WINDOW = 2**30
-# What the kernels keep in shared memory, where a row is one token of one head. `scripts/rehearse_gpu` checks both.
-_ROWS_OF_DEFAULT_TILES = 256
+# What the kernels keep in shared memory, in vectors of one token of one head. `scripts/rehearse_gpu` checks both.
+_VECTORS_OF_DEFAULT_TILES = 256
 _TILES_HELD = 5
 
 
-class FlexTreeLayout:
+class FlexTreeAttention:
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
-        self._tree, self._device = tree, device
+        self._tree = tree
+        self._device = device
         self._masks: dict[int | None, BlockMask] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
@@ -46,8 +47,8 @@ def _padded_length(length: int) -> int:
 
 def _padded(tensor: Tensor) -> Tensor:
     """Always a contiguous copy, since other strides would take a graph of their own."""
-    rows, heads, length, size = tensor.shape
-    return torch.cat([tensor, tensor.new_zeros(rows, heads, _padded_length(length) - length, size)], dim=2)
+    batch, heads, length, size = tensor.shape
+    return torch.cat([tensor, tensor.new_zeros(batch, heads, _padded_length(length) - length, size)], dim=2)
 
 
 @functools.cache
@@ -61,12 +62,12 @@ def shared_memory(device: torch.device) -> float:
 
 def kernel_options(head_size: int, dtype: torch.dtype, shared_bytes: float) -> dict[str, int] | None:
     """Smaller tiles where Inductor's own would not fit. It picks those by the GPU's generation, not by its memory."""
-    rows_that_fit = shared_bytes / (2 ** math.ceil(math.log2(head_size)) * dtype.itemsize)
-    if rows_that_fit >= _ROWS_OF_DEFAULT_TILES:
+    vectors_that_fit = shared_bytes / (2 ** math.ceil(math.log2(head_size)) * dtype.itemsize)
+    if vectors_that_fit >= _VECTORS_OF_DEFAULT_TILES:
         return None
-    rows = 32 if rows_that_fit >= 32 * _TILES_HELD else 16
+    tile_size = 32 if vectors_that_fit >= 32 * _TILES_HELD else 16
     tiles = ["fwd_BLOCK_M", "fwd_BLOCK_N", "bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2"]
-    return dict.fromkeys(tiles, rows) | {"fwd_num_stages": 2, "bwd_num_stages": 1}
+    return dict.fromkeys(tiles, tile_size) | {"fwd_num_stages": 2, "bwd_num_stages": 1}
 
 
 @functools.cache

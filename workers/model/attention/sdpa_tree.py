@@ -11,20 +11,21 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from workers.model.attention import attend_along_path
+from workers.model.attention.blocks import attend_along_path
 from workers.prefix_tree import PrefixTree
 from workers.upload import upload
 
 QUERY_TILE = 1024
 
 
-class SdpaTreeLayout:
+class SdpaTreeAttention:
     def __init__(self, tree: PrefixTree) -> None:
         self._tree = tree
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         # So that the gradient of a key that many tiles read adds up in fp32.
-        key, value = key.float(), value.float()
+        key = key.float()
+        value = value.float()
         outputs = [
             checkpoint(self._attend_tile, query, key, value, tile, scale, window, use_reentrant=False)
             for tile in self._tiles()

@@ -1,0 +1,74 @@
+"""The one attention function that Lockstep registers with `transformers`.
+
+The model reads its tokens as one sequence. A `PackedAttention`, passed along with them, knows which token sees which.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, Protocol, cast
+from weakref import WeakKeyDictionary
+
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+
+from workers.model.family import ModelFamily, family_of
+
+PACKED_ATTENTION = "lockstep"
+
+# A layer's family is asked at every decoding step, and finding it would take longer than its answer.
+_FAMILY_OF_LAYER: WeakKeyDictionary[nn.Module, ModelFamily] = WeakKeyDictionary()
+
+
+class PackedAttention(Protocol):
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        """Called once per layer. Inputs and output are [1, heads, tokens, head size]."""
+
+
+@contextlib.contextmanager
+def using_attention(model: PreTrainedModel, name: str | None) -> Iterator[None]:
+    before = model.config._attn_implementation
+    model.config._attn_implementation = name
+    try:
+        yield
+    finally:
+        model.config._attn_implementation = before
+
+
+def packed_hidden_states(
+    backbone: PreTrainedModel, tokens: Tensor, positions: Tensor, attention: PackedAttention
+) -> Tensor:
+    output = backbone(
+        input_ids=tokens[None], position_ids=positions[None], use_cache=False, lockstep_attention=attention
+    )
+    return cast(Tensor, output[0][0])
+
+
+def _window_of(layer: Any) -> int | None:
+    if layer not in _FAMILY_OF_LAYER:
+        _FAMILY_OF_LAYER[layer] = family_of(layer.config)
+    return _FAMILY_OF_LAYER[layer].window_of(layer)
+
+
+def _packed_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    lockstep_attention: PackedAttention,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    # Their effect can be too small for the start-up check to see.
+    for option in ("softcap", "s_aux", "position_bias"):
+        if options.get(option) is not None:
+            raise NotImplementedError(f"its attention uses {option}")
+    if attention_mask is not None:
+        raise NotImplementedError("it builds its own attention mask")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    output = lockstep_attention.attend(query.to(value.dtype), key.to(value.dtype), value, scale, _window_of(module))
+    return output.transpose(1, 2).contiguous(), None
+
+
+AttentionInterface.register(PACKED_ATTENTION, _packed_attention)

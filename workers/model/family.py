@@ -1,0 +1,273 @@
+"""All that Lockstep knows of an architecture.
+
+`ModelFamily` reads it from the `transformers` config and model. For a model that it misreads, add a subclass at the
+end of this file that names the model's types and overrides what differs:
+
+    class Loud(ModelFamily, model_types=["loud"]):
+        @property
+        def logit_scale(self) -> float:
+            return self.text_config.output_gain
+"""
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, cast
+
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+_FAMILIES: dict[str, type["ModelFamily"]] = {}
+
+
+def family_of(config: PreTrainedConfig) -> "ModelFamily":
+    """A multimodal model without a family of its own has that of its language model."""
+    kind = _FAMILIES.get(config.model_type) or _FAMILIES.get(config.get_text_config().model_type, ModelFamily)
+    return kind(config)
+
+
+class PipelineParts(NamedTuple):
+    """A backbone's modules, in the order in which they run."""
+
+    before: list[nn.Module]
+    layers: list[nn.Module]
+    after: list[nn.Module]
+
+
+class ModelFamily:
+    """Properties need only the config. Methods that take a model need none of its weights."""
+
+    def __init_subclass__(cls, model_types: Iterable[str] = ()) -> None:
+        """For a multimodal model, name the type of its text config too: a layer knows only that one."""
+        _FAMILIES.update(dict.fromkeys(model_types, cls))
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        self.config = config
+        self.text_config: Any = config.get_text_config()
+
+    def _field(self, name: str) -> Any:
+        return getattr(self.text_config, name, None)
+
+    # The kind of model, and its sizes.
+
+    @property
+    def architecture(self) -> str:
+        """The name of the class that saved it. It may be empty."""
+        return self.config.architectures[0] if self.config.architectures else ""
+
+    @property
+    def classifies(self) -> bool:
+        return self.architecture.endswith("Classification")
+
+    @property
+    def vocabulary_size(self) -> int:
+        return int(self.text_config.vocab_size)
+
+    @property
+    def width(self) -> int:
+        return int(self.text_config.hidden_size)
+
+    @property
+    def depth(self) -> int:
+        return self._field("num_hidden_layers") or 0
+
+    @property
+    def mlp_width(self) -> int:
+        """Of all the experts that one token visits."""
+        of_one = self._field("moe_intermediate_size") or self._field("intermediate_size") or 4 * self.width
+        return of_one * (self._field("num_experts_per_tok") or 1)
+
+    # Its parts.
+
+    def backbone(self, model: PreTrainedModel) -> PreTrainedModel:
+        """The model without its head. For a few classes `base_model` is the whole model."""
+        if model.base_model is model and self.head(model) is not None:
+            return next(child for child in model.children() if isinstance(child, PreTrainedModel))
+        return cast(PreTrainedModel, model.base_model)
+
+    def embeddings(self, model: PreTrainedModel) -> nn.Embedding:
+        return cast(nn.Embedding, model.get_input_embeddings())
+
+    def layers(self, model: nn.Module) -> list[nn.Module]:
+        """The repeated blocks, a tower's too: the members of the outermost module lists."""
+        layers = []
+        for child in model.children():
+            if isinstance(child, nn.ModuleList):
+                layers += [layer for layer in child if not isinstance(layer, nn.ModuleList | nn.Embedding)]
+            else:
+                layers += self.layers(child)
+        return layers
+
+    @property
+    def layers_with_one_input(self) -> list[tuple[str, ...]]:
+        """Linear layers of one module that are usually given the same tensor."""
+        return [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]
+
+    def towers(self, model: nn.Module) -> tuple[str, ...]:
+        """How the names start of the parts that no text passes through, such as a vision tower and its projector."""
+        for name, module in model.named_modules():
+            if hasattr(module, "language_model"):
+                prefix = f"{name}." if name else ""
+                others = [own for own, _ in module.named_children() if own not in ("language_model", "lm_head")]
+                return tuple(f"{prefix}{own}." for own in others)
+        return ()
+
+    def language_model_name(self, wrapper: PreTrainedModel) -> str:
+        """Of the backbone for text, within a multimodal model."""
+        decoder = wrapper.get_decoder()
+        return next(name for name, module in wrapper.named_modules() if module is decoder)
+
+    def drop_prediction_layers(self) -> None:
+        """Makes the config promise no layers for multi-token prediction."""
+        if self._field("num_nextn_predict_layers"):
+            self.text_config.num_nextn_predict_layers = 0
+
+    # Its head.
+
+    def head(self, model: PreTrainedModel) -> nn.Linear | None:
+        """A backbone and a classifier have none."""
+        return cast(nn.Linear | None, model.get_output_embeddings())
+
+    def classifier_head_name(self, classifier: PreTrainedModel) -> str:
+        return "score" if hasattr(classifier, "score") else "classifier"
+
+    @property
+    def logit_scale(self) -> float:
+        """What the head's outputs are multiplied by, before the cap."""
+        return (self._field("logit_scale") or 1.0) / (self._field("logits_scaling") or 1.0)
+
+    @property
+    def logit_cap(self) -> float | None:
+        return cast(float | None, self._field("final_logit_softcapping"))
+
+    # Its attention, and the layers that have none.
+
+    @property
+    def heads(self) -> int:
+        return self._field("num_attention_heads") or 0
+
+    @property
+    def key_heads(self) -> int:
+        return self._field("num_key_value_heads") or self.heads
+
+    @property
+    def head_size(self) -> int:
+        return self._field("head_dim") or self.width // max(self.heads, 1)
+
+    @property
+    def needs_eager_attention(self) -> bool:
+        """SDPA has no cap on attention's logits, and some versions of transformers drop it without a word."""
+        return bool(self._field("attn_logit_softcapping"))
+
+    @property
+    def layer_kinds(self) -> list[str]:
+        """One for each layer, or none if they are all alike."""
+        return list(self._field("layer_types") or ())
+
+    @property
+    def unpackable_layer_kinds(self) -> set[str]:
+        """Such as recurrent layers, whose state would run on from one packed sequence into the next."""
+        return set(self.layer_kinds) - {"full_attention", "sliding_attention"}
+
+    def window_of(self, attention: Any) -> int | None:
+        """From the config, as the model's own mask is: some models never pass it to their attention function."""
+        kinds = self.layer_kinds
+        if kinds and kinds[attention.layer_idx] != "sliding_attention":
+            return None
+        return self._field("sliding_window") or None
+
+    @contextlib.contextmanager
+    def narrowed_window(self, size: int) -> Iterator[None]:
+        """Brings a sliding window within reach of a short sample."""
+        window = self._field("sliding_window")
+        if window:
+            self.text_config.sliding_window = size
+        try:
+            yield
+        finally:
+            if window:
+                self.text_config.sliding_window = window
+
+    # Its experts.
+
+    @property
+    def visited_share(self) -> float:
+        """Of a layer's experts, by one token."""
+        experts = self._field("num_local_experts") or self._field("num_experts") or 1
+        return (self._field("num_experts_per_tok") or experts) / experts
+
+    def is_of_experts(self, name: str) -> bool:
+        """Whether a module or a weight is one that tokens are routed to, or lies within one."""
+        return re.search(r"\.experts\b", name) is not None
+
+    def fused_experts(self, model: nn.Module) -> dict[str, bool]:
+        """The weights that hold all of a layer's experts, by name: whether they are [experts, in, out]."""
+        found = {}
+        for module_name, module in model.named_modules():
+            if "Experts" in type(module).__name__:
+                for name, weight in module.named_parameters(module_name, recurse=False):
+                    if weight.dim() == 3:
+                        found[name] = getattr(module, "is_transposed", False)
+        return found
+
+    @property
+    def parts_of_fused_experts(self) -> dict[str, list[tuple[str, ...]]]:
+        """The layers that such a weight stands for, each with the names that it has in models' files."""
+        return {"gate_up_proj": [("gate_proj", "w1"), ("up_proj", "w3")], "down_proj": [("down_proj", "w2")]}
+
+    # Its positions.
+
+    @property
+    def position_limit(self) -> int | None:
+        limit: int | None = self._field("max_position_embeddings")
+        rope = self._field("rope_parameters") or {}
+        if limit and rope.get("rope_type") == "yarn":
+            stretched = rope.get("original_max_position_embeddings", limit) * (rope.get("factor") or 1)
+            return max(limit, int(stretched))
+        return limit
+
+    def positions_depend_on_length(self, max_length: int) -> bool:
+        """Whether the longest sequence of a pass can change how the others' positions are encoded."""
+        rope = self._field("rope_parameters") or {}
+        return rope.get("rope_type") == "longrope" and max_length > rope["original_max_position_embeddings"]
+
+    # How it splits over devices.
+
+    @property
+    def tensor_plan(self) -> dict[str, str]:
+        """Styles by the names of the layers' modules, with * for the number. Experts stay whole on each TP rank."""
+        plan = self.text_config.base_model_tp_plan or {}
+        return {name: style for name, style in plan.items() if ".*." in name and not self.is_of_experts(name)}
+
+    @property
+    def left_out_of_tensor_plans(self) -> dict[str, str]:
+        """Modules with weights that some plans do not name, each with the projection whose output it takes."""
+        return {
+            "q_norm": "q_proj",
+            "q_layernorm": "q_proj",
+            "k_norm": "k_proj",
+            "k_layernorm": "k_proj",
+            "act_fn": "up_proj",
+        }
+
+    @property
+    def split_sizes(self) -> dict[str, int]:
+        """What tensor parallelism divides, by the words that a message uses."""
+        sizes = {
+            "attention heads": self._field("num_attention_heads"),
+            "key-value heads": self._field("num_key_value_heads"),
+            "MLP units": self._field("intermediate_size"),
+        }
+        return {what: size for what, size in sizes.items() if isinstance(size, int)}
+
+    @property
+    def pipeline_plan(self) -> list[str]:
+        """The names of the backbone's modules in order, `layers` among them. Empty if it cannot be cut into stages."""
+        names = list(self.text_config.base_model_pp_plan or ())
+        return names if "layers" in names else []
+
+    def pipeline_parts(self, model: PreTrainedModel) -> PipelineParts:
+        backbone = self.backbone(model)
+        modules = [backbone.get_submodule(name) for name in self.pipeline_plan]
+        at = self.pipeline_plan.index("layers")
+        return PipelineParts(modules[:at], list(modules[at].children()), modules[at + 1 :])
