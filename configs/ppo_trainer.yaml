@@ -894,10 +894,12 @@ trainer:
   val_only: false
   # If positive, validate at its multiples and at the last step
   test_freq: -1
-  # If positive, save at its multiples and at the last step
-  save_freq: -1
-  # Also save after a step, this long after the last save
-  save_interval_minutes: null
+  # Save at its multiples and at the last step; null: at the last; -1: never
+  save_freq: null
+  # Also save this long after the last save; auto: 30, keeping only the newest; null: never [auto]
+  save_interval_minutes: "auto"
+  # Stop when every update was skipped in this many steps in a row
+  max_skipped_steps: 3
   # auto: the folder's latest checkpoint [auto, disable, resume_path]
   resume_mode: "auto"
   # A global_step_N folder, for resume_mode=resume_path

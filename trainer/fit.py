@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ import numpy as np
 from configs.schema import Config
 from rollout.engines.protocol import Engine
 from trainer.checkpoints.manifest import Progress
+from trainer.checkpoints.rescue import Rescue
 from trainer.checkpoints.saving import Saver
 from trainer.collection.collect import ScoredSession
 from trainer.collection.sampling import Sampler
@@ -20,6 +20,7 @@ from trainer.preflight.inputs import Inputs
 from trainer.profiling import profiled
 from trainer.report.excerpt import keep_excerpt
 from trainer.report.picking import Split, excerpt_folder
+from trainer.run.skipped_updates import SkipWatch
 from trainer.run.stopping import Stop
 from trainer.schedule import Schedule
 from trainer.step_log import StepLog
@@ -29,8 +30,6 @@ from trainer.tracking.trackers import Tracker
 from trainer.tracking.training_metrics import session_metrics
 from trainer.tracking.validation_metrics import validation_metrics
 from workers.training.roster import Roles
-
-logger = logging.getLogger("lockstep")
 
 
 @dataclass
@@ -43,20 +42,20 @@ class Trainer:
     sampler: Sampler
     learner: Learner
     saver: Saver
+    rescue: Rescue
     trackers: Sequence[Tracker]
     stop: Stop
     progress: Progress  # After the last completed step.
 
     def fit(self) -> None:
         self.engine.sync_weights()
-        with self.stop.reacting(self.sampler.collector.abandon):
-            try:
-                self._close_step(self.schedule.first_log(), self.schedule.validates_first)
-                for step in range(self.progress.step + 1, self.schedule.last_step + 1):
-                    self._close_step(self.train(step), self.schedule.validates(step))
-            except KeyboardInterrupt:
-                self._save_before_stopping()
-                raise
+        skips = SkipWatch(self.config.trainer.max_skipped_steps, self.schedule.last_step)
+        with self.stop.reacting(self.sampler.collector.abandon), self.rescue.on_any_ending():
+            self._close_step(self.schedule.first_log(), self.schedule.validates_first)
+            for step in range(self.progress.step + 1, self.schedule.last_step + 1):
+                log = self.train(step)
+                self._close_step(log, self.schedule.validates(step))
+                skips.check(log)
 
     def train(self, step: int) -> StepLog:
         log = StepLog(step)
@@ -69,21 +68,28 @@ class Trainer:
             self.stop.check()
             with log.timed("sleep"):
                 self.engine.sleep()
-            learned = self.learner.learn(sessions, step, self.stop.check)
+            learned = self.learner.learn(sessions, step, self._before_updates)
             log.add(learned.metrics)
             log.work |= learned.work
-            # Before the checkpoint, as a resume starts after this step.
-            self._dump("train", log, sessions)
             position = self.sampler.prompts.position
             state = copy.deepcopy(self.learner.state)
             self.progress = Progress(step, position, state, log.metrics)
-            if self.schedule.saves(step) or self.saver.is_overdue:
-                self._save(log, exports_actor=step == self.schedule.last_step)
+            is_asked = self.schedule.saves(step)
+            is_final = is_asked and step == self.schedule.last_step
+            self.rescue.step_completed(self.progress, is_final)
+            # Before the checkpoint, as a resume starts after this step.
+            self._dump("train", log, sessions)
+            if is_asked or self.saver.is_overdue:
+                self._save(log, exports_actor=is_final, is_provisional=not (is_asked or self.saver.keeps_clock_saves))
             if not self.stop.signal:
                 with log.timed("update_weights"):
                     self.engine.sync_weights()
         log.add(speed_metrics(log, sessions, self.roles.actor.shards.size))
         return log
+
+    def _before_updates(self) -> None:
+        self.stop.check()
+        self.rescue.weights_will_change()
 
     def _close_step(self, log: StepLog, validates: bool) -> None:
         """Dumps come first: whoever sees a step in a tracker can rely on its files."""
@@ -122,22 +128,9 @@ class Trainer:
         log.add(metrics)
         return sessions
 
-    def _save(self, log: StepLog, exports_actor: bool) -> None:
+    def _save(self, log: StepLog, exports_actor: bool, is_provisional: bool = False) -> None:
         with log.timed("save_checkpoint"):
-            self.saver.save(self.progress, self.roles, exports_actor)
-
-    def _save_before_stopping(self) -> None:
-        step = self.progress.step
-        sharding = self.config.actor_rollout_ref.actor.fsdp_config
-        if step > self.schedule.first_step and step != self.saver.latest:
-            if sharding.param_offload or sharding.optimizer_offload:  # They come back to the device to be saved.
-                self.engine.abort()
-                self.engine.sleep()
-            self._save(StepLog(step), exports_actor=False)
-        if self.saver.latest:
-            is_auto = self.config.trainer.resume_mode == "auto"
-            change = "" if is_auto else " without trainer.resume_mode and resume_from_path"
-            logger.info("Step %d is saved. The same command%s goes on from there.", self.saver.latest, change)
+            self.saver.save(self.progress, self.roles, exports_actor, is_provisional)
 
     def _dump(self, split: Split, log: StepLog, sessions: Sequence[ScoredSession]) -> None:
         settings = self.config.trainer

@@ -36,7 +36,7 @@ class Schedule:
         return StepLog(self.first_step, dict(self._unlogged))
 
     def saves(self, step: int) -> bool:
-        frequency = self._trainer.save_freq
+        frequency = self._trainer.save_freq or 0
         return (frequency > 0 and step % frequency == 0) or (self._trainer.saves and step == self.last_step)
 
     def validates(self, step: int) -> bool:

@@ -110,7 +110,10 @@ def _warnings(config: Config) -> Iterator[str]:
     if rollout.sampling_temperature == 0:
         yield "Training rollouts are greedy: they do not explore, and log-probs are taken at temperature 1."
     if not trainer.saves:
-        yield "No checkpoint will be saved, not even at the end. Set trainer.save_freq to keep the model."
+        yield (
+            f"No checkpoint will be saved, not even at the end, because trainer.save_freq={trainer.save_freq}. "
+            "Remove it to keep the model."
+        )
         return
     updates: list[tuple[str, UpdateConfig]] = [(ACTOR, config.actor_rollout_ref.actor), (CRITIC, config.critic)]
     for path, update in updates:

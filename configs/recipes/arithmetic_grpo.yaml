@@ -33,6 +33,5 @@ trainer:
   experiment_name: arithmetic_grpo
   total_training_steps: 12
   test_freq: 6
-  save_freq: ${trainer.total_training_steps}
   max_actor_ckpt_to_keep: 1
   validation_data_dir: ${trainer.default_local_dir}/validation

@@ -37,6 +37,5 @@ trainer:
   experiment_name: calculator_grpo
   total_training_steps: 6
   test_freq: ${trainer.total_training_steps}
-  save_freq: ${trainer.total_training_steps}
   rollout_data_dir: ${trainer.default_local_dir}/rollouts
   validation_data_dir: ${trainer.default_local_dir}/validation

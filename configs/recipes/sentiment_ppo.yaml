@@ -49,5 +49,4 @@ trainer:
   experiment_name: sentiment_ppo
   total_training_steps: 30
   test_freq: 10
-  save_freq: ${trainer.total_training_steps}
   validation_data_dir: ${trainer.default_local_dir}/validation

@@ -9,6 +9,8 @@ from configs.schema.setting import setting
 
 Precision = Literal["auto", "fp32", "bf16"]
 
+_AUTO_SAVE_MINUTES = 30.0
+
 
 @dataclass(frozen=True)
 class KeepBestConfig:
@@ -39,10 +41,11 @@ class TrainerConfig:
     val_before_train: bool = setting(True, "Validate before the first step")
     val_only: bool = setting(False, "Validate, and stop")
     test_freq: int = setting(-1, "If positive, validate at its multiples and at the last step")
-    save_freq: int = setting(-1, "If positive, save at its multiples and at the last step")
-    save_interval_minutes: float | None = setting(
-        None, "Also save after a step, this long after the last save", above=0
+    save_freq: int | None = setting(None, "Save at its multiples and at the last step; null: at the last; -1: never")
+    save_interval_minutes: float | Literal["auto"] | None = setting(
+        "auto", "Also save this long after the last save; auto: 30, keeping only the newest; null: never", above=0
     )
+    max_skipped_steps: int = setting(3, "Stop when every update was skipped in this many steps in a row", at_least=1)
     resume_mode: Literal["auto", "disable", "resume_path"] = setting("auto", "auto: the folder's latest checkpoint")
     resume_from_path: str | None = setting(None, "A global_step_N folder, for resume_mode=resume_path")
     max_actor_ckpt_to_keep: int | None = setting(None, "null: all", at_least=1)
@@ -65,8 +68,20 @@ class TrainerConfig:
         return {split: Path(folder).expanduser().absolute() for split, folder in given.items() if folder}
 
     @property
+    def minutes_between_saves(self) -> float | None:
+        if self.save_interval_minutes != "auto":
+            return self.save_interval_minutes
+        return None if self._declines_saves else _AUTO_SAVE_MINUTES
+
+    @property
     def saves(self) -> bool:
-        return not self.val_only and bool(self.save_freq > 0 or self.save_interval_minutes or self.keep_best.metric)
+        is_asked = not self._declines_saves or self.minutes_between_saves or self.keep_best.metric
+        return bool(is_asked) and not self.val_only
+
+    @property
+    def _declines_saves(self) -> bool:
+        """verl's scripts say so with -1."""
+        return self.save_freq is not None and self.save_freq <= 0
 
 
 @dataclass(frozen=True)

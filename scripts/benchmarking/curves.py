@@ -68,7 +68,7 @@ def _draw(rewards: Rewards, page: Path) -> None:
 
 def _run_recipe(bench: Bench, name: str) -> list[Run]:
     settings = {f"{MODEL}.path": bench.model, "trainer.precision": bench.precision}
-    ends_only = {"trainer.save_freq": -1, "trainer.test_freq": 100}
+    ends_only = {"trainer.test_freq": 100}
     recipe = f"--config-name=recipes/arithmetic_{name}"
     runs = [run_lockstep(bench, name, {**settings, **ends_only, "trainer.seed": seed}, recipe) for seed in SEEDS]
     gains = (f"{run.steps[0][_ACCURACY]:.1%} to {run.steps[-1][_ACCURACY]:.1%}" for run in runs)

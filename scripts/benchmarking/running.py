@@ -40,7 +40,7 @@ def as_overrides(settings: Mapping[str, Any]) -> list[str]:
 
 def run_lockstep(bench: Bench, name: str, settings: Mapping[str, Any], *flags: str) -> Run:
     folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=bench.folder))
-    overrides = as_overrides({**settings, "trainer.default_local_dir": folder})
+    overrides = as_overrides({**settings, "trainer.default_local_dir": folder, "trainer.save_freq": -1})
     return _run([sys.executable, "-m", "trainer.main_ppo_sync", *flags, *overrides], bench, folder)
 
 

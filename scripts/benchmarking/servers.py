@@ -44,6 +44,7 @@ def measure(bench: Bench, engine: str) -> None:
         "data.max_response_length": _LIMIT,
         "data.max_prompt_length": 256,
         "trainer.n_gpus_per_node": 2,
+        "trainer.save_freq": -1,
         "trainer.default_local_dir": tempfile.mkdtemp(prefix=f"{engine}-", dir=bench.folder),
     }
     os.environ["RAY_ADDRESS"] = "local"

@@ -209,6 +209,7 @@ def test_sessions_that_raise_hang_or_block_are_named_and_the_step_goes_on_until_
     ]
     assert reasons == [4, 6, 2] and metrics[1]["rollout/failed/count"] == 6 and metrics[1]["actor/grad_norm"] > 0
     assert metrics[2]["actor/skipped_updates"] == 1
+    assert [path.name for path in tmp_path.glob("run/global_step_*")] == ["global_step_2"]
 
 
 @pytest.mark.slow

@@ -43,6 +43,7 @@ def test_a_tools_whole_result_and_reward_are_trained_on_until_it_is_down(tiny_mo
     run_command(tmp_path, settings, check=False).assert_refused("calls of the tool search failed", "the index is down")
     called = [line for line in read_lines(tmp_path / "rollouts/1.jsonl") if line["tool_calls"]]
     assert len(called) >= 5 and not (tmp_path / "rollouts/2.jsonl").exists()
+    assert (tmp_path / "run/latest_checkpointed_iteration.txt").read_text() == "1"
     for line in called:
         assert line["turn_rewards"] == 0.5 and line["metadata"]["released"]
     metrics = read_metrics(tmp_path / "run")[1]

@@ -60,6 +60,7 @@ def toy_settings(folder, model, rows=5):
         "trainer.default_local_dir": folder / "run",
         "trainer.rollout_data_dir": folder / "rollouts",
         "trainer.dump_token_ids": True,
+        "trainer.save_freq": -1,
     }
 
 

@@ -23,7 +23,8 @@ from trainer.checkpoints import lock
 from trainer.checkpoints.conversion import convert
 from trainer.checkpoints.evaluation import apart_from_training
 from trainer.checkpoints.manifest import MANIFEST, MARKER, Progress
-from trainer.checkpoints.resume import architectures_of, find_start
+from trainer.checkpoints.origin import Origin
+from trainer.checkpoints.resume import architectures_of, find_start, models_of
 from trainer.checkpoints.saving import Saver
 from trainer.data.stream import DataPosition
 from trainer.learning.learner import LearnerState
@@ -40,9 +41,10 @@ class Run:
         self.roles = start_roles(self.config, InProcess(device))
         own = transformers.AutoConfig.from_pretrained(model)
         self.architectures = architectures_of(self.config, dict.fromkeys(self.roles.trained, own))
-        self.saver = Saver(self.config, find_start(self.config), self.architectures, tiny_tokenizer())
+        origin = Origin(models_of(self.config), [])
+        self.saver = Saver(self.config, find_start(self.config), self.architectures, origin, tiny_tokenizer())
 
-    def save(self, *steps):
+    def save(self, *steps, **options):
         for step in steps:
             prepared = {
                 "actor": policy_sum(BATCH, self.config.actor_rollout_ref.actor, np.ones(3)),
@@ -51,7 +53,7 @@ class Run:
             for name, role in self.roles.trained.items():
                 update_in_one_pass(role.shards.shard, prepared[name], 0.01)
             state = LearnerState(0.7, {"actor": step - 1, "critic": step})
-            self.saver.save(Progress(step, DataPosition(1, 6), state, {"a": 1.5}), self.roles, exports_actor=True)
+            self.saver.save(Progress(step, DataPosition(1, 6), state, {"a": 1.5}), self.roles, True, **options)
         return self.root / f"global_step_{steps[-1]}"
 
     def start(self, **changes):
@@ -78,17 +80,26 @@ def test_the_three_resume_modes(run, tmp_path):
     assert own.start(**by_path).run_id == own.start().run_id != fork.run_id
 
 
-def test_the_manifest_of_format_1(run):
+def test_the_manifest_of_format_2(run):
     stored = json.loads((run().save(3) / MANIFEST).read_text())
     learner = {"kl_coefficient": 0.7, "schedule_steps": {"actor": 2, "critic": 3}}
     expected = {
-        "format_version": 1,
+        "format_version": 2,
+        "is_provisional": False,
         "step": 3,
         "data": {"epoch": 1, "rows_done": 6, "fingerprint": ""},
         "learner": learner,
     }
     assert stored.items() >= expected.items()
-    assert stored.keys() - expected.keys() == {"metrics", "run_id", "settings", "architectures", "files", "checksum"}
+    assert stored.keys() - expected.keys() == {
+        "metrics",
+        "run_id",
+        "settings",
+        "architectures",
+        "files",
+        "origin",
+        "checksum",
+    }
 
 
 def test_what_a_resume_takes_from_the_checkpoint_and_what_from_the_config(run):
@@ -164,8 +175,8 @@ def test_a_spoilt_marker_and_a_later_format(run):
     folder = own.save(1, 2)
     (own.root / MARKER).write_text("last")
     assert own.start().folder == folder
-    (folder / MANIFEST).write_text('{"format_version": 2}')
-    with pytest.raises(LockstepError, match="has format 2"):
+    (folder / MANIFEST).write_text('{"format_version": 3}')
+    with pytest.raises(LockstepError, match="has format 3"):
         own.start()
 
 
@@ -205,6 +216,33 @@ def test_pruning_has_a_limit_per_role_and_spares_what_is_not_ours(run):
     own.save(2, 9, 10)
     assert (own.steps_with("actor"), own.steps_with("critic")) == ([1, 9, 10, 11], [1, 10, 11])
     assert not (own.root / "global_step_2").exists()
+
+
+def test_keep_limits_spare_the_steps_of_another_run(run):
+    run().save(1, 2)
+    own = run(**{"trainer.resume_mode": "disable", "trainer.max_actor_ckpt_to_keep": 1})
+    own.save(3, 4)
+    assert own.steps_with("actor") == [1, 2, 4]
+
+
+def test_without_a_marker_the_latest_whole_step_resumes(run):
+    own = run()
+    whole, damaged = own.save(1, 2), own.save(10)
+    (own.root / MARKER).unlink()
+    assert own.start().folder == damaged
+    flip_a_bit(damaged / "actor/model/__0_0.distcp")
+    assert own.start().folder == whole
+
+
+def test_a_step_that_nothing_asked_for_gives_way_to_the_next_unless_it_is_the_best(run):
+    own = run(**{"trainer.keep_best.metric": "val-core/x"})
+    own.save(1)
+    own.save(2, is_provisional=True)
+    own.saver.keeper.record(2, {"val-core/x": 1.0}, only_if_best=False)
+    own.save(3, 4, is_provisional=True)
+    assert own.steps_with("actor") == own.steps_with("critic") == [1, 2, 4]
+    own.save(5)
+    assert sorted(path.name for path in own.root.glob("global_step_*")) == [f"global_step_{n}" for n in (1, 2, 5)]
 
 
 @pytest.mark.parametrize(("mode", "limit", "left", "best"), [("max", 1, [2, 4, 6], 4), ("min", None, [1, 3, 5, 6], 5)])

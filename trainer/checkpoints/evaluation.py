@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 
 from configs.schema import Config
-from trainer.checkpoints.manifest import saved_steps
 from trainer.checkpoints.resume import Start
+from trainer.tracking.owners import DUMPS, Owner
 
 logger = logging.getLogger("lockstep")
 
@@ -18,20 +18,24 @@ logger = logging.getLogger("lockstep")
 def apart_from_training(config: Config, start: Start) -> Config:
     trainer, root = config.trainer, config.trainer.run_folder
     trainings = [start.saved.settings["trainer"]] if start.saved else []
+    holds_training = any(root.glob("global_step_*"))
     with contextlib.suppress(OSError, ValueError, KeyError):
-        trainings.append(json.loads((root / "run.json").read_bytes())["config"]["trainer"])
+        described = json.loads((root / "run.json").read_bytes())["config"]["trainer"]
+        holds_training |= not described["val_only"]
+        trainings.append(described)
     trainings = [each for each in trainings if not each["val_only"]]
 
     def is_taken(folder: str | None, key: str) -> bool:
         return bool(folder) and any(each[key] and _same(each[key], str(folder)) for each in trainings)
 
     folder, dumps = root, trainer.validation_data_dir
-    if saved_steps(root) or any(root.glob("global_step_*")) or is_taken(trainer.default_local_dir, "default_local_dir"):
+    if holds_training or is_taken(trainer.default_local_dir, "default_local_dir"):
         folder = _new_folder(root, start.progress.step)
         logger.info("%s belongs to a training run, so this evaluation writes to %s.", root, folder)
-    if dumps and (is_taken(dumps, "validation_data_dir") or is_taken(dumps, "rollout_data_dir")):
+    is_marked = dumps and Owner.read(DUMPS, Path(dumps).expanduser())
+    if is_marked or is_taken(dumps, "validation_data_dir") or is_taken(dumps, "rollout_data_dir"):
         dumps = str(folder / "validation")
-        logger.info("trainer.validation_data_dir holds the training run's dumps, so this one goes to %s.", dumps)
+        logger.info("trainer.validation_data_dir holds a training run's dumps, so this one goes to %s.", dumps)
     changes = dataclasses.replace(
         trainer, default_local_dir=str(folder), validation_data_dir=dumps, rollout_data_dir=None
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from configs.errors import LockstepError
 from configs.schema import TrainerConfig
-from trainer.checkpoints.manifest import MANIFEST, saved_steps, step_folder
+from trainer.checkpoints.manifest import MANIFEST, Manifest, saved_steps, step_folder
 from trainer.durable import write_atomically
 from trainer.step_log import Metrics
 
@@ -64,12 +64,14 @@ class Keeper:
         self.prune(step)
 
     def prune(self, latest: int) -> None:
-        """The best steps do not count towards the limits."""
+        """The best steps do not count towards the limits. Another run's steps stay as they are."""
         records = self._records(latest)
         best = self._best(records)
-        steps = [step for step in saved_steps(self._root) if step <= latest]
-        outdone = [step for step, record in records.items() if record.only_if_best and step not in (*best, latest)]
-        outdone = outdone if self._rule.metric else []
+        steps = self._own_steps(latest)
+        spare = {step for step, saved in steps.items() if saved.is_provisional and not self._is_resumed_from(step)}
+        if self._rule.metric:
+            spare |= {step for step, record in records.items() if record.only_if_best}
+        outdone = sorted(spare - {*best, latest})
         regular = [step for step in steps if step not in outdone and (step not in best or step == latest)]
         for name, limit in [
             ("actor", self._config.max_actor_ckpt_to_keep),
@@ -78,6 +80,19 @@ class Keeper:
             having = [step for step in regular if (step_folder(self._root, step) / name).is_dir()]
             for step in outdone + (having[:-limit] if limit else []):
                 _remove(step_folder(self._root, step), name)
+
+    def _own_steps(self, latest: int) -> dict[int, Manifest]:
+        steps = {}
+        for step in (step for step in saved_steps(self._root) if step <= latest):
+            with contextlib.suppress(LockstepError):  # Then nothing shows that it is ours.
+                saved = Manifest.read(step_folder(self._root, step))
+                if saved.run_id == self._run_id:
+                    steps[step] = saved
+        return steps
+
+    def _is_resumed_from(self, step: int) -> bool:
+        named = self._config.resume_from_path
+        return named is not None and Path(named).expanduser().resolve() == step_folder(self._root, step).resolve()
 
     def _records(self, latest: int) -> dict[int, _Record]:
         records = {}

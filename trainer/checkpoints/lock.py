@@ -16,31 +16,46 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from configs.errors import LockstepError
+from configs.schema import TrainerConfig
 
 logger = logging.getLogger("lockstep")
 
 BEAT_SECONDS, SILENCE_SECONDS = 2.0, 20.0
+_RUN_FOLDER = "default_local_dir"
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def folders_locked(config: TrainerConfig) -> Iterator[None]:
+    """The run's own and those of its dumps."""
+    keys: dict[Path, str] = {}
+    for key in (_RUN_FOLDER, "rollout_data_dir", "validation_data_dir"):
+        if name := getattr(config, key):
+            keys.setdefault(Path(name).expanduser().resolve(), key)
+    with contextlib.ExitStack() as stack:
+        for folder, key in keys.items():
+            stack.enter_context(locked(folder, key))
+        yield
+
+
+@contextlib.contextmanager
+def locked(folder: Path, key: str = _RUN_FOLDER) -> Iterator[None]:
     path, host = folder / ".lock", socket.gethostname()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
-        raise LockstepError(f"trainer.default_local_dir: cannot write in {folder}: {error.strerror}.") from None
+        raise LockstepError(f"trainer.{key}: cannot write in {folder}: {error.strerror}.") from None
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, descriptor)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             vouched_for = host
         except BlockingIOError:
-            raise _in_use(path) from None
+            raise _in_use(path, key) from None
         except OSError:  # This file system has no locks.
             vouched_for = None
         if (holder := _read(path)) and holder.split()[0] != vouched_for and _is_beating(path, holder):
-            raise _in_use(path)
+            raise _in_use(path, key)
         ended = threading.Event()
 
         def beat() -> None:
@@ -74,9 +89,9 @@ def _is_beating(path: Path, holder: str) -> bool:
     return False
 
 
-def _in_use(path: Path) -> LockstepError:
+def _in_use(path: Path, key: str) -> LockstepError:
     host, pid, *_ = [*_read(path).split(), "?", "?"]
+    keys = f"experiment_name or trainer.{key}" if key == _RUN_FOLDER else key
     return LockstepError(
-        f"Another run is using {path.parent}: process {pid} on {host}. "
-        "End it, or give trainer.experiment_name or trainer.default_local_dir a new value."
+        f"Another run is using {path.parent}: process {pid} on {host}. End it, or give trainer.{keys} a new value."
     )

@@ -18,7 +18,7 @@ from trainer.learning.learner import LearnerState
 from trainer.step_log import Metrics
 from workers.training.safe_reading import fingerprint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 had no `origin` and no `is_provisional`.
 MANIFEST = "checkpoint.json"
 MARKER = "latest_checkpointed_iteration.txt"
 
@@ -44,22 +44,27 @@ class Manifest:
     settings: Mapping[str, Any]  # Without credentials.
     architectures: Mapping[str, Mapping[str, Any]]  # By role.
     files: Mapping[str, str]  # The state and the adapters, with their fingerprints.
+    origin: Mapping[str, str]  # Digests of the models and the rows that the run began with, by config key.
+    is_provisional: bool  # No setting asked for this step, so a later checkpoint takes its place.
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         try:
             stored = json.loads((folder / MANIFEST).read_bytes())
-            if (version := stored["format_version"]) != FORMAT_VERSION:
-                raise LockstepError(f"{folder} has format {version}; this Lockstep reads {FORMAT_VERSION}. Upgrade it.")
+            if (version := stored["format_version"]) not in range(1, FORMAT_VERSION + 1):
+                raise LockstepError(
+                    f"{folder} has format {version}; this Lockstep reads up to {FORMAT_VERSION}. Upgrade it."
+                )
             if stored.pop("checksum") != _checksum(stored):
                 raise Damaged(f"{folder} is damaged: its {MANIFEST} is not as it was written.")
             data = DataPosition(**stored["data"])
             learner = LearnerState(**stored["learner"])
             metrics = {name: value for name, value in stored["metrics"].items() if value is not None}
             progress = Progress(int(stored["step"]), data, learner, metrics)
-            return cls(
-                progress, stored["run_id"], *(dict(stored[name]) for name in ("settings", "architectures", "files"))
-            )
+            settings, architectures, files = (dict(stored[name]) for name in ("settings", "architectures", "files"))
+            origin = dict(stored.get("origin", {}))
+            is_provisional = stored.get("is_provisional", False)
+            return cls(progress, stored["run_id"], settings, architectures, files, origin, is_provisional)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise Damaged(f"{folder} is damaged: its {MANIFEST} cannot be read. {summarize(error)}") from None
 

@@ -1,9 +1,11 @@
 """Where a run starts: which checkpoint, what is taken from it, and what the new config changes."""
 
+import contextlib
 import dataclasses
 import logging
+import shlex
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,8 +16,10 @@ from configs.roles import RoleSpec, roles_of
 from configs.schema import Config, ModelConfig, UpdateConfig
 from configs.secrets import shareable_settings
 from configs.sections import MODEL
+from rollout.prompts import Row
 from trainer.checkpoints.foreign import refuse_if_verls, refuse_verls_run_folder
 from trainer.checkpoints.manifest import MARKER, Damaged, Manifest, Progress, saved_steps, step_folder
+from trainer.checkpoints.origin import Origin, other_models
 from trainer.data.stream import DataPosition
 from trainer.learning.learner import LearnerState
 from workers.training.roster import Roles
@@ -71,11 +75,38 @@ class Start:
                     f"Give the model and LoRA settings that it was trained with. {_FRESH_START}"
                 )
 
+    def check_origin(self, config: Config, origin: Origin, rows: Sequence[Row]) -> None:
+        """Whoever names a checkpoint means that one. One that was only found must be of this run."""
+        if self.saved is None:
+            return
+        trainer = config.trainer
+        differences = other_models(self.saved, models_of(config), self.contents, may_download=not trainer.dry_run)
+        if not trainer.val_only:
+            differences += origin.other_rows(self.saved, config.data, rows)
+        if not differences:
+            return
+        listed = "".join(f"\n  {difference}." for difference in differences)
+        if trainer.resume_from_path:
+            logger.warning(
+                "Taking the weights of %s, as trainer.resume_from_path asks, although:%s", self.folder, listed
+            )
+            return
+        raise LockstepError(
+            f"{self.folder} is of another run:{listed}\n{_FRESH_START} Either keeps that run.\n"
+            "To go on from its weights even so, set trainer.resume_mode=resume_path "
+            f"trainer.resume_from_path={shlex.quote(str(self.folder))}"
+        )
+
     def restore(self, roles: Roles) -> None:
         if self.folder:
             for name, contents in self.contents.items():
                 roles.trained[name].load(self.folder / name, contents)
             logger.info("Resumed from %s.", self.folder)
+
+
+def models_of(config: Config) -> dict[str, ModelConfig]:
+    """Those that the run trains or evaluates, by role."""
+    return {role.name: role.model for role in roles_of(config) if role.trains}
 
 
 def architectures_of(config: Config, model_configs: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -112,6 +143,8 @@ def find_start(config: Config, is_restart: bool = False) -> Start:
             )
         return _start_from(folder, config, is_restart)
     steps = _steps_to_try(root) if is_restart or trainer.resume_mode == "auto" else []
+    if trainer.val_only and _holds_another_model(root, steps, config):
+        steps = []
     damage = None
     for step in steps:
         try:
@@ -124,21 +157,40 @@ def find_start(config: Config, is_restart: bool = False) -> Start:
     return Start(Progress(0, DataPosition(), LearnerState(config.algorithm.kl_ctrl.kl_coef)), _new_run_id())
 
 
+def _holds_another_model(root: Path, steps: Sequence[int], config: Config) -> bool:
+    for step in steps:
+        with contextlib.suppress(Damaged):
+            saved = Manifest.read(step_folder(root, step))
+            differences = other_models(saved, models_of(config), ["actor"], may_download=not config.trainer.dry_run)
+            if differences:
+                logger.info("Evaluating the model as it is named, and no checkpoint in %s: %s.", root, differences[0])
+            return bool(differences)
+    return False
+
+
 def _steps_to_try(root: Path) -> list[int]:
-    """The marker's step, and then the earlier ones of the same run."""
-    marker, steps = root / MARKER, saved_steps(root)[::-1]
+    """The marker's step or else the latest, and then the earlier ones of the same run."""
+    steps = saved_steps(root)[::-1]
+    if (named := _marked_step(root)) is not None:
+        steps = [step for step in steps if step < named]
+        if step_folder(root, named).is_dir():
+            steps.insert(0, named)
+        else:
+            logger.warning("%s names step %d, whose folder is gone.", root / MARKER, named)
+    run_ids = {step: _run_id(root, step) for step in steps}
+    run_id = next(filter(None, run_ids.values()), None)
+    return [step for step in steps if run_ids[step] in (run_id, None)]
+
+
+def _marked_step(root: Path) -> int | None:
+    marker = root / MARKER
     if not marker.exists():
-        return []
-    if not (text := marker.read_text(errors="replace").strip()).isdecimal():
+        return None
+    text = marker.read_text(errors="replace").strip()
+    if not text.isdecimal():
         logger.warning("%s must hold a step number, but holds %.40r. Taking the latest step.", marker, text)
-        return steps
-    named = int(text)
-    earlier = [step for step in steps if step < int(text)]
-    if not step_folder(root, named).is_dir():
-        logger.warning("%s names step %d, whose folder is gone.", marker, named)
-        return earlier
-    run_id = _run_id(root, named)
-    return [named, *(step for step in earlier if run_id is None or _run_id(root, step) in (run_id, None))]
+        return None
+    return int(text)
 
 
 def _run_id(root: Path, step: int) -> str | None:

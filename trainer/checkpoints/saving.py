@@ -12,7 +12,8 @@ from configs.schema import Config
 from configs.secrets import shareable_settings
 from trainer.checkpoints.companions import Companions
 from trainer.checkpoints.keeping import Keeper
-from trainer.checkpoints.manifest import MARKER, Manifest, Progress, saved_steps, step_folder
+from trainer.checkpoints.manifest import MARKER, Manifest, Progress, step_folder
+from trainer.checkpoints.origin import Origin
 from trainer.checkpoints.resume import Start
 from trainer.durable import flush_to_disk, write_atomically
 from workers.cluster.faults import WorkerLost
@@ -24,7 +25,12 @@ logger = logging.getLogger("lockstep")
 
 class Saver:
     def __init__(
-        self, config: Config, start: Start, architectures: Mapping[str, Mapping[str, Any]], tokenizer: Any
+        self,
+        config: Config,
+        start: Start,
+        architectures: Mapping[str, Mapping[str, Any]],
+        origin: Origin,
+        tokenizer: Any,
     ) -> None:
         self._config = config
         self._root = config.trainer.run_folder
@@ -32,28 +38,43 @@ class Saver:
         self._companions = Companions(roles.model, roles.rollout, config.data.apply_chat_template_kwargs, tokenizer)
         self._run_id = start.run_id
         self._architectures = architectures
+        self._origin = origin
         self.keeper = Keeper(config.trainer, start.run_id)
         self._saved_at = time.monotonic()
         self.latest = start.progress.step if start.is_own else None  # The step of the marker's checkpoint.
         self.has_saved = False
-        later = [step for step in saved_steps(self._root) if step > start.progress.step]
-        if later and config.trainer.saves:
-            logger.warning("%s has checkpoints of steps %s. Saving one of those steps replaces it.", self._root, later)
+        self.last_tried: int | None = None
 
     @property
     def is_overdue(self) -> bool:
-        minutes = self._config.trainer.save_interval_minutes
+        minutes = self._config.trainer.minutes_between_saves
         return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
 
-    def save(self, progress: Progress, roles: Roles, exports_actor: bool) -> None:
+    @property
+    def keeps_clock_saves(self) -> bool:
+        return self._config.trainer.save_interval_minutes != "auto"
+
+    def say_how_to_go_on(self) -> None:
+        trainer = self._config.trainer
+        if self.latest and not trainer.val_only:
+            change = "" if trainer.resume_mode == "auto" else " without trainer.resume_mode and resume_from_path"
+            logger.info("Step %d is saved. The same command%s goes on from there.", self.latest, change)
+
+    def save(self, progress: Progress, roles: Roles, exports_actor: bool, is_provisional: bool = False) -> None:
         """Older checkpoints go only after this one is complete and the marker names it."""
+        self.last_tried = progress.step
         folder = step_folder(self._root, progress.step)
         partial = self._root / ".saving"
         replaced = self._root / ".replaced"
         try:
             for leftover in (partial, replaced):
                 shutil.rmtree(leftover, ignore_errors=True)
-            self._write(partial, progress, roles, exports_actor)
+            files = self._write(partial, roles, exports_actor)
+            settings = shareable_settings(self._config)
+            origin = self._origin.digests()
+            Manifest(progress, self._run_id, settings, self._architectures, files, origin, is_provisional).write(
+                partial
+            )
             if folder.exists():
                 folder.rename(replaced)
             partial.rename(folder)
@@ -75,7 +96,8 @@ class Saver:
                 f"make room or set trainer.max_actor_ckpt_to_keep, and start the run again.\n{cause}"
             ) from None
 
-    def _write(self, folder: Path, progress: Progress, roles: Roles, exports_actor: bool) -> None:
+    def _write(self, folder: Path, roles: Roles, exports_actor: bool) -> dict[str, str]:
+        """Returns the fingerprints of the files that a resume reads."""
         files: dict[Path, str] = {}
         for name, role in roles.trained.items():
             exports = "hf_model" in role.config.checkpoint.save_contents or (exports_actor and name == "actor")
@@ -88,7 +110,4 @@ class Saver:
         # It also fails if a rank wrote to a disk that this node does not see.
         for path in {*files, *folder.rglob("*")}:
             flush_to_disk(path)
-        fingerprints = {str(path.relative_to(folder)): files[path] for path in sorted(files)}
-        Manifest(progress, self._run_id, shareable_settings(self._config), self._architectures, fingerprints).write(
-            folder
-        )
+        return {str(path.relative_to(folder)): files[path] for path in sorted(files)}

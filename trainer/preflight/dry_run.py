@@ -5,10 +5,13 @@ import logging
 from configs.errors import Findings
 from configs.roles import engines_of
 from configs.schema import Config
+from configs.secrets import shareable_settings
 from configs.user_code import UserCode
 from configs.user_text import printable
 from rollout.engines.factory import check_engine
-from trainer.checkpoints.resume import architectures_of, find_start
+from trainer.checkpoints.aside import EARLIER, Clearing
+from trainer.checkpoints.origin import Origin
+from trainer.checkpoints.resume import Start, architectures_of, find_start, models_of
 from trainer.data.stream import PromptStream
 from trainer.preflight.cluster import check_sizes
 from trainer.preflight.hardware import Hardware
@@ -37,6 +40,8 @@ def dry_run(config: Config, code: UserCode, findings: Findings) -> None:
         findings.attempt(check_sizes, config, inputs.model_configs, hardware.pool)
     if inputs and start:
         findings.attempt(start.check_architectures, architectures_of(config, inputs.model_configs))
+        findings.attempt(start.check_origin, config, Origin(models_of(config), inputs.train_rows), inputs.train_rows)
+        findings.attempt(_check_clearing, config, start)
         prompts = findings.attempt(PromptStream.resumed, inputs.train_rows, config.data, start.progress.data)
     findings.raise_any()
     assert inputs and start and prompts is not None
@@ -45,3 +50,12 @@ def dry_run(config: Config, code: UserCode, findings: Findings) -> None:
     plan = Plan(config, inputs, schedule, hardware, workload_of(config, inputs), tried)
     print(printable(str(plan)), flush=True)
     logger.info("The dry run found no problem in the settings or the data.")
+
+
+def _check_clearing(config: Config, start: Start) -> None:
+    if config.trainer.val_only:  # It may be given a new folder.
+        return
+    clearing = Clearing(config.trainer, start)
+    clearing.refuse_moving_inputs(shareable_settings(config))
+    for folder in clearing.folders:
+        logger.info("The run would move earlier results into %s.", folder / EARLIER)

@@ -83,6 +83,8 @@ class Plan:
                 yield f"{count * per_step:,} optimizer update(s) of the {role.name}, {per_step} per step"
         validations = schedule.validates_first + sum(map(schedule.validates, steps))
         yield f"{validations:,} validation(s) and {sum(map(schedule.saves, steps)):,} scheduled checkpoint(s)"
+        if steps and (minutes := config.trainer.minutes_between_saves):
+            yield f"A checkpoint also when {minutes:g} minute(s) have passed without one"
 
     def _prompts(self) -> Iterator[str]:
         limit = self.inputs.renderer.format.max_length

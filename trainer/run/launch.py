@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from configs.roles import engines_of, roles_of
 from configs.schema import Config
-from configs.secrets import secret_values, watch
+from configs.secrets import secret_values, shareable_settings, watch
 from configs.user_code import UserCode
 from configs.user_text import printable
 from reward.models.replicas import start_reward_models
@@ -21,10 +21,13 @@ from rollout.agents.worker import WorkerSetup
 from rollout.engines.backend import ServedModel
 from rollout.engines.factory import start_policy_engine
 from rollout.engines.protocol import Engine
+from trainer.checkpoints.aside import Clearing
 from trainer.checkpoints.evaluation import apart_from_training
 from trainer.checkpoints.foreign import refuse_verls_run_folder
-from trainer.checkpoints.lock import locked
-from trainer.checkpoints.resume import Start, architectures_of, find_start
+from trainer.checkpoints.lock import folders_locked
+from trainer.checkpoints.origin import Origin
+from trainer.checkpoints.rescue import Rescue
+from trainer.checkpoints.resume import Start, architectures_of, find_start, models_of
 from trainer.checkpoints.saving import Saver
 from trainer.collection.collect import Collector, added_info
 from trainer.collection.sampling import Sampler
@@ -62,6 +65,7 @@ class _Run:
     inputs: Inputs
     stop: Stop
     restarts: Restarts
+    clearing: Clearing
     nodes: int = 0  # Of the cluster, when the run began.
     is_checked: bool = False
 
@@ -76,17 +80,22 @@ def run(config: Config, code: UserCode, stop: Stop, drive: Callable[[Trainer], N
                 config = apart_from_training(config, start := find_start(config))
             else:
                 refuse_verls_run_folder(config.trainer.run_folder)
-                stack.enter_context(locked(config.trainer.run_folder))
+                stack.enter_context(folders_locked(config.trainer))
                 start = find_start(config)
         with reporting("the reading of the inputs"):
             inputs = load_inputs(config, code)
         architectures = architectures_of(config, inputs.model_configs)
         start.check_architectures(architectures)
+        with reporting("the fingerprinting of the models and the rows"):
+            origin = Origin(models_of(config), inputs.train_rows)
+            start.check_origin(config, origin, inputs.train_rows)
         start.report_changes(config)
-        state = _Run(config, inputs, stop, Restarts(config.trainer.max_restarts))
+        clearing = Clearing(config.trainer, start)
+        clearing.refuse_moving_inputs(shareable_settings(config))
+        state = _Run(config, inputs, stop, Restarts(config.trainer.max_restarts), clearing)
         is_new_start = bool(start.changes(config))
         while True:
-            saver = Saver(config, start, architectures, inputs.renderer.tokenizer)
+            saver = Saver(config, start, architectures, origin, inputs.renderer.tokenizer)
             try:
                 return _attempt(state, start, saver, is_new_start, drive)
             except WorkerLost as fault:
@@ -132,7 +141,11 @@ def _attempt(state: _Run, start: Start, saver: Saver, is_new_start: bool, drive:
             engine_rate=pools.of(engines_of(config)[0].pool).peak_rate,
         )
         trackers = stack.enter_context(open_trackers(config, progress.step, schedule.last_step, start.run_id))
-        drive(Trainer(config, inputs, schedule, roles, engine, sampler, learner, saver, trackers, state.stop, progress))
+        rescue = Rescue(saver, roles, engine, config.actor_rollout_ref.actor.fsdp_config)
+        stop = state.stop
+        drive(
+            Trainer(config, inputs, schedule, roles, engine, sampler, learner, saver, rescue, trackers, stop, progress)
+        )
     logger.info("Done. The results are in %s. Open its report.html.", config.trainer.default_local_dir)
 
 
@@ -158,6 +171,7 @@ def _start_helpers(
         if workload := workload_of(config, inputs):
             for shortfall in shortfalls(config, workload, Hardware.of_pool(config.trainer, pools.trainer)):
                 logger.warning(shortfall)
+        state.clearing.carry_out()
         state.is_checked = True
     if ":" in config.actor_rollout_ref.actor.policy_loss.loss_mode:
         pools.trainer.devices.call(install_code, inputs.code)

@@ -3,10 +3,8 @@
 import contextlib
 import json
 import logging
-import os
 import textwrap
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, Protocol
 
 from configs.errors import LockstepError, summarize
@@ -17,6 +15,7 @@ from trainer.step_log import StepLog
 from trainer.tracking.console import ConsoleTracker
 from trainer.tracking.dumps import SAMPLE_COLUMNS
 from trainer.tracking.metrics_file import MetricsFile
+from trainer.tracking.owners import tensorboard_folder
 from trainer.tracking.wandb_tracker import WandbTracker
 
 logger = logging.getLogger("lockstep")
@@ -33,11 +32,10 @@ class TensorBoardTracker:
     def __init__(self, config: TrainerConfig, first_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        default = Path("tensorboard_log", config.project_name, config.experiment_name)
         try:
             # It then hides what an earlier run logged after the checkpoint.
             abandoned = first_step + 1 if first_step and not config.val_only else None
-            self._writer = SummaryWriter(os.environ.get("TENSORBOARD_DIR") or str(default), purge_step=abandoned)
+            self._writer = SummaryWriter(str(tensorboard_folder(config)), purge_step=abandoned)
         except OSError as error:
             raise LockstepError(f"TensorBoard cannot write there. Set TENSORBOARD_DIR. {summarize(error)}") from None
 

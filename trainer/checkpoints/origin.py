@@ -1,0 +1,115 @@
+"""What a run began with, its models and its rows, by which a checkpoint is known to be of this run or of another."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from configs.leaves import leaves_of
+from configs.schema import DataConfig, ModelConfig
+from configs.sections import MODEL
+from rollout.json_values import to_json_value
+from rollout.prompts import Row
+from trainer.checkpoints.manifest import Manifest
+from trainer.checkpoints.weight_digest import adapter_digest, model_digest
+from trainer.data.stream import DataPosition, PromptStream
+
+_SECTIONS = {"actor": MODEL, "critic": "critic.model"}
+_ROWS = "data.train_files"
+
+
+@dataclass(frozen=True)
+class _Weights:
+    """A model or an adapter."""
+
+    key: str
+    location: str | None
+
+    def digest(self, may_download: bool = False) -> str | None:
+        read = adapter_digest if self.key.endswith("lora_adapter_path") else model_digest
+        return read(self.location, may_download) if self.location else None
+
+
+class Origin:
+    def __init__(self, models: Mapping[str, ModelConfig], rows: Sequence[Row]) -> None:
+        """`models` are by role."""
+        self._weights = list(_weights_of(models, models))
+        self._digests = {each.key: each.digest() for each in self._weights} | {_ROWS: _rows_digest(rows)}
+
+    def digests(self) -> dict[str, str]:
+        """By config key. A model from the Hub may have been downloaded only since the start."""
+        for each in self._weights:
+            self._digests[each.key] = self._digests[each.key] or each.digest()
+        return {key: digest for key, digest in self._digests.items() if digest}
+
+    def other_rows(self, saved: Manifest, config: DataConfig, rows: Sequence[Row]) -> list[str]:
+        before = saved.settings["data"]
+        position = PromptStream.resumed(rows, config, DataPosition()).position
+        has_same_prompts = position.fingerprint == saved.progress.data.fingerprint
+        has_same_files = before["train_files"] == list(config.train_files)
+        if config.custom_cls.path and has_same_files:  # Such a class may vary its rows at random, so only they count.
+            is_same = has_same_prompts
+        elif _ROWS in saved.origin:
+            is_same = saved.origin[_ROWS] == self._digests[_ROWS]
+        else:  # Format 1 knows only the prompts.
+            is_same = has_same_prompts
+        if is_same:
+            return []
+        what = "truths or extra_info" if has_same_prompts and not config.custom_cls.path else "rows"
+        return [f"{_ROWS}, as capped and filtered, gives other {what} than {', '.join(before['train_files'])} gave"]
+
+
+def other_models(
+    saved: Manifest, models: Mapping[str, ModelConfig], roles: Collection[str], may_download: bool
+) -> list[str]:
+    """How the models of these roles differ from those that the checkpoint's run began with."""
+    settings = leaves_of(saved.settings)
+    differences = []
+    for now in _weights_of(models, roles):
+        before = dataclasses.replace(now, location=settings.get(now.key))
+        if difference := _difference(before, saved.origin.get(now.key), now, may_download):
+            differences.append(difference)
+    return differences
+
+
+def _difference(before: _Weights, recorded: str | None, now: _Weights, may_download: bool) -> str | None:
+    renamed = f"{now.key} is {now.location}, and was {before.location}"
+    has_same_name = before.location == now.location
+    if not (before.location and now.location):
+        return None if has_same_name else renamed
+    if has_same_name and not recorded:
+        return None
+    old = recorded or before.digest()
+    new = now.digest(may_download) if old else None
+    if not (old and new):
+        return None if has_same_name else f"{renamed}; their weights are not both at hand to be compared"
+    if old == new:
+        return None
+    return (
+        f"{now.key}: the weights in {now.location} have been replaced"
+        if has_same_name
+        else f"{renamed}, with other weights"
+    )
+
+
+def _weights_of(models: Mapping[str, ModelConfig], roles: Collection[str]) -> Iterator[_Weights]:
+    for role in roles:
+        yield _Weights(f"{_SECTIONS[role]}.path", models[role].path)
+        yield _Weights(f"{_SECTIONS[role]}.lora_adapter_path", models[role].lora_adapter_path)
+
+
+def _rows_digest(rows: Sequence[Row]) -> str:
+    digest = hashlib.sha256()
+    for row in rows:
+        fields = _without_nulls(to_json_value([row.messages, row.data_source, row.ground_truth, row.extra_info]))
+        digest.update(json.dumps(fields, sort_keys=True).encode())
+    return digest.hexdigest()[:32]
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet fills in the fields that a row lacks, so the same rows would differ by their file's format."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
