@@ -37,6 +37,12 @@ def decoding_by_products() -> Iterator[None]:
         yield
 
 
+def makes_the_host_wait(function: Any, args: Sequence[Any]) -> bool:
+    if function is torch.ops.aten.index.Tensor:  # With a mask, the result's shape depends on the values.
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return function.overloadpacket in _HOST_READS
+
+
 class _Graph(Watching):
     """A replay runs none of the Python. It repeats the captured operations, from and into the same memory."""
 
@@ -45,7 +51,7 @@ class _Graph(Watching):
         self._calls: list[tuple[Any, Sequence[Any], dict[str, Any], Any]] = []
 
     def run(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if function.overloadpacket in _HOST_READS:
+        if makes_the_host_wait(function, args):
             raise RuntimeError(f"{function} makes the host wait, which is not permitted in a capture")
         result = function(*args, **kwargs)
         if not function.is_view:
