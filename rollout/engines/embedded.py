@@ -90,7 +90,8 @@ class _EmbeddedEngine(ABC):
 
     def expect(self, groups: int, samples: int) -> None:
         size = self._replicas.size
-        self._replicas.scatter(Replica.expect, [len(range(rank, groups, size)) * samples for rank in range(size)])
+        groups_by_rank = [len(range(rank, groups, size)) for rank in range(size)]
+        self._replicas.scatter(Replica.expect, [count * samples for count in groups_by_rank])
 
     def abort(self) -> None:
         self._replicas.interrupt(Replica.abort)

@@ -1,5 +1,6 @@
 """Shows that an engine's replicas compute the actor's model, by comparing their log-probs with the actor's."""
 
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
 
@@ -51,7 +52,7 @@ class LogProbCheck:
         logger.info("After weight sync %d, engine and actor log-probs differ by %.2g.", sync, gaps[worst])
 
     def _mean_gaps(self, by_replica: Sequence[Sequence[Generation]]) -> list[float]:
-        replies = [reply for own in by_replica for reply in own]
+        replies = list(itertools.chain.from_iterable(by_replica))
         responses = [reply.token_ids for reply in replies]
         masks = [[1] * len(ids) for ids in responses]
         batch = TokenBatch.of([self._prompt] * len(replies), responses, masks, [0] * len(replies))

@@ -12,20 +12,26 @@ class Router:
     """
 
     def __init__(self, servers: int, capacity: int) -> None:
-        self._loads, self._capacity = [0] * servers, capacity
-        self._turn, self._freed = asyncio.Lock(), asyncio.Event()
+        self._loads = [0] * servers
+        self._capacity = capacity
+        self._turn = asyncio.Lock()
+        self._freed = asyncio.Event()
 
     @contextlib.asynccontextmanager
     async def lease(self, sessions: int) -> AsyncIterator[int]:
         """The least-loaded server. An idle one takes a group of any size."""
         async with self._turn:
-            while (load := min(self._loads)) and load + sessions > self._capacity:
+            while not self._has_room(sessions):
                 self._freed.clear()
                 await self._freed.wait()
-            server = self._loads.index(load)
+            server = self._loads.index(min(self._loads))
             self._loads[server] += sessions
         try:
             yield server
         finally:
             self._loads[server] -= sessions
             self._freed.set()
+
+    def _has_room(self, sessions: int) -> bool:
+        least = min(self._loads)
+        return least == 0 or least + sessions <= self._capacity

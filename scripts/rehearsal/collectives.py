@@ -1,6 +1,7 @@
 """Records a rank's collectives, and plays several ranks' records against each other."""
 
 import contextlib
+import itertools
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,8 +18,12 @@ from scripts.rehearsal.meta_device import Watching
 _NAMESPACES = ("c10d", "_c10d_functional")
 _NOT_COLLECTIVES = ("wait_tensor", "_wrap_tensor_autograd")
 # By what an operator's name holds, without underscores.
-_KINDS = {"allgather": "all-gather", "reducescatter": "reduce-scatter", "allreduce": "all-reduce"}
-_KINDS |= {"broadcast": "broadcast"}
+_KINDS = {
+    "allgather": "all-gather",
+    "reducescatter": "reduce-scatter",
+    "allreduce": "all-reduce",
+    "broadcast": "broadcast",
+}
 
 
 class Call(NamedTuple):
@@ -107,7 +112,7 @@ def mismatch(records: Mapping[int, Sequence[Wait]]) -> str:
 def bytes_into_node(waits: Sequence[Wait], rank: int, node_size: int) -> float:
     """From other nodes, if the node's ranks all do as this one, and each collective is a ring in the order of ranks."""
     total = 0.0
-    for call in (call for wait in waits for call in wait):
+    for call in itertools.chain.from_iterable(waits):
         on_node = sum(other // node_size == rank // node_size for other in call.ranks)
         if on_node == len(call.ranks):
             continue
@@ -117,7 +122,7 @@ def bytes_into_node(waits: Sequence[Wait], rank: int, node_size: int) -> float:
             "reduce-scatter": around_ring,
             "all-reduce": 2 * around_ring,
             "broadcast": 1,  # At most: nothing comes into the sender's node.
-            "send": call.ranks[1] == rank,
+            "send": 1 if call.ranks[1] == rank else 0,
         }[call.kind]
         total += call.size * share * node_size / on_node
     return total

@@ -82,7 +82,8 @@ def check(case: Case, device: Device) -> Iterator[Finding]:
             yield Finding(f"PPO {case.name}", f"Dynamo's limit was reached at {dict(counts)}", True)
             return
     for function in dict.fromkeys([*case.limits, *counts]):
-        count, limit = counts[function], case.limits.get(function, 0)
+        count = counts[function]
+        limit = case.limits.get(function, 0)
         yield Finding(f"PPO {case.name}, {function}", f"{count} graphs, limit {limit}", not 0 < count <= limit)
 
 

@@ -41,7 +41,8 @@ def run_here(name: str, quick: bool) -> int:
     status = 0
     for finding in importlib.import_module(f"scripts.rehearsal.{name}").rehearse(quick):
         print(f"{'FAULT' if finding.is_fault else 'ok':5}  {name:11}  {finding.subject}: {finding.figure}", flush=True)
-        status |= finding.is_fault
+        if finding.is_fault:
+            status = 1
     return status
 
 

@@ -137,7 +137,8 @@ def _decode(rank: Rank) -> None:
     """Two turns of sessions that end at different times: with each way of sampling alone, and then with all at once."""
     replica = ActorReplica(rank.actor.device, rank.actor, rank.config.actor_rollout_ref.rollout)
     replica.load_weights()
-    replica.capture, replica.burst = (lambda run: run), 8
+    replica.capture = lambda run: run
+    replica.burst = 8
     for samplings in [[each] * 3 for each in _SAMPLINGS] + [_SAMPLINGS]:
         for prompt in [(1, 2, 3), (1, 2, 3, 0, 4, 5)]:
             requests = [

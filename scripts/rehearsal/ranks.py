@@ -90,7 +90,10 @@ def _plan(case: Case) -> list[list[TokenBatch]]:
     lengths = np.random.default_rng(0).integers(8000, 15000, size=case.dims.data * 5 // 4)
     batch = batch_of(lengths.tolist(), prompt_length=1000)
     plan = plan_passes(batch, np.arange(len(batch)), _LIMITS, case.dims.data)
-    return [[batch.select(np.array(bundle.sequences, np.int64)) for bundle in own] for own in plan]
+    by_data_rank = []
+    for bundles in plan:
+        by_data_rank.append([batch.select(np.array(bundle.sequences, np.int64)) for bundle in bundles])
+    return by_data_rank
 
 
 def _record(case: Case, config: Config, plan: list[list[TokenBatch]], rank: int) -> dict[str, list[Wait]]:

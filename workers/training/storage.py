@@ -1,5 +1,6 @@
 """Saves and restores one model's state. Every rank makes each call, and writes or reads only its own part."""
 
+import itertools
 from collections.abc import Collection
 from pathlib import Path
 
@@ -22,38 +23,48 @@ def save_state(shard: TrainedShard, folder: Path, contents: Collection[str]) -> 
     written: list[Path] = []
     for content in _STATES:
         if content in contents:
-            # They never change, but an export needs them.
-            buffers = {BUFFER_PREFIX + name: each for name, each in shard.stored_buffers() if content == "model"}
-            try:
-                dcp.save(_state(shard, content) | buffers, checkpoint_id=folder / content)
-            except CheckpointException as error:
-                raise LockstepError(f"Cannot write {folder / content}. {_first_cause(error)}") from None
-            written += (folder / content).glob(f"__{shard.device.rank}_*")
-            if shard.device.rank == 0:
-                written.append(folder / content / ".metadata")
+            written += _save(shard, content, folder / content)
     return {path: fingerprint(path) for path in written}
 
 
 def load_state(shard: TrainedShard, folder: Path, contents: Collection[str]) -> None:
     for content in _STATES:
-        if content not in contents:
-            continue
-        state = _state(shard, content)
-        reader = StateReader(folder / content)
-        try:
-            saved = {name for name in reader.read_metadata().state_dict_metadata if not name.startswith(BUFFER_PREFIX)}
-            # An adapter that was saved without the experts' matrices gets new ones, which change nothing at first.
-            new = {name for name in _all_keys(shard, content) - saved if _adapts_experts(name)}
-            # Loading fills only what it is asked for, so a deeper saved model would pass unnoticed.
-            if different := sorted((saved | new) ^ _all_keys(shard, content)):
-                raise ValueError(f"only one of the two has {different[0]}")
-            dcp.load({name: tensor for name, tensor in state.items() if name not in new}, storage_reader=reader)
-        except (Exception, CheckpointException) as error:
-            raise LockstepError(
-                f"Cannot load {folder / content}: it is damaged, or is of another model. {_first_cause(error)}\n"
-                "Give the model and LoRA settings that it was trained with. "
-                "To start afresh, change trainer.experiment_name or set trainer.resume_mode=disable."
-            ) from None
+        if content in contents:
+            _load(shard, content, folder / content)
+
+
+def _save(shard: TrainedShard, content: str, folder: Path) -> list[Path]:
+    state = _state(shard, content)
+    if content == "model":  # Buffers never change, but an export needs them.
+        state |= {BUFFER_PREFIX + name: buffer for name, buffer in shard.stored_buffers()}
+    try:
+        dcp.save(state, checkpoint_id=folder)
+    except CheckpointException as error:
+        raise LockstepError(f"Cannot write {folder}. {_first_cause(error)}") from None
+    written = list(folder.glob(f"__{shard.device.rank}_*"))
+    if shard.device.rank == 0:
+        written.append(folder / ".metadata")
+    return written
+
+
+def _load(shard: TrainedShard, content: str, folder: Path) -> None:
+    state = _state(shard, content)
+    expected = _all_keys(shard, content)
+    reader = StateReader(folder)
+    try:
+        saved = {name for name in reader.read_metadata().state_dict_metadata if not name.startswith(BUFFER_PREFIX)}
+        # An adapter that was saved without the experts' matrices gets new ones, which change nothing at first.
+        new = {name for name in expected - saved if _adapts_experts(name)}
+        # Loading fills only what it is asked for, so a deeper saved model would pass unnoticed.
+        if different := (saved | new) ^ expected:
+            raise ValueError(f"only one of the two has {min(different)}")
+        dcp.load({name: tensor for name, tensor in state.items() if name not in new}, storage_reader=reader)
+    except (Exception, CheckpointException) as error:
+        raise LockstepError(
+            f"Cannot load {folder}: it is damaged, or is of another model. {_first_cause(error)}\n"
+            "Give the model and LoRA settings that it was trained with. "
+            "To start afresh, change trainer.experiment_name or set trainer.resume_mode=disable."
+        ) from None
 
 
 def _adapts_experts(name: str) -> bool:
@@ -62,8 +73,10 @@ def _adapts_experts(name: str) -> bool:
 
 def _all_keys(shard: TrainedShard, content: str) -> set[str]:
     """Those of other pipeline stages too."""
-    endings = [""] if content == "model" else [".step", ".exp_avg", ".exp_avg_sq"]
-    return {weight.names[0] + ending for weight in shard.sharded.weights if weight.trains for ending in endings}
+    names = {weight.names[0] for weight in shard.sharded.weights if weight.trains}
+    if content == "model":
+        return names
+    return {f"{name}.{kind}" for name, kind in itertools.product(names, ("step", "exp_avg", "exp_avg_sq"))}
 
 
 def _state(shard: TrainedShard, content: str) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from configs.credentials import is_secret_name
 from configs.errors import LockstepError
 from configs.schema import RolloutConfig
 from rollout.engines.servers.cpu import adapt_to_cpu
-from rollout.engines.servers.dialect import Dialect, ServerSpec
+from rollout.engines.servers.dialect import Dialect, Launch, ServerSpec
 from rollout.engines.servers.interpreter import inherited_python_path, output_of, server_python
 from rollout.engines.servers.sglang import SGLang
 from rollout.engines.servers.vllm import VLLM
@@ -55,7 +55,13 @@ def server_command(spec: ServerSpec, port: int, scratch: Path, threads: int) -> 
     if spec.device_type == "cpu":
         adapt_to_cpu(launch, spec, threads)
     flags = launch.flags | users_flags(spec.config, spec.section)
-    words = [word for name, value in flags.items() for word in _words(name, value, dialect.negation_prefix)]
+    command = [python, *launch.program]
+    for name, value in flags.items():
+        command += _words(name, value, dialect.negation_prefix)
+    return command, _environment(launch, spec.config, python)
+
+
+def _environment(launch: Launch, config: RolloutConfig, python: str) -> dict[str, str]:
     inherited = inherited_python_path(python).split(os.pathsep)
     environment = {
         **launch.environment,
@@ -72,10 +78,10 @@ def server_command(spec: ServerSpec, port: int, scratch: Path, threads: int) -> 
         # The allocators that let a server release its memory refuse this option.
         options = os.environ[name].split(",")
         environment[name] = ",".join(option for option in options if "expandable_segments" not in option)
-    if spec.config.checkpoint_engine.backend == "nccl":
+    if config.checkpoint_engine.backend == "nccl":
         # Both ends of a group must agree on it, and SGLang turns it off unless it is set.
         environment["NCCL_CUMEM_ENABLE"] = os.environ.get("NCCL_CUMEM_ENABLE", "1")
-    return [python, *launch.program, *words], environment
+    return environment
 
 
 def _words(name: str, value: Any, negation_prefix: str | None) -> Iterator[str]:
@@ -84,5 +90,7 @@ def _words(name: str, value: Any, negation_prefix: str | None) -> Iterator[str]:
     yield f"--{negation_prefix}{name}" if value is False else f"--{name}"
     if isinstance(value, dict):
         yield json.dumps(value)
+    elif isinstance(value, list):
+        yield from map(str, value)
     elif not isinstance(value, bool):
-        yield from map(str, value if isinstance(value, list) else [value])
+        yield str(value)

@@ -37,7 +37,8 @@ class _Transient(Exception):
 
 class Connection:
     def __init__(self, url: str, key: str, dialect: Dialect, spec: ServerSpec) -> None:
-        self._dialect, self._spec = dialect, spec
+        self._dialect = dialect
+        self._spec = spec
         self._session = aiohttp.ClientSession(
             url,
             headers={"Authorization": f"Bearer {key}"},
@@ -83,7 +84,8 @@ class Connection:
         spec = self._spec
         if not ids or min(ids) < 0 or max(ids) >= spec.vocabulary_size:
             raise ServerFault(f"was not sent a prompt that is empty or has ids outside 0..{spec.vocabulary_size - 1}")
-        if (length := len(ids) + new_tokens) > spec.context_length:
+        length = len(ids) + new_tokens
+        if length > spec.context_length:
             raise ServerFault(f"was not sent a request of {length} tokens: its context holds {spec.context_length}")
 
     async def _with_retries(self, attempt: Callable[[], Coroutine[Any, Any, T]], what: str) -> T:
@@ -110,9 +112,14 @@ class Connection:
         task = asyncio.ensure_future(work)
         started = time.monotonic()
         limit = self._spec.config.server_timeout
+
+        def seconds_left() -> float:
+            return max(started, self._last_progress) + limit - time.monotonic()
+
         try:
-            while (left := max(started, self._last_progress) + limit - time.monotonic()) > 0:
-                if (await asyncio.wait([task], timeout=left))[0]:
+            while seconds_left() > 0:
+                await asyncio.wait([task], timeout=seconds_left())
+                if task.done():
                     return task.result()
             raise Unresponsive(f"made no progress on {what} for {limit:g} s ({self._spec.section}.server_timeout)")
         finally:
@@ -173,9 +180,8 @@ async def _require_accepted(response: aiohttp.ClientResponse) -> None:
 def _reply_problem(request: Request, reply: Generation, vocabulary_size: int) -> str | None:
     ids = reply.token_ids
     stop_ids = set(request.sampling.stop_ids)
-    if len(reply.log_probs) != len(ids) or not all(
-        value is not None and _LOG_PROB_FLOOR < value < math.inf for value in reply.log_probs
-    ):
+    are_finite = all(value is not None and _LOG_PROB_FLOOR < value < math.inf for value in reply.log_probs)
+    if len(reply.log_probs) != len(ids) or not are_finite:
         return f"its {len(ids)} tokens do not each have a finite log-prob"
     if not all(0 <= token < vocabulary_size for token in ids):
         return "it has an id outside the vocabulary"

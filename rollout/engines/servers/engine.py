@@ -45,9 +45,9 @@ class ServerEngine:
         self._syncs = 0
         fleet.refill = lambda index: self._sync.refill(index, str(self._syncs))
         # Each data-parallel rank has its own queue and prefix cache, so each is routed to by itself.
-        self._places = [
-            (server, rank) for rank in range(fleet.data_ranks_per_server) for server in range(len(fleet.servers))
-        ]
+        self._places = []
+        for rank in range(fleet.data_ranks_per_server):
+            self._places += [(server, rank) for server in range(len(fleet.servers))]
         # Twice what a rank runs at once, so that its queue does not run dry between groups.
         self._router = Router(len(self._places), 2 * fleet.spec.config.max_num_seqs)
         self.occupancy = Occupancy(len(self._places))

@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import secrets
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import RayError
@@ -32,7 +33,7 @@ _PROGRESS_SECONDS = 20
 
 def place_servers(config: RolloutConfig, section: str, pool: PoolShape) -> list[range]:
     """The pool's ranks whose devices each server shares."""
-    server = DIALECTS[config.name].devices_per_server(config)
+    per_server = DIALECTS[config.name].devices_per_server(config)
     per_node = pool.devices_per_node
     used = replicas_per_node(config, section, pool) * config.devices_per_replica
     if used < per_node:
@@ -40,8 +41,11 @@ def place_servers(config: RolloutConfig, section: str, pool: PoolShape) -> list[
             f"Replicas of {config.devices_per_replica} devices ({section}) leave {per_node - used} per node idle, "
             f"of {per_node} ({pool.section}.n_gpus_per_node)."
         )
-    firsts = [node * per_node + first for node in range(pool.nodes) for first in range(0, used, server)]
-    return [range(first, first + server) for first in firsts]
+    placed = []
+    for first_of_node in range(0, pool.size, per_node):
+        firsts = range(first_of_node, first_of_node + used, per_server)
+        placed += [range(first, first + per_server) for first in firsts]
+    return placed
 
 
 def choose_transport(backend: str, device_type: str, devices_per_node: int) -> str:
@@ -56,9 +60,14 @@ def choose_transport(backend: str, device_type: str, devices_per_node: int) -> s
     return usable[0] if backend == "auto" else backend
 
 
-def _whereabouts(device: Device) -> tuple[str, list[str]]:
+class _Whereabouts(NamedTuple):
+    node: str
+    gpus: list[str]
+
+
+def _whereabouts(device: Device) -> _Whereabouts:
     context = ray.get_runtime_context()
-    return context.get_node_id(), context.get_accelerator_ids()["GPU"]
+    return _Whereabouts(context.get_node_id(), context.get_accelerator_ids()["GPU"])
 
 
 class Fleet:
@@ -73,7 +82,8 @@ class Fleet:
         )
         users_flags(spec.config, spec.section)  # Refuses reserved ones now, before anything starts.
         self.servers: list[Any] = []
-        self.asleep, self._closing = False, threading.Event()
+        self.asleep = False
+        self._closing = threading.Event()
         self._watcher = threading.Thread(target=self._revive_lost_servers, name="server watcher", daemon=True)
         self.refill: Callable[[int], None] = lambda index: None  # Gives a restarted server what its files do not.
 
@@ -95,12 +105,12 @@ class Fleet:
         launches = []
         logger.info("Starting %d %s server(s). Their logs are in %s.", len(self.ranks), name, self.logs)
         for index, ranks in enumerate(self.ranks):
-            beside = NodeAffinitySchedulingStrategy(places[ranks[0]][0], soft=False)
+            beside = NodeAffinitySchedulingStrategy(places[ranks[0]].node, soft=False)
             server: Any = actor.options(
                 num_cpus=0, max_concurrency=UNBOUNDED_CALLS, scheduling_strategy=beside
             ).remote()
             self.servers.append(server)
-            gpus = [gpu for rank in ranks for gpu in places[rank][1]]
+            gpus = list(itertools.chain.from_iterable(places[rank].gpus for rank in ranks))
             log = self.logs / f"{name}-{index}.log"
             launches.append(server.launch.remote(self.spec, log, key, gpus, self.pool.devices_per_node))
         wait_all(launches, "the servers' launch")
@@ -130,7 +140,8 @@ class Fleet:
     def tell(self, calls: Mapping[int, Sequence[Call]]) -> None:
         """By the server's index."""
         pending = [self.servers[index].control.remote(own) for index, own in calls.items()]
-        wait_all(pending, f"the servers' {next(iter(calls.values()))[-1].route}")
+        of_first_server = next(iter(calls.values()))
+        wait_all(pending, f"the servers' {of_first_server[-1].route}")
 
     def close(self) -> None:
         self._closing.set()
@@ -148,8 +159,13 @@ class Fleet:
         """On a thread of its own, while the driver waits for the requests that the server holds."""
         waiting = {server.next_loss.remote(): index for index, server in enumerate(self.servers)}
         with contextlib.suppress(RayError):  # The driver meets a dead actor by itself.
-            while (loss := ray.get(call := ray.wait(list(waiting))[0][0])) and not self._closing.is_set():
-                index, failure = waiting.pop(call), ""
+            while True:
+                [call], _ = ray.wait(list(waiting))
+                loss = ray.get(call)
+                if not loss or self._closing.is_set():
+                    return
+                index = waiting.pop(call)
+                failure = ""
                 logger.warning("%s\nRestarting that server. Its requests will be sent again.", loss)
                 try:
                     self._revive(index)
@@ -169,7 +185,8 @@ class Fleet:
         started = reported = time.monotonic()
         while True:
             statuses = wait_all([server.startup_status.remote() for server in servers], "the servers' start")
-            if not (starting := [status for status in statuses if status is not None]):
+            starting = [status for status in statuses if status is not None]
+            if not starting:
                 logger.info("The servers are ready after %.0f s.", time.monotonic() - started)
                 return
             if time.monotonic() - reported > _PROGRESS_SECONDS:

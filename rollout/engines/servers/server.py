@@ -33,12 +33,16 @@ class Server:
         if spec.config.checkpoint_engine.backend == "nccl":
             require_our_nccl(spec.config, spec.section)
         self._reservation = reserve_port()
-        self._spec, self._log, self._key, self._gpus = spec, log, key, gpus
+        self._spec = spec
+        self._log = log
+        self._key = key
+        self._gpus = gpus
         self._threads = max(1, usable_cores() // devices_on_node)
         self._losses: asyncio.Queue[str | None] = asyncio.Queue()
         self._in_flight: set[asyncio.Task[Any]] = set()
-        self._usable, self._given_up = asyncio.Event(), ""
+        self._given_up = ""  # Why, if it was lost and could not be restarted.
         self._last_words = ""
+        self._usable = asyncio.Event()
         self._usable.set()
         self._start()
 
@@ -73,9 +77,11 @@ class Server:
                 raise ServerFault("did not start")
             if await self._connection.is_healthy():
                 return None
-            if (words := self._process.log_tail(1)) != self._last_words:
-                self._last_words, self._last_spoke = words, time.monotonic()
-            if time.monotonic() - self._last_spoke > (limit := self._spec.config.server_timeout):
+            words = self._process.log_tail(1)
+            if words != self._last_words:
+                self._heard(words)
+            limit = self._spec.config.server_timeout
+            if time.monotonic() - self._last_spoke > limit:
                 raise ServerFault(f"logged nothing for {limit:g} s ({self._spec.section}.server_timeout)")
             return self._last_words
 
@@ -105,12 +111,17 @@ class Server:
         self._process = ServerProcess(command, environment, self._log)
         self._url = f"http://127.0.0.1:{port}"
         self._connection = Connection(self._url, self._key, dialect, spec)
-        self._last_words, self._last_spoke = "", time.monotonic()
+        self._heard("")
+
+    def _heard(self, words: str) -> None:
+        self._last_words = words
+        self._last_spoke = time.monotonic()
 
     async def _across_restarts(self, attempt: Callable[[], Coroutine[Any, Any, T]]) -> T:
         for _ in range(_RESTARTS_PER_REQUEST + 1):
             await self.until_usable()
-            self._in_flight.add(task := asyncio.create_task(self._unless_lost(attempt)))
+            task = asyncio.create_task(self._unless_lost(attempt))
+            self._in_flight.add(task)
             try:
                 await asyncio.wait([task])
             finally:
@@ -143,7 +154,8 @@ class Server:
         try:
             yield
         except ServerFault as fault:
-            raise (WorkerLost if isinstance(fault, Unresponsive) else LockstepError)(self._described(fault)) from None
+            kind = WorkerLost if isinstance(fault, Unresponsive) else LockstepError
+            raise kind(self._described(fault)) from None
 
     def _described(self, fault: ServerFault) -> str:
         process = self._process

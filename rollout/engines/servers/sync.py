@@ -17,7 +17,9 @@ from workers.training.roles import TrainedRole
 def sender_of(rank: int, transport: str, devices_per_node: int) -> int:
     """Which rank feeds the server worker on this rank's device. NCCL cannot join a GPU to itself."""
     node, place = divmod(rank, devices_per_node)
-    return node * devices_per_node + (place + (transport == "nccl")) % devices_per_node
+    if transport == "nccl":
+        place = (place + 1) % devices_per_node
+    return node * devices_per_node + place
 
 
 class _Feeder:
@@ -60,9 +62,11 @@ class WeightSync:
         pool = fleet.pool
         spec = fleet.spec
         transport = fleet.transport
-        self._senders = [[sender_of(rank, transport, pool.devices_per_node) for rank in ranks] for ranks in fleet.ranks]
+        self._senders: list[list[int]] = []  # By server, in the order of its workers.
+        for ranks in fleet.ranks:
+            self._senders.append([sender_of(rank, transport, pool.devices_per_node) for rank in ranks])
         self._feeders = pool.host("weight feeder", _Feeder, spec, transport)
-        self._feeders.call(_Feeder.connect, {sender for own in self._senders for sender in own})
+        self._feeders.call(_Feeder.connect, set().union(*self._senders))
         size = spec.config.checkpoint_engine.update_weights_bucket_megabytes * 2**20
         self._stream = actor.pool.host(
             "weight stream", BucketStream, actor.shards.resident, spec.dtype, size, True, spec.unties_head
@@ -81,21 +85,26 @@ class WeightSync:
 
     def _send(self, version: str, servers: Sequence[int]) -> None:
         """The servers' caches come back last, when the actor has offloaded and freed the buckets."""
-        fleet, dialect = self._fleet, self._fleet.dialect
+        fleet = self._fleet
+        dialect = fleet.dialect
+        senders = {index: self._senders[index] for index in servers}
         fleet.tell(dict.fromkeys(servers, dialect.begin_update(fleet.asleep)))
-        for offers in self._offers({sender for index in servers for sender in self._senders[index]}):
+        for offers in self._offers(set().union(*senders.values())):
             tickets = {rank: ticket for rank, ticket in enumerate(offers) if ticket}
-            fleet.tell(
-                {index: dialect.load_bucket([tickets[rank] for rank in self._senders[index]]) for index in servers}
-            )
+            calls = {}
+            for index, ranks in senders.items():
+                calls[index] = dialect.load_bucket([tickets[rank] for rank in ranks])
+            fleet.tell(calls)
         self._actor.rest()
         fleet.tell(dict.fromkeys(servers, dialect.finish_update(version, fleet.asleep)))
 
     def _offers(self, senders: set[int]) -> Iterator[list[Ticket | None]]:
         if self._fleet.pool is self._actor.pool:
-            while any(offers := self._feeders.call(_Feeder.offer_next, self._stream.resident, senders)):
+            while True:
+                offers = self._feeders.call(_Feeder.offer_next, self._stream.resident, senders)
+                if not any(offers):
+                    return
                 yield offers
-            return
         for bucket in stored_buckets(self._stream):
             yield self._feeders.call(_Feeder.offer_stored, bucket, senders)
         self._feeders.call(_Feeder.release)

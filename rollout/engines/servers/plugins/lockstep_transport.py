@@ -36,14 +36,17 @@ class Sender:
     """`channel` is a path of its own, on a disk that its receiver sees."""
 
     def __init__(self, transport: str, channel: Path, timeout: float) -> None:
-        self._transport, self._channel, self._timeout = transport, channel, timeout
+        self._transport = transport
+        self._channel = channel
+        self._timeout = timeout
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="weights")
         self._sending: Future[None] | None = None
         self._bucket: Tensor | None = None
 
     def offer(self, tensors: Sequence[tuple[str, Tensor]]) -> Ticket:
         bucket, layout = _flatten(tensors)
-        self._bucket, address = bucket, str(self._channel)
+        self._bucket = bucket
+        address = str(self._channel)
         if self._transport == "ipc":
             handle = (_gpu_of(bucket.device), reductions.reduce_tensor(bucket)[1])
             address = base64.b64encode(pickle.dumps(handle)).decode()
@@ -85,7 +88,8 @@ def receive(ticket: Ticket, device: torch.device) -> list[tuple[str, Tensor]]:
 
 
 def _flatten(tensors: Sequence[tuple[str, Tensor]]) -> tuple[Tensor, list[tuple[str, str, list[int], int]]]:
-    layout, size = [], 0
+    layout = []
+    size = 0
     for name, tensor in tensors:
         layout.append((name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape), size))
         size += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
