@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from rollout.metadata import dialogue_turns_of, raw_stop_reason
-from workers.arrays import Ints
-from workers.columns import KEPT_SETS, ROLLOUT_LOG_PROBS, Column, Columns, Entries, TokenSets, laid_out
 from workers.decoding.requests import Generation
+from workers.tokens.arrays import Ints
+from workers.tokens.columns import KEPT_SETS, ROLLOUT_LOG_PROBS, Column, Columns, Entries, TokenSets, laid_out
 
 
 @dataclass(frozen=True)

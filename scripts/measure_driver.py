@@ -21,11 +21,11 @@ from rollout.trajectory import Session, SessionId, Trajectory
 from trainer.collection.collect import ScoredSession
 from trainer.learning.learner import Learner, LearnerState
 from trainer.tracking.training_metrics import session_metrics
-from workers.columns import ENTROPY, LOG_PROBS, Columns
 from workers.model.fast_paths import FastPaths
 from workers.parallel.dims import ParallelDims
-from workers.training.roles import TrainedRole
-from workers.training.roster import Roles
+from workers.roles.handles import TrainedRole
+from workers.roles.roster import Roles
+from workers.tokens.columns import ENTROPY, LOG_PROBS, Columns
 from workers.training.shard import RankReport
 
 PROMPT = 200  # Tokens.

@@ -29,7 +29,7 @@ from trainer.tracking.speed_metrics import speed_metrics
 from trainer.tracking.trackers import Tracker
 from trainer.tracking.training_metrics import session_metrics
 from trainer.tracking.validation_metrics import validation_metrics
-from workers.training.roster import Roles
+from workers.roles.roster import Roles
 
 
 @dataclass

@@ -5,8 +5,8 @@ import logging
 from collections.abc import Iterator
 
 from configs.schema import TrainerConfig
-from workers.profiling import Profiler
-from workers.training.roster import Roles
+from workers.cluster.profiling import Profiler
+from workers.roles.roster import Roles
 
 logger = logging.getLogger("lockstep")
 

@@ -19,7 +19,7 @@ from rollout.agents.builtin import single_turn_agent, tool_agent
 from rollout.agents.episode import Episode
 from rollout.prompts import Row, Schemas
 from rollout.tools.loading import ToolSpec, load_tools, tools_for
-from workers import threads
+from workers.cluster import threads
 
 SECTION = "actor_rollout_ref.rollout.agent"
 SINGLE_TURN = "single_turn_agent"

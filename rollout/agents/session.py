@@ -16,7 +16,7 @@ from rollout.agents.generation import OutOfRoom, check_ids
 from rollout.json_values import to_json_value
 from rollout.metadata import raw_stop_reason, reward_extras_of
 from rollout.trajectory import Session, SessionId, Trajectory
-from workers.columns import KEPT_SETS
+from workers.tokens.columns import KEPT_SETS
 
 CLEANUP_SECONDS = 5.0
 

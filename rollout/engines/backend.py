@@ -10,7 +10,7 @@ from configs.errors import Findings
 from configs.roles import EngineSpec, RoleSpec
 from rollout.engines.protocol import Engine, FrozenEngine, Task
 from workers.cluster.pool import Pool
-from workers.training.roster import Roles
+from workers.roles.roster import Roles
 
 # Ties the policy's engine to the actor, once the roles have loaded. The ids are a prompt to compare the two on.
 Connect = Callable[[Roles, Sequence[int]], Engine]

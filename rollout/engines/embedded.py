@@ -19,8 +19,8 @@ from workers.decoding.frozen import FrozenClassifier, FrozenGenerator, FrozenMod
 from workers.decoding.replica import Replica
 from workers.decoding.requests import Generation, Request
 from workers.decoding.weights import ActorReplica, PolicyReplica
+from workers.roles.roster import Roles, allowed_fast_paths
 from workers.training.buckets import BucketStream, stored_buckets
-from workers.training.roster import Roles, allowed_fast_paths
 
 
 @dataclass(frozen=True)

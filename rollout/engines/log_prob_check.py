@@ -10,10 +10,10 @@ from configs.errors import LockstepError
 from configs.schema import RolloutConfig
 from configs.sections import ROLLOUT
 from rollout.engines.protocol import Engine
-from workers.batch import TokenBatch
-from workers.columns import LOG_PROBS
 from workers.decoding.requests import Generation, Request, Sampling
-from workers.training.roles import TrainedRole
+from workers.roles.handles import TrainedRole
+from workers.tokens.batch import TokenBatch
+from workers.tokens.columns import LOG_PROBS
 
 logger = logging.getLogger("lockstep")
 

@@ -26,7 +26,6 @@ from scripts.rehearsal.dense import (
 )
 from scripts.rehearsal.findings import Finding, within
 from workers.checks.verdict import relative_error
-from workers.columns import TokenSets
 from workers.decoding.cache import SlotCache
 from workers.decoding.graphs import CudaCapture
 from workers.decoding.requests import Sampling
@@ -36,7 +35,8 @@ from workers.decoding.step import Step, StepAttention
 from workers.model import head
 from workers.model.attention.interface import PACKED_ATTENTION, using_attention
 from workers.model.attention.sdpa_tree import SdpaTreeAttention
-from workers.prefix_tree import build_tree
+from workers.tokens.columns import TokenSets
+from workers.tokens.prefix_tree import build_tree
 
 _VOCABULARY, _HEAD_SIZE = 152064, 128
 _CPU = torch.device("cpu")

@@ -10,7 +10,7 @@ from scripts.rehearsal.findings import Finding, within
 from workers.checks.attention import dense_attention, visibility
 from workers.checks.verdict import relative_error
 from workers.model.attention.interface import PackedAttention
-from workers.prefix_tree import PrefixTree, build_tree
+from workers.tokens.prefix_tree import PrefixTree, build_tree
 
 HEADS, KV_HEADS = 4, 2
 # Qwen2's projection biases give a few channels such offsets. They cancel in the softmax, unless scores were rounded.

@@ -16,7 +16,7 @@ from scripts.rehearsal.dense import HEADS, KV_HEADS, against_dense, branching_tr
 from scripts.rehearsal.findings import Finding
 from scripts.rehearsal.lowering import Kernel, tree_kernels
 from workers.model.attention import flex_tree
-from workers.prefix_tree import build_tree
+from workers.tokens.prefix_tree import build_tree
 
 
 class Case(NamedTuple):

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from scripts.rehearsal.findings import Finding
 from scripts.rehearsal.lowering import SHARED_KIB, Kernel, tree_kernels
-from workers.prefix_tree import build_tree
+from workers.tokens.prefix_tree import build_tree
 
 _TOKENS = 600
 _WARP_SIZE = 32

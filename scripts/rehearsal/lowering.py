@@ -23,7 +23,7 @@ from torch._inductor.virtualized import V
 
 from scripts.rehearsal.compiling import compiled_by
 from workers.model.attention import flex_tree
-from workers.prefix_tree import PrefixTree
+from workers.tokens.prefix_tree import PrefixTree
 
 # By compute capability: what one block of threads may have, from the CUDA programming guide.
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}

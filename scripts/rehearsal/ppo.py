@@ -15,14 +15,14 @@ from configs.roles import sharded_roles
 from configs.schema import ActorConfig, Config, Layout
 from scripts.rehearsal.meta_device import META
 from trainer.learning.plan import actor_terms
-from workers.batch import TokenBatch
 from workers.cluster.device import Device
-from workers.columns import IMPORTANCE_WEIGHTS, KEPT_SETS, TokenSets
 from workers.model.attention.interface import PACKED_ATTENTION
 from workers.model.family import family_of
 from workers.model.fast_paths import FastPaths
 from workers.model.networks import Network, PolicyNetwork, ValueNetwork
 from workers.parallel.dims import ParallelDims
+from workers.tokens.batch import TokenBatch
+from workers.tokens.columns import IMPORTANCE_WEIGHTS, KEPT_SETS, TokenSets
 from workers.training.building import shard_network
 from workers.training.losses import ValueLoss
 from workers.training.objective import Objective

@@ -16,8 +16,8 @@ from scripts.rehearsal.compiling import compiled_by
 from scripts.rehearsal.findings import Finding
 from scripts.rehearsal.meta_device import meta_device, without_kernels
 from scripts.rehearsal.ppo import Rank, batch_of, blank_model
-from workers.batch import TokenBatch
 from workers.parallel.dims import ParallelDims
+from workers.tokens.batch import TokenBatch
 from workers.training.planning import plan_passes
 
 WORLD_SIZE, NODE_SIZE = 64, 8

@@ -63,7 +63,7 @@ def test_each_injected_fault_fails_its_own_row(tmp_path):
     faults = {
         "trainer.preflight.cluster": NO_RENAME,
         "trainer.doctor.checks.collectives": WRONG_BROADCAST,
-        "workers.training.roles": HALF_THE_ROWS,
+        "workers.roles.handles": HALF_THE_ROWS,
         "rollout.engines.log_prob_check": UNCHECKED,
         "workers.decoding.weights": STALE_WEIGHTS,
     }

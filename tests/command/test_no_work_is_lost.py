@@ -43,7 +43,7 @@ from trainer.main_ppo_sync import main
 from trainer.tracking.dumps import Dumper
 from rollout.engines.embedded import ColocatedEngine
 from workers.cluster.faults import WorkerLost
-from workers.training.roles import TrainedRole
+from workers.roles.handles import TrainedRole
 
 def fail(kind, name, call, error):
     real, calls = getattr(kind, name), []

@@ -54,7 +54,7 @@ sys.exit(main())
 FAILS_IN_THE_SECOND_SAVE = """
 import sys
 from trainer.main_ppo_sync import main
-from workers.training.roles import TrainedRole
+from workers.roles.handles import TrainedRole
 
 save, saves = TrainedRole.save, []
 

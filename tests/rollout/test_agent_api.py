@@ -11,7 +11,7 @@ from rollout.agents import AgentResult, Trajectory
 from tests.support.agents import ROW, Puppet, byte_tokenizer, pieces, play, run_agent
 from trainer.collection.collect import ScoredSession
 from trainer.learning.experience import Experience
-from workers.columns import KEPT_SETS
+from workers.tokens.columns import KEPT_SETS
 
 MORE = {"role": "user", "content": "more"}
 

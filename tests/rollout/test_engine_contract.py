@@ -26,8 +26,8 @@ from tests.support.sessions import config_with
 from trainer.run.launch import start_models
 from workers.cluster.pools import Pools
 from workers.cluster.waiting import plain_errors
-from workers.columns import KEPT_SETS
 from workers.decoding.requests import Generation, Request, Sampling
+from workers.tokens.columns import KEPT_SETS
 
 PROMPT, CONTEXT = (2, 9, 8, 7, 20, 21), 4000
 ENGINES = ["embedded", *(pytest.param(name, marks=pytest.mark.engine) for name in ("vllm", "sglang"))]

@@ -17,9 +17,9 @@ from tests.support.agents import ROW, Puppet, byte_tokenizer, run_agent
 from tests.support.sessions import scored
 from trainer.collection.collect import ScoredSession
 from trainer.learning.experience import Experience
-from workers.batch import TokenBatch
-from workers.columns import KEPT_SETS, LOG_PROBS, Column, Columns, TokenSets
 from workers.decoding.requests import Generation
+from workers.tokens.batch import TokenBatch
+from workers.tokens.columns import KEPT_SETS, LOG_PROBS, Column, Columns, TokenSets
 from workers.training.objective import LossTerm, Needs, Objective, TermLoss
 
 VERSION = Column("weight_version")

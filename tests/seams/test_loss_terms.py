@@ -15,10 +15,10 @@ from tests.support.ranks import gradients
 from tests.support.sessions import config_with, scored
 from trainer.learning.learner import Learner, LearnerState
 from trainer.learning.plan import actor_terms, plan_update
-from workers.batch import TokenBatch
 from workers.cluster.pool import Pool
-from workers.columns import ENTROPY, LOG_PROBS, REF_LOG_PROBS, VALUES, Column, Columns
 from workers.decoding.requests import Generation
+from workers.tokens.batch import TokenBatch
+from workers.tokens.columns import ENTROPY, LOG_PROBS, REF_LOG_PROBS, VALUES, Column, Columns
 from workers.training.objective import LossTerm, Needs, Objective, TermLoss
 from workers.training.policy_losses import vanilla
 

@@ -13,12 +13,12 @@ from tests.support.in_process import build_actor
 from tests.support.inputs import inputs_with
 from tests.support.models import load_plain, tiny_config, tiny_tokenizer
 from tests.support.sessions import config_with
-from workers.batch import TokenBatch
-from workers.columns import LOG_PROBS
 from workers.decoding.requests import Request, Sampling
 from workers.decoding.weights import ActorReplica
 from workers.model import family
 from workers.parallel.layout_check import check_layout
+from workers.tokens.batch import TokenBatch
+from workers.tokens.columns import LOG_PROBS
 
 PROMPTS, RESPONSES = [[2, 9, 8, 7, 6, 5, 11, 12]] * 2, [[10, 11, 12, 13, 1], [10, 30, 21]]
 BATCH = TokenBatch.of(PROMPTS, RESPONSES, [[1] * 5, [1] * 3], [0, 0])

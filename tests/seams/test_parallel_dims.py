@@ -10,11 +10,11 @@ from tests.support import plain, ranks
 from tests.support.models import load_plain
 from tests.support.objectives import policy_sum
 from tests.support.sessions import config_with
-from workers.batch import TokenBatch
 from workers.checks.startup import StartupChecks
 from workers.cluster.pool import Pool
 from workers.parallel.dims import ParallelDims
-from workers.training.roster import allowed_fast_paths, start_role
+from workers.roles.roster import allowed_fast_paths, start_role
+from workers.tokens.batch import TokenBatch
 
 PROMPTS, RESPONSES = [[2, 7, 8], [2, 9]], [[9, 10, 11], [12, 13]]
 BATCH = TokenBatch.of(PROMPTS, RESPONSES, [[1, 1, 1], [1, 1]], [0, 1])

@@ -19,9 +19,9 @@ from tests.support.models import load_plain
 from tests.support.sessions import config_with
 from trainer.preflight.dry_run import dry_run
 from trainer.run.restarts import Restarts
-from workers.batch import TokenBatch
-from workers.columns import LOG_PROBS
-from workers.training.roles import PassTooLarge
+from workers.roles.handles import PassTooLarge
+from workers.tokens.batch import TokenBatch
+from workers.tokens.columns import LOG_PROBS
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ from configs.replicas import PoolShape
 from configs.roles import roles_of
 from workers.checks.startup import StartupChecks
 from workers.parallel.dims import ParallelDims
+from workers.roles.roster import Roles, allowed_fast_paths
 from workers.training.building import build_shard
-from workers.training.roster import Roles, allowed_fast_paths
 
 
 class Held:

@@ -4,7 +4,7 @@ import dataclasses
 
 from configs.schema import CorrectionConfig
 from trainer.learning.plan import actor_terms
-from workers.columns import ADVANTAGES, OLD_VALUES, RETURNS
+from workers.tokens.columns import ADVANTAGES, OLD_VALUES, RETURNS
 from workers.training.losses import ValueLoss
 from workers.training.objective import Objective
 from workers.training.policy_losses import loss_called

@@ -1,4 +1,4 @@
-from workers.prefix_tree import depth_first
+from workers.tokens.prefix_tree import depth_first
 
 
 def tree_size(sequences):

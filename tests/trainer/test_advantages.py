@@ -19,7 +19,7 @@ from trainer.learning.experience import Experience
 from trainer.learning.learner import adapt_kl_coefficient
 from trainer.learning.optimizing import mini_batches
 from trainer.learning.session_rewards import SessionRewards
-from workers.arrays import offsets_of
+from workers.tokens.arrays import offsets_of
 
 
 def estimated(sessions, config):

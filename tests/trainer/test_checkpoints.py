@@ -28,7 +28,7 @@ from trainer.checkpoints.resume import architectures_of, find_start, models_of
 from trainer.checkpoints.saving import Saver
 from trainer.data.stream import DataPosition
 from trainer.learning.learner import LearnerState
-from workers.batch import TokenBatch
+from workers.tokens.batch import TokenBatch
 from workers.training import storage
 
 BATCH = TokenBatch.of([[2, 7]], [[5, 6, 9]], [[1, 1, 1]], [0])

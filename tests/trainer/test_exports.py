@@ -23,10 +23,10 @@ from trainer.checkpoints.resume import find_start
 from trainer.checkpoints.saving import Saver
 from trainer.data.stream import DataPosition
 from trainer.learning.learner import LearnerState
-from workers.batch import TokenBatch
-from workers.columns import LOG_PROBS, VALUES
 from workers.decoding.requests import Request
 from workers.decoding.weights import ActorReplica
+from workers.tokens.batch import TokenBatch
+from workers.tokens.columns import LOG_PROBS, VALUES
 from workers.training.buckets import BucketStream
 
 BATCH = TokenBatch.of([[2, 7]], [[5, 6, 9]], [[1, 1, 1]], [0])

@@ -17,7 +17,7 @@ from trainer.preflight.hardware import GIB, Hardware
 from trainer.preflight.memory import Workload, estimate
 from trainer.preflight.shapes import ModelShape
 from trainer.preflight.shortfalls import shortfalls
-from workers.batch import TokenBatch
+from workers.tokens.batch import TokenBatch
 
 GPUS = Hardware("cuda", "bfloat16", 80 * GIB, PoolShape(1, 8, "trainer"))
 GRPO = {"algorithm.adv_estimator": "grpo"}

@@ -20,17 +20,17 @@ from tests.support.models import ARCHITECTURES, PLAIN, load_plain, tiny_config
 from tests.support.objectives import policy_sum
 from tests.support.ranks import gradients as gradients_of
 from tests.support.sessions import config_with
-from workers.batch import TokenBatch
 from workers.checks.architecture import choose_fast_paths
-from workers.columns import ENTROPY, LOG_PROBS, VALUES
 from workers.decoding.requests import Request, Sampling
 from workers.decoding.weights import ActorReplica
-from workers.flops import Cost, Work
 from workers.model import head, products
 from workers.model.family import ModelFamily
 from workers.model.fast_paths import FastPaths
+from workers.model.flops import Cost, Work
 from workers.model.loading import open_critic, open_language_model
 from workers.model.packing import pack
+from workers.tokens.batch import TokenBatch
+from workers.tokens.columns import ENTROPY, LOG_PROBS, VALUES
 from workers.training.export import export_model
 
 PROMPTS = [[2, 9, 8, 7, 6, 5, 11, 12]] * 3 + [[2, 9, 8, 20]] * 2

@@ -6,8 +6,8 @@ import torch
 
 from scripts.rehearsal.compiling import compiled_by
 from workers.model.attention import flex_tree
-from workers.prefix_tree import build_tree
-from workers.upload import upload
+from workers.tokens.prefix_tree import build_tree
+from workers.tokens.upload import upload
 
 META = torch.device("meta")
 

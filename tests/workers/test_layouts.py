@@ -18,11 +18,11 @@ from tests.support.in_process import build_actor, start_roles
 from tests.support.models import load_plain, tiny_config
 from tests.support.objectives import policy_sum, value_sum
 from tests.support.sessions import config_with
-from workers.batch import TokenBatch
 from workers.cluster.pool import Pool
 from workers.cluster.pools import at_once
-from workers.columns import LOG_PROBS, VALUES
 from workers.parallel.layout_check import check_layout
+from workers.tokens.batch import TokenBatch
+from workers.tokens.columns import LOG_PROBS, VALUES
 from workers.training import export
 
 RNG = np.random.default_rng(0)

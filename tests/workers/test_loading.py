@@ -111,7 +111,7 @@ def watch():
 
     def join_and_sample(self, *args):
         device = join(self, *args)
-        import workers.training.roles, transformers.models.qwen3_moe.modeling_qwen3_moe
+        import workers.roles.handles, transformers.models.qwen3_moe.modeling_qwen3_moe
         peak[:] = private_bytes(), 0
         threading.Thread(target=sample, daemon=True).start()
         return device

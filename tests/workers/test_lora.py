@@ -17,9 +17,9 @@ from tests.support.inputs import inputs_with
 from tests.support.models import load_plain, tiny_config
 from tests.support.objectives import policy_sum, update_in_one_pass, value_sum
 from tests.support.sessions import config_with
-from workers.batch import TokenBatch
 from workers.cluster.device import Device
-from workers.columns import LOG_PROBS, VALUES
+from workers.tokens.batch import TokenBatch
+from workers.tokens.columns import LOG_PROBS, VALUES
 from workers.training import storage
 from workers.training.buckets import BucketStream
 from workers.training.export import export_adapter, export_model

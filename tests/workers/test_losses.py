@@ -9,9 +9,9 @@ from configs.errors import LockstepError
 from configs.schema import ActorConfig, CorrectionConfig, OptimizerConfig, PolicyLossConfig
 from configs.schema.models import LossMode
 from tests.support import plain
-from workers.batch import TokenBatch
-from workers.columns import ADVANTAGES, LOG_PROBS, OLD_LOG_PROBS, OLD_VALUES, RETURNS, VALUES
 from workers.model import head
+from workers.tokens.batch import TokenBatch
+from workers.tokens.columns import ADVANTAGES, LOG_PROBS, OLD_LOG_PROBS, OLD_VALUES, RETURNS, VALUES
 from workers.training.learning_rate import learning_rate
 from workers.training.losses import PolicyLoss, ValueLoss, kl_estimate
 from workers.training.objective import TermInputs

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from configs.schema import PassLimits
 from tests.support.trees import tree_size
-from workers.batch import TokenBatch
-from workers.flops import Work
+from workers.model.flops import Work
+from workers.tokens.batch import TokenBatch
 from workers.training.planning import plan_passes
 
 tokens = st.lists(st.integers(0, 2), max_size=9)

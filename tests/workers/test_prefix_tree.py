@@ -8,7 +8,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from tests.support.trees import tree_size
 from workers.model.attention import flex_tree, sdpa_tree, tiled_tree
 from workers.model.attention.blocks import attend_block, attend_block_by_products, bias_of
-from workers.prefix_tree import build_tree
+from workers.tokens.prefix_tree import build_tree
 
 # Few distinct tokens, so that prefixes, duplicates and whole-sequence overlaps are common.
 sequence_lists = st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=12), min_size=1, max_size=8)

@@ -21,7 +21,6 @@ from tests.support.models import load_plain
 from tests.support.objectives import policy_sum
 from tests.support.ranks import gradients
 from tests.support.sessions import config_with
-from workers.batch import TokenBatch
 from workers.checks import attention as attention_check
 from workers.checks import head as head_check
 from workers.checks.startup import StartupChecks
@@ -34,6 +33,7 @@ from workers.decoding.weights import ActorReplica
 from workers.model import head, networks
 from workers.model.attention import blocks, sdpa_tree, tiled_tree
 from workers.model.fast_paths import AttentionShape, HeadShape
+from workers.tokens.batch import TokenBatch
 from workers.training.shard import ModelShard
 
 PROMPTS, RESPONSES = [[2, 9, 8, 7, 6, 5, 11, 12]] * 2, [[10, 11, 12, 13, 1], [10, 30, 21]]

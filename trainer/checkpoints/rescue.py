@@ -15,7 +15,7 @@ from trainer.checkpoints.manifest import Progress
 from trainer.checkpoints.saving import Saver
 from workers.cluster.faults import WorkerLost
 from workers.cluster.waiting import plain_errors, reporting
-from workers.training.roster import Roles
+from workers.roles.roster import Roles
 from workers.training.shard import TrainedShard
 
 logger = logging.getLogger("lockstep")

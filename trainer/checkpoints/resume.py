@@ -22,7 +22,7 @@ from trainer.checkpoints.manifest import MARKER, Damaged, Manifest, Progress, sa
 from trainer.checkpoints.origin import Origin, other_models
 from trainer.data.stream import DataPosition
 from trainer.learning.learner import LearnerState
-from workers.training.roster import Roles
+from workers.roles.roster import Roles
 
 logger = logging.getLogger("lockstep")
 

@@ -17,7 +17,7 @@ from trainer.checkpoints.origin import Origin
 from trainer.checkpoints.resume import Start
 from trainer.durable import flush_to_disk, write_atomically
 from workers.cluster.faults import WorkerLost
-from workers.training.roster import Roles
+from workers.roles.roster import Roles
 from workers.training.safe_reading import fingerprint
 
 logger = logging.getLogger("lockstep")

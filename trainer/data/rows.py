@@ -14,7 +14,7 @@ from trainer.data.columns import to_row
 from trainer.data.files import Record, read_entries
 from trainer.data.limits import MAX_EXTRA_INFO_FIELDS, BadRow
 from trainer.data.problems import BadRows
-from workers.arrays import Ints
+from workers.tokens.arrays import Ints
 
 logger = logging.getLogger("lockstep")
 

@@ -10,7 +10,7 @@ import numpy as np
 from configs.errors import LockstepError
 from configs.schema import DataConfig
 from rollout.prompts import Prompt, Row
-from workers.arrays import Ints
+from workers.tokens.arrays import Ints
 
 logger = logging.getLogger("lockstep")
 

@@ -11,9 +11,10 @@ from trainer.learning.optimizing import means, optimize
 from trainer.learning.plan import UpdatePlan
 from trainer.learning.policy_metrics import policy_metrics
 from trainer.step_log import Metrics, StepLog
-from workers.arrays import Bools, Floats, Ints
-from workers.batch import TokenBatch
-from workers.columns import (
+from workers.roles.handles import PassResult, TrainedRole
+from workers.tokens.arrays import Bools, Floats, Ints
+from workers.tokens.batch import TokenBatch
+from workers.tokens.columns import (
     ADVANTAGES,
     ENTROPY,
     IMPORTANCE_WEIGHTS,
@@ -22,7 +23,6 @@ from workers.columns import (
     ROLLOUT_LOG_PROBS,
     Column,
 )
-from workers.training.roles import PassResult, TrainedRole
 
 # The actor's outputs before this step's updates. They are NaN until a pass fills them in.
 START_LOG_PROBS: Column[Floats] = Column("start_log_probs")

@@ -10,7 +10,7 @@ from configs.errors import LockstepError
 from configs.schema import AlgorithmConfig
 from configs.user_code import code_in_use, user_traceback
 from trainer.learning.session_rewards import SessionRewards
-from workers.arrays import Floats, Ints
+from workers.tokens.arrays import Floats, Ints
 
 Estimator = Callable[[SessionRewards, AlgorithmConfig], Floats | tuple[Floats, Floats]]
 _KEY = "algorithm.adv_estimator"

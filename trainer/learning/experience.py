@@ -11,9 +11,9 @@ from configs.errors import LockstepError
 from rollout.trajectory import Trajectory
 from trainer.collection.collect import ScoredSession
 from trainer.learning.session_rewards import SessionRewards
-from workers.arrays import Bools, Floats, Ints, offsets_of, segment_sums
-from workers.batch import TokenBatch
-from workers.columns import ROLLOUT_LOG_PROBS, Column, Entries, blank, concatenated
+from workers.tokens.arrays import Bools, Floats, Ints, offsets_of, segment_sums
+from workers.tokens.batch import TokenBatch
+from workers.tokens.columns import ROLLOUT_LOG_PROBS, Column, Entries, blank, concatenated
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ import numpy as np
 
 from trainer.learning.experience import Experience
 from trainer.step_log import Metrics, spread
-from workers.arrays import Bools, Floats, segment_sums
-from workers.batch import TokenBatch
-from workers.columns import ADVANTAGES, OLD_VALUES, RETURNS, Columns
-from workers.training.roles import PassResult
+from workers.roles.handles import PassResult
+from workers.tokens.arrays import Bools, Floats, segment_sums
+from workers.tokens.batch import TokenBatch
+from workers.tokens.columns import ADVANTAGES, OLD_VALUES, RETURNS, Columns
 
 
 def reward_metrics(experience: Experience, rewards: Floats, columns: Columns) -> Metrics:

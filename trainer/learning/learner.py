@@ -26,18 +26,18 @@ from trainer.learning.mismatch import correct
 from trainer.learning.optimizing import mini_batches, optimize
 from trainer.learning.plan import ForwardPass, actor_terms, plan_update
 from trainer.step_log import StepLog
-from workers.arrays import Floats, Ints
-from workers.batch import TokenBatch
 from workers.cluster.pool import Pool
 from workers.cluster.pools import at_once
-from workers.columns import ADVANTAGES, OLD_VALUES, REF_LOG_PROBS, RETURNS, Column
-from workers.flops import Work
+from workers.model.flops import Work
+from workers.roles.handles import PassResult, Role, TrainedRole
+from workers.roles.roster import Roles
+from workers.tokens.arrays import Floats, Ints
+from workers.tokens.batch import TokenBatch
+from workers.tokens.columns import ADVANTAGES, OLD_VALUES, REF_LOG_PROBS, RETURNS, Column
 from workers.training.learning_rate import learning_rate
 from workers.training.losses import kl_estimate
 from workers.training.objective import LossTerm, Objective
 from workers.training.policy_losses import LossByName
-from workers.training.roles import PassResult, Role, TrainedRole
-from workers.training.roster import Roles
 
 _Job = tuple[Pool, Callable[[], None]]
 

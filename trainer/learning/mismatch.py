@@ -8,9 +8,9 @@ from torch import Tensor
 
 from configs.schema import CorrectionConfig
 from trainer.step_log import Metrics
-from workers.arrays import Bools, Floats, Ints, offsets_of
-from workers.batch import TokenBatch
-from workers.columns import IMPORTANCE_WEIGHTS
+from workers.tokens.arrays import Bools, Floats, Ints, offsets_of
+from workers.tokens.batch import TokenBatch
+from workers.tokens.columns import IMPORTANCE_WEIGHTS
 from workers.training.correction import importance_ratios, importance_weights, rule_statistic
 
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from configs.schema import UpdateConfig
 from trainer.step_log import Metrics, StepLog
-from workers.arrays import Ints
-from workers.batch import TokenBatch
-from workers.training.roles import PassResult, TrainedRole
+from workers.roles.handles import PassResult, TrainedRole
+from workers.tokens.arrays import Ints
+from workers.tokens.batch import TokenBatch
 
 logger = logging.getLogger("lockstep")
 

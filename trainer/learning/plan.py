@@ -14,7 +14,7 @@ from configs.schema import (
     PassLimits,
     PolicyLossConfig,
 )
-from workers.columns import LOG_PROBS, OLD_VALUES, REF_LOG_PROBS, VALUES, Column
+from workers.tokens.columns import LOG_PROBS, OLD_VALUES, REF_LOG_PROBS, VALUES, Column
 from workers.training.losses import EntropyBonus, KLLoss, PolicyLoss, ValueLoss
 from workers.training.objective import LossTerm, Objective
 from workers.training.policy_losses import Loss, gpg

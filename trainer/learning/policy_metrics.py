@@ -6,9 +6,9 @@ from itertools import pairwise
 import numpy as np
 
 from trainer.step_log import Metrics
-from workers.arrays import Floats, segment_sums
-from workers.batch import TokenBatch
-from workers.columns import ROLLOUT_LOG_PROBS
+from workers.tokens.arrays import Floats, segment_sums
+from workers.tokens.batch import TokenBatch
+from workers.tokens.columns import ROLLOUT_LOG_PROBS
 
 _BLOCK_SEQUENCES = 256  # A step can have 10^8 actions, so nothing is computed for all of them at once.
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from workers.arrays import Bools, Floats, Ints, offsets_of
+from workers.tokens.arrays import Bools, Floats, Ints, offsets_of
 
 
 @dataclass(frozen=True)

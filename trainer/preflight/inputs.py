@@ -24,11 +24,11 @@ from trainer.learning.advantages import estimator_of
 from trainer.preflight.agents import check_template, load_catalog
 from trainer.preflight.cluster import check_sizes
 from trainer.preflight.user_code import check_given_functions, code_digests
-from workers.arrays import Ints
 from workers.decoding.requests import Sampling
 from workers.model import files
 from workers.model.family import family_of
 from workers.model.lora.targets import check_targets
+from workers.tokens.arrays import Ints
 from workers.training.policy_losses import loss_called
 
 logger = logging.getLogger("lockstep")

@@ -52,7 +52,7 @@ from workers.cluster.runtime import edit_worker_output, ray_runtime
 from workers.cluster.sites import Sites
 from workers.cluster.waiting import patience, reporting
 from workers.model.files import pad_id_of
-from workers.training.roster import Roles
+from workers.roles.roster import Roles
 
 logger = logging.getLogger("lockstep")
 

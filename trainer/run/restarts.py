@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from configs.errors import LockstepError
 from workers.cluster.faults import WorkerLost
-from workers.training.roles import PassTooLarge
+from workers.roles.handles import PassTooLarge
 
 logger = logging.getLogger("lockstep")
 

@@ -12,7 +12,7 @@ from reward.score import Score
 from trainer.collection.collect import ScoredSession
 from trainer.step_log import Metrics, spread
 from trainer.tracking.training_metrics import outcome_metrics
-from workers.arrays import Floats, Ints
+from workers.tokens.arrays import Floats, Ints
 
 _DRAWS = 1000
 _HEADLINES = ("mean", "best", "maj", "pass")

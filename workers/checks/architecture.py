@@ -16,7 +16,7 @@ from workers.model.family import family_of
 from workers.model.fast_paths import AttentionShape, FastPaths, HeadShape
 from workers.model.head import OutputHead
 from workers.model.loading import OpenModel, replace_parameters
-from workers.prefix_tree import PrefixTree, build_tree
+from workers.tokens.prefix_tree import PrefixTree, build_tree
 
 _TOLERANCE = 5e-4
 _NARROW_WINDOW = 4

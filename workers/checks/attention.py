@@ -11,7 +11,7 @@ from workers.cluster.device import Device
 from workers.model.attention.blocks import attend_block, bias_of
 from workers.model.fast_paths import AttentionShape
 from workers.model.packing import tree_attention
-from workers.prefix_tree import PrefixTree, build_tree
+from workers.tokens.prefix_tree import PrefixTree, build_tree
 
 # What Qwen2's biases add to a channel. It cancels in the softmax, unless the logits were rounded before it.
 _QUERY_OFFSET = 30.0

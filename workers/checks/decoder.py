@@ -14,7 +14,7 @@ from workers.decoding.graphs import Capture
 from workers.decoding.replica import Decoder, Replica
 from workers.model.attention.interface import using_attention
 from workers.model.family import family_of
-from workers.upload import upload
+from workers.tokens.upload import upload
 
 # Both sides round in every layer: on small real models, a sound decoder differs by 0.05 to 0.08.
 _BF16_LIMIT = 0.3

@@ -8,9 +8,9 @@ from torch.nn import functional
 
 from workers.checks.verdict import Part, Verdict, judge, kernel_limit, relative_error
 from workers.cluster.device import Device
-from workers.columns import TokenSets
 from workers.model.fast_paths import HeadShape
 from workers.model.head import OutputHead, chunk_length, fuses_on
+from workers.tokens.columns import TokenSets
 
 _WIDTH = 16
 _COMPARED_ACTIONS = 6

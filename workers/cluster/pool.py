@@ -18,8 +18,8 @@ from configs.replicas import PoolShape
 from configs.schema import TrainerConfig
 from workers.cluster.device import Device
 from workers.cluster.host import DeviceHost, GroupSpec, Resident
+from workers.cluster.speed import peak_rate
 from workers.cluster.waiting import result_of, wait_all
-from workers.flops import peak_rate
 
 logger = logging.getLogger("lockstep")
 

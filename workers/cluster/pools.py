@@ -11,7 +11,7 @@ from configs.replicas import PoolShape
 from configs.roles import RoleSpec, own_pools
 from configs.schema import TrainerConfig
 from workers.cluster.pool import Pool
-from workers.threads import in_thread
+from workers.cluster.threads import in_thread
 
 
 class Pools:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from workers.arrays import Ints
-from workers.upload import upload
+from workers.tokens.arrays import Ints
+from workers.tokens.upload import upload
 
 _LENGTH_STEP = 64
 

@@ -18,9 +18,7 @@ from transformers import PreTrainedModel
 
 from configs.errors import LockstepError, summarize_with_ending
 from configs.schema import RolloutConfig
-from workers.arrays import Ints
 from workers.cluster.device import Device
-from workers.columns import KEPT_SETS, Columns, TokenSets
 from workers.decoding.cache import Past, compacted
 from workers.decoding.graphs import Capture, CudaCapture
 from workers.decoding.plain import PlainDecoder
@@ -30,7 +28,9 @@ from workers.decoding.shared import SharedPromptDecoder
 from workers.model.attention.interface import using_attention
 from workers.model.fast_paths import FastPaths
 from workers.model.products import PrepackedLayers
-from workers.upload import upload
+from workers.tokens.arrays import Ints
+from workers.tokens.columns import KEPT_SETS, Columns, TokenSets
+from workers.tokens.upload import upload
 
 logger = logging.getLogger("lockstep")
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from workers.columns import Columns
+from workers.tokens.columns import Columns
 
 FinishReason = Literal["stop", "length", "abort"]
 

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from workers.arrays import Ints
 from workers.decoding.requests import Sampling
-from workers.upload import upload
+from workers.tokens.arrays import Ints
+from workers.tokens.upload import upload
 
 _BLOCK = 256
 _LIKELY_NUCLEUS = 1024

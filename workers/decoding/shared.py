@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from workers.arrays import Ints, offsets_of
 from workers.decoding.cache import Past, SlotCache, compacted
 from workers.decoding.graphs import Capture, ReplayedStep
 from workers.decoding.step import Step, StepAttention, StepShape
@@ -17,8 +16,9 @@ from workers.model.attention.interface import PackedAttention, packed_hidden_sta
 from workers.model.family import family_of
 from workers.model.head import OutputHead
 from workers.model.packing import tree_attention
-from workers.prefix_tree import PrefixTree, build_tree
-from workers.upload import upload
+from workers.tokens.arrays import Ints, offsets_of
+from workers.tokens.prefix_tree import PrefixTree, build_tree
+from workers.tokens.upload import upload
 
 
 class SharedPromptDecoder:

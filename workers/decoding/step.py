@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.arrays import Ints
 from workers.decoding.cache import SlotCache
 from workers.model.attention.blocks import attend_block, bias_of, merge_block
+from workers.tokens.arrays import Ints
 
 
 class StepShape(NamedTuple):

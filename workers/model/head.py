@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-from workers.columns import TokenSets
 from workers.model.attention.flex_tree import RECOMPILE_LIMIT
 from workers.model.family import family_of
 from workers.model.products import Product, can_prepack, prepacked
-from workers.upload import upload
+from workers.tokens.columns import TokenSets
+from workers.tokens.upload import upload
 
 # Logits per chunk. The CPU's chunk stays under the size at which each allocation maps fresh pages.
 CHUNK_LOGITS = {"cpu": 2**23 - 2**16, "cuda": 2**28}

@@ -6,7 +6,6 @@ from typing import Any, cast
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from workers.columns import ENTROPY, LOG_PROBS, VALUES, Column
 from workers.model.attention.interface import packed_hidden_states
 from workers.model.family import family_of
 from workers.model.fast_paths import FastPaths
@@ -15,6 +14,7 @@ from workers.model.lora.adapter import Adapter
 from workers.model.origin import Origin
 from workers.model.packing import PackedBatch
 from workers.model.stored import StoredWeight, StoredWeights
+from workers.tokens.columns import ENTROPY, LOG_PROBS, VALUES, Column
 
 Outputs = dict[Column[Any], Tensor]  # Each has an entry per action.
 

@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.batch import TokenBatch
-from workers.columns import KEPT_SETS, TokenSets
 from workers.model.attention.flex_tree import FlexTreeAttention
 from workers.model.attention.interface import PackedAttention
 from workers.model.attention.sdpa_tree import SdpaTreeAttention
 from workers.model.attention.tiled_tree import TiledTreeAttention
 from workers.model.fast_paths import FastPaths
-from workers.prefix_tree import PrefixTree, build_tree
-from workers.upload import upload
+from workers.tokens.batch import TokenBatch
+from workers.tokens.columns import KEPT_SETS, TokenSets
+from workers.tokens.prefix_tree import PrefixTree, build_tree
+from workers.tokens.upload import upload
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from configs.schema import ActorConfig, CorrectionConfig
 from configs.schema.models import KLEstimator
-from workers.arrays import Floats
-from workers.batch import TokenBatch
-from workers.columns import (
+from workers.tokens.arrays import Floats
+from workers.tokens.batch import TokenBatch
+from workers.tokens.columns import (
     ADVANTAGES,
     ENTROPY,
     IMPORTANCE_WEIGHTS,
@@ -25,10 +25,10 @@ from workers.columns import (
     VALUES,
     Column,
 )
+from workers.tokens.upload import upload
 from workers.training.correction import importance_weights
 from workers.training.objective import LossTerm, Needs, TermInputs, TermLoss, action_weights
 from workers.training.policy_losses import LOSSES, PER_SEQUENCE, Actions, Loss, apply_loss
-from workers.upload import upload
 
 # Turns the config's aggregation into a mean per sequence. It includes any importance weights that are known ahead.
 _PER_SEQUENCE_SCALE: Column[Floats] = Column("per_sequence_scale")

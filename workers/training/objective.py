@@ -16,11 +16,11 @@ from torch import Tensor
 from configs.errors import LockstepError
 from configs.schema import UpdateConfig
 from configs.schema.models import AggregationMode
-from workers.arrays import Floats
-from workers.batch import TokenBatch
-from workers.columns import IMPORTANCE_WEIGHTS, LOG_PROBS, OLD_LOG_PROBS, Column
 from workers.model.networks import Outputs
-from workers.upload import upload
+from workers.tokens.arrays import Floats
+from workers.tokens.batch import TokenBatch
+from workers.tokens.columns import IMPORTANCE_WEIGHTS, LOG_PROBS, OLD_LOG_PROBS, Column
+from workers.tokens.upload import upload
 
 # Each action's share in its mini-batch's loss, by `loss_agg_mode`.
 LOSS_WEIGHTS: Column[Floats] = Column("loss_weights")

@@ -8,8 +8,8 @@ from itertools import chain
 import numpy as np
 
 from configs.schema import PassLimits
-from workers.arrays import Ints
-from workers.batch import TokenBatch
+from workers.tokens.arrays import Ints
+from workers.tokens.batch import TokenBatch
 
 
 @dataclass

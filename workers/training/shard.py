@@ -20,17 +20,17 @@ from transformers import PreTrainedModel
 
 from configs.errors import LockstepError, summarize
 from configs.schema import FrozenShardingConfig, OptimizerConfig, ShardingConfig
-from workers.batch import TokenBatch
 from workers.cluster.device import Device
-from workers.columns import Columns
-from workers.flops import Cost
 from workers.model.fast_paths import FastPaths
+from workers.model.flops import Cost
 from workers.model.lora.injection import switched_off, without_adapter
 from workers.model.networks import Network, Outputs
 from workers.model.packing import PackedBatch, pack
 from workers.parallel import schedule
 from workers.parallel.dims import ParallelDims
 from workers.parallel.sharded import ShardedNetwork, local
+from workers.tokens.batch import TokenBatch
+from workers.tokens.columns import Columns
 from workers.training.objective import Objective
 
 # How torch's operators refuse their inputs' types. A compiler's error can quote any source, so it never counts.

@@ -14,7 +14,7 @@ from rollout.engines.servers.dialect import ServerSpec
 from rollout.engines.servers.engine import ServerClient, ServerEngine
 from rollout.engines.servers.fleet import Fleet, choose_transport
 from workers.cluster.pool import Pool
-from workers.training.roster import Roles
+from workers.roles.roster import Roles
 
 
 class ServerBackend:

@@ -12,9 +12,9 @@ import aiohttp
 import numpy as np
 
 from rollout.engines.servers.dialect import Call, Dialect, ServerSpec
-from workers.arrays import Ints
-from workers.columns import KEPT_SETS, Columns, TokenSets
 from workers.decoding.requests import FinishReason, Generation, Request
+from workers.tokens.arrays import Ints
+from workers.tokens.columns import KEPT_SETS, Columns, TokenSets
 
 T = TypeVar("T")
 

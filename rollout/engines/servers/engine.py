@@ -12,7 +12,7 @@ from rollout.engines.servers.fleet import Fleet
 from rollout.engines.servers.sync import WeightSync
 from workers.cluster.waiting import result_of, wait_all
 from workers.decoding.requests import Generation, Request
-from workers.training.roles import TrainedRole
+from workers.roles.handles import TrainedRole
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from rollout.engines.servers.plugins.lockstep_transport import Sender, Ticket
 from workers.cluster.allocator import without_expandable_segments
 from workers.cluster.device import Device
 from workers.cluster.runtime import scratch_folder
+from workers.roles.handles import TrainedRole
 from workers.training.buckets import BucketStream, NamedTensors, StoredBucket, restore, stored_buckets
-from workers.training.roles import TrainedRole
 
 
 def sender_of(rank: int, transport: str, devices_per_node: int) -> int:

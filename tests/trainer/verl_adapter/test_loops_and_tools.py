@@ -22,8 +22,8 @@ from trainer.verl_adapter.agents.output import AgentLoopOutput
 from trainer.verl_adapter.tools.base import AgentData, BaseTool, call_once
 from trainer.verl_adapter.tools.parsers import ToolParser
 from trainer.verl_adapter.tools.schemas import OpenAIFunctionToolSchema
-from workers.columns import KEPT_SETS, Columns, TokenSets
 from workers.decoding.requests import Sampling
+from workers.tokens.columns import KEPT_SETS, Columns, TokenSets
 
 USERS_FILE = '''
 import asyncio, json

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from workers.prefix_tree import PrefixTree
-from workers.upload import upload
+from workers.tokens.prefix_tree import PrefixTree
+from workers.tokens.upload import upload
 
 BLOCK = 128
 # Each shape of heads takes a graph with gradients and one without. Adapters and Inductor's own guards add more.

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from workers.model.attention.blocks import attend_along_path
-from workers.prefix_tree import PrefixTree
-from workers.upload import upload
+from workers.tokens.prefix_tree import PrefixTree
+from workers.tokens.upload import upload
 
 QUERY_TILE = 1024
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from workers.model.attention.blocks import HIDDEN, attend_block, bias_of, merge_block
-from workers.prefix_tree import PrefixTree
+from workers.tokens.prefix_tree import PrefixTree
 
 WINDOW_TILE = 512
 

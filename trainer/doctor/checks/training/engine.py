@@ -12,12 +12,12 @@ from trainer.doctor.checks.training import plain
 from trainer.doctor.checks.training.task import RUN_FOLDER
 from trainer.doctor.job import Row, Status
 from trainer.fit import Trainer
-from workers.arrays import Floats
-from workers.batch import TokenBatch
 from workers.cluster.device import Device
 from workers.cluster.waiting import plain_errors
-from workers.columns import LOG_PROBS
 from workers.decoding.requests import Generation, Request, Sampling
+from workers.tokens.arrays import Floats
+from workers.tokens.batch import TokenBatch
+from workers.tokens.columns import LOG_PROBS
 
 TOLERANCE = 0.1  # Of log-probs, and of a gradient relative to its norm. Healthy bf16 stays well below it.
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from trainer.doctor.job import Row, Status
 from workers.checks.verdict import Part, Verdict
-from workers.training.roster import Roles
+from workers.roles.roster import Roles
 
 _ONLY_ON_GPUS = (Part.FUSED_HEAD, Part.GRAPHS)
 

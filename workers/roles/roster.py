@@ -11,8 +11,8 @@ from workers.cluster.pool import Hosted, Pool
 from workers.model.fast_paths import FastPaths
 from workers.model.loading import open_critic, open_language_model
 from workers.parallel.dims import ParallelDims
+from workers.roles.handles import AdapterOff, Role, TrainedRole
 from workers.training.building import build_shard
-from workers.training.roles import AdapterOff, Role, TrainedRole
 from workers.training.shard import TrainedShard
 
 

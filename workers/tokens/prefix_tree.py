@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from workers.arrays import Ints
+from workers.tokens.arrays import Ints
 
 
 @dataclass(frozen=True)

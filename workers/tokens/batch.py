@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from workers.arrays import Bools, Floats, Ints, offsets_of, ranges, segment_sums
-from workers.columns import Column, Columns
-from workers.prefix_tree import PrefixOrder
+from workers.tokens.arrays import Bools, Floats, Ints, offsets_of, ranges, segment_sums
+from workers.tokens.columns import Column, Columns
+from workers.tokens.prefix_tree import PrefixOrder
 
 
 @dataclass(frozen=True)

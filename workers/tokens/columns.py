@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.arrays import Bools, Floats, Ints, offsets_of, ranges
+from workers.tokens.arrays import Bools, Floats, Ints, offsets_of, ranges
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The driver's handles on the actor, the reference and the critic. Each call runs on all of the pool's devices."""
+"""The driver's handles on a role's shards. Each call runs on all of the pool's devices."""
 
 import contextlib
 import dataclasses
@@ -14,13 +14,13 @@ import ray
 
 from configs.roles import RoleSpec
 from configs.schema import PassLimits
-from workers.arrays import Floats, Ints
-from workers.batch import TokenBatch
 from workers.cluster.faults import OutOfMemory, WorkerLost, kills_for_memory
 from workers.cluster.pool import Hosted, Pool
-from workers.columns import Column, Columns
 from workers.parallel.dims import ParallelDims
-from workers.prefix_tree import build_tree
+from workers.tokens.arrays import Floats, Ints
+from workers.tokens.batch import TokenBatch
+from workers.tokens.columns import Column, Columns
+from workers.tokens.prefix_tree import build_tree
 from workers.training import storage
 from workers.training.export import export_adapter, export_model
 from workers.training.objective import Objective

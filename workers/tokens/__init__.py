@@ -1,0 +1,1 @@
+"""Sequences of tokens as plain arrays: batches, their columns and their prefix trees."""
