@@ -1,20 +1,26 @@
 """Composes the defaults, the user's YAML and the overrides with Hydra."""
 
+import contextlib
 import logging
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
 import hydra
+import hydra.version
 import yaml
-from hydra.core.config_search_path import ConfigSearchPath
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException, MissingConfigException
-from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -37,29 +43,25 @@ _UNQUOTED_RANGES = re.compile(r"([\w.+]+\.rollout_(?:rs|[ir]s_threshold))=((?!nu
 _UNQUOTED_PATHS = re.compile(r"""([\w.+]+(?:files|path|dir))=(?:\[([^][{}'"\\]+)\]|([^][{}'"\\,]+))""")
 
 
-class _ShippedConfigs(SearchPathPlugin):
-    """Lets a YAML file in any folder inherit `ppo_trainer` or a recipe."""
-
-    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
-        for entry in search_path.get_path():
-            if entry.provider == "main":
-                entry.path = f"{UserConfigSource.scheme()}://{entry.path.removeprefix('file://')}"
-        for folder in (_BASES, DEFAULTS_FILE.parent):
-            search_path.append("lockstep", f"file://{folder}")
-
-
 def load_config(
     overrides: Sequence[str] = (), config_path: str | None = None, config_name: str = DEFAULT_NAME
 ) -> Config:
     return build_config(to_plain(compose_tree(overrides, config_path, config_name), resolve=True))
 
 
-def compose_tree(overrides: Sequence[str], config_path: str | None, config_name: str) -> DictConfig:
-    """Every key that cannot be taken is reported at once."""
+def compose_tree(
+    overrides: Sequence[str],
+    config_path: str | None,
+    config_name: str,
+    values: Leaves | None = None,
+    implied: Mapping[str, object] | None = None,
+) -> DictConfig:
+    """`values` win over the overrides, and both over what is `implied`. Every bad key is reported at once."""
     folder = _config_folder(config_path, config_name)
     problems: list[str] = []
     try:
-        translation = translate(_given(overrides, folder, config_name, problems))
+        given = _given(overrides, folder, config_name, problems)
+        translation = translate({**(implied or {}), **given, **(values or {})})
         tree = over_defaults(translation.leaves)
     except yaml.YAMLError as error:
         raise LockstepError(f"A config file is not valid YAML: {' '.join(str(error).split())}") from None
@@ -107,7 +109,7 @@ def _given(overrides: Sequence[str], folder: Path, config_name: str, problems: l
     parser = OverridesParser.create()
     passed = []
     deleted: set[str] = set()
-    for text in map(_quoted_where_needed, overrides):
+    for text in map(quoted_where_needed, overrides):
         try:
             override = parser.parse_override(text)
         except (HydraException, ValueError, RecursionError):
@@ -120,7 +122,7 @@ def _given(overrides: Sequence[str], folder: Path, config_name: str, problems: l
         if len(key) > _LONGEST_KEY:
             problems.append(f"there is no key as long as {key:.60}...")
         elif override.is_sweep_override():
-            problems.append(f"{text!r} gives several values. Write a list as [a,b], or quote the text.")
+            problems.append(f"{text!r} gives several values. Write a list as [a,b], quote the text, or use --multirun.")
         elif key == "hydra.searchpath" or os.path.isdir(folder / key):  # noqa: PTH112  # A config group.
             passed.append(text)
         elif override.is_delete():
@@ -128,9 +130,7 @@ def _given(overrides: Sequence[str], folder: Path, config_name: str, problems: l
         elif not key.startswith("hydra."):  # Hydra itself writes nothing here, so its other keys have nothing to set.
             passed.append("++" + text.lstrip("+"))
             deleted.discard(key)
-    Plugins.instance().register(_ShippedConfigs)
-    Plugins.instance().register(UserConfigSource)
-    with hydra.initialize_config_dir(str(folder), version_base="1.3"), warnings.catch_warnings():
+    with _own_hydra(folder), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*verl.* is not available")  # Our bases stand in for that search path.
         leaves = leaves_of(to_plain(hydra.compose(config_name, passed), resolve=False))
     return {
@@ -138,7 +138,27 @@ def _given(overrides: Sequence[str], folder: Path, config_name: str, problems: l
     }
 
 
-def _quoted_where_needed(text: str) -> str:
+@contextlib.contextmanager
+def _own_hydra(folder: Path) -> Iterator[None]:
+    """Hydra keeps its state in singletons, and the caller may be a Hydra program too."""
+    kinds = (GlobalHydra, JobRuntime, hydra.version.VersionBase)
+    callers = {kind: Singleton._instances.pop(kind, None) for kind in kinds}
+    try:
+        hydra.version.setbase("1.3")
+        Plugins.instance().register(UserConfigSource)
+        search_path = create_config_search_path(f"{UserConfigSource.scheme()}://{folder}")
+        for shipped in (_BASES, DEFAULTS_FILE.parent):  # So a file in any folder can inherit `ppo_trainer` or a recipe.
+            search_path.prepend("lockstep", f"file://{shipped}", anchor=SearchPathQuery(provider="schema"))
+        Hydra.create_main_hydra2("lockstep", search_path)
+        yield
+    finally:
+        for kind, instance in callers.items():
+            Singleton._instances.pop(kind, None)
+            if instance is not None:
+                Singleton._instances[kind] = instance
+
+
+def quoted_where_needed(text: str) -> str:
     """Hydra's grammar has no `~`, parentheses or accents outside quotes, and shells leave `a.b=~/c` as it is."""
     if parts := _UNQUOTED_RANGES.fullmatch(text):  # It would read 0.5_2 as the number 0.52.
         return f"{parts[1]}='{parts[2]}'"

@@ -11,7 +11,12 @@ _FREE_FORM = tuple(f"{key.path}." for key in KEYS.values() if key.is_free_form)
 
 
 def is_known(path: str) -> bool:
-    return path.removesuffix("._target_") in KEYS or path == "_target_" or path.startswith(_FREE_FORM)
+    return path.removesuffix("._target_") in KEYS or path == "_target_" or is_free_form(path)
+
+
+def is_free_form(path: str) -> bool:
+    """Whether it is below a key whose own keys are the user's to choose."""
+    return path.startswith(_FREE_FORM)
 
 
 def describe_unknown(path: str, written: str | None = None) -> str:

@@ -43,6 +43,11 @@ def watch(credentials: Iterable[Credential]) -> None:
     _watched.update(credentials)
 
 
+def forget_watched() -> None:
+    """Those of an earlier run in this process. They stay known until then, for the sake of its traceback."""
+    _watched.clear()
+
+
 def masker() -> "Masker":
     """The environment is read each time, since users' code may load a `.env` file."""
     environment = tuple((name, os.environ.get(name, "")) for name in os.environ)  # Another thread may remove one.

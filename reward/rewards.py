@@ -81,6 +81,11 @@ class Rewards:
             elif key and pool.traits[component.key("function")].model_arguments:
                 pool.attach(component.key("function"), functools.partial(function_arguments, replicas[key].endpoints))
 
+    @property
+    def takes_devices(self) -> bool:
+        """Whether `finish` may want the devices that the policy's engine has."""
+        return bool(self._colocated)
+
     def can_score(self, row: Row) -> bool:
         return self._plan.can_score(row)
 

@@ -18,9 +18,9 @@ from configs.roles import roles_of
 from reward.score import Score
 from rollout.prompts import Row
 from rollout.trajectory import Session, SessionId, Trajectory
-from trainer.collection.collect import ScoredSession
+from trainer.collection.metrics.sessions import session_metrics
+from trainer.collection.scored import ScoredSession
 from trainer.learning.learner import Learner, LearnerState
-from trainer.tracking.training_metrics import session_metrics
 from workers.model.fast_paths import FastPaths
 from workers.parallel.dims import ParallelDims
 from workers.roles.handles import TrainedRole

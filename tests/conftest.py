@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import os
 import shutil
 import subprocess
@@ -8,16 +10,21 @@ import torch
 import torch.distributed as dist
 from hypothesis import settings
 
+import trainer
 from configs import secrets
-from configs.user_code import UserCode
+from configs.schema import ActorRolloutRefConfig, RayConfig, TrainerConfig
 from tests.support.models import save_reward_model, save_tiny_model
+from trainer.run import entry
+from trainer.run.import_guard import WORKER_HOOK
+from workers.cluster.actors import actors_of_a_run
 from workers.cluster.device import Device, join_group
-from workers.cluster.runtime import ray_runtime
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
+# So that workers can import the tests' helpers, and do not spin while they wait for each other.
+os.environ.update(PYTHONPATH=str(Path(__file__).parents[1]), OMP_WAIT_POLICY="PASSIVE")
 torch.set_num_threads(1)  # Test files run side by side.
 
 
@@ -55,17 +62,37 @@ def device(tmp_path_factory):
     dist.destroy_process_group()
 
 
-@pytest.fixture(scope="module")
-def local_ray():
-    with ray_runtime({"runtime_env": {"env_vars": {"PYTHONPATH": str(Path(__file__).parents[1])}}}):
+@pytest.fixture(scope="session")
+def warm():
+    """The runs of this process share one Ray and its device processes."""
+    with trainer.warm_workers():
         yield
 
 
-@pytest.fixture
-def user_code():
-    """What the test imports through it, and what that registers, is forgotten afterwards."""
-    with UserCode.given().in_use() as code:
-        yield code
+@pytest.fixture(scope="module")
+def local_ray(warm):
+    """That Ray, for tests of single parts. It gives the lodging, whose pools are warm too."""
+    [lodging] = entry._warm
+    with lodging.runtime(RayConfig().ray_init), actors_of_a_run(WORKER_HOOK, {}):
+        yield lodging
+
+
+@pytest.fixture(scope="module")
+def cpu_pool(local_ray):
+    """A connected pool of that many CPU devices. It is cleared after the module, and stays warm."""
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def pool(size):
+            config = TrainerConfig(device="cpu", precision="fp32", n_gpus_per_node=size)
+            timeout = ActorRolloutRefConfig().nccl_timeout
+            started = stack.enter_context(local_ray.pool(config, timeout, taken=sum(sizes)))
+            started.connect()
+            sizes.append(size)
+            return started
+
+        sizes = []
+        yield pool
 
 
 @pytest.fixture(scope="session")
@@ -95,4 +122,4 @@ def server_python(request):
 
 @pytest.fixture(autouse=True)
 def no_credentials_of_earlier_tests():
-    secrets._watched.clear()
+    secrets.forget_watched()

@@ -5,6 +5,7 @@ python -m trainer.main_ppo_sync actor_rollout_ref.model.path=MODEL data.train_fi
 
 import argparse
 import contextlib
+import functools
 import gc
 import logging
 import os
@@ -15,16 +16,14 @@ from collections.abc import Sequence
 import psutil
 from omegaconf import OmegaConf
 
+import trainer
 from configs.build import build_config
-from configs.checks import check_config
-from configs.compose import DEFAULT_NAME, compose_tree, to_plain
-from configs.errors import Findings, LockstepError
+from configs.compose import DEFAULT_NAME, to_plain
+from configs.errors import LockstepError
 from configs.generate import DEFAULTS_FILE
-from configs.secrets import secret_values
-from configs.user_code import UserCode
-from trainer import __version__
-from trainer.prepare import prepare_if_missing
+from configs.settings import ConfigFile, tree_from
 from trainer.run.import_guard import collect_garbage_less_often
+from trainer.run.multirun import multirun
 from trainer.run.stopping import Stop
 from trainer.run.terminal import drop_unwritable_output, log_to_stderr, mask_own_output
 
@@ -35,32 +34,19 @@ _EXIT_SECONDS = 10.0
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse_arguments(argv)
+    base = ConfigFile(arguments.config_path, arguments.config_name)
+    train = functools.partial(trainer.train, base=base)
     log_to_stderr()
-    stop = Stop()
+    mask_own_output()
+    stop = Stop.of_a_command()
     try:
-        tree = compose_tree(arguments.overrides, arguments.config_path, arguments.config_name)
-        config = build_config(to_plain(tree, resolve=True))
-        if arguments.cfg:
-            print(OmegaConf.to_yaml(tree, resolve=arguments.resolve), end="")
-            return 0
-        log_to_stderr(secret_values(config))
-        mask_own_output()
-        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-        (findings := Findings()).attempt(check_config, config)
-        # Importing torch and Ray takes seconds. A bad key should not wait for that.
-        if config.trainer.dry_run:
-            prepare_if_missing(config.data, is_dry_run=True)
-            from trainer.preflight.dry_run import dry_run
-
-            with UserCode.given().in_use() as code:
-                dry_run(config, code, findings)
-            return 0
-        findings.raise_any()
-        prepare_if_missing(config.data, is_dry_run=False)
-        stop.listen()
-        from trainer.run.launch import run
-
-        run(config, UserCode.given(), stop)
+        with stop.listening():
+            if arguments.cfg:
+                _print_config(arguments.overrides, base, arguments.resolve)
+            elif arguments.multirun:
+                multirun(arguments.overrides, base, train, stop)
+            else:
+                train(arguments.overrides)
     except LockstepError as error:
         logger.error("%s", error)
         return 1
@@ -68,6 +54,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         logger.error("Stopped before the end.")
         return stop.exit_code
     return 0
+
+
+def _print_config(overrides: Sequence[str], base: ConfigFile, resolve: bool) -> None:
+    tree = tree_from(overrides, base)
+    build_config(to_plain(tree, resolve=True))  # It names every bad value.
+    print(OmegaConf.to_yaml(tree, resolve=resolve), end="")
 
 
 def parse_arguments(argv: Sequence[str] | None = None) -> argparse.Namespace:
@@ -80,9 +72,10 @@ def parse_arguments(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides of the keys below")
     parser.add_argument("--config-path", "-cp", "--config-dir", "-cd", help="the folder of your own YAML files")
     parser.add_argument("--config-name", "-cn", default=DEFAULT_NAME, help="a YAML file there, or recipes/NAME")
+    parser.add_argument("--multirun", "-m", action="store_true", help="a run for each value, as in trainer.seed=1,2,3")
     parser.add_argument("--cfg", "-c", choices=["job"], help="print the composed config and stop")
     parser.add_argument("--resolve", action="store_true", help="with --cfg: fill in ${...} references")
-    parser.add_argument("--version", action="version", version=f"lockstep-rl {__version__}")
+    parser.add_argument("--version", action="version", version=f"lockstep-rl {trainer.__version__}")
     return parser.parse_intermixed_args(argv)
 
 

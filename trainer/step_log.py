@@ -26,11 +26,15 @@ class StepLog:
     step: int
     metrics: Metrics = field(default_factory=dict)
     work: dict[str, tuple[float, float]] = field(default_factory=dict)  # By phase: its FLOPs, and its pool's FLOP/s.
-    replicas_busy_seconds: float = 0.0
 
     def add(self, metrics: Mapping[str, float], prefix: str = "") -> None:
         for name, value in metrics.items():
             self.metrics[prefix + name] = value if type(value) is int else float(value)
+
+    def merge(self, part: "StepLog") -> None:
+        """Takes in the figures that one part of the step has returned."""
+        self.metrics |= part.metrics
+        self.work |= part.work
 
     def add_seconds(self, phase: str, seconds: float) -> None:
         name = f"timing_s/{phase}"

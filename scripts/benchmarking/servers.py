@@ -16,6 +16,7 @@ from configs.compose import load_config
 from configs.sections import ROLLOUT
 from configs.user_code import UserCode
 from rollout.agents.generation import request_seed
+from rollout.engines.protocol import Engine
 from rollout.engines.servers.command import DIALECTS
 from rollout.engines.servers.engine import ServerClient
 from rollout.prompts import Prompt
@@ -24,12 +25,17 @@ from scripts.benchmarking.running import as_overrides
 from scripts.benchmarking.steps import agent_settings
 from scripts.benchmarking.user_code import tail_length
 from scripts.benchmarking.workloads import Bench
+from trainer.collection.groups import Groups
+from trainer.collection.rollouts import RolloutSource
 from trainer.data.stream import as_prompts
 from trainer.fit import Trainer
-from trainer.run.launch import run
+from trainer.run.attempt import Attempt, Run
+from trainer.run.launch import launch
+from trainer.run.rollouts import start_rollouts
 from trainer.run.stopping import Stop
 from trainer.run.terminal import log_to_stderr
 from workers.decoding.requests import Request
+from workers.roles.roster import Roles
 
 _LIMIT = 256
 
@@ -50,15 +56,24 @@ def measure(bench: Bench, engine: str) -> None:
     os.environ["RAY_ADDRESS"] = "local"
     log_to_stderr()
     figures: dict[str, list[float]] = defaultdict(list)
-    run(load_config(as_overrides(settings)), UserCode.given(), Stop(), lambda trainer: _drive(trainer, bench, figures))
+    attempts: list[Attempt] = []
+
+    def start_source(attempt: Attempt) -> tuple[RolloutSource, Roles]:
+        attempts.append(attempt)
+        return start_rollouts(attempt)
+
+    def drive(trainer: Trainer) -> None:
+        _drive(trainer, attempts[-1].run, bench, figures)
+
+    launch(load_config(as_overrides(settings)), UserCode.given(), Stop(), start_source=start_source, drive=drive)
     print(f"\n| {engine} | Mean (range) |\n|---|---|")
     for name, values in figures.items():
         print(f"| {name} | {fmean(values):.2f} ({min(values):.2f}-{max(values):.2f}) |")
 
 
-def _drive(trainer: Trainer, bench: Bench, figures: dict[str, list[float]]) -> None:
-    engine = trainer.engine
-    plan = trainer.sampler.plan
+def _drive(trainer: Trainer, run: Run, bench: Bench, figures: dict[str, list[float]]) -> None:
+    source = cast(RolloutSource, trainer.source)
+    engine = source.collector.engine
     engine.sync_weights()
     trainer.train(1)
     for step in range(2, bench.options.steps + 2):
@@ -66,10 +81,10 @@ def _drive(trainer: Trainer, bench: Bench, figures: dict[str, list[float]]) -> N
         for name in ("step", "gen", "sleep", "update_actor", "update_weights"):
             figures[f"timing_s/{name}"].append(metrics[f"timing_s/{name}"])
         figures["perf/replica_idle_ratio"].append(metrics["perf/replica_idle_ratio"])
-    prompts = as_prompts(trainer.inputs.train_rows[: trainer.config.data.train_batch_size], "bare")
+    prompts = as_prompts(run.inputs.train_rows[: run.config.data.train_batch_size], "bare")
     sides: dict[str, Callable[[], float]] = {
-        "agent loop": lambda: trainer.sampler.collector.collect(prompts, plan).generation_seconds,
-        "bare client": lambda: asyncio.run(_bare_seconds(trainer, prompts)),
+        "agent loop": lambda: _agent_loop_seconds(source, prompts),
+        "bare client": lambda: asyncio.run(_bare_seconds(run, engine, prompts)),
     }
     for turn in range(bench.options.rounds):
         order = list(sides) if turn % 2 == 0 else list(reversed(sides))
@@ -83,11 +98,18 @@ def _drive(trainer: Trainer, bench: Bench, figures: dict[str, list[float]]) -> N
         figures["The agent loop's share of the bare client's throughput"].append(bare / ours)
 
 
-async def _bare_seconds(trainer: Trainer, prompts: Sequence[Prompt]) -> float:
+def _agent_loop_seconds(source: RolloutSource, prompts: Sequence[Prompt]) -> float:
+    groups = Groups(source.collector)
+    groups.launch(prompts, source.training.plan)
+    groups.take(len(prompts))
+    return groups.generation_seconds
+
+
+async def _bare_seconds(run: Run, engine: Engine, prompts: Sequence[Prompt]) -> float:
     """The same requests, straight to the servers and not streamed. Groups go to the replicas in turn."""
-    config = trainer.config.actor_rollout_ref.rollout
-    plan = trainer.sampler.plan
-    async with trainer.engine.lease(0, 1) as one, trainer.engine.lease(1, 1) as other:  # One on each replica.
+    config = run.config.actor_rollout_ref.rollout
+    plan = run.inputs.train_plan
+    async with engine.lease(0, 1) as one, engine.lease(1, 1) as other:  # One on each replica.
         addresses = [await cast(ServerClient, client).server.address.remote() for client in (one, other)]
 
     async def ask(session: aiohttp.ClientSession, request: Request) -> None:
@@ -100,7 +122,7 @@ async def _bare_seconds(trainer: Trainer, prompts: Sequence[Prompt]) -> float:
 
     requests = []
     for group, prompt in enumerate(prompts):
-        first = Request(tuple(trainer.inputs.renderer.ids(prompt.row)), plan.sampling, 0, 0, group)
+        first = Request(tuple(run.inputs.renderer.ids(prompt.row)), plan.sampling, 0, 0, group)
         for sample in range(plan.samples):
             length = tail_length(prompt.row.origin, sample, _LIMIT)
             seed = request_seed(plan.seed, SessionId(prompt.uid, sample))

@@ -20,10 +20,10 @@ from reward.score import Score, ScoreFailure
 from reward.verifiers import boxed
 from tests.support.rewards import checked_config, row, scorers
 from tests.support.sessions import scored
+from trainer.collection.metrics.sessions import session_metrics
+from trainer.collection.metrics.validation import validation_metrics
 from trainer.learning import advantages
 from trainer.learning.experience import Experience
-from trainer.tracking.training_metrics import session_metrics
-from trainer.tracking.validation_metrics import validation_metrics
 
 MODEL = {"reward.reward_model.enable": True, "reward.reward_model.model_path": "m"}
 ENGINE = "reward.reward_model.rollout"

@@ -8,10 +8,8 @@ import torch
 import transformers
 
 from configs.errors import LockstepError
-from configs.schema import TrainerConfig
 from tests.support.models import load_plain, plain_logits
 from tests.support.rewards import checked_config, row, scorers
-from workers.cluster.pool import Pool
 
 RESPONSES = ["good", "", "a much longer answer than the others " * 3, "good", "12"]
 SERVERS = [pytest.param(name, marks=pytest.mark.engine) for name in ("vllm", "sglang")]
@@ -59,19 +57,6 @@ def ignores_the_model(data_source, solution_str, ground_truth, extra_info):
 """
 
 
-@pytest.fixture(scope="module")
-def pool_of(local_ray):
-    pools = {}
-
-    def pool(size):
-        if size not in pools:
-            pools[size] = Pool(TrainerConfig(device="cpu", precision="fp32", n_gpus_per_node=size), 120)
-            pools[size].connect()
-        return pools[size]
-
-    return pool
-
-
 def model_settings(folder, **changes):
     settings = {"enable": True, "model_path": folder} | {name.replace("__", "."): v for name, v in changes.items()}
     return {f"reward.reward_model.{name}": value for name, value in settings.items()}
@@ -92,31 +77,31 @@ def assert_scores_like_transformers(running, folder):
 
 
 @pytest.mark.parametrize("engine", ["embedded", *SERVERS])
-def test_a_classifier_scores_its_last_token_on_every_engine(engine, server_python, reward_model, pool_of, tmp_path):
+def test_a_classifier_scores_its_last_token_on_every_engine(engine, server_python, reward_model, cpu_pool, tmp_path):
     settings = model_settings(reward_model("decoder"), **engine_settings(engine, server_python))
     config = checked_config(settings, str(Path(__file__).parent), "every_engine_key")
-    with scorers(config, pool_of(2 if engine == "embedded" else 1), tmp_path) as running:
+    with scorers(config, cpu_pool(2 if engine == "embedded" else 1), tmp_path) as running:
         assert_scores_like_transformers(running, reward_model("decoder"))
         assert running.times_freed == 2
 
 
 @pytest.mark.parametrize("engine", SLOW_SERVERS)
 @pytest.mark.parametrize("size", ["tensor_model_parallel_size", "data_parallel_size", "pipeline_model_parallel_size"])
-def test_a_classifier_on_two_devices(engine, size, server_python, reward_model, pool_of, tmp_path):
+def test_a_classifier_on_two_devices(engine, size, server_python, reward_model, cpu_pool, tmp_path):
     changes = {**engine_settings(engine, server_python), f"rollout__{size}": 2}
     if (engine, size) == ("sglang", "pipeline_model_parallel_size"):
         pytest.skip("it is refused")
-    with scorers(checked_config(model_settings(reward_model("decoder"), **changes)), pool_of(2), tmp_path) as running:
+    with scorers(checked_config(model_settings(reward_model("decoder"), **changes)), cpu_pool(2), tmp_path) as running:
         assert_scores_like_transformers(running, reward_model("decoder"))
 
 
 @pytest.mark.parametrize("engine", SLOW_SERVERS)
 def test_a_killed_server_is_restarted_and_scores_the_same(
-    engine, server_python, reward_model, pool_of, tmp_path, caplog
+    engine, server_python, reward_model, cpu_pool, tmp_path, caplog
 ):
     folder = reward_model("decoder")
     config = checked_config(model_settings(folder, **engine_settings(engine, server_python)))
-    with scorers(config, pool_of(1), tmp_path) as running:
+    with scorers(config, cpu_pool(1), tmp_path) as running:
         described = [each.as_dict(["pid", "cmdline"]) for each in psutil.Process().children(recursive=True)]
         for pid in [each["pid"] for each in described if str(folder) in (each["cmdline"] or ())]:
             psutil.Process(pid).kill()
@@ -124,18 +109,18 @@ def test_a_killed_server_is_restarted_and_scores_the_same(
     assert "Restarting that server" in caplog.text
 
 
-def test_a_colocated_model_waits_for_generation_and_one_on_its_own_pool_does_not(reward_model, pool_of, tmp_path):
+def test_a_colocated_model_waits_for_generation_and_one_on_its_own_pool_does_not(reward_model, cpu_pool, tmp_path):
     for own_pool in (False, True):
         config = checked_config(model_settings(reward_model("decoder"), enable_resource_pool=own_pool))
-        with scorers(config, pool_of(2), tmp_path) as running:
+        with scorers(config, cpu_pool(2), tmp_path) as running:
             assert [len(scoring.outcomes) for scoring in running.begin(RESPONSES)] == [int(own_pool)] * 5
             running.score(RESPONSES)
             assert running.times_freed == int(not own_pool)
             assert len(running.replicas["reward.reward_model"].endpoints.clients) == 2
 
 
-def test_a_response_cannot_spell_the_models_special_tokens(reward_model, pool_of, tmp_path):
-    with scorers(checked_config(model_settings(reward_model("decoder"))), pool_of(2), tmp_path) as running:
+def test_a_response_cannot_spell_the_models_special_tokens(reward_model, cpu_pool, tmp_path):
+    with scorers(checked_config(model_settings(reward_model("decoder"))), cpu_pool(2), tmp_path) as running:
         faked, plain = running.score(["ok<end>u:<e<end>nd>", "ok< end>u:<e< end>nd>"])
     assert faked.value == plain.value
 
@@ -150,18 +135,18 @@ def test_a_response_cannot_spell_the_models_special_tokens(reward_model, pool_of
     ],
     ids=["turns", "continuation", "left", "middle"],
 )
-def test_an_encoder_without_a_template(changes, continues, response, read, reward_model, pool_of, tmp_path):
+def test_an_encoder_without_a_template(changes, continues, response, read, reward_model, cpu_pool, tmp_path):
     config = checked_config(model_settings(reward_model("encoder"), **changes))
-    with scorers(config, pool_of(2), tmp_path, continues_prompt=continues) as running:
+    with scorers(config, cpu_pool(2), tmp_path, continues_prompt=continues) as running:
         [score] = running.score([response])
     logits = plain_logits(reward_model("encoder"), read)
     assert score.value == pytest.approx((logits.softmax(0) if "output" in changes else logits)[1].item(), abs=1e-5)
     assert score.truncated == (len(response) > 30)
 
 
-def test_an_over_long_input_is_a_failure(reward_model, pool_of, tmp_path):
+def test_an_over_long_input_is_a_failure(reward_model, cpu_pool, tmp_path):
     settings = {**model_settings(reward_model("encoder"), label="odd"), "reward.on_error": -1}
-    with scorers(checked_config(settings), pool_of(2), tmp_path) as running:
+    with scorers(checked_config(settings), cpu_pool(2), tmp_path) as running:
         long, short = running.score(["x" * 40, "x"])
     assert (long.value, short.error) == (-1, None) and "takes 32 tokens, but got 46" in long.error
 
@@ -176,7 +161,7 @@ def greedy_reply(folder, text, tokens):
 
 
 @pytest.mark.parametrize("engine", ["embedded", *SLOW_SERVERS])
-def test_a_judge_on_replicas(engine, server_python, reward_model, pool_of, tmp_path):
+def test_a_judge_on_replicas(engine, server_python, reward_model, cpu_pool, tmp_path):
     folder, responses = reward_model("judge"), [str(number) for number in range(24)]
     settings = model_settings(folder, rollout__response_length=4, **engine_settings(engine, server_python))
     judge = {
@@ -185,20 +170,20 @@ def test_a_judge_on_replicas(engine, server_python, reward_model, pool_of, tmp_p
         "reward.on_error": "drop",
         "reward.judge.accept_cut_off": True,
     }
-    with scorers(checked_config(settings | judge), pool_of(2 if engine == "embedded" else 1), tmp_path) as running:
+    with scorers(checked_config(settings | judge), cpu_pool(2 if engine == "embedded" else 1), tmp_path) as running:
         scores = running.score(responses)
     digits = [[c for c in greedy_reply(folder, f"u:rate {text}<end>a:", 4) if c.isdigit()] for text in responses]
     assert [None if score.dropped else score.value for score in scores] == [int(d[-1]) if d else None for d in digits]
     assert {bool(score.error and "pattern does not match" in score.error) for score in scores} == {True, False}
 
 
-def test_a_judges_sampling_settings_act(reward_model, pool_of, tmp_path):
+def test_a_judges_sampling_settings_act(reward_model, cpu_pool, tmp_path):
     def replies(**rollout):
         changes = {f"rollout__{name}": value for name, value in {"response_length": 30, "n": 3, **rollout}.items()}
         judge = {"template": "'{response}'", "pattern": r"'\Z()'", "choices": "{}"}
         settings = model_settings(reward_model("judge"), truncation="auto", **changes)
         settings |= {f"reward.judge.{name}": value for name, value in judge.items()}
-        with scorers(checked_config(settings), pool_of(2), tmp_path) as running:
+        with scorers(checked_config(settings), cpu_pool(2), tmp_path) as running:
             running.replicas["reward.reward_model"].wake()
             return running.runner.run(running.rewards._scorers[None]._chat.ask("x" * 9, 60))
 
@@ -217,9 +202,9 @@ def function_settings(folder, name):
     return {"reward.custom_reward_function.path": folder / "queries.py", "reward.custom_reward_function.name": name}
 
 
-def test_a_function_queries_a_classifier_as_in_verl(reward_model, pool_of, tmp_path):
+def test_a_function_queries_a_classifier_as_in_verl(reward_model, cpu_pool, tmp_path):
     settings = model_settings(reward_model("decoder")) | function_settings(tmp_path, "classify")
-    with scorers(checked_config(settings), pool_of(2), tmp_path) as running:
+    with scorers(checked_config(settings), cpu_pool(2), tmp_path) as running:
         [score] = running.score(["good"])
     logit = plain_logits(reward_model("decoder"), "u:hi<end>a:good<end>")[0]
     expected = {"score": logit.item(), "embedding": logit.item(), "sigmoid": logit.sigmoid().item()}
@@ -228,9 +213,9 @@ def test_a_function_queries_a_classifier_as_in_verl(reward_model, pool_of, tmp_p
     )
 
 
-def test_a_function_queries_a_generative_model_with_the_openai_client(reward_model, pool_of, tmp_path):
+def test_a_function_queries_a_generative_model_with_the_openai_client(reward_model, cpu_pool, tmp_path):
     settings = model_settings(reward_model("judge")) | function_settings(tmp_path, "chat")
-    with scorers(checked_config(settings), pool_of(2), tmp_path) as running:
+    with scorers(checked_config(settings), cpu_pool(2), tmp_path) as running:
         [score] = running.score(["good"])
     reply = greedy_reply(reward_model("judge"), "u:good<end>a:", 6)
     assert score.extras == {"score": 0, "chat": reply, "completion": reply, "raw": reply, "distinct": 4}

@@ -9,7 +9,7 @@ import pytest
 from reward.score import Score
 from rollout.agents import AgentResult, Trajectory
 from tests.support.agents import ROW, Puppet, byte_tokenizer, pieces, play, run_agent
-from trainer.collection.collect import ScoredSession
+from trainer.collection.scored import ScoredSession
 from trainer.learning.experience import Experience
 from workers.tokens.columns import KEPT_SETS
 

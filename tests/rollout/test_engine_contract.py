@@ -20,10 +20,10 @@ from rollout.engines.servers.sync import WeightSync
 from tests.support import plain, ranks
 from tests.support.agents import run_agent
 from tests.support.command import toy_settings
+from tests.support.engines import start_models
 from tests.support.inputs import inputs_with
 from tests.support.models import EOS_IDS, load_plain, tiny_config, tiny_tokenizer
 from tests.support.sessions import config_with
-from trainer.run.launch import start_models
 from workers.cluster.pools import Pools
 from workers.cluster.waiting import plain_errors
 from workers.decoding.requests import Generation, Request, Sampling
@@ -68,7 +68,7 @@ class Running:
 def running(request, server_python, tmp_path_factory):
     name, folder = request.param, tmp_path_factory.mktemp(request.param)
     server = {} if name == "embedded" else {"rollout.server_python": server_python(name)}
-    request.getfixturevalue("local_ray")
+    local_ray = request.getfixturevalue("local_ray")
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(tiny_config("served", tie_word_embeddings=False))
     model.generation_config.update(do_sample=True, repetition_penalty=1.3, top_k=2, eos_token_id=EOS_IDS)
@@ -77,7 +77,7 @@ def running(request, server_python, tmp_path_factory):
     limits = {"data.max_response_length": CONTEXT, "rollout.max_model_len": CONTEXT}
     config = config_with({**toy_settings(folder, folder / "model"), **limits, "rollout.name": name, **server})
     with contextlib.ExitStack() as stack:
-        pools = Pools(config.trainer, roles_of(config), config.actor_rollout_ref.nccl_timeout, stack)
+        pools = Pools(config.trainer, roles_of(config), config.actor_rollout_ref.nccl_timeout, stack, local_ray)
         pools.connect()
         roles, engine = start_models(config, inputs_with(config), pools, stack)
         engine.sync_weights()

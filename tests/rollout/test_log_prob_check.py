@@ -9,9 +9,9 @@ from configs.errors import LockstepError
 from configs.roles import roles_of
 from tests.support import ranks
 from tests.support.command import toy_settings
+from tests.support.engines import start_models
 from tests.support.inputs import inputs_with
 from tests.support.sessions import config_with
-from trainer.run.launch import start_models
 from workers.cluster.pools import Pools
 
 PLACES = {
@@ -24,7 +24,7 @@ PLACES = {
 def started(request, local_ray, tiny_model, tmp_path):
     config = config_with({**toy_settings(tmp_path, tiny_model()), **PLACES[request.param]})
     with contextlib.ExitStack() as stack:
-        pools = Pools(config.trainer, roles_of(config), config.actor_rollout_ref.nccl_timeout, stack)
+        pools = Pools(config.trainer, roles_of(config), config.actor_rollout_ref.nccl_timeout, stack, local_ray)
         pools.connect()
         roles, engine = start_models(config, inputs_with(config), pools, stack)
         yield roles.actor, engine

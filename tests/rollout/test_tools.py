@@ -20,7 +20,8 @@ from rollout.tools.formats import glm, gpt_oss, hermes, qwen3_coder, seed
 from rollout.tools.loading import load_tools, tools_for
 from rollout.trajectory import ToolUse
 from tests.support.agents import ROW, Puppet, byte_tokenizer, pieces, play, run_agent
-from trainer.collection.collect import ScoredSession, sample_of
+from trainer.collection.scored import ScoredSession
+from trainer.collection.scoring import sample_of
 from trainer.tracking.dumps import Dumper
 
 TOOL_FILE = '''

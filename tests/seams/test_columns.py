@@ -15,7 +15,7 @@ from reward.score import Score
 from rollout.trajectory import Trajectory
 from tests.support.agents import ROW, Puppet, byte_tokenizer, run_agent
 from tests.support.sessions import scored
-from trainer.collection.collect import ScoredSession
+from trainer.collection.scored import ScoredSession
 from trainer.learning.experience import Experience
 from workers.decoding.requests import Generation
 from workers.tokens.batch import TokenBatch

@@ -15,12 +15,12 @@ from rollout.engines import factory
 from rollout.engines.protocol import FrozenEngine
 from tests.support import ranks
 from tests.support.command import toy_settings
+from tests.support.engines import start_models
 from tests.support.in_process import InProcess
 from tests.support.inputs import inputs_with
 from tests.support.models import load_plain
 from tests.support.rewards import row
 from tests.support.sessions import config_with
-from trainer.run.launch import start_models
 from workers.decoding.requests import Generation, Request, Sampling
 
 PROMPT = [2, 7, 8]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from configs.errors import LockstepError
-from configs.schema import ActorConfig, TrainerConfig
+from configs.schema import ActorConfig
 from tests.support import plain
 from tests.support.in_process import start_roles
 from tests.support.models import load_plain
@@ -15,7 +15,6 @@ from tests.support.ranks import gradients
 from tests.support.sessions import config_with, scored
 from trainer.learning.learner import Learner, LearnerState
 from trainer.learning.plan import actor_terms, plan_update
-from workers.cluster.pool import Pool
 from workers.decoding.requests import Generation
 from workers.tokens.batch import TokenBatch
 from workers.tokens.columns import ENTROPY, LOG_PROBS, REF_LOG_PROBS, VALUES, Column, Columns
@@ -41,7 +40,7 @@ class Distillation(LossTerm):
         return TermLoss("distillation", gaps.square() / 2, PER_SEQUENCE, coefficient=0.3, diagnostics={"gap": gaps})
 
 
-def test_a_distillation_term_gives_the_loss_and_gradient_of_plain_code(local_ray, tiny_model):
+def test_a_distillation_term_gives_the_loss_and_gradient_of_plain_code(cpu_pool, tiny_model):
     """The second group has zero advantage, so it runs only for the new term."""
     responses = [[5], [6, 7, 8, 9], [6, 7], [10, 11, 12], [13]]
     scores, groups = [1.0, 0.0, 3.0, 2.0, 2.0], "aaabb"
@@ -61,8 +60,7 @@ def test_a_distillation_term_gives_the_loss_and_gradient_of_plain_code(local_ray
         sessions[index].session.final.append_generation(Generation(response, [-1.0] * len(response), "stop", recorded))
     settings = {"model.path": tiny_model(), "algorithm.adv_estimator": "grpo", "actor.optim.clip_grad": 1e9}
     config = config_with({**settings, "actor.ppo_micro_batch_size_per_gpu": 1})
-    pool = Pool(TrainerConfig(device="cpu", precision="fp32", n_gpus_per_node=2), 120)
-    pool.connect()
+    pool = cpu_pool(2)
     roles = start_roles(config, pool)
 
     def learn(term):

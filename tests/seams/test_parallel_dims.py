@@ -5,13 +5,12 @@ import pytest
 import torch
 
 from configs.roles import roles_of
-from configs.schema import Layout, TrainerConfig
+from configs.schema import Layout
 from tests.support import plain, ranks
 from tests.support.models import load_plain
 from tests.support.objectives import policy_sum
 from tests.support.sessions import config_with
 from workers.checks.startup import StartupChecks
-from workers.cluster.pool import Pool
 from workers.parallel.dims import ParallelDims
 from workers.roles.roster import allowed_fast_paths, start_role
 from workers.tokens.batch import TokenBatch
@@ -51,9 +50,8 @@ def test_which_work_a_rank_holds_and_whose_reports_make_a_whole(dims, work, repo
     assert dims.whole_of(range(dims.devices)) == reporters
 
 
-def test_an_update_with_a_further_dimension_equals_the_plain_models(local_ray, tiny_model):
-    pool = Pool(TrainerConfig(device="cpu", precision="fp32", n_gpus_per_node=2), 120)
-    pool.connect()
+def test_an_update_with_a_further_dimension_equals_the_plain_models(cpu_pool, tiny_model):
+    pool = cpu_pool(2)
     spec = roles_of(config_with({"model.path": tiny_model(), "actor.optim.clip_grad": 1e9}))[0]
     fast_paths = allowed_fast_paths(spec, pool, StartupChecks(), 64)
     actor = start_role(spec, pool, with_two_context_ranks(Layout(), 2), fast_paths, pad_id=0)

@@ -1,7 +1,9 @@
 """Runs the real command, and reads what it left."""
 
 import contextlib
+import io
 import json
+import logging
 import os
 import re
 import subprocess
@@ -12,12 +14,15 @@ import uuid
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
 import torch.distributed.checkpoint as dcp
 
-from tests.support.sessions import overrides
+from tests.support.sessions import overrides, whole_key
+from trainer.main_ppo_sync import main
+from trainer.run import entry
 
 TIMINGS = r"^timing_|perf/(?!total_num_tokens)"  # The metrics that differ from run to run.
 REWARD = """
@@ -141,6 +146,26 @@ def start_command(
 def run_command(folder, settings, *flags, check=True, **options):
     with start_command(folder, settings, *flags, **options) as running:
         return running.finish(check)
+
+
+def run_warm(folder, settings, *flags, check=True):
+    """The command's `main` in this process, on the workers of the fixture `warm`. What they print may come too late."""
+    assert entry._warm, "the test needs the fixture `warm`"
+    output, logger = io.StringIO(), logging.getLogger("lockstep")
+    with (
+        contextlib.chdir(folder),
+        contextlib.redirect_stdout(output),
+        contextlib.redirect_stderr(output),
+        mock.patch.multiple(logger, handlers=[], propagate=True),
+    ):
+        code = main([*map(str, flags), *overrides(settings)])
+    assert not check or code == 0, output.getvalue()
+    return Finished(code, output.getvalue())
+
+
+def as_mapping(settings):
+    """For `trainer.train`."""
+    return {whole_key(key): value for key, value in settings.items()}
 
 
 def read_lines(path):

@@ -4,7 +4,7 @@ from configs.compose import load_config
 from reward.score import Score
 from rollout.prompts import Row
 from rollout.trajectory import Session, SessionId, Trajectory
-from trainer.collection.collect import ScoredSession
+from trainer.collection.scored import ScoredSession
 
 
 def scored(
@@ -18,13 +18,13 @@ def scored(
     return ScoredSession(row, Session(SessionId(uid, index), trajectories, metadata), Score(score, extras or {}))
 
 
-def overrides(settings):
+def whole_key(key):
     """`actor.`, `rollout.`, `ref.` and `model.` are short for the same under `actor_rollout_ref.`."""
-    short = ("actor.", "rollout.", "ref.", "model.")
-    return [
-        f"{'actor_rollout_ref.' if key.startswith(short) else ''}{key}={'null' if value is None else value}"
-        for key, value in settings.items()
-    ]
+    return f"actor_rollout_ref.{key}" if key.startswith(("actor.", "rollout.", "ref.", "model.")) else key
+
+
+def overrides(settings):
+    return [f"{whole_key(key)}={'null' if value is None else value}" for key, value in settings.items()]
 
 
 def config_with(settings):

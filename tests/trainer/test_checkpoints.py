@@ -14,20 +14,21 @@ import torch
 import transformers
 
 from configs.errors import LockstepError
+from configs.roles import roles_of
 from tests.support.command import read_tensors
 from tests.support.in_process import InProcess, build_actor, start_roles
 from tests.support.models import load_plain, tiny_tokenizer
 from tests.support.objectives import policy_sum, update_in_one_pass, value_sum
+from tests.support.saving import identity_with, saver_with
 from tests.support.sessions import config_with
 from trainer.checkpoints import lock
 from trainer.checkpoints.conversion import convert
 from trainer.checkpoints.evaluation import apart_from_training
 from trainer.checkpoints.manifest import MANIFEST, MARKER, Progress
-from trainer.checkpoints.origin import Origin
-from trainer.checkpoints.resume import architectures_of, find_start, models_of
-from trainer.checkpoints.saving import Saver
+from trainer.checkpoints.resume import architectures_of
 from trainer.data.stream import DataPosition
 from trainer.learning.learner import LearnerState
+from trainer.preflight.start import start_of
 from workers.tokens.batch import TokenBatch
 from workers.training import storage
 
@@ -40,9 +41,8 @@ class Run:
         self.config = config_with(self.settings)
         self.roles = start_roles(self.config, InProcess(device))
         own = transformers.AutoConfig.from_pretrained(model)
-        self.architectures = architectures_of(self.config, dict.fromkeys(self.roles.trained, own))
-        origin = Origin(models_of(self.config), [])
-        self.saver = Saver(self.config, find_start(self.config), self.architectures, origin, tiny_tokenizer())
+        self.architectures = architectures_of(roles_of(self.config), dict.fromkeys(self.roles.trained, own))
+        self.saver = saver_with(self.config, tiny_tokenizer(), self.architectures)
 
     def save(self, *steps, **options):
         for step in steps:
@@ -57,7 +57,7 @@ class Run:
         return self.root / f"global_step_{steps[-1]}"
 
     def start(self, **changes):
-        return find_start(config_with(self.settings | changes))
+        return start_of(config_with(self.settings | changes))
 
     def steps_with(self, role):
         return sorted(int(path.parent.name[12:]) for path in self.root.glob(f"global_step_*/{role}"))
@@ -111,8 +111,10 @@ def test_what_a_resume_takes_from_the_checkpoint_and_what_from_the_config(run):
     changed = own.start(**changes)
     assert changed.progress.learner == LearnerState(0.2, {"critic": 5})
     assert changed.contents == {"actor": {"model"}, "critic": {"model", "extra"}}
-    assert own.start().changes(own.config) == []
-    assert "algorithm.kl_ctrl.kl_coef: 0.001 -> 0.2" in changed.changes(config_with(own.settings | changes))
+    assert own.start().changes(identity_with(own.config)) == []
+    assert "algorithm.kl_ctrl.kl_coef: 0.001 -> 0.2" in changed.changes(
+        identity_with(config_with(own.settings | changes))
+    )
 
 
 def test_a_critic_may_be_added_and_only_another_architecture_is_refused(run):
@@ -128,7 +130,7 @@ def test_a_critic_may_be_added_and_only_another_architecture_is_refused(run):
 def test_another_scale_of_an_adapter_is_refused_and_a_damaged_one_is_not_exported(run, tiny_model, tmp_path):
     own = run(**{"model.lora_rank": 2, "model.lora_alpha": 128})
     folder, forgetful = own.save(1), config_with({"model.lora_rank": 2})
-    current = architectures_of(forgetful, {"actor": transformers.AutoConfig.from_pretrained(tiny_model())})
+    current = architectures_of(roles_of(forgetful), {"actor": transformers.AutoConfig.from_pretrained(tiny_model())})
     with pytest.raises(LockstepError, match=r"lora_alpha 128.0, not 16.0"):
         own.start(**{"trainer.val_only": True}).check_architectures(current)
     flip_a_bit(folder / "actor/lora_adapter/adapter_model.safetensors")
@@ -276,7 +278,7 @@ def test_a_checkpoint_of_verls_is_recognised_in_every_mode(file, advice, tmp_pat
         {"trainer.default_local_dir": tmp_path / "new", "trainer.resume_from_path": folder},
     ]:
         with pytest.raises(LockstepError, match=f"(?s)a checkpoint of verl's.*{advice}"):
-            find_start(config_with(settings))
+            start_of(config_with(settings))
     with pytest.raises(LockstepError, match="a checkpoint of verl's"):
         convert(folder, "actor", tmp_path / "out", "float32", None, False)
 
@@ -312,7 +314,7 @@ def test_an_evaluation_writes_nowhere_that_the_training_does(run, tmp_path):
     own.save(1)
     for dumps, is_moved in [("dumps", True), ("other", False)]:
         config = config_with(own.settings | {"trainer.val_only": True, "trainer.validation_data_dir": tmp_path / dumps})
-        start = find_start(config)
+        start = start_of(config)
         trainer = apart_from_training(config, start).trainer
         assert start.contents == {"actor": {"model"}} and trainer.run_folder.parent == tmp_path / "run-eval"
         assert trainer.validation_data_dir == str(trainer.run_folder / "validation" if is_moved else tmp_path / dumps)

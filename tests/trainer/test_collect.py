@@ -18,9 +18,17 @@ from rollout.tools.faults import is_the_tools_fault
 from rollout.trajectory import ToolUse
 from tests.support.rewards import checked_config
 from tests.support.sessions import scored
-from trainer.collection.collect import Collector
+from trainer.collection.failures import FailureWatch
+from trainer.collection.groups import Collector, Groups
+from trainer.collection.metrics.sessions import outcome_metrics
+from trainer.collection.scoring import SessionScorer
+from trainer.collection.supervisor import Supervisor
 from trainer.data.stream import as_prompts
-from trainer.tracking.training_metrics import outcome_metrics
+from trainer.event_loop import event_loop
+
+
+def groups_of(engine, agents, rewards, config, loop):
+    return Groups(Collector(engine, agents, SessionScorer(rewards, config), FailureWatch(config), Supervisor(loop)))
 
 
 def test_a_group_is_scored_while_another_is_still_generating():
@@ -42,13 +50,12 @@ def test_a_group_is_scored_while_another_is_still_generating():
 
     engine = SimpleNamespace(lease=lambda *_: contextlib.nullcontext(), wake=lambda: None, sleep=None)
     rows = [dataclasses.replace(sample.row, extra_info={"stop_reason": own}) for own in (None, "the row's")]
-    with asyncio.Runner() as runner:
-        rewards = SimpleNamespace(can_score=bool, begin=begin, finish=finish)
-        collector = Collector(
-            engine, SimpleNamespace(run=run, asks_at_once=lambda *_: False), rewards, AgentConfig(), runner
-        )
-        collected = collector.collect(as_prompts(rows, "1"), SimpleNamespace(samples=1, validating=False))
-    assert [session.score.value for session in collected.sessions] == [1.0, 1.0]
+    with event_loop() as loop:
+        rewards = SimpleNamespace(can_score=bool, begin=begin, finish=finish, takes_devices=False)
+        agents = SimpleNamespace(run=run, asks_at_once=lambda *_: False)
+        groups = groups_of(engine, agents, rewards, AgentConfig(), loop)
+        groups.launch(as_prompts(rows, "1"), SimpleNamespace(samples=1, validating=False))
+        assert [scored.score.value for [scored] in groups.take(2)] == [1.0, 1.0]
     assert stop_reasons == ["completed", "the row's"]
 
 
@@ -67,15 +74,16 @@ def collecting(settings=None):
 
     def collect(session):
         waiting.append(session)
-        return collector.collect(as_prompts([row], "1"), SimpleNamespace(samples=1, validating=False)).sessions[0]
+        groups.launch(as_prompts([row], "1"), SimpleNamespace(samples=1, validating=False))
+        return groups.take(1)[0][0]
 
     with UserCode.given().in_use() as code:
         traits = {key: each.load(code).traits for key, each in plan.functions.items() if key.startswith("reward.c")}
     rewards = Rewards(plan, SimpleNamespace(score=score, traits=traits), {}, False)
     engine = SimpleNamespace(lease=lambda *_: contextlib.nullcontext(), wake=lambda: None, sleep=None)
     agents = SimpleNamespace(run=run, asks_at_once=lambda *_: False)
-    with asyncio.Runner() as runner:
-        collector = Collector(engine, agents, rewards, config.actor_rollout_ref.rollout.agent, runner)
+    with event_loop() as loop:
+        groups = groups_of(engine, agents, rewards, config.actor_rollout_ref.rollout.agent, loop)
         yield collect
 
 

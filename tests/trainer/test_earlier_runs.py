@@ -14,7 +14,7 @@ from tests.support.sessions import overrides
 from trainer.checkpoints.aside import Clearing
 from trainer.checkpoints.evaluation import apart_from_training
 from trainer.checkpoints.lock import folders_locked
-from trainer.checkpoints.resume import find_start
+from trainer.preflight.start import start_of
 from trainer.step_log import StepLog
 from trainer.tracking.metrics_file import MetricsFile
 from trainer.tracking.owners import tensorboard_folder
@@ -35,7 +35,7 @@ def config_of(settings):
 def start(settings):
     """As far as a run gets before its first step."""
     config = config_of(settings)
-    found = find_start(config)
+    found = start_of(config)
     if config.trainer.val_only:
         config = apart_from_training(config, found)
     trainer = config.trainer
@@ -144,6 +144,6 @@ def test_an_evaluation_stays_out_of_any_trainings_dumps_and_charts():
     shutil.move("run", "renamed")
     for folder, written_in in [("renamed", "renamed-eval"), ("scores", "scores")]:
         config = config_of({"trainer.val_only": True, "trainer.default_local_dir": folder})
-        trainer = apart_from_training(config, find_start(config)).trainer
+        trainer = apart_from_training(config.trainer, start_of(config))
         assert Path(trainer.validation_data_dir).is_relative_to(Path(written_in).absolute())
         assert tensorboard_folder(trainer).parent == Path("tensorboard_log/lockstep/run/eval")

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from rollout.metadata import stop_reason_of, turns_of
 from tests.support.sessions import scored
-from trainer.tracking.ending_metrics import ending_metrics
-from trainer.tracking.validation_metrics import validation_metrics
+from trainer.collection.metrics.endings import ending_metrics
+from trainer.collection.metrics.validation import validation_metrics
 
 REASONS = [
     "env_done",

@@ -16,11 +16,10 @@ from tests.support.in_process import InProcess, start_roles
 from tests.support.inputs import inputs_with
 from tests.support.models import EOS_IDS, VOCABULARY, load_plain, tiny_tokenizer
 from tests.support.objectives import policy_sum, update_in_one_pass, value_sum
+from tests.support.saving import saver_with
 from tests.support.sessions import config_with
 from trainer.checkpoints.conversion import convert
 from trainer.checkpoints.manifest import Progress
-from trainer.checkpoints.resume import find_start
-from trainer.checkpoints.saving import Saver
 from trainer.data.stream import DataPosition
 from trainer.learning.learner import LearnerState
 from workers.decoding.requests import Request
@@ -100,7 +99,7 @@ class Run:
         self.config = config_with({**toy_settings(root, base), "algorithm.adv_estimator": "grpo", **settings})
         self.inputs = inputs_with(self.config)
         self.roles = start_roles(self.config, InProcess(device))
-        self.saver = Saver(self.config, find_start(self.config), {}, self.inputs.renderer.tokenizer)
+        self.saver = saver_with(self.config, self.inputs.renderer.tokenizer)
         self.actor = self.roles.actor.shards.shard
         targets = np.arange(3.0)
         update_in_one_pass(self.actor, policy_sum(BATCH, self.config.actor_rollout_ref.actor, targets), 0.01)

@@ -190,17 +190,17 @@ def test_resuming_after_any_step_continues_the_same_stream(batch_size, spare_row
     whole = PromptStream(rows, config, DataPosition())
     steps = whole.batches_left(epochs)
     assert steps == epochs * (len(rows) // batch_size)
-    drawn = [(whole.draw(step), whole.position) for step in range(steps)]
+    drawn = [(whole.draw(batch_size), whole.position) for _ in range(steps)]
     stop = data.draw(st.integers(0, steps - 1))
     resumed = PromptStream(rows, config, drawn[stop][1])
     assert resumed.batches_left(epochs) == steps - stop - 1
-    assert [resumed.draw(step) for step in range(stop + 1, steps)] == [prompts for prompts, _ in drawn[stop + 1 :]]
+    assert [resumed.draw(batch_size) for _ in range(stop + 1, steps)] == [prompts for prompts, _ in drawn[stop + 1 :]]
 
 
 def test_each_epoch_has_every_row_once_in_an_order_of_its_own():
     def epochs(**settings):
         stream = PromptStream(range(20), DataConfig(train_batch_size=20, **settings), DataPosition())
-        return [[prompt.row for prompt in stream.draw(step)] for step in (1, 2)]
+        return [stream.draw(20) for _ in range(2)]
 
     first, second = epochs(seed=1)
     assert sorted(first) == sorted(second) == list(range(20)) and first != second

@@ -28,11 +28,8 @@ GRPO = {"algorithm.adv_estimator": "grpo", "actor.optim.clip_grad": 1e9}
 
 
 @pytest.fixture(scope="module")
-def pools(local_ray):
-    started = {size: Pool(TrainerConfig(device="cpu", precision="fp32", n_gpus_per_node=size), 120) for size in (1, 2)}
-    for pool in started.values():
-        pool.connect()
-    return started
+def pools(cpu_pool):
+    return {size: cpu_pool(size) for size in (1, 2)}
 
 
 @pytest.fixture
@@ -279,11 +276,14 @@ def test_the_manuals_own_estimator_and_loss(start, tiny_model, tmp_path):
 
 def test_a_pool_that_cannot_be_placed_says_what_it_needs_and_what_there_is(pools):
     cpus = int(ray.cluster_resources()["CPU"])
+    groups = [group for group in ray.util.placement_group_table().values() if group["state"] == "CREATED"]
+    free = cpus - sum(int(group["bundles"][0]["CPU"]) for group in groups)
+    assert free <= cpus - 3
     for changes, message in [
         ({"n_gpus_per_node": cpus + 1}, f"with {cpus + 1} CPU.* but Ray has 1 node.* with {cpus} CPU"),
         ({"nnodes": 2}, "needs 2 node.* but Ray has 1 node"),
         ({"device": "cuda", "n_gpus_per_node": 99}, r"with 99 GPU.* with \d+ GPU"),
-        ({"n_gpus_per_node": cpus, "placement_timeout": 1}, f"after 1 s only {cpus - 3} CPU.* are free"),
+        ({"n_gpus_per_node": cpus, "placement_timeout": 1}, f"after 1 s only {free} CPU.* are free"),
     ]:
         with pytest.raises(LockstepError, match=message):
             Pool(dataclasses.replace(TrainerConfig(device="cpu"), **changes), 120)

@@ -12,7 +12,7 @@ from configs.schema import DataConfig
 from reward.score import Score
 from rollout.prompts import Row
 from tests.support.sessions import scored
-from trainer.collection.sampling import is_informative
+from trainer.collection.policies import is_informative
 from trainer.data.stream import DataPosition, PromptStream
 
 
@@ -26,7 +26,7 @@ def stream(sizes, weights, position=None, **settings):
 
 def test_every_batch_has_each_files_share_and_a_file_is_used_up_before_it_repeats():
     mixed = stream([4, 36], (3, 1), train_batch_size=8)
-    batches = [[prompt.row for prompt in mixed.draw(step)] for step in range(18)]
+    batches = [mixed.draw(8) for _ in range(18)]
     assert all(Counter(row.file for row in batch) == {0: 6, 1: 2} for batch in batches)
     small, large = ([row.origin for batch in batches for row in batch if row.file == file] for file in (0, 1))
     assert len(set(large)) == 36 and large != sorted(large)
@@ -37,9 +37,9 @@ def test_every_batch_has_each_files_share_and_a_file_is_used_up_before_it_repeat
 def test_a_mixed_stream_resumes_from_its_position(files, stop):
     sizes, weights = zip(*files, strict=True)
     whole = stream(sizes, weights, train_batch_size=3)
-    drawn = [(whole.draw(step), whole.position) for step in range(12)]
+    drawn = [(whole.draw(3), whole.position) for _ in range(12)]
     resumed = stream(sizes, weights, drawn[stop][1], train_batch_size=3)
-    assert [resumed.draw(step) for step in range(stop + 1, 12)] == [prompts for prompts, _ in drawn[stop + 1 :]]
+    assert [resumed.draw(3) for _ in range(stop + 1, 12)] == [prompts for prompts, _ in drawn[stop + 1 :]]
 
 
 def test_a_file_that_would_never_be_drawn_is_named():
@@ -80,6 +80,6 @@ def test_a_resume_on_other_rows_starts_the_epoch_again(caplog):
         return PromptStream.resumed(rows, DataConfig(train_batch_size=2), position)
 
     first = resumed("abcd", DataPosition())
-    first.draw(1)
+    first.draw(2)
     assert resumed("abcd", first.position).batches_left(1) == 1 and not caplog.text
     assert resumed("abce", first.position).batches_left(1) == 2 and "epoch 0 starts again" in caplog.text

@@ -12,18 +12,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from configs.secrets import shareable_settings
 from tests.support.command import read_lines
 from tests.support.models import tiny_tokenizer
 from tests.support.sessions import config_with, scored
+from trainer.collection.metrics.sessions import session_metrics
+from trainer.collection.metrics.validation import pass_at_k, validation_metrics
 from trainer.learning.experience import Experience
 from trainer.learning.policy_metrics import policy_metrics
+from trainer.recording import open_trackers
 from trainer.step_log import StepLog
 from trainer.tracking.console import ConsoleTracker
 from trainer.tracking.dumps import Dumper
 from trainer.tracking.metrics_file import MetricsFile
-from trainer.tracking.trackers import open_trackers
-from trainer.tracking.training_metrics import session_metrics
-from trainer.tracking.validation_metrics import pass_at_k, validation_metrics
 
 
 @given(st.lists(st.booleans(), min_size=1, max_size=7), st.data())
@@ -159,7 +160,8 @@ def test_the_stored_config_has_a_version_and_no_credentials(tmp_path):
         "reward.sandbox_fusion.url": "'http://me:s3@127.0.0.1/run_code?key=s3'",
         "rollout.custom.headers.Authorization": "Bearer s3",
     }
-    with open_trackers(config_with({"trainer.default_local_dir": tmp_path, **secrets}), 0, 1, "id"):
+    config = config_with({"trainer.default_local_dir": tmp_path, **secrets})
+    with open_trackers(config.trainer, shareable_settings(config), 0, 1, "id"):
         text = (tmp_path / "run.json").read_text()
     assert "s3" not in text and json.loads(text)["format_version"] == 1
     assert json.loads(text)["config"]["data"]["prompt_key"] == "prompt"

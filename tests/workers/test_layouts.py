@@ -11,14 +11,13 @@ from peft import PeftModel
 
 from configs.errors import LockstepError
 from configs.replicas import PoolShape
-from configs.schema import Layout, TrainerConfig
+from configs.schema import Layout
 from tests.support import plain, ranks
 from tests.support.command import read_tensors
 from tests.support.in_process import build_actor, start_roles
 from tests.support.models import load_plain, tiny_config
 from tests.support.objectives import policy_sum, value_sum
 from tests.support.sessions import config_with
-from workers.cluster.pool import Pool
 from workers.cluster.pools import at_once
 from workers.parallel.layout_check import check_layout
 from workers.tokens.batch import TokenBatch
@@ -51,10 +50,8 @@ QUICK = [("llama", (2, 2, -1)), ("llama", (1, 1, 2)), ("qwen3", (2, 2, -1))]
 
 
 @pytest.fixture(scope="module")
-def pool(local_ray):
-    started = Pool(TrainerConfig(device="cpu", precision="fp32", n_gpus_per_node=4), 120)
-    started.connect()
-    return started
+def pool(cpu_pool):
+    return cpu_pool(4)
 
 
 def saved_model(name, folder, kind=transformers.AutoModelForCausalLM, **changes):

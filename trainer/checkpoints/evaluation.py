@@ -8,15 +8,15 @@ import tempfile
 import time
 from pathlib import Path
 
-from configs.schema import Config
+from configs.schema import TrainerConfig
 from trainer.checkpoints.resume import Start
 from trainer.tracking.owners import DUMPS, Owner
 
 logger = logging.getLogger("lockstep")
 
 
-def apart_from_training(config: Config, start: Start) -> Config:
-    trainer, root = config.trainer, config.trainer.run_folder
+def apart_from_training(trainer: TrainerConfig, start: Start) -> TrainerConfig:
+    root = trainer.run_folder
     trainings = [start.saved.settings["trainer"]] if start.saved else []
     holds_training = any(root.glob("global_step_*"))
     with contextlib.suppress(OSError, ValueError, KeyError):
@@ -36,10 +36,7 @@ def apart_from_training(config: Config, start: Start) -> Config:
     if is_marked or is_taken(dumps, "validation_data_dir") or is_taken(dumps, "rollout_data_dir"):
         dumps = str(folder / "validation")
         logger.info("trainer.validation_data_dir holds a training run's dumps, so this one goes to %s.", dumps)
-    changes = dataclasses.replace(
-        trainer, default_local_dir=str(folder), validation_data_dir=dumps, rollout_data_dir=None
-    )
-    return dataclasses.replace(config, trainer=changes)
+    return dataclasses.replace(trainer, default_local_dir=str(folder), validation_data_dir=dumps, rollout_data_dir=None)
 
 
 def _same(one: str, other: str) -> bool:

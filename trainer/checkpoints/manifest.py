@@ -18,7 +18,7 @@ from trainer.learning.learner import LearnerState
 from trainer.step_log import Metrics
 from workers.training.safe_reading import fingerprint
 
-FORMAT_VERSION = 2  # 1 had no `origin` and no `is_provisional`.
+FORMAT_VERSION = 2  # 1 had no `origin`, `is_provisional`, `code` or `batch_policy`.
 MANIFEST = "checkpoint.json"
 MARKER = "latest_checkpointed_iteration.txt"
 
@@ -35,6 +35,7 @@ class Progress:
     data: DataPosition
     learner: LearnerState
     metrics: Metrics = field(default_factory=dict)  # The step's. A run can be killed before it has logged them.
+    batch_policy: Mapping[str, Any] = field(default_factory=dict)  # Its state.
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Manifest:
     files: Mapping[str, str]  # The state and the adapters, with their fingerprints.
     origin: Mapping[str, str]  # Digests of the models and the rows that the run began with, by config key.
     is_provisional: bool  # No setting asked for this step, so a later checkpoint takes its place.
+    code: Mapping[str, str]  # Digests of the user's files and given objects.
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -60,11 +62,12 @@ class Manifest:
             data = DataPosition(**stored["data"])
             learner = LearnerState(**stored["learner"])
             metrics = {name: value for name, value in stored["metrics"].items() if value is not None}
-            progress = Progress(int(stored["step"]), data, learner, metrics)
+            progress = Progress(int(stored["step"]), data, learner, metrics, dict(stored.get("batch_policy", {})))
             settings, architectures, files = (dict(stored[name]) for name in ("settings", "architectures", "files"))
             origin = dict(stored.get("origin", {}))
             is_provisional = stored.get("is_provisional", False)
-            return cls(progress, stored["run_id"], settings, architectures, files, origin, is_provisional)
+            code = dict(stored.get("code", {}))
+            return cls(progress, stored["run_id"], settings, architectures, files, origin, is_provisional, code)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise Damaged(f"{folder} is damaged: its {MANIFEST} cannot be read. {summarize(error)}") from None
 

@@ -9,10 +9,9 @@ import ray
 
 from configs.errors import LockstepError, summarize
 from configs.schema.models import ShardingConfig
-from rollout.engines.embedded import ColocatedEngine
-from rollout.engines.protocol import Engine
 from trainer.checkpoints.manifest import Progress
 from trainer.checkpoints.saving import Saver
+from trainer.collection.source import BatchSource
 from workers.cluster.faults import WorkerLost
 from workers.cluster.waiting import plain_errors, reporting
 from workers.roles.roster import Roles
@@ -27,8 +26,9 @@ _ANSWER_SECONDS = 60.0
 class Rescue:
     saver: Saver
     roles: Roles
-    engine: Engine
+    source: BatchSource
     sharding: ShardingConfig  # The actor's.
+    decodes_on_the_devices: bool  # Decoding then holds the thread that saves.
     _progress: Progress | None = None  # The step that the weights are of. None before the first, and during an update.
     _is_final: bool = False
 
@@ -75,8 +75,8 @@ class Rescue:
         with plain_errors("the save"):
             for role in self.roles.trained.values():
                 ray.get([host.whereabouts.remote() for host in role.shards.hosts], timeout=_ANSWER_SECONDS)
-            if isinstance(self.engine, ColocatedEngine):  # Its decoding holds the thread that saves.
-                self.engine.abort()
+            if self.decodes_on_the_devices:
+                self.source.abort()
             for name, role in self.roles.trained.items():
                 calls = role.shards.start(_holds_master_weights, range(role.shards.size))
                 if not all(ray.get(calls, timeout=_ANSWER_SECONDS)):
@@ -86,8 +86,8 @@ class Rescue:
         with reporting(f"the save of step {progress.step}"):
             # Offloaded state comes back to the device to be saved.
             if self.sharding.param_offload or self.sharding.optimizer_offload:
-                self.engine.abort()
-                self.engine.sleep()
+                self.source.abort()
+                self.source.free_devices()
             self.saver.save(progress, self.roles, exports_actor=self._is_final, is_provisional=not self._is_final)
 
 

@@ -12,9 +12,8 @@ from typing import Any
 
 from configs.errors import LockstepError
 from configs.leaves import leaves_of
-from configs.roles import RoleSpec, roles_of
-from configs.schema import Config, ModelConfig, UpdateConfig
-from configs.secrets import shareable_settings
+from configs.roles import RoleSpec
+from configs.schema import DataConfig, KLControlConfig, ModelConfig, TrainerConfig
 from configs.sections import MODEL
 from rollout.prompts import Row
 from trainer.checkpoints.foreign import refuse_if_verls, refuse_verls_run_folder
@@ -44,6 +43,16 @@ _SHAPE = (
 
 
 @dataclass(frozen=True)
+class Identity:
+    """What a checkpoint records of its run, and a resume compares."""
+
+    settings: Mapping[str, Any]  # Without credentials.
+    architectures: Mapping[str, Mapping[str, Any]]  # By role.
+    origin: Origin
+    code: Mapping[str, str] = field(default_factory=dict)  # Digests of the user's files and given objects.
+
+
+@dataclass(frozen=True)
 class Start:
     progress: Progress
     run_id: str
@@ -52,37 +61,51 @@ class Start:
     saved: Manifest | None = None
     is_own: bool = False  # The checkpoint is in the run's own folder.
 
-    def changes(self, config: Config) -> list[str]:
+    def changes(self, now: Identity) -> list[str]:
         if self.saved is None:
             return []
         old = leaves_of(self.saved.settings)
-        new = leaves_of(shareable_settings(config))
+        new = leaves_of(now.settings)
         keys = [key for key in old | new if not key.startswith(_NOT_OF_THE_RUN) and old.get(key) != new.get(key)]
-        return [f"{key}: {old.get(key)!r:.200} -> {new.get(key)!r:.200}" for key in keys]
+        changes = [f"{key}: {old.get(key)!r:.200} -> {new.get(key)!r:.200}" for key in keys]
+        for location, digest in now.code.items():
+            if self.saved.code.get(location, digest) != digest:
+                changes.append(f"{location}: its code has changed")
+        return changes
 
-    def report_changes(self, config: Config) -> None:
-        shown = f"{MODEL}." if config.trainer.val_only else ""
-        if changes := [change for change in self.changes(config) if change.startswith(shown)]:
+    def report_changes(self, now: Identity, val_only: bool) -> None:
+        shown = f"{MODEL}." if val_only else ""
+        changes = [change for change in self.changes(now) if change.startswith(shown)]
+        if changes:
             logger.info("The new config wins over the checkpoint's:\n  %s", "\n  ".join(changes))
 
     def check_architectures(self, current: Mapping[str, Mapping[str, Any]]) -> None:
-        for role in self.contents if self.saved else ():
-            assert self.saved
-            old, new = self.saved.architectures[role], current[role]
-            if different := [f"{name} {old[name]}, not {new.get(name)}" for name in old if old[name] != new.get(name)]:
+        if self.saved is None:
+            return
+        for role in self.contents:
+            old = self.saved.architectures[role]
+            new = current[role]
+            different = [f"{name} {old[name]}, not {new.get(name)}" for name in old if old[name] != new.get(name)]
+            if different:
                 raise LockstepError(
                     f"The {role} in {self.folder} has another architecture: {'; '.join(different)}. "
                     f"Give the model and LoRA settings that it was trained with. {_FRESH_START}"
                 )
 
-    def check_origin(self, config: Config, origin: Origin, rows: Sequence[Row]) -> None:
+    def check_origin(
+        self,
+        trainer: TrainerConfig,
+        data: DataConfig,
+        models: Mapping[str, ModelConfig],
+        origin: Origin,
+        rows: Sequence[Row],
+    ) -> None:
         """Whoever names a checkpoint means that one. One that was only found must be of this run."""
         if self.saved is None:
             return
-        trainer = config.trainer
-        differences = other_models(self.saved, models_of(config), self.contents, may_download=not trainer.dry_run)
+        differences = other_models(self.saved, models, self.contents, may_download=not trainer.dry_run)
         if not trainer.val_only:
-            differences += origin.other_rows(self.saved, config.data, rows)
+            differences += origin.other_rows(self.saved, data, rows)
         if not differences:
             return
         listed = "".join(f"\n  {difference}." for difference in differences)
@@ -104,32 +127,41 @@ class Start:
             logger.info("Resumed from %s.", self.folder)
 
 
-def models_of(config: Config) -> dict[str, ModelConfig]:
+def models_of(roles: Sequence[RoleSpec]) -> dict[str, ModelConfig]:
     """Those that the run trains or evaluates, by role."""
-    return {role.name: role.model for role in roles_of(config) if role.trains}
+    return {role.name: role.model for role in roles if role.trains}
 
 
-def architectures_of(config: Config, model_configs: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+def architectures_of(roles: Sequence[RoleSpec], model_configs: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """Of the roles that train. `model_configs` and the result are by the role's name."""
 
     def described(role: RoleSpec) -> dict[str, Any]:
         text = model_configs[role.name].get_text_config()
         return {name: getattr(text, name, None) for name in _SHAPE} | _adapter_shape(role.model)
 
-    return {role.name: described(role) for role in roles_of(config) if role.trains and role.name in model_configs}
+    return {role.name: described(role) for role in roles if role.trains and role.name in model_configs}
 
 
 def _adapter_shape(settings: ModelConfig) -> dict[str, Any]:
     if settings.lora_adapter_path or not settings.lora_rank:
         return {"lora_rank": "its adapter's" if settings.lora_adapter_path else 0}
-    layers = {"target_modules": settings.target_modules, "exclude_modules": settings.exclude_modules}
-    layers = {name: own if isinstance(own, str) else ",".join(sorted(own or ())) for name, own in layers.items()}
-    return {"lora_rank": settings.lora_rank, "lora_alpha": settings.lora_alpha, **layers}
+    return {
+        "lora_rank": settings.lora_rank,
+        "lora_alpha": settings.lora_alpha,
+        "target_modules": _in_any_order(settings.target_modules),
+        "exclude_modules": _in_any_order(settings.exclude_modules),
+    }
 
 
-def find_start(config: Config, is_restart: bool = False) -> Start:
+def _in_any_order(names: str | Sequence[str] | None) -> str:
+    return names if isinstance(names, str) else ",".join(sorted(names or ()))
+
+
+def find_start(
+    trainer: TrainerConfig, roles: Sequence[RoleSpec], kl_control: KLControlConfig, is_restart: bool = False
+) -> Start:
     """`is_restart`: this process has saved a checkpoint, and wants all of it back, whatever the resume settings are."""
-    trainer, root = config.trainer, config.trainer.run_folder
+    root = trainer.run_folder
     if not (trainer.val_only and (trainer.resume_from_path or trainer.resume_mode == "disable")):
         refuse_verls_run_folder(root)
     if trainer.resume_from_path is not None and not is_restart:
@@ -141,27 +173,28 @@ def find_start(config: Config, is_restart: bool = False) -> Start:
             raise LockstepError(
                 f"trainer.resume_from_path must name one step, such as {step_folder(folder, steps[-1])}."
             )
-        return _start_from(folder, config, is_restart)
+        return _start_from(folder, trainer, roles, kl_control, is_restart)
     steps = _steps_to_try(root) if is_restart or trainer.resume_mode == "auto" else []
-    if trainer.val_only and _holds_another_model(root, steps, config):
+    if trainer.val_only and _holds_another_model(trainer, steps, roles):
         steps = []
     damage = None
     for step in steps:
         try:
-            return _start_from(step_folder(root, step), config, is_restart)
+            return _start_from(step_folder(root, step), trainer, roles, kl_control, is_restart)
         except Damaged as error:
             logger.warning("%s%s", error, "" if step == steps[-1] else " Trying the one before it.")
             damage = error
     if damage:
         raise LockstepError(f"{root} has no whole checkpoint. {damage}\n{_FRESH_START}")
-    return Start(Progress(0, DataPosition(), LearnerState(config.algorithm.kl_ctrl.kl_coef)), _new_run_id())
+    return Start(Progress(0, DataPosition(), LearnerState(kl_control.kl_coef)), _new_run_id())
 
 
-def _holds_another_model(root: Path, steps: Sequence[int], config: Config) -> bool:
+def _holds_another_model(trainer: TrainerConfig, steps: Sequence[int], roles: Sequence[RoleSpec]) -> bool:
+    root = trainer.run_folder
     for step in steps:
         with contextlib.suppress(Damaged):
             saved = Manifest.read(step_folder(root, step))
-            differences = other_models(saved, models_of(config), ["actor"], may_download=not config.trainer.dry_run)
+            differences = other_models(saved, models_of(roles), ["actor"], may_download=not trainer.dry_run)
             if differences:
                 logger.info("Evaluating the model as it is named, and no checkpoint in %s: %s.", root, differences[0])
             return bool(differences)
@@ -204,13 +237,15 @@ def _new_run_id() -> str:
     return uuid.uuid4().hex[:16]
 
 
-def _start_from(folder: Path, config: Config, is_restart: bool) -> Start:
+def _start_from(
+    folder: Path, trainer: TrainerConfig, roles: Sequence[RoleSpec], control: KLControlConfig, is_restart: bool
+) -> Start:
     saved = Manifest.read(folder)
-    is_own = folder.resolve().parent == config.trainer.run_folder.resolve()
-    contents = _contents_to_load(folder, saved, config, is_restart)
-    saved.verify(folder, [f"{role}/{content}" for role, own in contents.items() for content in own])
+    is_own = folder.resolve().parent == trainer.run_folder.resolve()
+    contents = _contents_to_load(folder, saved, roles, trainer.val_only, is_restart)
+    for role, own in contents.items():
+        saved.verify(folder, [f"{role}/{content}" for content in own])
     learner = saved.progress.learner
-    control = config.algorithm.kl_ctrl
     before = saved.settings.get("algorithm", {}).get("kl_ctrl", {})
     goes_on_adapting = control.type == "adaptive" and before.get("kl_coef") == control.kl_coef
     state = LearnerState(
@@ -221,23 +256,26 @@ def _start_from(folder: Path, config: Config, is_restart: bool) -> Start:
     return Start(progress, saved.run_id if is_own else _new_run_id(), folder, contents, saved, is_own)
 
 
-def _contents_to_load(folder: Path, saved: Manifest, config: Config, is_restart: bool) -> dict[str, set[str]]:
-    roles: dict[str, UpdateConfig] = {"actor": config.actor_rollout_ref.actor}
-    if config.uses_critic and not config.trainer.val_only:
-        if "critic" in saved.architectures:
-            roles["critic"] = config.critic
-        else:
-            logger.warning("The run that saved %s had no critic. The critic starts from critic.model.path.", folder)
+def _contents_to_load(
+    folder: Path, saved: Manifest, roles: Sequence[RoleSpec], val_only: bool, is_restart: bool
+) -> dict[str, set[str]]:
     contents: dict[str, set[str]] = {}
-    for name, role in roles.items():
+    for role in roles:
+        name = role.name
+        if role.update is None:
+            continue
+        if name != "actor" and name not in saved.architectures:
+            logger.warning("The run that saved %s had no %s. The %s starts from %s.", folder, name, name, role.path_key)
+            continue
         if not saved.has(f"{name}/model"):
             raise LockstepError(f"{folder} has no {name}/model: checkpoint.save_contents left it out. {_FRESH_START}")
         if not (folder / name).is_dir():
             raise Damaged(f"{folder} has no {name} any more: a keep limit has removed it, or someone has.")
-        asked = role.checkpoint.save_contents if is_restart else role.checkpoint.load_contents
+        checkpoint = role.update.checkpoint
+        asked = checkpoint.save_contents if is_restart else checkpoint.load_contents
         # The weights are always taken, and never from the export.
         contents[name] = {"model"}
-        if not config.trainer.val_only:
+        if not val_only:
             contents[name].update(content for content in asked if content != "hf_model")
         if "optimizer" in contents[name] and not saved.has(f"{name}/optimizer"):
             logger.warning("%s was saved without the %s's optimizer, which starts afresh.", folder, name)

@@ -5,16 +5,13 @@ import shutil
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from configs.errors import LockstepError, summarize
-from configs.schema import Config
-from configs.secrets import shareable_settings
+from configs.schema import TrainerConfig
 from trainer.checkpoints.companions import Companions
 from trainer.checkpoints.keeping import Keeper
 from trainer.checkpoints.manifest import MARKER, Manifest, Progress, step_folder
-from trainer.checkpoints.origin import Origin
-from trainer.checkpoints.resume import Start
+from trainer.checkpoints.resume import Identity, Start
 from trainer.durable import flush_to_disk, write_atomically
 from workers.cluster.faults import WorkerLost
 from workers.roles.roster import Roles
@@ -24,22 +21,13 @@ logger = logging.getLogger("lockstep")
 
 
 class Saver:
-    def __init__(
-        self,
-        config: Config,
-        start: Start,
-        architectures: Mapping[str, Mapping[str, Any]],
-        origin: Origin,
-        tokenizer: Any,
-    ) -> None:
+    def __init__(self, config: TrainerConfig, start: Start, identity: Identity, companions: Companions) -> None:
         self._config = config
-        self._root = config.trainer.run_folder
-        roles = config.actor_rollout_ref
-        self._companions = Companions(roles.model, roles.rollout, config.data.apply_chat_template_kwargs, tokenizer)
+        self._root = config.run_folder
+        self._identity = identity
+        self._companions = companions
         self._run_id = start.run_id
-        self._architectures = architectures
-        self._origin = origin
-        self.keeper = Keeper(config.trainer, start.run_id)
+        self.keeper = Keeper(config, start.run_id)
         self._saved_at = time.monotonic()
         self.latest = start.progress.step if start.is_own else None  # The step of the marker's checkpoint.
         self.has_saved = False
@@ -47,15 +35,15 @@ class Saver:
 
     @property
     def is_overdue(self) -> bool:
-        minutes = self._config.trainer.minutes_between_saves
+        minutes = self._config.minutes_between_saves
         return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
 
     @property
     def keeps_clock_saves(self) -> bool:
-        return self._config.trainer.save_interval_minutes != "auto"
+        return self._config.save_interval_minutes != "auto"
 
     def say_how_to_go_on(self) -> None:
-        trainer = self._config.trainer
+        trainer = self._config
         if self.latest and not trainer.val_only:
             change = "" if trainer.resume_mode == "auto" else " without trainer.resume_mode and resume_from_path"
             logger.info("Step %d is saved. The same command%s goes on from there.", self.latest, change)
@@ -70,11 +58,7 @@ class Saver:
             for leftover in (partial, replaced):
                 shutil.rmtree(leftover, ignore_errors=True)
             files = self._write(partial, roles, exports_actor)
-            settings = shareable_settings(self._config)
-            origin = self._origin.digests()
-            Manifest(progress, self._run_id, settings, self._architectures, files, origin, is_provisional).write(
-                partial
-            )
+            self._manifest(progress, files, is_provisional).write(partial)
             if folder.exists():
                 folder.rename(replaced)
             partial.rename(folder)
@@ -95,6 +79,13 @@ class Saver:
                 f"Cannot save {folder}, with {free / 2**20:,.0f} MiB left on its disk.{whole} If the disk is full, "
                 f"make room or set trainer.max_actor_ckpt_to_keep, and start the run again.\n{cause}"
             ) from None
+
+    def _manifest(self, progress: Progress, files: Mapping[str, str], is_provisional: bool) -> Manifest:
+        run = self._identity
+        origin = run.origin.digests()
+        return Manifest(
+            progress, self._run_id, run.settings, run.architectures, files, origin, is_provisional, run.code
+        )
 
     def _write(self, folder: Path, roles: Roles, exports_actor: bool) -> dict[str, str]:
         """Returns the fingerprints of the files that a resume reads."""

@@ -52,15 +52,14 @@ class PromptStream:
         this_epoch = max(len(self._rows) - self.position.rows_done, 0) // size
         return 0 if epochs_after < 0 else this_epoch + epochs_after * (len(self._rows) // size)
 
-    def draw(self, step: int, size: int | None = None, first_place: int = 0) -> list[Prompt]:
-        size = size or self._config.train_batch_size
+    def draw(self, size: int) -> list[Row]:
         epoch = self.position.epoch
         start = self.position.rows_done
         if start + size > len(self._rows):
             epoch, start = epoch + 1, 0
         self.position = DataPosition(epoch, start + size, self.position.fingerprint)
         order = self._mixed_order(epoch) if self._files else self._shuffled(np.arange(len(self._rows)), epoch)
-        return as_prompts([self._rows[index] for index in order[start : start + size]], str(step), first_place)
+        return [self._rows[index] for index in order[start : start + size]]
 
     def _shuffled(self, indices: Ints, *key: int) -> Ints:
         return (

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Generator, Sequence
 from pathlib import Path
 
-from configs.secrets import secret_values
+from configs.secrets import secret_values, watch
 from trainer.doctor.arguments import parse_arguments
 from trainer.doctor.catalog import CHECKS, DEVICES, VERSIONS
 from trainer.doctor.job import Check, Outcome
@@ -24,11 +24,11 @@ logger = logging.getLogger("lockstep")
 
 def main(argv: Sequence[str] | None = None) -> int:
     options, checks = parse_arguments(argv)
-    log_to_stderr(secret_values([options.ray_init, options.sandbox_url]))
-    stop = Stop()
-    stop.listen()
+    watch(secret_values([options.ray_init, options.sandbox_url]))
+    log_to_stderr()
+    stop = Stop.of_a_command()
     outcomes = []
-    with tempfile.TemporaryDirectory(prefix="lockstep-doctor-", ignore_cleanup_errors=True) as name:
+    with stop.listening(), tempfile.TemporaryDirectory(prefix="lockstep-doctor-", ignore_cleanup_errors=True) as name:
         scratch = Path(name)
         site = Site(options, (options.storage or Path.cwd()) / f".{scratch.name}")
         try:

@@ -9,7 +9,7 @@ import numpy as np
 
 from configs.errors import LockstepError
 from rollout.trajectory import Trajectory
-from trainer.collection.collect import ScoredSession
+from trainer.collection.scored import ScoredSession
 from trainer.learning.session_rewards import SessionRewards
 from workers.tokens.arrays import Bools, Floats, Ints, offsets_of, segment_sums
 from workers.tokens.batch import TokenBatch

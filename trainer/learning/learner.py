@@ -17,7 +17,7 @@ from configs.schema import (
     ModelConfig,
     UpdateConfig,
 )
-from trainer.collection.collect import ScoredSession
+from trainer.collection.scored import ScoredSession
 from trainer.learning.actor_step import ActorStep, start_gaps, with_start_columns
 from trainer.learning.advantages import Estimator, estimate, estimator_of
 from trainer.learning.experience import Experience

@@ -10,8 +10,7 @@ from configs.user_code import UserCode
 from configs.user_text import printable
 from rollout.engines.factory import check_engine
 from trainer.checkpoints.aside import EARLIER, Clearing
-from trainer.checkpoints.origin import Origin
-from trainer.checkpoints.resume import Start, architectures_of, find_start, models_of
+from trainer.checkpoints.resume import Start
 from trainer.data.stream import PromptStream
 from trainer.preflight.cluster import check_sizes
 from trainer.preflight.hardware import Hardware
@@ -19,7 +18,7 @@ from trainer.preflight.inputs import read_inputs
 from trainer.preflight.plan import Plan
 from trainer.preflight.reward_trial import RewardTrial, Tried
 from trainer.preflight.shortfalls import workload_of
-from trainer.schedule import Schedule
+from trainer.preflight.start import check_start, identity_of, schedule_of, start_of
 
 logger = logging.getLogger("lockstep")
 
@@ -28,25 +27,26 @@ def dry_run(config: Config, code: UserCode, findings: Findings) -> None:
     """`findings` has the config's own problems."""
     hardware = Hardware.assumed(config)
     tried: list[Tried] = []
-    start = findings.attempt(find_start, config)
+    start = findings.attempt(start_of, config)
     inputs = read_inputs(
         config, code, findings, lambda *found: tried.extend(RewardTrial(config, *found).without_ray(code))
     )
     for engine in engines_of(config):
         devices_per_node = hardware.pool_of(engine).devices_per_node
         check_engine(engine, hardware.device_type, devices_per_node, hardware.is_here, findings)
+    identity = None
     prompts = None
     if inputs:
         findings.attempt(check_sizes, config, inputs.model_configs, hardware.pool)
-    if inputs and start:
-        findings.attempt(start.check_architectures, architectures_of(config, inputs.model_configs))
-        findings.attempt(start.check_origin, config, Origin(models_of(config), inputs.train_rows), inputs.train_rows)
+        identity = findings.attempt(identity_of, config, inputs)
+    if inputs and identity and start:
+        findings.attempt(check_start, config, start, identity, inputs)
         findings.attempt(_check_clearing, config, start)
         prompts = findings.attempt(PromptStream.resumed, inputs.train_rows, config.data, start.progress.data)
     findings.raise_any()
-    assert inputs and start and prompts is not None
-    start.report_changes(config)
-    schedule = Schedule(config, start, prompts, bool(start.changes(config)))
+    assert inputs and identity and start and prompts is not None
+    start.report_changes(identity, config.trainer.val_only)
+    schedule = schedule_of(config, start, prompts, is_new_start=bool(start.changes(identity)))
     plan = Plan(config, inputs, schedule, hardware, workload_of(config, inputs), tried)
     print(printable(str(plan)), flush=True)
     logger.info("The dry run found no problem in the settings or the data.")

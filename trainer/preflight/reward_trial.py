@@ -1,6 +1,5 @@
 """Tries the user's reward functions on a few rows, with made-up responses."""
 
-import asyncio
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -17,7 +16,8 @@ from reward.score import Outcome, Sample, Score
 from rollout.agents.catalog import SINGLE_TURN, Catalog
 from rollout.prompts import Row
 from rollout.trajectory import Session, SessionId, Trajectory
-from trainer.collection.collect import added_info, sample_of
+from trainer.collection.scoring import added_info, sample_of
+from trainer.event_loop import EventLoop
 from trainer.preflight.scoring_process import ScoringProcess
 
 logger = logging.getLogger("lockstep")
@@ -40,14 +40,14 @@ class RewardTrial:
         self._catalog = catalog
         self._rows = rows
 
-    def in_pool(self, pool: ScorerPool, runner: asyncio.Runner) -> None:
+    def in_pool(self, pool: ScorerPool, loop: EventLoop) -> None:
         """Where the functions will run, with Ray's runtime environment."""
 
         def score(component: Component, samples: list[Sample]) -> list[Outcome]:
             name = component.key("function")
             if component.config.type == "batch_function":
-                return runner.run(pool.score_together(name, samples))
-            return [runner.run(pool.score(name, each)) for each in samples]
+                return loop.run(pool.score_together(name, samples))
+            return [loop.run(pool.score(name, each)) for each in samples]
 
         self._run(score, pool.traits)
 
@@ -113,7 +113,7 @@ class RewardTrial:
     def _sample(self, row: Row, response: str) -> Sample:
         metadata = {"rollout_turns": 1, "rollout_stop_reason": "completed"}
         session = Session(SessionId("trial", 0), [Trajectory([0], [0])], metadata, response, response)
-        return sample_of(row, session, added_info(self._config))
+        return sample_of(row, session, added_info(self._config.reward, self._config.trainer.experiment_name))
 
 
 def _responses(row: Row) -> Iterator[str]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from configs.errors import LockstepError
-from trainer.collection.collect import ScoredSession
+from trainer.collection.scored import ScoredSession
 from trainer.report.picking import MAX_SESSIONS, GroupSummary, pick_groups, steps_in, thinned
 from trainer.tracking.dumps import Dumper
 

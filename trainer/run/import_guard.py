@@ -3,10 +3,7 @@
 It also serves the adapter under the name `verl`, ahead of any verl that is installed.
 """
 
-import contextlib
 import gc
-import os
-import pkgutil
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
@@ -28,6 +25,10 @@ class _OurPackagesFirst:
 
 
 def protect_our_packages() -> None:
+    for name in _PACKAGES & sys.modules.keys():
+        file = getattr(sys.modules[name], "__file__", None)
+        if file is None or Path(file).resolve().parent != Path(_ROOT, name).resolve():
+            raise ImportError(f"Lockstep has a package called {name}, and so is {sys.modules[name]}. Rename that.")
     for finder in (_OurPackagesFirst, VerlFinder):
         if finder not in sys.meta_path:
             sys.meta_path.insert(0, finder)
@@ -39,16 +40,13 @@ def collect_garbage_less_often() -> None:
 
 
 def prepare_worker() -> None:
-    """On a cluster a worker starts in Ray's folder. Relative paths should mean what they mean to the driver."""
     protect_our_packages()
     collect_garbage_less_often()
-    with contextlib.suppress(KeyError, OSError):  # This node may not have the folder.
-        os.chdir(os.environ["LOCKSTEP_WORKING_FOLDER"])
     # Our other packages are safe to import only now.
+    from workers.cluster.actors import settle_worker
     from workers.cluster.open_files import raise_open_file_limit
     from workers.cluster.output import guard_own_output
 
     guard_own_output()
     raise_open_file_limit()
-    if users_hook := os.environ.get("LOCKSTEP_USERS_SETUP_HOOK"):
-        pkgutil.resolve_name(users_hook)()
+    settle_worker()

@@ -1,12 +1,12 @@
 """What reaches the terminal and the log holds no control characters and no credentials."""
 
+import contextlib
 import logging
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterator
 
-from configs.credentials import Credential
-from configs.secrets import masker, watch
+from configs.secrets import masker
 from configs.user_text import printable
 from workers.cluster.output import edit_own_output
 
@@ -19,17 +19,52 @@ class _Formatter(logging.Formatter):
         return printable(prefix + super().format(record))
 
 
-def log_to_stderr(credentials: Iterable[Credential] = ()) -> None:
-    watch(credentials)
+def log_to_stderr() -> None:
+    """For a command, whose process it is."""
+    logger.handlers = [_stderr_handler()]
+    logger.propagate = False
+    logger.setLevel(logging.INFO)
+
+
+@contextlib.contextmanager
+def safe_logging() -> Iterator[None]:
+    """Our log goes to the caller's handlers if it has any, and else to stderr. Ray sets its own logger's level."""
+    with contextlib.ExitStack() as stack:
+        for each in (logger, logging.getLogger("ray")):
+            stack.callback(each.setLevel, each.level)
+        if logger.level == logging.NOTSET:
+            logger.setLevel(logging.INFO)
+        if not logger.hasHandlers():
+            handler = _stderr_handler()
+            logger.addHandler(handler)
+            stack.callback(logger.removeHandler, handler)
+        logger.addFilter(_make_printable)
+        stack.callback(logger.removeFilter, _make_printable)
+        yield
+
+
+def _stderr_handler() -> logging.Handler:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
-    logger.handlers, logger.propagate = [handler], False
-    logger.setLevel(logging.INFO)
+    return handler
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg = printable(record.getMessage())
+    record.args = ()
+    return True
 
 
 def mask_own_output() -> None:
     """In the driver, for tracebacks and what users' code prints. Its progress bars need their control characters."""
     edit_own_output(lambda text: masker().in_log(text))
+
+
+@contextlib.contextmanager
+def masking_output() -> Iterator[None]:
+    with contextlib.redirect_stdout(sys.stdout), contextlib.redirect_stderr(sys.stderr):  # They put the streams back.
+        mask_own_output()
+        yield
 
 
 def drop_unwritable_output() -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from configs.secrets import Masker, masker
 from rollout.json_values import to_json_value
 from rollout.trajectory import SessionId, Trajectory, output_key, parse_output_key
-from trainer.collection.collect import ScoredSession
+from trainer.collection.scored import ScoredSession
 from trainer.durable import write_atomically
 
 FORMAT_VERSION = 1

@@ -2,23 +2,24 @@
 
 from collections.abc import Sequence
 
-from trainer.collection.collect import ScoredSession
+from trainer.collection.scored import ScoredSession
 from trainer.step_log import Metrics, StepLog
 
 _MFU_NAMES = {"update_actor": "actor", "update_critic": "critic"}  # As in verl.
 
 
 def speed_metrics(log: StepLog, sessions: Sequence[ScoredSession], devices: int) -> Metrics:
-    trajectories = [trajectory for scored in sessions for trajectory in scored.session.trajectories]
-    generated = sum(len(trajectory.response_ids) for trajectory in trajectories)
-    total = generated + sum(len(trajectory.prompt_ids) for trajectory in trajectories)
-    timings = log.metrics
-    metrics = {
-        "perf/time_per_step": timings["timing_s/step"],
-        "perf/throughput": total / timings["timing_s/step"] / devices,
-    }
+    generated = 0
+    total = 0
+    for scored in sessions:
+        for trajectory in scored.session.trajectories:
+            generated += len(trajectory.response_ids)
+            total += len(trajectory.prompt_ids) + len(trajectory.response_ids)
+    step_seconds = log.metrics["timing_s/step"]
+    metrics = {"perf/time_per_step": step_seconds, "perf/throughput": total / step_seconds / devices}
     for phase in ("gen", "ref", "values", "adv", "update_critic", "update_actor"):
-        if (seconds := timings.get(f"timing_s/{phase}")) is None:
+        seconds = log.metrics.get(f"timing_s/{phase}")
+        if seconds is None:
             continue
         # With no response tokens no phase has read anything, not even the prompts.
         tokens = generated if phase == "gen" or not generated else total
@@ -28,6 +29,4 @@ def speed_metrics(log: StepLog, sessions: Sequence[ScoredSession], devices: int)
             metrics[f"perf/tokens_per_second/{phase}"] = tokens / seconds
             metrics[f"perf/tflop/{phase}"] = flops / 1e12
             metrics[f"perf/mfu/{_MFU_NAMES.get(phase, phase)}"] = flops / seconds / rate
-    if seconds := timings.get("timing_s/gen"):
-        metrics["perf/replica_idle_ratio"] = max(0.0, 1 - log.replicas_busy_seconds / seconds)
     return metrics

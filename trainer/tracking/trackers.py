@@ -8,13 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 from configs.errors import LockstepError, summarize
-from configs.schema import Config, TrainerConfig
-from configs.secrets import shareable_settings
-from trainer.report.live import LiveReport
+from configs.schema import TrainerConfig
 from trainer.step_log import StepLog
 from trainer.tracking.console import ConsoleTracker
 from trainer.tracking.dumps import SAMPLE_COLUMNS
-from trainer.tracking.metrics_file import MetricsFile
 from trainer.tracking.owners import tensorboard_folder
 from trainer.tracking.wandb_tracker import WandbTracker
 
@@ -73,24 +70,13 @@ class _Dispensable:
             self._tracker.close(failed)
 
 
-@contextlib.contextmanager
-def open_trackers(config: Config, first_step: int, last_step: int, run_id: str) -> Iterator[list[Tracker]]:
-    """Each is closed however the block ends. `first_step` is the last one that an earlier run completed, or 0."""
-    trainer = config.trainer
-    settings = shareable_settings(config)
-    trackers: list[Tracker] = []
-    with contextlib.ExitStack() as stack:
-
-        def add(tracker: Tracker) -> None:
-            trackers.append(tracker)
-            stack.push(lambda error_type, *_: tracker.close(failed=error_type is not None))
-
-        add(MetricsFile(trainer.run_folder, settings, first_step, trainer.val_only, trainer.dump_folders))
-        add(LiveReport(trainer.run_folder, settings))
-        if "wandb" in trainer.logger:
-            add(WandbTracker(trainer, settings, run_id))
-        if "tensorboard" in trainer.logger:
-            add(_Dispensable("TensorBoard's log", TensorBoardTracker(trainer, first_step)))
-        if "console" in trainer.logger:
-            add(_Dispensable("The console", ConsoleTracker(first_step, last_step)))
-        yield trackers
+def chosen_trackers(
+    config: TrainerConfig, settings: dict[str, Any], first_step: int, last_step: int, run_id: str
+) -> Iterator[Tracker]:
+    """Those of `trainer.logger`. Each is opened when it is asked for."""
+    if "wandb" in config.logger:
+        yield WandbTracker(config, settings, run_id)
+    if "tensorboard" in config.logger:
+        yield _Dispensable("TensorBoard's log", TensorBoardTracker(config, first_step))
+    if "console" in config.logger:
+        yield _Dispensable("The console", ConsoleTracker(first_step, last_step))

@@ -92,6 +92,7 @@ class _Run:
             name=self._config.experiment_name,
             id=self._id,
             config=self._settings,
+            reinit="create_new",  # The caller may have a run of its own.
             dir=os.environ.get("WANDB_DIR") or self._config.run_folder,
             # Its metadata has the command line, where a key may have been typed.
             settings=wandb.Settings(x_disable_meta=True),

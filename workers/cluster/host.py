@@ -1,7 +1,9 @@
 """The Ray actor that owns one device and hosts every object that shares it."""
 
 import asyncio
+import contextlib
 import functools
+import gc
 import socket
 import sys
 import traceback
@@ -68,6 +70,11 @@ class DeviceHost:
     async def host(self, name: str, factory: Callable[..., Any], *args: Any) -> None:
         self._residents[name] = await self.run(factory, *args)
 
+    async def clear(self) -> None:
+        device = self._residents["device"]
+        self._residents = {"device": device}
+        await self.run(_forget_the_run, device)
+
     async def run_now(self, function: Callable[..., None], *args: Any) -> None:
         function(*self._resolved(args))
 
@@ -109,3 +116,14 @@ class DeviceHost:
             spec.timeout,
             spec.deterministic,
         )
+
+
+def _forget_the_run(device: Device) -> None:
+    """The next run gets the memory, its own peaks, and the compiler's whole allowance of graphs."""
+    torch.compiler.reset()
+    gc.collect()
+    device.release_memory()
+    if device.torch_device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    with contextlib.suppress(OSError):  # Only Linux can reset the peak of resident memory.
+        Path("/proc/self/clear_refs").write_text("5")

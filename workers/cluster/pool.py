@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import ray
@@ -16,6 +17,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from configs.errors import LockstepError
 from configs.replicas import PoolShape
 from configs.schema import TrainerConfig
+from workers.cluster.actors import end_actors, enter_folder, worker_options
 from workers.cluster.device import Device
 from workers.cluster.host import DeviceHost, GroupSpec, Resident
 from workers.cluster.speed import peak_rate
@@ -31,6 +33,7 @@ T = TypeVar("T", covariant=True)
 # Every request of a step is an open call, and the engine starts only when all have come.
 UNBOUNDED_CALLS = 10_000_000
 _ANSWER_SECONDS = 3.0
+_START = "the start of the devices"
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,7 @@ class Pool:
         actor: Any = ray.remote(DeviceHost)
         hosts = [
             actor.options(
+                **worker_options(),
                 num_cpus=int(resource == "CPU"),
                 num_gpus=int(resource == "GPU"),
                 max_concurrency=UNBOUNDED_CALLS,
@@ -134,22 +138,33 @@ class Pool:
 
     def connect(self) -> None:
         """Also learns the name of the compute dtype, the FLOP/s of all the devices, and their kinds."""
+        if self.dtype:  # An earlier run has used it, perhaps from another folder.
+            wait_all([host.run.remote(enter_folder, Path.cwd()) for host in self.devices.hosts], _START)
+        else:
+            self._join()
+        purpose = "" if self.shape.section == "trainer" else f" for {self.shape.section}"
+        logger.info("Using %d %s device(s)%s, computing in %s.", self.size, self.device_type, purpose, self.dtype)
+
+    def _join(self) -> None:
         hosts = self.devices.hosts
-        [rendezvous] = wait_all([hosts[0].open_rendezvous.remote()], "the start of the devices")
-        wait_all([host.join.remote(rendezvous) for host in hosts], "the start of the devices")
+        [rendezvous] = wait_all([hosts[0].open_rendezvous.remote()], _START)
+        wait_all([host.join.remote(rendezvous) for host in hosts], _START)
         self.dtype = self.devices.call(lambda device: str(device.dtype).removeprefix("torch."))[0]
         self.peak_rate = sum(self.devices.call(peak_rate))
         for rank, kind in enumerate(self.devices.call(lambda device: device.kind)):
             self.first_rank_by_kind.setdefault(kind, rank)
-        purpose = "" if self.shape.section == "trainer" else f" for {self.shape.section}"
-        logger.info("Using %d %s device(s)%s, computing in %s.", self.size, self.device_type, purpose, self.dtype)
 
     def host(self, name: str, factory: Callable[Concatenate[Device, P], T], *args: P.args, **_: P.kwargs) -> Hosted[T]:
         hosts = self.devices.hosts
         wait_all([host.host.remote(name, factory, self.devices.resident, *args) for host in hosts], f"loading {name}")
         return Hosted(name, hosts)
 
+    def clear(self) -> None:
+        """Frees all that it hosts, for another run."""
+        wait_all([host.clear.remote() for host in self.devices.hosts], "the clearing of the devices")
+
     def close(self) -> None:
+        end_actors(list(self.devices.hosts))
         ray.util.remove_placement_group(self._group)
 
 

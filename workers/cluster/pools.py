@@ -10,6 +10,7 @@ from typing import Any
 from configs.replicas import PoolShape
 from configs.roles import RoleSpec, own_pools
 from configs.schema import TrainerConfig
+from workers.cluster.lodging import Lodging
 from workers.cluster.pool import Pool
 from workers.cluster.threads import in_thread
 
@@ -18,16 +19,19 @@ class Pools:
     """Their processes start at once and import in the background; `connect` waits for them."""
 
     def __init__(
-        self, config: TrainerConfig, roles: Sequence[RoleSpec], collective_timeout: float, stack: contextlib.ExitStack
+        self,
+        config: TrainerConfig,
+        roles: Sequence[RoleSpec],
+        collective_timeout: float,
+        stack: contextlib.ExitStack,
+        lodging: Lodging,
     ) -> None:
-        self.trainer = Pool(config, collective_timeout)
+        self.trainer = stack.enter_context(lodging.pool(config, collective_timeout))
         self._own: dict[PoolShape, Pool] = {}
-        stack.callback(self.trainer.close)
         for shape in own_pools(roles):
             sized = dataclasses.replace(config, nnodes=shape.nodes, n_gpus_per_node=shape.devices_per_node)
             taken = sum(pool.size for pool in self.all)
-            self._own[shape] = Pool(sized, collective_timeout, shape.section, taken)
-            stack.callback(self._own[shape].close)
+            self._own[shape] = stack.enter_context(lodging.pool(sized, collective_timeout, shape.section, taken))
 
     @property
     def all(self) -> list[Pool]:

@@ -1,76 +1,107 @@
-"""Starts a private Ray on this machine, or joins a cluster."""
+"""Starts a private Ray on this machine, joins a cluster, or uses the Ray that the caller has started."""
 
 import contextlib
 import functools
 import logging
 import os
 import secrets
+import signal
 import site
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import ray
 from ray._private import ray_constants, services, worker
+from ray._raylet import AuthenticationTokenLoader
 
 from configs.credentials import holds_credential
 from configs.errors import LockstepError, summarize
 from workers.cluster.cores import usable_cores
 from workers.cluster.descendants import end_group_with_this_process
+from workers.cluster.environment import environment_with
+
+logger = logging.getLogger("lockstep")
 
 # Several CPU devices may share a core, so that a layout can be tried on a laptop.
 _MIN_CPU_SLOTS = 8
 
+_started_with: Mapping[str, Any] | None = None  # The options of a Ray that was started here, and is still up.
+
 
 def is_private(ray_init: Mapping[str, Any]) -> bool:
+    """Whether Ray's workers are on this machine, and see what the driver sees."""
+    if is_the_callers():
+        return False
     return bool((ray_init.get("address") or os.environ.get("RAY_ADDRESS") or "local") == "local")
 
 
+def is_the_callers() -> bool:
+    return ray.is_initialized() and _started_with is None
+
+
 @contextlib.contextmanager
-def ray_runtime(ray_init: Mapping[str, Any], setup_hook: str | None = None) -> Iterator[None]:
-    """Ray for the length of the block. `setup_hook` names a function that each worker runs first."""
+def ray_runtime(ray_init: Mapping[str, Any]) -> Iterator[None]:
+    """Ray for the length of the block. One that is up already is used as it is, and left up."""
+    global _started_with
+    if ray.is_initialized():
+        _name_unused_options(ray_init)
+        yield
+        return
     options = {name: value for name, value in ray_init.items() if value is not None}
-    runtime_env = options["runtime_env"] = dict(options.get("runtime_env") or {})
-    worker_env = runtime_env["env_vars"] = {
-        name: str(value) for name, value in (runtime_env.get("env_vars") or {}).items()
-    }
-    if setup_hook:
-        worker_env["LOCKSTEP_WORKING_FOLDER"] = str(Path.cwd())
-        worker_env["LOCKSTEP_USERS_SETUP_HOOK"] = runtime_env.get("worker_process_setup_hook") or ""
-        runtime_env["worker_process_setup_hook"] = setup_hook
     options.setdefault("logging_level", logging.ERROR)
     with contextlib.ExitStack() as stack:
         environment = {}
         if is_private(ray_init):
             home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lockstep-")))
-            options = {"include_dashboard": False, "num_cpus": max(usable_cores(), _MIN_CPU_SLOTS), **options}
-            options["address"] = "local"
-            worker_env.setdefault("HOME", str(Path.home()))  # Users' code and the model cache need the real one.
-            # Ray would put them on its workers' command lines. Its own environment reaches them too.
-            hidden = [name for name, value in worker_env.items() if holds_credential(name, value)]
-            environment = {name: worker_env.pop(name) for name in hidden}
-            environment |= _private_environment(home)
+            options, environment = _as_private(options, home)
+            # Ray reads its variable when it is imported, which has already happened in this process.
+            stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+            stack.enter_context(_with_a_token_of_its_own())
+        else:
+            options["runtime_env"] = {**(options.get("runtime_env") or {}), "env_vars": worker_variables(options)}
         watchers = stack.enter_context(contextlib.ExitStack())
         stack.callback(ray.shutdown)
         try:
-            with _environment(environment), _own_process_groups(watchers):
+            with environment_with(environment), _own_process_groups(watchers), _keeping_sigterm():
                 ray.init(**options)
         except (ConnectionError, RuntimeError, TypeError, ValueError) as error:
             raise LockstepError(f"Ray did not start. Check ray_kwargs.ray_init. {summarize(error)}") from None
-        yield
+        _started_with = ray_init
+        try:
+            yield
+        finally:
+            _started_with = None
 
 
-def _private_environment(home: Path) -> dict[str, str]:
-    """Keeps a local Ray on loopback, and from contacting anything."""
+def worker_variables(ray_init: Mapping[str, Any]) -> dict[str, str]:
+    given = (ray_init.get("runtime_env") or {}).get("env_vars") or {}
+    return {name: str(value) for name, value in given.items()}
+
+
+def _name_unused_options(ray_init: Mapping[str, Any]) -> None:
+    if not is_the_callers():
+        return
+    unused = [name for name, value in ray_init.items() if value is not None and name != "runtime_env"]
+    unused += [f"runtime_env.{name}" for name in ray_init.get("runtime_env") or {} if name != "env_vars"]
+    if unused:
+        keys = ", ".join(f"ray_kwargs.ray_init.{name}" for name in unused)
+        logger.warning("No effect, because this process has started Ray already: %s.", keys)
+
+
+def _as_private(options: Mapping[str, Any], home: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """The options and the environment that keep a local Ray on loopback, and from contacting anything."""
     # Without this file Ray asks cloud metadata addresses where it runs, even with usage statistics off.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    # Ray reads this one when it is imported, which has already happened in this process.
-    ray_constants.ENABLE_RAY_CLUSTER = False
-    # Ray would keep its token under HOME, where workers with the real HOME would not find it.
-    if "RAY_AUTH_TOKEN_PATH" not in os.environ:
-        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    return {
+    variables = worker_variables(options)
+    variables.setdefault("HOME", str(Path.home()))  # Users' code and the model cache need the real one.
+    # Ray would put them on its workers' command lines. Its own environment reaches them too.
+    hidden = [name for name, value in variables.items() if holds_credential(name, value)]
+    environment = {name: variables.pop(name) for name in hidden}
+    environment |= {
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -78,20 +109,34 @@ def _private_environment(home: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
         "RAY_enable_worker_prestart": "0",  # Our workers need a runtime environment, so these would only idle.
     }
+    # Ray would keep its token under HOME, where workers with the real HOME would not find it.
+    if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
+        environment["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+    private = {"include_dashboard": False, "num_cpus": max(usable_cores(), _MIN_CPU_SLOTS), **options}
+    private["address"] = "local"
+    private["runtime_env"] = {**(options.get("runtime_env") or {}), "env_vars": variables}
+    return private, environment
 
 
 @contextlib.contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
+def _with_a_token_of_its_own() -> Iterator[None]:
+    """A process remembers the first token that it reads, and may use another Ray before or after ours."""
+    AuthenticationTokenLoader.instance().reset_cache()
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+        AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextlib.contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """Ray installs a handler of its own."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
 
 @contextlib.contextmanager
@@ -105,23 +150,22 @@ def _own_process_groups(watchers: contextlib.ExitStack) -> Iterator[None]:
             watchers.enter_context(end_group_with_this_process(process.pid))
         return process
 
-    setattr(services, "ConsolePopen", start)  # noqa: B010
-    try:
+    with mock.patch.object(services, "ConsolePopen", start):
         yield
-    finally:
-        setattr(services, "ConsolePopen", original)  # noqa: B010
 
 
-def edit_worker_output(edit: Callable[[str], str]) -> None:
-    """Each line that Ray passes on from a worker or its children. Call it before Ray starts."""
-    original: Any = getattr(worker.print_to_stdstream, "__wrapped__", worker.print_to_stdstream)
+@contextlib.contextmanager
+def editing_worker_output(edit: Callable[[str], str]) -> Iterator[None]:
+    """Each line that Ray passes on from a worker or its children. Ray must start within the block."""
+    original: Any = worker.print_to_stdstream
 
     @functools.wraps(original)
     def print_edited(data: dict[str, Any], *args: Any, **options: Any) -> None:
         with contextlib.suppress(OSError):
             original({**data, "lines": [edit(line) for line in data.get("lines", ())]}, *args, **options)
 
-    worker.print_to_stdstream = print_edited
+    with mock.patch.object(worker, "print_to_stdstream", print_edited):
+        yield
 
 
 def scratch_folder() -> Path:

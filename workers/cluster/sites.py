@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from configs.user_code import UserCode
+from workers.cluster.actors import start_actor
 from workers.cluster.descendants import end_descendants_with_this_process, let_forks_be_terminated
 from workers.cluster.runtime import scratch_folder
 
@@ -23,7 +23,7 @@ class Sites:
             node = self.nodes[index % len(self.nodes)]
             # Not soft: Ray would then put an actor without resources on a random node.
             options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=False)
-        return ray.remote(actor_class).options(num_cpus=0, **options).remote()
+        return start_actor(actor_class, num_cpus=0, **options)
 
     def settle_in(self) -> None:
         """In that process, before it imports users' code."""

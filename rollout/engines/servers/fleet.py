@@ -21,6 +21,7 @@ from configs.schema import RolloutConfig
 from rollout.engines.servers.command import DIALECTS, users_flags
 from rollout.engines.servers.dialect import Call, ServerSpec
 from rollout.engines.servers.server import Server
+from workers.cluster.actors import start_actor
 from workers.cluster.device import Device
 from workers.cluster.pool import UNBOUNDED_CALLS, Pool
 from workers.cluster.waiting import wait_all
@@ -101,14 +102,11 @@ class Fleet:
         places = self.pool.devices.call(_whereabouts)
         key = secrets.token_urlsafe(32)
         name = self.spec.config.name
-        actor = ray.remote(Server)
         launches = []
         logger.info("Starting %d %s server(s). Their logs are in %s.", len(self.ranks), name, self.logs)
         for index, ranks in enumerate(self.ranks):
             beside = NodeAffinitySchedulingStrategy(places[ranks[0]].node, soft=False)
-            server: Any = actor.options(
-                num_cpus=0, max_concurrency=UNBOUNDED_CALLS, scheduling_strategy=beside
-            ).remote()
+            server = start_actor(Server, num_cpus=0, max_concurrency=UNBOUNDED_CALLS, scheduling_strategy=beside)
             self.servers.append(server)
             gpus = list(itertools.chain.from_iterable(places[rank].gpus for rank in ranks))
             log = self.logs / f"{name}-{index}.log"

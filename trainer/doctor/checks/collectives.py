@@ -11,6 +11,7 @@ from torch import Tensor
 from configs.schema import TrainerConfig
 from trainer.doctor.job import Job, Row, Status
 from trainer.run.import_guard import WORKER_HOOK
+from workers.cluster.actors import actors_of_a_run
 from workers.cluster.device import Device
 from workers.cluster.pool import Pool
 from workers.cluster.runtime import ray_runtime
@@ -25,7 +26,11 @@ def check_collectives(job: Job) -> None:
     devices = job.site.devices
     patience.seconds = options.timeout / 10
     config = TrainerConfig(device=devices.type, nnodes=devices.nodes, n_gpus_per_node=devices.per_node)
-    with ray_runtime(options.ray_init, WORKER_HOOK), contextlib.closing(Pool(config, options.timeout / 2)) as pool:
+    with (
+        ray_runtime(options.ray_init),
+        actors_of_a_run(WORKER_HOOK, {}),
+        contextlib.closing(Pool(config, options.timeout / 2)) as pool,
+    ):
         pool.connect()
         for subject, collective in _COLLECTIVES.items():
             wrong = [rank for rank, is_right in enumerate(pool.devices.call(collective)) if not is_right]

@@ -9,6 +9,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from trainer.doctor.site import Options
 from trainer.run.import_guard import WORKER_HOOK
+from workers.cluster.actors import actors_of_a_run, worker_options
 from workers.cluster.runtime import ray_runtime
 from workers.cluster.waiting import wait_all
 
@@ -25,12 +26,12 @@ class Nodes:
         """By the node's name. It claims no resources, so it also runs on a cluster that is busy."""
         if self.described is None:
             return {"this machine": function(*args)}
-        task: Any = ray.remote(function)
+        task: Any = ray.remote(num_cpus=0, max_retries=0, **worker_options())(function)
         calls = {}
         for number, node in enumerate(self.described, 1):
             there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
             name = f"node {number} ({node['NodeManagerAddress']})"
-            calls[name] = task.options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote(*args)
+            calls[name] = task.options(scheduling_strategy=there).remote(*args)
         return dict(zip(calls, wait_all(list(calls.values()), f"the nodes' {function.__name__}"), strict=True))
 
 
@@ -39,7 +40,7 @@ def nodes_of(options: Options) -> Iterator[Nodes]:
     if not options.address:
         yield Nodes(None)
         return
-    with ray_runtime(options.ray_init, WORKER_HOOK):
+    with ray_runtime(options.ray_init), actors_of_a_run(WORKER_HOOK, {}):
         alive = [node for node in ray.nodes() if node["Alive"]]
         yield Nodes(sorted(alive, key=lambda node: (node["NodeManagerAddress"], node["NodeID"])))
 

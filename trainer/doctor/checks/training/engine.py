@@ -9,11 +9,10 @@ import numpy as np
 import torch
 
 from trainer.doctor.checks.training import plain
+from trainer.doctor.checks.training.live import LiveRun
 from trainer.doctor.checks.training.task import RUN_FOLDER
 from trainer.doctor.job import Row, Status
-from trainer.fit import Trainer
 from workers.cluster.device import Device
-from workers.cluster.waiting import plain_errors
 from workers.decoding.requests import Generation, Request, Sampling
 from workers.tokens.arrays import Floats
 from workers.tokens.batch import TokenBatch
@@ -29,10 +28,10 @@ _RELEASE_SECONDS = 10.0
 _CAPTURED = {"vllm": r"Graph capturing finished.*", "sglang": r"Capture \w+ decode CUDA graph end.*"}
 
 
-def sync_rows(trainer: Trainer) -> Iterator[Row]:
+def sync_rows(run: LiveRun) -> Iterator[Row]:
     """The distance from the first weights shows that an engine which had kept them would fail."""
-    replies = _sample(trainer)
-    gap = _gap_to_actor(trainer, replies)
+    replies = _sample(run)
+    gap = _gap_to_actor(run, replies)
     model = plain.first_model().requires_grad_(False)
     before_update = np.concatenate([plain.log_probs(model, _PROMPT, reply.token_ids) for reply in replies])
     distance = _gap(replies, before_update)
@@ -40,32 +39,32 @@ def sync_rows(trainer: Trainer) -> Iterator[Row]:
     yield Row.judged(gap < TOLERANCE < distance, "Weight sync", detail)
 
 
-def sleep_rows(trainer: Trainer) -> Iterator[Row]:
-    if trainer.roles.actor.pool.device_type == "cuda":
-        yield _sleep_and_measure(trainer)
+def sleep_rows(run: LiveRun) -> Iterator[Row]:
+    if run.roles.actor.pool.device_type == "cuda":
+        yield _sleep_and_measure(run)
     else:
-        trainer.engine.sleep()
+        run.engine.sleep()
         yield Row(Status.SKIPPED, "Memory released in sleep", "needs a GPU")
-    trainer.engine.wake()
-    gap = _gap_to_actor(trainer, _sample(trainer))
+    run.engine.wake()
+    gap = _gap_to_actor(run, _sample(run))
     detail = f"after waking, log-probs are {gap:.4f} from the actor's"
     if "Using V2 Model Runner" in _server_logs():
         detail += ", with Model Runner V2"
     yield Row.judged(gap < TOLERANCE, "Sleep and wake", detail)
 
 
-def graph_rows(trainer: Trainer) -> Iterator[Row]:
+def graph_rows(run: LiveRun) -> Iterator[Row]:
     """A server may go on without graphs by itself, and then the other rows would say nothing about them."""
-    rollout = trainer.config.actor_rollout_ref.rollout
+    rollout = run.rollout
     if rollout.name in _CAPTURED and not rollout.enforce_eager:
         logged = re.search(_CAPTURED[rollout.name], _server_logs())
         yield Row.judged(bool(logged), "CUDA graphs", logged[0] if logged else "the server's log shows no capture")
 
 
-def _sleep_and_measure(trainer: Trainer) -> Row:
+def _sleep_and_measure(run: LiveRun) -> Row:
     """At least half of what the engine should hold: its share of the GPU, or the embedded one's bf16 weights."""
-    rollout = trainer.config.actor_rollout_ref.rollout
-    devices = trainer.roles.actor.pool.devices
+    rollout = run.rollout
+    devices = run.roles.actor.pool.devices
     if rollout.name == "embedded":
         memory_in_use = _memory_of_own_tensors
         held = 2.0 * plain.first_model().num_parameters()
@@ -73,7 +72,7 @@ def _sleep_and_measure(trainer: Trainer) -> Row:
         memory_in_use = _memory_of_all_processes
         held = rollout.gpu_memory_utilization * devices.call(_total_memory)[0]
     [awake] = devices.call(memory_in_use)
-    trainer.engine.sleep()
+    run.engine.sleep()
     deadline = time.monotonic() + _RELEASE_SECONDS
     while True:
         released = awake - devices.call(memory_in_use)[0]
@@ -98,10 +97,10 @@ def _total_memory(device: Device) -> int:
     return torch.cuda.mem_get_info()[1]
 
 
-def _sample(trainer: Trainer) -> list[Generation]:
+def _sample(run: LiveRun) -> list[Generation]:
     """From as many groups at once as the actor has devices, which reaches every replica."""
-    engine = trainer.engine
-    groups = trainer.roles.actor.pool.size
+    engine = run.engine
+    groups = run.roles.actor.pool.size
 
     async def sample_group(group: int) -> list[Generation]:
         requests = [Request(_PROMPT, Sampling(), _TOKENS, group * _SAMPLES + n, group, n) for n in range(_SAMPLES)]
@@ -115,16 +114,15 @@ def _sample(trainer: Trainer) -> list[Generation]:
         return replies
 
     engine.expect(groups, _SAMPLES)
-    with plain_errors("generation"):
-        return trainer.sampler.collector.runner.run(sample_all())
+    return run.supervisor.run(sample_all())
 
 
-def _gap_to_actor(trainer: Trainer, replies: list[Generation]) -> float:
+def _gap_to_actor(run: LiveRun, replies: list[Generation]) -> float:
     responses = [reply.token_ids for reply in replies]
     masks = [[1] * len(ids) for ids in responses]
     batch = TokenBatch.of([_PROMPT] * len(replies), responses, masks, [0] * len(replies))
-    limits = trainer.config.actor_rollout_ref.rollout.pass_limits
-    return _gap(replies, trainer.roles.actor.output(LOG_PROBS, batch, limits))
+    limits = run.rollout.pass_limits
+    return _gap(replies, run.roles.actor.output(LOG_PROBS, batch, limits))
 
 
 def _gap(replies: list[Generation], log_probs: Floats) -> float:

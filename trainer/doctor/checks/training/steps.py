@@ -9,25 +9,25 @@ from configs.user_code import UserCode
 from rollout.engines.servers.interpreter import nccl_mismatch
 from trainer.doctor.checks.training.engine import TOLERANCE, graph_rows, sleep_rows, sync_rows
 from trainer.doctor.checks.training.fast_parts import fast_part_rows
+from trainer.doctor.checks.training.live import LiveRun
 from trainer.doctor.checks.training.plain import gradient_error
 from trainer.doctor.checks.training.task import enter_task_folder, overrides, read_metrics
 from trainer.doctor.job import Job, Row, Status
-from trainer.fit import Trainer
-from trainer.run.launch import run
+from trainer.run.launch import launch
 from trainer.run.stopping import Stop
 
-Inspection = Callable[[Trainer], Iterable[Row]]
+Inspection = Callable[[LiveRun], Iterable[Row]]
 
 # One step at this rate changes the model so much that an engine with the old weights stands out.
 _GRPO = {"algorithm.adv_estimator": "grpo", f"{ACTOR}.optim.lr": 2e-3}
 
 
 def check_fast_parts(job: Job) -> None:
-    def drive(trainer: Trainer) -> None:
+    def drive(run: LiveRun) -> None:
         try:
-            trainer.engine.sync_weights()  # The decoder is checked once it has weights.
+            run.engine.sync_weights()  # The decoder is checked once it has weights.
         finally:
-            for row in fast_part_rows(trainer.roles):
+            for row in fast_part_rows(run.roles):
                 job.report(row)
 
     _run(job, drive)
@@ -52,26 +52,27 @@ def check_engine(job: Job) -> None:
 
 
 def _step_and(job: Job, inspections: Sequence[Inspection]) -> None:
-    def drive(trainer: Trainer) -> None:
-        trainer.fit()
+    def drive(run: LiveRun) -> None:
+        run.trainer.fit()
         job.report(_step_row(job))
         for inspection in [_fall_backs, *inspections]:
-            for row in inspection(trainer):
+            for row in inspection(run):
                 job.report(row)
 
     _run(job, drive)
 
 
-def _run(job: Job, drive: Callable[[Trainer], None]) -> None:
+def _run(job: Job, drive: Callable[[LiveRun], None]) -> None:
     enter_task_folder(job)
     config = load_config(overrides(job, _GRPO))
     check_config(config)
-    run(config, UserCode.given(), Stop(), drive)
+    rollout = config.actor_rollout_ref.rollout
+    launch(config, UserCode.given(), Stop(), drive=lambda trainer: drive(LiveRun.of(trainer, rollout)))
 
 
-def _fall_backs(trainer: Trainer) -> list[Row]:
+def _fall_backs(run: LiveRun) -> list[Row]:
     """A part may fail only in this layout, or on one of these nodes."""
-    return [row for row in fast_part_rows(trainer.roles) if row.is_fault]
+    return [row for row in fast_part_rows(run.roles) if row.is_fault]
 
 
 def _step_row(job: Job) -> Row:

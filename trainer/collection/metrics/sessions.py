@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from rollout.trajectory import ToolUse
-from trainer.collection.collect import ScoredSession
+from trainer.collection.metrics.endings import ending_metrics
+from trainer.collection.scored import ScoredSession
 from trainer.step_log import Metrics, spread
-from trainer.tracking.ending_metrics import ending_metrics
 
 
 def session_metrics(sessions: Sequence[ScoredSession], prompt_limit: int, response_limit: int) -> Metrics:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from reward.score import Score
-from trainer.collection.collect import ScoredSession
+from trainer.collection.metrics.sessions import outcome_metrics
+from trainer.collection.scored import ScoredSession
 from trainer.step_log import Metrics, spread
-from trainer.tracking.training_metrics import outcome_metrics
 from workers.tokens.arrays import Floats, Ints
 
 _DRAWS = 1000

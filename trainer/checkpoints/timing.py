@@ -1,0 +1,54 @@
+"""When a run saves: at the steps that were asked for, by the clock, and after one of its best validations."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from trainer.checkpoints.manifest import Progress
+from trainer.checkpoints.saving import Saver
+from trainer.collection.source import BatchSource
+from trainer.learning.learner import LearnerState
+from trainer.step_log import Metrics, StepLog
+from workers.roles.roster import Roles
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    saver: Saver
+    roles: Roles
+    source: BatchSource
+    learner_state: LearnerState  # The live one.
+    is_asked: Callable[[int], bool]  # Whether a step is to be saved.
+    last_step: int
+    val_only: bool
+
+    def progress(self, log: StepLog) -> Progress:
+        """Call it after the step's updates."""
+        state = self.source.state
+        learner = copy.deepcopy(self.learner_state)
+        return Progress(log.step, state.data, learner, log.metrics, copy.deepcopy(dict(state.batch_policy)))
+
+    def is_final(self, step: int) -> bool:
+        """Whether the run is to end by saving this step."""
+        return step == self.last_step and self.is_asked(step)
+
+    def save_if_due(self, log: StepLog) -> None:
+        is_asked = self.is_asked(log.step)
+        if is_asked or self.saver.is_overdue:
+            is_provisional = not (is_asked or self.saver.keeps_clock_saves)
+            self._save(log, self.is_final(log.step), is_provisional)
+
+    def keep_if_best(self, log: StepLog, validation: Metrics) -> None:
+        if not log.step or self.val_only:
+            return
+        saver = self.saver
+        was_saved = saver.latest == log.step
+        if not was_saved and saver.keeper.is_among_best(log.step, validation):
+            self.source.free_devices()
+            self._save(log, exports_actor=True, is_provisional=False)
+        if saver.latest == log.step:
+            saver.keeper.record(log.step, validation, only_if_best=not was_saved)
+
+    def _save(self, log: StepLog, exports_actor: bool, is_provisional: bool) -> None:
+        with log.timed("save_checkpoint"):
+            self.saver.save(self.progress(log), self.roles, exports_actor, is_provisional)

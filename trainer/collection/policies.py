@@ -1,0 +1,122 @@
+"""Batch policies: which prompts a step launches, and which of their groups it trains on."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from configs.errors import LockstepError
+from configs.schema import FilterGroupsConfig
+from configs.sections import ROLLOUT
+from reward.score import Score
+from rollout.prompts import Row
+from trainer.collection.scored import Group, ScoredSession
+from trainer.step_log import Metrics
+
+_KEY = "algorithm.filter_groups"
+_MIN_ROUNDS = 10
+
+
+class Launcher(Protocol):
+    """A policy's handle on one step. A group that it neither takes nor cancels can be taken in a later step."""
+
+    step: int
+    epoch_size: int
+
+    def draw(self, count: int) -> list[Row]:
+        """The next rows of the training data, in the run's own order."""
+
+    def launch(self, rows: Sequence[Row]) -> None:
+        """A group's uid, and so its seeds, follow from the step and from how many were launched in it before."""
+
+    def take(self, count: int) -> list[Group]:
+        """Waits for the next groups to finish. They are scored, and in the order of their launch."""
+
+    def cancel(self) -> list[Row]:
+        """Gives up the groups that are not yet taken."""
+
+
+@dataclass(frozen=True)
+class Filled:
+    groups: list[Group]
+    metrics: Metrics = field(default_factory=dict)
+    state: Mapping[str, Any] = field(default_factory=dict)  # Plain JSON values, for the next step and the checkpoint.
+
+
+class BatchPolicy(Protocol):
+    def fill(self, launcher: Launcher, state: Mapping[str, Any]) -> Filled:
+        """`state` is what it returned for the step before, also after a resume. It is empty at first."""
+
+
+@dataclass(frozen=True)
+class WholeBatch:
+    size: int
+
+    def fill(self, launcher: Launcher, state: Mapping[str, Any]) -> Filled:
+        launcher.launch(launcher.draw(self.size))
+        return Filled(launcher.take(self.size))
+
+
+@dataclass(frozen=True)
+class Refill:
+    """DAPO's: it drops the groups whose sessions all score alike, and draws until the batch is full."""
+
+    size: int
+    config: FilterGroupsConfig
+
+    def fill(self, launcher: Launcher, state: Mapping[str, Any]) -> Filled:
+        round_size = min(self.config.gen_batch_size or self.size, launcher.epoch_size)
+        max_rounds = self._max_rounds(round_size, launcher.epoch_size)
+        informative: list[Group] = []
+        for rounds in range(1, max_rounds + 1):
+            launcher.launch(launcher.draw(round_size))
+            informative += [group for group in launcher.take(round_size) if is_informative(group, self.config.metric)]
+            if len(informative) >= self.size:
+                samples = len(informative[0])
+                metrics: Metrics = {
+                    "training/filter_groups/evicted_samples": (rounds * round_size - len(informative)) * samples,
+                    "training/filter_groups/discarded_surplus_samples": (len(informative) - self.size) * samples,
+                    "train/num_gen_batches": rounds,
+                }
+                return Filled(informative[: self.size], metrics)
+        raise LockstepError(
+            f"Step {launcher.step}: after {max_rounds} round(s) of {round_size} prompts, only {len(informative)} of "
+            f"the {self.size} groups that a batch needs vary in {self.config.metric or 'their reward'}. The prompts "
+            f"are too easy or too hard for this model. Raise {_KEY}.max_num_gen_batches or {ROLLOUT}.n, or turn the "
+            "filter off."
+        )
+
+    def _max_rounds(self, round_size: int, epoch_size: int) -> int:
+        if self.config.max_num_gen_batches > 0:
+            return self.config.max_num_gen_batches
+        return max(math.ceil(epoch_size / round_size), _MIN_ROUNDS * math.ceil(self.size / round_size))
+
+
+def policy_for(size: int, filter_groups: FilterGroupsConfig) -> BatchPolicy:
+    return Refill(size, filter_groups) if filter_groups.enable else WholeBatch(size)
+
+
+def is_informative(group: Group, metric: str | None) -> bool:
+    """Only sessions that would train count, and one whose scoring failed says nothing about the prompt."""
+    usable = [scored for scored in group if _is_usable(scored)]
+    values = {repr(_metric(scored.score, metric, scored.row.origin)) for scored in usable}
+    return len(values) > 1 or len(group) == len(usable) == 1
+
+
+def _is_usable(scored: ScoredSession) -> bool:
+    has_action = any(any(trajectory.loss_mask) for trajectory in scored.session.trajectories)
+    return has_action and not scored.score.dropped and not scored.score.error
+
+
+def _metric(score: Score, name: str | None, origin: str) -> object:
+    """Adding 0.0 makes -0.0 equal to 0.0 in a `repr`."""
+    if name in score.extras:
+        value = score.extras[name]
+        return float(value) + 0.0 if isinstance(value, int | float) else value
+    if name in ("acc", "score") and "score" not in score.extras:  # A plain number stands for both.
+        return round(score.value + score.penalty, 12) + 0.0
+    if name in (None, "seq_reward", "seq_final_reward"):
+        return score.value + 0.0
+    raise LockstepError(
+        f"{origin}: {_KEY}.metric is {name!r}, but the reward has only {['seq_reward', *score.extras]}. Choose one."
+    )

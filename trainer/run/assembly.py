@@ -1,0 +1,87 @@
+"""Builds a trainer's parts in the order that shows mistakes soonest, and takes them down however it ends."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+
+from configs.roles import engines_of, roles_of
+from trainer.checkpoints.rescue import Rescue
+from trainer.checkpoints.resume import Start
+from trainer.checkpoints.saving import Saver
+from trainer.checkpoints.timing import Checkpoints
+from trainer.collection.source import BatchSource
+from trainer.data.stream import PromptStream
+from trainer.learning.learner import Learner
+from trainer.preflight.cluster import check_sizes
+from trainer.recording import Recorder, open_trackers
+from trainer.run.attempt import Attempt, Run
+from trainer.run.guarding import Guarded
+from trainer.run.import_guard import WORKER_HOOK
+from trainer.run.skipped_updates import SkipWatch
+from trainer.schedule import Schedule
+from workers.cluster.actors import actors_of_a_run
+from workers.cluster.pool import count_nodes, wait_for_nodes
+from workers.cluster.pools import Pools
+from workers.cluster.runtime import is_the_callers, worker_variables
+from workers.roles.roster import Roles
+
+StartSource = Callable[[Attempt], tuple[BatchSource, Roles]]
+
+
+@contextlib.contextmanager
+def assembled(
+    run: Run, start: Start, prompts: PromptStream, schedule: Schedule, saver: Saver, start_source: StartSource
+) -> Iterator[Guarded]:
+    """None of its workers is left for another attempt."""
+    config = run.config
+    settings = config.trainer
+    with contextlib.ExitStack() as stack:
+        attempt = Attempt(run, start, prompts, _start_pools(run, stack), stack)
+        source, roles = start_source(attempt)
+        learner = _learner(attempt, roles, schedule.last_step)
+        trackers = stack.enter_context(
+            open_trackers(settings, run.identity.settings, schedule.first_step, schedule.last_step, start.run_id)
+        )
+        engine = engines_of(config)[0]
+        decodes_on_the_devices = engine.config.name == "embedded" and engine.pool is None
+        yield Guarded(
+            schedule=schedule,
+            source=source,
+            learner=learner,
+            checkpoints=Checkpoints(
+                saver, roles, source, learner.state, schedule.saves, schedule.last_step, settings.val_only
+            ),
+            recorder=Recorder(settings, run.inputs.renderer.tokenizer, trackers, roles.actor.pool.size),
+            config=settings,
+            roles=roles,
+            stop=run.stop,
+            rescue=Rescue(saver, roles, source, config.actor_rollout_ref.actor.fsdp_config, decodes_on_the_devices),
+            skips=SkipWatch(settings.max_skipped_steps, schedule.last_step),
+        )
+
+
+def _start_pools(run: Run, stack: contextlib.ExitStack) -> Pools:
+    config = run.config
+    ray_init = config.ray_kwargs.ray_init
+    stack.enter_context(run.lodging.runtime(ray_init))
+    variables = worker_variables(ray_init) if is_the_callers() else {}  # A Ray of our own was started with them.
+    stack.enter_context(actors_of_a_run(WORKER_HOOK, variables))
+    wait_for_nodes(run.nodes, config.trainer.placement_timeout)
+    run.nodes = run.nodes or count_nodes()
+    pools = Pools(config.trainer, roles_of(config), config.actor_rollout_ref.nccl_timeout, stack, run.lodging)
+    check_sizes(config, run.inputs.model_configs, pools.trainer.shape)
+    return pools
+
+
+def _learner(attempt: Attempt, roles: Roles, total_steps: int) -> Learner:
+    config = attempt.run.config
+    return Learner(
+        config.algorithm,
+        config.actor_rollout_ref,
+        config.critic,
+        roles,
+        copy.deepcopy(attempt.start.progress.learner),
+        total_steps=total_steps,
+        critic_warmup=config.trainer.critic_warmup,
+        engine_rate=attempt.pools.of(engines_of(config)[0].pool).peak_rate,
+    )

@@ -1,0 +1,79 @@
+"""What a run has before any model loads: that which outlasts a restart, and that of one attempt."""
+
+import contextlib
+import logging
+from dataclasses import dataclass
+
+from configs.roles import roles_of
+from configs.schema import Config
+from trainer.checkpoints.aside import Clearing
+from trainer.checkpoints.resume import Identity, Start
+from trainer.data.stream import PromptStream
+from trainer.preflight.cluster import check_shared_folder
+from trainer.preflight.hardware import Hardware
+from trainer.preflight.inputs import Inputs
+from trainer.preflight.shortfalls import shortfalls, workload_of
+from trainer.run.restarts import Restarts
+from trainer.run.shipping import install_code
+from trainer.run.stopping import Stop
+from workers.cluster.lodging import Lodging
+from workers.cluster.pools import Pools
+from workers.model.files import pad_id_of
+from workers.roles.roster import Roles
+
+logger = logging.getLogger("lockstep")
+
+
+@dataclass
+class Run:
+    config: Config
+    inputs: Inputs
+    identity: Identity
+    stop: Stop
+    lodging: Lodging
+    restarts: Restarts
+    clearing: Clearing
+    nodes: int = 0  # Of the cluster, when the run began.
+    has_begun: bool = False  # An attempt has passed all the checks.
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A batch source is started from it: its own processes and checks first, then `begin`, then `load_roles`."""
+
+    run: Run
+    start: Start
+    prompts: PromptStream
+    pools: Pools  # Their processes are still starting.
+    stack: contextlib.ExitStack  # It is closed when the attempt ends.
+
+    def begin(self) -> None:
+        """Waits for the devices and makes the last checks. Only then are an earlier run's files moved aside."""
+        run = self.run
+        config = run.config
+        self.pools.connect()
+        trained_pools = self.pools.of_trained(roles_of(config))
+        check_shared_folder(config.trainer.run_folder, self.start.folder, config.trainer.saves, trained_pools)
+        if ":" in config.actor_rollout_ref.actor.policy_loss.loss_mode:
+            self.pools.trainer.devices.call(install_code, run.inputs.code)
+        if not run.has_begun:
+            self._warn_of_shortfalls()
+            run.clearing.carry_out()
+            run.has_begun = True
+
+    def load_roles(self) -> Roles:
+        """With the weights of the checkpoint, if there is one."""
+        inputs = self.run.inputs
+        pad_id = pad_id_of(inputs.renderer.tokenizer)
+        roles = Roles.start(roles_of(self.run.config), self.pools.of, inputs.train_plan.context_length, pad_id)
+        self.start.restore(roles)
+        for role in roles.all:
+            role.token_cap = self.run.restarts.token_caps.get(role.spec.name)
+        return roles
+
+    def _warn_of_shortfalls(self) -> None:
+        config = self.run.config
+        workload = workload_of(config, self.run.inputs)
+        if workload:
+            for shortfall in shortfalls(config, workload, Hardware.of_pool(config.trainer, self.pools.trainer)):
+                logger.warning(shortfall)

@@ -1,0 +1,79 @@
+"""One call of `train`: from its arguments to a run, and back to the caller's process as it was."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from configs.checks import check_config
+from configs.errors import Findings, LockstepError
+from configs.schema import Config
+from configs.secrets import forget_watched, secret_values, watch
+from configs.settings import Base, Settings, config_from
+from configs.user_code import UserCode
+from configs.user_text import printable
+from trainer.prepare import prepare_if_missing
+from trainer.run.result import Result
+from trainer.run.stopping import Stop, stop_for_one_call
+from trainer.run.terminal import masking_output, safe_logging
+from workers.cluster.environment import environment_with
+
+if TYPE_CHECKING:
+    from workers.cluster.lodging import Lodging
+
+_warm: list["Lodging"] = []  # Of the open `warm_workers` block, if there is one.
+
+
+def train(settings: Settings, base: Base | None, objects: Mapping[str, Any]) -> Result:
+    forget_watched()
+    with stop_for_one_call() as stop, _borrowing_the_process():
+        try:
+            code = UserCode.given(**objects)
+            config = config_from(settings, base, code.settings())
+            watch(secret_values(config))
+            with code.in_use():
+                return _check_and_run(config, code, stop)
+        except LockstepError as error:
+            raise LockstepError(printable(str(error))) from None
+
+
+@contextlib.contextmanager
+def warm_workers() -> Iterator[None]:
+    from workers.cluster.lodging import Lodging
+
+    if _warm:
+        yield
+        return
+    _warm.append(Lodging(keeps_warm=True))
+    try:
+        yield
+    finally:
+        _warm.pop().close()
+
+
+def _check_and_run(config: Config, code: UserCode, stop: Stop) -> Result:
+    """Importing torch and Ray takes seconds. A bad key does not wait for that."""
+    findings = Findings()
+    findings.attempt(check_config, config)
+    if config.trainer.dry_run:
+        prepare_if_missing(config.data, is_dry_run=True)
+        from trainer.preflight.dry_run import dry_run
+
+        dry_run(config, code, findings)
+        return Result(config.trainer.run_folder, [])
+    findings.raise_any()
+    prepare_if_missing(config.data, is_dry_run=False)
+    from trainer.run.launch import launch
+    from trainer.tracking.metrics_file import read_steps
+
+    folder = launch(config, code, stop, lodging=_warm[0] if _warm else None)
+    return Result(folder, [{"step": line["step"], **line["data"]} for line in read_steps(folder)])
+
+
+@contextlib.contextmanager
+def _borrowing_the_process() -> Iterator[None]:
+    """Libraries and the user's own files may change the environment and the working folder too."""
+    quiet = {"HF_HUB_DISABLE_TELEMETRY": os.environ.get("HF_HUB_DISABLE_TELEMETRY", "1")}
+    with contextlib.chdir(Path.cwd()), environment_with(quiet), masking_output(), safe_logging():
+        yield

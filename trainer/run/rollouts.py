@@ -1,0 +1,101 @@
+"""Starts the batch source of RL: the scorers, the agents, the reward models and the engine."""
+
+import dataclasses
+
+from configs.roles import roles_of
+from configs.schema import Config
+from reward.models.replicas import start_reward_models
+from reward.pool import ScorerPool
+from reward.rewards import Rewards, check_models_are_used
+from rollout.agents.pool import AgentPool, worker_count
+from rollout.agents.worker import WorkerSetup
+from rollout.engines.backend import ServedModel
+from rollout.engines.factory import start_policy_engine
+from rollout.engines.protocol import Engine
+from trainer.collection.failures import FailureWatch
+from trainer.collection.groups import Collector
+from trainer.collection.policies import BatchPolicy, policy_for
+from trainer.collection.rollouts import RolloutSource, Training, Validation
+from trainer.collection.scoring import SessionScorer, added_info
+from trainer.collection.supervisor import Supervisor
+from trainer.event_loop import EventLoop, event_loop
+from trainer.preflight.inputs import Inputs
+from trainer.preflight.reward_trial import RewardTrial
+from trainer.run.attempt import Attempt
+from trainer.run.shipping import pack_files
+from workers.cluster.sites import Sites
+from workers.roles.roster import Roles
+
+
+def start_rollouts(attempt: Attempt, policy: BatchPolicy | None = None) -> tuple[RolloutSource, Roles]:
+    """`policy` takes the place of the one that the config chooses."""
+    config = attempt.run.config
+    inputs = attempt.run.inputs
+    pack_files(config, inputs.code)
+    sites = Sites(attempt.pools.nodes, inputs.code)
+    scorers = ScorerPool(config.reward, inputs.reward.functions, sites)
+    agents = start_agents(config, inputs, sites)
+    attempt.stack.callback(agents.close)
+    loop = attempt.stack.enter_context(event_loop())
+    _check_user_code(attempt, scorers, agents, loop)
+    attempt.begin()
+    # Reward models first: a server sizes its cache by the memory that is free, and they leave it all again.
+    rewards = _start_rewards(attempt, scorers)
+    engine, roles = _start_policy(attempt)
+
+    agent_config = config.actor_rollout_ref.rollout.agent
+    scorer = SessionScorer(rewards, agent_config, added_info(config.reward, config.trainer.experiment_name))
+    collector = Collector(engine, agents, scorer, FailureWatch(agent_config), Supervisor(loop))
+    training = Training(
+        attempt.prompts,
+        inputs.train_plan,
+        policy or policy_for(config.data.train_batch_size, config.algorithm.filter_groups),
+        inputs.renderer.format.max_length,
+        needs_greedy_scores=config.algorithm.adv_estimator == "remax",
+    )
+    validation = Validation(inputs.val_rows, inputs.val_plan, config.data.val_batch_size)
+    return RolloutSource(collector, training, validation, attempt.start.progress.batch_policy), roles
+
+
+def start_agents(config: Config, inputs: Inputs, sites: Sites) -> AgentPool:
+    catalog = inputs.catalog
+    source = catalog.source
+    dataset_file = config.data.custom_cls.path
+    if dataset_file is not None:  # The driver has seen what that file registers.
+        source = dataclasses.replace(source, imports={"data.custom_cls.path": dataset_file})
+    model = config.actor_rollout_ref.model
+    sandbox = config.reward.sandbox_fusion
+    setup = WorkerSetup(model, inputs.renderer.format, source, sandbox, worker_count(catalog), sites, config)
+    return AgentPool(setup, catalog, [*inputs.train_rows, *inputs.val_rows])
+
+
+def _check_user_code(attempt: Attempt, scorers: ScorerPool, agents: AgentPool, loop: EventLoop) -> None:
+    """Where it will run, and before any weights load."""
+    run = attempt.run
+    inputs = run.inputs
+    scorers.prepare()
+    check_models_are_used(inputs.reward, scorers)
+    agents.prepare()
+    if not run.has_begun:
+        rows = [*inputs.train_rows, *inputs.val_rows]
+        RewardTrial(run.config, inputs.reward, inputs.catalog, rows).in_pool(scorers, loop)
+
+
+def _start_rewards(attempt: Attempt, scorers: ScorerPool) -> Rewards:
+    config = attempt.run.config
+    inputs = attempt.run.inputs
+    folder = config.trainer.run_folder
+    replicas = start_reward_models(roles_of(config), inputs.reward.models, attempt.pools.of, folder, attempt.stack)
+    return Rewards(inputs.reward, scorers, replicas, inputs.renderer.tokenizer.chat_template is None)
+
+
+def _start_policy(attempt: Attempt) -> tuple[Engine, Roles]:
+    """The engine has no weights until its first sync."""
+    config = attempt.run.config
+    inputs = attempt.run.inputs
+    actor = roles_of(config)[0]
+    model = ServedModel(actor, "policy", inputs.train_plan.context_length, inputs.renderer.format.vocabulary_size)
+    connect = start_policy_engine(model, attempt.pools.of(model.engine.pool), config.trainer.run_folder, attempt.stack)
+    roles = attempt.load_roles()
+    probe_prompt = inputs.renderer.ids((inputs.train_rows or inputs.val_rows)[0])
+    return connect(roles, probe_prompt), roles
