@@ -1,7 +1,6 @@
 """Turns the columns of one record into a checked row."""
 
 import ast
-import contextlib
 import functools
 import json
 import math
@@ -22,6 +21,7 @@ _OBJECT_COLUMNS = ("reward_model", "extra_info")
 _ENCODED_MESSAGES = re.compile(
     r"""\s*\[\s*\{(?:[^{}]{0,200},)?\s*["'](?:role|content|tool_calls|tool_call_id|from)["']\s*:"""
 )
+_ABSENT = object()
 _TEXT_ONLY = "but inputs are text only. Remove the row, or describe it in text."
 
 
@@ -29,46 +29,48 @@ def to_row(record: Record, config: DataConfig) -> Row:
     """Raises `BadRow`."""
     limits.check_size(limits.size_of(record.columns))
     keys = (config.prompt_key, config.reward_fn_key, config.ground_truth_key)
-    columns = _with_objects(dict(zip(_spelt_as(keys, tuple(record.columns)), record.columns.values(), strict=True)))
+    names = _spelt_as(keys, tuple(record.columns))
+    columns = _with_objects(dict(zip(names, record.columns.values(), strict=True)))
     for name in _MEDIA_COLUMNS:
         if name in columns and _has_media(columns[name]):
             raise BadRow(f"the column {name!r} is not empty, {_TEXT_ONLY}")
-    if _is_blank(prompt := _value(columns, config.prompt_key)):
+    prompt = _value(columns, config.prompt_key)
+    if _is_blank(prompt):
         raise _missing(columns, config.prompt_key, "Add it, or set data.prompt_key.")
     if record.has_filler_nulls:
         prompt = _without_filler_nulls(prompt, record.ids_of_json_values)
-    messages = _messages(prompt, config.prompt_suffix)
-    if _is_blank(source := _value(columns, config.reward_fn_key)) and not (source := config.default_data_source):
-        fix = "Add it, name another column in data.reward_fn_key, or set data.default_data_source."
-        raise _missing(columns, config.reward_fn_key, fix)
-    truth = None if config.ground_truth_key is None else _ground_truth(columns, config.ground_truth_key)
-    extra_info = {} if _is_blank(columns.get("extra_info")) else columns["extra_info"] or {}
-    if not isinstance(extra_info, dict):
-        raise BadRow(f"extra_info must be an object, but is {extra_info!r:.80}.")
-    agent_name = None if _is_blank(columns.get("agent_name")) else columns["agent_name"]
-    if not isinstance(agent_name, str | None):
-        raise BadRow(f"agent_name must be text, but is {agent_name!r:.80}.")
-    read = (config.prompt_key, config.reward_fn_key, *_OBJECT_COLUMNS, "agent_name")
-    others = {name: value for name, value in columns.items() if name not in read}
-    return Row(record.origin, messages, str(source).strip(), truth, extra_info, agent_name, others, record.file)
+    read_names = (config.prompt_key, config.reward_fn_key, *_OBJECT_COLUMNS, "agent_name")
+    return Row(
+        origin=record.origin,
+        messages=_messages(prompt, config.prompt_suffix),
+        data_source=_data_source(columns, config),
+        ground_truth=_ground_truth(columns, config.ground_truth_key),
+        extra_info=_extra_info(columns),
+        agent_name=_agent_name(columns),
+        columns={name: value for name, value in columns.items() if name not in read_names},
+        file=record.file,
+    )
 
 
 @functools.lru_cache(maxsize=256)
 def _spelt_as(keys: tuple[str | None, ...], names: tuple[str, ...]) -> list[str]:
     """`Question` is the column `question`, unless another column could be."""
-    known = {key.casefold(): key for key in (*_MEDIA_COLUMNS, *_OBJECT_COLUMNS, "agent_name", *keys) if key}
-    folded = [str(name).casefold() for name in names]
-    return [
-        known[own] if own in known and folded.count(own) == 1 else str(name)
-        for name, own in zip(names, folded, strict=True)
-    ]
+    known_names = (*_MEDIA_COLUMNS, *_OBJECT_COLUMNS, "agent_name", *keys)
+    known = {name.casefold(): name for name in known_names if name}
+    all_folded = [str(name).casefold() for name in names]
+    spelt = []
+    for name, folded in zip(names, all_folded, strict=True):
+        is_known = folded in known and all_folded.count(folded) == 1
+        spelt.append(known[folded] if is_known else str(name))
+    return spelt
 
 
 def _with_objects(given: Mapping[str, Any]) -> dict[str, Any]:
     """A table holds an object as encoded text, or spread over columns such as `extra_info.index`."""
     columns = dict(given)
     for name in _OBJECT_COLUMNS:
-        if isinstance(text := columns.get(name), str) and text.lstrip().startswith("{"):
+        text = columns.get(name)
+        if isinstance(text, str) and text.lstrip().startswith("{"):
             columns[name] = _decoded(text, f"{name} is not valid JSON. Write it with json.dumps.")
     for name in given:
         if "." in name and name.partition(".")[0] in _OBJECT_COLUMNS:
@@ -83,7 +85,8 @@ def _move_inside(columns: dict[str, Any], name: str) -> None:
     clash = f"the column {name!r} and another one give the same field. Remove one."
     section = columns
     for parent in parents:
-        if not isinstance(fields := {} if _is_blank(section.get(parent)) else section[parent], dict):
+        fields = {} if _is_blank(section.get(parent)) else section[parent]
+        if not isinstance(fields, dict):
             raise BadRow(clash)
         section[parent] = dict(fields)  # The record's own object stays as it is.
         section = section[parent]
@@ -94,14 +97,18 @@ def _move_inside(columns: dict[str, Any], name: str) -> None:
 
 def _decoded(text: str, problem: str) -> Any:
     """JSON, or the Python literal that pandas writes to a CSV cell."""
-    for parse in (functools.partial(json.loads, parse_int=read_integer), _python_literal):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+    for parse in (_json_value, _python_literal):
+        try:
             value = parse(text)
-            break
-    else:
-        raise BadRow(f"{problem} It is {text!r:.80}.")
-    limits.size_of(value)
-    return value
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        limits.check_nesting(value)
+        return value
+    raise BadRow(f"{problem} It is {text!r:.80}.")
+
+
+def _json_value(text: str) -> Any:
+    return json.loads(text, parse_int=read_integer)
 
 
 def _python_literal(text: str) -> Any:
@@ -114,16 +121,48 @@ def _value(columns: Mapping[str, Any], key: str, default: Any = None) -> Any:
     if key in columns:
         return columns[key]
     outer, _, inner = key.partition(".")
-    return _value(columns[outer], inner, default) if isinstance(columns.get(outer), dict) else default
+    if isinstance(columns.get(outer), dict):
+        return _value(columns[outer], inner, default)
+    return default
 
 
-def _ground_truth(columns: Mapping[str, Any], key: str) -> Any:
+def _data_source(columns: Mapping[str, Any], config: DataConfig) -> str:
+    source = _value(columns, config.reward_fn_key)
+    if not _is_blank(source):
+        return str(source).strip()
+    if config.default_data_source:
+        return config.default_data_source.strip()
+    fix = "Add it, name another column in data.reward_fn_key, or set data.default_data_source."
+    raise _missing(columns, config.reward_fn_key, fix)
+
+
+def _extra_info(columns: Mapping[str, Any]) -> dict[str, Any]:
+    extra_info = columns.get("extra_info")
+    if _is_blank(extra_info) or not extra_info:
+        return {}
+    if not isinstance(extra_info, dict):
+        raise BadRow(f"extra_info must be an object, but is {extra_info!r:.80}.")
+    return extra_info
+
+
+def _agent_name(columns: Mapping[str, Any]) -> str | None:
+    agent_name = columns.get("agent_name")
+    if _is_blank(agent_name):
+        return None
+    if not isinstance(agent_name, str):
+        raise BadRow(f"agent_name must be text, but is {agent_name!r:.80}.")
+    return agent_name
+
+
+def _ground_truth(columns: Mapping[str, Any], key: str | None) -> Any:
     """A field of an object may be null. An empty cell in a column of answers is a gap, or a line of totals."""
-    truth = _value(columns, key, ...)
+    if key is None:
+        return None
+    truth = _value(columns, key, _ABSENT)
     outer, _, inner = key.partition(".")
-    is_null = truth is None or _is_nan(truth)
-    if truth is not ... and (inner or not _is_blank(truth)):
-        return None if is_null else truth
+    may_be_blank = bool(inner)
+    if truth is not _ABSENT and (may_be_blank or not _is_blank(truth)):
+        return None if _is_nan(truth) else truth
     if inner and not _is_blank(columns.get(outer)):
         raise BadRow(f'{outer} must be {{"{inner}": ...}}; the value may be null.')
     raise _missing(columns, key, "Add it, or set data.ground_truth_key to the answers' column, or to null if none.")
@@ -147,7 +186,10 @@ def _is_blank(value: Any) -> bool:
 def _has_media(value: Any) -> bool:
     if isinstance(value, str):
         return value.strip() not in ("", "[]")
-    return len(value) > 0 if isinstance(value, list | tuple) or getattr(value, "ndim", False) else not _is_blank(value)
+    is_array = getattr(value, "ndim", 0) > 0
+    if is_array or isinstance(value, list | tuple):
+        return len(value) > 0
+    return not _is_blank(value)
 
 
 def _messages(prompt: Any, suffix: str) -> list[Message]:
@@ -162,13 +204,18 @@ def _messages(prompt: Any, suffix: str) -> list[Message]:
         raise BadRow(f'the prompt must be text or a list of {{"role": ..., "content": ...}}, but is {prompt!r:.120}.')
     messages = for_template([_with_text_content(message) for message in prompt])
     if any("tool_calls" in message for message in messages):
-        limits.size_of(messages)  # Arguments that were text may be nested too deeply.
+        limits.check_nesting(messages)  # Arguments that were text have been decoded.
     if suffix:
-        last = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=None)
-        if last is None:
-            raise BadRow("the prompt has no user message to end with data.prompt_suffix. Add one, or unset the key.")
-        messages[last] = {**messages[last], "content": (messages[last].get("content") or "") + suffix}
+        _add_suffix(messages, suffix)
     return messages
+
+
+def _add_suffix(messages: list[Message], suffix: str) -> None:
+    user_places = [place for place, message in enumerate(messages) if message["role"] == "user"]
+    if not user_places:
+        raise BadRow("the prompt has no user message to end with data.prompt_suffix. Add one, or unset the key.")
+    last = messages[user_places[-1]]
+    messages[user_places[-1]] = {**last, "content": last["content"] + suffix}
 
 
 def _is_message(message: Any) -> bool:

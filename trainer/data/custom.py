@@ -60,11 +60,13 @@ def _columns(item: Any, config: DataConfig, origin: str) -> dict[str, Any]:
     if not isinstance(item, Mapping):
         raise LockstepError(f"{origin}: an item must be a dict, but is {item!r:.80}.")
     columns = {name: _plain(value) for name, value in item.items() if name not in _TOKEN_COLUMNS}
-    if (messages := columns.pop("raw_prompt", None)) is not None:
+    messages = columns.pop("raw_prompt", None)
+    if messages is not None:
         columns[config.prompt_key] = messages
     elif columns.get(config.prompt_key) is None:
         raise LockstepError(f"{origin}: the item has {list(item)}. Put its messages under raw_prompt.")
-    if columns.get("tools_kwargs") and isinstance(extra_info := columns.get("extra_info") or {}, dict):
+    extra_info = columns.get("extra_info") or {}
+    if columns.get("tools_kwargs") and isinstance(extra_info, dict):
         columns["extra_info"] = extra_info | {"tools_kwargs": columns["tools_kwargs"]}  # Where tools look for it.
     return columns
 
@@ -75,4 +77,6 @@ def _plain(value: Any) -> Any:
         value = value.tolist()
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return value

@@ -56,7 +56,7 @@ def _entry(name: str, key: str, index: int) -> Iterator[Record | str]:
                 yield from _file(path, key, index)
         elif dataset := HubDataset.named(name):
             for number, row in enumerate(dataset.rows(key), 1):
-                yield Record(f"{name}, row {number}", row, True, index)
+                yield Record(f"{name}, row {number}", row, has_filler_nulls=True, file=index)
         else:
             yield f"{key}: there is no file {expanded(name).absolute()}."
     except LockstepError as error:
@@ -66,32 +66,40 @@ def _entry(name: str, key: str, index: int) -> Iterator[Record | str]:
 
 
 def _file(path: Path, key: str, index: int) -> Iterator[Record | str]:
-    if (kind := format_of(path)) not in FORMATS:
+    kind = format_of(path)
+    if kind not in FORMATS:
         yield f"{key}: {path} must end in one of {', '.join(FORMATS)}, and then may in {', '.join(COMPRESSIONS)}."
         return
-    name = str(path)
     try:
         for place, value in _values(path, kind):
-            if isinstance(value, ParquetRow):
-                yield Record(f"{name}, {place}", value.columns, True, index, value.ids_of_json_values)
-            elif isinstance(value, dict):
-                yield Record(f"{name}, {place}", value, False, index)
-            elif isinstance(value, BadRow):
-                yield f"{name}, {place}: {value}"
-            else:
-                yield f"{name}, {place}: a row must be an object with columns, but is {value!r:.80}."
+            yield _record_or_problem(f"{path}, {place}", value, index)
     except BadRow as error:
         yield f"{key}: cannot read {path}. {error}"
     except (OSError, UnicodeError, pyarrow.ArrowException) as error:
         yield f"{key}: cannot read {path}. {summarize(error)}"
 
 
+def _record_or_problem(origin: str, value: Any, index: int) -> Record | str:
+    if isinstance(value, ParquetRow):
+        columns, ids = value
+        return Record(origin, columns, has_filler_nulls=True, file=index, ids_of_json_values=ids)
+    if isinstance(value, dict):
+        return Record(origin, value, has_filler_nulls=False, file=index)
+    if isinstance(value, BadRow):
+        return f"{origin}: {value}"
+    return f"{origin}: a row must be an object with columns, but is {value!r:.80}."
+
+
 def _values(path: Path, kind: str) -> Located:
     with pyarrow.input_stream(path, compression=COMPRESSIONS.get(path.suffix.lower())) as stream:
         if kind == ".parquet":
-            rows = parquet_rows(stream if stream.seekable() else pyarrow.BufferReader(stream.read()))
-            yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
+            seekable = stream if stream.seekable() else pyarrow.BufferReader(stream.read())
+            for number, row in enumerate(parquet_rows(seekable), 1):
+                yield f"row {number}", row
+            return
+        # Bytes that are not text are let through, so that the reader can name their line.
+        text = as_text(io.BufferedReader(stream), "surrogateescape")
+        if kind in (".csv", ".tsv"):
+            yield from csv_rows(text)
         else:
-            # Bytes that are not text are kept, so that the reader can name their line.
-            text = as_text(io.BufferedReader(stream), "surrogateescape")
-            yield from csv_rows(text) if kind in (".csv", ".tsv") else json_rows(text)
+            yield from json_rows(text)

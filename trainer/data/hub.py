@@ -25,10 +25,14 @@ class HubDataset:
     @classmethod
     def named(cls, name: str) -> "HubDataset | None":
         """From `owner/name[:subset][@split]`. What looks more like a mistyped path is not sent to the Hub."""
-        if not (parts := _ID.fullmatch(name)):
+        parts = _ID.fullmatch(name)
+        if not parts:
             return None
-        is_path = name == parts[1] and (format_of(Path(name)) in FORMATS or Path(name).parent.is_dir())
-        return None if is_path else cls(parts[1], parts[2], parts[3])
+        repository, subset, split = parts.groups()
+        looks_like_a_path = format_of(Path(name)) in FORMATS or Path(name).parent.is_dir()
+        if name == repository and looks_like_a_path:
+            return None
+        return cls(repository, subset, split)
 
     def rows(self, key: str) -> Iterator[dict[str, Any]]:
         problem = f"{key}: {self.repository} is no file or folder here, and"
@@ -47,11 +51,17 @@ class HubDataset:
             ) from None
 
     def _split_among(self, splits: list[str], key: str) -> str:
-        wanted = [self.split] if self.split else ["validation", "test"] if key == "data.val_files" else ["train"]
-        if (split := next((each for each in wanted if each in splits), None)) is None:
-            raise LockstepError(
-                f"{key}: {self.repository} has no split {' or '.join(wanted)}. "
-                f"End its name in one of {', '.join(f'@{each}' for each in splits)}."
-            )
-        logger.info(f"{key}: reading the split {split} of {self.repository}.")
-        return split
+        if self.split:
+            wanted = [self.split]
+        elif key == "data.val_files":
+            wanted = ["validation", "test"]
+        else:
+            wanted = ["train"]
+        for split in wanted:
+            if split in splits:
+                logger.info(f"{key}: reading the split {split} of {self.repository}.")
+                return split
+        endings = ", ".join(f"@{split}" for split in splits)
+        raise LockstepError(
+            f"{key}: {self.repository} has no split {' or '.join(wanted)}. End its name in one of {endings}."
+        )

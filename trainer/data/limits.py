@@ -20,6 +20,10 @@ def check_size(size: int) -> None:
         raise BadRow(f"the row has more than {MAX_ROW_CHARACTERS:,} characters. Shorten it or remove it.")
 
 
+def check_nesting(value: Any) -> None:
+    size_of(value)
+
+
 def size_of(value: Any, depth: int = 1) -> int:
     """Characters of text, and one for any other value. It refuses what is too deep to copy or to send."""
     if isinstance(value, str | bytes):
@@ -28,15 +32,22 @@ def size_of(value: Any, depth: int = 1) -> int:
         return 1
     if depth > MAX_NESTING:
         raise BadRow(TOO_DEEP)
+    items = value.values() if isinstance(value, dict) else value
     size = 0
-    for item in value.values() if isinstance(value, dict) else value:
-        size += len(item) if type(item) is str else size_of(item, depth + 1)
+    for item in items:
+        if type(item) is str:  # Most items are, and this saves a call for each.
+            size += len(item)
+        else:
+            size += size_of(item, depth + 1)
     return size
 
 
 def is_unicode(text: str) -> bool:
     """False for a lone surrogate: half an escaped emoji, or the stand-in for a byte that could not be decoded."""
+    if text.isascii():
+        return True
     try:
-        return text.isascii() or bool(text.encode())
+        text.encode()
     except UnicodeEncodeError:
         return False
+    return True

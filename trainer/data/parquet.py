@@ -40,7 +40,9 @@ def _with_json_decoded(row: dict[str, Any], fields: list[Any]) -> ParquetRow | B
 
 
 def _holds_json(kind: Any) -> bool:
-    return isinstance(kind, pyarrow.JsonType) or any(_holds_json(kind.field(i).type) for i in range(kind.num_fields))
+    if isinstance(kind, pyarrow.JsonType):
+        return True
+    return any(_holds_json(kind.field(index).type) for index in range(kind.num_fields))
 
 
 def _decoded(value: Any, kind: Any, json_values: list[Any]) -> Any:

@@ -1,5 +1,7 @@
 """Gathers what is wrong with the data, so that one start reports it all."""
 
+import itertools
+
 from configs.errors import LockstepError
 
 LISTED = 10
@@ -7,24 +9,34 @@ LISTED = 10
 
 class BadRows:
     def __init__(self, key: str) -> None:
-        self.count, self._key = 0, key
-        self._messages: dict[object, list[str]] = {}
+        self.count = 0
+        self._key = key
+        self._messages_by_file: dict[object, list[str]] = {}
 
     def add(self, file: object, message: str) -> None:
         self.count += 1
-        if len(own := self._messages.setdefault(file, [])) < LISTED:
-            own.append(message)
+        messages = self._messages_by_file.setdefault(file, [])
+        if len(messages) < LISTED:
+            messages.append(message)
 
     def raise_any(self) -> None:
-        """Files take turns, so that one whose every row is bad does not hide the others."""
-        turns = sorted(
-            (turn, place, message)
-            for place, messages in enumerate(self._messages.values())
-            for turn, message in enumerate(messages)
-        )
-        listed = [message for _, _, message in sorted(turns[:LISTED], key=lambda turn: turn[1])]
+        if self.count == 0:
+            return
+        listed = self._listed()
         if self.count == 1:
             raise LockstepError(listed[0])
-        if self.count:
-            rest = [f"... and {self.count - LISTED:,} more."] if self.count > LISTED else []
-            raise LockstepError("\n  ".join([f"{self._key} has {self.count:,} problems:", *listed, *rest]))
+        lines = [f"{self._key} has {self.count:,} problems:", *listed]
+        if self.count > LISTED:
+            lines.append(f"... and {self.count - LISTED:,} more.")
+        raise LockstepError("\n  ".join(lines))
+
+    def _listed(self) -> list[str]:
+        """Files take turns for the places, so that one whose every row is bad does not hide the others."""
+        chosen: dict[object, list[str]] = {file: [] for file in self._messages_by_file}
+        places_left = LISTED
+        for turn in range(LISTED):
+            for file, messages in self._messages_by_file.items():
+                if places_left and turn < len(messages):
+                    chosen[file].append(messages[turn])
+                    places_left -= 1
+        return list(itertools.chain.from_iterable(chosen.values()))

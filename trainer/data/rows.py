@@ -31,13 +31,16 @@ class Fitted(NamedTuple):
 
 def load_rows(config: DataConfig, split: Split, source: RecordSource | None = None) -> list[Row]:
     """`source` replaces the file readers, and applies the cap itself."""
-    is_train, key = split == "train", f"data.{split}_files"
+    is_train = split == "train"
+    key = f"data.{split}_files"
     files = config.train_files if is_train else config.val_files
     cap = config.train_max_samples if is_train else config.val_max_samples
     if not files:
         return []
-    rows, problems = [], BadRows(key)
-    for record in source(files, cap, key) if source else read_entries(files, key, problems):
+    problems = BadRows(key)
+    records = source(files, cap, key) if source else read_entries(files, key, problems)
+    rows = []
+    for record in records:
         try:
             rows.append(to_row(record, config))
         except BadRow as error:
@@ -47,12 +50,21 @@ def load_rows(config: DataConfig, split: Split, source: RecordSource | None = No
         raise LockstepError(f"{key}: the data set made from {', '.join(files)} has no rows.")
     gaps = _extra_info_gaps(rows)
     if not source and 0 < cap < len(rows):
-        chosen = np.random.default_rng(config.seed).permutation(len(rows))[:cap] if config.shuffle else range(cap)
-        rows = [rows[index] for index in sorted(chosen)]
-    return [
-        row if len(row.extra_info) == len(gaps) else dataclasses.replace(row, extra_info={**gaps, **row.extra_info})
-        for row in rows
-    ]
+        rows = _capped(rows, cap, config)
+    return [_with_gaps_filled(row, gaps) for row in rows]
+
+
+def _capped(rows: list[Row], cap: int, config: DataConfig) -> list[Row]:
+    if not config.shuffle:
+        return rows[:cap]
+    chosen = np.random.default_rng(config.seed).permutation(len(rows))[:cap]
+    return [rows[index] for index in sorted(chosen)]
+
+
+def _with_gaps_filled(row: Row, gaps: dict[str, None]) -> Row:
+    if len(row.extra_info) == len(gaps):
+        return row
+    return dataclasses.replace(row, extra_info={**gaps, **row.extra_info})
 
 
 def _extra_info_gaps(rows: Sequence[Row]) -> dict[str, None]:
@@ -74,28 +86,32 @@ def fit_to_length(
     """Renders every row now, so that one that cannot be used stops the run at its start."""
     limit = renderer.format.max_length
     key = f"data.{split}_files"
-    kept, overlong, lengths, problems = [], [], [], BadRows(key)
+    problems = BadRows(key)
+    within_limit = []
+    overlong = []
+    lengths = []
     for row, length in _lengths(rows, renderer, tools_of, problems):
         lengths.append(length)
-        try:
-            if not drop_overlong:
-                renderer.check_length(row, length)
-        except LockstepError as error:
-            problems.add(row.file, str(error))
+        if length <= limit:
+            within_limit.append(row)
             continue
-        if length > limit:
-            overlong.append(row)
-        if length <= limit or not drop_overlong:
-            kept.append(row)
+        overlong.append(row)
+        if not drop_overlong:
+            try:
+                renderer.check_length(row, length)
+            except LockstepError as error:
+                problems.add(row.file, str(error))
     problems.raise_any()
-    if not overlong:
-        return Fitted(kept, np.array(lengths, np.int64))
-    if not kept:
+    usable = within_limit if drop_overlong else list(rows)
+    if overlong and not usable:
         raise LockstepError(f"{key}: every prompt is over {limit} tokens. Raise {renderer.format.limit_key}.")
-    action = "dropped" if drop_overlong else f"truncated ({renderer.format.truncation})"
-    examples = "; ".join(row.origin for row in overlong[:3]) + ("; ..." if len(overlong) > 3 else "")
-    logger.warning(f"{key}: {action} {len(overlong)} of {len(rows)} prompts over {limit} tokens: {examples}")
-    return Fitted(kept, np.array(lengths, np.int64))
+    if overlong:
+        action = "dropped" if drop_overlong else f"truncated ({renderer.format.truncation})"
+        examples = "; ".join(row.origin for row in overlong[:3])
+        if len(overlong) > 3:
+            examples += "; ..."
+        logger.warning(f"{key}: {action} {len(overlong)} of {len(rows)} prompts over {limit} tokens: {examples}")
+    return Fitted(usable, np.array(lengths, np.int64))
 
 
 def _lengths(

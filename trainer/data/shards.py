@@ -13,11 +13,14 @@ logger = logging.getLogger("lockstep")
 FORMATS = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 
+_NO_SPLIT = "unnamed"
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev|eval)(?:ing|set|data)?(?![a-z])")
 
 
 def format_of(path: Path) -> str:
-    return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+    if path.suffix.lower() in COMPRESSIONS:
+        path = path.with_suffix("")
+    return path.suffix.lower()
 
 
 def expanded(name: str) -> Path:
@@ -38,31 +41,45 @@ def find_shards(name: str, key: str) -> list[Path]:
 
 
 def _in_folder(folder: Path, key: str) -> list[Path]:
-    # Spark, Jupyter and macOS keep their own files under names that start with `_` or a dot.
-    visible = [
-        Path(name)
-        for name in glob.glob("**", root_dir=folder, recursive=True)  # noqa: PTH207  # Path.glob skips linked folders.
-        if (folder / name).is_file() and not any(part.startswith("_") for part in Path(name).parts)
-    ]
+    visible = _visible_files(folder)
     shards = sorted((path for path in visible if format_of(path) in FORMATS), key=_natural_order)
     if not shards:
         raise LockstepError(f"{key}: the folder {folder} has no file that ends in {', '.join(FORMATS)}.")
     # These would be the same rows twice, a file of metadata, or test rows in training.
     formats = {format_of(path) for path in shards}
-    splits = {found[1] if (found := _SPLIT.search(str(path).lower())) else "unnamed" for path in shards}
-    splits -= {"unnamed"} if "train" in splits else set()
+    splits = {_split_of(path) for path in shards}
+    if "train" in splits:
+        splits.discard(_NO_SPLIT)
     for what, kinds in [("formats", formats), ("splits", splits)]:
         if len(kinds) > 1:
             raise LockstepError(
                 f"{key}: the folder {folder} holds several {what} ({', '.join(sorted(kinds))}). "
                 f"Choose its files with a pattern, such as {folder}/train*{format_of(shards[0])}."
             )
-    if others := sorted(str(path) for path in visible if format_of(path) not in FORMATS):
+    others = sorted(str(path) for path in visible if format_of(path) not in FORMATS)
+    if others:
         logger.warning(f"{key}: left out {len(others)} file(s) of other kinds in {folder}: {', '.join(others[:3])}")
     return [folder / path for path in shards]
 
 
-def _natural_order(path: Path) -> list[str | int]:
-    """part-2 comes before part-10."""
-    pieces = re.split(r"([0-9]+)", str(path))
-    return [*(int(piece) if index % 2 else piece for index, piece in enumerate(pieces)), -1, str(path)]
+def _visible_files(folder: Path) -> list[Path]:
+    """Spark, Jupyter and macOS keep their own files under names that start with `_` or a dot. `glob` skips the dot."""
+    visible = []
+    for name in glob.glob("**", root_dir=folder, recursive=True):  # noqa: PTH207  # Path.glob skips linked folders.
+        path = Path(name)
+        is_hidden = any(part.startswith("_") for part in path.parts)
+        if (folder / path).is_file() and not is_hidden:
+            visible.append(path)
+    return visible
+
+
+def _split_of(path: Path) -> str:
+    found = _SPLIT.search(str(path).lower())
+    return found[1] if found else _NO_SPLIT
+
+
+def _natural_order(path: Path) -> tuple[list[str | int], str]:
+    """part-2 comes before part-10. The name itself decides between part-2 and part-02."""
+    pieces: list[str | int] = list(re.split(r"([0-9]+)", str(path)))
+    pieces[1::2] = [int(digits) for digits in pieces[1::2]]
+    return pieces, str(path)

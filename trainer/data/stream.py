@@ -1,6 +1,7 @@
 """Draws the training batches."""
 
 import logging
+import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,19 +25,29 @@ class DataPosition:
     fingerprint: str = ""  # Of the rows that those are counted in.
 
 
+@dataclass(frozen=True)
+class _WeightedFile:
+    number: int  # Its place in `data.train_files`.
+    indices: Ints  # Of its rows.
+    quota: int  # How many of an epoch's prompts it gives.
+
+
 class PromptStream:
     """An epoch draws as many prompts as there are rows. With weights, a file may be seen more or less often."""
 
     def __init__(self, rows: Sequence[Row], config: DataConfig, position: DataPosition) -> None:
-        self._rows, self._config, self.position = rows, config, position
-        self._files = _files_with_quotas(rows, config) if config.train_weights and rows else None
+        self._rows = rows
+        self._config = config
+        self.position = position
+        self._files = _files_with_quotas(rows, config) if config.train_weights and rows else []
 
     @classmethod
     def resumed(cls, rows: Sequence[Row], config: DataConfig, saved: DataPosition) -> "PromptStream":
         """A count of rows done means nothing in other rows."""
         checksum = 0
-        for row in () if config.custom_cls.path else rows:  # Such a class may vary its prompts at random.
-            checksum = zlib.crc32(repr(row.messages).encode(), checksum)
+        if not config.custom_cls.path:  # Such a class may vary its prompts at random.
+            for row in rows:
+                checksum = zlib.crc32(repr(row.messages).encode(), checksum)
         position = DataPosition(saved.epoch, saved.rows_done, f"{len(rows)}:{checksum:08x}")
         if rows and saved.rows_done and saved.fingerprint != position.fingerprint:
             logger.warning("The training rows differ from the checkpoint's, so epoch %d starts again.", saved.epoch)
@@ -49,46 +60,61 @@ class PromptStream:
     def batches_left(self, total_epochs: int) -> int:
         size = self._config.train_batch_size
         epochs_after = total_epochs - self.position.epoch - 1
-        this_epoch = max(len(self._rows) - self.position.rows_done, 0) // size
-        return 0 if epochs_after < 0 else this_epoch + epochs_after * (len(self._rows) // size)
+        if epochs_after < 0:
+            return 0
+        in_this_epoch = max(len(self._rows) - self.position.rows_done, 0) // size
+        per_epoch = len(self._rows) // size
+        return in_this_epoch + epochs_after * per_epoch
 
     def draw(self, size: int) -> list[Row]:
         epoch = self.position.epoch
         start = self.position.rows_done
         if start + size > len(self._rows):
-            epoch, start = epoch + 1, 0
+            epoch += 1
+            start = 0
         self.position = DataPosition(epoch, start + size, self.position.fingerprint)
-        order = self._mixed_order(epoch) if self._files else self._shuffled(np.arange(len(self._rows)), epoch)
-        return [self._rows[index] for index in order[start : start + size]]
+        indices = self._order(epoch)[start : start + size]
+        return [self._rows[index] for index in indices]
+
+    def _order(self, epoch: int) -> Ints:
+        if self._files:
+            return self._mixed_order(epoch)
+        return self._shuffled(np.arange(len(self._rows)), epoch)
 
     def _shuffled(self, indices: Ints, *key: int) -> Ints:
-        return (
-            np.random.default_rng([self._config.seed, *key]).permutation(indices) if self._config.shuffle else indices
-        )
+        if not self._config.shuffle:
+            return indices
+        return np.random.default_rng([self._config.seed, *key]).permutation(indices)
 
     def _mixed_order(self, epoch: int) -> Ints:
-        """Each file has its own run of shuffles. Its rows are spaced evenly, so that each batch has its share."""
-        parts, times = [], []
-        for number, (indices, quota) in enumerate(self._files or ()):
-            first_pass, skipped = divmod(epoch * quota, len(indices))
-            passes = range(first_pass, first_pass + -(-(skipped + quota) // len(indices)))
-            parts.append(np.concatenate([self._shuffled(indices, each, number) for each in passes])[skipped:][:quota])
-            times.append((np.arange(quota) + 0.5) / quota)
-        return np.concatenate(parts)[np.argsort(np.concatenate(times), kind="stable")]
+        """Each file's rows are spaced evenly over the epoch, so that each batch has its share."""
+        drawn = [self._drawn_from(file, epoch) for file in self._files]
+        times = [(np.arange(file.quota) + 0.5) / file.quota for file in self._files]
+        by_time = np.argsort(np.concatenate(times), kind="stable")
+        return np.concatenate(drawn)[by_time]
+
+    def _drawn_from(self, file: _WeightedFile, epoch: int) -> Ints:
+        """A file has its own run of shuffles, and an epoch goes on where the one before it stopped."""
+        first_pass, skipped = divmod(epoch * file.quota, len(file.indices))
+        passes = math.ceil((skipped + file.quota) / len(file.indices))
+        shuffles = [self._shuffled(file.indices, first_pass + offset, file.number) for offset in range(passes)]
+        return np.concatenate(shuffles)[skipped : skipped + file.quota]
 
 
-def _files_with_quotas(rows: Sequence[Row], config: DataConfig) -> list[tuple[Ints, int]]:
-    """Each file's rows, and how many of an epoch's prompts it gives."""
-    files = np.array([row.file for row in rows])
+def _files_with_quotas(rows: Sequence[Row], config: DataConfig) -> list[_WeightedFile]:
+    file_of_row = np.array([row.file for row in rows])
+    # Rounding the running total makes the quotas add up to the number of rows.
     shares = np.cumsum(config.train_weights) / sum(config.train_weights)
     quotas = np.diff(np.round(shares * len(rows)), prepend=0).astype(int).tolist()
-    result: list[tuple[Ints, int]] = [(np.flatnonzero(files == number), quota) for number, quota in enumerate(quotas)]
-    for name, (indices, quota) in zip(config.train_files, result, strict=True):
-        if not len(indices):
+    files = []
+    for number, (name, quota) in enumerate(zip(config.train_files, quotas, strict=True)):
+        indices = np.flatnonzero(file_of_row == number)
+        if len(indices) == 0:
             raise LockstepError(f"data.train_weights: {name} has no row left after the cap and the length filter.")
-        if not quota:
+        if quota == 0:
             raise LockstepError(f"data.train_weights gives {name} less than one of an epoch's {len(rows)} prompts.")
-    return result
+        files.append(_WeightedFile(number, indices, quota))
+    return files
 
 
 def as_prompts(rows: Sequence[Row], label: str, first_place: int = 0) -> list[Prompt]:
