@@ -19,7 +19,9 @@ _CHECK_THE_SERVICE = (
 
 def open_sandbox(config: SandboxFusionConfig, processes: int = 1) -> Sandbox:
     """`processes` counts those that open one, and so share the cores."""
-    return LocalSandbox(config, processes) if config.url is None else FusionSandbox(config)
+    if config.url is None:
+        return LocalSandbox(config, processes)
+    return FusionSandbox(config)
 
 
 async def require_sandbox(sandbox: Sandbox) -> None:

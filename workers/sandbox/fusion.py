@@ -130,9 +130,16 @@ class FusionSandbox:
         except (ValueError, aiohttp.NonHttpUrlClientError) as error:
             raise _Fault(f"its URL cannot be used ({type(error).__name__})") from None
         except (aiohttp.ClientError, OSError) as error:
-            number = error.errno if isinstance(error, OSError) and not isinstance(error, aiohttp.ClientSSLError) else 0
-            reason = f" ({os.strerror(number)})" if number and number > 0 else ""
-            raise _Fault(type(error).__name__ + reason) from None
+            raise _Fault(_describe_connection_error(error)) from None
+
+
+def _describe_connection_error(error: Exception) -> str:
+    kind = type(error).__name__
+    if not isinstance(error, OSError) or isinstance(error, aiohttp.ClientSSLError):  # OpenSSL has its own numbers.
+        return kind
+    if error.errno is None or error.errno <= 0:
+        return kind
+    return f"{kind} ({os.strerror(error.errno)})"
 
 
 def _read_reply(body: bytes, output_limit: int) -> _Reply:
@@ -167,6 +174,7 @@ def _host(url: str) -> str:
         parts = urlsplit(url)
     except ValueError:
         parts = urlsplit("")
-    if not parts.netloc or url.count("@") != parts.netloc.count("@"):  # A "/" in a password ends the host early.
+    ends_within_a_password = url.count("@") != parts.netloc.count("@")  # As where the password has a "/".
+    if not parts.netloc or ends_within_a_password:
         return "reward.sandbox_fusion.url"
     return parts.netloc.rpartition("@")[2]

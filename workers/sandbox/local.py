@@ -39,9 +39,9 @@ class _Attempt(NamedTuple):
 class LocalSandbox:
     def __init__(self, config: SandboxFusionConfig, processes: int = 1) -> None:
         self.concurrency = min(config.max_concurrent, max(1, usable_cores() // processes))
-        self._config, self._slots = config, Slots(self.concurrency)
-        # run_timeout is CPU time. The clock gets more, though ten cases must still fit the default reward.timeout.
-        self._wall_seconds = 2.5 * config.run_timeout + 2
+        self._config = config
+        self._slots = Slots(self.concurrency)
+        self._wall_seconds = 2.5 * config.run_timeout + 2  # run_timeout is CPU time. A program may also sleep.
         self._threads = ThreadPoolExecutor(self.concurrency, "sandbox")  # They go on while the event loop is busy.
 
     async def run(self, code: str, stdin: str = "") -> Execution:
@@ -60,19 +60,24 @@ class LocalSandbox:
     async def _attempt(self, code: str, stdin: str) -> _Attempt:
         async with self._slots.take():
             try:
-                held, lifeline = socket.socketpair()
-                with held:
-                    work = asyncio.wrap_future(self._threads.submit(self._execute, code, stdin, lifeline))
-                    try:
-                        return await asyncio.shield(work)
-                    except asyncio.CancelledError:
-                        with contextlib.suppress(OSError, SandboxOutage):
-                            held.shutdown(socket.SHUT_RDWR)
-                            await work
-                        raise
-            except (OSError, subprocess.TimeoutExpired) as error:
-                reason = "it did not answer" if isinstance(error, subprocess.TimeoutExpired) else summarize(error)
-                raise SandboxOutage(f"bubblewrap failed: {reason}") from None
+                return await self._execute_on_a_thread(code, stdin)
+            except subprocess.TimeoutExpired:
+                raise SandboxOutage("bubblewrap failed: it did not answer") from None
+            except OSError as error:
+                raise SandboxOutage(f"bubblewrap failed: {summarize(error)}") from None
+
+    async def _execute_on_a_thread(self, code: str, stdin: str) -> _Attempt:
+        """A cancellation cuts the lifeline, and waits for the sandbox to end."""
+        our_end, lifeline = socket.socketpair()
+        with our_end:
+            work = asyncio.wrap_future(self._threads.submit(self._execute, code, stdin, lifeline))
+            try:
+                return await asyncio.shield(work)
+            except asyncio.CancelledError:
+                with contextlib.suppress(OSError, SandboxOutage):
+                    our_end.shutdown(socket.SHUT_RDWR)
+                    await work
+                raise
 
     def _execute(self, code: str, stdin: str, lifeline: socket.socket) -> _Attempt:
         with lifeline:
@@ -102,8 +107,11 @@ class LocalSandbox:
         outcome, stdout, stderr = marshal.loads(report)
         if outcome == "starved":
             raise SandboxOutage(f"The machine is too busy: a program did not get its CPU time. {_RELIEF}")
-        texts = stdout.decode(errors="replace"), stderr.decode(errors="replace")
-        return _Attempt(Execution("failed" if outcome == "killed" else outcome, *texts), outcome == "killed")
+        was_killed = outcome == "killed"
+        if was_killed:
+            outcome = "failed"
+        execution = Execution(outcome, stdout.decode(errors="replace"), stderr.decode(errors="replace"))
+        return _Attempt(execution, was_killed)
 
 
 def _out_of_memory_kills() -> int:
@@ -115,11 +123,14 @@ def _out_of_memory_kills() -> int:
 
 
 def _launch(lifeline: socket.socket, leave_root: bool) -> "subprocess.Popen[bytes]":
-    if (bwrap := shutil.which("bwrap")) is None:
+    bwrap = shutil.which("bwrap")
+    if bwrap is None:
         raise SandboxOutage("bubblewrap's command, bwrap, is not on PATH.")
     view = program_view()
     with contextlib.ExitStack() as files:
-        (rules, write_rules), (info, write_info), (gate, open_gate) = (_pipe(files) for _ in range(3))
+        rules, write_rules = _pipe(files)
+        info, write_info = _pipe(files)  # bwrap tells us its child's id.
+        gate, open_gate = _pipe(files)  # That child waits until we have mapped its users.
         write_rules.write(seccomp_filter())
         write_rules.close()
         options = [*_ISOLATION, *view.mounts, "--seccomp", str(rules.fileno())]
@@ -157,7 +168,9 @@ def _pipe(files: contextlib.ExitStack) -> tuple[BinaryIO, BinaryIO]:
 
 def _can_leave_root() -> bool:
     """The kernel does not limit root's processes, so root's programs run as nobody, where there is such an id."""
-    return os.getuid() == 0 and any(first <= _NOBODY < first + count for first, count in _id_ranges("uid_map"))
+    if os.getuid() != 0:
+        return False
+    return any(first <= _NOBODY < first + count for first, count in _id_ranges("uid_map"))
 
 
 def _map_all_users(info: BinaryIO) -> None:

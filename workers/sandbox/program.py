@@ -34,7 +34,8 @@ class Slots:
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def take(self) -> asyncio.Semaphore:
-        if (loop := asyncio.get_running_loop()) is not self._loop:
+        loop = asyncio.get_running_loop()
+        if loop is not self._loop:
             self._loop = loop
             self._semaphore = asyncio.Semaphore(self._count)
         return self._semaphore

@@ -19,11 +19,19 @@ import sys
 import time
 
 _WRITABLE = ("/tmp", "/dev/shm")
-_PROGRAM, _INPUT = "/tmp/main.py", "/tmp/stdin"
+_PROGRAM = "/tmp/main.py"
+_INPUT = "/tmp/stdin"
 _CHECK_SECONDS = 0.02
 _LONGEST_CHECK_SECONDS = 1.0  # After a longer gap, the whole sandbox has stood still.
 _PR_SET_DUMPABLE = 4
 _BYTES_PER_FILE = 1024  # What the kernel spends on an empty one.
+# Places among the fields of /proc/PID/stat that follow the command's name.
+_STATE = 0
+_OWN_TICKS = slice(11, 13)
+_CHILDRENS_TICKS = slice(13, 15)
+_NICENESS = 16
+_RESIDENT_PAGES = 21
+_SCHEDULING_POLICY = 38
 
 
 def main() -> None:
@@ -34,11 +42,12 @@ def main() -> None:
     for path, content in ((_PROGRAM, request["code"]), (_INPUT, request["stdin"])):
         with open(path, "wb") as file:
             file.write(content)
-    pipes = [os.pipe(), os.pipe()]
-    streams = [os.open(_INPUT, os.O_RDONLY), pipes[0][1], pipes[1][1]]
+    read_stdout, write_stdout = os.pipe()
+    read_stderr, write_stderr = os.pipe()
+    streams = [os.open(_INPUT, os.O_RDONLY), write_stdout, write_stderr]
     os.unlink(_INPUT)
     program = _start(streams, request["processes"], request["memory"])
-    outputs = {readable: bytearray() for readable, _ in pipes}
+    outputs = {read_stdout: bytearray(), read_stderr: bytearray()}
     limit = request["output"]
     clock = _Clock(request["cpu"], request["wall"], request["patience"])
     outcome, note = _watch(program, outputs, request["lifeline"], clock, request["memory"], limit)
@@ -46,7 +55,8 @@ def main() -> None:
         os.kill(-1, _signal.SIGKILL)  # Only reaches this sandbox.
     except ProcessLookupError:
         pass
-    stdout, stderr = (bytes(output[:limit]) for output in outputs.values())
+    stdout = bytes(outputs[read_stdout][:limit])
+    stderr = bytes(outputs[read_stderr][:limit])
     sys.stdout.buffer.write(marshal.dumps((outcome, stdout, stderr + note)))
     sys.stdout.buffer.flush()
 
@@ -65,7 +75,8 @@ def _shield(user: int | None) -> None:
 
 def _start(streams: list[int], processes: int, memory: int) -> int:
     problems, report_problem = os.pipe()  # Closed by a successful exec.
-    if (program := _fork_under_a_proven_limit()) == 0:
+    program = _fork_under_a_proven_limit()
+    if program == 0:
         try:
             _become_program(streams, report_problem, processes, memory)
         except BaseException as error:
@@ -111,7 +122,8 @@ def _become_program(streams: list[int], keep: int, processes: int, memory: int) 
         (resource.RLIMIT_AS, memory),
     ):
         hard = resource.getrlimit(kind)[1]
-        resource.setrlimit(kind, (value if hard == resource.RLIM_INFINITY else min(value, hard),) * 2)
+        limit = value if hard == resource.RLIM_INFINITY else min(value, hard)
+        resource.setrlimit(kind, (limit, limit))
     os.execv(sys.executable, [sys.executable, _PROGRAM])
 
 
@@ -130,22 +142,26 @@ class _Clock:
         if not _wants_a_core():
             self._asleep += min(now - self.checked, _LONGEST_CHECK_SECONDS)
         self.checked = now
-        if cpu_seconds > self._cpu or (not has_ended and cpu_seconds + self._asleep > self._wall):
+        if cpu_seconds > self._cpu:
             return "timeout"
-        return "starved" if not has_ended and now > self._deadline else None
+        if has_ended:
+            return None
+        if cpu_seconds + self._asleep > self._wall:
+            return "timeout"
+        return "starved" if now > self._deadline else None
 
 
 def _watch(
     program: int, outputs: dict[int, bytearray], lifeline: int, clock: _Clock, memory: int, output: int
 ) -> tuple[str, bytes]:
     """The outcome, which may also be `starved` or `killed`, and a note for the end of stderr."""
-    events, open_pipes = select.poll(), set(outputs)
+    events = select.poll()
+    open_pipes = set(outputs)
     for descriptor in (lifeline, *outputs):
         events.register(descriptor, select.POLLIN)
     status = None
     while True:
-        # Closed pipes nearly always mean that the exit is about to follow.
-        ready = events.poll(0 if status is not None else 1000 * _CHECK_SECONDS if open_pipes else 1)
+        ready = events.poll(_milliseconds_to_wait(status is not None, bool(open_pipes)))
         for descriptor, _ in ready:
             if descriptor == lifeline:
                 sys.exit("its owner has gone")
@@ -158,9 +174,10 @@ def _watch(
             return "output_limit", b""
         if status is None:
             ended, its_status = os.waitpid(-1, os.WNOHANG)  # Also collects orphans.
-            status = its_status if ended == program else None
+            if ended == program:
+                status = its_status
         elif not ready:
-            return {0: "finished", _signal.SIGKILL: "killed"}.get(status, "failed"), b""
+            return _outcome_of(status), b""
         if time.monotonic() - clock.checked >= _CHECK_SECONDS:
             seconds, size = _usage()
             if size > memory:
@@ -169,15 +186,40 @@ def _watch(
                 return overrun, b""
 
 
+def _milliseconds_to_wait(has_ended: bool, has_open_pipes: bool) -> float:
+    if has_ended:
+        return 0
+    if has_open_pipes:
+        return 1000 * _CHECK_SECONDS
+    return 1  # Closed pipes nearly always mean that the exit is about to follow.
+
+
+def _outcome_of(status: int) -> str:
+    if status == 0:
+        return "finished"
+    return "killed" if status == _signal.SIGKILL else "failed"
+
+
+def _pids() -> list[str]:
+    return [name for name in os.listdir("/proc") if name.isdigit()]
+
+
+def _stat_fields(folder: str) -> list[bytes]:
+    with open(f"{folder}/stat", "rb") as file:
+        return file.read().rpartition(b")")[2].split()
+
+
 def _wants_a_core() -> bool:
     """Whether a thread is ready to run, or waits for the disk. One that lowered its own priority chose to wait."""
-    priority = (os.getpriority(os.PRIO_PROCESS, 0), os.sched_getscheduler(0))
-    for pid in filter(str.isdigit, os.listdir("/proc")):
+    our_priority = (os.getpriority(os.PRIO_PROCESS, 0), os.sched_getscheduler(0))
+    for pid in _pids():
+        if pid == "1":
+            continue
         try:
-            for thread in os.listdir(f"/proc/{pid}/task") if pid != "1" else ():
-                with open(f"/proc/{pid}/task/{thread}/stat", "rb") as file:
-                    fields = file.read().rpartition(b")")[2].split()
-                if fields[0] in (b"R", b"D") and (int(fields[16]), int(fields[38])) == priority:
+            for thread in os.listdir(f"/proc/{pid}/task"):
+                fields = _stat_fields(f"/proc/{pid}/task/{thread}")
+                priority = (int(fields[_NICENESS]), int(fields[_SCHEDULING_POLICY]))
+                if fields[_STATE] in (b"R", b"D") and priority == our_priority:
                     return True
         except (OSError, IndexError):  # It has just ended.
             continue
@@ -186,21 +228,22 @@ def _wants_a_core() -> bool:
 
 def _usage() -> tuple[float, int]:
     """CPU seconds and bytes of the whole program. The kernel's own limits hold only for one process or file."""
-    ticks = pages = 0
-    for pid in filter(str.isdigit, os.listdir("/proc")):
+    ticks = 0
+    pages = 0
+    for pid in _pids():
         try:
-            with open(f"/proc/{pid}/stat", "rb") as file:
-                fields = file.read().rpartition(b")")[2].split()
-            own = sum(map(int, fields[11:13]))
-            children = sum(map(int, fields[13:15]))
-            resident = int(fields[21])
+            fields = _stat_fields(f"/proc/{pid}")
+            resident_pages = int(fields[_RESIDENT_PAGES])
         except (OSError, IndexError):  # It has just ended.
             continue
-        ticks += children + (own if pid != "1" else 0)
-        pages += resident if pid != "1" else 0
+        ticks += sum(map(int, fields[_CHILDRENS_TICKS]))
+        if pid != "1":
+            ticks += sum(map(int, fields[_OWN_TICKS]))
+            pages += resident_pages
     size = pages * resource.getpagesize()
     for disk in map(os.statvfs, _WRITABLE):
-        size += (disk.f_blocks - disk.f_bfree) * disk.f_frsize + (disk.f_files - disk.f_ffree) * _BYTES_PER_FILE
+        size += (disk.f_blocks - disk.f_bfree) * disk.f_frsize
+        size += (disk.f_files - disk.f_ffree) * _BYTES_PER_FILE
     return ticks / os.sysconf("SC_CLK_TCK"), size
 
 

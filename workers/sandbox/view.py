@@ -22,16 +22,17 @@ def program_view() -> View:
     # The interpreter behind a virtual environment, which may itself lie in the user's project.
     python = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
     libraries = [Path(sys.base_prefix).resolve() / name for name in ("lib", sys.platlibdir)]
-    shown = [path for path in dict.fromkeys([*map(Path, _SYSTEM), *libraries, python]) if path.exists()]
-    # Other installed packages are covered up, so that a score does not depend on what the machine happens to have.
-    packages = {folder.resolve() for path in shown for folder in path.glob("python*/*-packages") if folder.is_dir()}
-    covered = sorted(folder for folder in packages if any(map(folder.is_relative_to, shown)))
+    wanted = dict.fromkeys([*map(Path, _SYSTEM), *libraries, python])
+    shown = [path for path in wanted if path.exists()]
+    covered = _package_folders(shown)
     numpy = _numpy_folders()
 
     mounts = ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/dev/shm", "--tmpfs", "/tmp"]
     for path in shown:
-        is_alias = path.is_symlink() and path.resolve() in shown
-        mounts += ["--symlink", str(path.resolve()), str(path)] if is_alias else _read_only(path)
+        if path.is_symlink() and path.resolve() in shown:
+            mounts += ["--symlink", str(path.resolve()), str(path)]
+        else:
+            mounts += _read_only(path)
     for path in covered:
         mounts += ["--tmpfs", str(path)]
     for path in numpy:  # In place, since its extensions find their libraries by relative paths.
@@ -54,10 +55,20 @@ def program_view() -> View:
     return View(str(python), mounts, environment)
 
 
+def _package_folders(shown: list[Path]) -> list[Path]:
+    """They are covered up, so that a score does not depend on what the machine happens to have installed."""
+    folders: set[Path] = set()
+    for path in shown:
+        folders.update(folder.resolve() for folder in path.glob("python*/*-packages") if folder.is_dir())
+    return sorted(folder for folder in folders if any(map(folder.is_relative_to, shown)))
+
+
 def _read_only(path: Path) -> list[str]:
     """The folders that bwrap makes on the way to a mount would be closed to a program that runs as nobody."""
-    folders = [argument for folder in reversed(path.parents[:-1]) for argument in ("--dir", str(folder))]
-    return [*folders, "--ro-bind", str(path), str(path)]
+    arguments = []
+    for folder in reversed(path.parents[:-1]):
+        arguments += ["--dir", str(folder)]
+    return [*arguments, "--ro-bind", str(path), str(path)]
 
 
 def _numpy_folders() -> list[Path]:
