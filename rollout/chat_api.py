@@ -36,7 +36,9 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 class ApiError(Exception):
     def __init__(self, message: str, param: str | None = None, code: str | None = None, status: int = 400) -> None:
         super().__init__(message)
-        self.param, self.code, self.status = param, code, status
+        self.param = param
+        self.code = code
+        self.status = status
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
@@ -95,18 +97,21 @@ def _read_object(text: str | bytes, what: str, param: str | None) -> dict[str, A
 
 def _check_nesting(value: Any, depth: int = 1) -> None:
     """What only just parses would overflow the stack later, in a template or a comparison."""
-    if isinstance(value, dict | list):
-        if depth > MAX_NESTING:
-            raise RecursionError
-        for item in value.values() if isinstance(value, dict) else value:
-            _check_nesting(item, depth + 1)
+    if not isinstance(value, dict | list):
+        return
+    if depth > MAX_NESTING:
+        raise RecursionError
+    items = value.values() if isinstance(value, dict) else value
+    for item in items:
+        _check_nesting(item, depth + 1)
 
 
 def optional(body: dict[str, Any], name: str, kind: type[Any], low: float = -math.inf, high: float = math.inf) -> Any:
     value: Any = body.get(name)
     if value is None:
         return None
-    if type(value) is not kind and not (kind is float and type(value) is int):
+    allowed_kinds = (float, int) if kind is float else (kind,)
+    if type(value) not in allowed_kinds:
         raise ApiError(f"{name} must be {_KINDS[kind]}.", name)
     if kind in (int, float) and not low <= value <= high:
         raise ApiError(f"{name} must be from {low:g} to {high:g}.", name)
@@ -131,25 +136,37 @@ class Options:
         for name, harmless in _UNSUPPORTED.items():
             if body.get(name) is not None and body[name] not in harmless:
                 raise ApiError(f"This value of {name} is not supported.", name, "unsupported_value")
-        stop = [body["stop"]] if isinstance(body.get("stop"), str) else optional(body, "stop", list) or []
-        if not all(isinstance(each, str) and each for each in stop):
-            raise ApiError("stop must be a non-empty string, or an array of them.", "stop")
-        limits = [optional(body, name, int, 1) for name in ("max_completion_tokens", "max_tokens", "max_new_tokens")]
         return cls(
-            optional(body, "n", int, 1, 128) or 1,
-            next(filter(None, limits), None),
-            optional(body, "temperature", float, 0, 2),
-            optional(body, "top_p", float, 1e-6, 1),
-            optional(body, "top_k", int, -1),
-            optional(body, "seed", int),
-            tuple(stop),
-            bool(optional(body, "stream", bool)),
+            stop=_read_stop(body),
+            max_tokens=_read_token_limit(body),
+            n=optional(body, "n", int, 1, 128) or 1,
+            temperature=optional(body, "temperature", float, 0, 2),
+            top_p=optional(body, "top_p", float, 1e-6, 1),
+            top_k=optional(body, "top_k", int, -1),
+            seed=optional(body, "seed", int),
+            stream=bool(optional(body, "stream", bool)),
         )
+
+
+def _read_stop(body: dict[str, Any]) -> tuple[str, ...]:
+    if isinstance(body.get("stop"), str):
+        body = {"stop": [body["stop"]]}
+    stop = optional(body, "stop", list) or []
+    if not all(isinstance(each, str) and each for each in stop):
+        raise ApiError("stop must be a non-empty string, or an array of them.", "stop")
+    return tuple(stop)
+
+
+def _read_token_limit(body: dict[str, Any]) -> int | None:
+    """It has three names. All are checked, and the first that is given holds."""
+    limits = [optional(body, name, int, 1) for name in ("max_completion_tokens", "max_tokens", "max_new_tokens")]
+    return next((limit for limit in limits if limit is not None), None)
 
 
 def read_messages(body: dict[str, Any]) -> list[dict[str, Any]]:
     """In the form that chat templates take: content as text, and the arguments of tool calls as objects."""
-    if not (messages := optional(body, "messages", list)):
+    messages = optional(body, "messages", list)
+    if not messages:
         raise ApiError("messages must be a non-empty array.", "messages")
     return for_template([_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)])
 
@@ -163,7 +180,9 @@ def _read_message(given: Any, param: str) -> dict[str, Any]:
     if not isinstance(content, str):
         raise ApiError(f"{param}.content must be text.", param)
     message = {"role": given["role"], "content": content}
-    message |= {name: value for name in _TEXT_FIELDS if (value := optional(given, name, str))}
+    for name in _TEXT_FIELDS:
+        if text := optional(given, name, str):
+            message[name] = text
     if calls := optional(given, "tool_calls", list):
         message["tool_calls"] = [_read_tool_call(call, f"{param}.tool_calls") for call in calls]
     return message
@@ -185,7 +204,8 @@ def _read_tool_call(call: Any, param: str) -> dict[str, Any]:
 
 
 def before_stop(text: str, stop: Sequence[str]) -> str:
-    return text[: min((text.index(each) for each in stop if each in text), default=len(text))]
+    starts = [text.index(each) for each in stop if each in text]
+    return text[: min(starts)] if starts else text
 
 
 def envelope(

@@ -26,7 +26,9 @@ def to_json_value(value: Any, depth: int = 0) -> Any:
         return value
     if isinstance(value, numbers.Integral):
         whole = int(value)
-        return whole if abs(whole) <= sys.float_info.max else str(decimal.Decimal(whole))
+        if abs(whole) > sys.float_info.max:
+            return str(decimal.Decimal(whole))  # `str` itself refuses thousands of digits.
+        return whole
     if isinstance(value, numbers.Real):
         return _finite(value)
     if isinstance(value, Mapping):

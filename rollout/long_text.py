@@ -19,7 +19,7 @@ def abridged(text: str, tokenizer: Any, limit: int) -> str:
     size = wanted * _CHARACTERS_PER_TOKEN
     while 2 * size < len(text):
         ends = (text[:size], text[-size:])
-        if all(len(tokenizer.encode(end, add_special_tokens=False, verbose=False)) >= wanted for end in ends):
+        if all(_count_tokens(end, tokenizer) >= wanted for end in ends):
             return "".join(ends)
         size *= 2
     return text
@@ -27,6 +27,10 @@ def abridged(text: str, tokenizer: Any, limit: int) -> str:
 
 def is_far_over(text: str, tokenizer: Any, limit: int) -> bool:
     return len(abridged(text, tokenizer, limit)) < len(text)
+
+
+def _count_tokens(text: str, tokenizer: Any) -> int:
+    return len(tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
 
 def _tokens_per_end(limit: int) -> int:

@@ -40,13 +40,17 @@ def template_markers(tokenizer: Any) -> tuple[str, ...]:
 
 def split_markers(text: str, markers: Iterable[str], separator: str) -> str:
     for marker in markers:
-        text = text.replace(marker, marker[0] + separator + marker[1:])
+        text = text.replace(marker, _split_marker(marker, separator))
     return text
+
+
+def _split_marker(marker: str, separator: str) -> str:
+    return marker[0] + separator + marker[1:]
 
 
 def defused(text: str, markers: Iterable[str] = ()) -> str:
     """With a space inside these markers and the usual ones. A reader still sees what was written."""
-    text = _USUAL_MARKER.sub(lambda marker: f"{marker[0][0]} {marker[0][1:]}", text)
+    text = _USUAL_MARKER.sub(lambda found: _split_marker(found[0], " "), text)
     return split_markers(text, markers, " ")
 
 

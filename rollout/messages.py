@@ -11,25 +11,31 @@ Message = dict[str, Any]
 def for_template(messages: Sequence[Message]) -> list[Message]:
     """It changes nothing a second time. What it cannot read stays as it is, for the template to take or refuse."""
     converted = [_message(message) for message in messages]
-    names = {}
+    names_by_call_id = {}
     for message in converted:
         for call in _calls_of(message):
-            names[str(call.get("id"))] = call["function"].get("name")
-        # Some templates want a tool's name on its answer.
-        if "tool_call_id" in message and (name := names.get(str(message["tool_call_id"]))):
-            message.setdefault("name", name)
+            names_by_call_id[str(call.get("id"))] = call["function"].get("name")
+        if "tool_call_id" in message:
+            name = names_by_call_id.get(str(message["tool_call_id"]))
+            if name:  # Some templates want a tool's name on its answer.
+                message.setdefault("name", name)
     return converted
 
 
 def with_arguments_as_text(messages: Sequence[Message]) -> list[Message]:
     """For the templates that add a call's arguments to a string, as DeepSeek's do."""
+    converted = []
+    for message in messages:
+        if calls := _calls_of(message):
+            message = {**message, "tool_calls": [_call_with_text_arguments(call) for call in calls]}
+        converted.append(message)
+    return converted
 
-    def spelt(call: dict[str, Any]) -> dict[str, Any]:
-        arguments = call["function"]["arguments"]
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        return {**call, "function": {**call["function"], "arguments": text}}
 
-    return [{**each, "tool_calls": list(map(spelt, _calls_of(each)))} if _calls_of(each) else each for each in messages]
+def _call_with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = call["function"]["arguments"]
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return {**call, "function": {**call["function"], "arguments": text}}
 
 
 def _message(given: Message) -> Message:
@@ -39,10 +45,12 @@ def _message(given: Message) -> Message:
     if message.get("role") == "developer":
         message["role"] = "system"
     calls = _decoded(message.get("tool_calls"))
-    if calls:
-        message["tool_calls"] = [_call(call) for call in calls] if isinstance(calls, list) else calls
-    else:
+    if not calls:
         message.pop("tool_calls", None)
+    elif isinstance(calls, list):
+        message["tool_calls"] = [_call(call) for call in calls]
+    else:
+        message["tool_calls"] = calls
     return message
 
 
@@ -51,18 +59,22 @@ def _call(given: Any) -> Any:
         return given
     if "function" not in given and "name" in given:
         given = {**given, "function": {"name": given["name"], "arguments": given.get("arguments")}}
-    if not isinstance(function := given.get("function"), dict):
+    function = given.get("function")
+    if not isinstance(function, dict):
         return given
     arguments = _decoded(function.get("arguments"))
-    if not isinstance(arguments, dict):
-        arguments = {} if arguments is None else function["arguments"]
+    if arguments is None:
+        arguments = {}
+    elif not isinstance(arguments, dict):
+        arguments = function["arguments"]
     return {**given, "type": "function", "function": {**function, "arguments": arguments}}
 
 
 def _calls_of(message: Message) -> list[dict[str, Any]]:
     calls = message.get("tool_calls")
-    listed = calls if isinstance(calls, list) else []
-    return [call for call in listed if isinstance(call, dict) and isinstance(call.get("function"), dict)]
+    if not isinstance(calls, list):
+        return []
+    return [call for call in calls if isinstance(call, dict) and isinstance(call.get("function"), dict)]
 
 
 def _decoded(value: Any) -> Any:

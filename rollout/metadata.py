@@ -31,14 +31,19 @@ def _read(metadata: Any, key: str) -> Any:
 
 
 def raw_stop_reason(metadata: Any) -> str:
-    given = [_read(metadata, key) for key in ("rollout_stop_reason", "stop_reason")]
-    return next((value for value in given if isinstance(value, str) and value.strip()), "unknown")
+    for key in ("rollout_stop_reason", "stop_reason"):
+        reason = _read(metadata, key)
+        if isinstance(reason, str) and reason.strip():
+            return reason
+    return "unknown"
 
 
 def stop_reason_of(metadata: Any) -> str:
     """One of STOP_REASONS."""
     reason = raw_stop_reason(metadata).strip()
-    return "env_error" if reason.startswith("env_error:") else reason if reason in STOP_REASONS else "other"
+    if reason.startswith("env_error:"):
+        return "env_error"
+    return reason if reason in STOP_REASONS else "other"
 
 
 def turns_of(metadata: Any) -> int:
@@ -53,7 +58,8 @@ def dialogue_turns_of(metadata: Any) -> int:
 
 def _count(turns: Any, default: int) -> int:
     is_number = isinstance(turns, int | float | np.number) and not isinstance(turns, bool)
-    return int(turns) if is_number and 0 <= turns < 2**53 and int(turns) == turns else default
+    is_count = is_number and 0 <= turns < 2**53 and int(turns) == turns
+    return int(turns) if is_count else default
 
 
 def reward_extras_of(metadata: Any) -> dict[str, Any]:
@@ -62,5 +68,9 @@ def reward_extras_of(metadata: Any) -> dict[str, Any]:
 
 
 def listed_rewards_of(metadata: Any) -> list[float]:
-    lists = [value for name in TURN_REWARD_FIELDS if isinstance(value := _read(metadata, name), list)]
-    return [reward for rewards in lists for reward in rewards if isinstance(reward, int | float)]
+    rewards: list[float] = []
+    for name in TURN_REWARD_FIELDS:
+        listed = _read(metadata, name)
+        if isinstance(listed, list):
+            rewards += [reward for reward in listed if isinstance(reward, int | float)]
+    return rewards

@@ -1,11 +1,13 @@
 """Rows of data, and the one way from their messages to token ids."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from configs.errors import LockstepError, summarize
 from configs.schema.data import Truncation
+from configs.sections import MODEL
 from rollout.long_text import abridged, describe_length
 from rollout.messages import Message as Message
 from rollout.messages import for_template, with_arguments_as_text
@@ -46,7 +48,8 @@ class PromptRenderer:
     """The length filter and the agents both use it, so they cannot disagree."""
 
     def __init__(self, tokenizer: Any, prompt_format: PromptFormat) -> None:
-        self.tokenizer, self.format = tokenizer, prompt_format
+        self.tokenizer = tokenizer
+        self.format = prompt_format
 
     def with_template_kwargs(self, template_kwargs: Mapping[str, Any]) -> "PromptRenderer":
         """They take precedence over the run's."""
@@ -57,15 +60,15 @@ class PromptRenderer:
         messages = for_template(messages)
         if self.tokenizer.chat_template is None:
             return "\n\n".join(message["content"] for message in messages)
-        options = {
-            "add_generation_prompt": True,
-            **({"tools": list(tools)} if tools else {}),
-            **self.format.template_kwargs,
-        }
+        options: dict[str, Any] = {"add_generation_prompt": True}
+        if tools:
+            options["tools"] = list(tools)
+        options.update(self.format.template_kwargs)
         try:
             return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except TypeError:
-            if (spelt := with_arguments_as_text(messages)) == messages:
+            spelt = with_arguments_as_text(messages)
+            if spelt == messages:
                 raise
             return str(self.tokenizer.apply_chat_template(spelt, tokenize=False, **options))
 
@@ -94,7 +97,7 @@ class PromptRenderer:
         if max(ids) >= self.format.vocabulary_size:
             raise LockstepError(
                 f"{row.origin}: the prompt has the token id {max(ids)}, but the model has "
-                f"{self.format.vocabulary_size} embeddings. Check actor_rollout_ref.model.tokenizer_path."
+                f"{self.format.vocabulary_size} embeddings. Check {MODEL}.tokenizer_path."
             )
         return list(ids)
 
@@ -105,7 +108,8 @@ class PromptRenderer:
             return ids
         self.check_length(row, len(ids))
         head = {"left": 0, "right": limit, "middle": limit // 2}[self.format.truncation]
-        return ids[:head] + ids[len(ids) - (limit - head) :]
+        tail = limit - head
+        return ids[:head] + ids[len(ids) - tail :]
 
     def check_length(self, row: Row, length: int) -> None:
         """Refuses a prompt that is over the limit and may not be cut."""
@@ -117,5 +121,7 @@ class PromptRenderer:
             )
 
 
-def special_tokens_of(tokenizer: Any) -> dict[int, str]:
+@functools.lru_cache(maxsize=32)
+def special_tokens_of(tokenizer: Any) -> Mapping[int, str]:
+    """A tokenizer builds its table of added tokens anew each time that it is asked."""
     return {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}

@@ -25,7 +25,7 @@ _ALIASES = {
     "list": "array",
     "dict": "object",
 }
-_WORDS = {"true": True, "false": False, "null": None, "none": None}
+_WORDS = {"true": True, "false": False, "null": None}
 _MAX_SCHEMAS = 100  # Of one parameter. References may form a cycle.
 
 
@@ -33,7 +33,8 @@ def read_json(text: str) -> Any:
     """Only what can be written out again as JSON in UTF-8. Raw newlines in strings are let through."""
     try:
         value = json.loads(text, strict=False)
-        json.dumps([[[value]]], ensure_ascii=False, allow_nan=False).encode()
+        as_deep_as_in_a_message = [[[value]]]
+        json.dumps(as_deep_as_in_a_message, ensure_ascii=False, allow_nan=False).encode()
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     return value
@@ -41,19 +42,29 @@ def read_json(text: str) -> Any:
 
 def types_of(parameters: Any, name: str) -> set[str] | None:
     """The JSON types that a tool's schema allows for a parameter. Empty: any. None: it has no such parameter."""
-    schemas = [_inside(parameters, ["properties", name])]
-    if schemas[0] is None:
+    parameter = _inside(parameters, ["properties", name])
+    if parameter is None:
         return None
     types: set[str] = set()
+    unread = [parameter]
     for _ in range(_MAX_SCHEMAS):
-        schema = schemas.pop() if schemas else None
+        if not unread:
+            break
+        schema = unread.pop()
         if isinstance(schema, dict):
             types |= _own_types(schema)
-            for key in ("anyOf", "oneOf", "allOf"):
-                schemas += _listed(schema.get(key))
-            if isinstance(reference := schema.get("$ref"), str):
-                schemas.append(_inside(parameters, reference.split("/")[1:]))
+            unread += _subschemas(schema, parameters)
     return types
+
+
+def _subschemas(schema: dict[str, Any], root: Any) -> list[Any]:
+    subschemas = []
+    for key in ("anyOf", "oneOf", "allOf"):
+        subschemas += _listed(schema.get(key))
+    reference = schema.get("$ref")
+    if isinstance(reference, str):
+        subschemas.append(_inside(root, reference.split("/")[1:]))
+    return subschemas
 
 
 def typed(text: str, types: set[str]) -> Any:
@@ -66,16 +77,22 @@ def typed(text: str, types: set[str]) -> Any:
         value = _value_of(text, types)
     except ValueError:
         return text
+    if "string" not in types:
+        return value
+    if isinstance(value, str):  # Where text is allowed, quotes are part of it.
+        return text
     kind = _KINDS[type(value)]
     is_wanted = kind in types or (kind == "integer" and "number" in types)
-    # Where text is allowed, quotes are part of it.
-    return text if "string" in types and (kind == "string" or not is_wanted) else value
+    return value if is_wanted else text
 
 
 def _value_of(text: str, types: set[str]) -> Any:
     """JSON, or Python's spelling, in which some templates show the model its earlier calls."""
-    if (word := text.strip().lower()) in _WORDS and (word != "none" or text.strip() == "None"):
-        return _WORDS[word]
+    word = text.strip()
+    if word == "None":  # In any other case it is an ordinary word.
+        return None
+    if word.lower() in _WORDS:
+        return _WORDS[word.lower()]
     with contextlib.suppress(ValueError):
         return read_json(text)
     if types & {"array", "object"} and text.lstrip().startswith(("[", "{", "(")):
@@ -92,9 +109,13 @@ def _value_of(text: str, types: set[str]) -> Any:
 
 def _own_types(schema: dict[str, Any]) -> set[str]:
     names = {name.strip().lower() for name in _listed(schema.get("type")) if isinstance(name, str)}
-    choices = [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
-    types = {_ALIASES.get(name, name) for name in names} or {_KINDS.get(type(each), "string") for each in choices}
-    return types | {"null"} if types and schema.get("nullable") else types
+    types = {_ALIASES.get(name, name) for name in names}
+    if not types:
+        choices = [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
+        types = {_KINDS.get(type(choice), "string") for choice in choices}
+    if types and schema.get("nullable"):
+        types.add("null")
+    return types
 
 
 def _listed(value: Any) -> list[Any]:

@@ -8,7 +8,8 @@ from typing import Any
 
 from rollout.tools.base import function_tool
 
-_MAX_CHARACTERS, _MAX_BITS = 500, 4000
+_MAX_CHARACTERS = 500
+_MAX_BITS = 4000
 _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -35,7 +36,9 @@ def calculator(expression: str) -> str:
         value = _evaluate(ast.parse(expression.strip().replace("^", "**"), mode="eval").body)
     except ZeroDivisionError:
         raise ValueError("division by zero") from None
-    return str(value.numerator) if value.denominator == 1 else f"{float(value):.12g}"
+    if value.denominator == 1:
+        return str(value.numerator)
+    return f"{float(value):.12g}"
 
 
 def _evaluate(node: ast.AST) -> Fraction:
@@ -44,13 +47,18 @@ def _evaluate(node: ast.AST) -> Fraction:
     if isinstance(node, ast.UnaryOp) and type(node.op) in _OPERATORS:
         return Fraction(_OPERATORS[type(node.op)](_evaluate(node.operand)))
     if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
-        left, right = _evaluate(node.left), _evaluate(node.right)
-        if isinstance(node.op, ast.Pow) and right.denominator == 1 and (_bits(left) - 1) * abs(right) > _MAX_BITS:
-            raise ValueError("the result is too large")
-        if isinstance(result := _OPERATORS[type(node.op)](left, right), complex):
-            raise ValueError("the result is not a real number")
-        return _bounded(Fraction(result))
+        return _apply(node.op, _evaluate(node.left), _evaluate(node.right))
     raise ValueError("only numbers, + - * / // % ** and parentheses are allowed")
+
+
+def _apply(operation: ast.operator, left: Fraction, right: Fraction) -> Fraction:
+    is_exact_power = isinstance(operation, ast.Pow) and right.denominator == 1
+    if is_exact_power and (_bits(left) - 1) * abs(right) > _MAX_BITS:  # Known before it is worked out.
+        raise ValueError("the result is too large")
+    result = _OPERATORS[type(operation)](left, right)
+    if isinstance(result, complex):
+        raise ValueError("the result is not a real number")
+    return _bounded(Fraction(result))
 
 
 def _bits(value: Fraction) -> int:

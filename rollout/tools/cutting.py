@@ -13,7 +13,8 @@ def shortened(text: str, limit: int | None, side: str) -> str:
         return "(truncated)..." + text[-limit:]
     if side == "right":
         return text[:limit] + "...(truncated)"
-    return text[: limit // 2] + "...(truncated)..." + text[len(text) - limit // 2 :]
+    half = limit // 2
+    return text[:half] + "...(truncated)..." + text[len(text) - half :]
 
 
 def fitted(texts: Sequence[str], room: int, side: str, tokens_of: Callable[[Sequence[str]], int]) -> list[str]:
@@ -21,7 +22,8 @@ def fitted(texts: Sequence[str], room: int, side: str, tokens_of: Callable[[Sequ
 
     `tokens_of` counts the texts as messages. If no cut helps they stay whole, and the session ends for lack of room.
     """
-    if sum(len(text.encode()) for text in texts) <= room // 2:
+    most_tokens = sum(len(text.encode()) for text in texts)  # A token has at least a byte.
+    if most_tokens <= room // 2:
         return list(texts)
     longest = max(map(len, texts))
     limit = min(longest, _MAX_CHARACTERS_PER_TOKEN * room)

@@ -22,17 +22,30 @@ _MAX_CAUSES = 20
 
 
 def is_the_tools_fault(error: BaseException) -> bool:
-    chain = [error]
-    while len(chain) < _MAX_CAUSES and (cause := chain[-1].__cause__ or chain[-1].__context__):
-        chain.append(cause)
-    if any(isinstance(each, ConnectionError | TimeoutError) for each in chain):
+    if any(isinstance(each, ConnectionError | TimeoutError) for each in _with_its_causes(error)):
         return True
     if _is_an_error_page(error):
         return True
-    # HTTP clients keep the status on the error or on its response.
-    holders = (error, getattr(error, "response", None))
-    statuses = [getattr(holder, name, None) for holder in holders for name in ("status", "status_code")]
-    return not isinstance(error, _REFUSALS) and not any(status in _REFUSING_STATUSES for status in statuses)
+    return not isinstance(error, _REFUSALS) and not _has_refusing_status(error)
+
+
+def _with_its_causes(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    while len(chain) < _MAX_CAUSES:
+        cause = chain[-1].__cause__ or chain[-1].__context__
+        if cause is None:
+            break
+        chain.append(cause)
+    return chain
+
+
+def _has_refusing_status(error: BaseException) -> bool:
+    """HTTP clients keep the status on the error or on its response."""
+    for holder in (error, getattr(error, "response", None)):
+        for name in ("status", "status_code"):
+            if getattr(holder, name, None) in _REFUSING_STATUSES:
+                return True
+    return False
 
 
 def _is_an_error_page(error: BaseException) -> bool:

@@ -50,6 +50,7 @@ _JSON_CALL = '{"name": "NAME", "arguments": {...}}'
 _FUNCTION_CALL = "<function=NAME><parameter=KEY>VALUE</parameter></function>"
 _KEYED_CALL = "NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>"
 _HARMONY_CALL = "a message to=functions.NAME on the commentary channel, with its arguments as JSON"
+_BARE_NAME = re.compile(r"\s*[^\s<({]+\s*")
 _FUNCTION = re.compile(r"<function=([^<>]*)>")
 _PARAMETER = re.compile(r"< ?parameter ?=([^<>]*)>")
 _END_OF_PARAMETER = re.compile(r"< ?/ ?parameter ?>")
@@ -81,8 +82,11 @@ def gpt_oss(text: str, tools: Schemas) -> ParsedReply:
         if not has_body and "<|" not in header:  # Plain text, from a model that ignores the format.
             header, body = "", header
         is_analysis = "<|channel|>analysis" in header
-        if call := _addressed_call(header, body if has_body else None):
-            (calls_in_analysis if is_analysis else calls).append(call)
+        call = _addressed_call(header, body if has_body else None)
+        if call and is_analysis:
+            calls_in_analysis.append(call)
+        elif call:
+            calls.append(call)
         elif not is_analysis:
             said.append(body)
     content = "".join(said)
@@ -112,7 +116,9 @@ def call_from_json(name: str, arguments: str) -> ToolCall:
         values = read_json(arguments) if arguments.strip() else {}
     except ValueError as error:
         return ToolCall(name, {}, f"the arguments are not valid JSON: {error}.")
-    return ToolCall(name, values) if isinstance(values, dict) else ToolCall(name, {}, "the arguments must be {...}.")
+    if not isinstance(values, dict):
+        return ToolCall(name, {}, "the arguments must be {...}.")
+    return ToolCall(name, values)
 
 
 def _malformed(syntax: str) -> ToolCall:
@@ -123,26 +129,32 @@ def _addressed_call(header: str, body: str | None) -> ToolCall | None:
     """None for a Harmony message that is not meant for a tool."""
     recipient = re.search(r"to=([^\s<]*)", header)
     if recipient and recipient[1] not in ("assistant", "user"):
-        return (
-            _malformed(_HARMONY_CALL) if body is None else call_from_json(recipient[1].removeprefix("functions."), body)
-        )
+        if body is None:
+            return _malformed(_HARMONY_CALL)
+        return call_from_json(recipient[1].removeprefix("functions."), body)
     has_arguments = "<|channel|>commentary" in header and re.search(r"<\|constrain\|>|json|functions\.", header)
-    return _malformed(_HARMONY_CALL) if has_arguments and not recipient else None
+    if has_arguments and not recipient:
+        return _malformed(_HARMONY_CALL)
+    return None
 
 
 def _tagged_reply(
     text: str, tools: Schemas, read_block: Callable[[str], list[ToolCall]], syntax: str, namespace: str = ""
 ) -> ParsedReply:
     """For formats that put each call in <tool_call>. `read_block` gives no calls if it cannot read what is inside."""
-    opening, closing = f"<{namespace}tool_call>", f"</{namespace}tool_call>"
+    opening = f"<{namespace}tool_call>"
+    closing = f"</{namespace}tool_call>"
+    end_of_thought = f"</{namespace}think>"
     malformed = _malformed(f"{opening}{syntax}{closing}")
-    thought, answer = _thought_and_answer(text, opening, closing, f"</{namespace}think>")
-    first, *rest = answer.split(opening)
-    bare = _FUNCTION.search(first)
+    thought, answer = _thought_and_answer(text, opening, closing, end_of_thought)
+    before_calls, *pieces = answer.split(opening)
+    bare = _FUNCTION.search(before_calls)
     if bare and syntax == _FUNCTION_CALL:  # Qwen3-Coder often leaves out the first opening tag.
-        first, rest = first[: bare.start()], [first[bare.start() :], *rest]
-    said, calls = [first], []
-    for piece in rest:
+        pieces.insert(0, before_calls[bare.start() :])
+        before_calls = before_calls[: bare.start()]
+    said = [before_calls]
+    calls = []
+    for piece in pieces:
         block, _, after = piece.partition(closing)
         # The end of a value outside its call: the value spelt the closing tag, and was cut there.
         is_cut = "</parameter>" in after or "</arg_value>" in after
@@ -150,19 +162,22 @@ def _tagged_reply(
         calls += read or [malformed]
         said.append(after)
     outside = "".join(said)
-    lost_its_opening = closing in outside and tries_to_call(outside, tools)
-    if lost_its_opening or (not calls and tries_to_call(outside, tools)):
+    may_have_lost_a_call = not calls or closing in outside
+    if may_have_lost_a_call and tries_to_call(outside, tools):
         calls.append(malformed)
     elif not answer.strip() and (opening in thought or tries_to_call(thought, tools)):
-        calls = [ToolCall("", {}, f"a call must come after </{namespace}think>, as {opening}{syntax}{closing}.")]
+        calls = [ToolCall("", {}, f"a call must come after {end_of_thought}, as {opening}{syntax}{closing}.")]
     return ParsedReply(thought + outside, calls)
 
 
 def _thought_and_answer(text: str, opening: str, closing: str, end_of_thought: str) -> tuple[str, str]:
     """A call that the model only mentions while it thinks is none. A thought that is left open ends at a call."""
-    thought, end, answer = text.partition(end_of_thought)
-    in_a_call = opening in thought.rpartition(closing)[2] and closing in answer.partition(opening)[0]
-    return (thought + end, answer) if end and not in_a_call else ("", text)
+    before, end, after = text.partition(end_of_thought)
+    call_is_open_before = opening in before.rpartition(closing)[2]
+    call_is_closed_after = closing in after.partition(opening)[0]
+    if not end or (call_is_open_before and call_is_closed_after):  # Then it is a part of an argument.
+        return "", text
+    return before + end, after
 
 
 def _json_calls(block: str) -> list[ToolCall]:
@@ -170,7 +185,8 @@ def _json_calls(block: str) -> list[ToolCall]:
         value = read_json(block)
     except ValueError as error:
         return [ToolCall("", {}, f"the call is not valid JSON: {error}.")]
-    return [_json_call(each) for each in (value if isinstance(value, list) else [value])]
+    written = value if isinstance(value, list) else [value]
+    return [_json_call(call) for call in written]
 
 
 def _json_call(call: Any) -> ToolCall:
@@ -187,19 +203,27 @@ def _json_call(call: Any) -> ToolCall:
 
 def _function_calls(block: str, tools: Schemas, default_types: set[str]) -> list[ToolCall]:
     calls = []
-    _, *pieces = _FUNCTION.split(block)
-    for name, body in zip(pieces[::2], pieces[1::2], strict=True):
-        before, *parameters = _PARAMETER.split(body)
-        values, gaps = {}, [before]
-        for key, rest in zip(parameters[::2], parameters[1::2], strict=True):
+    _, functions = _split_at_tags(_FUNCTION, block)
+    for name, body in functions:
+        before, parameters = _split_at_tags(_PARAMETER, body)
+        values = {}
+        gaps = [before]  # What stands between the parameters.
+        for key, rest in parameters:
             value, gap = _value_and_rest(rest)
             values[key.strip()] = value.removeprefix("\n").removesuffix("\n")
             gaps.append(gap)
-        gaps[-1], _, after = gaps[-1].partition("</function>")
-        if "".join(gaps).strip() or "<function" in after or _END_OF_PARAMETER.search(after):
+        last_gap, _, after = gaps.pop().partition("</function>")
+        has_stray_text = any(gap.strip() for gap in [*gaps, last_gap])
+        if has_stray_text or "<function" in after or _END_OF_PARAMETER.search(after):
             return []
         calls.append(_typed_call(name.strip(), values, tools, default_types))
     return calls
+
+
+def _split_at_tags(tag: re.Pattern[str], text: str) -> tuple[str, list[tuple[str, str]]]:
+    """The text before the first tag, and the name in each tag with the text that follows it."""
+    before, *pieces = tag.split(text)
+    return before, list(zip(pieces[::2], pieces[1::2], strict=True))
 
 
 def _value_and_rest(text: str) -> tuple[str, str]:
@@ -219,7 +243,9 @@ def _keyed_calls(block: str, tools: Schemas) -> list[ToolCall]:
         if not has_value or after.strip():
             return []
         values[key.partition("</arg_key>")[0].strip()] = value
-    return [_typed_call(name.strip(), values, tools, set())] if re.fullmatch(r"\s*[^\s<({]+\s*", name) else []
+    if not _BARE_NAME.fullmatch(name):
+        return []
+    return [_typed_call(name.strip(), values, tools, set())]
 
 
 def _typed_call(name: str, values: dict[str, str], tools: Schemas, default_types: set[str]) -> ToolCall:

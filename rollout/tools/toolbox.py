@@ -40,7 +40,11 @@ class Toolbox:
         slots: Mapping[str, asyncio.Semaphore],
         sandbox: Sandbox,
     ) -> None:
-        self._specs, self._row, self._config, self._slots, self._sandbox = specs, row, config, slots, sandbox
+        self._specs = specs
+        self._row = row
+        self._config = config
+        self._slots = slots
+        self._sandbox = sandbox
         self.shared = SharedState(list(row.messages))
         self.use: dict[str, ToolUse] = {}
         self._made: list[Tool] = []
@@ -56,7 +60,8 @@ class Toolbox:
 
     async def run(self, call: ToolCall) -> ToolResult:
         """It raises only for what is no fault of the model's: a failed `open`, a sandbox outage or a LockstepError."""
-        if problem := call.error or self._problem(call):
+        problem = call.error or self._problem(call)
+        if problem:
             result = _error(problem)
         else:
             result = await self._execute(self._specs[call.name], call.arguments)
@@ -64,7 +69,8 @@ class Toolbox:
             refusal = f"Error: the output of {call.name} has more than {MAX_OUTPUT_CHARACTERS:,} characters."
             result = dataclasses.replace(result, text=refusal, failed=True)
         text = masker().in_input(result.text).encode(errors="replace").decode()  # A lone surrogate cannot be tokenized.
-        limit, side = self._config.max_tool_response_length, self._config.tool_response_truncate_side
+        limit = self._config.max_tool_response_length
+        side = self._config.tool_response_truncate_side
         return dataclasses.replace(result, text=self.cut(call.name, text, limit, side))
 
     def cut(self, name: str, text: str, limit: int | None, side: str) -> str:
@@ -78,11 +84,11 @@ class Toolbox:
         """One turn's results, held to the tokens that are left unless the user has set a limit."""
         if self._config.max_tool_response_length is not None:
             return list(texts)
-        kept = fitted(texts, room, self._config.tool_response_truncate_side, tokens_of)
-        for name, whole, text in zip(names, texts, kept, strict=True):
+        fitting = fitted(texts, room, self._config.tool_response_truncate_side, tokens_of)
+        for name, whole, text in zip(names, texts, fitting, strict=True):
             if text != whole:
                 self.note(name, ToolUse(cuts=1))
-        return kept
+        return fitting
 
     def note(self, name: str, use: ToolUse) -> None:
         if name in self._specs:  # A model may call anything.
@@ -98,8 +104,8 @@ class Toolbox:
             await asyncio.wait(self._opening.values(), timeout=self._config.tool_timeout)
         for task in self._opening.values():
             task.cancel()
-        own = [tool.release for tool in self._made if type(tool).release is not Tool.release]
-        releases = [asyncio.wait_for(threads.call(release), self._config.tool_timeout) for release in own]
+        holding = [tool for tool in self._made if type(tool).release is not Tool.release]
+        releases = [asyncio.wait_for(threads.call(tool.release), self._config.tool_timeout) for tool in holding]
         for outcome in await asyncio.gather(*releases, return_exceptions=True):
             if isinstance(outcome, BaseException):
                 raise outcome
@@ -107,17 +113,14 @@ class Toolbox:
     def _problem(self, call: ToolCall) -> str | None:
         if call.name not in self._specs:
             return f"there is no tool {call.name!r}. The tools are: {', '.join(self._specs)}."
-        if self._specs[call.name].checks_own_arguments:
+        spec = self._specs[call.name]
+        if spec.checks_own_arguments:
             return None
-        parameters = self._specs[call.name].schema["function"].get("parameters") or {}
-        properties = parameters.get("properties") or {}
-        # transformers marks an optional argument as nullable, which JSON Schema does not know.
-        nullable = [name for name, schema in properties.items() if isinstance(schema, dict) and schema.get("nullable")]
-        given = {name: value for name, value in call.arguments.items() if value is not None or name not in nullable}
-        parameters = {**parameters, "required": [n for n in parameters.get("required", ()) if n not in call.arguments]}
-        if error := next(jsonschema.Draft202012Validator(parameters).iter_errors(given), None):
-            return f"bad arguments for {call.name}: {''.join(f'{part}: ' for part in error.path)}{error.message}."
-        return None
+        error = _first_error(call.arguments, spec.schema["function"].get("parameters") or {})
+        if error is None:
+            return None
+        path = "".join(f"{part}: " for part in error.path)
+        return f"bad arguments for {call.name}: {path}{error.message}."
 
     async def _execute(self, spec: ToolSpec, arguments: dict[str, Any]) -> ToolResult:
         async with asyncio.timeout(self._config.tool_timeout):
@@ -128,13 +131,15 @@ class Toolbox:
             free_slot = await self._take_slot(spec.name)
             self.note(spec.name, ToolUse(calls=1))
             async with asyncio.timeout(self._config.tool_timeout) as limit:
-                return _as_result(await threads.call(functools.partial(tool.call, **arguments), free_slot))
+                returned = await threads.call(functools.partial(tool.call, **arguments), free_slot)
+            return _as_result(returned)
         except (SandboxOutage, LockstepError):
             raise
         except Exception as error:
-            is_late = limit is not None and limit.expired()
-            late = f"{spec.name} did not answer within {self._config.tool_timeout:g} s."
-            result = _error(late if is_late else summarize(error))
+            if limit is not None and limit.expired():
+                result = _error(f"{spec.name} did not answer within {self._config.tool_timeout:g} s.")
+            else:
+                result = _error(summarize(error))
             self.note_error(spec.name, error, result.text)
             return result
 
@@ -158,10 +163,28 @@ class Toolbox:
         tool.sandbox = self._sandbox
         self._made.append(tool)
         if type(tool).open is not Tool.open:
-            own = ((self._row.extra_info.get("tools_kwargs") or {}).get(spec.name) or {}).get("create_kwargs") or {}
-            # Parquet fills in other rows' fields as nulls.
-            await threads.call(functools.partial(tool.open, **{k: v for k, v in own.items() if v is not None}))
+            await threads.call(functools.partial(tool.open, **_create_kwargs(self._row, spec.name)))
         return tool
+
+
+def _first_error(arguments: Mapping[str, Any], parameters: Mapping[str, Any]) -> Any:
+    """transformers marks an optional argument as nullable, which JSON Schema does not know. Its null is not checked."""
+    checked = dict(arguments)
+    for name, schema in (parameters.get("properties") or {}).items():
+        is_nullable = isinstance(schema, dict) and schema.get("nullable")
+        if is_nullable and checked.get(name) is None:
+            checked.pop(name, None)
+    missing = [name for name in parameters.get("required", ()) if name not in arguments]
+    validator = jsonschema.Draft202012Validator({**parameters, "required": missing})
+    return next(validator.iter_errors(checked), None)
+
+
+def _create_kwargs(row: Row, tool_name: str) -> dict[str, Any]:
+    """Parquet fills in other rows' fields as nulls, at every level."""
+    for_all_tools = row.extra_info.get("tools_kwargs") or {}
+    for_this_tool = for_all_tools.get(tool_name) or {}
+    given = for_this_tool.get("create_kwargs") or {}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _error(text: str) -> ToolResult:
@@ -169,11 +192,16 @@ def _error(text: str) -> ToolResult:
 
 
 def _as_result(value: Any) -> ToolResult:
+    reward = None
     has_reward = isinstance(value, tuple) and len(value) in (2, 3) and isinstance(value[0], str | dict | ToolResult)
-    value, reward = value[:2] if has_reward else (value, None)
-    if not isinstance(value, ToolResult):
-        value = ToolResult(value if isinstance(value, str) else json.dumps(to_json_value(value), ensure_ascii=False))
-    reward = value.reward if reward is None else reward
+    if has_reward:
+        value, reward = value[:2]
+    if isinstance(value, str):
+        value = ToolResult(value)
+    elif not isinstance(value, ToolResult):
+        value = ToolResult(json.dumps(to_json_value(value), ensure_ascii=False))
+    if reward is None:
+        reward = value.reward
     if not isinstance(reward, numbers.Real) or not math.isfinite(reward):
         # No ValueError, which would pass for a refusal of the model's arguments.
         raise RuntimeError(f"a tool's reward must be a finite number, but is {reward!r:.80}")

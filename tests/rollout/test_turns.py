@@ -8,7 +8,7 @@ from configs.errors import LockstepError
 from configs.schema import MultiTurnConfig, RolloutConfig
 from configs.user_code import UserCode
 from rollout.agents.builtin import tool_message
-from rollout.agents.turns import ids_between_turns
+from rollout.agents.turns import dialogue_ids, ids_between_turns
 from rollout.prompts import PromptFormat, PromptRenderer
 from rollout.tools import ToolCall, ToolResult
 from tests.support.agents import CHATML, ROW, byte_tokenizer, pieces, play
@@ -187,3 +187,16 @@ def test_a_gpt_oss_dialogue_keeps_the_end_that_was_sampled():
     tokenizer = byte_tokenizer("gptoss", ["<|return|>", *HARMONY])
     first, between, _ = pieces(two_turns(tokenizer, "yes", QUESTION), tokenizer)
     assert first + between == "yes<|return|><|start|>user<|message|>why?<|end|><|start|>assistant"
+
+
+def test_the_special_tokens_are_not_looked_up_again_for_each_message_or_turn(monkeypatch):
+    tokenizer = byte_tokenizer()
+    renderer = PromptRenderer(tokenizer, PromptFormat(999, "error", {}, 999, "key"))
+
+    def render():
+        between = ids_between_turns(renderer, None, [tokenizer.eos_token_id], [ANSWER], TOOLS)
+        return dialogue_ids(renderer, [QUESTION, ANSWER], TOOLS), between
+
+    first = render()
+    monkeypatch.setattr(type(tokenizer), "added_tokens_decoder", property(lambda _: pytest.fail("looked up")))
+    assert render() == first
