@@ -10,7 +10,7 @@ from configs.errors import LockstepError
 from configs.sections import ROLLOUT
 from reward.combine import combine, describe_failure
 from reward.models.classifier import ClassifierScorer
-from reward.models.generation import ReplicaChat
+from reward.models.generation import RemoteChat, ReplicaChat
 from reward.models.judge import Judge
 from reward.models.replicas import Dispatcher, RewardReplicas
 from reward.models.routes import function_arguments
@@ -39,17 +39,18 @@ class Scoring:
 def check_models_are_used(plan: RewardPlan, pool: ScorerPool) -> None:
     """A function shows whether it wants a model only once it is imported."""
     used = {each.model.key for each in plan.components if each.model and _queries_model(each, pool)}
-    for key in plan.models.keys() - used:
+    unused = [key for key in plan.models if key not in used]
+    if unused:
         raise LockstepError(
-            f"{key} would serve nothing: the reward function has no parameter reward_router_address. Add it, or "
+            f"{unused[0]} would serve nothing: the reward function has no parameter reward_router_address. Add it, or "
             "turn the model off. To add the model's score to the function's, use reward.components."
         )
 
 
 def _queries_model(component: Component, pool: ScorerPool) -> bool:
-    return (
-        not component.is_function or "reward_router_address" in pool.traits[component.key("function")].model_arguments
-    )
+    if not component.is_function:
+        return True
+    return "reward_router_address" in pool.traits[component.key("function")].model_arguments
 
 
 def _for_verifier(scoring: Scoring) -> Sample:
@@ -65,21 +66,32 @@ class Rewards:
     ) -> None:
         self._plan = plan
         self._pool = pool
-        timeout = plan.config.timeout
-        dispatchers = {key: Dispatcher(own.endpoints) for key, own in replicas.items()}
+        dispatchers = {key: Dispatcher(model.endpoints) for key, model in replicas.items()}
+        # Both go by the component's name.
         self._scorers: dict[str | None, ClassifierScorer | Judge] = {}
-        self._colocated: dict[str | None, RewardReplicas] = {}  # By the name of the component that uses it.
+        self._colocated: dict[str | None, RewardReplicas] = {}
         for component in plan.components:
-            key = component.model.key if component.model else ""
-            if key and replicas[key].is_colocated and _queries_model(component, pool):
-                self._colocated[component.name] = replicas[key]
-            if component.config.type == "reward_model":
-                self._scorers[component.name] = ClassifierScorer(dispatchers[key], timeout, continues_prompt)
+            if component.model:
+                key = component.model.key
+                self._connect_to_model(component, replicas[key], dispatchers[key], continues_prompt)
             elif component.config.type == "judge":
-                chat = ReplicaChat(dispatchers[key]) if key else plan.remote_chats[component.key("judge")]
-                self._scorers[component.name] = Judge(plan.judges[component.key("judge")], chat, timeout)
-            elif key and pool.traits[component.key("function")].model_arguments:
-                pool.attach(component.key("function"), functools.partial(function_arguments, replicas[key].endpoints))
+                self._add_judge(component, plan.remote_chats[component.key("judge")])
+
+    def _connect_to_model(
+        self, component: Component, model: RewardReplicas, dispatcher: Dispatcher, continues_prompt: bool
+    ) -> None:
+        if model.is_colocated and _queries_model(component, self._pool):
+            self._colocated[component.name] = model
+        if component.config.type == "reward_model":
+            self._scorers[component.name] = ClassifierScorer(dispatcher, self._plan.config.timeout, continues_prompt)
+        elif component.config.type == "judge":
+            self._add_judge(component, ReplicaChat(dispatcher))
+        elif self._pool.traits[component.key("function")].model_arguments:
+            self._pool.attach(component.key("function"), functools.partial(function_arguments, model.endpoints))
+
+    def _add_judge(self, component: Component, chat: ReplicaChat | RemoteChat) -> None:
+        rule = self._plan.judges[component.key("judge")]
+        self._scorers[component.name] = Judge(rule, chat, self._plan.config.timeout)
 
     @property
     def takes_devices(self) -> bool:
@@ -92,10 +104,11 @@ class Rewards:
     def reads_turn_rewards(self, row: Row) -> bool:
         """Whether a scorer of the row does. A function that may or may not is refused, since either guess could err."""
         components = self._plan.components_for(row, False)
-        functions = [each.key("function") for each in components if each.is_function]
-        fields = {name for each in components for name in self._plan.judge_fields(each)}
-        if any(f"extra_info.{name}" in fields for name in TURN_REWARD_FIELDS):
-            return True
+        for component in components:
+            fields = self._plan.judge_fields(component)
+            if any(f"extra_info.{name}" in fields for name in TURN_REWARD_FIELDS):
+                return True
+        functions = [component.key("function") for component in components if component.is_function]
         if functions and not any(self._pool.traits[key].names_turn_rewards for key in functions):
             raise LockstepError(
                 f"{row.origin}: a tool or an agent gave a reward, but the file of {functions[0]} reads neither "
@@ -116,23 +129,25 @@ class Rewards:
     async def finish(self, scorings: Sequence[Scoring], free_devices: Callable[[], None]) -> list[Score]:
         """Call when generation has ended. Models on the trainer's devices take turns there."""
         for component in filter(self._waits, self._plan.components):
-            if not (covered := [scoring for scoring in scorings if component in scoring.components]):
+            covered = [scoring for scoring in scorings if component in scoring.components]
+            if not covered:
                 continue
-            if model := self._colocated.get(component.name):
+            model = self._colocated.get(component.name)
+            if model:
                 await asyncio.to_thread(free_devices)
                 await asyncio.to_thread(model.wake)
             await self._run_on_all(component, covered)
             if model:
                 await asyncio.to_thread(model.sleep)
-        return [
-            combine(
-                [(c, each.outcomes[i]) for i, c in enumerate(each.components)], each.response_length, self._plan.config
-            )
-            for each in scorings
-        ]
+        return [self._combined(scoring) for scoring in scorings]
+
+    def _combined(self, scoring: Scoring) -> Score:
+        outcomes = [(component, scoring.outcomes[place]) for place, component in enumerate(scoring.components)]
+        return combine(outcomes, scoring.response_length, self._plan.config)
 
     def _waits(self, component: Component) -> bool:
-        return component.config.type == "batch_function" or bool(component.model and component.name in self._colocated)
+        shares_devices = component.model is not None and component.name in self._colocated
+        return shares_devices or component.config.type == "batch_function"
 
     async def _run_on_all(self, component: Component, scorings: Sequence[Scoring]) -> None:
         if component.config.type == "batch_function":

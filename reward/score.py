@@ -63,10 +63,13 @@ def read_result(result: Any) -> Outcome:
         return ScoreFailure(f"returned a value that cannot be stored. {summarize(error)}")
     if isinstance(plain, dict):
         mask = masker()
-        plain = mask.throughout(plain, mask.in_input)
-    if isinstance(plain, dict) and "score" not in plain:
-        return ScoreFailure(f"returned a dict with the keys {list(plain)}. It needs the key 'score'.")
-    value = plain["score"] if isinstance(plain, dict) else plain
+        extras = mask.throughout(plain, mask.in_input)
+        if "score" not in extras:
+            return ScoreFailure(f"returned a dict with the keys {list(extras)}. It needs the key 'score'.")
+        value = extras["score"]
+    else:
+        extras = {"acc": plain} if isinstance(plain, bool) else {}
+        value = plain
     if not isinstance(value, int | float) or abs(value) > _LARGEST_SCORE:
         return ScoreFailure(f"returned {shown(result)}. The score must be a finite number, within ±{_LARGEST_SCORE:g}.")
-    return Score(float(value), plain if isinstance(plain, dict) else {"acc": value} if isinstance(value, bool) else {})
+    return Score(float(value), extras)

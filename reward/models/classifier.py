@@ -13,7 +13,8 @@ from rollout.prompts import Row
 
 
 def chosen_label(spec: RewardModelSpec) -> int:
-    label, labels = spec.config.label, spec.labels
+    label = spec.config.label
+    labels = spec.labels
     if not labels:
         raise LockstepError(
             f"{spec.key}.model_path: {spec.config.model_path} is a generative model, and gives no score by itself. "
@@ -23,8 +24,9 @@ def chosen_label(spec: RewardModelSpec) -> int:
         return 0
     if label in labels:
         return labels.index(label)
-    if label in [str(index) for index in range(len(labels))]:
-        return int(label or 0)
+    for index in range(len(labels)):
+        if label == str(index):
+            return index
     raise LockstepError(
         f"{spec.key}.label must name one of the model's labels, {', '.join(labels)}, or give its index. It is {label}."
     )
@@ -32,7 +34,8 @@ def chosen_label(spec: RewardModelSpec) -> int:
 
 def probabilities(logits: Sequence[float], independent: bool) -> list[float]:
     values = np.array(logits, np.float64)
-    normalizer = np.logaddexp(0, values) if independent or len(values) == 1 else np.logaddexp.reduce(values)
+    is_sigmoid = independent or len(values) == 1
+    normalizer = np.logaddexp(0, values) if is_sigmoid else np.logaddexp.reduce(values)
     return [float(value) for value in np.exp(values - normalizer)]
 
 
@@ -62,7 +65,8 @@ class ClassifierScorer:
             return ScoreFailure(str(error))
         except TimeoutError:
             return overran(self._timeout)
-        if len(logits) != len(spec.labels) or not all(value is not None and math.isfinite(value) for value in logits):
+        are_finite = all(logit is not None and math.isfinite(logit) for logit in logits)
+        if len(logits) != len(spec.labels) or not are_finite:
             return ScoreFailure(f"gave {logits!r:.200}, and not {len(spec.labels)} finite number(s).")
         values = logits if spec.config.output == "logit" else probabilities(logits, spec.independent_labels)
         return Score(values[self._label], truncated=truncated)

@@ -50,20 +50,23 @@ async def generate(
     replica: EngineClient, ids: Sequence[int], sampling: Sampling, max_tokens: int, n: int, seed: int
 ) -> list[Generation]:
     """The draws follow from the seed and the prompt, and not from when or where it is asked."""
-    first = int.from_bytes(hashlib.blake2b(repr((seed, list(ids))).encode(), digest_size=7).digest())
-    requests = [Request(tuple(ids), sampling, max_tokens, first + index, first, index) for index in range(n)]
+    digest = hashlib.blake2b(repr((seed, list(ids))).encode(), digest_size=7).digest()
+    group = int.from_bytes(digest)
+    requests = [Request(tuple(ids), sampling, max_tokens, group + sample, group, sample) for sample in range(n)]
     return await asyncio.gather(*map(replica.generate, requests))
 
 
 class ReplicaChat:
     def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher, self._spec = dispatcher, dispatcher.spec
+        self._dispatcher = dispatcher
+        self._spec = dispatcher.spec
 
     def plain(self, text: str) -> str:
         return str(self._spec.plain(text))
 
     async def ask(self, prompt: str, timeout: float) -> Replies:
-        spec, config = self._spec, self._spec.config.rollout
+        spec = self._spec
+        config = spec.config.rollout
         async with self._dispatcher.lease(config.n) as replica, self._dispatcher.time_limit(timeout):
             ids, truncated = spec.fit(spec.encode([{"role": "user", "content": prompt}]))
             budget = min(config.response_length, spec.context_length - len(ids))
@@ -107,6 +110,24 @@ class _Pauses:
         return False
 
 
+def _request_options(judge: JudgeConfig, sampling: RolloutConfig) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        "model": judge.model,
+        "max_tokens": sampling.response_length,
+        "temperature": sampling.sampling_temperature,
+        "top_p": sampling.top_p,
+    }
+    # OpenAI's own API refuses these three, so they are sent only where they act.
+    if sampling.top_k > 0:
+        options["top_k"] = sampling.top_k
+    if sampling.ignore_eos:
+        options["ignore_eos"] = True
+    if sampling.repetition_penalty != 1:
+        options["repetition_penalty"] = sampling.repetition_penalty
+    options.update(judge.extra_body)
+    return {name: value for name, value in options.items() if value is not None}
+
+
 class RemoteChat:
     def __init__(self, judge: JudgeConfig, key: str, sampling: RolloutConfig) -> None:
         self._url = (judge.url or "").rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
@@ -120,18 +141,7 @@ class RemoteChat:
         self._key = key
         self._slots = asyncio.Semaphore(judge.max_concurrent)
         self._count = sampling.n
-        options = {
-            "model": judge.model,
-            "max_tokens": sampling.response_length,
-            "temperature": sampling.sampling_temperature,
-            "top_p": sampling.top_p,
-            # OpenAI's own API refuses these.
-            **({"top_k": sampling.top_k} if sampling.top_k > 0 else {}),
-            **({"ignore_eos": True} if sampling.ignore_eos else {}),
-            **({"repetition_penalty": sampling.repetition_penalty} if sampling.repetition_penalty != 1 else {}),
-            **judge.extra_body,
-        }
-        self._options = {name: value for name, value in options.items() if value is not None}
+        self._options = _request_options(judge, sampling)
 
     def plain(self, text: str) -> str:
         return defused(text)

@@ -23,9 +23,14 @@ _FIELD = re.compile(r"\{(prompt|response|ground_truth|data_source|extra_info\.\w
 _ADDED_FIELDS = ("num_turns", "stop_reason", "last_reply", "turn_scores", "tool_rewards", "rollout_turns")
 
 
-def _read_template(path: str) -> str:
-    with as_text(Path(path).expanduser().open("rb")) as file:
-        return file.read()
+def _read_template(config: JudgeConfig, key: str) -> str:
+    if not config.template_path:
+        return config.template or ""
+    try:
+        with as_text(Path(config.template_path).expanduser().open("rb")) as file:
+            return file.read()
+    except (OSError, UnicodeError) as error:
+        raise LockstepError(f"{key}.template_path: cannot read {config.template_path} as UTF-8. {error}") from None
 
 
 class JudgeRule:
@@ -33,10 +38,7 @@ class JudgeRule:
         self._config = config
         self._key = key
         self._verdicts = VerdictReader(config, key)
-        try:
-            self._template = _read_template(config.template_path) if config.template_path else config.template or ""
-        except (OSError, UnicodeError) as error:
-            raise LockstepError(f"{key}.template_path: cannot read {config.template_path} as UTF-8. {error}") from None
+        self._template = _read_template(config, key)
         if "{response}" not in self._template:
             raise LockstepError(f"{key}: the template has no {{response}}, so the judge would not see the response.")
 
@@ -51,17 +53,15 @@ class JudgeRule:
     def check_row(self, row: Row, has_custom_agent: bool = False) -> None:
         """An agent of the user's may add any field to `extra_info`."""
         for name in self.fields:
-            section, _, key = name.partition(".")
-            may_be_added = has_custom_agent or key in _ADDED_FIELDS
-            lacks_field = section == "extra_info" and row.extra_info.get(key) is None and not may_be_added
-            if lacks_field or (name == "ground_truth" and row.ground_truth is None):
+            if _lacks_field(row, name, has_custom_agent):
                 raise LockstepError(f"{row.origin}: the template of {self._key} needs {{{name}}}, which the row lacks.")
 
     def prompt(self, row: Row, sample: Sample, plain: Callable[[str], str] = defused) -> str:
         """One pass, so that a response cannot ask for a field such as the ground truth."""
 
         def fill(field: re.Match[str]) -> str:
-            if (text := _text_of_field(field[1], row, sample)) is None:
+            text = _text_of_field(field[1], row, sample)
+            if text is None:
                 raise CannotScore(f"needs {field[0]} for its template, which this sample lacks.")
             # Quoted by the judge, the end of a thought would hide the verdict before it.
             return split_markers(plain(text), ["</think>"], " ")
@@ -85,18 +85,41 @@ class JudgeRule:
         return self._verdicts.read(reply, response)
 
 
+def _lacks_field(row: Row, name: str, has_custom_agent: bool) -> bool:
+    if name == "ground_truth":
+        return row.ground_truth is None
+    section, _, key = name.partition(".")
+    may_be_added = has_custom_agent or key in _ADDED_FIELDS
+    return section == "extra_info" and row.extra_info.get(key) is None and not may_be_added
+
+
 def _text_of_field(name: str, row: Row, sample: Sample) -> str | None:
     if name == "prompt":
-        turns = [f"{message['role']}: {text_of(message)}" for message in row.messages]
-        return text_of(row.messages[0]) if len(turns) == 1 else "\n\n".join(turns)
-    own = {"response": sample.solution_str, "ground_truth": sample.ground_truth, "data_source": sample.data_source}
-    value: Any = to_json_value(own[name] if name in own else sample.extra_info.get(name.removeprefix("extra_info.")))
-    return value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)
+        return _text_of_prompt(row)
+    value = to_json_value(_value_of_field(name, sample))
+    if isinstance(value, str | None):
+        return value
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _text_of_prompt(row: Row) -> str:
+    if len(row.messages) == 1:
+        return text_of(row.messages[0])
+    return "\n\n".join(f"{message['role']}: {text_of(message)}" for message in row.messages)
+
+
+def _value_of_field(name: str, sample: Sample) -> Any:
+    if name.startswith("extra_info."):
+        return sample.extra_info.get(name.removeprefix("extra_info."))
+    values = {"response": sample.solution_str, "ground_truth": sample.ground_truth, "data_source": sample.data_source}
+    return values[name]
 
 
 class Judge:
     def __init__(self, rule: JudgeRule, chat: ReplicaChat | RemoteChat, timeout: float) -> None:
-        self._rule, self._chat, self._timeout = rule, chat, timeout
+        self._rule = rule
+        self._chat = chat
+        self._timeout = timeout
 
     async def score(self, row: Row, sample: Sample) -> Outcome:
         extras = {}

@@ -7,7 +7,7 @@ import asyncio
 import dataclasses
 import threading
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiohttp import web
 
@@ -22,11 +22,18 @@ from rollout.chat_api import ApiError, Options, optional
 Body = dict[str, Any]
 
 
+class _Reply(NamedTuple):
+    text: str
+    finish_reason: str
+    token_ids: list[int]
+
+
 def function_arguments(endpoints: Endpoints) -> dict[str, Any]:
     """Serves them on a thread of its own, since a plain function blocks while it waits for it."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="reward routes", daemon=True).start()
-    _, port = asyncio.run_coroutine_threadsafe(chat_api.serve(_Routes(endpoints).app, "127.0.0.1"), loop).result()
+    starting = chat_api.serve(_Routes(endpoints).app, "127.0.0.1")
+    _, port = asyncio.run_coroutine_threadsafe(starting, loop).result()
     return {"reward_router_address": f"127.0.0.1:{port}", "reward_model_tokenizer": endpoints.spec.tokenizer}
 
 
@@ -54,47 +61,52 @@ class _Routes:
         except ApiError:
             raise
         except Exception as error:
-            raise ApiError(
-                f"The reward model failed. {summarize(getattr(error, 'cause', error))}", status=500
-            ) from None
+            cause = getattr(error, "cause", error)  # Ray wraps what a replica raised.
+            raise ApiError(f"The reward model failed. {summarize(cause)}", status=500) from None
 
     async def _classify(self, body: Body) -> Body:
-        rows = await self._logits(body)
-        if body.get("use_activation", body.get("activation")) is not False:
-            rows = [probabilities(row, self._spec.independent_labels) for row in rows]
-        labels = [self._spec.labels[row.index(max(row))] for row in rows]
-        return {"data": [{"index": i, "label": labels[i], "probs": row} for i, row in enumerate(rows)]}
+        wants_logits = body.get("use_activation", body.get("activation")) is False
+        data = []
+        for index, logits in enumerate(await self._logits(body)):
+            values = logits if wants_logits else probabilities(logits, self._spec.independent_labels)
+            label = self._spec.labels[values.index(max(values))]
+            data.append({"index": index, "label": label, "probs": values})
+        return {"data": data}
 
     async def _embeddings(self, body: Body) -> Body:
-        rows = await self._logits(body)
-        return {
-            "object": "list",
-            "data": [{"index": i, "object": "embedding", "embedding": r} for i, r in enumerate(rows)],
-        }
+        all_logits = await self._logits(body)
+        data = [{"index": index, "object": "embedding", "embedding": logits} for index, logits in enumerate(all_logits)]
+        return {"object": "list", "data": data}
 
     async def _logits(self, body: Body) -> list[list[float]]:
+        """Of each input."""
+
         async def classify(ids: list[int]) -> list[float]:
             async with self._dispatcher.lease() as replica:
                 return list(await replica.classify(ids))
 
-        given = self._encoded_messages(body) if "messages" in body else body.get("input")
-        is_several = isinstance(given, list) and bool(given) and not isinstance(given[0], int)
-        inputs = [self._ids(each, "input") for each in (given if is_several and given else [given])]
-        return await asyncio.gather(*map(classify, inputs))
+        given: Any = self._encoded_messages(body) if "messages" in body else body.get("input")
+        is_several = isinstance(given, list) and len(given) > 0 and not isinstance(given[0], int)
+        inputs = given if is_several else [given]
+        all_ids = [self._ids(each, "input") for each in inputs]
+        return await asyncio.gather(*map(classify, all_ids))
 
     async def _chat(self, body: Body) -> Body:
-        ids = self._encoded_messages(body, **optional(body, "chat_template_kwargs", dict) or {})
-        replies = await self._generate(self._ids(ids, "messages"), body)
+        template_options = optional(body, "chat_template_kwargs", dict) or {}
+        ids = self._ids(self._encoded_messages(body, **template_options), "messages")
+        replies = await self._generate(ids, body)
         choices = [
-            {"message": {"role": "assistant", "content": text}, "finish_reason": reason} for text, reason, _ in replies
+            {"message": {"role": "assistant", "content": reply.text}, "finish_reason": reply.finish_reason}
+            for reply in replies
         ]
-        tokens = sum(len(own) for *_, own in replies)
+        tokens = sum(len(reply.token_ids) for reply in replies)
         return chat_api.envelope("chat.completion", body.get("model"), choices, len(ids), tokens)
 
     async def _complete(self, body: Body) -> Body:
-        replies = await self._generate(ids := self._ids(body.get("prompt"), "prompt"), body)
-        choices = [{"text": text, "finish_reason": reason} for text, reason, _ in replies]
-        tokens = sum(len(own) for *_, own in replies)
+        ids = self._ids(body.get("prompt"), "prompt")
+        replies = await self._generate(ids, body)
+        choices = [{"text": reply.text, "finish_reason": reply.finish_reason} for reply in replies]
+        tokens = sum(len(reply.token_ids) for reply in replies)
         return chat_api.envelope("text_completion", body.get("model"), choices, len(ids), tokens)
 
     async def _raw(self, body: Body) -> Body:
@@ -102,8 +114,9 @@ class _Routes:
         options = optional(body, "sampling_params", dict) or {}
         if Options.of(options).n > 1:
             raise ApiError("/generate gives one reply. Use /v1/completions for several.", "n")
-        [(text, reason, tokens)] = await self._generate(ids, options)
-        return {"text": text, "output_ids": tokens, "meta_info": {"finish_reason": {"type": reason}}}
+        [reply] = await self._generate(ids, options)
+        meta_info = {"finish_reason": {"type": reply.finish_reason}}
+        return {"text": reply.text, "output_ids": reply.token_ids, "meta_info": meta_info}
 
     def _encoded_messages(self, body: Body, /, **template_options: Any) -> list[int]:
         return self._spec.encode(self._spec.plain(chat_api.read_messages(body)), **template_options)
@@ -121,23 +134,27 @@ class _Routes:
             raise ApiError(message, param, "context_length_exceeded")
         return ids
 
-    async def _generate(self, ids: list[int], body: Body) -> list[tuple[str, str, list[int]]]:
-        """Text, finish reason and ids of each reply. What the request leaves open comes from the config."""
+    async def _generate(self, ids: list[int], body: Body) -> list[_Reply]:
+        """What the request leaves open comes from the config."""
         spec = self._spec
         config = self._spec.config.rollout
         options = Options.of(body)
         if options.stream or body.get("tools"):
             raise ApiError("The reward model's routes have no streaming and no tools.")
         asked: dict[str, Any] = {"temperature": options.temperature, "top_k": options.top_k, "top_p": options.top_p}
-        sampling = dataclasses.replace(configured_sampling(spec), **{k: v for k, v in asked.items() if v is not None})
+        given = {name: value for name, value in asked.items() if value is not None}
+        sampling = dataclasses.replace(configured_sampling(spec), **given)
         budget = min(options.max_tokens or config.response_length, spec.context_length - len(ids))
-        self._draws += options.seed is None
-        seed = config.seed + self._draws if options.seed is None else options.seed
+        seed = options.seed
+        if seed is None:
+            self._draws += 1
+            seed = config.seed + self._draws
         async with self._dispatcher.lease(options.n) as replica:
-            replies = await generate(replica, ids, sampling, budget, options.n, seed)
-        results = []
-        for reply in replies:
-            whole = spec.tokenizer.decode(reply.token_ids, skip_special_tokens=True)
+            generations = await generate(replica, ids, sampling, budget, options.n, seed)
+        replies = []
+        for generation in generations:
+            whole = spec.tokenizer.decode(generation.token_ids, skip_special_tokens=True)
             text = chat_api.before_stop(whole, options.stop)
-            results.append((text, "stop" if text != whole else str(reply.finish_reason), reply.token_ids))
-        return results
+            finish_reason = str(generation.finish_reason) if text == whole else "stop"
+            replies.append(_Reply(text, finish_reason, generation.token_ids))
+        return replies

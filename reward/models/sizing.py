@@ -23,15 +23,18 @@ def size_models(plan: RewardPlan, rows: Sequence[Row], response_length: int) -> 
             continue
         spec = plan.models[component.model.key]
         judge = plan.judges.get(component.key("judge"))
-        of_responses = response_length * (judge.response_copies if judge else 1)
-        of_row, origin = _longest_input(plan, component, spec, rows)
-        spec = plan.models[spec.key] = spec.with_room_for(of_row + _TOKENS_PER_POLICY_TOKEN * of_responses)
+        response_copies = judge.response_copies if judge else 1
+        response_tokens = response_length * response_copies
+        row_tokens, origin = _longest_input(plan, component, spec, rows)
+        spec = spec.with_room_for(row_tokens + _TOKENS_PER_POLICY_TOKEN * response_tokens)
+        plan.models[spec.key] = spec
         # What a function sends is not known, and with another on_error an input that is too long is a counted failure.
         must_fit = origin and not component.is_function and plan.config.on_error == "raise"
-        if must_fit and of_row + of_responses > spec.input_limit:
+        if must_fit and row_tokens + response_tokens > spec.input_limit:
             raise LockstepError(
-                f"{origin}: {component.title} takes {spec.input_limit} tokens, but this row needs {of_row}, and up to "
-                f"{of_responses} more for the response. Lower data.max_prompt_length or data.max_response_length, or "
+                f"{origin}: {component.title} takes {spec.input_limit} tokens, but this row needs {row_tokens}, "
+                f"and up to {response_tokens} more for the response. "
+                "Lower data.max_prompt_length or data.max_response_length, or "
                 f"use a model or a {spec.key}.rollout.max_model_len with more room. To go on as it is, set "
                 f"reward.on_error=drop, or choose a cut with {spec.key}.truncation."
             )
@@ -48,9 +51,12 @@ def _longest_input(
             return [{"role": "user", "content": judge.prompt_without_response(row)}]
         return [*row.messages, {"role": "assistant", "content": ""}]
 
+    def bytes_of(row: Row) -> int:
+        return len(str(messages_of(row)).encode())
+
     covered = (row for row in rows if component.covers(row.data_source))
     lengths = [(0, "")]
-    for row in heapq.nlargest(_MEASURED_ROWS, covered, key=lambda row: len(str(messages_of(row)).encode())):
+    for row in heapq.nlargest(_MEASURED_ROWS, covered, key=bytes_of):
         with contextlib.suppress(CannotScore):  # Scoring reports it, with the real response.
             lengths.append((len(spec.encode(messages_of(row))), row.origin))
     return max(lengths)

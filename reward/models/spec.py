@@ -48,9 +48,10 @@ class RewardModelSpec:
         family = family_of(model)
         architecture = family.architecture
         classifies = architecture.endswith("ForSequenceClassification")
-        generates = architecture.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")) or (
-            not architecture and type(model) in MODEL_FOR_CAUSAL_LM_MAPPING
-        )
+        if architecture:
+            generates = architecture.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"))
+        else:
+            generates = type(model) in MODEL_FOR_CAUSAL_LM_MAPPING
         if not classifies and not generates:
             raise LockstepError(
                 f"{path_key}: {config.model_path} is a {architecture}. A reward model must be a sequence classifier "
@@ -68,16 +69,22 @@ class RewardModelSpec:
             raise LockstepError(
                 f"{key}.rollout.max_model_len={rollout.max_model_len}, but the model has {positions} positions."
             )
-        names: Mapping[Any, str] = model.id2label or {}
+        labels: tuple[str, ...] = ()
+        stop_ids: tuple[int, ...] = ()
+        if classifies:
+            names: Mapping[Any, str] = model.id2label or {}
+            labels = tuple(str(names[index]) for index in range(len(names)))
+        elif not rollout.ignore_eos:
+            stop_ids = files.eos_ids(config.model, model, tokenizer, path_key)
         return cls(
-            key,
-            config,
-            tuple(str(names[index]) for index in range(len(names))) if classifies else (),
-            getattr(model, "problem_type", None) == "multi_label_classification",
-            family.vocabulary_size,
-            rollout.prompt_length,
-            rollout.max_model_len or positions,
-            () if classifies or rollout.ignore_eos else files.eos_ids(config.model, model, tokenizer, path_key),
+            key=key,
+            config=config,
+            labels=labels,
+            independent_labels=getattr(model, "problem_type", None) == "multi_label_classification",
+            vocabulary_size=family.vocabulary_size,
+            prompt_length=rollout.prompt_length,
+            longest_context=rollout.max_model_len or positions,
+            stop_ids=stop_ids,
         )
 
     def with_room_for(self, input_tokens: int) -> "RewardModelSpec":
@@ -94,17 +101,13 @@ class RewardModelSpec:
         """Read once in each process that needs it."""
         return _tokenizer(ModelSection(self.key, self.config))
 
-    @functools.cached_property
-    def _special_tokens(self) -> dict[int, str]:
-        return special_tokens_of(self.tokenizer)
-
     @property
     def input_limit(self) -> int:
         """A generative model keeps room for its reply: response_length tokens, but at most half of the context."""
         if self.labels:
             return self.context_length
-        rollout = self.config.rollout
-        return min(self.prompt_length, self.context_length - min(rollout.response_length, self.context_length // 2))
+        reply_tokens = min(self.config.rollout.response_length, self.context_length // 2)
+        return min(self.prompt_length, self.context_length - reply_tokens)
 
     def plain(self, value: Any) -> Any:
         """Text, or messages, that cannot end or fake a turn of this model's."""
@@ -129,7 +132,8 @@ class RewardModelSpec:
 
     def fit(self, ids: list[int]) -> ModelInput:
         self.check(ids)
-        limit, rule = self.input_limit, self.config.truncation
+        limit = self.input_limit
+        rule = self.config.truncation
         if len(ids) <= limit:
             return ModelInput(ids, False)
         if rule == "error":
@@ -137,15 +141,23 @@ class RewardModelSpec:
                 f"takes {limit} tokens, but got {len(ids)}. Raise prompt_length, response_length or max_model_len "
                 f"under {self.key}.rollout, or choose a cut with {self.key}.truncation."
             )
-        from_left = rule == "left" or (rule == "auto" and bool(self.labels))
-        # An encoder reads its score from the first token, so a special one there always stays.
-        head = int(ids[0] in self._special_tokens) if from_left else limit // 2
-        return ModelInput(ids[:head] + ids[len(ids) - (limit - head) :], True)
+        if rule == "auto":
+            rule = "left" if self.labels else "middle"
+        if rule == "middle":
+            head = limit // 2
+        elif ids[0] in special_tokens_of(self.tokenizer):  # An encoder reads its score from the first token.
+            head = 1
+        else:
+            head = 0
+        tail = limit - head
+        return ModelInput(ids[:head] + ids[len(ids) - tail :], True)
 
 
 def text_of(message: Mapping[str, Any]) -> str:
     content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(str(part.get("text") or "") for part in content)
+    if isinstance(content, str):
+        return content
+    return "".join(str(part.get("text") or "") for part in content)
 
 
 def _tokenizer(section: ModelSection) -> Any:

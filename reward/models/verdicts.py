@@ -20,6 +20,11 @@ class _Unclear(Exception):
     """Its text continues "a reply that ..."."""
 
 
+def _is_quoted_from(response: str, match: re.Match[str]) -> bool:
+    follows_a_quote = match.string.endswith(_QUOTES, 0, match.start())
+    return follows_a_quote and match[0] in response
+
+
 class VerdictReader:
     def __init__(self, config: JudgeConfig, key: str) -> None:
         self._key = key
@@ -41,14 +46,15 @@ class VerdictReader:
         scores = {self._score(match) for match in matches}
         if len(scores) > 1:
             raise _Unclear(f"has verdicts that differ. Ask for one, in a form that only {self._key}.pattern matches")
-        if all(reply.endswith(_QUOTES, 0, match.start()) and match[0] in response for match in matches):
+        if all(_is_quoted_from(response, match) for match in matches):
             raise _Unclear("only quotes a verdict from the response")
         return scores.pop()
 
     def _score(self, match: re.Match[str]) -> float:
-        group = self._pattern.groups
+        group = self._pattern.groups  # Its only one, or the whole match.
         verdict = (match[group] or "").strip()
-        if match.end(group) == match.end() and self._goes_on(verdict, match.string, match.end()):
+        ends_the_match = match.end(group) == match.end()
+        if ends_the_match and self._goes_on(verdict, match.string, match.end()):
             raise _Unclear(f"has no clear verdict: {match.string[match.start() : match.end() + 8]!r}")
         if self._choices:
             if verdict.casefold() not in self._choices:
@@ -60,8 +66,7 @@ class VerdictReader:
             score = math.nan
         if not math.isfinite(score):
             raise _Unclear(f"has no number where {self._key}.pattern matches")
-        lowest, highest = self._range or (score, score)
-        if not lowest <= score <= highest:
+        if self._range and not self._range[0] <= score <= self._range[1]:
             raise _Unclear(f"is outside {self._key}.score_range")
         return score
 
@@ -69,4 +74,5 @@ class VerdictReader:
         if verdict[-1:].isdigit():
             return _NUMBER_GOES_ON.match(reply, end) is not None
         alternative = _ALTERNATIVE.match(reply, end)
-        return alternative is not None and alternative[1].casefold() in self._choices.keys() - {verdict.casefold()}
+        other_choices = self._choices.keys() - {verdict.casefold()}
+        return alternative is not None and alternative[1].casefold() in other_choices

@@ -1,6 +1,7 @@
 """Scores a program by the share of its test cases that it passes, in a sandbox."""
 
 import contextlib
+import itertools
 import json
 import re
 import secrets
@@ -69,11 +70,11 @@ sys.setrecursionlimit(100_000)
 
 @dataclass(frozen=True)
 class _Case:
-    stdin: str
     expected: Any  # None accepts anything.
     assertions: str
-    function: str
-    arguments: str  # A JSON list.
+    stdin: str = ""
+    function: str = ""
+    arguments: str = "[]"  # A JSON list.
 
 
 async def compute_score(solution_str: str, ground_truth: Any, sandbox: Sandbox) -> dict[str, Any]:
@@ -93,16 +94,23 @@ def check_ground_truth(ground_truth: Any) -> None:
 
 
 def _extract_code(response: str) -> str:
-    blocks = _PYTHON_BLOCK.findall(response)[-1:] or _ANY_BLOCK.findall(response)
-    return textwrap.dedent(blocks[0]) if blocks else ""
+    if python_blocks := _PYTHON_BLOCK.findall(response):
+        return textwrap.dedent(python_blocks[-1])
+    if first_block := _ANY_BLOCK.search(response):
+        return textwrap.dedent(first_block[1])
+    return ""
 
 
 async def _passes(code: str, case: _Case, sandbox: Sandbox) -> bool:
-    if not case.function and not case.assertions:
-        if _LONG_NUMBER.search(f"{case.stdin} {_as_text(case.expected)}"):
-            code = f"{_LIFT_DIGIT_LIMIT}\nexec(compile({code!r}, 'solution.py', 'exec'))"
-        execution = await _run(code, case.stdin, case.expected, sandbox)
-        return execution.outcome == "finished" and _printed(execution.stdout, case.expected)
+    if case.function or case.assertions:
+        return await _passes_in_harness(code, case, sandbox)
+    if _LONG_NUMBER.search(f"{case.stdin} {_as_text(case.expected)}"):
+        code = f"{_LIFT_DIGIT_LIMIT}\nexec(compile({code!r}, 'solution.py', 'exec'))"
+    execution = await _run(code, case.stdin, case.expected, sandbox)
+    return execution.outcome == "finished" and _printed(execution.stdout, case.expected)
+
+
+async def _passes_in_harness(code: str, case: _Case, sandbox: Sandbox) -> bool:
     mark = secrets.token_hex(16)
     program = _HARNESS.format(
         code=code, mark_length=len(mark), imports=_IMPORTS, lift_digit_limit=_LIFT_DIGIT_LIMIT, **vars(case)
@@ -111,7 +119,10 @@ async def _passes(code: str, case: _Case, sandbox: Sandbox) -> bool:
     parts = execution.stdout.split(mark)
     if execution.outcome != "finished" or len(parts) != 3:
         return False
-    return _returned(parts[1], case.expected) if case.function else _printed(parts[0], case.expected)
+    printed, returned, _ = parts
+    if case.function:
+        return _returned(returned, case.expected)
+    return _printed(printed, case.expected)
 
 
 async def _run(program: str, stdin: str, expected: Any, sandbox: Sandbox) -> Execution:
@@ -160,9 +171,15 @@ def _numbers_of_any_length() -> Iterator[None]:
 @_numbers_of_any_length()
 def _as_text(value: Any) -> str:
     """A list is lines, and a list within it is the words of a line."""
+    if value is None:
+        return ""
     if not isinstance(value, list):
-        return "" if value is None else str(value)
-    return "".join((" ".join(map(str, line)) if isinstance(line, list) else str(line)) + "\n" for line in value)
+        return str(value)
+    lines = []
+    for line in value:
+        words = line if isinstance(line, list) else [line]
+        lines.append(" ".join(map(str, words)) + "\n")
+    return "".join(lines)
 
 
 @_numbers_of_any_length()
@@ -175,31 +192,35 @@ def _read_cases(truth: Any) -> list[_Case]:
     if not isinstance(truth, Mapping):
         raise ValueError(f"{_SHAPE}, but this is of type {type(truth).__name__}.")
     # Parquet gives each row the fields of all rows, so null and empty mean absent.
-    inputs, outputs, snippets = (_plain_list(truth, key) for key in ("inputs", "outputs", "assert_case"))
+    inputs = _plain_list(truth, "inputs")
+    outputs = _plain_list(truth, "outputs")
+    snippets = _plain_list(truth, "assert_case")
     function = truth.get("fn_name") or ""
     if not isinstance(function, str) or (function and not function.isidentifier()):
         raise ValueError(f"{_SHAPE}, but `fn_name` is {function!r}, which is no function's name.")
     if not all(snippet is None or isinstance(snippet, str) for snippet in snippets):
         raise ValueError(f"{_SHAPE}, but `assert_case` holds something other than text.")
-    lengths = {len(truth[key]) for key in ("inputs", "outputs", "assert_case") if truth.get(key) is not None} - {0}
+    lengths = {len(values) for values in (inputs, outputs, snippets) if values}
     if len(lengths) > 1:
         raise ValueError(f"{_SHAPE}, but its lists have the lengths {sorted(lengths)}.")
-    if not any(snippet and snippet.strip() for snippet in snippets):
-        if not inputs or all(output is None for output in outputs):
-            raise ValueError(f"{_SHAPE}, but this has no test case.")
-    elif not inputs:
+    has_assertions = any(snippet and snippet.strip() for snippet in snippets)
+    has_outputs = any(output is not None for output in outputs)
+    if not has_assertions and not (inputs and has_outputs):
+        raise ValueError(f"{_SHAPE}, but this has no test case.")
+    if not inputs:
         function = ""  # The assertions call it themselves.
-    blank = [None] * max(map(len, (inputs, outputs, snippets)))
-    return [
-        _Case("", expected, snippet or "", function, _arguments(given))
-        if function
-        else _Case(_as_text(given), expected, snippet or "", "", "[]")
-        for given, expected, snippet in zip(inputs or blank, outputs or blank, snippets or blank, strict=True)
-    ]
+    cases = []
+    for given, expected, snippet in itertools.zip_longest(inputs, outputs, snippets):
+        if function:
+            cases.append(_Case(expected, snippet or "", function=function, arguments=_arguments(given)))
+        else:
+            cases.append(_Case(expected, snippet or "", stdin=_as_text(given)))
+    return cases
 
 
 def _plain_list(truth: Mapping[str, Any], key: str) -> list[Any]:
-    if (values := truth.get(key)) is None:
+    values = truth.get(key)
+    if values is None:
         return []
     if not isinstance(values, list | tuple) and not getattr(values, "ndim", 0):
         raise ValueError(f"{_SHAPE}, but `{key}` is of type {type(values).__name__}.")
@@ -218,4 +239,6 @@ def _arguments(given: Any) -> str:
                 f"With `fn_name`, each of the ground truth's `inputs` must be a list of arguments, or text with one "
                 f"JSON argument on each line, but one is {given[:100]!r}."
             ) from None
-    return json.dumps(given if isinstance(given, list) else [] if given is None else [given])
+    if given is None:
+        return "[]"
+    return json.dumps(given if isinstance(given, list) else [given])

@@ -26,6 +26,7 @@ _NAME = re.compile(
 _SUBSCRIPT_OR_CONSTANT = re.compile(r"_\w|_\{[^{}]*\}|\\(?:pi|frac|sqrt|cdot|times)|\b[ei]\b")
 _CHOICE = re.compile(r"(?:\\text\{)?\((?:\\text\{)?([A-Z])\}?\)\}?(?![-+*/^])(.*)")
 _WORDS = re.compile(r"\\text\{[A-Za-z ]+\}|[A-H](?:\d[\dA-F]*)?|(?:[A-Z][A-Za-z]+|[a-z]{4,})(?: \w+)*")
+_OR = re.compile(r"(?<![A-Za-z])(?:or|OR)")
 _FIGURE = re.compile(r"\\(?:text|overline|angle|triangle)|[{} ]")
 _TIME_OR_RATIO = re.compile(r"\d+(?::\d+)+")
 _RATIO = re.compile(r"-?(?:\\frac\{\d+\}\{\d+\}|\d+/\d+)")
@@ -34,7 +35,9 @@ _RATIO = re.compile(r"-?(?:\\frac\{\d+\}\{\d+\}|\d+/\d+)")
 def grade(answer: str | None, ground_truth: Any, question: str = "") -> dict[str, Any]:
     truths = read_truths(ground_truth)
     asked = Question(question)
-    text = tidy(asked.without_its_scale(answer)) if answer and len(answer) <= MAX_ANSWER_LENGTH else ""
+    text = ""
+    if answer and len(answer) <= MAX_ANSWER_LENGTH:
+        text = tidy(asked.without_its_scale(answer))
     pred = canonical(text)
     try:
         correct = bool(pred) and any(_same_answer(text, truth, asked) for truth in truths)
@@ -60,7 +63,10 @@ def read_truths(ground_truth: Any) -> list[str]:
             f"The ground truth must be a finite number, text of at most {MAX_ANSWER_LENGTH} characters, or a list of "
             f"such texts that are each right, not {ground_truth!r:.80}."
         )
-    return [form for truth in truths for form in split(truth, r"(?<![A-Za-z])OR(?![A-Za-z])")]
+    forms = []
+    for truth in truths:
+        forms += split(truth, r"(?<![A-Za-z])OR(?![A-Za-z])")
+    return forms
 
 
 def _texts(ground_truth: Any) -> list[str]:
@@ -79,56 +85,79 @@ def _texts(ground_truth: Any) -> list[str]:
 def _same_answer(answer: str, truth: str, question: Question) -> bool:
     if answer == truth:
         return True
-    given, wanted = items(answer), items(truth)
-    if len(wanted) == 1 and re.search(r"(?<![A-Za-z])(?:or|OR)", answer):  # One value in two forms is no hedge.
+    given = items(answer)
+    wanted = items(truth)
+    if len(wanted) == 1 and _OR.search(answer):  # One value in two forms is no hedge.
         return all(_same_item(item, wanted[0], question) for item in given)
     if len(given) == len(wanted) == 1:
         return _same_item(given[0], wanted[0], question)
-    names = [item.partition("=")[0] for item in given if "=" in item]
-    if coordinates(truth) and len(names) == len(given) and names == sorted(set(names)):  # `x=2, y=3` is `(2,3)`.
+    if coordinates(truth) and _are_named_in_order(given):  # `x=2, y=3` is `(2,3)`.
         return truth.startswith("(") and _same_in_order(given, coordinates(truth), question)
     if len(given) != len(wanted):  # Beside a list, `100,200` is a list too.
-        given, wanted = items(answer, groups_digits=False), items(truth, groups_digits=False)
+        given = items(answer, groups_digits=False)
+        wanted = items(truth, groups_digits=False)
     has_names = all("=" in item for item in wanted)
-    if question.asks_for_order and not has_names and not truth.startswith("\\{"):
+    is_set = truth.startswith("\\{")
+    if question.asks_for_order and not has_names and not is_set:
         return _same_in_order(coordinates(answer) or given, wanted, question)
     return _same_in_any_order(given, wanted, question)
 
 
+def _are_named_in_order(given: list[str]) -> bool:
+    names = [item.partition("=")[0] for item in given if "=" in item]
+    return len(names) == len(given) and names == sorted(set(names))
+
+
 def _same_in_order(given: list[str], wanted: list[str], question: Question) -> bool:
-    return len(given) == len(wanted) and all(_same_item(a, b, question) for a, b in zip(given, wanted, strict=True))
+    if len(given) != len(wanted):
+        return False
+    return all(_same_item(answer, truth, question) for answer, truth in zip(given, wanted, strict=True))
 
 
 def _same_in_any_order(given: list[str], wanted: list[str], question: Question) -> bool:
     """Each item counts as often as it is written."""
     if len(given) != len(wanted):
         return False
-    left = list(wanted)
+    unmatched = list(wanted)
     for item in given:
-        match = item if item in left else next((each for each in left if _same_item(item, each, question)), None)
+        match = _find_match(item, unmatched, question)
         if match is None:
             return False
-        left.remove(match)
+        unmatched.remove(match)
     return True
+
+
+def _find_match(item: str, truths: list[str], question: Question) -> str | None:
+    if item in truths:
+        return item
+    return next((truth for truth in truths if _same_item(item, truth, question)), None)
 
 
 def _same_item(answer: str, truth: str, question: Question) -> bool:
     if answer == truth:
         return True
-    given, wanted = split(answer, _EQUALS), split(truth, _EQUALS)
-    if len(given) > 1:
-        if len(wanted) == 1:
-            return _states(given[1:] if _is_label(given[0], question) else given, truth, question)
-        if given[0].replace(" ", "") == wanted[0].replace(" ", ""):
-            return _states(given[1:], wanted[-1], question)
+    answer_sides = split(answer, _EQUALS)
+    truth_sides = split(truth, _EQUALS)
+    if len(answer_sides) > 1 and len(truth_sides) > 1:
+        has_same_subject = answer_sides[0].replace(" ", "") == truth_sides[0].replace(" ", "")
+        if has_same_subject:
+            return _states(answer_sides[1:], truth_sides[-1], question)
         return _same_quantity(answer, truth, question)
-    if len(wanted) > 1:
-        return bool(_NAME.fullmatch(wanted[0])) and _same_item(answer, wanted[-1], question)
-    if answer.startswith("\\{") and len(items(answer)) == len(items(truth)) and items(answer) != [answer]:
+    if len(answer_sides) > 1:
+        if _is_label(answer_sides[0], question):
+            answer_sides = answer_sides[1:]
+        return _states(answer_sides, truth, question)
+    if len(truth_sides) > 1:
+        is_named = _NAME.fullmatch(truth_sides[0]) is not None
+        return is_named and _same_item(answer, truth_sides[-1], question)
+    is_set = answer.startswith("\\{") and items(answer) != [answer]
+    if is_set and len(items(answer)) == len(items(truth)):
         return _same_in_any_order(items(answer), items(truth), question)
     if coordinates(answer) and coordinates(truth):
-        same_ends = len(coordinates(truth)) > 2 or _closed_ends(answer) == _closed_ends(truth)
-        return same_ends and _same_in_order(coordinates(answer), coordinates(truth), question)
+        may_be_an_interval = len(coordinates(truth)) <= 2
+        if may_be_an_interval and _closed_ends(answer) != _closed_ends(truth):
+            return False
+        return _same_in_order(coordinates(answer), coordinates(truth), question)
     return _same_quantity(answer, truth, question)
 
 
@@ -149,16 +178,21 @@ def _states(sides: list[str], truth: str, question: Question) -> bool:
     if len(sides) > _MAX_SIDES:
         return False
     others = [side for side in sides if not _same_item(side, truth, question)]
-    value = split_unit(truth)[0]
-    return len(others) < len(sides) and all(_same_value(split_unit(side)[0], value, []) for side in others)
+    if len(others) == len(sides):
+        return False
+    true_value = split_unit(truth)[0]
+    return all(_same_value(split_unit(side)[0], true_value, []) for side in others)
 
 
 def _same_quantity(answer: str, truth: str, question: Question) -> bool:
     if choice := _CHOICE.fullmatch(truth):
-        truth = choice[2] or choice[1]
+        letter, text = choice.groups()
+        truth = text or letter
     if choice := _CHOICE.fullmatch(answer):  # `(B) 12` gives the letter and the value.
-        answer = choice[2] if choice[2] and not _WORDS.fullmatch(truth) else choice[1]
-    (value, unit), (true_value, true_unit) = split_unit(answer), split_unit(truth)
+        letter, text = choice.groups()
+        answer = text if text and not _WORDS.fullmatch(truth) else letter
+    value, unit = split_unit(answer)
+    true_value, true_unit = split_unit(truth)
     if not units_agree(unit, true_unit):
         return False
     if value == true_value:
@@ -167,11 +201,14 @@ def _same_quantity(answer: str, truth: str, question: Question) -> bool:
 
 
 def _same_value(answer: str, truth: str, forms: list[str]) -> bool:
-    number, true_number = as_number(answer), as_number(truth)
+    number = as_number(answer)
+    true_number = as_number(truth)
     if number is not None and true_number is not None:
         return number == true_number
-    letters, true_letters = _FIGURE.sub("", answer), _FIGURE.sub("", truth)
-    if (letters + true_letters).isalnum() and any(map(_WORDS.fullmatch, (answer, truth, letters, true_letters))):
+    letters = _FIGURE.sub("", answer)
+    true_letters = _FIGURE.sub("", truth)
+    is_a_name = any(_WORDS.fullmatch(text) for text in (answer, truth, letters, true_letters))
+    if is_a_name and (letters + true_letters).isalnum():
         return letters.casefold() == true_letters.casefold()  # As products, `BAC` would be `ABC`.
     if _TIME_OR_RATIO.search(answer) or _TIME_OR_RATIO.search(truth):  # As quotients, 4:30 would be 2:15.
         return answer.lstrip("0") == truth.lstrip("0")
@@ -194,4 +231,5 @@ def _respelled(value: str) -> str:
     number = as_number(value)
     if number is not None:
         return spell(number)
-    return value if re.search(r"[(\[]|\\\{", value) else without_thousands_marks(value)
+    has_brackets = re.search(r"[(\[]|\\\{", value)  # Within them, a comma parts two items.
+    return value if has_brackets else without_thousands_marks(value)

@@ -29,7 +29,10 @@ def group_end(text: str, start: int) -> int | None:
         return None
     depth = 0
     for brace in _BRACE.finditer(text, start):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if brace[0] == "{":
+            depth += 1
+        elif brace[0] == "}":
+            depth -= 1
         if depth == 0:
             return brace.end()
     return None
@@ -58,18 +61,23 @@ def last_stated(marker: re.Pattern[str], text: str) -> str | None:
     line = _OPENING.sub("", rest, count=1).partition("\n")[0].rstrip("*. \t\r")
     stated = _without_prose(line) if len(line) <= _LONGEST_SENTENCE else line
     is_prose = len(stated.split()) > 2 and not re.search(r"[\d\\]", stated)
-    return (last_boxed(text) or stated) if is_prose or not stated else stated
+    if is_prose or not stated:
+        return last_boxed(text) or stated
+    return stated
 
 
 def _without_prose(line: str) -> str:
     """What a sentence gives as the answer, unless its other words could change that."""
     line = re.sub(r"\\[()]", "$", line.replace("**", ""))
-    if (subject := _SUBJECT.match(line)) and not re.search(r"\b(?:or|not)\b", subject[0]):
+    subject = _SUBJECT.match(line)
+    if subject and not re.search(r"\b(?:or|not)\b", subject[0]):
         line = line[subject.end() :].strip()
-    formula = _FORMULA.fullmatch(line)
-    is_alone = formula and "\\$" not in line and not _QUALIFIER.search(f"{formula[1]} {formula[3]}")
-    if not formula or not is_alone:
+    sentence = _FORMULA.fullmatch(line)
+    if not sentence or "\\$" in line:
         return line
-    words = formula[3].strip()
-    is_unit = re.fullmatch(r"[A-Za-z ]+", words) and re.fullmatch(r"[-\d.,]+", formula[2]) and " " not in words
-    return f"{formula[2]}\\text{{ {words}}}" if is_unit else formula[2]
+    before, formula, after = sentence.groups()
+    if _QUALIFIER.search(f"{before} {after}"):
+        return line
+    word = after.strip()
+    is_number_with_unit = re.fullmatch(r"[-\d.,]+", formula) and re.fullmatch(r"[A-Za-z]+", word)
+    return f"{formula}\\text{{ {word}}}" if is_number_with_unit else formula

@@ -29,15 +29,21 @@ def _is_arithmetic(node: Any) -> bool:
     if isinstance(node, sympy.Add):
         return sum(map(_is_rational, node.args)) > 1
     if isinstance(node, sympy.Mul):
-        divisors = [factor.base for factor in node.args if factor.is_Pow and factor.exp == -1]
-        factors = [factor for factor in node.args if not (factor.is_Pow and factor.args[0] in (10, *divisors))]
-        numbers = [factor for factor in factors if _is_rational(factor) and factor not in (1, -1)]
-        divides_by_a_ratio = any(_is_rational(each) and not exact(each).is_Integer for each in divisors)
-        cancels = bool(divisors) and _is_rational(node) and exact(node).is_Integer
-        return len(numbers) > 1 or divides_by_a_ratio or cancels
+        return _is_unworked_product(node)
     if isinstance(node, sympy.Pow):
-        return _is_rational(node) and not (node.base.is_Rational and node.exp.is_Integer) and node.exp != -1
+        is_plain_power = node.base.is_Rational and node.exp.is_Integer
+        return _is_rational(node) and not is_plain_power and node.exp != -1
     return False
+
+
+def _is_unworked_product(product: Any) -> bool:
+    """A quotient is parsed as a product with a power of -1. A power of ten is scientific notation."""
+    divisors = [factor.base for factor in product.args if factor.is_Pow and factor.exp == -1]
+    factors = [factor for factor in product.args if not (factor.is_Pow and factor.base in (10, *divisors))]
+    numbers = [factor for factor in factors if _is_rational(factor) and factor not in (1, -1)]
+    divides_by_a_ratio = any(_is_rational(divisor) and not exact(divisor).is_Integer for divisor in divisors)
+    cancels = bool(divisors) and _is_rational(product) and exact(product).is_Integer
+    return len(numbers) > 1 or divides_by_a_ratio or cancels
 
 
 def _is_rational(node: Any) -> bool:
@@ -56,14 +62,18 @@ def _is_factored(text: str) -> bool:
 
 def _is_expanded(text: str) -> bool:
     tree = parse(text)
-    return len(sympy.Add.make_args(tree)) == len(sympy.Add.make_args(exact(tree).expand())) and not any(
-        term.atoms(sympy.Add) for term in sympy.Add.make_args(tree)
-    )
+    terms = sympy.Add.make_args(tree)
+    expanded_terms = sympy.Add.make_args(exact(tree).expand())
+    return len(terms) == len(expanded_terms) and not any(term.atoms(sympy.Add) for term in terms)
 
 
 def _is_rationalized(text: str) -> bool:
     divisors = [power.base for power in parse(text).atoms(sympy.Pow) if power.exp.is_negative]
-    return all(power.exp.is_integer for divisor in divisors for power in divisor.atoms(sympy.Pow))
+    return not any(map(_has_root, divisors))
+
+
+def _has_root(node: Any) -> bool:
+    return any(not power.exp.is_integer for power in node.atoms(sympy.Pow))
 
 
 _FORMS = {"worked": _is_worked, "factored": _is_factored, "expanded": _is_expanded, "rationalized": _is_rationalized}

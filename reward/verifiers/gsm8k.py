@@ -21,6 +21,7 @@ _CHANGES_IT = re.compile(
     r"^(?:[kKMBx]\b|[eE^]-?\{?\d|[²³])|^ ?(?:[½¼¾π]|\\pi|\\sqrt|\\text\{ ?\w+illion)|\bor\b|\band a (?:half|quarter)"
     r"|^ (?:squared|cubed|factorial|halves|(?:third|fourth|fifth|tenth|hundredth|thousandth)s)\b"
 )
+_ARITHMETIC = re.compile(r" ?[-+*/x] ?\d")
 _LONGEST_LINE = 1000
 
 
@@ -36,8 +37,11 @@ def extract_answer(solution: str) -> str | None:
     sign, digits, scale, rest = answers[-1].group("sign", "number", "scale", "rest")
     answer = sign + digits.rstrip(".,")
     number = as_number(tidy(answer))
-    others = {as_number(other.rstrip(",")) for other in _OTHER_NUMBER.findall(rest)}
-    if number is None or others - {abs(number)} or _CHANGES_IT.search(rest) or re.match(r" ?[-+*/x] ?\d", rest):
+    if number is None:
+        return None
+    mentioned = [as_number(other.rstrip(",")) for other in _OTHER_NUMBER.findall(rest)]
+    has_another_number = any(other != abs(number) for other in mentioned)
+    if has_another_number or _CHANGES_IT.search(rest) or _ARITHMETIC.match(rest):
         return None
     return answer + (scale or "").lower()
 
@@ -55,5 +59,6 @@ def check_ground_truth(ground_truth: Any) -> None:
 
 def _final_answer(ground_truth: Any) -> Any:
     """The published data set gives a whole worked solution."""
-    has_solution = isinstance(ground_truth, str) and "####" in ground_truth
-    return ground_truth.rpartition("####")[2] or None if has_solution else ground_truth
+    if isinstance(ground_truth, str) and "####" in ground_truth:
+        return ground_truth.rpartition("####")[2] or None
+    return ground_truth

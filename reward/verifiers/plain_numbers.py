@@ -23,10 +23,13 @@ def as_number(text: str) -> Fraction | None:
     text = without_thousands_marks(text)
     scale = 1
     if scaled := _SCALED.fullmatch(text):
-        text, scale = scaled[1], SCALES[scaled[2]]
+        text = scaled[1]
+        scale = SCALES[scaled[2]]
     if text.startswith("-"):
         scale = -scale
-    size = _unsigned(text[1:] if text.startswith(("+", "-")) else text)
+    if text.startswith(("+", "-")):
+        text = text[1:]
+    size = _unsigned(text)
     return None if size is None else size * scale
 
 
@@ -45,14 +48,18 @@ def spell(number: Fraction) -> str:
 
 def _unsigned(text: str) -> Fraction | None:
     if scientific := _SCIENTIFIC.fullmatch(text):
-        text = f"{scientific[1] or 1}e{scientific[2] or scientific[3]}"
+        mantissa, braced_exponent, bare_exponent = scientific.groups()
+        text = f"{mantissa or 1}e{braced_exponent or bare_exponent}"
     if _DECIMAL.fullmatch(text):
         return Fraction(Decimal(text))
     if repeating := _REPEATING.fullmatch(text):
-        whole, fixed, period = repeating[1], repeating[2], repeating[3] or repeating[4]
+        whole, fixed, braced_period, bare_period = repeating.groups()
+        period = braced_period or bare_period
         tail = Fraction(int(period), 10 ** len(period) - 1)
         return (int(f"0{whole}{fixed}") + tail) / int(10 ** len(fixed))
-    ratio = _RATIO.fullmatch(_FRAC.sub(r" \1/\2", text).strip())
-    if ratio and Decimal(ratio[3]):
-        return int(ratio[1] or 0) + Fraction(Decimal(ratio[2])) / Fraction(Decimal(ratio[3]))
+    with_a_slash = _FRAC.sub(r" \1/\2", text).strip()
+    if ratio := _RATIO.fullmatch(with_a_slash):
+        whole, numerator, denominator = ratio.groups()
+        if Decimal(denominator) != 0:
+            return int(whole or 0) + Fraction(Decimal(numerator)) / Fraction(Decimal(denominator))
     return None

@@ -63,13 +63,22 @@ class Question:
     def without_its_scale(self, answer: str) -> str:
         """`7 dozen` is 7 where the question is how many dozens."""
         scale = _SCALE.search(self._text)
-        return re.sub(rf"\b{scale[1]}s?\b", "", answer, flags=re.IGNORECASE) if scale else answer
+        if not scale:
+            return answer
+        return re.sub(rf"\b{scale[1]}s?\b", "", answer, flags=re.IGNORECASE)
 
     def formulas_within(self, text: str) -> list[str]:
         """The question's formulas, and sides of its equations, whose operands are all in the text."""
         available = operands(text)
-        sides = [side for formula in self._formulas for side in split(formula, "=")]
-        return [each for each in dict.fromkeys(self._formulas + sides) if Counter() < operands(each) <= available]
+        candidates = list(self._formulas)
+        for formula in self._formulas:
+            candidates += split(formula, "=")
+        within = []
+        for candidate in dict.fromkeys(candidates):
+            needed = operands(candidate)
+            if needed and needed <= available:
+                within.append(candidate)
+        return within
 
     def names(self, text: str) -> bool:
         """Whether it is a formula of its own there, as in "Find $m+2n$"."""
@@ -80,10 +89,16 @@ class Question:
 
     @cached_property
     def _formulas(self) -> list[str]:
-        return [tidy(found[found.lastindex or 0]).rstrip("=?") for found in _FORMULA.finditer(self._text)]
+        written = ["".join(alternatives) for alternatives in _FORMULA.findall(self._text)]  # Only one is not empty.
+        return [tidy(formula).rstrip("=?") for formula in written]
 
 
 def operands(text: str) -> Counter[Decimal | str]:
     """A formula's numbers, variables and functions, which stay the same when it is reordered or spelled another way."""
-    found = _OPERAND.findall(without_thousands_marks(text))
-    return Counter(Decimal(number) if number else letter for number, letter in found if number or letter)
+    counts: Counter[Decimal | str] = Counter()
+    for number, name in _OPERAND.findall(without_thousands_marks(text)):
+        if number:
+            counts[Decimal(number)] += 1
+        elif name:
+            counts[name] += 1
+    return counts

@@ -1,5 +1,7 @@
 """Which built-in verifier scores a `data_source`. Modules are named, not imported."""
 
+import itertools
+
 _NUMINA = ("aops_forum", "synthetic_math", "amc_aime", "synthetic_amc", "cn_k12", "olympiads")
 _SEARCH = ("nq", "triviaqa", "popqa", "hotpotqa", "2wikimultihopqa", "musique", "bamboogle")
 _SOURCES = {
@@ -10,13 +12,17 @@ _SOURCES = {
     "search": [f"searchR1_{name}" for name in _SEARCH],
     "code": ["codecontests", "apps", "codeforces", "taco"],
 }
-_MODULES = {source: f"reward.verifiers.{module}" for module, sources in _SOURCES.items() for source in sources}
 
 
 def verifier_for(data_source: str) -> str | None:
     """The dotted name of a module with `compute_score` and `check_ground_truth`."""
-    return _MODULES.get("aime*" if data_source.startswith("aime") else data_source)
+    if data_source.startswith("aime"):
+        data_source = "aime*"
+    for module, sources in _SOURCES.items():
+        if data_source in sources:
+            return f"reward.verifiers.{module}"
+    return None
 
 
 def known_sources() -> str:
-    return ", ".join(_MODULES)
+    return ", ".join(itertools.chain.from_iterable(_SOURCES.values()))

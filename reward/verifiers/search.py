@@ -7,7 +7,8 @@ from typing import Any
 
 from reward.verifiers.extraction import INVALID
 
-_OPEN, _CLOSE = "<answer>", "</answer>"
+_OPEN = "<answer>"
+_CLOSE = "</answer>"
 _MAX_TAGS = 10
 _SCORE_WITH_MANY_TAGS = 0.25
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
@@ -18,12 +19,19 @@ def compute_score(solution_str: str, ground_truth: Any) -> dict[str, Any]:
     targets = _read_targets(ground_truth)
     pred = _normalise(extract_answer(solution_str) or "")
     correct = pred in targets
-    many_tags = max(solution_str.count(_OPEN), solution_str.count(_CLOSE)) > _MAX_TAGS
-    return {"score": correct * (_SCORE_WITH_MANY_TAGS if many_tags else 1.0), "acc": correct, "pred": pred or INVALID}
+    tags = max(solution_str.count(_OPEN), solution_str.count(_CLOSE))
+    if not correct:
+        score = 0.0
+    elif tags > _MAX_TAGS:
+        score = _SCORE_WITH_MANY_TAGS
+    else:
+        score = 1.0
+    return {"score": score, "acc": correct, "pred": pred or INVALID}
 
 
 def extract_answer(solution: str) -> str | None:
-    _, opened, rest = solution.rpartition(_CLOSE)[0].rpartition(_OPEN)
+    before_last_close, _, _ = solution.rpartition(_CLOSE)
+    _, opened, rest = before_last_close.rpartition(_OPEN)
     return rest.partition(_CLOSE)[0] if opened else None
 
 
@@ -33,8 +41,10 @@ def check_ground_truth(ground_truth: Any) -> None:
 
 def _read_targets(ground_truth: Any) -> set[str]:
     targets: Any = ground_truth.get("target") if isinstance(ground_truth, Mapping) else None
-    targets = targets.tolist() if hasattr(targets, "tolist") else targets
-    targets = targets if isinstance(targets, list | tuple) else [targets]
+    if hasattr(targets, "tolist"):
+        targets = targets.tolist()
+    if not isinstance(targets, list | tuple):
+        targets = [targets]
     usable = {_normalise(target) for target in targets if isinstance(target, str)} - {""}
     if not usable:
         raise ValueError(
@@ -45,5 +55,7 @@ def _read_targets(ground_truth: Any) -> set[str]:
 
 def _normalise(text: str) -> str:
     text = text.lower()
-    # A target such as "The The" would otherwise match an empty answer.
-    return " ".join(_ARTICLE.sub(" ", text.translate(_NO_PUNCTUATION)).split() or text.split())
+    words = _ARTICLE.sub(" ", text.translate(_NO_PUNCTUATION)).split()
+    if not words:  # A target such as "The The" would otherwise match an empty answer.
+        words = text.split()
+    return " ".join(words)

@@ -58,6 +58,7 @@ _WORD = r",? ?(?<![A-Za-z])(?:and|or|OR)(?![A-Za-z])"
 _SET = re.compile(r"(?:[A-Za-z](?:=|\\in))?\\(?=\{)")
 _VECTOR = re.compile(r"\\begin\{[pb]matrix\}([^&]*?)(?:\\\\)?\\end\{[pb]matrix\}")
 _INEQUALITY = re.compile(r"[<>]|\\[lg]e(?![a-z])")
+_NOTHING = "(?!)"  # A pattern that never matches.
 _MAX_SIGNS = 3
 
 
@@ -66,17 +67,29 @@ def tidy(answer: str) -> str:
     for pattern, replacement in _REWRITTEN.items():
         text = re.sub(pattern, replacement, text)
     text = _IDLE_SPACE.sub("", text).strip()
-    while (wrapper := _WRAPPER.match(text)) and group_end(text, wrapper.end()) == len(text):
+    return _with_braces(_unwrapped(text))
+
+
+def _unwrapped(text: str) -> str:
+    r"""Without the braces, `\boxed` and `\text` that enclose all of it."""
+    while wrapper := _WRAPPER.match(text):
+        if group_end(text, wrapper.end()) != len(text):
+            break
         text = text[wrapper.end() + 1 : -1].rstrip(".")
-    return _with_braces(text)
+    return text
 
 
-def split(text: str, separator: str, kept: str = "(?!)") -> list[str]:
-    """At each separator that is outside all brackets, and is no part of a match of `kept`."""
-    parts, start, depth = [], 0, 0
-    for found in re.finditer(f"{kept}|{_BRACKETS}|(?P<separator>{separator})", text):
-        depth += {"open": 1, "close": -1}.get(found.lastgroup or "", 0)
-        if found.lastgroup == "separator" and depth == 0:
+def split(text: str, separator: str, unbroken: str = _NOTHING) -> list[str]:
+    """At each separator that is outside all brackets, and is no part of a match of `unbroken`."""
+    parts = []
+    start = 0
+    depth = 0
+    for found in re.finditer(f"{unbroken}|{_BRACKETS}|(?P<separator>{separator})", text):
+        if found.lastgroup == "open":
+            depth += 1
+        elif found.lastgroup == "close":
+            depth -= 1
+        elif found.lastgroup == "separator" and depth == 0:
             parts.append(text[start : found.start()].strip())
             start = found.end()
     return [*parts, text[start:].strip()]
@@ -84,11 +97,16 @@ def split(text: str, separator: str, kept: str = "(?!)") -> list[str]:
 
 def items(text: str, groups_digits: bool = True) -> list[str]:
     r"""Of a list or a set. `1\pm x` is two items, and `x<1 or x>2` is one."""
-    if (opening := _SET.match(text)) and _is_one_bracket(text[opening.end() :]):
-        text, groups_digits = text[opening.end() + 1 : -2], False
-    separator = "[,;]" if _INEQUALITY.search(text) and re.search("(?<![a-z])or", text) else f"{_WORD}|[,;]"
-    parts = split(text, separator, GROUPED) if groups_digits else split(text, separator)
-    return [item for part in parts for item in _with_each_sign(part)]
+    opening = _SET.match(text)
+    if opening and _is_one_bracket(text[opening.end() :]):
+        text = text[opening.end() + 1 : -2]
+        groups_digits = False
+    joins_inequalities = _INEQUALITY.search(text) and re.search("(?<![a-z])or", text)
+    separator = "[,;]" if joins_inequalities else f"{_WORD}|[,;]"
+    found = []
+    for part in split(text, separator, GROUPED if groups_digits else _NOTHING):
+        found += _with_each_sign(part)
+    return found
 
 
 def coordinates(text: str) -> list[str]:
@@ -115,20 +133,21 @@ def _with_each_sign(text: str) -> list[str]:
     first, *rest = re.split(r"\\pm(?![a-z]) ?", text)
     if len(rest) > _MAX_SIGNS or _SET.match(text):
         return [text]
-    return [
-        first + "".join(sign + part for sign, part in zip(signs, rest, strict=True))
-        for signs in itertools.product("-+", repeat=len(rest))
-    ]
+    variants = [first]
+    for part in rest:
+        variants = [start + sign + part for start, sign in itertools.product(variants, "-+")]
+    return variants
 
 
 def _with_braces(text: str) -> str:
     r"""`\frac \pi4` becomes `\frac{\pi}{4}`. From the right, so that the places of earlier commands hold."""
     for command in reversed(list(_COMMAND.finditer(text))):
         place: int | None = command.end()
-        for _ in range(1 if command[1] == "sqrt" else 2):
+        arguments = 1 if command[1] == "sqrt" else 2
+        for _ in range(arguments):
             if place is None:
                 break
             if bare := _ARGUMENT.match(text, place):
-                text = f"{text[:place]}{{{bare[1]}}}{text[bare.end() :].lstrip()}"
+                text = text[:place] + "{" + bare[1] + "}" + text[bare.end() :].lstrip()
             place = group_end(text, place)
     return text

@@ -14,12 +14,14 @@ _DIGITS = 30
 
 def equal(answer: str, truth: str, forms: Sequence[str] = ()) -> bool:
     try:
-        given, wanted = parse(answer), parse(truth)
+        given = parse(answer)
+        wanted = parse(truth)
         if not _same(given, wanted):
             return False
         if not isinstance(given, sympy.Expr | sympy.MatrixBase):
             return True
-        if forms and given.free_symbols - {IMAGINARY_UNIT} and not wanted.free_symbols:
+        variables = given.free_symbols - {IMAGINARY_UNIT}
+        if forms and variables and not wanted.free_symbols:
             return False  # Such as `\sin^2 x+\cos^2 x` for 1.
         return all(has_form(answer, form) or not has_form(truth, form) for form in forms)
     except Exception:  # sympy raises all kinds on nonsense, and MemoryError at the process's limit.
@@ -35,7 +37,8 @@ def _same(answer: Any, truth: Any) -> bool:
     variables = [tree.free_symbols for tree in (answer, truth)]
     if isinstance(truth, sympy.FiniteSet) and all(variables) and variables[0] != variables[1]:
         return False
-    answer, truth = _value(answer), _value(truth)
+    answer = _value(answer)
+    truth = _value(truth)
     if isinstance(answer, sympy.Set) and isinstance(truth, sympy.Set):
         return _same_set(answer, truth)
     if isinstance(answer, sympy.MatrixBase) and isinstance(truth, sympy.MatrixBase):
@@ -48,8 +51,12 @@ def _value(tree: Any) -> Any:
     if isinstance(tree, sympy.FiniteSet) and all(map(_relations, tree.args)):
         return sympy.Union(*map(_value, tree.args))
     if relations := _relations(tree):
-        return sympy.Intersection(*(each.func(exact(each.lhs), exact(each.rhs)).as_set() for each in relations))
+        return sympy.Intersection(*map(_solutions, relations))
     return exact(tree)
+
+
+def _solutions(relation: Any) -> Any:
+    return relation.func(exact(relation.lhs), exact(relation.rhs)).as_set()
 
 
 def _relations(tree: Any) -> list[Any]:
@@ -62,12 +69,18 @@ def _is_solved(tree: Any) -> bool:
     return len(tree.free_symbols) == 1 and all(each.lhs.is_Symbol or each.rhs.is_Symbol for each in _relations(tree))
 
 
+def _greater_side_first(relation: Any) -> Any:
+    return relation.reversed if relation.rel_op in ("<", "<=") else relation
+
+
 def _same_relation(answer: Any, truth: Any) -> bool:
     """One is a multiple of the other. To compare solutions would make any two without solutions equal."""
-    answer, truth = (each.reversed if each.rel_op in ("<", "<=") else each for each in (answer, truth))
+    answer = _greater_side_first(answer)
+    truth = _greater_side_first(truth)
     if answer.rel_op != truth.rel_op:
         return False
-    given, wanted = (exact(each.lhs) - exact(each.rhs) for each in (answer, truth))
+    given = exact(answer.lhs) - exact(answer.rhs)
+    wanted = exact(truth.lhs) - exact(truth.rhs)
     if not wanted.free_symbols:
         return _same_expression(exact(answer.lhs), exact(truth.lhs)) and _same_expression(given, wanted)
     if truth.rel_op in (">", ">="):
@@ -81,14 +94,18 @@ def _same_set(answer: Any, truth: Any) -> bool:
     if isinstance(answer, sympy.Interval) and isinstance(truth, sympy.Interval):
         same_ends = (answer.left_open, answer.right_open) == (truth.left_open, truth.right_open)
         return same_ends and _same_expression(answer.start, truth.start) and _same_expression(answer.end, truth.end)
-    for kind, same in ((sympy.Union, _same_set), (sympy.FiniteSet, _same)):
-        if isinstance(answer, kind) and isinstance(truth, kind):
-            return _pair_up(answer.args, truth.args, same)
+    if isinstance(answer, sympy.Union) and isinstance(truth, sympy.Union):
+        return _pair_up(answer.args, truth.args, _same_set)
+    if isinstance(answer, sympy.FiniteSet) and isinstance(truth, sympy.FiniteSet):
+        return _pair_up(answer.args, truth.args, _same)
     return bool(answer == truth)
 
 
 def _pair_up(given: Sequence[Any], wanted: Sequence[Any], same: Callable[[Any, Any], bool]) -> bool:
-    return len(given) == len(wanted) and all(any(same(part, each) for part in given) for each in wanted)
+    def is_given(truth: Any) -> bool:
+        return any(same(answer, truth) for answer in given)
+
+    return len(given) == len(wanted) and all(map(is_given, wanted))
 
 
 def _same_expression(answer: Any, truth: Any) -> bool:
@@ -107,7 +124,12 @@ def _differ_at_a_point(answer: Any, truth: Any) -> bool:
     """Quick for most wrong answers, and relative, where math-verify takes any two tiny values for equal."""
     symbols = sorted(answer.free_symbols | truth.free_symbols, key=str)
     point = {symbol: sympy.Rational(37 + 10 * place, 29) for place, symbol in enumerate(symbols)}
-    first, second = (each.evalf(2 * _DIGITS, subs=point) for each in (answer, truth))
-    if not (first.is_number and second.is_number and first.is_finite and second.is_finite and first and second):
+    given = answer.evalf(2 * _DIGITS, subs=point)
+    wanted = truth.evalf(2 * _DIGITS, subs=point)
+    if not _is_finite_and_not_zero(given) or not _is_finite_and_not_zero(wanted):
         return False
-    return bool(abs(first - second) > abs(second) / 10**_DIGITS)
+    return bool(abs(given - wanted) > abs(wanted) / 10**_DIGITS)
+
+
+def _is_finite_and_not_zero(value: Any) -> bool:
+    return bool(value.is_number and value.is_finite and value)

@@ -54,7 +54,8 @@ def equal(answer: str, truth: str, forms: Sequence[str] = ()) -> bool:
 @atexit.register
 def stop() -> None:
     global _child
-    child, _child = _child, None
+    child = _child
+    _child = None
     if child is not None:
         with contextlib.suppress(BrokenPipeError), child:
             child.kill()
@@ -68,7 +69,8 @@ def _start() -> subprocess.Popen[bytes]:
 
 def _forget() -> None:
     global _child, _lock
-    _child, _lock = None, threading.Lock()
+    _child = None
+    _lock = threading.Lock()
 
 
 os.register_at_fork(after_in_child=_forget)  # A forked copy must not share the pipes.

@@ -20,8 +20,18 @@ _DIRECTIONS = (
     "increase increased more gain profit higher, decrease decreased less fewer loss lower, "
     "north, south, east, west, clockwise, counterclockwise anticlockwise"
 )
-_MEANING = {word: entry.split()[0] for entry in f"{_MEASURES}, {_DIRECTIONS}".split(", ") for word in entry.split()}
-_DIRECTION_WORDS = {entry.split()[0] for entry in _DIRECTIONS.split(", ")}
+
+
+def _meanings(entries: str) -> dict[str, str]:
+    meanings: dict[str, str] = {}
+    for entry in entries.split(", "):
+        words = entry.split()
+        meanings |= dict.fromkeys(words, words[0])
+    return meanings
+
+
+_MEANING = _meanings(_MEASURES) | _meanings(_DIRECTIONS)
+_DIRECTION_WORDS = set(_meanings(_DIRECTIONS).values())
 _POWERS = {"square", "cubic"}
 _MARKS = {"%": "percent", "°": "degree", "\\$": "dollar", "€": "euro", "£": "pound"}
 _SPELLED_OUT = {r"\^\{?-?2": " square ", r"\^\{?-?3": " cubic ", r"\bmph\b": "mile hour", r"\\text|\.(?=m\b)": ""}
@@ -49,14 +59,17 @@ _NOT_A_UNIT = re.compile(r"^(?:squared|cubed|pi|[kxyzn])$|\b(?:and|sin|cos|tan|l
 def split_unit(item: str) -> tuple[str, Unit]:
     """Takes a tidied item."""
     if in_a_base := _BASE.fullmatch(item):
-        return in_a_base[1], frozenset([f"base {in_a_base[2]}"])
+        digits, base = in_a_base.groups()
+        return digits, frozenset([f"base {base}"])
     written = [word for mark, word in _MARKS.items() if mark in item]
-    if found := _CLOCK.search(item) or _TEMPERATURE.search(item):
+    found = _CLOCK.search(item) or _TEMPERATURE.search(item)
+    if found:
         item = item[: found.start()]
         written += _words(found[0])
     for mark in _MARKS:
         item = item.replace(mark, " " if mark in ("%", "°") else "")
-    item = re.sub(r" (?!\w)", "", item) if written else item
+    if written:
+        item = re.sub(r" (?!\w)", "", item)
     value, words = _without_words(item.strip())
     meanings = [_MEANING.get(word) or _MEANING.get(word.removesuffix("s")) for word in written + words]
     return value, frozenset(filter(None, meanings))
@@ -64,25 +77,31 @@ def split_unit(item: str) -> tuple[str, Unit]:
 
 def units_agree(answer: Unit, truth: Unit) -> bool:
     """Either side may say less than the other, but a truth's direction is a part of the answer."""
-    if not truth & _DIRECTION_WORDS <= answer:
+    directions = truth & _DIRECTION_WORDS
+    if not directions <= answer:
         return False
     if not answer or not truth:
         return True
-    return answer & _POWERS == truth & _POWERS and (answer <= truth or truth <= answer)
+    have_same_power = (answer & _POWERS) == (truth & _POWERS)
+    return have_same_power and (answer <= truth or truth <= answer)
 
 
 def _without_words(item: str) -> tuple[str, list[str]]:
     found = _IN_TEXT.search(item) or _BARE.search(item)
     if not found:
         return item, []
-    value, words = item[: found.start()], _words(found[0])
+    value = item[: found.start()]
+    words = _words(found[0])
     phrase = " ".join(words)
-    if not re.search(r"[\d}]|\\pi", value) or CHANGES_THE_NUMBER.search(phrase) or _NOT_A_UNIT.search(phrase):
+    has_number = re.search(r"[\d}]|\\pi", value)
+    if not has_number or CHANGES_THE_NUMBER.search(phrase) or _NOT_A_UNIT.search(phrase):
         return item, []
     if scale := _SCALE.search(phrase):
         return f"{value} {scale[1]}", words
-    is_word = "\\text" in found[0] or _PLURAL.search(phrase) or any(len(w) > 1 and w in _MEANING for w in words)
-    return (value, words) if is_word else (item, [])  # The `ab` of `2 ab` is a product.
+    has_known_unit = any(len(word) > 1 and word in _MEANING for word in words)
+    if "\\text" in found[0] or _PLURAL.search(phrase) or has_known_unit:
+        return value, words
+    return item, []  # The `ab` of `2 ab` is a product.
 
 
 def _words(unit: str) -> list[str]:
