@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import importlib
-import importlib.util
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -55,11 +54,8 @@ class UserFunction:
             if not callable(function):
                 raise LockstepError(f"{self.key}.name: {location} has no function {self.config.name}.")
             names_turn_rewards = _names_turn_rewards(module)
-        parameters = inspect.signature(function).parameters
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        accepted = tuple(each for each in _MODEL_ARGUMENTS if takes_any or each in parameters)
         at_once = _ASYNC_BATCH if inspect.iscoroutinefunction(function) else 1
-        traits = Traits(at_once, accepted, names_turn_rewards=names_turn_rewards)
+        traits = Traits(at_once, _accepted_model_arguments(function), names_turn_rewards=names_turn_rewards)
         return Loaded(function, traits, self.config.reward_kwargs)
 
 
@@ -85,6 +81,12 @@ class Verifier:
             return function(solution_str, ground_truth, **context)
 
         return Loaded(call, traits)
+
+
+def _accepted_model_arguments(function: Callable[..., Any]) -> tuple[str, ...]:
+    parameters = inspect.signature(function).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return tuple(name for name in _MODEL_ARGUMENTS if takes_any or name in parameters)
 
 
 def _names_turn_rewards(module: ModuleType) -> bool:

@@ -41,7 +41,7 @@ class RewardPlan:
         may_score_itself: Callable[[Row], bool] = lambda row: False,
     ) -> "RewardPlan":
         models = {section.key: RewardModelSpec.read(section) for section in served_models(config)}
-        plan = cls(config, components_of(config), models, {}, {}, {})
+        plan = cls(config, components_of(config), models, judges={}, remote_chats={}, functions={})
         for component in plan.components:
             plan._add(component)
         unscored = set()
@@ -73,8 +73,11 @@ class RewardPlan:
         if self._is_unanswerable(row):
             return False
         components = self.components_for(row, False)
+        if not components:
+            return False
+        needs_verifier = any(component.config.type == "builtin" for component in components)
         has_verifier = row.ground_truth is not None and verifier_for(row.data_source) is not None
-        return bool(components) and (has_verifier or all(each.config.type != "builtin" for each in components))
+        return has_verifier or not needs_verifier
 
     def answerable(self, rows: list[Row], may_score_itself: Callable[[Row], bool] = lambda row: False) -> list[Row]:
         """Without the rows whose scorer needs a ground truth that is empty. Public data sets have a few."""
@@ -85,20 +88,23 @@ class RewardPlan:
         if len(left_out) > len(rows) / 2:
             raise LockstepError(f"{found}. Fill in reward_model.ground_truth, or use a scorer that needs none.")
         logger.warning(f"{found}. No response to them can be scored, so they are left out.")
-        identities = set(map(id, left_out))
-        return [row for row in rows if id(row) not in identities]
+        left_out_ids = {id(row) for row in left_out}
+        return [row for row in rows if id(row) not in left_out_ids]
 
     def judge_fields(self, component: Component) -> list[str]:
-        return self.judges[component.key("judge")].fields if component.config.type == "judge" else []
+        if component.config.type != "judge":
+            return []
+        return self.judges[component.key("judge")].fields
 
     def _is_unanswerable(self, row: Row) -> bool:
         if not _is_empty(row.ground_truth):
             return False
-        has_verifier = verifier_for(row.data_source) is not None
-        return any(
-            (each.config.type == "builtin" and has_verifier) or "ground_truth" in self.judge_fields(each)
-            for each in self.components_for(row, False)
-        )
+        return any(self._reads_ground_truth(component, row) for component in self.components_for(row, False))
+
+    def _reads_ground_truth(self, component: Component, row: Row) -> bool:
+        if component.config.type == "builtin":
+            return verifier_for(row.data_source) is not None
+        return "ground_truth" in self.judge_fields(component)
 
     def _add(self, component: Component) -> None:
         config = component.config
@@ -106,7 +112,7 @@ class RewardPlan:
         if component.is_function:
             self.functions[component.key("function")] = UserFunction(component.key("function"), config.function)
         elif config.type == "reward_model" and spec:
-            chosen_label(spec)
+            chosen_label(spec)  # It refuses a label that the model lacks.
         elif config.type == "judge":
             key = component.key("judge")
             self.judges[key] = JudgeRule(config.judge, key)
@@ -116,7 +122,8 @@ class RewardPlan:
                 raise LockstepError(f"{key} needs a generative model, but {spec.key}.model_path is a classifier.")
 
     def _check(self, row: Row, validating: bool, has_custom_agent: bool) -> None:
-        if not (components := self.components_for(row, validating)):
+        components = self.components_for(row, validating)
+        if not components:
             raise LockstepError(
                 f"{row.origin}: none of reward.components covers the data source {row.data_source!r}. "
                 "Add it to a component's data_sources."
@@ -128,7 +135,8 @@ class RewardPlan:
                 self._add_verifier(component, row)
 
     def _add_verifier(self, component: Component, row: Row) -> None:
-        if (module := verifier_for(row.data_source)) is None:
+        module = verifier_for(row.data_source)
+        if module is None:
             fix = component.key("data_sources") if component.name else "reward.custom_reward_function.path"
             raise LockstepError(
                 f"{row.origin}: no built-in scorer covers the data source {row.data_source!r}. Set {fix}.\n"
