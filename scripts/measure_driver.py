@@ -22,6 +22,7 @@ from trainer.collection.metrics.sessions import session_metrics
 from trainer.collection.scored import ScoredSession
 from trainer.learning.learner import Learner, LearnerState
 from workers.model.fast_paths import FastPaths
+from workers.model.flops import Cost
 from workers.parallel.dims import ParallelDims
 from workers.roles.handles import TrainedRole
 from workers.roles.roster import Roles
@@ -35,7 +36,9 @@ RANKS = 64
 
 
 class Ranks:
-    name, size = "actor", RANKS
+    name = "actor"
+    size = RANKS
+    peak_rate = 1.0
 
     def call(self, function: Callable[..., Any]) -> list[Any]:
         return [FastPaths(True, True) if function.__name__ == "fast_paths" else {}]
@@ -72,6 +75,7 @@ def main() -> None:
     config = load_config(["algorithm.adv_estimator=grpo"])
     [spec] = roles_of(config)
     actor = RoleWithoutRanks(spec, cast(Any, Ranks()), cast(Any, Ranks()), ParallelDims(spec.layout, RANKS))
+    actor.cost = Cost(0.0, 0.0, 0.0)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     started = time.process_time()
     collected = list(sessions(count))
