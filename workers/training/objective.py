@@ -157,7 +157,7 @@ class Objective:
             logged_totals.append(_logged_sum(losses, inputs[weights]))
         weighted_sums["loss"] = torch.stack(logged_totals).sum()
 
-        plain_sums = {}
+        plain_sums: dict[str, Tensor] = {}
         for part in parts:
             plain_sums |= {name: each.detach().double().sum() for name, each in part.diagnostics.items()}
         return PassLoss(torch.stack(totals).sum(), weighted_sums, plain_sums)

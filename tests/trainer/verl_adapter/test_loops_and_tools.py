@@ -128,6 +128,15 @@ class EachTurn(AgentLoopBase):
             ids = merged.token_ids
         return outputs
 
+@register("trimmed")
+class Trimmed(AgentLoopBase):
+    async def run(self, sampling_params, raw_prompt, **kwargs):
+        ids = await self.apply_chat_template(raw_prompt)
+        sampled = (await self.server_manager.generate("id", prompt_ids=ids, sampling_params=sampling_params)).token_ids
+        return AgentLoopOutput(
+            prompt_ids=ids + sampled[:1], response_ids=[*sampled[1:3], 7], response_mask=[1, 1, 0], metrics={}
+        )
+
 @register("changed")
 class Changed(SingleTurnAgentLoop):
     async def run(self, sampling_params, change, aside=False, **kwargs):
@@ -250,8 +259,9 @@ def test_a_loop_that_outgrows_the_context_ends_with_its_dialogue_so_far(run):
     assert pieces(session.final) == ["a<|im_end|>", "\n" + TO_USER, "b<|im_end|>"]
 
 
-def test_top_p_sets_are_found_for_the_tokens_that_a_loop_returns(run):
-    final = run("two_turns", "one", "two", replay_top_p=True).final
+@pytest.mark.parametrize("loop", ["two_turns", "trimmed"])
+def test_top_p_sets_are_found_for_the_tokens_that_a_loop_returns(loop, run):
+    final = run(loop, "first", "two", replay_top_p=True).final
     expected = [
         [token] if trained else None for token, trained in zip(final.response_ids, final.loss_mask, strict=True)
     ]
