@@ -21,6 +21,7 @@ from trainer.checkpoints.manifest import MARKER, Damaged, Manifest, Progress, sa
 from trainer.checkpoints.origin import Origin, other_models
 from trainer.data.stream import DataPosition
 from trainer.learning.learner import LearnerState
+from workers.model.family import family_of
 from workers.roles.roster import Roles
 
 logger = logging.getLogger("lockstep")
@@ -136,7 +137,7 @@ def architectures_of(roles: Sequence[RoleSpec], model_configs: Mapping[str, Any]
     """Of the roles that train. `model_configs` and the result are by the role's name."""
 
     def described(role: RoleSpec) -> dict[str, Any]:
-        text = model_configs[role.name].get_text_config()
+        text = family_of(model_configs[role.name]).text_config
         return {name: getattr(text, name, None) for name in _SHAPE} | _adapter_shape(role.model)
 
     return {role.name: described(role) for role in roles if role.trains and role.name in model_configs}
