@@ -99,7 +99,7 @@ tools = [shout, function_tool("again")(shout), Reverse]
 '''
 REGISTERING = """
 from rollout.tools import ParsedReply, register_format
-from verl.experimental.agent_loop import AgentLoopBase, register
+from verl.experimental.agent_loop.agent_loop import AgentLoopBase, register
 from verl.experimental.agent_loop.tool_parser import ToolParser
 
 @register_format("{0}")

@@ -1,5 +1,6 @@
 """Finding, checking, keeping and exporting checkpoints, which real roles on one device have written."""
 
+import dataclasses
 import json
 import os
 import pickle
@@ -115,6 +116,16 @@ def test_what_a_resume_takes_from_the_checkpoint_and_what_from_the_config(run):
     assert "algorithm.kl_ctrl.kl_coef: 0.001 -> 0.2" in changed.changes(
         identity_with(config_with(own.settings | changes))
     )
+
+
+def test_edited_files_and_other_given_objects_are_changes(run):
+    own = run()
+    own.save(1)
+    start = own.start()
+    code = {"edited.py": "1", "same.py": "1", "gone.py": "1"}
+    start = dataclasses.replace(start, saved=dataclasses.replace(start.saved, code=code))
+    now = identity_with(own.config, code={"edited.py": "2", "same.py": "1", "new.py": "1", "given://loss": "1"})
+    assert start.changes(now) == ["edited.py: its code has changed", "given://loss: its code has changed"]
 
 
 def test_a_critic_may_be_added_and_only_another_architecture_is_refused(run):

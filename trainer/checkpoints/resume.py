@@ -15,6 +15,7 @@ from configs.leaves import leaves_of
 from configs.roles import RoleSpec
 from configs.schema import DataConfig, KLControlConfig, ModelConfig, TrainerConfig
 from configs.sections import MODEL
+from configs.user_code import given
 from rollout.prompts import Row
 from trainer.checkpoints.foreign import refuse_if_verls, refuse_verls_run_folder
 from trainer.checkpoints.manifest import MARKER, Damaged, Manifest, Progress, saved_steps, step_folder
@@ -69,8 +70,12 @@ class Start:
         new = leaves_of(now.settings)
         keys = [key for key in old | new if not key.startswith(_NOT_OF_THE_RUN) and old.get(key) != new.get(key)]
         changes = [f"{key}: {old.get(key)!r:.200} -> {new.get(key)!r:.200}" for key in keys]
-        for location, digest in now.code.items():
-            if self.saved.code.get(location, digest) != digest:
+        for location in {**self.saved.code, **now.code}:
+            before = self.saved.code.get(location)
+            after = now.code.get(location)
+            # A file that comes or goes shows in whatever names it. No setting need name a given agent or format.
+            is_comparable = location.startswith(given.SCHEME) or None not in (before, after)
+            if is_comparable and before != after:
                 changes.append(f"{location}: its code has changed")
         return changes
 
