@@ -62,9 +62,9 @@ def device(tmp_path_factory):
     dist.destroy_process_group()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="session", autouse=True)
 def warm():
-    """The runs of this process share one Ray and its device processes."""
+    """The runs of this process share one Ray and its device processes, which the first of them starts."""
     with trainer.warm_workers():
         yield
 

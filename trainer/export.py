@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from configs.errors import LockstepError
-from trainer.run.terminal import log_to_stderr
+from trainer.command_log import log_to_stderr
 
 logger = logging.getLogger("lockstep")
 

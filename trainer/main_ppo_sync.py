@@ -22,10 +22,11 @@ from configs.compose import DEFAULT_NAME, to_plain
 from configs.errors import LockstepError
 from configs.generate import DEFAULTS_FILE
 from configs.settings import ConfigFile, tree_from
+from trainer.command_log import log_to_stderr
 from trainer.run.import_guard import collect_garbage_less_often
 from trainer.run.multirun import multirun
 from trainer.run.stopping import Stop
-from trainer.run.terminal import drop_unwritable_output, log_to_stderr, mask_own_output
+from trainer.run.terminal import drop_unwritable_output, mask_own_output
 
 logger = logging.getLogger("lockstep")
 

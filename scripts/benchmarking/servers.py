@@ -27,13 +27,13 @@ from scripts.benchmarking.user_code import tail_length
 from scripts.benchmarking.workloads import Bench
 from trainer.collection.groups import Groups
 from trainer.collection.rollouts import RolloutSource
+from trainer.command_log import log_to_stderr
 from trainer.data.stream import as_prompts
 from trainer.fit import Trainer
 from trainer.run.attempt import Attempt, Run
 from trainer.run.launch import launch
 from trainer.run.rollouts import start_rollouts
 from trainer.run.stopping import Stop
-from trainer.run.terminal import log_to_stderr
 from workers.decoding.requests import Request
 from workers.roles.roster import Roles
 

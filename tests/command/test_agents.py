@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support import plain
-from tests.support.command import read_lines, read_metrics, run_command, toy_settings
+from tests.support.command import read_lines, read_metrics, run_command, run_warm, toy_settings
 from tests.support.models import load_plain
 from tests.support.replay import RATE, Replay, models_before
 from trainer.tracking.dumps import read_sessions
@@ -115,7 +115,7 @@ def test_a_step_on_turns_and_outputs_equals_the_plain_unshared_computation(estim
             "rollout.replay_top_p": True,
             "data.val_files": "train.jsonl",
         }
-    run_command(tmp_path, settings)
+    run_warm(tmp_path, settings)
     sessions, metrics = read_sessions(tmp_path / "rollouts/1.jsonl"), read_metrics(tmp_path / "run")
     lines = [line for outputs in sessions.values() for line in outputs]
     assert [len(outputs) for outputs in sessions.values()] == [1, 6, 11, *[1] * 12]

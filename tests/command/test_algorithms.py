@@ -9,7 +9,15 @@ import torch
 from peft import PeftModel
 
 from tests.support import plain
-from tests.support.command import read_lines, read_metrics, run_command, start_command, toy_settings, write_rows
+from tests.support.command import (
+    read_lines,
+    read_metrics,
+    run_command,
+    run_warm,
+    start_command,
+    toy_settings,
+    write_rows,
+)
 from tests.support.faults import NEVER, hold_at, stateful_settings, wait_until_held
 from tests.support.models import load_plain
 
@@ -35,7 +43,7 @@ def test_remax_on_weighted_files_subtracts_the_greedy_score(tiny_model, tmp_path
     files = [write_rows(tmp_path / f"{name}.jsonl", 6, source=name) for name in ("often", "rare")]
     settings |= {"data.train_files": f"[{files[0]},{files[1]}]", "data.train_weights": "[3,1]"}
     settings |= {"data.val_files": files[0], "trainer.validation_data_dir": tmp_path / "validation"}
-    run_command(tmp_path, settings | {"algorithm.adv_estimator": "remax", "trainer.total_training_steps": 1})
+    run_warm(tmp_path, settings | {"algorithm.adv_estimator": "remax", "trainer.total_training_steps": 1})
     lines, metrics = read_lines(tmp_path / "rollouts/1.jsonl"), read_metrics(tmp_path / "run")[1]
     assert Counter(line["data_source"] for line in lines) == {"often": 9, "rare": 3}
     greedy = {line["input"]: line["score"] for line in read_lines(tmp_path / "validation/0.jsonl")}
@@ -55,7 +63,7 @@ def test_dynamic_sampling_with_gdpo_on_a_users_data_set_class(tiny_model, tmp_pa
         "algorithm.rollout_correction.rollout_is": "token",
         "trainer.total_training_steps": 1,
     }
-    run_command(tmp_path, settings)
+    run_warm(tmp_path, settings)
     lines, metrics = read_lines(tmp_path / "rollouts/1.jsonl"), read_metrics(tmp_path / "run")[1]
     assert len(lines) == 12 and all("be row" in line["input"] and line["gts"] != "flat" for line in lines)
     assert metrics["train/num_gen_batches"] == 2 and metrics["actor/grad_norm"] > 0

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.command import run_command, toy_settings
+from tests.support.command import run_command, run_warm, toy_settings
 
 FAULTY = """
 import contextlib, os, psutil, time
@@ -56,4 +56,5 @@ def test_a_faulty_reward(name, fragments, tiny_model, tmp_path):
     function = {"reward.custom_reward_function.path": "faulty.py", "reward.custom_reward_function.name": name}
     settings = {**toy_settings(tmp_path, tiny_model()), **function, "reward.timeout": 2, "trainer.max_restarts": 0}
     settings["reward.trial_rows"] = 0
-    run_command(tmp_path, settings, check=False).assert_refused(*fragments)
+    run = run_warm if name == "returns_nan" else run_command
+    run(tmp_path, settings, check=False).assert_refused(*fragments)

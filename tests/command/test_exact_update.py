@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support import plain
-from tests.support.command import read_lines, read_metrics, run_command, toy_settings
+from tests.support.command import read_lines, read_metrics, run_command, run_warm, toy_settings
 from tests.support.models import EOS_IDS, load_plain
 from tests.support.replay import RATE, Replay, models_before
 
@@ -60,7 +60,8 @@ def finished(tiny_model, tmp_path_factory):
     def folder_of(name):
         if name not in folders:
             folder = tmp_path_factory.mktemp(name)
-            run_command(folder, {**toy_settings(folder, tiny_model()), **COMMON, **RUNS[name]})
+            run = run_command if name == "ppo" else run_warm
+            run(folder, {**toy_settings(folder, tiny_model()), **COMMON, **RUNS[name]})
             folders[name] = folder
         return folders[name]
 

@@ -6,7 +6,7 @@ import transformers
 
 from configs.errors import LockstepError
 from tests.support import plain
-from tests.support.command import read_lines, read_metrics, read_tensors, run_command, toy_settings
+from tests.support.command import read_lines, read_metrics, read_tensors, run_command, run_warm, toy_settings
 from tests.support.inputs import inputs_with
 from tests.support.models import tiny_config, tiny_tokenizer
 from tests.support.sessions import config_with
@@ -51,7 +51,7 @@ def finished(tiny_model, tmp_path_factory):
     def folder_of(model, name):
         if (model, name) not in folders:
             folder = tmp_path_factory.mktemp(name)
-            run_command(folder, {**toy_settings(folder, tiny_model(model)), **PPO, **LAYOUTS[name]})
+            run_warm(folder, {**toy_settings(folder, tiny_model(model)), **PPO, **LAYOUTS[name]})
             folders[model, name] = folder
         return folders[model, name]
 

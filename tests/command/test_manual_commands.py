@@ -23,7 +23,8 @@ RUN_HERE = {
     "export": r"-m trainer.export",
     "report": r"-m trainer.report \S+$",
     "compare": r"-m trainer.report \S+ \S+$",
-    "arithmetic_grpo": r"recipes/arithmetic_grpo",
+    "arithmetic_grpo": r"_sync --config-name.recipes/arithmetic_grpo",
+    "sweep": r"--multirun",
     "sentiment_ppo": r"recipes/sentiment_ppo",
     "calculator_grpo": r"recipes/calculator_grpo",
     "prepare": r"^scripts/prepare_data math",
@@ -87,9 +88,16 @@ def test_the_cpu_recipes(run, tiny_model, reward_model, tmp_path):
         assert metric in read_metrics(tmp_path / "checkpoints/lockstep" / name)[1]
 
 
+@pytest.mark.slow
+def test_the_sweep(run, tiny_model, tmp_path):
+    assert "arithmetic_grpo/comparison.html" in run("sweep", BRIEF | {"model.path": tiny_model()})
+    for seed in (1, 2):
+        assert (tmp_path / f"checkpoints/lockstep/arithmetic_grpo/seed={seed}/validation/1.jsonl").exists()
+
+
 def test_training_with_the_manuals_files_and_then_evaluating_exporting_and_comparing(run, tiny_model, tmp_path):
     """The manual's agents, tools, estimator and loss are added to the README's command."""
-    code = [text for _, language, text in BLOCKS if language == "python"]
+    code = [text for page, language, text in BLOCKS if language == "python" and page != "python.md"]
     unnamed = {"from openai": "my_agents.py", "from rollout.tools": "my_tools.py"}
     for text in code:
         named = re.match(r"# (\w+\.py)", text)

@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 import torch
 
-from tests.support.command import read_lines, read_metrics, read_tensors, run_command
+from tests.support.command import read_lines, read_metrics, read_tensors, run_command, run_warm
 from tests.support.format_1 import FLAGS, contents, copy_run, write_other_model
 from tests.support.models import load_plain
 from tests.support.sessions import overrides
@@ -195,7 +195,7 @@ def test_an_evaluation_scores_the_named_model(tmp_path):
     copy_run(tmp_path)
     write_other_model(tmp_path / "model", tmp_path / "other")
     before = {name: contents(tmp_path / name) for name in ("run", "rollouts", "validation")}
-    run_command(tmp_path, {"trainer.val_only": True, "model.path": "other", "trainer.dump_token_ids": True}, *FLAGS)
+    run_warm(tmp_path, {"trainer.val_only": True, "model.path": "other", "trainer.dump_token_ids": True}, *FLAGS)
     [dump] = tmp_path.glob("run-eval/*/validation/*.jsonl")
 
     def replies(model):
@@ -220,7 +220,7 @@ def state_at_3(folder):
 @pytest.mark.parametrize("devices", [1, 2])
 def test_a_reward_that_raises_loses_no_step(devices, resumed, tmp_path):
     settings = with_a_faulty_reward(copy_run(tmp_path)) | {"trainer.n_gpus_per_node": devices}
-    finished = run_command(tmp_path, settings, *FLAGS, check=False)
+    finished = run_warm(tmp_path, settings, *FLAGS, check=False)
     assert finished.code == 1 and "the first error" in finished.output and saved_steps(tmp_path / "run") == [2, 3]
     assert "Step 3 is saved" in finished.output
     torch.testing.assert_close(state_at_3(tmp_path), state_at_3(resumed[0]), atol=1e-4 * (devices - 1), rtol=0)

@@ -119,7 +119,7 @@ def test_the_callers_ray_is_used_and_left_up_without_the_runs_actors(tiny_model,
     assert "No effect, because this process has started Ray already: ray_kwargs.ray_init.num_cpus." in output
 
 
-def test_an_interrupt_saves_and_the_same_call_goes_on_to_the_same_bits(tiny_model, tmp_path, warm, caplog):
+def test_an_interrupt_saves_and_the_same_call_goes_on_to_the_same_bits(tiny_model, tmp_path, caplog):
     """The estimator runs in this process, between a step's generation and its update."""
     calls = tmp_path / "calls"
 
@@ -147,7 +147,7 @@ def test_an_interrupt_saves_and_the_same_call_goes_on_to_the_same_bits(tiny_mode
     assert_same_bits(tmp_path / "stopped", tmp_path / "whole")
 
 
-def test_a_changed_function_is_a_changed_setting_and_an_edited_file_is_read_again(tiny_model, tmp_path, warm, caplog):
+def test_a_changed_function_is_a_changed_setting_and_an_edited_file_is_read_again(tiny_model, tmp_path, caplog):
     def constant(value):
         return lambda **sample: value
 
@@ -165,7 +165,7 @@ def test_a_changed_function_is_a_changed_setting_and_an_edited_file_is_read_agai
         assert result.metrics[-1]["actor/loss"] == pytest.approx(value)
 
 
-def test_a_mistake_raises_the_commands_message_without_credentials(tiny_model, tmp_path, warm, caplog):
+def test_a_mistake_raises_the_commands_message_without_credentials(tiny_model, tmp_path, caplog):
     with pytest.raises(trainer.LockstepError, match=r"unknown key trainer.sede. Did you mean trainer.seed\?"):
         trainer.train(["trainer.sede=1"])
 
@@ -178,7 +178,7 @@ def test_a_mistake_raises_the_commands_message_without_credentials(tiny_model, t
     assert "0a1b2c3d" not in str(raised.value) + caplog.text
 
 
-def test_a_sweep_gives_each_value_its_folders_and_compares_them(tiny_model, tmp_path, warm):
+def test_a_sweep_gives_each_value_its_folders_and_compares_them(tiny_model, tmp_path):
     settings = toy_settings(tmp_path, tiny_model(), rows=2) | GRPO | {"trainer.total_training_steps": 1}
     finished = run_warm(tmp_path, settings | {"rollout.n": "2,3", "data.train_batch_size": "2,9"}, "-m", check=False)
     finished.assert_refused("2 of the 4 runs failed: train_batch_size=9,n=2; train_batch_size=9,n=3.")
@@ -211,7 +211,7 @@ def test_the_notebook_trains_plots_and_reads_samples(tiny_model, tmp_path):
     assert all(repr(line["output"]) in printed for line in read_lines(tmp_path / "samples/2.jsonl")[:8])
 
 
-def test_the_manuals_programs(tiny_model, tmp_path, warm, monkeypatch, capsys):
+def test_the_manuals_programs(tiny_model, tmp_path, monkeypatch, capsys):
     """With a tiny model and one step in place of their own."""
     train = trainer.train
     brief = {"actor_rollout_ref.model.path": tiny_model(), "trainer.total_training_steps": 1}

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from tests.support.command import read_lines, read_metrics, run_command, toy_settings
+from tests.support.command import read_lines, read_metrics, run_warm, toy_settings
 from tests.support.models import plain_logits
 
 FUNCTIONS = """
@@ -50,7 +50,7 @@ def test_a_colocated_reward_model_drives_training_and_validation_keeps_its_accur
     settings |= {"reward.reward_model.enable": True, "reward.reward_model.model_path": reward_model("decoder")}
     for section in ("rollout", "reward.reward_model.rollout") * (engine != "embedded"):
         settings |= {f"{section}.name": engine, f"{section}.server_python": server_python(engine)}
-    assert f"1 {engine} replica(s) on the trainer's devices" in run_command(tmp_path, settings).output
+    assert f"1 {engine} replica(s) on the trainer's devices" in run_warm(tmp_path, settings).output
     lines = read_lines(tmp_path / "rollouts/2.jsonl") + read_lines(tmp_path / "validation/2.jsonl")
     expected = [decoder_score(reward_model("decoder"), line) for line in lines]
     assert len(lines) == 18 and [line["score"] for line in lines] == pytest.approx(expected, abs=1e-4)
@@ -80,7 +80,7 @@ def test_components_with_a_pool_of_two_replicas_and_dropped_failures(tiny_model,
     }
     (tmp_path / "mine.yaml").write_text(json.dumps({"reward": {"on_error": "drop", "components": components}}))
     settings = settings_for(tmp_path, tiny_model())
-    output = run_command(tmp_path, settings, "--config-path=.", "--config-name=mine").output
+    output = run_warm(tmp_path, settings, "--config-path=.", "--config-name=mine").output
     assert "2 embedded replica(s) on its own pool" in output
     assert "Scoring failed for 3 of 15 sessions" in output and "train.jsonl, line 4" in output
     lines = read_lines(tmp_path / "rollouts/1.jsonl")

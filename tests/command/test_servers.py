@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support.command import REWARD, read_metrics, run_command, toy_settings
+from tests.support.command import REWARD, read_metrics, run_command, run_warm, toy_settings
 from tests.support.models import tiny_config, tiny_tokenizer
 
 ENGINES = ["vllm", "sglang"]
@@ -180,7 +180,7 @@ def test_healthy_bf16_passes_the_default_check(server_python, tmp_path):
 
 def test_a_missing_engine_gives_the_install_command(tiny_model, tmp_path):
     settings = {**toy_settings(tmp_path, tiny_model()), "rollout.name": "sglang"}
-    run_command(tmp_path, settings, check=False).assert_refused(sys.executable, "scripts/install_engine sglang")
+    run_warm(tmp_path, settings, check=False).assert_refused(sys.executable, "scripts/install_engine sglang")
 
 
 def test_a_server_that_fails_to_start_gives_the_end_of_its_log(tiny_model, tmp_path):
@@ -188,4 +188,4 @@ def test_a_server_that_fails_to_start_gives_the_end_of_its_log(tiny_model, tmp_p
     broken.write_text('#!/bin/sh\n[ "$1" = -c ] && exit 0\nsleep 600 &\necho "no kernel for this GPU"\nexit 3\n')
     broken.chmod(0o755)
     settings = {**toy_settings(tmp_path, tiny_model()), "rollout.name": "vllm", "rollout.server_python": broken}
-    run_command(tmp_path, settings, check=False).assert_refused("exited with code 3", "vllm-0.log:\nno kernel for this")
+    run_warm(tmp_path, settings, check=False).assert_refused("exited with code 3", "vllm-0.log:\nno kernel for this")

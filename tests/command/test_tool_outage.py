@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.command import read_lines, read_metrics, run_command, toy_settings
+from tests.support.command import read_lines, read_metrics, run_warm, toy_settings
 
 TOOLS = '''
 from pathlib import Path
@@ -40,7 +40,7 @@ def test_a_tools_whole_result_and_reward_are_trained_on_until_it_is_down(tiny_mo
         "reward.reward_model.rollout.response_length": 8,
         "trainer.total_training_steps": 2,
     }
-    run_command(tmp_path, settings, check=False).assert_refused("calls of the tool search failed", "the index is down")
+    run_warm(tmp_path, settings, check=False).assert_refused("calls of the tool search failed", "the index is down")
     called = [line for line in read_lines(tmp_path / "rollouts/1.jsonl") if line["tool_calls"]]
     assert len(called) >= 5 and not (tmp_path / "rollouts/2.jsonl").exists()
     assert (tmp_path / "run/latest_checkpointed_iteration.txt").read_text() == "1"

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.command import read_lines, read_metrics, run_command, toy_settings
+from tests.support.command import read_lines, read_metrics, run_warm, toy_settings
 
 LOOP = """
 import json
@@ -61,7 +61,7 @@ def test_verl_files_train_a_step(tiny_model, tmp_path):
         "data.max_response_length": 80,
         "trainer.total_training_steps": 1,
     }
-    run_command(tmp_path, settings)
+    run_warm(tmp_path, settings)
     lines, metrics = read_lines(tmp_path / "rollouts/1.jsonl"), read_metrics(tmp_path / "run")[1]
     assert [line["score"] for line in lines] == [10.5, 11.5, 12.5] * 2
     assert [sum(line["response_mask"]) for line in lines] == [6] * 6

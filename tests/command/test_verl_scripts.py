@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.command import read_metrics, run_command, write_rows
+from tests.support.command import read_metrics, run_warm, write_rows
 from tests.support.verl_scripts import NOT_BUILT, script_parameters
 
 # Files of verl's repository.
@@ -42,7 +42,7 @@ def test_it_trains_a_step_or_is_refused_for_what_it_needs(script, tiny_model, re
         "reward_model.model_path": reward_model("decoder"),
     }
     small |= {key: value for key in keys for ending, value in by_ending.items() if key.endswith(ending)}
-    finished = run_command(tmp_path, small, *script["hydra_flags"], *script["overrides"], check=False)
+    finished = run_warm(tmp_path, small, *script["hydra_flags"], *script["overrides"], check=False)
     if reason := LACKING.get(name) or NOT_BUILT.get(name):
         finished.assert_refused(reason)
     else:

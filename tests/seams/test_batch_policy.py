@@ -44,7 +44,7 @@ class LeastSeenOddRowsFirst:
         return Filled(launcher.take(2), {"curriculum/most_seen": max(seen)}, {"seen": seen})
 
 
-def test_a_curriculum_chooses_the_prompts_and_resumes_to_the_same_bits(tiny_model, tmp_path, warm):
+def test_a_curriculum_chooses_the_prompts_and_resumes_to_the_same_bits(tiny_model, tmp_path):
     train(tmp_path / "whole", tiny_model(), LeastSeenOddRowsFirst(), steps=3)
     assert [[row for _, row in trained(tmp_path / "whole", step)] for step in (1, 2, 3)] == [[1, 3], [0, 2], [4, 1]]
     assert [own["curriculum/most_seen"] for own in read_metrics(tmp_path / "whole/run").values()] == [1, 1, 2]
@@ -70,7 +70,7 @@ class FirstToFinish:
 
 
 @pytest.mark.extended
-def test_a_straggler_is_given_up_or_outlives_its_batch(tiny_model, tmp_path, warm):
+def test_a_straggler_is_given_up_or_outlives_its_batch(tiny_model, tmp_path):
     policy = FirstToFinish()
     release = policy.release = tmp_path / "release"
 
@@ -87,7 +87,7 @@ def test_a_straggler_is_given_up_or_outlives_its_batch(tiny_model, tmp_path, war
     ]
 
 
-def test_a_generation_that_is_cut_and_continued_draws_the_same_tokens(tiny_model, tmp_path, warm):
+def test_a_generation_that_is_cut_and_continued_draws_the_same_tokens(tiny_model, tmp_path):
     replies = []
 
     def drive(trainer):

@@ -49,7 +49,7 @@ def start_dialogues(attempt):
     return Dialogues(attempt.prompts, attempt.run.inputs.renderer), attempt.load_roles()
 
 
-def test_training_from_dialogues_is_the_plain_cross_entropy(tiny_model, tmp_path, warm):
+def test_training_from_dialogues_is_the_plain_cross_entropy(tiny_model, tmp_path):
     code = UserCode.given(estimator=lambda rewards, config: np.ones(len(rewards.rewards)))
     settings = toy_settings(tmp_path, tiny_model()) | code.settings() | {"actor.policy_loss.loss_mode": "gpg"}
     settings |= {"trainer.total_training_steps": 1, "trainer.save_freq": 1, "actor.optim.clip_grad": 1e9}

@@ -22,7 +22,6 @@ import torch.distributed.checkpoint as dcp
 
 from tests.support.sessions import overrides, whole_key
 from trainer.main_ppo_sync import main
-from trainer.run import entry
 
 TIMINGS = r"^timing_|perf/(?!total_num_tokens)"  # The metrics that differ from run to run.
 REWARD = """
@@ -149,8 +148,7 @@ def run_command(folder, settings, *flags, check=True, **options):
 
 
 def run_warm(folder, settings, *flags, check=True):
-    """The command's `main` in this process, on the workers of the fixture `warm`. What they print may come too late."""
-    assert entry._warm, "the test needs the fixture `warm`"
+    """The command's `main` in this process, on warm workers. What they print may come too late."""
     output, logger = io.StringIO(), logging.getLogger("lockstep")
     with (
         contextlib.chdir(folder),

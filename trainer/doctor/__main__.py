@@ -10,6 +10,7 @@ from collections.abc import Generator, Sequence
 from pathlib import Path
 
 from configs.secrets import secret_values, watch
+from trainer.command_log import log_to_stderr
 from trainer.doctor.arguments import parse_arguments
 from trainer.doctor.catalog import CHECKS, DEVICES, VERSIONS
 from trainer.doctor.job import Check, Outcome
@@ -17,7 +18,6 @@ from trainer.doctor.schedule import folder_of, run_checks
 from trainer.doctor.site import Devices, Site
 from trainer.doctor.table import render
 from trainer.run.stopping import Stop
-from trainer.run.terminal import log_to_stderr
 
 logger = logging.getLogger("lockstep")
 

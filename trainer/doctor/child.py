@@ -7,9 +7,9 @@ import sys
 import traceback
 
 from configs.errors import LockstepError, summarize
+from trainer.command_log import log_to_stderr
 from trainer.doctor.job import Job, Row, Status
 from trainer.run.import_guard import collect_garbage_less_often
-from trainer.run.terminal import log_to_stderr
 
 
 def run_job(job: Job) -> None:

@@ -18,12 +18,12 @@ from reward.plan import RewardPlan
 from rollout.agents.catalog import Catalog
 from rollout.agents.generation import GenerationPlan
 from rollout.prompts import PromptFormat, PromptRenderer, Row, Schemas
-from trainer.data.custom import read_custom_records
 from trainer.data.rows import Split, fit_to_length, load_rows
 from trainer.learning.advantages import estimator_of
 from trainer.preflight.agents import check_template, load_catalog
 from trainer.preflight.cluster import check_sizes
 from trainer.preflight.user_code import check_given_functions, code_digests
+from trainer.verl_adapter.custom_rows import read_custom_records
 from workers.decoding.requests import Sampling
 from workers.model import files
 from workers.model.family import family_of

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from configs.errors import LockstepError
 from configs.schema.data import PreparedData
+from trainer.command_log import log_to_stderr
 from trainer.prepare import default_folder, prepare
-from trainer.run.terminal import log_to_stderr
 
 
 def main() -> int:

@@ -8,22 +8,10 @@ from collections.abc import Iterator
 
 from configs.secrets import masker
 from configs.user_text import printable
+from trainer.command_log import stderr_handler
 from workers.cluster.output import edit_own_output
 
 logger = logging.getLogger("lockstep")
-
-
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        prefix = f"{record.levelname.capitalize()}: " if record.levelno > logging.INFO else ""
-        return printable(prefix + super().format(record))
-
-
-def log_to_stderr() -> None:
-    """For a command, whose process it is."""
-    logger.handlers = [_stderr_handler()]
-    logger.propagate = False
-    logger.setLevel(logging.INFO)
 
 
 @contextlib.contextmanager
@@ -35,18 +23,12 @@ def safe_logging() -> Iterator[None]:
         if logger.level == logging.NOTSET:
             logger.setLevel(logging.INFO)
         if not logger.hasHandlers():
-            handler = _stderr_handler()
+            handler = stderr_handler()
             logger.addHandler(handler)
             stack.callback(logger.removeHandler, handler)
         logger.addFilter(_make_printable)
         stack.callback(logger.removeFilter, _make_printable)
         yield
-
-
-def _stderr_handler() -> logging.Handler:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter())
-    return handler
 
 
 def _make_printable(record: logging.LogRecord) -> bool:

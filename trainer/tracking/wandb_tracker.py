@@ -28,6 +28,7 @@ class _Run:
     def __init__(self, config: TrainerConfig, settings: dict[str, Any], run_id: str) -> None:
         self._config = config
         self._settings = settings
+        self._starts_the_service = "WANDB_SERVICE" not in os.environ  # Else the caller has it for runs of its own.
         # An evaluation is a run of its own, since the training that it evaluates may still be going on.
         self._id = os.environ.get("WANDB_RUN_ID") or (None if config.val_only else run_id)
         self._open(resume=None if os.environ.get("WANDB_MODE") == "offline" else "allow")
@@ -61,7 +62,11 @@ class _Run:
         self._run.log(data, step=row, commit=True)
 
     def finish(self, exit_code: int) -> None:
+        import wandb
+
         self._run.finish(exit_code)
+        if self._starts_the_service:
+            wandb.teardown(exit_code)
 
     def _may_rewind(self, step: int) -> bool:
         """Only a resumed training may drop steps, and only while wandb's row numbers are our steps."""

@@ -49,7 +49,8 @@ def worker_options() -> dict[str, Any]:
 
 
 def start_actor(actor_class: type, *args: Any, **options: Any) -> Any:
-    actor = ray.remote(actor_class).options(**worker_options(), **options).remote(*args)
+    remote_class: Any = ray.remote(actor_class)
+    actor = remote_class.options(**worker_options(), **options).remote(*args)
     _scopes[-1].actors.append(actor)
     return actor
 

@@ -7,7 +7,7 @@ import torch
 
 from configs.errors import LockstepError
 from configs.schema.data import DataConfig, DatasetClassConfig
-from trainer.data.custom import read_custom_records
+from trainer.verl_adapter.custom_rows import read_custom_records
 from trainer.verl_adapter.dataset import collate_fn
 
 CLASSES = """
