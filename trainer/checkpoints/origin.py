@@ -8,15 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from configs.leaves import leaves_of
-from configs.schema import DataConfig, ModelConfig
-from configs.sections import MODEL
+from configs.roles import RoleSpec
+from configs.schema import DataConfig
 from rollout.json_values import to_json_value
 from rollout.prompts import Row
 from trainer.checkpoints.manifest import Manifest
 from trainer.checkpoints.weight_digest import adapter_digest, model_digest
 from trainer.data.stream import DataPosition, PromptStream
 
-_SECTIONS = {"actor": MODEL, "critic": "critic.model"}
 _ROWS = "data.train_files"
 
 
@@ -33,7 +32,7 @@ class _Weights:
 
 
 class Origin:
-    def __init__(self, models: Mapping[str, ModelConfig], rows: Sequence[Row]) -> None:
+    def __init__(self, models: Mapping[str, RoleSpec], rows: Sequence[Row]) -> None:
         """`models` are by role."""
         self._weights = list(_weights_of(models, models))
         self._digests = {each.key: each.digest() for each in self._weights} | {_ROWS: _rows_digest(rows)}
@@ -62,7 +61,7 @@ class Origin:
 
 
 def other_models(
-    saved: Manifest, models: Mapping[str, ModelConfig], roles: Collection[str], may_download: bool
+    saved: Manifest, models: Mapping[str, RoleSpec], roles: Collection[str], may_download: bool
 ) -> list[str]:
     """How the models of these roles differ from those that the checkpoint's run began with."""
     settings = leaves_of(saved.settings)
@@ -94,10 +93,11 @@ def _difference(before: _Weights, recorded: str | None, now: _Weights, may_downl
     )
 
 
-def _weights_of(models: Mapping[str, ModelConfig], roles: Collection[str]) -> Iterator[_Weights]:
-    for role in roles:
-        yield _Weights(f"{_SECTIONS[role]}.path", models[role].path)
-        yield _Weights(f"{_SECTIONS[role]}.lora_adapter_path", models[role].lora_adapter_path)
+def _weights_of(models: Mapping[str, RoleSpec], roles: Collection[str]) -> Iterator[_Weights]:
+    for name in roles:
+        role = models[name]
+        yield _Weights(role.path_key, role.model.path)
+        yield _Weights(f"{role.model_section}.lora_adapter_path", role.model.lora_adapter_path)
 
 
 def _rows_digest(rows: Sequence[Row]) -> str:

@@ -133,9 +133,9 @@ class Start:
             logger.info("Resumed from %s.", self.folder)
 
 
-def models_of(roles: Sequence[RoleSpec]) -> dict[str, ModelConfig]:
+def models_of(roles: Sequence[RoleSpec]) -> dict[str, RoleSpec]:
     """Those that the run trains or evaluates, by role."""
-    return {role.name: role.model for role in roles if role.trains}
+    return {role.name: role for role in roles if role.trains}
 
 
 def architectures_of(roles: Sequence[RoleSpec], model_configs: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
