@@ -102,7 +102,7 @@ class Start:
         self,
         trainer: TrainerConfig,
         data: DataConfig,
-        models: Mapping[str, ModelConfig],
+        models: Mapping[str, RoleSpec],
         origin: Origin,
         rows: Sequence[Row],
     ) -> None:
