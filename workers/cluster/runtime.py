@@ -16,7 +16,7 @@ from unittest import mock
 
 import ray
 from ray._private import ray_constants, services, worker
-from ray._raylet import AuthenticationTokenLoader
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from configs.credentials import holds_credential
 from configs.errors import LockstepError, summarize
@@ -54,7 +54,7 @@ def ray_runtime(ray_init: Mapping[str, Any]) -> Iterator[None]:
     options = {name: value for name, value in ray_init.items() if value is not None}
     options.setdefault("logging_level", logging.ERROR)
     with contextlib.ExitStack() as stack:
-        environment = {}
+        environment: dict[str, str] = {}
         if is_private(ray_init):
             home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lockstep-")))
             options, environment = _as_private(options, home)
