@@ -41,6 +41,7 @@ _RECIPES = DEFAULTS_FILE.with_name("recipes")
 _LONGEST_KEY = 250  # Hydra looks for a folder of that name.
 _UNQUOTED_RANGES = re.compile(r"([\w.+]+\.rollout_(?:rs|[ir]s_threshold))=((?!null$)[\w.,+-]+)")
 _UNQUOTED_PATHS = re.compile(r"""([\w.+]+(?:files|path|dir))=(?:\[([^][{}'"\\]+)\]|([^][{}'"\\,]+))""")
+_NEEDS_QUOTES = re.compile(r"[~()&=#]|[^ -~]")
 
 
 def load_config(
@@ -67,13 +68,10 @@ def compose_tree(
         raise LockstepError(f"A config file is not valid YAML: {' '.join(str(error).split())}") from None
     except (HydraException, OmegaConfBaseException, UnicodeError, RecursionError) as error:
         if isinstance(error, MissingConfigException) and error.missing_cfg_file == config_name:
-            recipes = ", ".join(f"recipes/{path.stem}" for path in sorted(_RECIPES.glob("*.yaml")))
-            raise LockstepError(
-                f"--config-name: there is no {config_name}{f' in {folder}' if config_path else ''}. "
-                f"Give its folder in --config-path, or name one of {recipes}."
-            ) from None
+            raise _no_such_config(config_name, folder if config_path else None) from None
         raise LockstepError(f"Cannot compose {config_name} from {folder}. {summarize(error)}") from None
-    if problems := problems + translation.problems:
+    problems += translation.problems
+    if problems:
         try:
             build_config(to_plain(tree, resolve=True))
         except LockstepError as error:
@@ -91,13 +89,20 @@ def to_plain(tree: DictConfig, resolve: bool) -> dict[str, Any]:
         raise LockstepError(f"{error.full_key} cannot be resolved. {summarize(error)}") from None
 
 
+def _no_such_config(config_name: str, given_folder: Path | None) -> LockstepError:
+    where = f" in {given_folder}" if given_folder else ""
+    recipes = ", ".join(f"recipes/{path.stem}" for path in sorted(_RECIPES.glob("*.yaml")))
+    return LockstepError(
+        f"--config-name: there is no {config_name}{where}. Give its folder in --config-path, or name one of {recipes}."
+    )
+
+
 def _config_folder(config_path: str | None, config_name: str) -> Path:
     folder = Path(config_path or _BASES).expanduser().resolve()
     # verl's scripts name its own folder, as `config`, together with one of its base files.
     is_base = (_BASES / f"{config_name.removesuffix('.yaml')}.yaml").is_file()
-    if folder == DEFAULTS_FILE.parent.resolve() or (
-        is_base and (folder.match("verl/trainer/config") or not folder.is_dir())
-    ):
+    is_verls = is_base and (folder.match("verl/trainer/config") or not folder.is_dir())
+    if is_verls or folder == DEFAULTS_FILE.parent.resolve():
         return _BASES
     if not folder.is_dir():
         raise LockstepError(f"--config-path: there is no folder {folder}.")
@@ -106,6 +111,15 @@ def _config_folder(config_path: str | None, config_name: str) -> Path:
 
 def _given(overrides: Sequence[str], folder: Path, config_name: str, problems: list[str]) -> Leaves:
     """What the user has set. `key=`, `+key=` and `++key=` mean the same, and `~key` gives a key its default back."""
+    passed, deleted = _read_overrides(overrides, folder, problems)
+    with _own_hydra(folder), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*verl.* is not available")  # Our bases stand in for that search path.
+        leaves = leaves_of(to_plain(hydra.compose(config_name, passed), resolve=False))
+    return {key: value for key, value in leaves.items() if not _is_within(key, deleted)}
+
+
+def _read_overrides(overrides: Sequence[str], folder: Path, problems: list[str]) -> tuple[list[str], set[str]]:
+    """Returns the overrides for Hydra, and the keys that get their defaults back."""
     parser = OverridesParser.create()
     passed = []
     deleted: set[str] = set()
@@ -113,7 +127,8 @@ def _given(overrides: Sequence[str], folder: Path, config_name: str, problems: l
         try:
             override = parser.parse_override(text)
         except (HydraException, ValueError, RecursionError):
-            shown = text.partition("=")[0] if is_secret_name(text.partition("=")[0]) else text
+            name = text.partition("=")[0]
+            shown = name if is_secret_name(name) else text
             problems.append(
                 f"cannot read the override {shown!r:.300}. Write key=value; quote special text: key=\"'a=b'\"."
             )
@@ -130,12 +145,11 @@ def _given(overrides: Sequence[str], folder: Path, config_name: str, problems: l
         elif not key.startswith("hydra."):  # Hydra itself writes nothing here, so its other keys have nothing to set.
             passed.append("++" + text.lstrip("+"))
             deleted.discard(key)
-    with _own_hydra(folder), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*verl.* is not available")  # Our bases stand in for that search path.
-        leaves = leaves_of(to_plain(hydra.compose(config_name, passed), resolve=False))
-    return {
-        key: value for key, value in leaves.items() if not any(f"{key}.".startswith(f"{each}.") for each in deleted)
-    }
+    return passed, deleted
+
+
+def _is_within(key: str, sections: set[str]) -> bool:
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
 
 
 @contextlib.contextmanager
@@ -160,9 +174,15 @@ def _own_hydra(folder: Path) -> Iterator[None]:
 
 def quoted_where_needed(text: str) -> str:
     """Hydra's grammar has no `~`, parentheses or accents outside quotes, and shells leave `a.b=~/c` as it is."""
-    if parts := _UNQUOTED_RANGES.fullmatch(text):  # It would read 0.5_2 as the number 0.52.
-        return f"{parts[1]}='{parts[2]}'"
-    if not (parts := _UNQUOTED_PATHS.fullmatch(text)) or not re.search(r"[~()&=#]|[^ -~]", text[parts.end(1) + 1 :]):
+    if ranges := _UNQUOTED_RANGES.fullmatch(text):  # It would read 0.5_2 as the number 0.52.
+        key, value = ranges.groups()
+        return f"{key}='{value}'"
+    paths = _UNQUOTED_PATHS.fullmatch(text)
+    if not paths:
         return text
-    paths = ",".join(f"'{path.strip()}'" for path in (parts[2] or parts[3]).split(","))
-    return f"{parts[1]}=[{paths}]" if parts[2] else f"{parts[1]}={paths}"
+    key, listed, single = paths.groups()
+    value = listed or single
+    if not _NEEDS_QUOTES.search(value):
+        return text
+    quoted = ",".join(f"'{path.strip()}'" for path in value.split(","))
+    return f"{key}=[{quoted}]" if listed else f"{key}={quoted}"

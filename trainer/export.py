@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     log_to_stderr()
     os.environ["HF_HUB_OFFLINE"] = "1"
-    from trainer.checkpoints.conversion import convert  # It imports torch, and reads that variable.
+    from trainer.checkpoints.exports.conversion import convert  # It imports torch, and reads that variable.
 
     dtype = _DTYPES.get(arguments.precision, arguments.precision)
     output = arguments.output.expanduser()

@@ -14,6 +14,7 @@ from typing import Any
 from configs.errors import LockstepError
 from configs.schema import RolloutConfig
 from configs.secrets import secret_values, watch
+from configs.sections import AGENT
 from configs.user_code import UserCode, given
 from rollout.agents.builtin import single_turn_agent, tool_agent
 from rollout.agents.episode import Episode
@@ -21,7 +22,6 @@ from rollout.prompts import Row, Schemas
 from rollout.tools.loading import ToolSpec, load_tools, tools_for
 from workers.cluster import threads
 
-SECTION = "actor_rollout_ref.rollout.agent"
 SINGLE_TURN = "single_turn_agent"
 TOOL_AGENT = "tool_agent"
 _BUILT_IN = (single_turn_agent, tool_agent)
@@ -69,7 +69,7 @@ class Catalog:
         self.has_own_format = config.multi_turn.format in code.formats
         has_tools = config.multi_turn.enable and self.tools
         self._default = config.agent.default_agent_loop or (TOOL_AGENT if has_tools else SINGLE_TURN)
-        self._require(self._default, f"{SECTION}.default_agent_loop")
+        self._require(self._default, f"{AGENT}.default_agent_loop")
 
     @property
     def has_custom_agents(self) -> bool:
@@ -91,13 +91,13 @@ class Catalog:
         if name not in self.agents:
             raise LockstepError(
                 f"{where} is {name!r}, but the agents are {', '.join(self.agents)}. "
-                f"Register yours in {SECTION}.agent_loop_config_path."
+                f"Register yours in {AGENT}.agent_loop_config_path."
             )
         return name
 
     def _add_listed(self, entries: Any, path: Path, code: UserCode) -> None:
         if not isinstance(entries, list):
-            raise LockstepError(f"{SECTION}.agent_loop_config_path: {path} must be a list of {{name, _target_}}.")
+            raise LockstepError(f"{AGENT}.agent_loop_config_path: {path} must be a list of {{name, _target_}}.")
         for number, entry in enumerate(entries, 1):
             where = f"{path}, agent {number}"
             if not isinstance(entry, dict) or not all(isinstance(entry.get(key), str) for key in ("name", "_target_")):

@@ -10,7 +10,8 @@ from typing import Any
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
-from rollout.agents.catalog import SECTION, SINGLE_TURN, Catalog
+from configs.sections import AGENT
+from rollout.agents.catalog import SINGLE_TURN, Catalog
 from rollout.agents.gateway import Gateway
 from rollout.agents.session import CLEANUP_SECONDS, failed_session
 from rollout.agents.worker import AgentWorker, SessionRunner, SessionTask, WorkerSetup
@@ -94,7 +95,7 @@ class AgentPool:
             if worker.blocked_by is None:
                 return None
             if worker.blocked_by == task.id.uid:
-                limit = f"{SECTION}.session_timeout={self._config.session_timeout:g} s"
+                limit = f"{AGENT}.session_timeout={self._config.session_timeout:g} s"
                 error = f"blocked its process's event loop, and did not end within {limit}."
                 return failed_session(task.id, [Trajectory([])], 0, "timeout", error)
 

@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from configs.errors import LockstepError, summarize
+from configs.sections import AGENT
 from configs.user_code import user_traceback
-from rollout.agents.catalog import SECTION, Agent
+from rollout.agents.catalog import Agent
 from rollout.agents.episode import AgentResult, Episode
 from rollout.agents.generation import OutOfRoom, check_ids
 from rollout.json_values import to_json_value
@@ -44,7 +45,7 @@ async def _run(agent: Agent, episode: Episode, timeout: float | None) -> Session
     if generator.engine_fault:
         raise generator.engine_fault
     if not in_time:
-        return _failed(episode, "timeout", f"did not end within {SECTION}.session_timeout={timeout:g} s.")
+        return _failed(episode, "timeout", f"did not end within {AGENT}.session_timeout={timeout:g} s.")
     outcome = asyncio.CancelledError() if running.cancelled() else running.result()
     if isinstance(outcome, BaseException):
         return _failed(episode, summarize(outcome), f"raised:\n{user_traceback(outcome)}")

@@ -19,7 +19,8 @@ import ray
 from configs.errors import LockstepError
 from configs.schema import Config, PolicyModelConfig, SandboxFusionConfig
 from configs.secrets import masker, secret_values, watch
-from rollout.agents.catalog import SECTION, SINGLE_TURN, Catalog, CatalogSource
+from configs.sections import AGENT
+from rollout.agents.catalog import SINGLE_TURN, Catalog, CatalogSource
 from rollout.agents.episode import Episode
 from rollout.agents.gateway import Gateway
 from rollout.agents.generation import GenerationPlan, Generator
@@ -135,7 +136,7 @@ class AgentWorker:
             try:
                 await gateway.start(host, address)
             except OSError as error:
-                raise LockstepError(f"{SECTION}.gateway_host: cannot listen on {host}. {error.strerror}.") from None
+                raise LockstepError(f"{AGENT}.gateway_host: cannot listen on {host}. {error.strerror}.") from None
 
     async def run(self, task: SessionTask) -> Session:
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._counted(task), self._loop))

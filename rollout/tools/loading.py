@@ -16,13 +16,13 @@ from transformers.utils import get_json_schema
 
 from configs.errors import LockstepError, summarize
 from configs.schema import MultiTurnConfig
+from configs.sections import MULTI_TURN
 from configs.user_code import UserCode, given
 from rollout.prompts import Row
 from rollout.tools.base import FunctionTool, Tool, function_tool
 from rollout.tools.formats import TokenFormat, formats_of
 
-SECTION = "actor_rollout_ref.rollout.multi_turn"
-_FILES_KEY = f"{SECTION}.function_tool_path"
+_FILES_KEY = f"{MULTI_TURN}.function_tool_path"
 _ENTRY_KEYS = {"class_name", "config", "tool_schema", "max_concurrency"}
 
 
@@ -52,7 +52,7 @@ def load_tools(
     tools: dict[str, ToolSpec] = {}
     for spec in specs:
         if spec.name in tools:
-            raise LockstepError(f"{SECTION}: two tools are called {spec.name}. Rename one.")
+            raise LockstepError(f"{MULTI_TURN}: two tools are called {spec.name}. Rename one.")
         tools[spec.name] = spec
     _check_formats(config.format, code)
     return tools
@@ -71,7 +71,7 @@ def _check_formats(chosen: str, code: UserCode) -> None:
     formats = formats_of(code)
     if chosen not in formats:
         raise LockstepError(
-            f"{SECTION}.format is {chosen}, but the formats are {', '.join(formats)}. "
+            f"{MULTI_TURN}.format is {chosen}, but the formats are {', '.join(formats)}. "
             "Register yours with @register_format in a tool file."
         )
     for name, parser in code.formats.items():
@@ -85,7 +85,7 @@ def _check_formats(chosen: str, code: UserCode) -> None:
 
 def _yaml_tools(content: Any, path: Path, code: UserCode) -> Iterator[ToolSpec]:
     if not isinstance(content, dict) or not isinstance(content.get("tools"), list):
-        raise LockstepError(f"{SECTION}.tool_config_path: {path} must have a list called tools.")
+        raise LockstepError(f"{MULTI_TURN}.tool_config_path: {path} must have a list called tools.")
     for number, entry in enumerate(content["tools"], 1):
         where = f"{path}, tool {number}"
         if not isinstance(entry, dict) or "class_name" not in entry or entry.keys() - _ENTRY_KEYS:

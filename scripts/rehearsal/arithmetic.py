@@ -68,9 +68,9 @@ def decoding_attention(window: int | None) -> Finding:
         keys, values = (each[0, :, tokens].transpose(0, 1) for each in (key, value))
         cache.write(0, torch.full((len(tokens),), slot), torch.arange(len(tokens)), keys, values)
 
-    for row, (slot, path) in enumerate(zip(prompt_slots, tree.paths, strict=True)):
+    for sequence, (slot, path) in enumerate(zip(prompt_slots, tree.paths, strict=True)):
         store(prompts, slot, path[: prompt_lengths[slot]])
-        store(responses, row, path[prompt_lengths[slot] : -1])
+        store(responses, sequence, path[prompt_lengths[slot] : -1])
     step = Step(prompt_slots, own_lengths, prompt_lengths)
     attention = StepAttention(step.shape, torch.from_numpy(step.indices(step.shape)), prompts, responses)
     newest = [int(path[-1]) for path in tree.paths]
@@ -83,8 +83,10 @@ def decoding_attention(window: int | None) -> Finding:
 def fused_head(cap: float | None, keeps_sets: bool) -> Iterator[Finding]:
     """Logits reach about 40. The inputs are such that their products are exact in bf16: any model rounds those."""
     torch.manual_seed(0)
-    rows, width, temperature = 13, 16, 0.7
-    hidden = torch.randint(-3, 4, (rows, width)).bfloat16().requires_grad_()
+    actions = 13
+    width = 16
+    temperature = 0.7
+    hidden = torch.randint(-3, 4, (actions, width)).bfloat16().requires_grad_()
     weight = (torch.randint(-4, 5, (_VOCABULARY, width)) / 2).bfloat16().requires_grad_()
     exact_inputs = [each.detach().double().requires_grad_() for each in (hidden, weight)]
     logits = functional.linear(*exact_inputs)
@@ -92,12 +94,12 @@ def fused_head(cap: float | None, keeps_sets: bool) -> Iterator[Finding]:
     likeliest = logits.topk(20).indices
     if keeps_sets:
         logits = torch.full_like(logits, -1e4).scatter(1, likeliest, logits.gather(1, likeliest))
-    targets = likeliest[torch.arange(rows), torch.arange(rows)]
+    targets = likeliest[torch.arange(actions), torch.arange(actions)]
     distribution = torch.distributions.Categorical(logits=logits)
     exact = torch.stack([distribution.log_prob(targets), distribution.entropy()])
 
     kept = TokenSets.of(likeliest.tolist()) if keeps_sets else None
-    direction = torch.randn(2, rows)
+    direction = torch.randn(2, actions)
     with patch.dict(head.CHUNK_LOGITS, cpu=5 * _VOCABULARY):
         fused = head.OutputHead(weight, None, cap=cap, is_fused=True)
         ours = torch.stack(fused.log_probs(hidden, targets, temperature, True, kept))
@@ -110,11 +112,12 @@ def fused_head(cap: float | None, keeps_sets: bool) -> Iterator[Finding]:
 
 
 def sampler() -> Iterator[Finding]:
-    """Top-p by a full sort, on logits that bf16 has left with many ties, from sharp rows to flat ones."""
+    """Top-p by a full sort, on logits that bf16 has left with many ties, from sharp distributions to flat ones."""
     torch.manual_seed(0)
-    rows, sampling = 8, Sampling(temperature=0.7, top_p=0.9)
-    logits = (torch.randn(rows, _VOCABULARY) * torch.linspace(1, 5, rows)[:, None] + 15).bfloat16().float()
-    draws = sample(logits.as_subclass(OffTheCpu), sampling, range(rows), range(rows))
+    actions = 8
+    sampling = Sampling(temperature=0.7, top_p=0.9)
+    logits = (torch.randn(actions, _VOCABULARY) * torch.linspace(1, 5, actions)[:, None] + 15).bfloat16().float()
+    draws = sample(logits.as_subclass(OffTheCpu), sampling, range(actions), range(actions))
 
     scaled = logits.double() / sampling.temperature
     ordered = scaled.sort(descending=True).values
@@ -122,7 +125,7 @@ def sampler() -> Iterator[Finding]:
     exact = scaled.masked_fill(scaled < ordered.gather(1, last_kept), -torch.inf).log_softmax(-1)
     wrongly_kept = int((draws.logits.isfinite() != exact.isfinite()).sum())
     yield Finding("sampler, kept tokens", f"{wrongly_kept} differ of {int(exact.isfinite().sum()):,}", wrongly_kept > 0)
-    yield within("sampler, log-probs", relative_error(draws.log_probs, exact[range(rows), draws.tokens]), 1e-4)
+    yield within("sampler, log-probs", relative_error(draws.log_probs, exact[range(actions), draws.tokens]), 1e-4)
 
 
 @torch.no_grad()

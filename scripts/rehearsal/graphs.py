@@ -16,6 +16,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from configs.compose import load_config
 from configs.schema import Layout
+from configs.sections import ACTOR, MODEL, ROLLOUT
 from scripts.rehearsal.compiling import compiled_by
 from scripts.rehearsal.findings import Finding
 from scripts.rehearsal.meta_device import META, meta_device, without_kernels
@@ -33,8 +34,8 @@ _CRITIC = {"hidden_size": 896, "num_attention_heads": 14, "num_key_value_heads":
 _CHUNK = chunk_length(META, _VOCABULARY)
 # Actions in a pass: an idle rank's, one, blocks whole and not, and a last chunk of the head with 0, 1 and 2 rows.
 _SIZES = (0, 1, 100, 128, 256, 300, 384, 1000, 1024, _CHUNK, _CHUNK + 1, _CHUNK + 2, 16384)
-_ENTROPY_BONUS = ("actor_rollout_ref.actor.entropy_coeff=0.01", "actor_rollout_ref.rollout.temperature=0.7")
-_ADAPTER = ("actor_rollout_ref.model.lora_rank=8", "actor_rollout_ref.model.target_modules=[q_proj]")
+_ENTROPY_BONUS = (f"{ACTOR}.entropy_coeff=0.01", f"{ROLLOUT}.temperature=0.7")
+_ADAPTER = (f"{MODEL}.lora_rank=8", f"{MODEL}.target_modules=[q_proj]")
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def check(case: Case, device: Device) -> Iterator[Finding]:
 
 
 def _run(case: Case, device: Device) -> None:
-    config = load_config(["actor_rollout_ref.actor.use_kl_loss=true", *case.overrides])
+    config = load_config([f"{ACTOR}.use_kl_loss=true", *case.overrides])
     rollout = config.actor_rollout_ref.rollout
     # Two layers, since the first one's inputs need no gradient if only an adapter trains.
     sizes = {"vocab_size": _VOCABULARY, "num_hidden_layers": 2, "final_logit_softcapping": case.cap}

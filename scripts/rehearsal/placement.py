@@ -20,6 +20,7 @@ import workers
 from configs.compose import load_config
 from configs.schema import Layout
 from configs.schema.models import LossMode
+from configs.sections import ACTOR, CRITIC, MODEL
 from scripts.rehearsal.compiling import compiled_by
 from scripts.rehearsal.findings import Finding
 from scripts.rehearsal.meta_device import META, Watching, meta_device, without_kernels
@@ -35,13 +36,13 @@ _WORKERS = Path(workers.__file__).parent
 _COPIES = (torch.ops.aten.copy_, torch.ops.aten._foreach_copy_, torch.ops.aten._to_copy)
 _WORLD_SIZE = 8
 _EVERY_TERM = [
-    "actor_rollout_ref.actor.use_kl_loss=true",
-    "actor_rollout_ref.actor.entropy_coeff=0.01",
+    f"{ACTOR}.use_kl_loss=true",
+    f"{ACTOR}.entropy_coeff=0.01",
     "algorithm.rollout_correction.rollout_is=sequence",
 ]
 _OFFLOADING = [
     f"{section}.{kind}_offload=true"
-    for section in ("actor_rollout_ref.actor.fsdp_config", "critic.fsdp")
+    for section in (f"{ACTOR}.fsdp_config", f"{CRITIC}.fsdp")
     for kind in ("param", "optimizer")
 ]
 _SAMPLINGS = [
@@ -62,7 +63,7 @@ class Case:
 QUICK = [Case("TP 2 with offloading", _OFFLOADING, Layout(tensor=2))]
 WHOLE = [
     *QUICK,
-    Case("PP 2 with an adapter", ["actor_rollout_ref.model.lora_rank=4"], Layout(pipeline=2)),
+    Case("PP 2 with an adapter", [f"{MODEL}.lora_rank=4"], Layout(pipeline=2)),
     Case("the fall-backs", fast_paths=dataclasses.replace(FAST_PATHS, tree_kernel=False, fused_head=False)),
     Case("the plain path", fast_paths=dataclasses.replace(FAST_PATHS, packing=False, chunked_head=False)),
 ]

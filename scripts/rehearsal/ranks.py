@@ -11,6 +11,7 @@ import transformers
 
 from configs.compose import load_config
 from configs.schema import Config, Layout, PassLimits
+from configs.sections import ACTOR
 from scripts.rehearsal.collectives import Wait, bytes_into_node, mismatch, recording
 from scripts.rehearsal.compiling import compiled_by
 from scripts.rehearsal.findings import Finding
@@ -60,7 +61,7 @@ def rehearse(quick: bool) -> Iterator[Finding]:
 
 
 def check(case: Case) -> Iterator[Finding]:
-    config = load_config(["actor_rollout_ref.actor.use_kl_loss=true"])
+    config = load_config([f"{ACTOR}.use_kl_loss=true"])
     plan = _plan(case)
     parameters = blank_model(case.shape).num_parameters()
     records = {}

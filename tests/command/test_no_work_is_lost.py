@@ -14,7 +14,7 @@ from tests.support.command import read_lines, read_metrics, read_tensors, run_co
 from tests.support.format_1 import FLAGS, contents, copy_run, write_other_model
 from tests.support.models import load_plain
 from tests.support.sessions import overrides
-from trainer.checkpoints.conversion import convert
+from trainer.checkpoints.exports.conversion import convert
 from trainer.main_ppo_sync import main
 from trainer.report.build import write_report
 from trainer.report.samples import SampleReader

@@ -208,7 +208,7 @@ def failed(session, dropped=True):
 def test_a_dropped_session_has_no_action_and_is_out_of_its_baseline():
     def grpo(sessions):
         experience = Experience.of(sessions)
-        return advantages.grpo(experience.session_rewards(experience.action_scores()), AlgorithmConfig())
+        return advantages.grpo(experience.session_rewards(experience.rewards_before_kl()), AlgorithmConfig())
 
     kept = [scored("a", 0, 4.0), scored("a", 2, 5.0)]
     with_failure = [kept[0], failed(scored("a", 1, 0)), kept[1]]

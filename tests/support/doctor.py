@@ -30,7 +30,7 @@ def run_doctor(folder, *words, **options):
     return run_command(folder, {}, *map(str, words), check=False, launcher=("-m", "trainer.doctor"), **options)
 
 
-def rows_in(output):
+def findings_in(output):
     """Result and finding, by check and subject."""
     lines = [line[2:-2] for line in output.splitlines() if line.startswith("| ")]
     cells = [re.split(r" +\| ", line, maxsplit=3) for line in lines[2:]]
@@ -38,7 +38,7 @@ def rows_in(output):
 
 
 def with_result(result, output):
-    return {key for key, (own, _) in rows_in(output).items() if own == result}
+    return {key for key, (own, _) in findings_in(output).items() if own == result}
 
 
 def injecting(folder, faults):

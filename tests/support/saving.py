@@ -2,15 +2,15 @@
 
 from configs.roles import roles_of
 from configs.secrets import shareable_settings
-from trainer.checkpoints.companions import Companions
-from trainer.checkpoints.origin import Origin
+from trainer.checkpoints.exports.companions import Companions
+from trainer.checkpoints.identity.origin import RunOrigin
 from trainer.checkpoints.resume import Identity, models_of
 from trainer.checkpoints.saving import Saver
 from trainer.preflight.start import start_of
 
 
 def identity_with(config, architectures=None, code=None):
-    origin = Origin(models_of(roles_of(config)), [])
+    origin = RunOrigin(models_of(roles_of(config)), [])
     return Identity(shareable_settings(config), architectures or {}, origin, code or {})
 
 

@@ -29,7 +29,7 @@ def estimated(sessions, config):
 def grpo_of(sessions, divide_by_std=True):
     experience = Experience.of(sessions)
     config = AlgorithmConfig("grpo", norm_adv_by_std_in_grpo=divide_by_std)
-    per_action, _ = estimated(experience.session_rewards(experience.action_scores()), config)
+    per_action, _ = estimated(experience.session_rewards(experience.rewards_before_kl()), config)
     return [part.tolist() for part in np.split(per_action, experience.action_offsets[1:-1])]
 
 
@@ -48,7 +48,7 @@ def test_gae_equals_a_plain_loop_that_skips_masked_tokens(seed, gamma, lam):
 def test_masked_tokens_neither_discount_nor_cut_off_a_return():
     experience = Experience.of([scored("a", 0, 2.0, [[5, 6, 7, 8, 9, 9]], masks=[[1, 0, 0, 0, 1, 0]])])
     _, returns = estimated(
-        experience.session_rewards(experience.action_scores(), np.zeros(2)), AlgorithmConfig("gae", 0.9)
+        experience.session_rewards(experience.rewards_before_kl(), np.zeros(2)), AlgorithmConfig("gae", 0.9)
     )
     assert returns.tolist() == pytest.approx([1.8, 2.0])
 

@@ -22,11 +22,11 @@ from tests.support.models import load_plain, tiny_tokenizer
 from tests.support.objectives import policy_sum, update_in_one_pass, value_sum
 from tests.support.saving import identity_with, saver_with
 from tests.support.sessions import config_with
-from trainer.checkpoints import lock
-from trainer.checkpoints.conversion import convert
-from trainer.checkpoints.evaluation import apart_from_training
+from trainer.checkpoints.exports.conversion import convert
+from trainer.checkpoints.folders import lock
+from trainer.checkpoints.folders.evaluation import apart_from_training
+from trainer.checkpoints.identity.architectures import architectures_of
 from trainer.checkpoints.manifest import MANIFEST, MARKER, Progress
-from trainer.checkpoints.resume import architectures_of
 from trainer.data.stream import DataPosition
 from trainer.learning.learner import LearnerState
 from trainer.preflight.start import start_of

@@ -11,9 +11,10 @@ from configs.errors import LockstepError
 from configs.secrets import shareable_settings
 from tests.support.format_1 import contents, copy_run
 from tests.support.sessions import overrides
-from trainer.checkpoints.aside import Clearing
-from trainer.checkpoints.evaluation import apart_from_training
-from trainer.checkpoints.lock import folders_locked
+from trainer.checkpoints.folders.aside import Clearing
+from trainer.checkpoints.folders.evaluation import apart_from_training
+from trainer.checkpoints.folders.lock import folders_locked
+from trainer.checkpoints.keeping import Keeper
 from trainer.preflight.start import start_of
 from trainer.step_log import StepLog
 from trainer.tracking.metrics_file import MetricsFile
@@ -147,3 +148,40 @@ def test_an_evaluation_stays_out_of_any_trainings_dumps_and_charts():
         trainer = apart_from_training(config.trainer, start_of(config))
         assert Path(trainer.validation_data_dir).is_relative_to(Path(written_in).absolute())
         assert tensorboard_folder(trainer).parent == Path("tensorboard_log/lockstep/run/eval")
+
+
+def test_a_copy_of_a_run_does_not_write_over_the_originals_dumps():
+    start({})
+    Path("rollouts/3.jsonl").write_text("original")
+    before = dumps_of("run")
+    shutil.copytree("run", "copy")
+    start({"trainer.default_local_dir": "copy"})
+    Path("rollouts/3.jsonl").write_text("copy")
+    assert dumps_of("run") == before
+
+
+def test_a_linked_step_is_neither_moved_aside_nor_emptied():
+    config = config_of({"trainer.max_actor_ckpt_to_keep": 1})
+    keeper = Keeper(config.trainer, start_of(config).run_id)
+    shutil.move("run/global_step_2", "elsewhere")
+    Path("run/global_step_2").symlink_to(Path("elsewhere").absolute())
+    with pytest.raises(LockstepError, match="global_step_2 is a link to a step in another folder"):
+        start({})
+    shutil.copytree("elsewhere", "run/global_step_3")
+    keeper.prune(3)
+    assert Path("run/global_step_2/actor").is_dir()
+
+
+def test_a_mistyped_metric_does_not_cost_the_best_step():
+    def keeper_by(metric):
+        config = config_of({"trainer.keep_best.metric": metric, "trainer.test_freq": 1})
+        return Keeper(config.trainer, start_of(config).run_id)
+
+    right = keeper_by("val-core/acc")
+    mistyped = keeper_by("val-core/ac")
+    shutil.copytree("run/global_step_2", "run/global_step_3")
+    right.record(2, {"val-core/acc": 0.5}, only_if_best=True)
+    mistyped.prune(3)
+    assert Path("run/global_step_2/actor").is_dir()
+    right.record(3, {"val-core/acc": 0.6}, only_if_best=True)
+    assert not Path("run/global_step_2").exists()

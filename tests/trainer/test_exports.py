@@ -18,7 +18,7 @@ from tests.support.models import EOS_IDS, VOCABULARY, load_plain, tiny_tokenizer
 from tests.support.objectives import policy_sum, update_in_one_pass, value_sum
 from tests.support.saving import saver_with
 from tests.support.sessions import config_with
-from trainer.checkpoints.conversion import convert
+from trainer.checkpoints.exports.conversion import convert
 from trainer.checkpoints.manifest import Progress
 from trainer.data.stream import DataPosition
 from trainer.learning.learner import LearnerState

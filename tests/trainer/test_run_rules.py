@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from configs.errors import LockstepError
 from tests.support.sessions import config_with
-from trainer.checkpoints.weight_digest import adapter_digest, model_digest
+from trainer.checkpoints.identity.weight_digest import adapter_digest, model_digest
 from trainer.run.skipped_updates import SkipWatch
 from trainer.step_log import StepLog
 

@@ -49,15 +49,15 @@ class Keeper:
         return step in self._best(records)
 
     def record(self, step: int, metrics: Metrics, only_if_best: bool) -> None:
-        own = {
-            name: value
-            for name, value in metrics.items()
-            if name.startswith(("val-", "eval/")) or name == self._rule.metric
-        }
-        own = {name: value for name, value in own.items() if math.isfinite(value)}
+        own = {}
+        for name, value in metrics.items():
+            is_of_validation = name.startswith(("val-", "eval/")) or name == self._rule.metric
+            if is_of_validation and math.isfinite(value):
+                own[name] = value
         stored = {"run_id": self._run_id, "metrics": own, "only_if_best": only_if_best}
         write_atomically(step_folder(self._root, step) / RECORD, [json.dumps(stored, indent=2), "\n"])
-        if best := self._best(self._records(step)):
+        best = self._best(self._records(step))
+        if best:
             write_atomically(self._root / BEST_MARKER, [str(best[0])])
             if step in best:
                 logger.info("Keeping step %d, number %d by %s.", step, best.index(step) + 1, self._rule.metric)
@@ -67,6 +67,9 @@ class Keeper:
         """The best steps do not count towards the limits. Another run's steps stay as they are."""
         records = self._records(latest)
         best = self._best(records)
+        if self._rule.metric and not best and (self._root / BEST_MARKER).exists():
+            # The metric has changed, and may be mistyped. Until a validation has given it, no step is outdone.
+            best = list(records)
         steps = self._own_steps(latest)
         spare = {step for step, saved in steps.items() if saved.is_provisional and not self._is_resumed_from(step)}
         if self._rule.metric:
@@ -78,12 +81,16 @@ class Keeper:
             ("critic", self._config.max_critic_ckpt_to_keep),
         ]:
             having = [step for step in regular if (step_folder(self._root, step) / name).is_dir()]
-            for step in outdone + (having[:-limit] if limit else []):
+            over_limit = having[:-limit] if limit else []
+            for step in outdone + over_limit:
                 _remove(step_folder(self._root, step), name)
+
+    def _steps_up_to(self, latest: int) -> list[int]:
+        return [step for step in saved_steps(self._root) if step <= latest]
 
     def _own_steps(self, latest: int) -> dict[int, Manifest]:
         steps = {}
-        for step in (step for step in saved_steps(self._root) if step <= latest):
+        for step in self._steps_up_to(latest):
             with contextlib.suppress(LockstepError):  # Then nothing shows that it is ours.
                 saved = Manifest.read(step_folder(self._root, step))
                 if saved.run_id == self._run_id:
@@ -96,7 +103,7 @@ class Keeper:
 
     def _records(self, latest: int) -> dict[int, _Record]:
         records = {}
-        for step in (step for step in saved_steps(self._root) if step <= latest):
+        for step in self._steps_up_to(latest):
             with contextlib.suppress(OSError, ValueError, TypeError):  # It was not validated.
                 record = _Record(**json.loads((step_folder(self._root, step) / RECORD).read_bytes()))
                 if record.run_id == self._run_id and (step_folder(self._root, step) / "actor").is_dir():
@@ -112,6 +119,8 @@ class Keeper:
 
 
 def _remove(folder: Path, role: str) -> None:
+    if folder.is_symlink():  # The user has put the step somewhere else.
+        return
     if (folder / role).is_dir():
         shutil.rmtree(folder / role)
     if folder.is_dir() and {path.name for path in folder.iterdir()} <= {MANIFEST, RECORD}:

@@ -53,21 +53,23 @@ class Manifest:
     def read(cls, folder: Path) -> "Manifest":
         try:
             stored = json.loads((folder / MANIFEST).read_bytes())
-            if (version := stored["format_version"]) not in range(1, FORMAT_VERSION + 1):
+            version = stored["format_version"]
+            if version not in range(1, FORMAT_VERSION + 1):
                 raise LockstepError(
                     f"{folder} has format {version}; this Lockstep reads up to {FORMAT_VERSION}. Upgrade it."
                 )
             if stored.pop("checksum") != _checksum(stored):
                 raise Damaged(f"{folder} is damaged: its {MANIFEST} is not as it was written.")
-            data = DataPosition(**stored["data"])
-            learner = LearnerState(**stored["learner"])
-            metrics = {name: value for name, value in stored["metrics"].items() if value is not None}
-            progress = Progress(int(stored["step"]), data, learner, metrics, dict(stored.get("batch_policy", {})))
-            settings, architectures, files = (dict(stored[name]) for name in ("settings", "architectures", "files"))
-            origin = dict(stored.get("origin", {}))
-            is_provisional = stored.get("is_provisional", False)
-            code = dict(stored.get("code", {}))
-            return cls(progress, stored["run_id"], settings, architectures, files, origin, is_provisional, code)
+            return cls(
+                progress=_progress_in(stored),
+                run_id=stored["run_id"],
+                settings=dict(stored["settings"]),
+                architectures=dict(stored["architectures"]),
+                files=dict(stored["files"]),
+                origin=dict(stored.get("origin", {})),
+                is_provisional=stored.get("is_provisional", False),
+                code=dict(stored.get("code", {})),
+            )
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise Damaged(f"{folder} is damaged: its {MANIFEST} cannot be read. {summarize(error)}") from None
 
@@ -89,8 +91,16 @@ class Manifest:
 
         names = [name for name in self.files if name.rpartition("/")[0] in parts]
         with ThreadPoolExecutor(8) as threads:
-            for found in filter(None, threads.map(problem, names)):
-                raise Damaged(f"{folder} is damaged: {found}.")
+            for found in threads.map(problem, names):
+                if found:
+                    raise Damaged(f"{folder} is damaged: {found}.")
+
+
+def _progress_in(stored: Mapping[str, Any]) -> Progress:
+    data = DataPosition(**stored["data"])
+    learner = LearnerState(**stored["learner"])
+    metrics = {name: value for name, value in stored["metrics"].items() if value is not None}
+    return Progress(int(stored["step"]), data, learner, metrics, dict(stored.get("batch_policy", {})))
 
 
 def _checksum(stored: Mapping[str, Any]) -> str:
@@ -101,7 +111,12 @@ def step_folder(root: Path, step: int) -> Path:
     return root / f"global_step_{step}"
 
 
+def step_named(folder_name: str) -> int | None:
+    match = re.fullmatch(r"global_step_(\d+)", folder_name)
+    return int(match[1]) if match else None
+
+
 def saved_steps(root: Path) -> list[int]:
     """Read from the disk, so limits hold across restarts. A folder without our manifest is not ours to remove."""
-    names = (re.fullmatch(r"global_step_(\d+)", path.parent.name) for path in root.glob(f"*/{MANIFEST}"))
-    return sorted(int(name[1]) for name in names if name)
+    steps = [step_named(path.parent.name) for path in root.glob(f"*/{MANIFEST}")]
+    return sorted(step for step in steps if step is not None)

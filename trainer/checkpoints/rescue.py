@@ -59,7 +59,9 @@ class Rescue:
     @property
     def _unsaved(self) -> Progress | None:
         """A step whose own save has failed is not tried again."""
-        return self._progress if self._progress and self._progress.step != self.saver.last_tried else None
+        if self._progress and self._progress.step != self.saver.last_tried:
+            return self._progress
+        return None
 
     def _save_after(self, error: Exception, progress: Progress) -> None:
         """Raises nothing, so that the first error is the one that is reported."""

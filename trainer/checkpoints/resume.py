@@ -13,35 +13,21 @@ from typing import Any
 from configs.errors import LockstepError
 from configs.leaves import leaves_of
 from configs.roles import RoleSpec
-from configs.schema import DataConfig, KLControlConfig, ModelConfig, TrainerConfig
+from configs.schema import DataConfig, KLControlConfig, TrainerConfig
 from configs.sections import MODEL
 from configs.user_code import given
 from rollout.prompts import Row
-from trainer.checkpoints.foreign import refuse_if_verls, refuse_verls_run_folder
+from trainer.checkpoints.folders.foreign import refuse_if_verls, refuse_verls_run_folder
+from trainer.checkpoints.identity.origin import RunOrigin, other_models
 from trainer.checkpoints.manifest import MARKER, Damaged, Manifest, Progress, saved_steps, step_folder
-from trainer.checkpoints.origin import Origin, other_models
 from trainer.data.stream import DataPosition
 from trainer.learning.learner import LearnerState
-from workers.model.family import family_of
 from workers.roles.roster import Roles
 
 logger = logging.getLogger("lockstep")
 
 _FRESH_START = "To start afresh, change trainer.experiment_name or set trainer.resume_mode=disable."
 _NOT_OF_THE_RUN = ("trainer.resume_", "trainer.dry_run")
-_SHAPE = (
-    "model_type",
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-    "num_experts",
-    "num_local_experts",
-    "tie_word_embeddings",
-)
 
 
 @dataclass(frozen=True)
@@ -50,7 +36,7 @@ class Identity:
 
     settings: Mapping[str, Any]  # Without credentials.
     architectures: Mapping[str, Mapping[str, Any]]  # By role.
-    origin: Origin
+    origin: RunOrigin
     code: Mapping[str, str] = field(default_factory=dict)  # Digests of the user's files and given objects.
 
 
@@ -103,7 +89,7 @@ class Start:
         trainer: TrainerConfig,
         data: DataConfig,
         models: Mapping[str, RoleSpec],
-        origin: Origin,
+        origin: RunOrigin,
         rows: Sequence[Row],
     ) -> None:
         """Whoever names a checkpoint means that one. One that was only found must be of this run."""
@@ -138,48 +124,16 @@ def models_of(roles: Sequence[RoleSpec]) -> dict[str, RoleSpec]:
     return {role.name: role for role in roles if role.trains}
 
 
-def architectures_of(roles: Sequence[RoleSpec], model_configs: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Of the roles that train. `model_configs` and the result are by the role's name."""
-
-    def described(role: RoleSpec) -> dict[str, Any]:
-        text = family_of(model_configs[role.name]).text_config
-        return {name: getattr(text, name, None) for name in _SHAPE} | _adapter_shape(role.model)
-
-    return {role.name: described(role) for role in roles if role.trains and role.name in model_configs}
-
-
-def _adapter_shape(settings: ModelConfig) -> dict[str, Any]:
-    if settings.lora_adapter_path or not settings.lora_rank:
-        return {"lora_rank": "its adapter's" if settings.lora_adapter_path else 0}
-    return {
-        "lora_rank": settings.lora_rank,
-        "lora_alpha": settings.lora_alpha,
-        "target_modules": _in_any_order(settings.target_modules),
-        "exclude_modules": _in_any_order(settings.exclude_modules),
-    }
-
-
-def _in_any_order(names: str | Sequence[str] | None) -> str:
-    return names if isinstance(names, str) else ",".join(sorted(names or ()))
-
-
 def find_start(
     trainer: TrainerConfig, roles: Sequence[RoleSpec], kl_control: KLControlConfig, is_restart: bool = False
 ) -> Start:
     """`is_restart`: this process has saved a checkpoint, and wants all of it back, whatever the resume settings are."""
     root = trainer.run_folder
-    if not (trainer.val_only and (trainer.resume_from_path or trainer.resume_mode == "disable")):
+    ignores_own_folder = trainer.val_only and (trainer.resume_from_path or trainer.resume_mode == "disable")
+    if not ignores_own_folder:
         refuse_verls_run_folder(root)
     if trainer.resume_from_path is not None and not is_restart:
-        folder = Path(trainer.resume_from_path).expanduser().absolute()
-        if not folder.is_dir():
-            raise LockstepError(f"trainer.resume_from_path: there is no folder {folder}.")
-        refuse_if_verls(folder, "remove trainer.resume_from_path and trainer.resume_mode")
-        if steps := saved_steps(folder):
-            raise LockstepError(
-                f"trainer.resume_from_path must name one step, such as {step_folder(folder, steps[-1])}."
-            )
-        return _start_from(folder, trainer, roles, kl_control, is_restart)
+        return _start_from(_named_step(trainer.resume_from_path), trainer, roles, kl_control, is_restart)
     steps = _steps_to_try(root) if is_restart or trainer.resume_mode == "auto" else []
     if trainer.val_only and _holds_another_model(trainer, steps, roles):
         steps = []
@@ -193,6 +147,16 @@ def find_start(
     if damage:
         raise LockstepError(f"{root} has no whole checkpoint. {damage}\n{_FRESH_START}")
     return Start(Progress(0, DataPosition(), LearnerState(kl_control.kl_coef)), _new_run_id())
+
+
+def _named_step(resume_from_path: str) -> Path:
+    folder = Path(resume_from_path).expanduser().absolute()
+    if not folder.is_dir():
+        raise LockstepError(f"trainer.resume_from_path: there is no folder {folder}.")
+    refuse_if_verls(folder, "remove trainer.resume_from_path and trainer.resume_mode")
+    if steps := saved_steps(folder):
+        raise LockstepError(f"trainer.resume_from_path must name one step, such as {step_folder(folder, steps[-1])}.")
+    return folder
 
 
 def _holds_another_model(trainer: TrainerConfig, steps: Sequence[int], roles: Sequence[RoleSpec]) -> bool:
@@ -210,7 +174,8 @@ def _holds_another_model(trainer: TrainerConfig, steps: Sequence[int], roles: Se
 def _steps_to_try(root: Path) -> list[int]:
     """The marker's step or else the latest, and then the earlier ones of the same run."""
     steps = saved_steps(root)[::-1]
-    if (named := _marked_step(root)) is not None:
+    named = _marked_step(root)
+    if named is not None:
         steps = [step for step in steps if step < named]
         if step_folder(root, named).is_dir():
             steps.insert(0, named)
@@ -259,7 +224,8 @@ def _start_from(
         {role: done for role, done in learner.schedule_steps.items() if "extra" in contents.get(role, ())},
     )
     progress = dataclasses.replace(saved.progress, learner=state)
-    return Start(progress, saved.run_id if is_own else _new_run_id(), folder, contents, saved, is_own)
+    run_id = saved.run_id if is_own else _new_run_id()
+    return Start(progress, run_id, folder, contents, saved, is_own)
 
 
 def _contents_to_load(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from configs.errors import LockstepError, summarize
 from configs.schema import TrainerConfig
-from trainer.checkpoints.companions import Companions
+from trainer.checkpoints.exports.companions import Companions
 from trainer.checkpoints.keeping import Keeper
 from trainer.checkpoints.manifest import MARKER, Manifest, Progress, step_folder
 from trainer.checkpoints.resume import Identity, Start

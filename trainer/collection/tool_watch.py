@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from configs.errors import LockstepError
-from rollout.agents.catalog import SECTION
+from configs.sections import AGENT
 from rollout.trajectory import Session, ToolUse
 
 logger = logging.getLogger("lockstep")
@@ -18,21 +18,27 @@ class ToolWatch:
 
     def check(self, sessions: Sequence[Session], max_ratio: float) -> None:
         """Each tool on its own, since one that works would hide one that is down."""
-        for name in sorted({name for session in sessions for name in session.tool_use}):
-            use = sum((session.tool_use[name] for session in sessions if name in session.tool_use), ToolUse())
-            if use.cuts:
-                logger.warning(f"{use.cuts} result(s) of the tool {name} were cut, in {use.calls} call(s).")
-            recent = use + self._too_few.pop(name, ToolUse())
-            if not use.faults:
-                continue
-            if recent.faults > max_ratio * recent.calls:
-                if recent.faults >= _MIN_FAULTS_TO_STOP:
-                    raise LockstepError(
-                        f"{_describe(name, recent)}\nThat is more than {SECTION}.max_tool_failure_ratio={max_ratio:g}. "
-                        "Check the tool's service. For input that it cannot use, a tool should raise ValueError."
-                    )
-                self._too_few[name] = recent
-            logger.warning(_describe(name, use))
+        uses: dict[str, ToolUse] = {}
+        for session in sessions:
+            for name, use in session.tool_use.items():
+                uses[name] = uses.get(name, ToolUse()) + use
+        for name in sorted(uses):
+            self._check_tool(name, uses[name], max_ratio)
+
+    def _check_tool(self, name: str, use: ToolUse, max_ratio: float) -> None:
+        if use.cuts:
+            logger.warning(f"{use.cuts} result(s) of the tool {name} were cut, in {use.calls} call(s).")
+        recent = use + self._too_few.pop(name, ToolUse())
+        if not use.faults:
+            return
+        if recent.faults > max_ratio * recent.calls:
+            if recent.faults >= _MIN_FAULTS_TO_STOP:
+                raise LockstepError(
+                    f"{_describe(name, recent)}\nThat is more than {AGENT}.max_tool_failure_ratio={max_ratio:g}. "
+                    "Check the tool's service. For input that it cannot use, a tool should raise ValueError."
+                )
+            self._too_few[name] = recent
+        logger.warning(_describe(name, use))
 
 
 def _describe(name: str, use: ToolUse) -> str:

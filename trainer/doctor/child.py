@@ -8,7 +8,7 @@ import traceback
 
 from configs.errors import LockstepError, summarize
 from trainer.command_log import log_to_stderr
-from trainer.doctor.job import Job, Row, Status
+from trainer.doctor.job import Finding, Job, Status
 from trainer.run.import_guard import collect_garbage_less_often
 
 
@@ -16,10 +16,10 @@ def run_job(job: Job) -> None:
     try:
         pkgutil.resolve_name(f"trainer.doctor.checks.{job.check.function}")(job)
     except LockstepError as error:
-        job.report(Row(Status.FAILED, job.check.subject, str(error)))
+        job.report(Finding(Status.FAILED, job.check.subject, str(error)))
     except Exception as error:
         traceback.print_exc()
-        job.report(Row(Status.FAILED, job.check.subject, summarize(error)))
+        job.report(Finding(Status.FAILED, job.check.subject, summarize(error)))
 
 
 if __name__ == "__main__":

@@ -18,13 +18,13 @@ class Status(StrEnum):
 
 
 @dataclass(frozen=True)
-class Row:
+class Finding:
     status: Status
     subject: str
     detail: str
 
     @classmethod
-    def judged(cls, holds: bool, subject: str, detail: str) -> "Row":
+    def judged(cls, holds: bool, subject: str, detail: str) -> "Finding":
         return cls(Status.PASSED if holds else Status.FAILED, subject, detail)
 
     @property
@@ -60,23 +60,23 @@ class Job:
     def shared_folder(self) -> Path:
         return self.site.shared_folder / self.folder.name
 
-    def report(self, row: Row) -> None:
-        """At once, so that the rows before a crash or a hang are kept."""
+    def report(self, finding: Finding) -> None:
+        """At once, so that the findings before a crash or a hang are not lost."""
         with (self.folder / "reported.jsonl").open("a") as file:
-            print(json.dumps(astuple(row)), file=file)
+            print(json.dumps(astuple(finding)), file=file)
 
-    def reported(self) -> list[Row]:
+    def reported(self) -> list[Finding]:
         path = self.folder / "reported.jsonl"
         lines = path.read_text().splitlines() if path.exists() else []
-        return [Row(Status(status), subject, detail) for status, subject, detail in map(json.loads, lines)]
+        return [Finding(Status(status), subject, detail) for status, subject, detail in map(json.loads, lines)]
 
 
 @dataclass(frozen=True)
 class Outcome:
     check: Check
-    rows: list[Row]
+    findings: list[Finding]
     last_output: str = ""
 
     @property
     def has_fault(self) -> bool:
-        return any(row.is_fault for row in self.rows)
+        return any(finding.is_fault for finding in self.findings)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import trainer
-from trainer.doctor.job import Job, Outcome, Row, Status
+from trainer.doctor.job import Finding, Job, Outcome, Status
 from workers.cluster.descendants import end_group_with_this_process
 
 _SHOWN_LINES = 40
@@ -44,14 +44,14 @@ class CheckProcess:
             return None
         self.end()
         job = self._job
-        rows = job.reported()
+        findings = job.reported()
         if code is None:
             detail = f"no end after {job.site.options.timeout:g} s (--timeout)"
-            rows.append(Row(Status.FAILED, job.check.subject, detail))
+            findings.append(Finding(Status.FAILED, job.check.subject, detail))
         elif code:
-            rows.append(Row(Status.FAILED, job.check.subject, f"its process ended with code {code}"))
+            findings.append(Finding(Status.FAILED, job.check.subject, f"its process ended with code {code}"))
         output = job.log.read_text(errors="replace").strip().splitlines()
-        return Outcome(job.check, rows, "\n".join(output[-_SHOWN_LINES:]))
+        return Outcome(job.check, findings, "\n".join(output[-_SHOWN_LINES:]))
 
     def end(self) -> None:
         """It waits only for the watcher: a process that is stuck in a driver or on a mount may never die."""

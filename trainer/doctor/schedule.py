@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from trainer.doctor.catalog import why_skipped
-from trainer.doctor.job import Check, Job, Outcome, Row, Status
+from trainer.doctor.job import Check, Finding, Job, Outcome, Status
 from trainer.doctor.process import CheckProcess
 from trainer.doctor.site import Site
 
@@ -25,7 +25,7 @@ def run_checks(checks: Sequence[Check], site: Site, scratch: Path) -> Iterator[O
     waiting = []
     for check in checks:
         if reason := why_skipped(check, site):
-            yield Outcome(check, [Row(Status.SKIPPED, check.subject, reason)])
+            yield Outcome(check, [Finding(Status.SKIPPED, check.subject, reason)])
         else:
             waiting.append(check)
     free = _device_names(site)

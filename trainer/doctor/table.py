@@ -18,10 +18,10 @@ def render(outcomes: Sequence[Outcome]) -> str:
 def _table(outcomes: Sequence[Outcome]) -> str:
     lines = [[*_HEADER, "Found"]]
     for outcome in outcomes:
-        for row in outcome.rows:
+        for finding in outcome.findings:
             # Masked before it is cut and escaped, after which a secret would no longer be recognised.
-            first_line = printable(row.detail).partition("\n")[0]
-            lines.append([row.status, outcome.check.name, row.subject, first_line.replace("|", "\\|")])
+            first_line = printable(finding.detail).partition("\n")[0]
+            lines.append([finding.status, outcome.check.name, finding.subject, first_line.replace("|", "\\|")])
     *padded_columns, _ = zip(*lines, strict=True)
     widths = [max(map(len, column)) for column in padded_columns]
     lines.insert(1, [*("-" * width for width in widths), "---"])
@@ -34,8 +34,8 @@ def _table(outcomes: Sequence[Outcome]) -> str:
 def _faults(outcomes: Sequence[Outcome]) -> list[str]:
     sections = []
     for outcome in outcomes:
-        faults = [row for row in outcome.rows if row.is_fault]
-        long_details = [row.detail for row in faults if "\n" in row.detail]
+        faults = [finding for finding in outcome.findings if finding.is_fault]
+        long_details = [finding.detail for finding in faults if "\n" in finding.detail]
         text = "\n\n".join([outcome.last_output, *long_details]).strip()
         if faults and text:
             indented = "\n".join(f"    {line}".rstrip() for line in text.splitlines())
@@ -46,5 +46,5 @@ def _faults(outcomes: Sequence[Outcome]) -> list[str]:
 def _totals(outcomes: Sequence[Outcome]) -> str:
     counts: Counter[Status] = Counter()
     for outcome in outcomes:
-        counts.update(row.status for row in outcome.rows)
+        counts.update(finding.status for finding in outcome.findings)
     return "In all, " + ", ".join(f"{counts[status]} {status.lower()}" for status in Status) + "."

@@ -60,14 +60,14 @@ class Experience:
         """Per session, whether it has any action. One without, such as a dropped one, takes no part in training."""
         return np.diff(self.action_offsets) > 0
 
-    def action_scores(self) -> Floats:
+    def rewards_before_kl(self) -> Floats:
         """Each session's score on its last action, apart from the turn rewards that have a place of their own."""
-        scores = np.zeros(self.batch.num_actions)
-        scores[list(self.turn_rewards)] = list(self.turn_rewards.values())
-        at_end = self.scores - segment_sums(scores, self.action_offsets)
+        rewards = np.zeros(self.batch.num_actions)
+        rewards[list(self.turn_rewards)] = list(self.turn_rewards.values())
+        at_end = self.scores - segment_sums(rewards, self.action_offsets)
         last_actions = self.action_offsets[1:][self.acted] - 1
-        scores[last_actions] += at_end[self.acted]
-        return scores
+        rewards[last_actions] += at_end[self.acted]
+        return rewards
 
     def session_rewards(self, rewards: Floats, values: Floats | None = None) -> SessionRewards:
         acted = self.acted

@@ -97,7 +97,7 @@ class Learner:
         actor = ActorStep(plan, self._roles.actor, log)
         batch = self._after_forward_passes(with_start_columns(experience.batch), actor, log)
 
-        rewards = experience.action_scores()
+        rewards = experience.rewards_before_kl()
         if self._algorithm.use_kl_in_reward:
             rewards = rewards - self._kl_penalty(batch, actor.old_log_probs(batch), log)
         with log.timed("adv"):

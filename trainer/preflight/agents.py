@@ -8,28 +8,28 @@ from typing import Any
 from configs.errors import LockstepError
 from configs.schema import MultiTurnConfig, RolloutConfig
 from configs.schema.setting import changed_keys
+from configs.sections import AGENT, MULTI_TURN
 from configs.user_code import UserCode
 from configs.user_yaml import read_user_yaml
-from rollout.agents import catalog as agents
 from rollout.agents.builtin import tool_message
 from rollout.agents.catalog import SINGLE_TURN, TOOL_AGENT, Catalog, CatalogSource
 from rollout.agents.turns import TemplateError, ids_between_turns
 from rollout.prompts import PromptRenderer, Row
-from rollout.tools import ToolCall, ToolResult, loading
+from rollout.tools import ToolCall, ToolResult
 from rollout.tools.template_check import check_format, has_built_in_format
 
 logger = logging.getLogger("lockstep")
 
 
 def load_catalog(config: RolloutConfig, code: UserCode, rows: Sequence[Row]) -> Catalog:
-    agents_yaml = _read(config.agent.agent_loop_config_path, f"{agents.SECTION}.agent_loop_config_path")
-    tools_yaml = _read(config.multi_turn.tool_config_path, f"{loading.SECTION}.tool_config_path")
+    agents_yaml = _read(config.agent.agent_loop_config_path, f"{AGENT}.agent_loop_config_path")
+    tools_yaml = _read(config.multi_turn.tool_config_path, f"{MULTI_TURN}.tool_config_path")
     catalog = Catalog(CatalogSource(config, agents_yaml, tools_yaml), code)
     first_rows = {catalog.name_for(row): row for row in reversed(rows)}
     if TOOL_AGENT in first_rows and not catalog.is_custom(first_rows[TOOL_AGENT]) and not catalog.tools:
         raise LockstepError(
             f"{first_rows[TOOL_AGENT].origin} goes to tool_agent, but there are no tools. "
-            f"Set {loading.SECTION}.function_tool_path or tool_config_path."
+            f"Set {MULTI_TURN}.function_tool_path or tool_config_path."
         )
     _warn_of_idle_code(catalog, code, first_rows)
     return catalog
@@ -42,13 +42,13 @@ def _read(location: str | None, key: str) -> tuple[Any, Path] | None:
 def _warn_of_idle_code(catalog: Catalog, code: UserCode, first_rows: Mapping[str, Row]) -> None:
     """`first_rows` has a row for each agent that gets any."""
     source = catalog.source
-    idle = [f"{loading.SECTION}.{name}" for name in changed_keys(source.config.multi_turn, MultiTurnConfig())]
+    idle = [f"{MULTI_TURN}.{name}" for name in changed_keys(source.config.multi_turn, MultiTurnConfig())]
     if first_rows.keys() == {SINGLE_TURN} and idle:
         logger.warning(
             f"No effect, because every row goes to {SINGLE_TURN}: {', '.join(idle)}. "
-            f"Give the rows an agent_name, or set {loading.SECTION}.enable=true."
+            f"Give the rows an agent_name, or set {MULTI_TURN}.enable=true."
         )
-    fix = f"Give the rows an agent_name, or set {agents.SECTION}.default_agent_loop."
+    fix = f"Give the rows an agent_name, or set {AGENT}.default_agent_loop."
     if source.agents_yaml and not any(map(catalog.is_custom, first_rows.values())):
         logger.warning(f"No row goes to an agent of {source.agents_yaml[1]}. {fix}")
     for name in code.objects.rollout.agents:

@@ -28,7 +28,8 @@ def check_sizes(config: Config, model_configs: Mapping[str, Any], trainers_pool:
             pool = role.pool or trainers_pool
             findings.attempt(check_layout, role.layout, role.section, model_configs[role.name], pool)
     for engine in engines_of(config):
-        if pool := engine.pool or trainers_pool:
+        pool = engine.pool or trainers_pool
+        if pool:
             findings.attempt(replicas_per_node, engine.config, engine.section, pool)
     findings.raise_any()
 

@@ -9,7 +9,7 @@ from configs.secrets import shareable_settings
 from configs.user_code import UserCode
 from configs.user_text import printable
 from rollout.engines.factory import check_engine
-from trainer.checkpoints.aside import EARLIER, Clearing
+from trainer.checkpoints.folders.aside import EARLIER, Clearing
 from trainer.checkpoints.resume import Start
 from trainer.data.stream import PromptStream
 from trainer.preflight.cluster import check_sizes

@@ -12,6 +12,7 @@ from configs.errors import Findings, LockstepError
 from configs.replicas import known_shape
 from configs.roles import sharded_roles
 from configs.schema import Config, DataConfig, RolloutConfig, TrainerConfig
+from configs.sections import MODEL, ROLLOUT
 from configs.user_code import UserCode
 from reward.models.sizing import size_models
 from reward.plan import RewardPlan
@@ -33,7 +34,7 @@ from workers.training.policy_losses import loss_called
 
 logger = logging.getLogger("lockstep")
 
-_MODEL_KEY = "actor_rollout_ref.model.path"
+_MODEL_KEY = f"{MODEL}.path"
 
 
 @dataclass(frozen=True)
@@ -217,8 +218,8 @@ def _renderer(config: Config, models: _Models) -> PromptRenderer:
     data = config.data
     limits = {
         "data.max_prompt_length": data.max_prompt_length,
-        "actor_rollout_ref.rollout.prompt_length": config.actor_rollout_ref.rollout.prompt_length,
-        "actor_rollout_ref.rollout.max_model_len (if the model allows)": models.context_length - 1,
+        f"{ROLLOUT}.prompt_length": config.actor_rollout_ref.rollout.prompt_length,
+        f"{ROLLOUT}.max_model_len (if the model allows)": models.context_length - 1,
     }
     key = min(limits, key=limits.__getitem__)
     vocabulary_size = family_of(models.configs["actor"]).vocabulary_size
@@ -264,9 +265,7 @@ def _context_length(config: Config, model_configs: list[Any]) -> int:
     limits = [family_of(each).position_limit for each in model_configs]
     positions = min((limit for limit in limits if limit), default=None)
     if asked and positions and asked > positions:
-        raise LockstepError(
-            f"actor_rollout_ref.rollout.max_model_len={asked}, but the model has {positions} positions."
-        )
+        raise LockstepError(f"{ROLLOUT}.max_model_len={asked}, but the model has {positions} positions.")
     context = min(asked or positions or wanted, wanted)
     if context < wanted:
         logger.warning(

@@ -81,9 +81,10 @@ class Plan:
             if role.update and count:
                 per_step = role.update.ppo_epochs * math.ceil(prompts / role.update.ppo_mini_batch_size)
                 yield f"{count * per_step:,} optimizer update(s) of the {role.name}, {per_step} per step"
-        validations = schedule.validates_first + sum(map(schedule.validates, steps))
+        validations = int(schedule.validates_first) + sum(map(schedule.validates, steps))
         yield f"{validations:,} validation(s) and {sum(map(schedule.saves, steps)):,} scheduled checkpoint(s)"
-        if steps and (minutes := config.trainer.minutes_between_saves):
+        minutes = config.trainer.minutes_between_saves
+        if steps and minutes:
             yield f"A checkpoint also when {minutes:g} minute(s) have passed without one"
 
     def _prompts(self) -> Iterator[str]:
@@ -113,8 +114,11 @@ class Plan:
             yield f"{row.origin}: {component.title} gives {score:g} for {response!r:.60}"
 
     def _memory(self) -> Iterator[str]:
-        if self.workload:
-            phases = estimate(self.config, self.workload, self.hardware)
-            width = max(len(phase.name) for phase in phases)
-            yield from (f"{each.name:<{width}}  {each.bytes / GIB:7.2f} GiB  on {each.pool.section}" for each in phases)
-            yield from list(shortfalls(self.config, self.workload, self.hardware)) or ["It should fit."]
+        if not self.workload:
+            return
+        phases = estimate(self.config, self.workload, self.hardware)
+        width = max(len(phase.name) for phase in phases)
+        for phase in phases:
+            yield f"{phase.name:<{width}}  {phase.bytes / GIB:7.2f} GiB  on {phase.pool.section}"
+        warnings = list(shortfalls(self.config, self.workload, self.hardware))
+        yield from warnings or ["It should fit."]

@@ -3,8 +3,9 @@
 from configs.roles import roles_of
 from configs.schema import Config
 from configs.secrets import shareable_settings
-from trainer.checkpoints.origin import Origin
-from trainer.checkpoints.resume import Identity, Start, architectures_of, find_start, models_of
+from trainer.checkpoints.identity.architectures import architectures_of
+from trainer.checkpoints.identity.origin import RunOrigin
+from trainer.checkpoints.resume import Identity, Start, find_start, models_of
 from trainer.data.stream import PromptStream
 from trainer.preflight.inputs import Inputs
 from trainer.schedule import Schedule
@@ -17,7 +18,7 @@ def start_of(config: Config, is_restart: bool = False) -> Start:
 def identity_of(config: Config, inputs: Inputs) -> Identity:
     roles = roles_of(config)
     architectures = architectures_of(roles, inputs.model_configs)
-    origin = Origin(models_of(roles), inputs.train_rows)
+    origin = RunOrigin(models_of(roles), inputs.train_rows)
     return Identity(shareable_settings(config), architectures, origin, inputs.code_digests)
 
 

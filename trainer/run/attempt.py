@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from configs.roles import roles_of
 from configs.schema import Config
-from trainer.checkpoints.aside import Clearing
+from trainer.checkpoints.folders.aside import Clearing
 from trainer.checkpoints.resume import Identity, Start
 from trainer.data.stream import PromptStream
 from trainer.preflight.cluster import check_shared_folder

@@ -11,11 +11,11 @@ from configs.schema import Config
 from configs.secrets import secret_values, watch
 from configs.user_code import UserCode
 from configs.user_text import printable
-from trainer.checkpoints.aside import Clearing
-from trainer.checkpoints.companions import Companions
-from trainer.checkpoints.evaluation import apart_from_training
-from trainer.checkpoints.foreign import refuse_verls_run_folder
-from trainer.checkpoints.lock import folders_locked
+from trainer.checkpoints.exports.companions import Companions
+from trainer.checkpoints.folders.aside import Clearing
+from trainer.checkpoints.folders.evaluation import apart_from_training
+from trainer.checkpoints.folders.foreign import refuse_verls_run_folder
+from trainer.checkpoints.folders.lock import folders_locked
 from trainer.checkpoints.resume import Start
 from trainer.checkpoints.saving import Saver
 from trainer.data.stream import PromptStream

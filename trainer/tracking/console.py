@@ -50,7 +50,8 @@ class ConsoleTracker:
             left = tqdm.format_interval(per_step * (self._last_step - log.step))
             names = [name for name in [*_HEADLINES, "timing_s/step"] if name in metrics]
             print(f"{_line(log, names)} - {self._last_step - log.step} step(s) and {left} left", flush=True)
-        if validation := [name for name in metrics if name.startswith("val-core/")]:
+        validation = [name for name in metrics if name.startswith("val-core/")]
+        if validation:
             tqdm.write(_line(log, validation), file=sys.stdout)
             sys.stdout.flush()
 

@@ -37,52 +37,58 @@ class Dumper:
         counts = Counter(key for scored in sessions for key in scored.score.extras)
         gaps = dict.fromkeys(key for key, _ in counts.most_common(_MAX_FILLED_EXTRAS))
         for scored in sorted(sessions, key=lambda scored: scored.session.id):
-            session = scored.session
-            value = None if scored.score.dropped else scored.score.value
             extras = mask.throughout(gaps | scored.score.extras, mask.in_record)
             extras.pop("score", None)  # It is the score itself.
-            for index, trajectory in enumerate(session.trajectories):
-                prompt = self._text(trajectory.prompt_ids)
-                response = self._text(trajectory.response_ids)
-                output, spans = _masked_output(response, self._inserted_spans(trajectory), mask)
-                is_final = index == len(session.trajectories) - 1
-                metadata = {**trajectory.metadata, **(session.metadata or {})} if is_final else trajectory.metadata
-                line = {
-                    "input": mask.in_record(prompt),
-                    "output": output,
-                    "inserted_spans": spans,
-                    "gts": mask.throughout(to_json_value(scored.row.ground_truth), mask.in_record),
-                    "score": value,
-                    "reward": value,
-                    "reward_error": scored.score.error and mask.in_log(scored.score.error),
-                    "reward_truncated": scored.score.truncated,
-                    "step": step,
-                    "uid": output_key(session.id, index),
-                    "is_final": is_final,
-                    "data_source": scored.row.data_source,
-                    "stop_reason": mask.in_record(session.stop_reason),
-                    "error": session.error and mask.in_log(session.error),
-                    "metadata": mask.throughout(metadata, mask.in_record),
-                    "format_version": FORMAT_VERSION,
-                }
-                if self.with_token_ids:
-                    # The ids would spell what the text hides.
-                    line["prompt_ids"] = list(trajectory.prompt_ids) if line["input"] == prompt else None
-                    line["response_ids"] = list(trajectory.response_ids) if output == response else None
-                    line["response_mask"] = list(trajectory.loss_mask)
-                    line["rollout_log_probs"] = to_json_value(trajectory.rollout_log_probs)
-                    line["turn_rewards_at"] = sorted(trajectory.turn_rewards.items())
-                    line["top_p_sets"] = to_json_value(trajectory.top_p_sets)
-                yield line | {f"extra_{key}" if key in line else key: extras[key] for key in sorted(extras)}
+            for index in range(len(scored.session.trajectories)):
+                yield _with_extras(self._line(step, scored, index, mask), extras)
+
+    def _line(self, step: int, scored: ScoredSession, index: int, mask: Masker) -> dict[str, Any]:
+        session = scored.session
+        trajectory = session.trajectories[index]
+        value = None if scored.score.dropped else scored.score.value
+        prompt = self._text(trajectory.prompt_ids)
+        response = self._text(trajectory.response_ids)
+        output, spans = _masked_output(response, self._inserted_spans(trajectory), mask)
+        is_final = index == len(session.trajectories) - 1
+        metadata = trajectory.metadata
+        if is_final:
+            metadata = {**metadata, **(session.metadata or {})}
+        line = {
+            "input": mask.in_record(prompt),
+            "output": output,
+            "inserted_spans": spans,
+            "gts": mask.throughout(to_json_value(scored.row.ground_truth), mask.in_record),
+            "score": value,
+            "reward": value,
+            "reward_error": scored.score.error and mask.in_log(scored.score.error),
+            "reward_truncated": scored.score.truncated,
+            "step": step,
+            "uid": output_key(session.id, index),
+            "is_final": is_final,
+            "data_source": scored.row.data_source,
+            "stop_reason": mask.in_record(session.stop_reason),
+            "error": session.error and mask.in_log(session.error),
+            "metadata": mask.throughout(metadata, mask.in_record),
+            "format_version": FORMAT_VERSION,
+        }
+        if self.with_token_ids:
+            # The ids would spell what the text hides.
+            line["prompt_ids"] = list(trajectory.prompt_ids) if line["input"] == prompt else None
+            line["response_ids"] = list(trajectory.response_ids) if output == response else None
+            line["response_mask"] = list(trajectory.loss_mask)
+            line["rollout_log_probs"] = to_json_value(trajectory.rollout_log_probs)
+            line["turn_rewards_at"] = sorted(trajectory.turn_rewards.items())
+            line["top_p_sets"] = to_json_value(trajectory.top_p_sets)
+        return line
 
     def _text(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=True))
 
     def _inserted_spans(self, trajectory: Trajectory) -> list[tuple[int, int]]:
         """The characters of the output that the model did not sample."""
-        if all(mask := trajectory.loss_mask):
+        if all(trajectory.loss_mask):
             return []
-        edges = [0, *np.flatnonzero(np.diff([1, *mask, 1])).tolist()]
+        edges = [0, *np.flatnonzero(np.diff([1, *trajectory.loss_mask, 1])).tolist()]
         ids = trajectory.response_ids
         places = [0]
         for start, end in pairwise(edges):
@@ -91,9 +97,19 @@ class Dumper:
         return list(zip(places[1::2], places[2::2], strict=True))
 
 
+def _with_extras(line: dict[str, Any], extras: dict[str, Any]) -> dict[str, Any]:
+    """An extra that has the name of one of the line's own fields gets a prefix."""
+    whole = dict(line)
+    for key in sorted(extras):
+        name = f"extra_{key}" if key in line else key
+        whole[name] = extras[key]
+    return whole
+
+
 def _masked_output(text: str, spans: list[tuple[int, int]], mask: Masker) -> tuple[str, list[tuple[int, int]]]:
     """With the spans where they are after masking."""
-    if (masked := mask.in_record(text)) == text:
+    masked = mask.in_record(text)
+    if masked == text:
         return text, spans
     edges = [0, *chain.from_iterable(spans)]
     lengths = [len(mask.in_record(text[start:end])) for start, end in pairwise(edges)]
@@ -107,5 +123,6 @@ def read_sessions(path: str | Path) -> dict[SessionId, list[dict[str, Any]]]:
         lines = [json.loads(line) for line in file]
     sessions: dict[SessionId, list[dict[str, Any]]] = {}
     for line in sorted(lines, key=lambda line: parse_output_key(line["uid"])):
-        sessions.setdefault(parse_output_key(line["uid"])[0], []).append(line)
+        session_id, _ = parse_output_key(line["uid"])
+        sessions.setdefault(session_id, []).append(line)
     return sessions

@@ -66,10 +66,12 @@ class MetricsFile:
 
     def log(self, log: StepLog, samples: Sequence[dict[str, Any]]) -> None:
         line = {"step": log.step, "data": to_json_value(log.metrics)}
-        if log.step == self._first_step and (lines := read_steps(self._path.parent)) and lines[-1]["step"] == log.step:
-            lines[-1]["data"] |= line["data"]  # A resumed run validates at a step that is already here.
-            write_atomically(self._path, (json.dumps(line) + "\n" for line in lines))
-            return
+        if log.step == self._first_step:
+            lines = read_steps(self._path.parent)
+            if lines and lines[-1]["step"] == log.step:  # A resumed run validates at a step that is already here.
+                lines[-1]["data"] |= line["data"]
+                self._rewrite(lines)
+                return
         try:
             with self._path.open("a") as file:
                 file.write(json.dumps(line) + "\n")
@@ -81,10 +83,13 @@ class MetricsFile:
 
     def _drop_steps_after(self, step: int) -> None:
         lines = read_steps(self._path.parent)
-        kept = [line for line in lines if line["step"] <= step]
-        if len(kept) < len(lines):
+        remaining = [line for line in lines if line["step"] <= step]
+        if len(remaining) < len(lines):
             names = (self._path.with_name(f"metrics.{number}.jsonl") for number in itertools.count(1))
             backup = next(name for name in names if not name.exists())
             write_atomically(backup, [self._path.read_text()])
             logger.info("This run repeats steps that are in metrics.jsonl. The old file is kept as %s.", backup)
-        write_atomically(self._path, (json.dumps(line) + "\n" for line in kept))
+        self._rewrite(remaining)
+
+    def _rewrite(self, lines: Sequence[dict[str, Any]]) -> None:
+        write_atomically(self._path, (json.dumps(line) + "\n" for line in lines))

@@ -17,12 +17,13 @@ def speed_metrics(log: StepLog, sessions: Sequence[ScoredSession], devices: int)
             total += len(trajectory.prompt_ids) + len(trajectory.response_ids)
     step_seconds = log.metrics["timing_s/step"]
     metrics = {"perf/time_per_step": step_seconds, "perf/throughput": total / step_seconds / devices}
+    # With no response tokens no phase has read anything, not even the prompts.
+    read = total if generated else 0
     for phase in ("gen", "ref", "values", "adv", "update_critic", "update_actor"):
         seconds = log.metrics.get(f"timing_s/{phase}")
         if seconds is None:
             continue
-        # With no response tokens no phase has read anything, not even the prompts.
-        tokens = generated if phase == "gen" or not generated else total
+        tokens = generated if phase == "gen" else read
         metrics[f"timing_per_token_ms/{phase}"] = seconds * 1000 / tokens if tokens else 0.0
         if phase in log.work and seconds:
             flops, rate = log.work[phase]

@@ -33,33 +33,26 @@ class _Run:
         self._id = os.environ.get("WANDB_RUN_ID") or (None if config.val_only else run_id)
         self._open(resume=None if os.environ.get("WANDB_MODE") == "offline" else "allow")
         # The run's `step` is 0 until it has logged, even after a resume.
-        self._next_row: int = self._run.summary.get("_step", -1) + 1 if self._run.resumed else 0
+        self._next_step: int = self._run.summary.get("_step", -1) + 1 if self._run.resumed else 0
         self._has_logged = False
 
     def log(self, log: StepLog, samples: Sequence[dict[str, Any]]) -> None:
         import wandb
 
         data: dict[str, Any] = {**log.metrics, _STEP: log.step}
-        is_first, self._has_logged = not self._has_logged, True
-        if is_first and log.step < self._next_row:
+        is_first = not self._has_logged
+        self._has_logged = True
+        if is_first and log.step < self._next_step:
             if self._may_rewind(log.step) and self._rewind(log.step):
                 # It may be only a validation, which adds to the step that the rewind has just dropped.
                 data = logged_metrics(self._config.run_folder, log.step) | data
             else:
-                self._run.define_metric("*", step_metric=_STEP)
-                logger.warning(
-                    "wandb already has step %d and keeps it. New values follow the old ones, so wandb's own Step is "
-                    "ahead: chart against %s.",
-                    log.step,
-                    _STEP,
-                )
+                self._chart_against_our_steps(log.step)
         if samples:
-            # A column has one type in wandb, and ground truths need not.
-            rows = [[str(line[name]) if name == "gts" else line[name] for name in SAMPLE_COLUMNS] for line in samples]
-            data["val/generations"] = wandb.Table(columns=list(SAMPLE_COLUMNS), data=rows)
-        row = max(log.step, self._next_row)
-        self._next_row = row + 1
-        self._run.log(data, step=row, commit=True)
+            data["val/generations"] = wandb.Table(columns=list(SAMPLE_COLUMNS), data=[_cells(line) for line in samples])
+        wandb_step = max(log.step, self._next_step)
+        self._next_step = wandb_step + 1
+        self._run.log(data, step=wandb_step, commit=True)
 
     def finish(self, exit_code: int) -> None:
         import wandb
@@ -68,10 +61,19 @@ class _Run:
         if self._starts_the_service:
             wandb.teardown(exit_code)
 
+    def _chart_against_our_steps(self, repeated_step: int) -> None:
+        self._run.define_metric("*", step_metric=_STEP)
+        logger.warning(
+            "wandb already has step %d and keeps it. New values follow the old ones, so wandb's own Step is "
+            "ahead: chart against %s.",
+            repeated_step,
+            _STEP,
+        )
+
     def _may_rewind(self, step: int) -> bool:
-        """Only a resumed training may drop steps, and only while wandb's row numbers are our steps."""
+        """Only a resumed training may drop steps, and only while wandb's steps are ours."""
         is_resumed_training = step > 1 and not self._config.val_only
-        return is_resumed_training and self._run.summary.get(_STEP) == self._next_row - 1
+        return is_resumed_training and self._run.summary.get(_STEP) == self._next_step - 1
 
     def _rewind(self, step: int) -> bool:
         """Drops this step and the later ones. Not every server or account allows it."""
@@ -85,7 +87,7 @@ class _Run:
             wandb.teardown()  # Its service would otherwise answer every start of this id with the same error.
             self._open(resume="allow")
             return False
-        self._next_row = step
+        self._next_step = step
         return True
 
     def _open(self, **continuation: Any) -> None:
@@ -103,6 +105,11 @@ class _Run:
             settings=wandb.Settings(x_disable_meta=True),
             **continuation,
         )
+
+
+def _cells(line: dict[str, Any]) -> list[Any]:
+    """A column has one type in wandb, and ground truths need not."""
+    return [str(line[name]) if name == "gts" else line[name] for name in SAMPLE_COLUMNS]
 
 
 class WandbTracker:

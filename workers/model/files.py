@@ -17,6 +17,7 @@ from transformers import (
 
 from configs.errors import LockstepError, summarize
 from configs.schema import CriticConfig, ModelConfig, PolicyModelConfig
+from configs.sections import MODEL
 from workers.model.family import family_of
 
 _NOT_TRAINABLE = "Such weights cannot be trained. Give the unquantized model, or a copy of this one in bf16."
@@ -125,7 +126,7 @@ def read_tokenizer(location: str, trust_remote_code: bool, key: str, fix: str) -
 
 
 def load_tokenizer(settings: PolicyModelConfig) -> PreTrainedTokenizerBase:
-    key = "actor_rollout_ref.model." + ("path" if settings.tokenizer_path == settings.path else "tokenizer_path")
+    key = f"{MODEL}.path" if settings.tokenizer_path == settings.path else f"{MODEL}.tokenizer_path"
     fix = "Set actor_rollout_ref.model.tokenizer_path."
     tokenizer = read_tokenizer(settings.tokenizer_path, settings.trust_remote_code, key, fix)
     if settings.custom_chat_template is not None:

@@ -13,15 +13,17 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from configs.errors import LockstepError
 from configs.schema import ModelConfig
+from configs.sections import CRITIC, MODEL
 from workers.model.attention.interface import PACKED_ATTENTION
 from workers.model.family import family_of
 from workers.model.fast_paths import FastPaths
 from workers.model.files import load_model_config, reading, refuse_quantized
 from workers.model.networks import PolicyNetwork, ValueNetwork
-from workers.model.origin import Origin
+from workers.model.origin import ModelOrigin
 from workers.model.stored import StoredWeight, StoredWeights, read_files
 
-POLICY_KEY, CRITIC_KEY = "actor_rollout_ref.model.path", "critic.model.path"
+POLICY_KEY = f"{MODEL}.path"
+CRITIC_KEY = f"{CRITIC}.model.path"
 _CLASSIFIERS = {
     "ForTokenClassification": transformers.AutoModelForTokenClassification,
     "ForSequenceClassification": transformers.AutoModelForSequenceClassification,
@@ -32,7 +34,7 @@ _CLASSIFIERS = {
 class OpenModel:
     model: PreTrainedModel  # In fp32. Its buffers have their values.
     stored: StoredWeights
-    read_origin: Callable[[], Origin]  # Only a model that may be exported needs it.
+    read_origin: Callable[[], ModelOrigin]  # Only a model that may be exported needs it.
     score: nn.Linear | None = None  # A critic's head, with its values. `model` is then the backbone.
 
 
@@ -133,7 +135,7 @@ def _open(loader: Any, settings: ModelConfig, config: PreTrainedConfig, key: str
     parameters = dict(model.named_parameters(remove_duplicate=False))
     stored: StoredWeights = {each: by_name[name] for name, each in parameters.items() if name in by_name}
     _require_none_missing([name for name, each in parameters.items() if each not in stored], settings, key)
-    return OpenModel(model, stored, functools.partial(Origin.of, model, settings, key))
+    return OpenModel(model, stored, functools.partial(ModelOrigin.of, model, settings, key))
 
 
 def _from_pretrained(

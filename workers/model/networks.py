@@ -11,7 +11,7 @@ from workers.model.family import family_of
 from workers.model.fast_paths import FastPaths
 from workers.model.head import OutputHead, fuses_on, restrict
 from workers.model.lora.adapter import Adapter
-from workers.model.origin import Origin
+from workers.model.origin import ModelOrigin
 from workers.model.packing import PackedBatch
 from workers.model.stored import StoredWeight, StoredWeights
 from workers.tokens.columns import ENTROPY, LOG_PROBS, VALUES, Column
@@ -37,7 +37,7 @@ class Network(nn.Module):
         self.fast_paths = fast_paths
         self.boundary = Boundary()
         self.adapter: Adapter | None = None
-        self.origin = Origin(model.config)
+        self.origin = ModelOrigin(model.config)
 
     def forward(self, batch: PackedBatch, received: Tensor | None = None) -> Outputs | Tensor:
         """On a stage before the last, the hidden states for the next."""

@@ -23,7 +23,7 @@ _OLD_BUFFERS = (".inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")
 
 
 @dataclass(frozen=True)
-class Origin:
+class ModelOrigin:
     config: PreTrainedConfig  # The whole one, with the user's overrides.
     path: str = ""
     wraps: bool = False  # Whether transformers loads only the language model that is inside it.
@@ -32,7 +32,7 @@ class Origin:
     unused: Mapping[str, StoredWeight] = field(default_factory=dict)  # By name. They are loaded, and never run.
 
     @classmethod
-    def of(cls, model: PreTrainedModel, settings: ModelConfig, key: str) -> "Origin":
+    def of(cls, model: PreTrainedModel, settings: ModelConfig, key: str) -> "ModelOrigin":
         """It maps the files afresh and reads nothing, so it takes no memory, and outlasts their removal."""
         config = load_model_config(settings, key)
         family = family_of(config)

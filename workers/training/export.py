@@ -21,7 +21,7 @@ from configs.errors import LockstepError, summarize
 from workers.model.family import family_of
 from workers.model.lora.peft_format import write_adapter
 from workers.model.networks import ValueNetwork
-from workers.model.origin import Origin, Tensors
+from workers.model.origin import ModelOrigin, Tensors
 from workers.training.buckets import NamedTensors, in_buckets
 from workers.training.shard import ModelShard
 
@@ -68,7 +68,7 @@ def export_adapter(shard: ModelShard, folder: Path) -> None:
 
 
 def write_policy(
-    model: PreTrainedModel, origin: Origin, tensors: Tensors, is_adapted: bool, dtype: torch.dtype, folder: Path
+    model: PreTrainedModel, origin: ModelOrigin, tensors: Tensors, is_adapted: bool, dtype: torch.dtype, folder: Path
 ) -> None:
     """`model` needs no weights. `tensors` have their names in the network."""
     own: Tensors = ((name.removeprefix("model."), tensor) for name, tensor in tensors)
@@ -78,7 +78,7 @@ def write_policy(
     _write(model, origin.config_of(model), in_files, dtype, folder)
 
 
-def write_critic(origin: Origin, tensors: Tensors, is_adapted: bool, dtype: torch.dtype, folder: Path) -> None:
+def write_critic(origin: ModelOrigin, tensors: Tensors, is_adapted: bool, dtype: torch.dtype, folder: Path) -> None:
     """As a token classifier. `tensors` have their names in the network."""
     classifier = _blank_classifier(origin.config)
     names = _names_in(classifier, origin)
@@ -91,7 +91,7 @@ def write_critic(origin: Origin, tensors: Tensors, is_adapted: bool, dtype: torc
     own = renamed() if is_adapted else origin.with_unused_as_stored(renamed())
     needed = classifier.state_dict().keys()
     towers = [(key, tensor) for key, tensor in origin.unread.items() if origin.wraps and key in needed]
-    as_classifier = Origin(classifier.config)
+    as_classifier = ModelOrigin(classifier.config)
     in_files = itertools.chain(as_classifier.in_file_form(classifier, own), towers)
     _write(classifier, as_classifier.config_of(classifier), in_files, dtype, folder)
 
@@ -108,7 +108,7 @@ def _blank_classifier(config: PreTrainedConfig) -> Any:
         return kind._from_config(config, dtype=torch.float32, attn_implementation="eager")
 
 
-def _names_in(classifier: Any, origin: Origin) -> dict[str, str]:
+def _names_in(classifier: Any, origin: ModelOrigin) -> dict[str, str]:
     """Of the two parts of a critic's network."""
     family = family_of(origin.config)
     backbone = family.language_model_name(classifier) if origin.wraps else classifier.base_model_prefix

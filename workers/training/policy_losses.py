@@ -11,10 +11,11 @@ from torch import Tensor
 
 from configs.errors import LockstepError
 from configs.schema import ActorConfig
+from configs.sections import ACTOR
 from configs.user_code import code_in_use, user_traceback
 from workers.cluster.faults import is_out_of_memory
 
-_KEY = "actor_rollout_ref.actor.policy_loss.loss_mode"
+_KEY = f"{ACTOR}.policy_loss.loss_mode"
 Diagnosed = tuple[Tensor, dict[str, Tensor]]
 
 

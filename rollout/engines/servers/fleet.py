@@ -18,6 +18,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from configs.errors import LockstepError
 from configs.replicas import PoolShape, replicas_per_node
 from configs.schema import RolloutConfig
+from configs.sections import ROLLOUT
 from rollout.engines.servers.command import DIALECTS, users_flags
 from rollout.engines.servers.dialect import Call, ServerSpec
 from rollout.engines.servers.server import Server
@@ -55,7 +56,7 @@ def choose_transport(backend: str, device_type: str, devices_per_node: int) -> s
         usable.append("nccl")
     if backend not in ("auto", *usable):
         raise LockstepError(
-            f"actor_rollout_ref.rollout.checkpoint_engine.backend={backend} cannot work on {devices_per_node} "
+            f"{ROLLOUT}.checkpoint_engine.backend={backend} cannot work on {devices_per_node} "
             f"{device_type} device(s) per node. Use auto, {' or '.join(usable)}."
         )
     return usable[0] if backend == "auto" else backend

@@ -4,12 +4,12 @@ import pytest
 
 from configs.compose import load_config
 from configs.errors import LockstepError
-from tests.support.doctor import rows_in, site_with, write_program
+from tests.support.doctor import findings_in, site_with, write_program
 from trainer.doctor.arguments import parse_arguments
 from trainer.doctor.catalog import CHECKS, why_skipped
 from trainer.doctor.checks.devices import choose_devices, describe_machine
 from trainer.doctor.checks.training.task import overrides
-from trainer.doctor.job import Job, Outcome, Row, Status
+from trainer.doctor.job import Finding, Job, Outcome, Status
 from trainer.doctor.site import Devices
 from trainer.doctor.table import render
 
@@ -117,9 +117,13 @@ def test_gpus_of_one_kind_are_counted_and_a_broken_driver_is_quoted(tmp_path, mo
 def test_the_report_keeps_its_shape_and_holds_no_credentials(monkeypatch):
     monkeypatch.setenv("SERVICE_KEY", "se|cret-key")
     detail = "a|b se|cret-key \x1b[2J\nsecond line http://me:hunter2@localhost/"
-    rows = [Row(Status.FAILED, "One", detail), Row(Status.FELL_BACK, "Two", "slow"), Row(Status.PASSED, "Three", "ok")]
-    quiet = Outcome(BY_NAME["collectives"], [Row(Status.SKIPPED, "Four", "why")], "not shown")
-    report = render([Outcome(BY_NAME["sandbox"], rows, "| the log: se|cret-key"), quiet])
-    assert rows_in(report)["sandbox", "One"] == ("FAILED", r"a\|b *** \x1b[2J") and len(rows_in(report)) == 4
+    findings = [
+        Finding(Status.FAILED, "One", detail),
+        Finding(Status.FELL_BACK, "Two", "slow"),
+        Finding(Status.PASSED, "Three", "ok"),
+    ]
+    quiet = Outcome(BY_NAME["collectives"], [Finding(Status.SKIPPED, "Four", "why")], "not shown")
+    report = render([Outcome(BY_NAME["sandbox"], findings, "| the log: se|cret-key"), quiet])
+    assert findings_in(report)["sandbox", "One"] == ("FAILED", r"a\|b *** \x1b[2J") and len(findings_in(report)) == 4
     assert "    | the log: ***" in report and "    second line http://***@localhost/" in report
     assert "not shown" not in report and report.endswith("1 passed, 1 skipped, 1 fell back, 1 failed.")

@@ -6,7 +6,7 @@ import time
 import psutil
 
 from tests.support.doctor import site_with, write_program
-from trainer.doctor.job import Check, Job, Row, Status
+from trainer.doctor.job import Check, Finding, Job, Status
 from trainer.doctor.process import CheckProcess
 from trainer.doctor.schedule import run_checks
 
@@ -20,11 +20,11 @@ def is_gone(pid):
         return True
 
 
-def test_a_check_that_hangs_is_ended_with_all_that_it_started_and_keeps_its_rows(tmp_path, monkeypatch):
+def test_a_check_that_hangs_is_ended_with_all_that_it_started_and_keeps_its_findings(tmp_path, monkeypatch):
     python = write_program(tmp_path / "python", f"echo $$ >{tmp_path}/new; mv {tmp_path}/new {tmp_path}/pid; sleep 999")
     job = Job(CHECK, site_with(engine_pythons={"vllm": str(python)}), tmp_path / "job")
     process = CheckProcess(job, None)
-    job.report(earlier := Row(Status.PASSED, "Earlier", "fine"))
+    job.report(earlier := Finding(Status.PASSED, "Earlier", "fine"))
     while not (tmp_path / "pid").exists():
         assert process.outcome() is None
         time.sleep(0.1)
@@ -32,7 +32,7 @@ def test_a_check_that_hangs_is_ended_with_all_that_it_started_and_keeps_its_rows
     with monkeypatch.context() as patch:
         patch.setattr(time, "monotonic", lambda: later)
         outcome = process.outcome()
-    assert outcome.rows == [earlier, Row(Status.FAILED, "Versions", "no end after 600 s (--timeout)")]
+    assert outcome.findings == [earlier, Finding(Status.FAILED, "Versions", "no end after 600 s (--timeout)")]
     deadline = time.monotonic() + 60
     while not is_gone(int((tmp_path / "pid").read_text())):
         assert time.monotonic() < deadline
@@ -44,7 +44,7 @@ def test_checks_see_only_their_own_gpus_and_one_that_crashes_gives_them_back(tmp
     source = '[ "$CUDA_VISIBLE_DEVICES" = 5 ] && kill -KILL $PPID; echo "vllm $CUDA_VISIBLE_DEVICES"'
     site = site_with(("cuda", 1, 2), engine_pythons={"vllm": str(write_program(tmp_path / "python", source))})
     checks = [CHECK, dataclasses.replace(CHECK, name="second"), dataclasses.replace(CHECK, name="both", devices=2)]
-    found = {outcome.check.name: outcome.rows[0] for outcome in run_checks(checks, site, tmp_path)}
-    assert found["first"] == Row(Status.FAILED, "Versions", "its process ended with code -9")
+    found = {outcome.check.name: outcome.findings[0] for outcome in run_checks(checks, site, tmp_path)}
+    assert found["first"] == Finding(Status.FAILED, "Versions", "its process ended with code -9")
     assert found["second"].detail == "vllm GPU-7"
     assert found["both"].detail in ("vllm 5,GPU-7", "vllm GPU-7,5")

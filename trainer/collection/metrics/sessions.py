@@ -27,20 +27,31 @@ def session_metrics(sessions: Sequence[ScoredSession], prompt_limit: int, respon
         ("response_length_non_aborted", responses[responses > 0], response_limit),
     ]:
         if len(lengths):
-            metrics |= {**spread(name, lengths), f"{name}/clip_ratio": (lengths >= limit).mean()}
+            metrics |= spread(name, lengths)
+            metrics[f"{name}/clip_ratio"] = (lengths >= limit).mean()
+    metrics |= _extra_means(sessions)
+    metrics |= _group_metrics(sessions)
+    return metrics | outcome_metrics(sessions, "rollout/", "reward/")
+
+
+def _extra_means(sessions: Sequence[ScoredSession]) -> Metrics:
     extras = defaultdict(list)
     for scored in sessions:
         for key, value in scored.score.extras.items():
             if isinstance(value, int | float):
                 extras[key].append(value)
-    metrics |= {f"reward_extra/{key}/mean": float(np.mean(values)) for key, values in extras.items()}
+    return {f"reward_extra/{key}/mean": float(np.mean(values)) for key, values in extras.items()}
+
+
+def _group_metrics(sessions: Sequence[ScoredSession]) -> Metrics:
     groups: dict[str, list[float]] = defaultdict(list)
     for scored in sessions:
         if not scored.score.dropped:
             groups[scored.session.id.uid].append(scored.score.value)
-    if uniform := [len(set(scores)) == 1 for scores in groups.values() if len(scores) > 1]:
-        metrics["reward/uniform_group_ratio"] = np.mean(uniform)
-    return metrics | outcome_metrics(sessions, "rollout/", "reward/")
+    is_uniform = [len(set(scores)) == 1 for scores in groups.values() if len(scores) > 1]
+    if not is_uniform:
+        return {}
+    return {"reward/uniform_group_ratio": np.mean(is_uniform)}
 
 
 def outcome_metrics(sessions: Sequence[ScoredSession], prefix: str, reward_prefix: str) -> Metrics:
@@ -52,7 +63,9 @@ def outcome_metrics(sessions: Sequence[ScoredSession], prefix: str, reward_prefi
         (f"{reward_prefix}truncated", sum(scored.score.truncated for scored in sessions)),
     ]:
         metrics |= {f"{name}/count": count, f"{name}/ratio": count / len(sessions)}
-    use = sum((own for scored in sessions for own in scored.session.tool_use.values()), ToolUse())
+    use = ToolUse()
+    for scored in sessions:
+        use = sum(scored.session.tool_use.values(), use)
     if use.calls:
         for name, count in [(f"{prefix}tool_calls/failed", use.faults), (f"{prefix}tool_calls/cut", use.cuts)]:
             metrics |= {f"{name}/count": count, f"{name}/ratio": count / use.calls}

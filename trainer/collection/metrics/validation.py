@@ -28,54 +28,80 @@ def validation_metrics(sessions: Sequence[ScoredSession]) -> Metrics:
         prompts = defaultdict(list)
         for scored, variables in zip(own, _variables([scored.score for scored in own]), strict=True):
             prompts[scored.session.id.uid].append(variables)
-        metrics |= _source_metrics(source, list(prompts.values())) | outcome_metrics(
-            own, f"eval/{source}/", f"eval/{source}/reward/"
-        )
+        metrics |= _source_metrics(source, list(prompts.values()))
+        metrics |= outcome_metrics(own, f"eval/{source}/", f"eval/{source}/reward/")
     return metrics
 
 
 def _variables(scores: Sequence[Score]) -> list[dict[str, Any]]:
     """What a failure left open counts as 0, or as the lowest value seen if that is less. So it never helps a score."""
-    samples = [
-        {("extra_reward" if key == "reward" else key): value for key, value in score.extras.items()}
-        | ({} if score.dropped else {"reward": score.value})
-        for score in scores
-    ]
+    samples = [_variables_of(score) for score in scores]
+    floors = _floors(samples)
+    filled = []
+    for score, sample in zip(scores, samples, strict=True):
+        if score.error or score.dropped:
+            # The number from reward.on_error is among the values, so a failure's reward is never above it either.
+            known = {name: value for name, value in sample.items() if name != "reward"}
+            filled.append(floors | known)
+        else:
+            filled.append(sample)
+    return filled
+
+
+def _variables_of(score: Score) -> dict[str, Any]:
+    variables: dict[str, Any] = {}
+    for key, value in score.extras.items():
+        name = "extra_reward" if key == "reward" else key
+        variables[name] = value
+    if not score.dropped:
+        variables["reward"] = score.value
+    return variables
+
+
+def _floors(samples: Sequence[dict[str, Any]]) -> dict[str, Any]:
     floors: dict[str, Any] = {}
-    for name, value in (item for sample in samples for item in sample.items() if _is_number(item[1])):
-        floors[name] = min(floors.get(name, 0), value)
+    for sample in samples:
+        for name in _numeric_names(sample):
+            floors[name] = min(floors.get(name, 0), sample[name])
     if any("pred" in sample for sample in samples):
         floors["pred"] = "[FAILED]"
-    # The number from reward.on_error is among the values, so a failure's reward is never above it either.
-    return [
-        floors | {name: value for name, value in sample.items() if name != "reward"}
-        if score.error or score.dropped
-        else sample
-        for score, sample in zip(scores, samples, strict=True)
-    ]
+    return floors
+
+
+def _numeric_names(sample: dict[str, Any]) -> list[str]:
+    return [name for name, value in sample.items() if _is_number(value)]
 
 
 def _source_metrics(source: str, prompts: list[list[dict[str, Any]]]) -> Metrics:
     groups_with = defaultdict(list)  # Names may differ in every row.
     for group in prompts:
-        for name in {name for sample in group for name, value in sample.items() if _is_number(value)}:
+        names: set[str] = set()
+        for sample in group:
+            names.update(_numeric_names(sample))
+        for name in names:
             groups_with[name].append(group)
     core = "acc" if "acc" in groups_with else "reward"
     largest = max(map(len, prompts))
     metrics = {}
     for name in sorted(groups_with.keys() - {"pred"}):
-        series = defaultdict(list)
-        for group in groups_with[name]:
-            present = [sample for sample in group if _is_number(sample.get(name))]
-            values = np.array([sample[name] for sample in present], np.float64)
-            votes = [sample.get("pred") for sample in present]
-            for statistic, value in _statistics(values, votes, len(group), with_pass=name == core).items():
-                series[statistic].append(value)
+        series = _statistics_by_prompt(name, groups_with[name], with_pass=name == core)
         for statistic, per_prompt in series.items():
             kind, _, size = statistic.partition("/")[0].partition("@")
-            section = "val-core" if name == core and kind in _HEADLINES and int(size) == largest else "val-aux"
+            is_headline = name == core and kind in _HEADLINES and int(size) == largest
+            section = "val-core" if is_headline else "val-aux"
             metrics[f"{section}/{source}/{name}/{statistic}"] = float(np.mean(per_prompt))
     return metrics
+
+
+def _statistics_by_prompt(name: str, groups: list[list[dict[str, Any]]], with_pass: bool) -> dict[str, list[float]]:
+    series = defaultdict(list)
+    for group in groups:
+        present = [sample for sample in group if _is_number(sample.get(name))]
+        values = np.array([sample[name] for sample in present], np.float64)
+        votes = [sample.get("pred") for sample in present]
+        for statistic, value in _statistics(values, votes, len(group), with_pass).items():
+            series[statistic].append(value)
+    return series
 
 
 def _is_number(value: Any) -> bool:

@@ -1,1 +1,1 @@
-"""The checks. Each takes a `Job` and reports rows to it, and an exception becomes its last row."""
+"""The checks. Each takes a `Job` and reports findings to it, and an exception becomes its last finding."""

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from configs.schema import TrainerConfig
-from trainer.doctor.job import Job, Row, Status
+from trainer.doctor.job import Finding, Job, Status
 from trainer.run.import_guard import WORKER_HOOK
 from workers.cluster.actors import actors_of_a_run
 from workers.cluster.device import Device
@@ -35,11 +35,11 @@ def check_collectives(job: Job) -> None:
         for subject, collective in _COLLECTIVES.items():
             wrong = [rank for rank, is_right in enumerate(pool.devices.call(collective)) if not is_right]
             detail = f"wrong on rank(s) {wrong}" if wrong else f"right on all {pool.size} ranks"
-            job.report(Row.judged(not wrong, subject, detail))
+            job.report(Finding.judged(not wrong, subject, detail))
         mebibytes = _TIMED_MEBIBYTES[devices.type]
         seconds = max(pool.devices.call(_time_all_reduce, mebibytes))
         detail = f"{mebibytes} MiB in {seconds * 1000:.1f} ms; not judged"
-        job.report(Row(Status.PASSED, "Speed of an all-reduce", detail))
+        job.report(Finding(Status.PASSED, "Speed of an all-reduce", detail))
 
 
 def _part(rank: int, place: torch.device) -> Tensor:

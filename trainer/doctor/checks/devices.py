@@ -9,7 +9,7 @@ import torch
 
 from configs.errors import LockstepError
 from trainer.doctor.checks.nodes import grouped, nodes_of
-from trainer.doctor.job import Job, Row, Status
+from trainer.doctor.job import Finding, Job, Status
 from trainer.doctor.site import Devices, Options
 from workers.cluster.cores import usable_cores
 
@@ -20,7 +20,7 @@ def find_devices(job: Job) -> None:
     options = job.site.options
     with nodes_of(options) as nodes:
         for names, description in grouped(nodes.call(describe_machine)):
-            job.report(Row(Status.PASSED, f"Hardware of {names}", description))
+            job.report(Finding(Status.PASSED, f"Hardware of {names}", description))
     if nodes.described is None:
         gpus = [torch.cuda.device_count()]
         cpus = [options.devices or _CPU_DEVICES]  # Here several devices may share a core.
@@ -30,7 +30,7 @@ def find_devices(job: Job) -> None:
     devices = choose_devices(options, gpus, cpus)
     devices.save(job.folder)
     detail = f"{devices.per_node} {devices.type} on each of {devices.nodes} node(s)"
-    job.report(Row(Status.PASSED, "Devices in use", detail))
+    job.report(Finding(Status.PASSED, "Devices in use", detail))
 
 
 def choose_devices(options: Options, gpus: list[int], cpus: list[int]) -> Devices:

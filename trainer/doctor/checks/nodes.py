@@ -46,7 +46,7 @@ def nodes_of(options: Options) -> Iterator[Nodes]:
 
 
 def grouped(results: dict[str, R]) -> list[tuple[str, R]]:
-    """Each different result once, with the nodes that gave it. A large cluster then takes few rows."""
+    """Each different result once, with the nodes that gave it. A large cluster then takes few lines."""
     groups = []
     for result in dict.fromkeys(results.values()):
         names = [name for name, own in results.items() if own == result]

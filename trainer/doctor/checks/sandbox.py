@@ -6,14 +6,14 @@ import shutil
 from configs.errors import LockstepError
 from configs.schema.reward import SandboxFusionConfig
 from trainer.doctor.checks.nodes import grouped, nodes_of
-from trainer.doctor.job import Job, Row, Status
+from trainer.doctor.job import Finding, Job, Status
 from workers.sandbox.choose import open_sandbox, require_sandbox
 
 
 def check_sandbox(job: Job) -> None:
     with nodes_of(job.site.options) as nodes:
         for names, (status, detail) in grouped(nodes.call(_try_sandbox, job.site.options.sandbox_url)):
-            job.report(Row(status, f"{job.check.subject} on {names}", detail))
+            job.report(Finding(status, f"{job.check.subject} on {names}", detail))
 
 
 def _try_sandbox(url: str | None) -> tuple[Status, str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import ray
 
 from trainer.doctor.checks.nodes import grouped, nodes_of
-from trainer.doctor.job import Job, Row, Status
+from trainer.doctor.job import Finding, Job, Status
 from trainer.preflight.cluster import check_folder_renames
 
 _DRIVER = "driver"
@@ -17,7 +17,7 @@ _PROPAGATION_SECONDS = 10.0  # A network file system may take a moment to show a
 def check_rename(job: Job) -> None:
     storage = job.site.shared_folder.parent
     check_folder_renames(storage)
-    job.report(Row(Status.PASSED, job.check.subject, f"works in {storage}"))
+    job.report(Finding(Status.PASSED, job.check.subject, f"works in {storage}"))
 
 
 def check_shared(job: Job) -> None:
@@ -39,7 +39,7 @@ def check_shared(job: Job) -> None:
 def _report(subject: str, problems: dict[str, str | None], job: Job) -> None:
     for names, problem in grouped(problems):
         detail = f"on {names}: {problem or 'works'}, in {job.site.shared_folder.parent}"
-        job.report(Row.judged(problem is None, subject, detail))
+        job.report(Finding.judged(problem is None, subject, detail))
 
 
 def _node_id() -> str:

@@ -10,7 +10,7 @@ from configs.errors import LockstepError
 from rollout.engines.servers.interpreter import inherited_python_path
 from trainer import __version__
 from trainer.doctor.checks.nodes import grouped, nodes_of
-from trainer.doctor.job import Job, Row, Status
+from trainer.doctor.job import Finding, Job, Status
 
 _CUDA_PACKAGES = ("triton", "nvidia-cuda-runtime", "nvidia-cuda-runtime-cu12", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
 _TRAINERS_PACKAGES = ("torch", "transformers", "ray", "peft", *_CUDA_PACKAGES)
@@ -27,12 +27,12 @@ for name in sys.argv[1:]:
 def check_versions(job: Job) -> None:
     """The driver's come first, so that they are in the table even if the cluster does not answer."""
     own = _trainers_versions()
-    job.report(Row(Status.PASSED, "Versions", f"{own}; {platform.platform()}"))
+    job.report(Finding(Status.PASSED, "Versions", f"{own}; {platform.platform()}"))
     if job.site.options.address:
         with nodes_of(job.site.options) as nodes:
             for names, versions in grouped(nodes.call(_trainers_versions)):
                 detail = "the same as the driver's" if versions == own else f"not the driver's: {versions}"
-                job.report(Row.judged(versions == own, f"Versions on {names}", detail))
+                job.report(Finding.judged(versions == own, f"Versions on {names}", detail))
 
 
 def check_engine_versions(job: Job) -> None:
@@ -41,7 +41,7 @@ def check_engine_versions(job: Job) -> None:
     with nodes_of(job.site.options) as nodes:
         groups = grouped(nodes.call(_engines_versions, job.site.engine_python(engine), engine))
     for names, (is_there, versions) in groups:
-        job.report(Row.judged(is_there and len(groups) == 1, f"{job.check.subject} on {names}", versions))
+        job.report(Finding.judged(is_there and len(groups) == 1, f"{job.check.subject} on {names}", versions))
 
 
 def _trainers_versions() -> str:

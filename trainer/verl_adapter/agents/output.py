@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from configs.errors import LockstepError
-from rollout.agents.catalog import SECTION
+from configs.sections import AGENT
 from rollout.agents.episode import AgentResult, Episode
 from rollout.trajectory import Span, Trajectory
 from trainer.verl_adapter.agents.server import Exchange
@@ -135,7 +135,7 @@ def _add_turn_rewards(final: Trajectory, episode: Episode) -> None:
         rewards += [each for each in final.metadata.get(name) or () if each]
     if rewards and use == "token":
         raise LockstepError(
-            f"{SECTION}.turn_rewards is token, but an AgentLoopOutput does not say which turn earned a reward. "
+            f"{AGENT}.turn_rewards is token, but an AgentLoopOutput does not say which turn earned a reward. "
             "Set it to score."
         )
     if rewards:

@@ -6,10 +6,11 @@ from typing import Any
 
 from configs.errors import LockstepError
 from configs.schema import MultiTurnConfig
+from configs.sections import MULTI_TURN
 from configs.user_code import code_in_use
 from configs.user_yaml import read_user_yaml
 from rollout.tools.formats import ToolCall
-from rollout.tools.loading import SECTION, ToolSpec, load_tools
+from rollout.tools.loading import ToolSpec, load_tools
 from trainer.verl_adapter.agents.current import current_episode
 from trainer.verl_adapter.tools.base import AdaptedTool, BaseTool
 from trainer.verl_adapter.tools.schemas import OpenAIFunctionToolSchema, ToolResponse
@@ -28,7 +29,7 @@ class ToolboxTool(BaseTool):
         if all(spec.name != self.name for spec in toolbox.specs):
             raise LockstepError(
                 f"An agent loop called {self.name}, which is no BaseTool and not among its row's tools. "
-                f"Name its file in {SECTION}.function_tool_path or tool_config_path."
+                f"Name its file in {MULTI_TURN}.function_tool_path or tool_config_path."
             )
         result = await toolbox.run(ToolCall(self.name, parameters))
         return ToolResponse(text=result.text), result.reward, {}
@@ -46,7 +47,7 @@ def load_all_tools(
     files = [function_tool_path] if isinstance(function_tool_path, str) else function_tool_path
     config = MultiTurnConfig(function_tool_path=tuple(files or ()))
     if tool_config_path:
-        content, _ = read_user_yaml(str(code.files.locate(tool_config_path)), f"{SECTION}.tool_config_path")
+        content, _ = read_user_yaml(str(code.files.locate(tool_config_path)), f"{MULTI_TURN}.tool_config_path")
         tools = load_tools(config, code, content, Path(tool_config_path))
     else:
         tools = load_tools(config, code)

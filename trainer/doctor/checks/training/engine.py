@@ -11,7 +11,7 @@ import torch
 from trainer.doctor.checks.training import plain
 from trainer.doctor.checks.training.live import LiveRun
 from trainer.doctor.checks.training.task import RUN_FOLDER
-from trainer.doctor.job import Row, Status
+from trainer.doctor.job import Finding, Status
 from workers.cluster.device import Device
 from workers.decoding.requests import Generation, Request, Sampling
 from workers.tokens.arrays import Floats
@@ -28,7 +28,7 @@ _RELEASE_SECONDS = 10.0
 _CAPTURED = {"vllm": r"Graph capturing finished.*", "sglang": r"Capture \w+ decode CUDA graph end.*"}
 
 
-def sync_rows(run: LiveRun) -> Iterator[Row]:
+def sync_findings(run: LiveRun) -> Iterator[Finding]:
     """The distance from the first weights shows that an engine which had kept them would fail."""
     replies = _sample(run)
     gap = _gap_to_actor(run, replies)
@@ -36,32 +36,32 @@ def sync_rows(run: LiveRun) -> Iterator[Row]:
     before_update = np.concatenate([plain.log_probs(model, _PROMPT, reply.token_ids) for reply in replies])
     distance = _gap(replies, before_update)
     detail = f"log-probs are {gap:.4f} from the updated actor's, and {distance:.2f} from those before the update"
-    yield Row.judged(gap < TOLERANCE < distance, "Weight sync", detail)
+    yield Finding.judged(gap < TOLERANCE < distance, "Weight sync", detail)
 
 
-def sleep_rows(run: LiveRun) -> Iterator[Row]:
+def sleep_findings(run: LiveRun) -> Iterator[Finding]:
     if run.roles.actor.pool.device_type == "cuda":
         yield _sleep_and_measure(run)
     else:
         run.engine.sleep()
-        yield Row(Status.SKIPPED, "Memory released in sleep", "needs a GPU")
+        yield Finding(Status.SKIPPED, "Memory released in sleep", "needs a GPU")
     run.engine.wake()
     gap = _gap_to_actor(run, _sample(run))
     detail = f"after waking, log-probs are {gap:.4f} from the actor's"
     if "Using V2 Model Runner" in _server_logs():
         detail += ", with Model Runner V2"
-    yield Row.judged(gap < TOLERANCE, "Sleep and wake", detail)
+    yield Finding.judged(gap < TOLERANCE, "Sleep and wake", detail)
 
 
-def graph_rows(run: LiveRun) -> Iterator[Row]:
-    """A server may go on without graphs by itself, and then the other rows would say nothing about them."""
+def graph_findings(run: LiveRun) -> Iterator[Finding]:
+    """A server may go on without graphs by itself, and then the other findings would say nothing about them."""
     rollout = run.rollout
     if rollout.name in _CAPTURED and not rollout.enforce_eager:
         logged = re.search(_CAPTURED[rollout.name], _server_logs())
-        yield Row.judged(bool(logged), "CUDA graphs", logged[0] if logged else "the server's log shows no capture")
+        yield Finding.judged(bool(logged), "CUDA graphs", logged[0] if logged else "the server's log shows no capture")
 
 
-def _sleep_and_measure(run: LiveRun) -> Row:
+def _sleep_and_measure(run: LiveRun) -> Finding:
     """At least half of what the engine should hold: its share of the GPU, or the embedded one's bf16 weights."""
     rollout = run.rollout
     devices = run.roles.actor.pool.devices
@@ -80,7 +80,7 @@ def _sleep_and_measure(run: LiveRun) -> Row:
             break
         time.sleep(0.5)
     detail = f"{released / 2**20:,.1f} MiB, of about {held / 2**20:,.1f} that the engine holds"
-    return Row.judged(released >= held / 2, "Memory released in sleep", detail)
+    return Finding.judged(released >= held / 2, "Memory released in sleep", detail)
 
 
 def _memory_of_own_tensors(device: Device) -> int:

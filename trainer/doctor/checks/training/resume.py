@@ -7,7 +7,7 @@ from typing import Any
 from configs.errors import LockstepError
 from configs.sections import ACTOR
 from trainer.doctor.checks.training.task import enter_task_folder, overrides, read_metrics
-from trainer.doctor.job import Job, Row
+from trainer.doctor.job import Finding, Job
 
 _PPO = {
     "algorithm.use_kl_in_reward": True,
@@ -20,7 +20,7 @@ def check_resume(job: Job) -> None:
     enter_task_folder(job)
     first = _train(job, 1)
     problem = _problem(first, _train(job, 2))
-    job.report(Row.judged(problem is None, job.check.subject, problem or "step 2 went on from step 1"))
+    job.report(Finding.judged(problem is None, job.check.subject, problem or "step 2 went on from step 1"))
 
 
 def _train(job: Job, steps: int) -> list[dict[str, Any]]:

@@ -12,8 +12,8 @@ from configs.roles import RoleSpec
 from configs.schema import DataConfig
 from rollout.json_values import to_json_value
 from rollout.prompts import Row
+from trainer.checkpoints.identity.weight_digest import adapter_digest, model_digest
 from trainer.checkpoints.manifest import Manifest
-from trainer.checkpoints.weight_digest import adapter_digest, model_digest
 from trainer.data.stream import DataPosition, PromptStream
 
 _ROWS = "data.train_files"
@@ -31,11 +31,12 @@ class _Weights:
         return read(self.location, may_download) if self.location else None
 
 
-class Origin:
+class RunOrigin:
     def __init__(self, models: Mapping[str, RoleSpec], rows: Sequence[Row]) -> None:
         """`models` are by role."""
         self._weights = list(_weights_of(models, models))
-        self._digests = {each.key: each.digest() for each in self._weights} | {_ROWS: _rows_digest(rows)}
+        self._digests = {each.key: each.digest() for each in self._weights}
+        self._digests[_ROWS] = _rows_digest(rows)
 
     def digests(self) -> dict[str, str]:
         """By config key. A model from the Hub may have been downloaded only since the start."""
@@ -68,7 +69,8 @@ def other_models(
     differences = []
     for now in _weights_of(models, roles):
         before = dataclasses.replace(now, location=settings.get(now.key))
-        if difference := _difference(before, saved.origin.get(now.key), now, may_download):
+        difference = _difference(before, saved.origin.get(now.key), now, may_download)
+        if difference:
             differences.append(difference)
     return differences
 
@@ -86,11 +88,9 @@ def _difference(before: _Weights, recorded: str | None, now: _Weights, may_downl
         return None if has_same_name else f"{renamed}; their weights are not both at hand to be compared"
     if old == new:
         return None
-    return (
-        f"{now.key}: the weights in {now.location} have been replaced"
-        if has_same_name
-        else f"{renamed}, with other weights"
-    )
+    if has_same_name:
+        return f"{now.key}: the weights in {now.location} have been replaced"
+    return f"{renamed}, with other weights"
 
 
 def _weights_of(models: Mapping[str, RoleSpec], roles: Collection[str]) -> Iterator[_Weights]:
@@ -112,4 +112,6 @@ def _without_nulls(value: Any) -> Any:
     """Parquet fills in the fields that a row lacks, so the same rows would differ by their file's format."""
     if isinstance(value, dict):
         return {name: _without_nulls(item) for name, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    return value

@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 
 from configs.errors import LockstepError
+from configs.sections import MODEL
 from trainer.checkpoints.manifest import MANIFEST
 
 _MEGATRON_FILES = ("*/dist_ckpt", "*/*/dist_ckpt", "*/transformer_config.json", "*/ckpt_contents.json")
@@ -15,27 +16,32 @@ def refuse_if_verls(folder: Path, what_else: str) -> None:
     if (folder / MANIFEST).exists() or not _has(folder, _FILES):
         return
     actor = folder / "actor"
-    exports = [
-        each for each in (actor / "huggingface", actor / "model/huggingface") if _has(each, ("*.safetensors", "*.bin"))
-    ]
-    if (actor / "lora_train_meta.json").exists() and not (actor / "lora_adapter").is_dir():
-        exports = []  # Only the merger takes the adapter out.
+    weights = _export_of(actor)
     merge = ""
-    weights = exports[0] if exports else Path("merged")
-    if not exports:
+    if weights is None:
+        weights = Path("merged")
         backend = "megatron" if _has(folder, _MEGATRON_FILES) else "fsdp"
         merge = (
             "in verl's environment, run:\n  python -m verl.model_merger merge "
             f"--backend {backend} --local_dir {shlex.quote(str(actor))} --target_dir merged\nThen "
         )
-    keys = f"actor_rollout_ref.model.path={shlex.quote(str(weights))}"
+    keys = f"{MODEL}.path={shlex.quote(str(weights))}"
     if adapter := _adapter_of(actor):
-        keys += f" actor_rollout_ref.model.lora_adapter_path={shlex.quote(str(adapter))}"
+        keys += f" {MODEL}.lora_adapter_path={shlex.quote(str(adapter))}"
     critic = " For its critic, merge critic/ too and set critic.model.path." if (folder / "critic").is_dir() else ""
     raise LockstepError(
         f"{folder} is a checkpoint of verl's. Lockstep cannot resume it, and has changed nothing there.\n"
         f"To start from its weights: {merge}set {keys}, and {what_else}.{critic}"
     )
+
+
+def _export_of(actor: Path) -> Path | None:
+    if (actor / "lora_train_meta.json").exists() and not (actor / "lora_adapter").is_dir():
+        return None  # Only the merger takes the adapter out.
+    for folder in (actor / "huggingface", actor / "model/huggingface"):
+        if _has(folder, ("*.safetensors", "*.bin")):
+            return folder
+    return None
 
 
 def _adapter_of(actor: Path) -> Path | None:

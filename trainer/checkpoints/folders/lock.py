@@ -20,7 +20,8 @@ from configs.schema import TrainerConfig
 
 logger = logging.getLogger("lockstep")
 
-BEAT_SECONDS, SILENCE_SECONDS = 2.0, 20.0
+BEAT_SECONDS = 2.0
+SILENCE_SECONDS = 20.0
 _RUN_FOLDER = "default_local_dir"
 
 
@@ -39,39 +40,55 @@ def folders_locked(config: TrainerConfig) -> Iterator[None]:
 
 @contextlib.contextmanager
 def locked(folder: Path, key: str = _RUN_FOLDER) -> Iterator[None]:
-    path, host = folder / ".lock", socket.gethostname()
+    path = folder / ".lock"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
         raise LockstepError(f"trainer.{key}: cannot write in {folder}: {error.strerror}.") from None
-    with contextlib.ExitStack() as stack:
-        stack.callback(os.close, descriptor)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            vouched_for = host
-        except BlockingIOError:
-            raise _in_use(path, key) from None
-        except OSError:  # This file system has no locks.
-            vouched_for = None
-        if (holder := _read(path)) and holder.split()[0] != vouched_for and _is_beating(path, holder):
-            raise _in_use(path, key)
-        ended = threading.Event()
+    try:
+        _claim(descriptor, path, key)
+        with _beating(descriptor):
+            yield
+    finally:
+        os.close(descriptor)
 
-        def beat() -> None:
-            for count in itertools.count():
-                with contextlib.suppress(OSError):  # A full disk is reported where it matters.
-                    os.pwrite(descriptor, f"{host} {os.getpid()} {count}".ljust(128).encode(), 0)
-                    os.fsync(descriptor)
-                if ended.wait(BEAT_SECONDS):
-                    with contextlib.suppress(OSError):
-                        os.ftruncate(descriptor, 0)
-                    return
 
-        (thread := threading.Thread(target=beat, name="folder lock", daemon=True)).start()
-        stack.callback(thread.join)
-        stack.callback(ended.set)
+def _claim(descriptor: int, path: Path, key: str) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        vouched_for = socket.gethostname()
+    except BlockingIOError:
+        raise _in_use(path, key) from None
+    except OSError:  # This file system has no locks.
+        vouched_for = None
+    holder = _read(path)
+    if holder and holder.split()[0] != vouched_for and _is_beating(path, holder):
+        raise _in_use(path, key)
+
+
+@contextlib.contextmanager
+def _beating(descriptor: int) -> Iterator[None]:
+    host = socket.gethostname()
+    ended = threading.Event()
+
+    def beat() -> None:
+        for count in itertools.count():
+            with contextlib.suppress(OSError):  # A full disk is reported where it matters.
+                os.pwrite(descriptor, f"{host} {os.getpid()} {count}".ljust(128).encode(), 0)
+                os.fsync(descriptor)
+            if ended.wait(BEAT_SECONDS):
+                break
+        with contextlib.suppress(OSError):
+            os.ftruncate(descriptor, 0)
+
+    thread = threading.Thread(target=beat, name="folder lock", daemon=True)
+    thread.start()
+    try:
         yield
+    finally:
+        ended.set()
+        thread.join()
 
 
 def _read(path: Path) -> str:
@@ -84,7 +101,8 @@ def _is_beating(path: Path, holder: str) -> bool:
     deadline = time.monotonic() + SILENCE_SECONDS
     while time.monotonic() < deadline:
         time.sleep(BEAT_SECONDS / 4)
-        if (now := _read(path)) != holder:
+        now = _read(path)
+        if now != holder:
             return bool(now)
     return False
 

@@ -26,12 +26,15 @@ def apart_from_training(trainer: TrainerConfig, start: Start) -> TrainerConfig:
     trainings = [each for each in trainings if not each["val_only"]]
 
     def is_taken(folder: str | None, key: str) -> bool:
-        return bool(folder) and any(each[key] and _same(each[key], str(folder)) for each in trainings)
+        if not folder:
+            return False
+        return any(each[key] and _same(each[key], folder) for each in trainings)
 
-    folder, dumps = root, trainer.validation_data_dir
+    folder = root
     if holds_training or is_taken(trainer.default_local_dir, "default_local_dir"):
         folder = _new_folder(root, start.progress.step)
         logger.info("%s belongs to a training run, so this evaluation writes to %s.", root, folder)
+    dumps = trainer.validation_data_dir
     is_marked = dumps and Owner.read(DUMPS, Path(dumps).expanduser())
     if is_marked or is_taken(dumps, "validation_data_dir") or is_taken(dumps, "rollout_data_dir"):
         dumps = str(folder / "validation")

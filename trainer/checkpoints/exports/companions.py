@@ -70,7 +70,7 @@ def _with_defaults(template: Any, values: Mapping[str, Any]) -> Any:
 
 
 def _as_in_validation(model: PolicyModelConfig, rollout: RolloutConfig, tokenizer: Any) -> Any:
-    """The base model's own advice on sampling never reached the engine, so none of it is kept."""
+    """The base model's own advice on sampling never reached the engine, so all of it is dropped."""
     config = load_model_config(model, POLICY_KEY)
     settings: dict[str, Any] = {
         "bos_token_id": tokenizer.bos_token_id,

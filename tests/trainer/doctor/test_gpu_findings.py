@@ -1,4 +1,4 @@
-"""The rows that only a GPU gives, on made-up readings and logs."""
+"""The findings that only a GPU gives, on made-up readings and logs."""
 
 import math
 import subprocess
@@ -10,7 +10,7 @@ import torch
 
 from configs.schema import RolloutConfig
 from trainer.doctor.checks.training import engine
-from trainer.doctor.checks.training.fast_parts import fast_part_rows
+from trainer.doctor.checks.training.fast_parts import fast_part_findings
 from trainer.doctor.job import Status
 from workers.checks.verdict import Part, Verdict
 
@@ -32,8 +32,8 @@ def test_a_sleeping_server_must_give_back_most_of_its_share(released, status, mo
         roles=SimpleNamespace(actor=SimpleNamespace(pool=SimpleNamespace(devices=devices, device_type="cuda"))),
         engine=SimpleNamespace(sleep=lambda: free.append(free[-1] + released * GIB)),
     )
-    row = next(engine.sleep_rows(trainer))
-    assert row.status == status and row.detail.startswith(f"{released * 1024:,}.0 MiB, of about 40,960.0")
+    finding = next(engine.sleep_findings(trainer))
+    assert finding.status == status and finding.detail.startswith(f"{released * 1024:,}.0 MiB, of about 40,960.0")
 
 
 @pytest.mark.parametrize(
@@ -49,8 +49,8 @@ def test_a_server_must_have_captured_its_graphs(name, log, status, tmp_path, mon
     monkeypatch.chdir(tmp_path)
     (tmp_path / "run/servers").mkdir(parents=True)
     (tmp_path / f"run/servers/{name}-0.log").write_text(log)
-    [row] = engine.graph_rows(trainer_with(RolloutConfig(name=name)))
-    assert row.status == status
+    [finding] = engine.graph_findings(trainer_with(RolloutConfig(name=name)))
+    assert finding.status == status
 
 
 def test_each_kind_of_gpu_shows_its_worst_verdict_on_a_part():
@@ -61,8 +61,8 @@ def test_each_kind_of_gpu_shows_its_worst_verdict_on_a_part():
         Verdict(Part.TREE_KERNEL, "A10", math.nan, "it raised OutOfResources"),
     ]
     actor = SimpleNamespace(packs=True, pool=SimpleNamespace(device_type="cuda"))
-    rows = list(fast_part_rows(SimpleNamespace(actor=actor, checks=SimpleNamespace(verdicts=verdicts))))
-    assert [(row.status, row.detail) for row in rows if row.subject == "Tree attention"] == [
+    findings = list(fast_part_findings(SimpleNamespace(actor=actor, checks=SimpleNamespace(verdicts=verdicts))))
+    assert [(finding.status, finding.detail) for finding in findings if finding.subject == "Tree attention"] == [
         (Status.PASSED, "relative error 4.0e-03 on H100"),
         (Status.FELL_BACK, "to SDPA per tree node, since on A10 it raised OutOfResources"),
     ]

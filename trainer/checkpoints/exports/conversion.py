@@ -15,7 +15,7 @@ from torch import Tensor
 
 from configs.errors import LockstepError, summarize
 from configs.schema import ModelConfig
-from trainer.checkpoints.foreign import refuse_if_verls
+from trainer.checkpoints.folders.foreign import refuse_if_verls
 from trainer.checkpoints.manifest import MANIFEST, MARKER, Manifest, saved_steps, step_folder
 from workers.model.family import family_of
 from workers.model.fast_paths import FastPaths
@@ -23,7 +23,7 @@ from workers.model.files import load_model_config, reading
 from workers.model.loading import load_critic, load_policy
 from workers.model.lora.peft_format import AdapterFiles
 from workers.model.networks import Network
-from workers.model.origin import Origin
+from workers.model.origin import ModelOrigin
 from workers.training.export import BASE_FILE, has_token_classifier, write_critic, write_policy
 from workers.training.safe_reading import stored_tensors
 from workers.training.storage import BUFFER_PREFIX
@@ -45,14 +45,8 @@ def convert(checkpoint: Path, role: str, output: Path, dtype: str, base_model: s
     is_exported = any(small_files.glob("*.safetensors")) and not (adapter or base_model)
     base = _open(own, role) if is_exported else _open_base(own, role, saved, adapter, base_model)
     config = load_model_config(own, "the checkpoint")
-    origin = base.origin if base else Origin(config)
-    kinds = [family_of(each).text_config.model_type for each in (origin.config, config)]
-    if kinds[0] != kinds[1]:
-        raise LockstepError(f"{origin.path} is a {kinds[0]} model, and the checkpoint is of a {kinds[1]} model.")
-    if role == "critic" and not has_token_classifier(origin.config):
-        raise LockstepError(
-            f"transformers has no token classifier for {origin.config.model_type} to export a critic as."
-        )
+    origin = base.origin if base else ModelOrigin(config)
+    _check_base(origin, config, role)
     if base and adapter:
         tensors = _merged(base, adapter)
     elif base and is_exported and (origin.unused or not saved.has(f"{role}/model")):
@@ -61,20 +55,38 @@ def convert(checkpoint: Path, role: str, output: Path, dtype: str, base_model: s
         tensors = _fitting(base, _trained(folder, role, saved))
     else:
         tensors = _trained(folder, role, saved)
+    with _building(output, small_files) as partial:
+        if role == "critic":
+            write_critic(origin, tensors, bool(adapter), getattr(torch, dtype), partial)
+        else:
+            model = base.model if base else _blank_policy(own, origin)
+            write_policy(model, origin, tensors, bool(adapter), getattr(torch, dtype), partial)
+    return saved.progress.step
+
+
+def _check_base(origin: ModelOrigin, checkpoints_config: Any, role: str) -> None:
+    base_kind = family_of(origin.config).text_config.model_type
+    own_kind = family_of(checkpoints_config).text_config.model_type
+    if base_kind != own_kind:
+        raise LockstepError(f"{origin.path} is a {base_kind} model, and the checkpoint is of a {own_kind} model.")
+    if role == "critic" and not has_token_classifier(origin.config):
+        raise LockstepError(
+            f"transformers has no token classifier for {origin.config.model_type} to export a critic as."
+        )
+
+
+@contextlib.contextmanager
+def _building(output: Path, small_files: Path) -> Iterator[Path]:
+    """Gives a folder with the small files, which becomes the output if the block ends well."""
     try:
         output.absolute().parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".exporting-", dir=output.absolute().parent) as scratch:
             left_out = shutil.ignore_patterns("*.safetensors*", BASE_FILE)
             partial = shutil.copytree(small_files, Path(scratch, "model"), ignore=left_out)
-            if role == "critic":
-                write_critic(origin, tensors, bool(adapter), getattr(torch, dtype), partial)
-            else:
-                model = base.model if base else _blank_policy(own, origin)
-                write_policy(model, origin, tensors, bool(adapter), getattr(torch, dtype), partial)
+            yield partial
             partial.rename(output)
     except OSError as error:
         raise LockstepError(f"Cannot write {output}. {summarize(error)}") from None
-    return saved.progress.step
 
 
 def _step_in(path: Path) -> Path:
@@ -117,7 +129,7 @@ def _open_base(
         raise LockstepError(f"{error}\n{who} needs its base model. Give its folder with --base-model.") from None
 
 
-def _blank_policy(own: ModelConfig, origin: Origin) -> transformers.PreTrainedModel:
+def _blank_policy(own: ModelConfig, origin: ModelOrigin) -> transformers.PreTrainedModel:
     loader: Any = transformers.AutoModelForCausalLM
     with reading("the checkpoint", own.path, "the model"), torch.device("meta"):
         model = loader.from_config(copy.deepcopy(origin.config), trust_remote_code=own.trust_remote_code)
@@ -130,8 +142,10 @@ def _trained(folder: Path, role: str, saved: Manifest) -> Tensors:
         raise LockstepError(f"{folder} has no weights of the {role}: checkpoint.save_contents left them out.")
     saved.verify(folder, [f"{role}/model"])
     for name, tensor in stored_tensors(folder / role / "model"):
-        is_buffer = name.startswith(BUFFER_PREFIX)
-        yield name.replace(BUFFER_PREFIX, "model.", 1) if is_buffer else name, tensor
+        if name.startswith(BUFFER_PREFIX):
+            yield name.replace(BUFFER_PREFIX, "model.", 1), tensor
+        else:
+            yield name, tensor
 
 
 def _open(settings: ModelConfig, role: str) -> Network:

@@ -1,0 +1,1 @@
+"""A role as a Hugging Face folder."""

@@ -1,0 +1,1 @@
+"""Keeps a run from writing over what is another's."""

@@ -1,0 +1,1 @@
+"""What tells one run's checkpoint from another's."""
