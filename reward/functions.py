@@ -13,7 +13,7 @@ from configs.errors import LockstepError
 from configs.schema import RewardConfig, RewardFunctionConfig
 from configs.user_code import UserCode, given
 from rollout.metadata import TURN_REWARD_FIELDS
-from workers.cluster.cores import default_worker_count
+from workers.cluster.processes.cores import default_worker_count
 
 _ASYNC_BATCH = 256
 _MODEL_ARGUMENTS = ("reward_router_address", "reward_model_tokenizer")

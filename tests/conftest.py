@@ -17,7 +17,7 @@ from tests.support.models import save_reward_model, save_tiny_model
 from trainer.run import entry
 from trainer.run.import_guard import WORKER_HOOK
 from workers.cluster.actors import actors_of_a_run
-from workers.cluster.device import Device, join_group
+from workers.cluster.devices.device import Device, join_group
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -6,7 +6,7 @@ from collections.abc import Coroutine, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from workers.cluster.threads import in_thread
+from workers.cluster.processes.threads import in_thread
 
 R = TypeVar("R")
 

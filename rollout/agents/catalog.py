@@ -20,7 +20,7 @@ from rollout.agents.builtin import single_turn_agent, tool_agent
 from rollout.agents.episode import Episode
 from rollout.prompts import Row, Schemas
 from rollout.tools.loading import ToolSpec, load_tools, tools_for
-from workers.cluster import threads
+from workers.cluster.processes import threads
 
 SINGLE_TURN = "single_turn_agent"
 TOOL_AGENT = "tool_agent"

@@ -17,8 +17,8 @@ from rollout.agents.session import CLEANUP_SECONDS, failed_session
 from rollout.agents.worker import AgentWorker, SessionRunner, SessionTask, WorkerSetup
 from rollout.prompts import Row
 from rollout.trajectory import Session, Trajectory
-from workers.cluster.cores import default_worker_count
 from workers.cluster.pool import UNBOUNDED_CALLS
+from workers.cluster.processes.cores import default_worker_count
 from workers.cluster.waiting import result_of, wait_all
 
 logger = logging.getLogger("lockstep")

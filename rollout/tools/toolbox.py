@@ -23,7 +23,7 @@ from rollout.tools.faults import is_the_tools_fault
 from rollout.tools.formats import ToolCall
 from rollout.tools.loading import ToolSpec
 from rollout.trajectory import ToolUse
-from workers.cluster import threads
+from workers.cluster.processes import threads
 from workers.sandbox.program import Sandbox, SandboxOutage
 
 MAX_OUTPUT_CHARACTERS = 64_000_000

@@ -15,8 +15,8 @@ from configs.errors import LockstepError
 from scripts.benchmarking import curves, servers, steps
 from scripts.benchmarking.running import RunFailed
 from scripts.benchmarking.workloads import SMOLLM2, Bench, save_random_model
-from workers.cluster.cores import usable_cores
-from workers.cluster.device import has_fast_bf16
+from workers.cluster.devices.device import has_fast_bf16
+from workers.cluster.processes.cores import usable_cores
 
 _DEFAULT = ["short", "long", "ppo", "agent"]
 _OTHERS = ["scale", "vllm", "sglang", "curves"]

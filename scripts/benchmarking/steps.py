@@ -13,7 +13,7 @@ from configs.sections import CRITIC, MODEL, ROLLOUT
 from scripts.benchmarking.peer import Peer
 from scripts.benchmarking.running import Run, run_lockstep
 from scripts.benchmarking.workloads import SAMPLES, Bench
-from workers.cluster.speed import product_rate
+from workers.cluster.devices.speed import product_rate
 
 PROMPTS_AND_EXAMPLES = {"short": (8, 0), "long": (2, 4)}
 _PHASES = ("gen", "values", "update_critic", "update_actor")

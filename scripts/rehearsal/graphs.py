@@ -23,7 +23,7 @@ from scripts.rehearsal.meta_device import META, meta_device, without_kernels
 from scripts.rehearsal.ppo import Rank, batch_of, blank_model
 from workers.checks.attention import check_tree_attention
 from workers.checks.head import check_head
-from workers.cluster.device import Device
+from workers.cluster.devices.device import Device
 from workers.decoding.weights import ActorReplica
 from workers.model.fast_paths import AttentionShape, HeadShape
 from workers.model.head import chunk_length

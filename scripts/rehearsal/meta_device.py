@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from workers.cluster.device import Device
+from workers.cluster.devices.device import Device
 
 META = torch.device("meta")
 aten = torch.ops.aten

@@ -25,7 +25,7 @@ from scripts.rehearsal.compiling import compiled_by
 from scripts.rehearsal.findings import Finding
 from scripts.rehearsal.meta_device import META, Watching, meta_device, without_kernels
 from scripts.rehearsal.ppo import FAST_PATHS, Rank, batch_of, update
-from workers.cluster.device import Device
+from workers.cluster.devices.device import Device
 from workers.decoding.requests import Request, Sampling
 from workers.decoding.weights import ActorReplica
 from workers.model import head

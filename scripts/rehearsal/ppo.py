@@ -15,7 +15,7 @@ from configs.roles import sharded_roles
 from configs.schema import ActorConfig, Config, Layout
 from scripts.rehearsal.meta_device import META
 from trainer.learning.plan import actor_terms
-from workers.cluster.device import Device
+from workers.cluster.devices.device import Device
 from workers.model.attention.interface import PACKED_ATTENTION
 from workers.model.family import family_of
 from workers.model.fast_paths import FastPaths

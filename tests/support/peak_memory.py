@@ -12,7 +12,7 @@ import torch.distributed as dist
 from tests.support.in_process import build_actor
 from tests.support.objectives import policy_sum, update_in_one_pass
 from tests.support.sessions import config_with
-from workers.cluster.device import Device, join_group
+from workers.cluster.devices.device import Device, join_group
 from workers.tokens.batch import TokenBatch
 
 

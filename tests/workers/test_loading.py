@@ -100,7 +100,7 @@ def private_bytes():
     return 1024 * int(re.search(r"RssAnon:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 
 def watch():
-    from workers.cluster import host
+    from workers.cluster.devices import host
 
     join, hold, peak = host.DeviceHost._join, host.DeviceHost.host, [0, 0]
 

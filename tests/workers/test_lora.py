@@ -17,7 +17,7 @@ from tests.support.inputs import inputs_with
 from tests.support.models import load_plain, tiny_config
 from tests.support.objectives import policy_sum, update_in_one_pass, value_sum
 from tests.support.sessions import config_with
-from workers.cluster.device import Device
+from workers.cluster.devices.device import Device
 from workers.tokens.batch import TokenBatch
 from workers.tokens.columns import LOG_PROBS, VALUES
 from workers.training import storage

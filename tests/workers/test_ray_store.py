@@ -9,8 +9,8 @@ import psutil
 import pytest
 import torch.distributed as dist
 
-from workers.cluster.host import DeviceHost
-from workers.cluster.ray_store import RayStore, start_rendezvous
+from workers.cluster.devices.host import DeviceHost
+from workers.cluster.devices.ray_store import RayStore, start_rendezvous
 
 
 def answers_of(store):

@@ -274,7 +274,7 @@ def test_a_capture_that_cannot_be_ended_stops_the_run_and_names_the_key(is_ended
 
 BREAK_KERNELS = """
 def at_start():
-    from workers.cluster.host import DeviceHost
+    from workers.cluster.devices.host import DeviceHost
 
     join = DeviceHost._join
 

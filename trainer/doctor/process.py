@@ -10,7 +10,7 @@ from pathlib import Path
 
 import trainer
 from trainer.doctor.job import Finding, Job, Outcome, Status
-from workers.cluster.descendants import end_group_with_this_process
+from workers.cluster.processes.descendants import end_group_with_this_process
 
 _SHOWN_LINES = 40
 

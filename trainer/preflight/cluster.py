@@ -13,7 +13,7 @@ from configs.errors import Findings, LockstepError
 from configs.replicas import PoolShape, replicas_per_node
 from configs.roles import engines_of, sharded_roles
 from configs.schema import Config
-from workers.cluster.device import Device
+from workers.cluster.devices.device import Device
 from workers.cluster.pool import Pool
 from workers.parallel.layout_check import check_layout
 

@@ -8,9 +8,9 @@ import torch
 from configs.replicas import PoolShape
 from configs.roles import EngineSpec, RoleSpec, own_pools, roles_of
 from configs.schema import Config, TrainerConfig
-from workers.cluster.cores import usable_cores
-from workers.cluster.device import has_fast_bf16
+from workers.cluster.devices.device import has_fast_bf16
 from workers.cluster.pool import Pool
+from workers.cluster.processes.cores import usable_cores
 from workers.cluster.runtime import is_private
 
 GIB = 2**30

@@ -13,8 +13,8 @@ from configs.user_code import UserCode
 from reward.functions import Traits, UserFunction, Verifier
 from reward.score import Outcome, Sample, ScoreFailure, overran
 from reward.worker import ScoreWorker
-from workers.cluster.open_files import raise_open_file_limit
-from workers.cluster.output import guard_own_output
+from workers.cluster.processes.open_files import raise_open_file_limit
+from workers.cluster.processes.output import guard_own_output
 from workers.cluster.sites import Sites
 
 _LOAD_SECONDS = 600.0

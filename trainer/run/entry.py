@@ -17,7 +17,7 @@ from trainer.prepare import prepare_if_missing
 from trainer.run.result import Result
 from trainer.run.stopping import Stop, stop_for_one_call
 from trainer.run.terminal import masking_output, safe_logging
-from workers.cluster.environment import environment_with
+from workers.cluster.processes.environment import environment_with
 
 if TYPE_CHECKING:
     from workers.cluster.lodging import Lodging

@@ -44,8 +44,8 @@ def prepare_worker() -> None:
     collect_garbage_less_often()
     # Our other packages are safe to import only now.
     from workers.cluster.actors import settle_worker
-    from workers.cluster.open_files import raise_open_file_limit
-    from workers.cluster.output import guard_own_output
+    from workers.cluster.processes.open_files import raise_open_file_limit
+    from workers.cluster.processes.output import guard_own_output
 
     guard_own_output()
     raise_open_file_limit()

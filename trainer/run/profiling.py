@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 
 from configs.schema import TrainerConfig
-from workers.cluster.profiling import Profiler
+from workers.cluster.devices.profiling import Profiler
 from workers.roles.roster import Roles
 
 logger = logging.getLogger("lockstep")

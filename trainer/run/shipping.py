@@ -6,7 +6,7 @@ from configs.components import components_of
 from configs.errors import LockstepError
 from configs.schema import Config
 from configs.user_code import UserCode, given
-from workers.cluster.device import Device
+from workers.cluster.devices.device import Device
 from workers.cluster.runtime import is_private, scratch_folder
 
 

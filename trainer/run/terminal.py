@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from configs.secrets import masker
 from configs.user_text import printable
 from trainer.command_log import stderr_handler
-from workers.cluster.output import edit_own_output
+from workers.cluster.processes.output import edit_own_output
 
 logger = logging.getLogger("lockstep")
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from workers.cluster import threads
+from workers.cluster.processes import threads
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from workers.checks.verdict import Part, Verdict, judge, kernel_limit, relative_error
-from workers.cluster.device import Device
+from workers.cluster.devices.device import Device
 from workers.model.attention.blocks import attend_block, bias_of
 from workers.model.fast_paths import AttentionShape
 from workers.model.packing import tree_attention

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from workers.checks.verdict import Part, Verdict, judge, kernel_limit, relative_error
-from workers.cluster.device import Device
+from workers.cluster.devices.device import Device
 from workers.model.fast_paths import HeadShape
 from workers.model.head import OutputHead, chunk_length, fuses_on
 from workers.tokens.columns import TokenSets

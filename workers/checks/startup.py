@@ -9,7 +9,7 @@ from workers.checks.attention import check_tree_attention
 from workers.checks.decoder import avoid_parts, check_decoder
 from workers.checks.head import check_head
 from workers.checks.verdict import Verdict, failed_parts, without_parts
-from workers.cluster.device import Device
+from workers.cluster.devices.device import Device
 from workers.cluster.pool import Hosted, Pool
 from workers.decoding.replica import Replica
 from workers.model.fast_paths import AttentionShape, FastPaths

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from configs.errors import LockstepError, summarize_with_ending
-from workers.cluster.device import Device
+from workers.cluster.devices.device import Device
 from workers.cluster.faults import is_out_of_memory
 from workers.model.fast_paths import FastPaths
 

@@ -18,9 +18,9 @@ from configs.errors import LockstepError
 from configs.replicas import PoolShape
 from configs.schema import TrainerConfig
 from workers.cluster.actors import end_actors, enter_folder, worker_options
-from workers.cluster.device import Device
-from workers.cluster.host import DeviceHost, GroupSpec, Resident
-from workers.cluster.speed import peak_rate
+from workers.cluster.devices.device import Device
+from workers.cluster.devices.host import DeviceHost, GroupSpec, Resident
+from workers.cluster.devices.speed import peak_rate
 from workers.cluster.waiting import result_of, wait_all
 
 logger = logging.getLogger("lockstep")
@@ -94,7 +94,8 @@ class Hosted(Generic[T]):
         ranks = defaultdict(list)
         answered = ray.wait(list(calls), num_returns=len(calls), timeout=_ANSWER_SECONDS)[0]
         for call, rank in calls.items():
-            ranks[ray.get(call) if call in answered else "no answer"].append(str(rank))
+            place = ray.get(call) if call in answered else "no answer"
+            ranks[place].append(str(rank))
         return "; ".join(f"rank {', '.join(own)} ({place})" for place, own in ranks.items())
 
 

@@ -12,7 +12,7 @@ from configs.roles import RoleSpec, own_pools
 from configs.schema import TrainerConfig
 from workers.cluster.lodging import Lodging
 from workers.cluster.pool import Pool
-from workers.cluster.threads import in_thread
+from workers.cluster.processes.threads import in_thread
 
 
 class Pools:

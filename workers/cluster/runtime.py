@@ -20,9 +20,9 @@ from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from configs.credentials import holds_credential
 from configs.errors import LockstepError, summarize
-from workers.cluster.cores import usable_cores
-from workers.cluster.descendants import end_group_with_this_process
-from workers.cluster.environment import environment_with
+from workers.cluster.processes.cores import usable_cores
+from workers.cluster.processes.descendants import end_group_with_this_process
+from workers.cluster.processes.environment import environment_with
 
 logger = logging.getLogger("lockstep")
 

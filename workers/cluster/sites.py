@@ -8,7 +8,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from configs.user_code import UserCode
 from workers.cluster.actors import start_actor
-from workers.cluster.descendants import end_descendants_with_this_process, let_forks_be_terminated
+from workers.cluster.processes.descendants import end_descendants_with_this_process, let_forks_be_terminated
 from workers.cluster.runtime import scratch_folder
 
 

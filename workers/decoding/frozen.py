@@ -5,7 +5,7 @@ from transformers import PreTrainedModel
 
 from configs.roles import RoleSpec
 from configs.schema import RolloutConfig
-from workers.cluster.device import Device
+from workers.cluster.devices.device import Device
 from workers.decoding.replica import Replica
 from workers.model.fast_paths import FastPaths
 from workers.model.loading import load_classifier, load_generator

@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 
 from configs.errors import LockstepError, summarize_with_ending
 from configs.schema import RolloutConfig
-from workers.cluster.device import Device
+from workers.cluster.devices.device import Device
 from workers.decoding.cache import Past, compacted
 from workers.decoding.graphs import Capture, CudaCapture
 from workers.decoding.plain import PlainDecoder

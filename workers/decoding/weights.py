@@ -6,7 +6,7 @@ import torch
 from transformers import PreTrainedModel
 
 from configs.schema import RolloutConfig
-from workers.cluster.device import Device
+from workers.cluster.devices.device import Device
 from workers.decoding.replica import Replica
 from workers.model.fast_paths import FastPaths
 from workers.training.buckets import StoredBucket, restore

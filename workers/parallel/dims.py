@@ -16,7 +16,7 @@ from torch.distributed.distributed_c10d import _set_pg_timeout
 from torch.distributed.tensor import DTensor
 
 from configs.schema import Layout
-from workers.cluster.device import Device
+from workers.cluster.devices.device import Device
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
-from workers.cluster.device import Device
+from workers.cluster.devices.device import Device
 from workers.model.loading import replace_parameters
 from workers.model.networks import Network
 from workers.model.stored import StoredWeight

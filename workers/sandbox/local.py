@@ -16,7 +16,7 @@ from typing import BinaryIO, NamedTuple
 
 from configs.errors import summarize
 from configs.schema.reward import SandboxFusionConfig
-from workers.cluster.cores import usable_cores
+from workers.cluster.processes.cores import usable_cores
 from workers.sandbox.program import Execution, SandboxOutage, Slots, utf8
 from workers.sandbox.syscalls import seccomp_filter
 from workers.sandbox.view import program_view

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from workers.cluster.device import Device
+from workers.cluster.devices.device import Device
 from workers.cluster.pool import Hosted
 from workers.training.shard import ModelShard
 

@@ -2,7 +2,7 @@
 
 from configs.roles import RoleSpec
 from configs.schema import ShardingConfig
-from workers.cluster.device import Device
+from workers.cluster.devices.device import Device
 from workers.model.fast_paths import FastPaths
 from workers.model.loading import load_critic, load_policy
 from workers.model.lora.injection import add_adapter

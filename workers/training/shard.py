@@ -20,7 +20,7 @@ from transformers import PreTrainedModel
 
 from configs.errors import LockstepError, summarize
 from configs.schema import FrozenShardingConfig, OptimizerConfig, ShardingConfig
-from workers.cluster.device import Device
+from workers.cluster.devices.device import Device
 from workers.model.fast_paths import FastPaths
 from workers.model.flops import Cost
 from workers.model.lora.injection import switched_off, without_adapter

@@ -14,7 +14,7 @@ from rollout.engines.servers.dialect import Dialect, Launch, ServerSpec
 from rollout.engines.servers.interpreter import inherited_python_path, output_of, server_python
 from rollout.engines.servers.sglang import SGLang
 from rollout.engines.servers.vllm import VLLM
-from workers.cluster.device import LOOPBACK_INTERFACE
+from workers.cluster.devices.device import LOOPBACK_INTERFACE
 
 DIALECTS: dict[str, Dialect] = {"vllm": VLLM(), "sglang": SGLang()}
 

@@ -23,7 +23,7 @@ from rollout.engines.servers.command import DIALECTS, users_flags
 from rollout.engines.servers.dialect import Call, ServerSpec
 from rollout.engines.servers.server import Server
 from workers.cluster.actors import start_actor
-from workers.cluster.device import Device
+from workers.cluster.devices.device import Device
 from workers.cluster.pool import UNBOUNDED_CALLS, Pool
 from workers.cluster.waiting import wait_all
 from workers.model.files import changes_for_servers

@@ -15,8 +15,8 @@ from rollout.engines.servers.connection import Connection, ServerFault, Unrespon
 from rollout.engines.servers.dialect import Call, ServerSpec
 from rollout.engines.servers.interpreter import require_our_nccl
 from rollout.engines.servers.process import ServerProcess, reserve_port
-from workers.cluster.cores import usable_cores
 from workers.cluster.faults import WorkerLost
+from workers.cluster.processes.cores import usable_cores
 from workers.cluster.runtime import scratch_folder
 from workers.decoding.requests import Generation, Request
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from rollout.engines.servers.dialect import ServerSpec
 from rollout.engines.servers.fleet import Fleet
 from rollout.engines.servers.plugins.lockstep_transport import Sender, Ticket
-from workers.cluster.allocator import without_expandable_segments
-from workers.cluster.device import Device
+from workers.cluster.devices.allocator import without_expandable_segments
+from workers.cluster.devices.device import Device
 from workers.cluster.runtime import scratch_folder
 from workers.roles.handles import TrainedRole
 from workers.training.buckets import BucketStream, NamedTensors, StoredBucket, restore, stored_buckets

@@ -12,7 +12,7 @@ from configs.schema import TrainerConfig
 from trainer.doctor.job import Finding, Job, Status
 from trainer.run.import_guard import WORKER_HOOK
 from workers.cluster.actors import actors_of_a_run
-from workers.cluster.device import Device
+from workers.cluster.devices.device import Device
 from workers.cluster.pool import Pool
 from workers.cluster.runtime import ray_runtime
 from workers.cluster.waiting import patience

@@ -11,7 +11,7 @@ from configs.errors import LockstepError
 from trainer.doctor.checks.nodes import grouped, nodes_of
 from trainer.doctor.job import Finding, Job, Status
 from trainer.doctor.site import Devices, Options
-from workers.cluster.cores import usable_cores
+from workers.cluster.processes.cores import usable_cores
 
 _CPU_DEVICES = 2
 

@@ -12,7 +12,7 @@ from trainer.doctor.checks.training import plain
 from trainer.doctor.checks.training.live import LiveRun
 from trainer.doctor.checks.training.task import RUN_FOLDER
 from trainer.doctor.job import Finding, Status
-from workers.cluster.device import Device
+from workers.cluster.devices.device import Device
 from workers.decoding.requests import Generation, Request, Sampling
 from workers.tokens.arrays import Floats
 from workers.tokens.batch import TokenBatch

@@ -21,10 +21,10 @@ import torch.distributed as dist
 from ray.actor import ActorHandle
 
 from configs.schema.trainer import Precision
-from workers.cluster.allocator import prefer_expandable_segments
-from workers.cluster.cores import usable_cores
-from workers.cluster.device import Device, agree_on_dtype, join_group, use_interface_of
-from workers.cluster.ray_store import RayStore, start_rendezvous
+from workers.cluster.devices.allocator import prefer_expandable_segments
+from workers.cluster.devices.device import Device, agree_on_dtype, join_group, use_interface_of
+from workers.cluster.devices.ray_store import RayStore, start_rendezvous
+from workers.cluster.processes.cores import usable_cores
 from workers.cluster.runtime import scratch_folder
 
 Rendezvous: TypeAlias = "Path | ActorHandle[Any]"
@@ -51,7 +51,8 @@ class DeviceHost:
     """All compute runs in order on one thread, which leaves the event loop free to take generation requests."""
 
     def __init__(self, rank: int, spec: GroupSpec) -> None:
-        self._rank, self._spec = rank, spec
+        self._rank = rank
+        self._spec = spec
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="compute")
         self._store: RayStore | None = None
         self._residents: dict[str, Any] = {}
@@ -82,9 +83,8 @@ class DeviceHost:
         """What the compute thread is running."""
         [thread] = self._thread._threads
         frame = traceback.extract_stack(sys._current_frames()[thread.ident or 0])[-1]
-        return (
-            f"on {socket.gethostname()}, in {frame.name} at {'/'.join(Path(frame.filename).parts[-2:])}:{frame.lineno}"
-        )
+        file = "/".join(Path(frame.filename).parts[-2:])
+        return f"on {socket.gethostname()}, in {frame.name} at {file}:{frame.lineno}"
 
     async def submit(
         self, queue: Callable[[Any, Any], Future[Any]], work: Callable[[Any], None], resident: Resident, argument: Any
@@ -105,7 +105,8 @@ class DeviceHost:
             store = dist.FileStore(str(rendezvous), spec.world_size)
         else:
             use_interface_of(ray.util.get_node_ip_address())
-            store = self._store = RayStore(rendezvous, spec.timeout)
+            self._store = RayStore(rendezvous, spec.timeout)
+            store = self._store
         mesh = join_group(store, self._rank, spec.world_size, spec.device_type, spec.timeout)
         if spec.device_type == "cuda":
             prefer_expandable_segments()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from workers.cluster.device import Device
+from workers.cluster.devices.device import Device
 
 
 class Profiler:

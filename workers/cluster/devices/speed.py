@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from workers.cluster.device import Device
+from workers.cluster.devices.device import Device
 
 # The makers' dense bf16 figures, which MFU is quoted against. The first name that matches counts.
 _GPU_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from ray.actor import ActorHandle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from workers.cluster.rendezvous_keys import RendezvousKeys
+from workers.cluster.devices.rendezvous_keys import RendezvousKeys
 
 _MAX_WAITING_CALLS = 100_000
 

@@ -1,0 +1,1 @@
+"""One process: its cores, threads, environment, output and descendants."""
