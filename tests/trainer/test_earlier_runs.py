@@ -1,5 +1,6 @@
 """What a start moves aside, in a folder that holds a real run."""
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -38,7 +39,7 @@ def start(settings):
     config = config_of(settings)
     found = start_of(config)
     if config.trainer.val_only:
-        config = apart_from_training(config, found)
+        config = dataclasses.replace(config, trainer=apart_from_training(config.trainer, found))
     trainer = config.trainer
     clearing = Clearing(trainer, found)
     clearing.refuse_moving_inputs(shareable_settings(config))
