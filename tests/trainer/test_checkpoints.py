@@ -326,7 +326,7 @@ def test_an_evaluation_writes_nowhere_that_the_training_does(run, tmp_path):
     for dumps, is_moved in [("dumps", True), ("other", False)]:
         config = config_with(own.settings | {"trainer.val_only": True, "trainer.validation_data_dir": tmp_path / dumps})
         start = start_of(config)
-        trainer = apart_from_training(config, start).trainer
+        trainer = apart_from_training(config.trainer, start)
         assert start.contents == {"actor": {"model"}} and trainer.run_folder.parent == tmp_path / "run-eval"
         assert trainer.validation_data_dir == str(trainer.run_folder / "validation" if is_moved else tmp_path / dumps)
 
