@@ -89,7 +89,7 @@ with runtime.ray_runtime({"runtime_env": {"worker_process_setup_hook": hook}}):
     runtime._started_with = None  # As if `ray.init` had been called here, but still kept on loopback.
     call("+ray_kwargs.ray_init.runtime_env.env_vars.FROM_THE_KEY=1", "ray_kwargs.ray_init.num_cpus=3", reward=reward)
     deadline = time.monotonic() + 30
-    while (actors := [name for name in busy() if re.match("ray::(?!IDLE)", name)]) and time.monotonic() < deadline:
+    while (actors := [name for name in busy() if re.match("ray::(?!IDLE|.*Agent *$)", name)]) and time.monotonic() < deadline:
         time.sleep(0.2)
     print("actors:", actors, "free:", ray.available_resources()["CPU"] == ray.cluster_resources()["CPU"])
     print("still works:", ray.get(ray.remote(lambda: 7).remote()))
