@@ -28,6 +28,7 @@ from configs.build import build_config
 from configs.credentials import is_secret_name
 from configs.errors import LockstepError, summarize
 from configs.generate import DEFAULTS_FILE
+from configs.keys import KEYS
 from configs.leaves import Leaves, leaves_of, over_defaults
 from configs.schema import Config
 from configs.user_yaml import UserConfigSource
@@ -86,7 +87,21 @@ def to_plain(tree: DictConfig, resolve: bool) -> dict[str, Any]:
     try:
         return cast(dict[str, Any], OmegaConf.to_container(tree, resolve=resolve, throw_on_missing=resolve))
     except OmegaConfBaseException as error:
-        raise LockstepError(f"{error.full_key} cannot be resolved. {summarize(error)}") from None
+        raise _unresolved(tree, error) from None
+
+
+def _unresolved(tree: DictConfig, error: OmegaConfBaseException) -> LockstepError:
+    """A key that only follows another is not at fault, and nor is one whose section was given a value."""
+    written = leaves_of(to_plain(tree, resolve=False))
+    for key, value in written.items():
+        if key in KEYS and KEYS[key].is_section:
+            return LockstepError(f"{key} is a section, but got {value!r}. Set the keys inside it.")
+    key = str(error.full_key)
+    seen = set()
+    while key not in seen and re.fullmatch(r"\$\{[\w.]+\}", str(written.get(key))) and written[key][2:-1] in written:
+        seen.add(key)
+        key = written[key][2:-1]
+    return LockstepError(f"{key} cannot be resolved. {summarize(error)}")
 
 
 def _no_such_config(config_name: str, given_folder: Path | None) -> LockstepError:

@@ -24,6 +24,10 @@ def config_from(settings: Settings, base: Base | None, implied: Mapping[str, obj
 
 
 def tree_from(settings: Settings, base: Base | None, implied: Mapping[str, object] | None = None) -> DictConfig:
+    if not isinstance(base, str | os.PathLike | None):
+        raise LockstepError(f"base= must name a YAML file or a recipe, but is a {type(base).__name__}.")
+    if not isinstance(settings, str | os.PathLike | Mapping | Sequence):
+        raise LockstepError(f"The settings must be a list, a mapping or a YAML file, but are {settings!r:.100}.")
     if isinstance(settings, str | os.PathLike):
         if base is not None:
             raise LockstepError(f"{settings} is a file, and so is base={base}. Name the base in that file's defaults.")

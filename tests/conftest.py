@@ -13,6 +13,7 @@ from hypothesis import settings
 import trainer
 from configs import secrets
 from configs.schema import ActorRolloutRefConfig, RayConfig, TrainerConfig
+from configs.user_code import UserCode
 from tests.support.models import save_reward_model, save_tiny_model
 from trainer.run import entry
 from trainer.run.import_guard import WORKER_HOOK
@@ -93,6 +94,13 @@ def cpu_pool(local_ray):
 
         sizes = []
         yield pool
+
+
+@pytest.fixture
+def user_code():
+    """What the test imports through it, and what that registers, is forgotten afterwards."""
+    with UserCode.given().in_use() as code:
+        yield code
 
 
 @pytest.fixture(scope="session")

@@ -37,7 +37,10 @@ class Trainer:
         return log
 
     def learn(self, batch: Batch, log: StepLog) -> None:
-        log.merge(self.learner.learn(batch.sessions, log.step))
+        log.merge(self.learner.learn(batch.sessions, log.step, self.before_updates))
+
+    def before_updates(self) -> None:
+        """Up to here, no weight has changed."""
 
     def conclude(self, log: StepLog, validates: bool) -> None:
         with self.recorder.logging_afterwards(log):

@@ -8,6 +8,7 @@ import yaml
 
 from configs.compose import load_config
 from configs.leaves import leaves_of
+from configs.sweep import runs_of
 from tests.support.manual import BLOCKS, COMMANDS, PAGES, ROOT, after, block
 from trainer.doctor import arguments as doctor
 from trainer.main_ppo_sync import parse_arguments
@@ -35,7 +36,9 @@ def test_a_command_names_real_scripts_and_keys(page, words):
         words = after(launcher, words)
     if launcher or re.match(r"\w+\.[\w.]+=", words[0]):
         arguments = parse_arguments(words)
-        load_config(arguments.overrides, arguments.config_path, arguments.config_name)
+        runs = [run.overrides for run in runs_of(arguments.overrides)] if arguments.multirun else [arguments.overrides]
+        for overrides in runs:
+            load_config(overrides, arguments.config_path, arguments.config_name)
 
 
 # A list of agents and a file of tools are no configs. `test_manual_commands.py` trains with these two.

@@ -34,6 +34,7 @@ def state():
     loggers = [logging.getLogger(name) for name in ("", "lockstep", "ray")]
     return {
         "signals": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
+        "caught": int(open("/proc/self/status").read().split("SigCgt:")[1].split()[0], 16) & 1 << signal.SIGTERM - 1,
         "logging": [(each.level, each.propagate, each.handlers[:], each.filters[:]) for each in loggers],
         "environment": dict(os.environ),
         "folder": os.getcwd(),
@@ -44,7 +45,7 @@ def state():
 
 def busy():
     ours = [each for each in psutil.Process().children(recursive=True) if each.status() != psutil.STATUS_ZOMBIE]
-    return sorted(" ".join(each.cmdline())[:80] for each in ours)
+    return sorted(" ".join(each.cmdline())[:200] for each in ours)
 
 def call(*more, **code):
     before = state()
@@ -63,12 +64,17 @@ IN_A_LOOP_UNDER_HYDRA = (
     + """
 async def main():
     with hydra.initialize_config_dir(os.getcwd(), version_base="1.3"):
-        for number, value in enumerate((0.25, 0.5)):
-            call(f"trainer.default_local_dir=run{number}", "trainer.logger=[console,wandb]", reward=constant(value))
-            print("left:", busy())
-        call("trainer.dry_run=true", reward=constant(1.0))
+        call("trainer.default_local_dir=first", "trainer.logger=[console,wandb]", reward=constant(0.25))
+        print("left:", busy())
+        before = state()
+        with trainer.warm_workers():
+            print("scores:", [trainer.train(sys.argv[1:], reward=constant(0.5)).metrics[0]["critic/score/mean"]])
+        print("changed:", [name for name, value in state().items() if value != before[name]])
+        print("left:", busy())
+        call("trainer.dry_run=true", "trainer.resume_mode=disable", reward=constant(1.0))
         print("left:", busy())
 
+signal.signal(signal.SIGTERM, print)
 asyncio.run(main())
 """
 )
@@ -96,6 +102,26 @@ with runtime.ray_runtime({"runtime_env": {"worker_process_setup_hook": hook}}):
 """
 )
 
+INTERRUPTED_EARLY = (
+    CALLER
+    + """
+import threading, time
+
+def interrupt_when(condition):
+    while not condition():
+        time.sleep(0.01)
+    os.kill(os.getpid(), signal.SIGINT)
+
+for condition in (lambda: "torch._C" in sys.modules, lambda: any("gcs_server" in line for line in busy())):
+    threading.Thread(target=interrupt_when, args=(condition,), daemon=True).start()
+    try:
+        call(reward=constant(0.5))
+    except KeyboardInterrupt:
+        print("left:", busy())
+call(reward=constant(0.5))
+"""
+)
+
 
 def settings_in(folder, model, **changes):
     settings = toy_settings(folder, model, rows=2) | GRPO | changes
@@ -103,6 +129,7 @@ def settings_in(folder, model, **changes):
     return settings
 
 
+@pytest.mark.extended
 def test_two_calls_in_an_event_loop_and_under_hydra_leave_the_process_as_it_was(tiny_model, tmp_path):
     settings = settings_in(tmp_path, tiny_model()) | {"trainer.total_training_steps": 1}
     output = run_command(tmp_path, settings, launcher=("-c", IN_A_LOOP_UNDER_HYDRA)).output
@@ -175,7 +202,21 @@ def test_a_mistake_raises_the_commands_message_without_credentials(tiny_model, t
     key = {"reward.custom_reward_function.reward_kwargs.api_key": "sk-0a1b2c3d4e5f6g7h"}
     with pytest.raises(trainer.LockstepError, match=r"ConnectionError: refused \*\*\*") as raised:
         trainer.train(as_mapping(settings_in(tmp_path, tiny_model()) | key), reward=quoting)
-    assert "0a1b2c3d" not in str(raised.value) + caplog.text
+    assert "0a1b2c3d" not in str(raised.value) + caplog.text and raised.value.__context__ is None
+
+
+def test_a_second_call_is_refused_while_one_runs(tiny_model, tmp_path):
+    (tmp_path / "mine.py").write_text("import trainer\ntrainer.train()")
+    settings = toy_settings(tmp_path, tiny_model()) | {"algorithm.adv_estimator": f"{tmp_path}/mine.py:estimator"}
+    with pytest.raises(trainer.LockstepError, match="Another call of train is running"):
+        trainer.train(as_mapping(settings))
+
+
+@pytest.mark.slow
+def test_an_interrupt_during_the_imports_or_rays_start_spoils_nothing(tiny_model, tmp_path):
+    settings = settings_in(tmp_path, tiny_model()) | {"trainer.total_training_steps": 1}
+    output = run_command(tmp_path, settings, launcher=("-c", INTERRUPTED_EARLY)).output
+    assert re.findall(r"(?m)^(?:left|scores): (.*)", output) == ["[]", "[]", "[0.5]"], output
 
 
 def test_a_sweep_gives_each_value_its_folders_and_compares_them(tiny_model, tmp_path):
@@ -211,6 +252,7 @@ def test_the_notebook_trains_plots_and_reads_samples(tiny_model, tmp_path):
     assert all(repr(line["output"]) in printed for line in read_lines(tmp_path / "samples/2.jsonl")[:8])
 
 
+@pytest.mark.slow
 def test_the_manuals_programs(tiny_model, tmp_path, monkeypatch, capsys):
     """With a tiny model and one step in place of their own."""
     train = trainer.train

@@ -54,6 +54,7 @@ def test_a_dot_in_a_name_of_the_users_own_stays_in_it():
         ({"trainer": 1, "trainer.seed": 1}, "trainer has also been given a value"),
         ("trainer.seed=1", "Put overrides in a list"),
         ("conf/absent.yaml", "There is no YAML file .*conf/absent.yaml"),
+        (None, "must be a list, a mapping or a YAML file"),
         ([("trainer.seed", 1)], "An override must be text"),
         (["trainer.seed=1,2"], "--multirun"),
     ],

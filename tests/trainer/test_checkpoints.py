@@ -93,6 +93,8 @@ def test_the_manifest_of_format_2(run):
     }
     assert stored.items() >= expected.items()
     assert stored.keys() - expected.keys() == {
+        "batch_policy",
+        "code",
         "metrics",
         "run_id",
         "settings",

@@ -22,7 +22,7 @@ from trainer.schedule import Schedule
 from workers.cluster.actors import actors_of_a_run
 from workers.cluster.pool import count_nodes, wait_for_nodes
 from workers.cluster.pools import Pools
-from workers.cluster.runtime import is_the_callers, worker_variables
+from workers.cluster.runtime import is_private, is_the_callers, worker_variables
 from workers.roles.roster import Roles
 
 StartSource = Callable[[Attempt], tuple[BatchSource, Roles]]
@@ -63,7 +63,9 @@ def assembled(
 def _start_pools(run: Run, stack: contextlib.ExitStack) -> Pools:
     config = run.config
     ray_init = config.ray_kwargs.ray_init
-    stack.enter_context(run.lodging.runtime(ray_init))
+    # Half a start would leave processes behind. A cluster may take long to answer, and starts none here.
+    with run.stop.held_back() if is_private(ray_init) else contextlib.nullcontext():
+        stack.enter_context(run.lodging.runtime(ray_init))
     variables = worker_variables(ray_init) if is_the_callers() else {}  # A Ray of our own was started with them.
     stack.enter_context(actors_of_a_run(WORKER_HOOK, variables))
     wait_for_nodes(run.nodes, config.trainer.placement_timeout)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,12 +23,13 @@ from workers.cluster.processes.environment import environment_with
 if TYPE_CHECKING:
     from workers.cluster.lodging import Lodging
 
+_running = threading.Lock()
 _warm: list["Lodging"] = []  # Of the open `warm_workers` block, if there is one.
 
 
 def train(settings: Settings, base: Base | None, objects: Mapping[str, Any]) -> Result:
-    forget_watched()
-    with stop_for_one_call() as stop, _borrowing_the_process():
+    with _alone(), stop_for_one_call() as stop, _borrowing_the_process():
+        forget_watched()
         try:
             code = UserCode.given(**objects)
             config = config_from(settings, base, code.settings())
@@ -35,12 +37,25 @@ def train(settings: Settings, base: Base | None, objects: Mapping[str, Any]) -> 
             with code.in_use():
                 return _check_and_run(config, code, stop)
         except LockstepError as error:
-            raise LockstepError(printable(str(error))) from None
+            message = printable(str(error))
+        raise LockstepError(message)  # Out here it has no context, which would hold the message unmasked.
+
+
+@contextlib.contextmanager
+def _alone() -> Iterator[None]:
+    """Ray's connection, the user's modules and the known credentials all belong to the process."""
+    if not _running.acquire(blocking=False):
+        raise LockstepError("Another call of train is running in this process. Wait for it, or use another process.")
+    try:
+        yield
+    finally:
+        _running.release()
 
 
 @contextlib.contextmanager
 def warm_workers() -> Iterator[None]:
-    from workers.cluster.lodging import Lodging
+    with environment_with({}):  # Ray's import sets variables.
+        from workers.cluster.lodging import Lodging
 
     if _warm:
         yield
@@ -53,19 +68,24 @@ def warm_workers() -> Iterator[None]:
 
 
 def _check_and_run(config: Config, code: UserCode, stop: Stop) -> Result:
-    """Importing torch and Ray takes seconds. A bad key does not wait for that."""
+    """Importing torch and Ray takes seconds. A bad key does not wait for that, but a signal does.
+
+    A process whose import of torch was interrupted can never import it again.
+    """
     findings = Findings()
     findings.attempt(check_config, config)
     if config.trainer.dry_run:
         prepare_if_missing(config.data, is_dry_run=True)
-        from trainer.preflight.dry_run import dry_run
+        with stop.held_back():
+            from trainer.preflight.dry_run import dry_run
 
         dry_run(config, code, findings)
         return Result(config.trainer.run_folder, [])
     findings.raise_any()
     prepare_if_missing(config.data, is_dry_run=False)
-    from trainer.run.launch import launch
-    from trainer.tracking.metrics_file import read_steps
+    with stop.held_back():
+        from trainer.run.launch import launch
+        from trainer.tracking.metrics_file import read_steps
 
     folder = launch(config, code, stop, lodging=_warm[0] if _warm else None)
     return Result(folder, [{"step": line["step"], **line["data"]} for line in read_steps(folder)])

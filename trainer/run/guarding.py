@@ -29,14 +29,12 @@ class Guarded(Trainer):
         with profiled(step, self.config, self.roles):
             return super().train(step)
 
+    def before_updates(self) -> None:
+        self.stop.check()
+        self.rescue.weights_will_change()
+
     def learn(self, batch: Batch, log: StepLog) -> None:
-        """A step can be given up until its first update. After its last, it is the one to save."""
-
-        def before_updates() -> None:
-            self.stop.check()
-            self.rescue.weights_will_change()
-
-        log.merge(self.learner.learn(batch.sessions, log.step, before_updates))
+        super().learn(batch, log)
         self.rescue.step_completed(self.checkpoints.progress(log), self.checkpoints.is_final(log.step))
 
     def conclude(self, log: StepLog, validates: bool) -> None:

@@ -52,6 +52,13 @@ class Stop:
         finally:
             self._react = before
 
+    @contextlib.contextmanager
+    def held_back(self) -> Iterator[None]:
+        """For what must not be left half done. A signal acts at the end of the block."""
+        with self.reacting(lambda: None):
+            yield
+        self.check()
+
     def check(self) -> None:
         if self.signal:
             _interrupt()

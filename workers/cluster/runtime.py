@@ -1,6 +1,7 @@
 """Starts a private Ray on this machine, joins a cluster, or uses the Ray that the caller has started."""
 
 import contextlib
+import ctypes
 import functools
 import logging
 import os
@@ -64,7 +65,7 @@ def ray_runtime(ray_init: Mapping[str, Any]) -> Iterator[None]:
         else:
             options["runtime_env"] = {**(options.get("runtime_env") or {}), "env_vars": worker_variables(options)}
         watchers = stack.enter_context(contextlib.ExitStack())
-        stack.callback(ray.shutdown)
+        stack.callback(_shut_down)
         try:
             with environment_with(environment), _own_process_groups(watchers), _keeping_sigterm():
                 ray.init(**options)
@@ -130,13 +131,22 @@ def _with_a_token_of_its_own() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _keeping_sigterm() -> Iterator[None]:
-    """Ray installs a handler of its own."""
+    """Ray replaces the handler when it starts, and again when it ends, in C and so from any thread."""
+    get_native = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+    set_native = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(("PyOS_setsig", ctypes.pythonapi))
     handler = signal.getsignal(signal.SIGTERM)
+    native = get_native(signal.SIGTERM)
     try:
         yield
     finally:
-        if threading.current_thread() is threading.main_thread():
+        if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
+        set_native(signal.SIGTERM, native)
+
+
+def _shut_down() -> None:
+    with _keeping_sigterm():
+        ray.shutdown()
 
 
 @contextlib.contextmanager

@@ -17,8 +17,8 @@ from workers.checks.verdict import Part, Verdict
 GIB = 2**30
 
 
-def trainer_with(rollout, **parts):
-    return SimpleNamespace(config=SimpleNamespace(actor_rollout_ref=SimpleNamespace(rollout=rollout)), **parts)
+def run_with(rollout, **parts):
+    return SimpleNamespace(rollout=rollout, **parts)
 
 
 @pytest.mark.parametrize(("released", "status"), [(38, Status.PASSED), (2, Status.FAILED)])
@@ -27,7 +27,7 @@ def test_a_sleeping_server_must_give_back_most_of_its_share(released, status, mo
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free[-1], 80 * GIB))
     monkeypatch.setattr(engine, "_RELEASE_SECONDS", 0)
     devices = SimpleNamespace(call=lambda function: [function(SimpleNamespace(release_memory=lambda: None))])
-    trainer = trainer_with(
+    trainer = run_with(
         RolloutConfig(name="vllm"),
         roles=SimpleNamespace(actor=SimpleNamespace(pool=SimpleNamespace(devices=devices, device_type="cuda"))),
         engine=SimpleNamespace(sleep=lambda: free.append(free[-1] + released * GIB)),
@@ -49,7 +49,7 @@ def test_a_server_must_have_captured_its_graphs(name, log, status, tmp_path, mon
     monkeypatch.chdir(tmp_path)
     (tmp_path / "run/servers").mkdir(parents=True)
     (tmp_path / f"run/servers/{name}-0.log").write_text(log)
-    [finding] = engine.graph_findings(trainer_with(RolloutConfig(name=name)))
+    [finding] = engine.graph_findings(run_with(RolloutConfig(name=name)))
     assert finding.status == status
 
 
@@ -60,7 +60,7 @@ def test_each_kind_of_gpu_shows_its_worst_verdict_on_a_part():
         Verdict(Part.TREE_KERNEL, "H100", 4e-3),
         Verdict(Part.TREE_KERNEL, "A10", math.nan, "it raised OutOfResources"),
     ]
-    actor = SimpleNamespace(packs=True, pool=SimpleNamespace(device_type="cuda"))
+    actor = SimpleNamespace(fast_paths=SimpleNamespace(packing=True), pool=SimpleNamespace(device_type="cuda"))
     findings = list(fast_part_findings(SimpleNamespace(actor=actor, checks=SimpleNamespace(verdicts=verdicts))))
     assert [(finding.status, finding.detail) for finding in findings if finding.subject == "Tree attention"] == [
         (Status.PASSED, "relative error 4.0e-03 on H100"),
