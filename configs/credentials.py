@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -17,18 +18,38 @@ _FREE_FORM = (
     "extra_body",
     "override_config",
 )
+_SERVICE = r"github|gitlab|git|gh|azure|devops|databricks|jira|slack|wandb|openai|hf"
+# It says which one of several a credential is, as in `token_prod`.
+_QUALIFIER = rf"[_-](?:prod|production|live|dev|staging|stage|test|backup|admin|{_SERVICE})"
+_LAST_QUALIFIER = re.compile(rf"(?i){_QUALIFIER}(?:[_-]?\d+)?$")
 _ACCESS = (
     r"passw(?:or)?d|passphrase|pwd|credential|authorization|cookie|(?:api|app|client)[_-]?secret"
     r"|(?:api|access|account|auth|bearer|bot|hf|hub|private|refresh|secret|session)[_-]?(?:keys?|token)(?![a-z]|_env)"
+    rf"|(?:(?<![a-z])pw|(?-i:Pw)|(?:{_SERVICE})[_-]?pat)(?:{_QUALIFIER})?(?:[_-]?\d+)?\b"
 )
 _ACCESS_NAME = re.compile(rf"(?i){_ACCESS}")
 _SECRET_NAME = re.compile(rf"(?i){_ACCESS}|secret|(key|(?<![eb]os_)(?<!pad_)token|auth|(?<![a-z])pass)s?([_-]?\d+)?$")
-# A password may hold an @, so the last one before the path ends it.
-_USER_INFO = re.compile(r"(?<=://)[^/\s'\"]{1,4096}(?=@)")
+_USER_INFO = re.compile(
+    r"""
+    # A password may hold a slash, unless what comes before that is a port.
+    (?<=://) [^/:@\[\s'"]{0,256}+ : (?!(?:\d{1,5}|\$?\{\w+\})[/?\#])
+      [^@\s'"]{1,4096}+ (?:@[^/\s'"]{0,4096})? (?=@)
+    # It may hold an @, so the last one before the path ends it.
+    | (?<=://) [^/\s'"]{1,4096} (?=@)
+    # Without a scheme: user:password@tcp(host)/db, @/db, @host/db or @host:port.
+    | (?<![^\s'"=(]) [A-Za-z_][\w.-]{0,100}+ : (?!//)
+      (?: [^\s'"]{1,256} (?=@(?:tcp[46]?\(|unix\(|/))
+        | [^/\s'"]{1,256} (?=@[\w.-]{1,256}+(?:/|:\d{1,5}\b)) )
+    """,
+    re.VERBOSE,
+)
 _QUERY = re.compile(r"(?<=[?&])([\w.-]{1,100})=([^&\s'\"]+)")
-# As in a connection string, a header or JSON text.
+_FLAG = rf"--(?:[\w-]{{0,30}}?(?:{_ACCESS})|token|pass)"
+_ACCESS_FLAG = re.compile(rf"(?i){_FLAG}")
+_AFTER_FLAG = r"(?:=| +(?!-|(?:option|flag|is|must|and|or)\s))"
+# As in a connection string, a header, JSON text or a command line.
 _ASSIGNMENT = re.compile(
-    rf"(?i)((?:{_ACCESS})\w{{0,20}}['\"]?(?:=|: ?| = )(?:(?:bearer|basic|token) )?)"
+    rf"(?i)((?:{_ACCESS})\w{{0,20}}['\"]?(?:=|: ?| = )(?:(?:bearer|basic|token) )?|{_FLAG}{_AFTER_FLAG})"
     r"('[^'\n]+'|\"[^\"\n]+\"|\{[^}\n]+\}|[^\s;&,'\"]+)"
 )
 _WORD = r"(?:[A-Z]?[a-z]{1,19}|[A-Z]{1,19}|\d{1,4})"
@@ -44,7 +65,7 @@ class Credential(NamedTuple):
 
 
 def is_secret_name(name: object) -> bool:
-    return _SECRET_NAME.search(str(name)) is not None
+    return any(_SECRET_NAME.search(each) for each in (str(name), _LAST_QUALIFIER.sub("", str(name))))
 
 
 def holds_credential(name: str, value: str) -> bool:
@@ -67,7 +88,7 @@ def without_credentials(settings: Any, found: list[Credential], is_free_form: bo
         if is_free_form and not secret_name and _is_access_header(settings):
             name, value = settings
             return [name, without_credentials(value, found, is_free_form=True, secret_name=name)]
-        return [without_credentials(item, found, is_free_form, secret_name) for item in settings]
+        return _items_without_credentials(settings, found, is_free_form, secret_name)
     if secret_name and (isinstance(settings, str) or _is_secret_number(settings, secret_name)):
         found += [*_named(str(settings), is_access_name(secret_name)), *_embedded(str(settings))]
         return MASK
@@ -91,6 +112,18 @@ def _mapping_without_credentials(
     return masked
 
 
+def _items_without_credentials(
+    items: Sequence[Any], found: list[Credential], is_free_form: bool, secret_name: str
+) -> list[Any]:
+    """In a command's arguments, a flag such as `--password` names the next item."""
+    masked = []
+    for previous, item in pairwise([None, *items]):
+        follows_a_flag = is_free_form and isinstance(previous, str) and _ACCESS_FLAG.fullmatch(previous)
+        name = "password" if follows_a_flag else secret_name
+        masked.append(without_credentials(item, found, is_free_form, name))
+    return masked
+
+
 def _is_access_header(items: Sequence[Any]) -> bool:
     """Such as `[Authorization, Bearer ...]`."""
     if len(items) != 2 or not isinstance(items[0], str):
@@ -111,7 +144,7 @@ def _is_prose(assignment: re.Match[str]) -> bool:
 
 
 def is_access_name(name: str) -> bool:
-    return _ACCESS_NAME.search(name) is not None or name.lower() in ("key", "token", "auth")
+    return _ACCESS_NAME.search(name) is not None or _LAST_QUALIFIER.sub("", name).lower() in ("key", "token", "auth")
 
 
 def _is_secret_number(value: Any, name: str) -> bool:

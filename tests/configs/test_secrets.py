@@ -37,6 +37,14 @@ def with_kwargs(kwargs):
         ("options", '{"api_key": "PLANTED9"}'),
         ("api_key_2", "PLANTED9"),
         ("API_KEY_PROD", "PLANTED9"),
+        ("database", "postgresql://u:PLANTED9@tcp(db:3306)/x"),
+        ("database", "u:PLANTED9@tcp(db:3306)/x"),
+        ("database", "u:PLANTED9@/x"),
+        ("database", "u:PLANTED9@db:3306"),
+        ("command", "psql --password PLANTED9 --host db"),
+        ("command", "fetch --db-password 'a PLANTED9'"),
+        ("command", "fetch --token=PLANTED9"),
+        *[(name, "PLANTED9") for name in ("db_pw", "dbPw", "github_pat", "GH_PAT_2", "token_prod", "key_staging")],
         ("token2", "PLANTED9"),
         ("db_pass", "PLANTED9"),
         ("api_keys", "OTHER1234,PLANTED9"),
@@ -48,6 +56,36 @@ def test_a_credential_is_neither_stored_nor_logged(name, value):
     assert "PLANTED9" not in json.dumps(with_kwargs({name: value}))
     assert "PLANTED9" not in masker().in_log(f"refused {value!r}")
     assert "@PLANTED9" in value or masker().in_log("refused PLANTED9.") == "refused ***."
+
+
+@pytest.mark.parametrize(
+    ("value", "stored"),
+    [
+        ("postgresql://u:PWgg/77@db/x", "postgresql://***@db/x"),
+        ("redis://:/a/b@c@db/0", "redis://***@db/0"),
+        ("https://u:PW@host/a@b", "https://***@host/a@b"),
+        ("u:PW/77@tcp(db:3306)/x", "***@tcp(db:3306)/x"),
+        (["psql", "--password", "X", "--host", "db"], ["psql", "--password", "***", "--host", "db"]),
+    ],
+)
+def test_a_password_is_masked_whole_and_what_surrounds_it_stays(value, stored):
+    assert with_kwargs({"target": value}) == {"target": stored}
+
+
+def test_ordinary_settings_stay():
+    ordinary = {
+        "max_tokens": 100,
+        "max_tokens_test": 100,
+        "token_budget": "large",
+        "eos_token": "</s>",
+        "pw_weight": 0.5,
+        "answer_pat": "[0-9]+",
+        "github_path": "a/b",
+        "urls": ["https://host:8000/a@b", "http://[::1]:8000/a@b", "http://host:{port}/a@b", "git@host:a/b"],
+        "image": "python:3.11@sha256:12ab34",
+        "command": "run --max-tokens 5 --password-file p.txt --no-password --tokenizer gpt2",
+    }
+    assert with_kwargs(ordinary) == ordinary
 
 
 def test_a_number_is_masked_only_under_a_credentials_name():
