@@ -16,6 +16,20 @@ _QUALIFIER = re.compile(
     r"|factorial|dozen|hundred|thousand|[a-z]+illion)\b|n't",
     re.IGNORECASE,
 )
+# What announces a check of the answer does not state one.
+_CHECK = re.compile(
+    r"\b(?:(?:re)?check|verify|test|review|justify|explain)(?:ing)? (?:this|that|the|my|our) (?:final )?\Z",
+    re.IGNORECASE,
+)
+_LONGEST_CHECK = 40
+_REMARK = re.compile(r"(?:it|this|that|is|looks|seems) \w+|correct|verified|confirmed|checks out", re.IGNORECASE)
+_DECORATION = re.compile(r"\\(?:text\w*|q?quad|[ ,;()\[\]])|[\s$*{}()]")
+_OR_BETWEEN = re.compile(
+    r"(?:\w+ ?)?[,.;]? ?\b(?:or|alternatively),?"
+    r"(?: (?:maybe|perhaps|possibly|else|also|it|the|answer|is|could|might|may|be),?)*(?: \w ?=)?",
+    re.IGNORECASE,
+)
+_AND_BETWEEN = re.compile(r"[,;/]|,? ?and")
 
 
 def final_part(response: str, cut_off: bool) -> str:
@@ -43,27 +57,62 @@ def last_boxed(text: str) -> str | None:
     _, box, rest = text.rpartition(_BOX)
     if not box:
         return None
-    body = rest.lstrip()
-    if not body.startswith("{"):
-        return body.partition("$")[0] if rest.startswith(" ") else None
-    end = group_end(body, 0)
-    return None if end is None else body[1 : end - 1]
+    return _content_and_rest(rest)[0]
+
+
+def _content_and_rest(after_command: str) -> tuple[str | None, str]:
+    body = after_command.lstrip()
+    if body.startswith("{"):
+        end = group_end(body, 0)
+        return (None, "") if end is None else (body[1 : end - 1], body[end:])
+    if not after_command.startswith(" "):
+        return None, ""
+    content, _, rest = body.partition("$")
+    return content, rest
+
+
+def boxed_answer(text: str) -> str | None:
+    """The last box, with those that are offered beside it. Any other box before it was a draft."""
+    last = last_boxed(text)
+    if not last:
+        return last
+    offered = [last]
+    separator = ", "
+    for piece in reversed(text.split(_BOX)[1:-1]):
+        content, rest = _content_and_rest(piece)
+        between = " ".join(_DECORATION.sub(" ", rest).split())
+        is_alternative = _OR_BETWEEN.fullmatch(between)
+        if not content or not (is_alternative or _AND_BETWEEN.fullmatch(between)):
+            break
+        if is_alternative:
+            separator = "\\text{ or }"
+        offered.append(content)
+    if len(set(offered)) == 1:
+        return last
+    return separator.join(reversed(offered))
 
 
 def last_stated(marker: re.Pattern[str], text: str) -> str | None:
     """The last box, or the line after the last marker if that comes later and is more than prose."""
-    end = max((match.end() for match in marker.finditer(text)), default=None)
-    if end is None:
-        return last_boxed(text)
-    rest = text[end:]
-    if box := last_boxed(rest):
+    markers = list(marker.finditer(text))
+    statements = [match for match in markers if not _announces_a_check(match)]
+    if not statements and (_BOX in text or not markers):
+        return boxed_answer(text)
+    rest = text[(statements or markers)[-1].end() :]
+    if box := boxed_answer(rest):
         return box
     line = _OPENING.sub("", rest, count=1).partition("\n")[0].rstrip("*. \t\r")
     stated = _without_prose(line) if len(line) <= _LONGEST_SENTENCE else line
-    is_prose = len(stated.split()) > 2 and not re.search(r"[\d\\]", stated)
+    has_words = len(stated.split()) > 2 or _REMARK.fullmatch(line) or _REMARK.fullmatch(stated)
+    is_prose = has_words and not re.search(r"[\d\\]", stated)
     if is_prose or not stated:
-        return last_boxed(text) or stated
+        return boxed_answer(text) or stated
     return stated
+
+
+def _announces_a_check(marker: re.Match[str]) -> bool:
+    start = marker.start()
+    return _CHECK.search(marker.string, max(start - _LONGEST_CHECK, 0), start) is not None
 
 
 def _without_prose(line: str) -> str:

@@ -10,14 +10,19 @@ from reward.verifiers.spelling import split, tidy
 
 _SENTENCE_END = re.compile(r"(?<=[.?])\$?\s+(?=[A-Z(])")
 _EXTREME = r"(?:least|smallest|lowest|shortest|youngest|earliest|greatest|largest|biggest|highest|longest|oldest|most)"
+_RANK = rf"(?:{_EXTREME}|smaller|larger|bigger|greater|lesser|lower|higher)"
 _ASKS = r"\b(?:find|what|determine|compute|give|enter|list|write|express)\b"
 # Within a sentence, the first of these that matches decides whether a list has an order.
 _ORDER_CUES = [
     (r"\b(?:any|either|some) order|order (?:does not|doesn't) matter|not necessarily in", False),
     (r"(?:creasing|scending|alphabetical|numerical|chronological) order", True),
     (rf"{_EXTREME}(?: \w+)? to (?:the )?{_EXTREME}", True),
+    (rf"\b(?:start|begin)\w* (?:with|from|at) (?:the )?{_RANK}\b", True),
+    (rf"\b{_RANK}(?: (?:one|number|value|root|solution|integer))? (?:first|last)\b(?! [a-z])", True),
+    (r"\b(?:in order of|by) (?:size|magnitude|(?:in|de)creasing)|\b(?:sort|rank) (?:them|these)\b", True),
     (r"\b(?:find|enter|determine|list|give|compute|what are) all\b|\bthe (?:\w+ ){0,2}(?:roots|solutions)\b", False),
     (r"\bpossible values\b", False),
+    (rf"{_ASKS}(?: \w+){{0,2}} the (?:next|first|last|missing) (?:\S+ )?(?:terms|numbers|digits|entries)\b", True),
     (rf"{_ASKS}.*(?<!tags, )(?<!tags )respectively", True),  # R1's template has the word.
     (rf"{_ASKS}.*\bin (?:that |this |the same |the following )?order\b(?! to| for| that)", True),
     (r"ordered (?:pair|triple|quadruple)\b|how many of each", True),

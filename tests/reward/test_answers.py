@@ -127,6 +127,13 @@ def test_a_truth_accepts_its_equivalents_and_no_near_miss(truth, right, wrong):
         ("Find $a$, $b$ and $c$. Give them in any order.", False),
         ("The digits are in increasing order. Find all such numbers.", False),
         ("Its distances are 1, 2 and 3, respectively. Enter the possible values of $r$.", False),
+        ("Write them starting with the largest.", True),
+        ("Sort the numbers, biggest first.", True),
+        ("Find all roots, with the smaller one last.", True),
+        ("Find the next three terms of the sequence.", True),
+        ("What are the first 3 terms?", True),
+        ("The sum of the first three terms is 17. Find all possible ratios.", False),
+        ("Which sequences have the largest first term?", False),
         ("What must $x$ be in order to make it true?", False),
     ],
 )
@@ -199,6 +206,11 @@ def test_gsm8k_reads_the_whole_line(truth, right, wrong):
         ("Final Answer:\nThe number of ways is as follows.\n\\[\n\\boxed{73}\n\\]", True),
         ("Final Answer:\nFor 5 rows, we get\n$\\boxed{73}$", True),
         ("\\boxed{73}\nFinal Answer: as shown in the box", True),
+        ("\\boxed{73}\nLet me double-check this answer: it holds.", True),
+        ("\\boxed{73}\nVerifying the answer: 2 * 36 + 1 is odd.", True),
+        ("Answer: 73\nLet me check my answer: it holds.", True),
+        ("\\boxed{73}\nI hope this answer: is clear", True),
+        ("\\boxed{72}\nLet me check this answer: no, it is \\boxed{73}", True),
         ("**Answer**: 73 triangles", True),
         ("Answer: The value of $x$ is 73.", True),
         ("Answer:\n$$\n73\n$$", True),
@@ -213,6 +225,26 @@ def test_gsm8k_reads_the_whole_line(truth, right, wrong):
 def test_the_last_stated_answer_counts(response, is_right):
     assert dapo.compute_score(response, "73")["score"] == (1 if is_right else -1)
     assert numina.compute_score(response, "73")["acc"] == is_right
+
+
+@pytest.mark.parametrize("verifier", [boxed, dapo, numina])
+@pytest.mark.parametrize(
+    ("response", "truth", "is_right"),
+    [
+        (r"\boxed{72} or \boxed{73}", "73", False),
+        (r"Answer: $\boxed{72}$, or maybe $x = \boxed{73}$", "73", False),
+        (r"\boxed{72} \quad\text{or}\quad \boxed{73}", "73", False),
+        (r"\boxed{72} ways. Or it could be \boxed{73}", "73", False),
+        (r"\boxed{71}, \boxed{72} and \boxed{73}", "73", False),
+        (r"\boxed{72}. Wait, that is wrong: \boxed{73}", "73", True),
+        (r"\boxed{72}, or rather \boxed{73}", "73", True),
+        (r"\boxed{72} or \boxed{73}? A check gives \boxed{73}", "73", True),
+        (r"\boxed{\frac12} or \boxed{0.5}", "0.5", True),
+        (r"$\boxed{72}$ and $\boxed{73}$", "72, 73", True),
+    ],
+)
+def test_boxes_side_by_side_are_one_answer_and_a_correction_replaces_a_box(verifier, response, truth, is_right):
+    assert verifier.compute_score(response, truth)["acc"] == is_right
 
 
 @pytest.mark.parametrize(("verifier", "answer"), [(gsm8k, "#### 7\n"), (dapo, "Answer: 7\n"), (dapo, r"\boxed{7}")])
