@@ -365,8 +365,9 @@ actor_rollout_ref:
       max_failure_ratio: 0.5
       # The run stops if more of a tool's calls in a batch fail by its own fault
       max_tool_failure_ratio: 0.5
-      # Tool and turn rewards; auto: added to the score unless a scorer reads them; ignore: only shown to scorers;
-      # score: added; token: added, on their turn's end [auto, ignore, score, token]
+      # Tool and turn rewards; auto: left to a scorer that reads them, else added to the score, but a custom reward
+      # function that does not read them stops the run; ignore: only shown to scorers; score: added; token: added, on
+      # their turn's end [auto, ignore, score, token]
       turn_rewards: "auto"
       # The address on which the OpenAI-compatible gateway listens
       gateway_host: "127.0.0.1"
@@ -781,8 +782,9 @@ reward:
         max_failure_ratio: 0.5
         # The run stops if more of a tool's calls in a batch fail by its own fault
         max_tool_failure_ratio: 0.5
-        # Tool and turn rewards; auto: added to the score unless a scorer reads them; ignore: only shown to scorers;
-        # score: added; token: added, on their turn's end [auto, ignore, score, token]
+        # Tool and turn rewards; auto: left to a scorer that reads them, else added to the score, but a custom reward
+        # function that does not read them stops the run; ignore: only shown to scorers; score: added; token: added, on
+        # their turn's end [auto, ignore, score, token]
         turn_rewards: "auto"
         # The address on which the OpenAI-compatible gateway listens
         gateway_host: "127.0.0.1"
