@@ -1,6 +1,7 @@
 """Which steps a run takes, and at which of them it saves and validates."""
 
 import logging
+from typing import NamedTuple
 
 from configs.schema import DataConfig, TrainerConfig
 from trainer.checkpoints.resume import Start
@@ -9,6 +10,21 @@ from trainer.step_log import Metrics, StepLog
 from trainer.tracking.metrics_file import logged_metrics
 
 logger = logging.getLogger("lockstep")
+
+
+class Limit(NamedTuple):
+    step: int
+    setting: str  # The one that ends the run there, with its value.
+
+
+def limit_of(config: TrainerConfig, data: DataConfig, done: int, prompts: PromptStream, refills: bool) -> Limit:
+    if refills:  # A step draws as many prompts as it needs, so epochs count in steps.
+        by_epochs = config.total_epochs * (len(prompts) // data.train_batch_size)
+    else:
+        by_epochs = done + prompts.batches_left(config.total_epochs)
+    if config.total_training_steps is not None and config.total_training_steps <= by_epochs:
+        return Limit(config.total_training_steps, f"trainer.total_training_steps={config.total_training_steps}")
+    return Limit(by_epochs, f"trainer.total_epochs={config.total_epochs}")
 
 
 class Schedule:
@@ -27,7 +43,7 @@ class Schedule:
         self.first_step = start.progress.step  # It is done already.
         self.last_step = self.first_step
         if not config.val_only:
-            self.last_step = self._last_step(self._steps_in_all_epochs(data, prompts, refills))
+            self.last_step = self._last_step(start, limit_of(config, data, self.first_step, prompts, refills))
         self._unlogged: Metrics = {}
         owes_validation = False
         if start.is_own:  # An earlier run may have saved this step, and then ended before its log or its validation.
@@ -58,24 +74,13 @@ class Schedule:
         frequency = self._config.test_freq
         return frequency > 0 and (step % frequency == 0 or step == self.last_step)
 
-    def _steps_in_all_epochs(self, data: DataConfig, prompts: PromptStream, refills: bool) -> int:
-        if refills:  # A step draws as many prompts as it needs, so epochs count in steps.
-            return self._config.total_epochs * (len(prompts) // data.train_batch_size)
-        return self.first_step + prompts.batches_left(self._config.total_epochs)
-
-    def _last_step(self, by_epochs: int) -> int:
-        config = self._config
+    def _last_step(self, start: Start, limit: Limit) -> int:
         done = self.first_step
-        last = by_epochs
-        limit = f"total_epochs={config.total_epochs}"
-        if config.total_training_steps is not None and config.total_training_steps <= last:
-            last = config.total_training_steps
-            limit = f"total_training_steps={config.total_training_steps}"
-        if last <= done:
+        if limit.step <= done:
             logger.warning(
-                f"Nothing to train: the checkpoint is at step {done}, and trainer.{limit} is reached. "
-                "Raise that limit to go on, or change trainer.experiment_name to start afresh."
+                f"Nothing to train: the checkpoint is at step {done}, and {limit.setting} is reached. "
+                f"Raise that limit to go on, or change trainer.experiment_name to start afresh.{start.export_advice}"
             )
             return done
-        logger.info("Training steps %d to %d, the limit set by trainer.%s.", done + 1, last, limit)
-        return last
+        logger.info("Training steps %d to %d, the limit set by %s.", done + 1, limit.step, limit.setting)
+        return limit.step

@@ -83,7 +83,7 @@ def test_the_three_resume_modes(run, tmp_path):
 
 def test_the_manifest_of_format_2(run):
     stored = json.loads((run().save(3) / MANIFEST).read_text())
-    learner = {"kl_coefficient": 0.7, "schedule_steps": {"actor": 2, "critic": 3}}
+    learner = {"kl_coefficient": 0.7, "schedule_steps": {"actor": 2, "critic": 3}, "skipped_steps": {}}
     expected = {
         "format_version": 2,
         "is_provisional": False,
@@ -101,6 +101,7 @@ def test_the_manifest_of_format_2(run):
         "architectures",
         "files",
         "origin",
+        "inherited",
         "checksum",
     }
 

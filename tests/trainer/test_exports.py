@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from configs.errors import LockstepError
 from tests.support import plain
 from tests.support.command import toy_settings
+from tests.support.format_1 import write_other_model
 from tests.support.in_process import InProcess, start_roles
 from tests.support.inputs import inputs_with
 from tests.support.models import EOS_IDS, VOCABULARY, load_plain, tiny_tokenizer
@@ -63,6 +64,10 @@ SMALL_FILES = {
     "chat_template.json": '{"chat_template": "of the processor"}',
     "processing_own.py": "# A processor's code.",
     "LICENSE": "Keep this.",
+    "LICENCE": "And this.",
+    "license.txt": "This too.",
+    "special_tokens_map.json": "{}",
+    "added_tokens.json": "{}",
 }
 
 
@@ -148,6 +153,24 @@ def test_an_export_has_the_bases_type_tensors_and_files(model_type, rank, device
         convert(export.parents[1], "actor", tmp_path / "narrow", "bfloat16", None, False)
         narrow = {name: tensor.bfloat16() for name, tensor in exported.items()}
         torch.testing.assert_close(tensors_in(tmp_path / "narrow"), narrow, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "role", "rank"), [("llama", "actor", 2), ("llama", "critic", 2), ("glm4_moe", "actor", 0)]
+)
+def test_a_base_of_the_same_shape_with_other_weights_is_refused(model_type, role, rank, device, tmp_path):
+    base = saved_base(model_type, tmp_path / "base")
+    settings = {"model.lora_rank": rank}
+    if role == "critic":
+        settings = {"algorithm.adv_estimator": "gae", "critic.model.lora_rank": rank}
+    folder = Run(tmp_path, base, device, **settings).save(exports=bool(rank))
+    own = shutil.copytree(base, tmp_path / "own")
+    write_other_model(base, tmp_path / "other")
+    write_other_model(base, base)
+    for given in (str(tmp_path / "other"), None):
+        with pytest.raises(LockstepError, match="holds other weights than"):
+            convert(folder, role, tmp_path / "out", "float32", given, False)
+    assert convert(folder, role, tmp_path / "out", "float32", str(own), False) == 1
 
 
 def test_a_base_in_several_files_with_other_names(device, tmp_path):

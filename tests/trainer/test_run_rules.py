@@ -46,11 +46,20 @@ def test_only_the_user_turns_saving_off(settings, saves, minutes):
     ],
 )
 def test_skipped_updates_stop_the_run_at_the_last_of_these_steps(steps, last_step):
-    watch = SkipWatch(3, last_step)
+    watch = SkipWatch(3, last_step, {})
     for step, metrics in enumerate(steps[:-1], 1):
-        watch.check(StepLog(step, metrics))
+        watch.count(StepLog(step, metrics))
+        watch.check(step)
+    watch.count(StepLog(len(steps), steps[-1]))
     with pytest.raises(LockstepError, match=f"Step {len(steps)}: the critic has learnt nothing"):
-        watch.check(StepLog(len(steps), steps[-1]))
+        watch.check(len(steps))
+
+
+@pytest.mark.parametrize(("metrics", "fails"), [(SKIPPED, True), (NO_ADVANTAGE, False), (PARTLY_SKIPPED, False)])
+def test_a_resumed_run_that_is_over_the_limit_stops_at_its_next_skipped_step(metrics, fails):
+    watch = SkipWatch(3, 100, {"critic": 3})
+    watch.count(StepLog(4, metrics))
+    assert watch.has_failed(4) == fails
 
 
 def test_a_digest_follows_the_values_and_not_their_files(tiny_model, tmp_path):

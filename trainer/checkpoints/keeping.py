@@ -10,7 +10,7 @@ from pathlib import Path
 
 from configs.errors import LockstepError
 from configs.schema import TrainerConfig
-from trainer.checkpoints.manifest import MANIFEST, Manifest, saved_steps, step_folder
+from trainer.checkpoints.manifest import MANIFEST, MARKER, Manifest, saved_steps, step_folder
 from trainer.durable import write_atomically
 from trainer.step_log import Metrics
 
@@ -49,6 +49,8 @@ class Keeper:
         return step in self._best(records)
 
     def record(self, step: int, metrics: Metrics, only_if_best: bool) -> None:
+        if step not in self._own_steps(step):  # The run began at another's step, whose record stays.
+            return
         own = {}
         for name, value in metrics.items():
             is_of_validation = name.startswith(("val-", "eval/")) or name == self._rule.metric
@@ -84,6 +86,16 @@ class Keeper:
             over_limit = having[:-limit] if limit else []
             for step in outdone + over_limit:
                 _remove(step_folder(self._root, step), name)
+
+    def finish(self, last_step: int) -> None:
+        """The run is complete, so an earlier step that was saved only for going on has served its purpose."""
+        self.prune(last_step)
+        marker = self._root / MARKER
+        left = self._steps_up_to(last_step)
+        if not left:
+            marker.unlink(missing_ok=True)
+        elif marker.exists():
+            write_atomically(marker, [str(left[-1])])
 
     def _steps_up_to(self, latest: int) -> list[int]:
         return [step for step in saved_steps(self._root) if step <= latest]

@@ -18,7 +18,7 @@ from trainer.learning.learner import LearnerState
 from trainer.step_log import Metrics
 from workers.training.safe_reading import fingerprint
 
-FORMAT_VERSION = 2  # 1 had no `origin`, `is_provisional`, `code` or `batch_policy`.
+FORMAT_VERSION = 2  # 1 had no `origin`, `is_provisional`, `code`, `inherited`, `batch_policy` or `skipped_steps`.
 MANIFEST = "checkpoint.json"
 MARKER = "latest_checkpointed_iteration.txt"
 
@@ -48,6 +48,7 @@ class Manifest:
     origin: Mapping[str, str]  # Digests of the models and the rows that the run began with, by config key.
     is_provisional: bool  # No setting asked for this step, so a later checkpoint takes its place.
     code: Mapping[str, str]  # Digests of the user's files and given objects.
+    inherited: Mapping[str, str]  # By role: the step that its weights came from, if `origin` is not that step's.
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -69,6 +70,7 @@ class Manifest:
                 origin=dict(stored.get("origin", {})),
                 is_provisional=stored.get("is_provisional", False),
                 code=dict(stored.get("code", {})),
+                inherited=dict(stored.get("inherited", {})),
             )
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise Damaged(f"{folder} is damaged: its {MANIFEST} cannot be read. {summarize(error)}") from None

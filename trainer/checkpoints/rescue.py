@@ -22,6 +22,10 @@ logger = logging.getLogger("lockstep")
 _ANSWER_SECONDS = 60.0
 
 
+class Futile(LockstepError):
+    """The same command would end the same way."""
+
+
 @dataclass
 class Rescue:
     saver: Saver
@@ -52,7 +56,7 @@ class Rescue:
         except Exception as error:
             if progress := self._unsaved:
                 self._save_after(error, progress)
-            if not isinstance(error, WorkerLost):  # Then a restart may follow.
+            if not isinstance(error, WorkerLost | Futile):  # A restart may follow a lost worker.
                 self.saver.say_how_to_go_on()
             raise
 

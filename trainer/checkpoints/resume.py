@@ -19,6 +19,7 @@ from configs.user_code import given
 from rollout.prompts import Row
 from trainer.checkpoints.folders.foreign import refuse_if_verls, refuse_verls_run_folder
 from trainer.checkpoints.identity.origin import RunOrigin, other_models
+from trainer.checkpoints.identity.settings import training_changes
 from trainer.checkpoints.manifest import MARKER, Damaged, Manifest, Progress, saved_steps, step_folder
 from trainer.data.stream import DataPosition
 from trainer.learning.learner import LearnerState
@@ -48,6 +49,16 @@ class Start:
     contents: Mapping[str, set[str]] = field(default_factory=dict)  # To load, by role.
     saved: Manifest | None = None
     is_own: bool = False  # The checkpoint is in the run's own folder.
+    inherited: Mapping[str, str] = field(default_factory=dict)  # As in a manifest.
+    departures: Sequence[str] = ()  # What makes it train otherwise than the checkpoint's run. `compared` finds them.
+
+    @property
+    def export_advice(self) -> str:
+        """A sentence to append, if the checkpoint holds no export."""
+        if self.folder is None or any(self.folder.glob("actor/huggingface/*.safetensors")):
+            return ""
+        command = f"python -m trainer.export {shlex.quote(str(self.folder))} my_model"
+        return f"\nThat step has no export. To write one: {command}"
 
     def changes(self, now: Identity) -> list[str]:
         if self.saved is None:
@@ -56,8 +67,13 @@ class Start:
         new = leaves_of(now.settings)
         keys = [key for key in old | new if not key.startswith(_NOT_OF_THE_RUN) and old.get(key) != new.get(key)]
         changes = [f"{key}: {old.get(key)!r:.200} -> {new.get(key)!r:.200}" for key in keys]
-        for location in {**self.saved.code, **now.code}:
-            before = self.saved.code.get(location)
+        return changes + self._code_changes(self.saved, now)
+
+    @staticmethod
+    def _code_changes(saved: Manifest, now: Identity) -> list[str]:
+        changes = []
+        for location in {**saved.code, **now.code}:
+            before = saved.code.get(location)
             after = now.code.get(location)
             # A file that comes or goes shows in whatever names it. No setting need name a given agent or format.
             is_comparable = location.startswith(given.SCHEME) or None not in (before, after)
@@ -84,22 +100,33 @@ class Start:
                     f"Give the model and LoRA settings that it was trained with. {_FRESH_START}"
                 )
 
-    def check_origin(
+    def compared(
         self,
         trainer: TrainerConfig,
         data: DataConfig,
         models: Mapping[str, RoleSpec],
-        origin: RunOrigin,
+        now: Identity,
         rows: Sequence[Row],
-    ) -> None:
+    ) -> "Start":
         """Whoever names a checkpoint means that one. One that was only found must be of this run."""
         if self.saved is None:
-            return
-        differences = other_models(self.saved, models, self.contents, may_download=not trainer.dry_run)
+            return self
+        differences = []
+        inherited = dict(self.inherited)
+        for role in self.contents:
+            if other := other_models(self.saved, models, [role], may_download=not trainer.dry_run):
+                differences += other
+                inherited[role] = str(self.folder)
         if not trainer.val_only:
-            differences += origin.other_rows(self.saved, data, rows)
-        if not differences:
-            return
+            differences += now.origin.other_rows(self.saved, data, rows)
+        run_id = self.run_id
+        if differences:
+            self._refuse_unless_named(trainer, differences)
+            run_id = _new_run_id()  # So that keep limits spare the other run's steps, also in its own folder.
+        changes = training_changes(self.saved, now.settings) + self._code_changes(self.saved, now)
+        return dataclasses.replace(self, run_id=run_id, inherited=inherited, departures=differences + changes)
+
+    def _refuse_unless_named(self, trainer: TrainerConfig, differences: Sequence[str]) -> None:
         listed = "".join(f"\n  {difference}." for difference in differences)
         if trainer.resume_from_path:
             logger.warning(
@@ -165,6 +192,8 @@ def _holds_another_model(trainer: TrainerConfig, steps: Sequence[int], roles: Se
         with contextlib.suppress(Damaged):
             saved = Manifest.read(step_folder(root, step))
             differences = other_models(saved, models_of(roles), ["actor"], may_download=not trainer.dry_run)
+            if "actor" in saved.inherited:
+                differences.append(f"its weights came from {saved.inherited['actor']}, which is of another model")
             if differences:
                 logger.info("Evaluating the model as it is named, and no checkpoint in %s: %s.", root, differences[0])
             return bool(differences)
@@ -222,10 +251,12 @@ def _start_from(
     state = LearnerState(
         learner.kl_coefficient if goes_on_adapting else control.kl_coef,
         {role: done for role, done in learner.schedule_steps.items() if "extra" in contents.get(role, ())},
+        {role: count for role, count in learner.skipped_steps.items() if role in contents},
     )
     progress = dataclasses.replace(saved.progress, learner=state)
     run_id = saved.run_id if is_own else _new_run_id()
-    return Start(progress, run_id, folder, contents, saved, is_own)
+    inherited = {role: source for role, source in saved.inherited.items() if role in contents}
+    return Start(progress, run_id, folder, contents, saved, is_own, inherited)
 
 
 def _contents_to_load(

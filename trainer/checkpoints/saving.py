@@ -27,6 +27,7 @@ class Saver:
         self._identity = identity
         self._companions = companions
         self._run_id = start.run_id
+        self._inherited = start.inherited
         self.keeper = Keeper(config, start.run_id)
         self._saved_at = time.monotonic()
         self.latest = start.progress.step if start.is_own else None  # The step of the marker's checkpoint.
@@ -84,7 +85,15 @@ class Saver:
         run = self._identity
         origin = run.origin.digests()
         return Manifest(
-            progress, self._run_id, run.settings, run.architectures, files, origin, is_provisional, run.code
+            progress,
+            self._run_id,
+            run.settings,
+            run.architectures,
+            files,
+            origin,
+            is_provisional,
+            run.code,
+            self._inherited,
         )
 
     def _write(self, folder: Path, roles: Roles, exports_actor: bool) -> dict[str, str]:

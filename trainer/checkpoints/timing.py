@@ -21,6 +21,7 @@ class Checkpoints:
     is_asked: Callable[[int], bool]  # Whether a step is to be saved.
     last_step: int
     val_only: bool
+    has_failed: Callable[[int], bool]  # Whether the run is to end with an error after the step that it has just taken.
 
     def progress(self, log: StepLog) -> Progress:
         """Call it after the step's updates."""
@@ -29,8 +30,8 @@ class Checkpoints:
         return Progress(log.step, state.data, learner, log.metrics, copy.deepcopy(dict(state.batch_policy)))
 
     def is_final(self, step: int) -> bool:
-        """Whether the run is to end by saving this step."""
-        return step == self.last_step and self.is_asked(step)
+        """Whether the run is to end by saving and exporting this step."""
+        return step == self.last_step and self.is_asked(step) and not self.has_failed(step)
 
     def save_if_due(self, log: StepLog) -> None:
         is_asked = self.is_asked(log.step)

@@ -46,6 +46,7 @@ _Job = tuple[Pool, Callable[[], None]]
 class LearnerState:
     kl_coefficient: float
     schedule_steps: dict[str, int] = field(default_factory=dict)  # By role: the steps in which it updated.
+    skipped_steps: dict[str, int] = field(default_factory=dict)  # By role: those skipped since it last learnt.
 
 
 def adapt_kl_coefficient(coefficient: float, measured: float, sequences: int, control: KLControlConfig) -> float:

@@ -1,5 +1,6 @@
 """Where a run starts, and whether what it is given fits that checkpoint."""
 
+from configs.errors import LockstepError
 from configs.roles import roles_of
 from configs.schema import Config
 from configs.secrets import shareable_settings
@@ -8,7 +9,7 @@ from trainer.checkpoints.identity.origin import RunOrigin
 from trainer.checkpoints.resume import Identity, Start, find_start, models_of
 from trainer.data.stream import PromptStream
 from trainer.preflight.inputs import Inputs
-from trainer.schedule import Schedule
+from trainer.schedule import Schedule, limit_of
 
 
 def start_of(config: Config, is_restart: bool = False) -> Start:
@@ -22,10 +23,32 @@ def identity_of(config: Config, inputs: Inputs) -> Identity:
     return Identity(shareable_settings(config), architectures, origin, inputs.code_digests)
 
 
-def check_start(config: Config, start: Start, identity: Identity, inputs: Inputs) -> None:
-    """Another architecture is also another model, which then needs no message of its own."""
+def check_start(config: Config, start: Start, identity: Identity, inputs: Inputs) -> Start:
+    """Returns the start, which then knows how it departs from its checkpoint."""
+    # Another architecture is also another model, which then needs no message of its own.
     start.check_architectures(identity.architectures)
-    start.check_origin(config.trainer, config.data, models_of(roles_of(config)), identity.origin, inputs.train_rows)
+    start = start.compared(config.trainer, config.data, models_of(roles_of(config)), identity, inputs.train_rows)
+    if start.departures and not config.trainer.val_only:
+        _require_steps(config, start, inputs)
+    return start
+
+
+def _require_steps(config: Config, start: Start, inputs: Inputs) -> None:
+    """Without any, the checkpoint's results would pass for those of the new settings."""
+    done = start.progress.step
+    prompts = PromptStream.resumed(inputs.train_rows, config.data, start.progress.data)
+    limit = limit_of(config.trainer, config.data, done, prompts, config.algorithm.filter_groups.enable)
+    if limit.step > done:
+        return
+    listed = "".join(f"\n  {departure}" for departure in start.departures)
+    afresh = "change trainer.experiment_name or set trainer.resume_mode=disable"
+    if config.trainer.resume_from_path:
+        afresh = "remove trainer.resume_from_path and set trainer.resume_mode=disable"
+    raise LockstepError(
+        f"{start.folder} has reached {limit.setting}, so these changes would train nothing:{listed}\n"
+        f"To start afresh, {afresh}. To go on from that step, raise the limit. "
+        f"To score it, set trainer.val_only=true.{start.export_advice}"
+    )
 
 
 def schedule_of(config: Config, start: Start, prompts: PromptStream, is_new_start: bool) -> Schedule:

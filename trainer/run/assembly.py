@@ -44,19 +44,27 @@ def assembled(
         )
         engine = engines_of(config)[0]
         decodes_on_the_devices = engine.config.name == "embedded" and engine.pool is None
+        skips = SkipWatch(settings.max_skipped_steps, schedule.last_step, learner.state.skipped_steps)
         yield Guarded(
             schedule=schedule,
             source=source,
             learner=learner,
             checkpoints=Checkpoints(
-                saver, roles, source, learner.state, schedule.saves, schedule.last_step, settings.val_only
+                saver,
+                roles,
+                source,
+                learner.state,
+                schedule.saves,
+                schedule.last_step,
+                settings.val_only,
+                skips.has_failed,
             ),
             recorder=Recorder(settings, run.inputs.renderer.tokenizer, trackers, roles.actor.pool.size),
             config=settings,
             roles=roles,
             stop=run.stop,
             rescue=Rescue(saver, roles, source, config.actor_rollout_ref.actor.fsdp_config, decodes_on_the_devices),
-            skips=SkipWatch(settings.max_skipped_steps, schedule.last_step),
+            skips=skips,
         )
 
 

@@ -35,6 +35,7 @@ class Guarded(Trainer):
 
     def learn(self, batch: Batch, log: StepLog) -> None:
         super().learn(batch, log)
+        self.skips.count(log)
         self.rescue.step_completed(self.checkpoints.progress(log), self.checkpoints.is_final(log.step))
 
     def conclude(self, log: StepLog, validates: bool) -> None:
@@ -44,4 +45,4 @@ class Guarded(Trainer):
         if not self.checkpoints.is_final(log.step):  # Then the run is complete, whatever signal has come.
             self.stop.check()
         if log.step > self.schedule.first_step:
-            self.skips.check(log)
+            self.skips.check(log.step)

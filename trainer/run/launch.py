@@ -26,6 +26,7 @@ from trainer.run.attempt import Run
 from trainer.run.guarding import Guarded
 from trainer.run.restarts import Restarts
 from trainer.run.rollouts import start_rollouts
+from trainer.run.skipped_updates import SkipWatch
 from trainer.run.stopping import Stop
 from workers.cluster.faults import WorkerLost
 from workers.cluster.lodging import Lodging
@@ -52,7 +53,7 @@ def launch(
         stack.enter_context(editing_worker_output(printable))
         with reporting("the search for a checkpoint"):
             config, start = _claim_folders(config, stack)
-        run = _prepare(config, code, start, stop, lodging or Lodging())
+        run, start = _prepare(config, code, start, stop, lodging or Lodging())
         _train_with_restarts(run, start, start_source, drive)
     return config.trainer.run_folder
 
@@ -66,17 +67,17 @@ def _claim_folders(config: Config, stack: contextlib.ExitStack) -> tuple[Config,
     return config, start_of(config)
 
 
-def _prepare(config: Config, code: UserCode, start: Start, stop: Stop, lodging: Lodging) -> Run:
+def _prepare(config: Config, code: UserCode, start: Start, stop: Stop, lodging: Lodging) -> tuple[Run, Start]:
     """Every check that needs no Ray."""
     with reporting("the reading of the inputs"):
         inputs = load_inputs(config, code)
     with reporting("the fingerprinting of the models and the rows"):
         identity = identity_of(config, inputs)
-        check_start(config, start, identity, inputs)
+        start = check_start(config, start, identity, inputs)
     start.report_changes(identity, config.trainer.val_only)
     clearing = Clearing(config.trainer, start)
     clearing.refuse_moving_inputs(identity.settings)
-    return Run(config, inputs, identity, stop, lodging, Restarts(config.trainer.max_restarts), clearing)
+    return Run(config, inputs, identity, stop, lodging, Restarts(config.trainer.max_restarts), clearing), start
 
 
 def _train_with_restarts(run: Run, start: Start, start_source: StartSource, drive: Callable[[Guarded], None]) -> None:
@@ -88,6 +89,9 @@ def _train_with_restarts(run: Run, start: Start, start_source: StartSource, driv
     while True:
         prompts = PromptStream.resumed(run.inputs.train_rows, config.data, start.progress.data)
         schedule = schedule_of(config, start, prompts, is_new_start)
+        if not (schedule.steps or config.trainer.val_only):  # A run that failed at its last step has still failed.
+            skipped = start.progress.learner.skipped_steps
+            SkipWatch(config.trainer.max_skipped_steps, schedule.last_step, skipped).check(schedule.last_step)
         if not schedule.has_work:
             return
         saver = Saver(config.trainer, start, run.identity, companions)
@@ -98,6 +102,8 @@ def _train_with_restarts(run: Run, start: Start, start_source: StartSource, driv
             run.stop.check()
             run.restarts.allow(fault)
         else:
+            if schedule.steps and saver.latest != schedule.last_step:
+                saver.keeper.finish(schedule.last_step)
             logger.info("Done. The results are in %s. Open its report.html.", config.trainer.default_local_dir)
             return
         if saver.has_saved:

@@ -17,10 +17,13 @@ from workers.model.loading import POLICY_KEY
 
 logger = logging.getLogger("lockstep")
 
-# The processors' settings, the code that comes with a model, and the terms that its copies must carry.
-_OF_THE_MODEL = ["*processor*.json", "audio_tokenizer_config.json", "*.py", "LICENSE*", "NOTICE*", "USE_POLICY*"]
+# The processors' settings, and the code that comes with a model.
+_OF_THE_MODEL = ["*processor*.json", "audio_tokenizer_config.json", "*.py"]
+# The terms that its copies must carry, in upper or lower case.
+_TERMS = ["*license*", "*licence*", "copying*", "notice*", "use_policy*"]
 # What other programs read in place of tokenizer.json.
 _OF_THE_TOKENIZER = ["*.model", "*.model.v?", "*.tiktoken", "tekken.json", "vocab.json", "vocab.txt", "merges.txt"]
+_OF_THE_TOKENIZER += ["special_tokens_map.json", "added_tokens.json"]
 _PROCESSORS_TEMPLATE = "chat_template.json"  # A processor prefers it to the tokenizer's.
 
 
@@ -33,7 +36,7 @@ class Companions:
         self._tokenizer = tokenizer
         self._template = _with_defaults(tokenizer.chat_template, template_kwargs)
         self._generation_config = _as_in_validation(model, rollout, tokenizer)
-        patterns = list(_OF_THE_MODEL)
+        patterns = [*_OF_THE_MODEL, *map(_in_any_case, _TERMS)]
         if model.tokenizer_path == model.path:
             patterns += _OF_THE_TOKENIZER
             if model.custom_chat_template is None and not template_kwargs:
@@ -52,6 +55,11 @@ class Companions:
             self._tokenizer.save_pretrained(folder)
         finally:
             self._tokenizer.chat_template = own_template
+
+
+def _in_any_case(pattern: str) -> str:
+    """The Hub's patterns have no switch for that."""
+    return "".join(f"[{letter}{letter.upper()}]" if letter.isalpha() else letter for letter in pattern)
 
 
 def _with_defaults(template: Any, values: Mapping[str, Any]) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import logging
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -14,8 +15,11 @@ import transformers
 from torch import Tensor
 
 from configs.errors import LockstepError, summarize
+from configs.leaves import leaves_of
 from configs.schema import ModelConfig
+from configs.sections import CRITIC, MODEL
 from trainer.checkpoints.folders.foreign import refuse_if_verls
+from trainer.checkpoints.identity.weight_digest import model_digest
 from trainer.checkpoints.manifest import MANIFEST, MARKER, Manifest, saved_steps, step_folder
 from workers.model.family import family_of
 from workers.model.fast_paths import FastPaths
@@ -27,6 +31,8 @@ from workers.model.origin import ModelOrigin
 from workers.training.export import BASE_FILE, has_token_classifier, write_critic, write_policy
 from workers.training.safe_reading import stored_tensors
 from workers.training.storage import BUFFER_PREFIX
+
+logger = logging.getLogger("lockstep")
 
 Tensors = Iterator[tuple[str, Tensor]]
 
@@ -47,6 +53,8 @@ def convert(checkpoint: Path, role: str, output: Path, dtype: str, base_model: s
     config = load_model_config(own, "the checkpoint")
     origin = base.origin if base else ModelOrigin(config)
     _check_base(origin, config, role)
+    if base and not is_exported:
+        _check_weights_of_base(str(origin.path), saved, role, small_files)
     if base and adapter:
         tensors = _merged(base, adapter)
     elif base and is_exported and (origin.unused or not saved.has(f"{role}/model")):
@@ -72,6 +80,24 @@ def _check_base(origin: ModelOrigin, checkpoints_config: Any, role: str) -> None
     if role == "critic" and not has_token_classifier(origin.config):
         raise LockstepError(
             f"transformers has no token classifier for {origin.config.model_type} to export a critic as."
+        )
+
+
+def _check_weights_of_base(path: str, saved: Manifest, role: str, small_files: Path) -> None:
+    """Any model of the same shape would fit, and give an export that was never trained."""
+    key = f"{CRITIC}.model.path" if role == "critic" else f"{MODEL}.path"
+    trained_from = leaves_of(saved.settings)[key]
+    expected = saved.origin.get(key)
+    if expected is None and path != trained_from:  # Format 1 knows only the path.
+        expected = model_digest(trained_from, may_download=False)
+    if expected is None:
+        logger.warning("The checkpoint has no digest of its base model. Make sure that %s is the run's own.", path)
+    elif model_digest(path, may_download=False) != expected:
+        has_export = any(small_files.glob("*.safetensors"))
+        ready = f" Or take the export that the run wrote, in {small_files}." if has_export else ""
+        raise LockstepError(
+            f"{path} holds other weights than {key}={trained_from} held when this {role} was trained. "
+            f"Give the run's own base model with --base-model.{ready}"
         )
 
 

@@ -38,7 +38,7 @@ class Clearing:
     @property
     def folders(self) -> list[Path]:
         """Those from which something will be moved."""
-        folders = [self._root] if self._displaced.own_files else []
+        folders = [self._root] if self._displaced.own_files or self._displaced.drops_metrics else []
         folders += [self._home_of(output.folder) for output in self._displaced.outputs]
         return list(dict.fromkeys(folders))
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from configs.schema import TrainerConfig
+from trainer.checkpoints.identity.settings import training_changes
 from trainer.checkpoints.keeping import BEST_MARKER
 from trainer.checkpoints.manifest import MARKER, step_named
 from trainer.checkpoints.resume import Start
@@ -39,6 +40,7 @@ class Displaced:
         self.old_dump_folders = list(_dump_folders_of(self._root).values())
         self.is_whole_run = self._replaces_whole_run()
         self.goes_back = self._goes_back()
+        self.drops_metrics = self.goes_back and any(line["step"] > self._step for line in read_steps(self._root))
         self.own_files = self._find_own_files()
         self.outputs = [output for output in self._find_outputs() if output.files]
 
@@ -55,10 +57,21 @@ class Displaced:
         return not self._start.is_own
 
     def _goes_back(self) -> bool:
-        """After a crash, a run repeats steps that it has not saved. That is still the same run."""
+        """After a crash, a run repeats steps that it has not saved. It is the same run if it trains the same way."""
         if self.is_whole_run or self._config.val_only:
             return False
-        return bool(self._later_steps() or self._config.resume_from_path)
+        return bool(
+            self._later_steps() or self._config.resume_from_path or self._start.departures or self._had_departed()
+        )
+
+    def _had_departed(self) -> bool:
+        """Whether the run that last wrote here trained otherwise than the checkpoint's."""
+        saved = self._start.saved
+        try:
+            settings = json.loads((self._root / "run.json").read_bytes())["config"]
+            return saved is not None and bool(training_changes(saved, settings))
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            return False
 
     def _later_steps(self) -> list[Path]:
         return [folder for step, folder in _step_folders(self._root) if step > self._step]

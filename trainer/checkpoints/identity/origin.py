@@ -57,7 +57,7 @@ class RunOrigin:
             is_same = has_same_prompts
         if is_same:
             return []
-        what = "truths or extra_info" if has_same_prompts and not config.custom_cls.path else "rows"
+        what = "truths, extra_info, agents or columns" if has_same_prompts and not config.custom_cls.path else "rows"
         return [f"{_ROWS}, as capped and filtered, gives other {what} than {', '.join(before['train_files'])} gave"]
 
 
@@ -103,7 +103,8 @@ def _weights_of(models: Mapping[str, RoleSpec], roles: Collection[str]) -> Itera
 def _rows_digest(rows: Sequence[Row]) -> str:
     digest = hashlib.sha256()
     for row in rows:
-        fields = _without_nulls(to_json_value([row.messages, row.data_source, row.ground_truth, row.extra_info]))
+        read = [row.messages, row.data_source, row.ground_truth, row.extra_info, row.agent_name, row.columns]
+        fields = _without_nulls(to_json_value(read))
         digest.update(json.dumps(fields, sort_keys=True).encode())
     return digest.hexdigest()[:32]
 
