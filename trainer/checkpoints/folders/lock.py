@@ -46,18 +46,19 @@ def locked(folder: Path, key: str = _RUN_FOLDER) -> Iterator[None]:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
         raise LockstepError(f"trainer.{key}: cannot write in {folder}: {error.strerror}.") from None
+    host = socket.gethostname()
     try:
-        _claim(descriptor, path, key)
-        with _beating(descriptor):
+        _claim(descriptor, path, key, host)
+        with _beating(descriptor, host):
             yield
     finally:
         os.close(descriptor)
 
 
-def _claim(descriptor: int, path: Path, key: str) -> None:
+def _claim(descriptor: int, path: Path, key: str, host: str) -> None:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        vouched_for = socket.gethostname()
+        vouched_for = host
     except BlockingIOError:
         raise _in_use(path, key) from None
     except OSError:  # This file system has no locks.
@@ -68,8 +69,7 @@ def _claim(descriptor: int, path: Path, key: str) -> None:
 
 
 @contextlib.contextmanager
-def _beating(descriptor: int) -> Iterator[None]:
-    host = socket.gethostname()
+def _beating(descriptor: int, host: str) -> Iterator[None]:
     ended = threading.Event()
 
     def beat() -> None:
