@@ -95,7 +95,8 @@ with runtime.ray_runtime({"runtime_env": {"worker_process_setup_hook": hook}}):
     runtime._started_with = None  # As if `ray.init` had been called here, but still kept on loopback.
     call("+ray_kwargs.ray_init.runtime_env.env_vars.FROM_THE_KEY=1", "ray_kwargs.ray_init.num_cpus=3", reward=reward)
     deadline = time.monotonic() + 30
-    while (actors := [name for name in busy() if re.match("ray::(?!IDLE|.*Agent *$)", name)]) and time.monotonic() < deadline:
+    is_an_actor = re.compile("ray::(?!IDLE|.*Agent *$)").match
+    while (actors := list(filter(is_an_actor, busy()))) and time.monotonic() < deadline:
         time.sleep(0.2)
     print("actors:", actors, "free:", ray.available_resources()["CPU"] == ray.cluster_resources()["CPU"])
     print("still works:", ray.get(ray.remote(lambda: 7).remote()))
