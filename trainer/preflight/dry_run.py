@@ -40,7 +40,7 @@ def dry_run(config: Config, code: UserCode, findings: Findings) -> None:
         findings.attempt(check_sizes, config, inputs.model_configs, hardware.pool)
         identity = findings.attempt(identity_of, config, inputs)
     if inputs and identity and start:
-        findings.attempt(check_start, config, start, identity, inputs)
+        start = findings.attempt(check_start, config, start, identity, inputs) or start
         findings.attempt(_check_clearing, config, start)
         prompts = findings.attempt(PromptStream.resumed, inputs.train_rows, config.data, start.progress.data)
     findings.raise_any()

@@ -61,7 +61,7 @@ class _Response:
     future: Future[Generation] = field(default_factory=Future)
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
-    top_p_sets: list[Ints] = field(default_factory=list)
+    kept_sets: list[Ints] = field(default_factory=list)
 
     @property
     def position(self) -> int:
@@ -81,7 +81,7 @@ class _Response:
             reason = "abort"
         else:
             return False
-        recorded = {KEPT_SETS: TokenSets.of(self.top_p_sets)} if self.request.sampling.records_sets else {}
+        recorded = {KEPT_SETS: TokenSets.of(self.kept_sets)} if self.request.sampling.records_sets else {}
         with contextlib.suppress(InvalidStateError):  # Its caller may cancel it at any time.
             self.future.set_result(Generation(self.token_ids, self.log_probs, reason, Columns(recorded)))
         return True
@@ -278,7 +278,7 @@ def _extend(responses: list[_Response], logits: Tensor) -> None:
         draws = sample(own_logits, sampling, seeds, positions)
         if sampling.records_sets:
             for response, kept in zip(chosen, draws.kept_sets(), strict=True):
-                response.top_p_sets.append(kept)
+                response.kept_sets.append(kept)
         _append(chosen, draws.tokens, draws.log_probs)
 
 

@@ -6,6 +6,7 @@ import itertools
 import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -96,10 +97,12 @@ class Role(Generic[Shard]):
         except WorkerLost as error:
             if not isinstance(error, OutOfMemory) and kills_for_memory() == kills:
                 raise
-            parts = [part for rank in plan for part in rank if len(part) > 1]
-            trees = (build_tree([batch.inputs(each) for each in part], self.fast_paths.sharing) for part in parts)
-            largest = max((len(tree.tokens) for tree in trees), default=0)
+            divisible = [part for part in chain.from_iterable(plan) if len(part) > 1]
+            largest = max((self._packed_size(batch, part) for part in divisible), default=0)
             raise PassTooLarge(str(error), self.spec, min(largest, self.token_cap or largest)) from None
+
+    def _packed_size(self, batch: TokenBatch, sequences: Ints) -> int:
+        return len(build_tree([batch.inputs(each) for each in sequences], self.fast_paths.sharing).tokens)
 
     def _on_data_ranks(self, function: Callable[..., RankReport], work: Sequence[Any], *args: Any) -> list[RankReport]:
         """`work` and the reports are by data-parallel rank."""
@@ -111,8 +114,12 @@ class Role(Generic[Shard]):
         if self.token_cap:
             limits = dataclasses.replace(limits, tokens=min(limits.tokens or self.token_cap, self.token_cap))
         plan = plan_passes(batch, sequences, limits, self.dims.data, self.fast_paths.sharing)
-        tokens_per_rank = np.array([sum(bundle.tokens for bundle in rank) for rank in plan])
-        return [[np.array(bundle.sequences, np.int64) for bundle in rank] for rank in plan], tokens_per_rank
+        parts_per_rank: list[list[Ints]] = []
+        tokens_per_rank = []
+        for bundles in plan:
+            parts_per_rank.append([np.array(bundle.sequences, np.int64) for bundle in bundles])
+            tokens_per_rank.append(sum(bundle.tokens for bundle in bundles))
+        return parts_per_rank, np.array(tokens_per_rank)
 
 
 class AdapterOff(Role[ModelShard]):

@@ -162,7 +162,7 @@ class Connection:
                 chunk = self._dialect.read_chunk(event)
                 token_ids += chunk.token_ids
                 log_probs += chunk.log_probs
-                sets += [np.array(kept, np.int32) for kept in chunk.top_p_sets]
+                sets += [np.array(kept, np.int32) for kept in chunk.kept_sets]
                 versions |= chunk.weight_versions
                 finish_reason = chunk.finish_reason or finish_reason
         if finish_reason is None:

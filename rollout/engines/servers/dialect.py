@@ -64,7 +64,7 @@ class Chunk:
     log_probs: list[float]
     finish_reason: str | None
     weight_versions: set[str]
-    top_p_sets: Sequence[Sequence[int]] = ()
+    kept_sets: Sequence[Sequence[int]] = ()
 
 
 class Dialect(Protocol):
