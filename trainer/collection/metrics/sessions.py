@@ -51,7 +51,7 @@ def _group_metrics(sessions: Sequence[ScoredSession]) -> Metrics:
     is_uniform = [len(set(scores)) == 1 for scores in groups.values() if len(scores) > 1]
     if not is_uniform:
         return {}
-    return {"reward/uniform_group_ratio": np.mean(is_uniform)}
+    return {"reward/uniform_group_ratio": float(np.mean(is_uniform))}
 
 
 def outcome_metrics(sessions: Sequence[ScoredSession], prefix: str, reward_prefix: str) -> Metrics:
