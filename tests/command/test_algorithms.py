@@ -27,8 +27,8 @@ BRIEFED = """
 from verl.utils.dataset.rl_dataset import RLHFDataset
 
 class Briefed(RLHFDataset):
-    def _build_messages(self, example):
-        return [{"role": "user", "content": "be " + super()._build_messages(example)[0]["content"]}]
+    def _build_messages(self, example, key):
+        return [{"role": "user", "content": "be " + super()._build_messages(example, key)[0]["content"]}]
 """
 
 

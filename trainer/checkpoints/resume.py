@@ -67,10 +67,10 @@ class Start:
         new = leaves_of(now.settings)
         keys = [key for key in old | new if not key.startswith(_NOT_OF_THE_RUN) and old.get(key) != new.get(key)]
         changes = [f"{key}: {old.get(key)!r:.200} -> {new.get(key)!r:.200}" for key in keys]
-        return changes + self._code_changes(self.saved, now)
+        return changes + self.code_changes(self.saved, now)
 
     @staticmethod
-    def _code_changes(saved: Manifest, now: Identity) -> list[str]:
+    def code_changes(saved: Manifest, now: Identity) -> list[str]:
         changes = []
         for location in {**saved.code, **now.code}:
             before = saved.code.get(location)
@@ -123,7 +123,7 @@ class Start:
         if differences:
             self._refuse_unless_named(trainer, differences)
             run_id = _new_run_id()  # So that keep limits spare the other run's steps, also in its own folder.
-        changes = training_changes(self.saved, now.settings) + self._code_changes(self.saved, now)
+        changes = training_changes(self.saved, now.settings) + self.code_changes(self.saved, now)
         return dataclasses.replace(self, run_id=run_id, inherited=inherited, departures=differences + changes)
 
     def _refuse_unless_named(self, trainer: TrainerConfig, differences: Sequence[str]) -> None:

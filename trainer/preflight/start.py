@@ -10,6 +10,7 @@ from trainer.checkpoints.resume import Identity, Start, find_start, models_of
 from trainer.data.stream import PromptStream
 from trainer.preflight.inputs import Inputs
 from trainer.schedule import Schedule, limit_of
+from trainer.tracking.metrics_file import logged_metrics
 
 
 def start_of(config: Config, is_restart: bool = False) -> Start:
@@ -28,9 +29,18 @@ def check_start(config: Config, start: Start, identity: Identity, inputs: Inputs
     # Another architecture is also another model, which then needs no message of its own.
     start.check_architectures(identity.architectures)
     start = start.compared(config.trainer, config.data, models_of(roles_of(config)), identity, inputs.train_rows)
-    if start.departures and not config.trainer.val_only:
+    if start.departures and not config.trainer.val_only and not _mends_a_failed_validation(config, start, identity):
         _require_steps(config, start, inputs)
     return start
+
+
+def _mends_a_failed_validation(config: Config, start: Start, identity: Identity) -> bool:
+    """Only the user's code has changed, and the checkpoint's run ended before the validation that it was to make."""
+    if start.saved is None or not start.is_own or start.saved.settings["trainer"]["test_freq"] <= 0:
+        return False
+    logged = logged_metrics(config.trainer.run_folder, start.progress.step)
+    is_validated = any(name.startswith("val-") for name in logged)
+    return not is_validated and list(start.departures) == start.code_changes(start.saved, identity)
 
 
 def _require_steps(config: Config, start: Start, inputs: Inputs) -> None:
