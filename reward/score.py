@@ -28,6 +28,7 @@ class Score:
     error: str | None = None  # Scoring failed, and `reward.on_error` gave the value.
     dropped: bool = False  # There is no value, and the session takes no part in training.
     penalty: float = 0.0  # For its length. It has been taken off the value.
+    applies: bool = True  # False if every reward returned None. The session is then dropped, and has not failed.
 
 
 @dataclass(frozen=True)
