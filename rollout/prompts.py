@@ -1,6 +1,8 @@
 """Rows of data, and the one way from their messages to token ids."""
 
 import functools
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 from configs.errors import LockstepError, summarize
 from configs.schema.data import Truncation
 from configs.sections import MODEL
+from rollout.json_values import to_json_value
 from rollout.long_text import abridged, describe_length
 from rollout.messages import Message as Message
 from rollout.messages import for_template, with_arguments_as_text
@@ -23,8 +26,34 @@ class Row:
     ground_truth: Any
     extra_info: Mapping[str, Any]
     agent_name: str | None = None
-    columns: Mapping[str, Any] = field(default_factory=dict)  # Any others.
+    columns: Mapping[str, Any] = field(default_factory=dict)  # All that the record has but `prompt`, by name.
     file: int = 0  # The place of its file, folder or pattern in the list.
+    is_plain_text: bool = False  # The prompt was a string, which is now the content of the only message.
+    scorer: str | None = None  # As its entry in the list of files names it.
+    ground_truth_problem: str | None = None  # What to say if a scorer needs the ground truth, which the row lacks.
+    question: tuple[str, ...] = field(default=(), compare=False)  # Its own text, without what the settings add.
+
+    @property
+    def key(self) -> str:
+        """16 hex digits for its task, in whatever file, template or system prompt. Each call computes them."""
+        task = [self.question or self.messages, self.ground_truth]
+        if self.ground_truth is None or not self.question:  # A reward or an environment finds the task in the columns.
+            task.append(self.columns)
+        return hashlib.blake2b(canonical(task), digest_size=8).hexdigest()
+
+
+def canonical(value: Any) -> bytes:
+    """The same for the same value of a row, whatever the format of its file."""
+    return json.dumps(_without_nulls(to_json_value(value)), sort_keys=True).encode()
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet fills in the fields that a row lacks."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    return value
 
 
 @dataclass(frozen=True)

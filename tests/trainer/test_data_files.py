@@ -28,6 +28,7 @@ PAIRS = [{"question": 'Zoë said "hi";\nthen, 2\u2028+ 3?', "answer": "007"}, {"
 EXPECTED = [([{"role": "user", "content": pair["question"]}], pair["answer"]) for pair in PAIRS]
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "It's 2 + 3"}]
 ROW = {"prompt": MESSAGES, "data_source": "sums", "reward_model": {"ground_truth": "5"}, "extra_info": {"split": "a"}}
+OTHERS = {name: value for name, value in ROW.items() if name != "prompt"}
 
 
 def lines(rows):
@@ -169,7 +170,7 @@ def test_fields_of_extra_info_cannot_grow_with_the_rows(save):
 )
 def test_nested_values_in_a_table(columns, save):
     [row] = load(save("a.csv", table([columns])))
-    assert row == Row(row.origin, MESSAGES, "sums", "5", {"split": "a"})
+    assert row == Row(row.origin, MESSAGES, "sums", "5", {"split": "a"}, columns=OTHERS)
 
 
 def test_dotted_columns_nest_to_any_depth_and_may_not_clash(save):

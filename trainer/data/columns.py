@@ -39,7 +39,6 @@ def to_row(record: Record, config: DataConfig) -> Row:
         raise _missing(columns, config.prompt_key, "Add it, or set data.prompt_key.")
     if record.has_filler_nulls:
         prompt = _without_filler_nulls(prompt, record.ids_of_json_values)
-    read_names = (config.prompt_key, config.reward_fn_key, *_OBJECT_COLUMNS, "agent_name")
     return Row(
         origin=record.origin,
         messages=_messages(prompt, config.prompt_suffix),
@@ -47,8 +46,9 @@ def to_row(record: Record, config: DataConfig) -> Row:
         ground_truth=_ground_truth(columns, config.ground_truth_key),
         extra_info=_extra_info(columns),
         agent_name=_agent_name(columns),
-        columns={name: value for name, value in columns.items() if name not in read_names},
+        columns={name: value for name, value in columns.items() if not name == config.prompt_key == "prompt"},
         file=record.file,
+        is_plain_text=isinstance(prompt, str) and not _ENCODED_MESSAGES.match(prompt),
     )
 
 

@@ -2,21 +2,19 @@
 
 import dataclasses
 import hashlib
-import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from configs.leaves import leaves_of
 from configs.roles import RoleSpec
 from configs.schema import DataConfig
-from rollout.json_values import to_json_value
-from rollout.prompts import Row
+from rollout.prompts import Row, canonical
 from trainer.checkpoints.identity.weight_digest import adapter_digest, model_digest
 from trainer.checkpoints.manifest import Manifest
 from trainer.data.stream import DataPosition, PromptStream
 
 _ROWS = "data.train_files"
+_READ_COLUMNS = ("data_source", "reward_model", "extra_info", "agent_name")  # A row has what they say in its fields.
 
 
 @dataclass(frozen=True)
@@ -103,16 +101,7 @@ def _weights_of(models: Mapping[str, RoleSpec], roles: Collection[str]) -> Itera
 def _rows_digest(rows: Sequence[Row]) -> str:
     digest = hashlib.sha256()
     for row in rows:
-        read = [row.messages, row.data_source, row.ground_truth, row.extra_info, row.agent_name, row.columns]
-        fields = _without_nulls(to_json_value(read))
-        digest.update(json.dumps(fields, sort_keys=True).encode())
+        others = {name: value for name, value in row.columns.items() if name not in _READ_COLUMNS}
+        read = [row.messages, row.data_source, row.ground_truth, row.extra_info, row.agent_name, row.scorer, others]
+        digest.update(canonical(read))
     return digest.hexdigest()[:32]
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet fills in the fields that a row lacks, so the same rows would differ by their file's format."""
-    if isinstance(value, dict):
-        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
-    return value
