@@ -1,8 +1,5 @@
 """Tool calls as models write them: each one runs whole, or is a malformed call."""
 
-import sys
-from pathlib import Path
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,7 +10,7 @@ from rollout.prompts import PromptFormat, PromptRenderer
 from rollout.tools import ToolCall
 from rollout.tools.formats import FORMATS
 from rollout.tools.loading import load_tools
-from tests.support.agents import byte_tokenizer, pieces, play
+from tests.support.agents import byte_tokenizer, chat_templates, pieces, play
 
 BUILT_IN = ["hermes", "qwen3_coder", "seed", "glm", "gpt-oss"]
 
@@ -228,8 +225,7 @@ def test_another_familys_call_is_no_answer(template):
 
 @pytest.mark.slow
 def test_no_templates_call_is_an_answer_in_any_format():
-    byte_tokenizer()  # It skips the test if there are no templates.
-    paths = Path(sys.prefix, "chat-templates/trl/chat_templates").glob("*.jinja")
+    paths = chat_templates().glob("*.jinja")
     assert sum(assert_no_format_misses_the_call(path.stem) for path in paths if "training" not in path.stem) > 50
 
 

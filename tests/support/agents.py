@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import sys
 from pathlib import Path
 
 import pytest
@@ -24,11 +23,15 @@ ROW = Row("the row", [{"role": "user", "content": "hi"}], "toy", "7", {})
 CHATML = ["<|im_end|>", "<|im_start|>", "<|endoftext|>"]
 
 
+def chat_templates():
+    """The folder of real models' templates in TRL's package."""
+    trl = pytest.importorskip("trl", reason="needs TRL, which `scripts/setup dev` installs")
+    return Path(trl.__file__).with_name("chat_templates")
+
+
 def byte_tokenizer(template="qwen2_5", specials=CHATML):
     """One token per byte, with a real model's chat template. The first special token ends a turn."""
-    path = Path(sys.prefix, f"chat-templates/trl/chat_templates/{template}.jinja")
-    if not path.exists():
-        pytest.skip("needs the chat templates that `scripts/setup dev` installs")
+    path = chat_templates() / f"{template}.jinja"
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)} | {"ok": 256}, [("o", "k")]))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
