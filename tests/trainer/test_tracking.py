@@ -16,8 +16,9 @@ from configs.secrets import shareable_settings
 from tests.support.command import read_lines
 from tests.support.models import tiny_tokenizer
 from tests.support.sessions import config_with, scored
+from trainer.collection.metrics.estimates import pass_at_k
 from trainer.collection.metrics.sessions import session_metrics
-from trainer.collection.metrics.validation import pass_at_k, validation_metrics
+from trainer.collection.metrics.validation import validation_metrics
 from trainer.learning.experience import Experience
 from trainer.learning.policy_metrics import policy_metrics
 from trainer.recording import open_trackers
@@ -70,7 +71,7 @@ def test_sources_are_kept_apart_and_each_has_its_core_variable():
     assert {
         name: value
         for name, value in validation_metrics(sessions).items()
-        if name.startswith("val-") and "num_turns" not in name
+        if name.startswith(("val-core", "val-aux")) and "num_turns" not in name
     } == {
         "val-core/openai/gsm8k/acc/mean@1": 1.0,
         "val-aux/openai/gsm8k/reward/mean@1": 1.0,
