@@ -7,14 +7,18 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
+from rollout.messages import Message
 from rollout.metadata import dialogue_turns_of, raw_stop_reason
 from workers.decoding.requests import Generation
 from workers.tokens.arrays import Ints
 from workers.tokens.columns import KEPT_SETS, ROLLOUT_LOG_PROBS, Column, Columns, Entries, TokenSets, laid_out
+
+if TYPE_CHECKING:
+    from rollout.environments.remote import EnvironmentHandle
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Trajectory:
     metadata: dict[str, Any] = field(default_factory=dict)
     spans: tuple[Span, ...] = ()  # One for each generation that has columns.
     turn_rewards: dict[int, float] = field(default_factory=dict)  # By the place of the turn's last token.
+    messages: list[Message] = field(default_factory=list)  # The response's, once the session has ended.
 
     def __post_init__(self) -> None:
         self.check_lengths()
@@ -202,6 +207,14 @@ class ToolUse:
         return ToolUse(self.calls + other.calls, self.faults + other.faults, self.cuts + other.cuts, first_fault)
 
 
+class CallRecord(NamedTuple):
+    """One tool call that was answered."""
+
+    name: str  # Empty if it named none of the session's tools.
+    failed: bool  # Its answer was an error, whoever's fault that was.
+    seconds: float
+
+
 @dataclass(frozen=True)
 class Session:
     """One attempt at one prompt."""
@@ -215,6 +228,12 @@ class Session:
     error: str | None = None
     discarded: bool = False
     tool_use: dict[str, ToolUse] = field(default_factory=dict)  # By the tool's name.
+    tool_calls: list[CallRecord] = field(default_factory=list)
+    cut_turns: int = 0  # Replies that agent.max_turn_tokens has ended.
+    prompt: list[Message] | None = None  # The row's messages with a first observation, if there was one.
+    messages: list[Message] = field(default_factory=list)  # The final output's dialogue after the prompt.
+    grade: float | None = None  # The environment's own reward.
+    environment: "EnvironmentHandle | None" = None  # While it is kept alive for a reward function.
 
     @property
     def final(self) -> Trajectory:

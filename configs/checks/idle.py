@@ -52,6 +52,10 @@ def switches(config: Config) -> Iterator[Switch]:
     yield Switch(not config.uses_reference, "there is no reference", [f"{REFERENCE}.enable_resource_pool"])
     has_tools = rollout.multi_turn.tool_config_path or rollout.multi_turn.function_tool_path
     yield Switch(not has_tools, "there are no tools", [f"{ROLLOUT}.multi_turn.enable"])
+    has_turn_limit = rollout.agent.max_turn_tokens is not None
+    yield Switch(not has_turn_limit, "agent.max_turn_tokens is null", [f"{ROLLOUT}.multi_turn.cut_turn_message"])
+    cannot_cut = (rollout.agent.max_turn_tokens or 0) >= rollout.response_length
+    yield Switch(cannot_cut, "it is not below the response limit", [f"{ROLLOUT}.agent.max_turn_tokens"])
     is_greedy = rollout.val_kwargs.sampling_temperature == 0
     yield Switch(is_greedy, "validation is greedy", [f"{ROLLOUT}.val_kwargs.top_"])
 

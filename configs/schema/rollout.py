@@ -32,6 +32,9 @@ class AgentConfig:
     session_timeout: float = setting(
         3600.0, "Seconds that a session of any but the single-turn agent may take", above=0
     )
+    max_turn_tokens: int | None = setting(
+        None, "Limit on each reply of a session; null: what is left of the response limit", at_least=1
+    )
     max_failure_ratio: float = setting(0.5, "The run stops if more of a batch's sessions fail", at_least=0, at_most=1)
     max_tool_failure_ratio: float = setting(
         0.5, "The run stops if more of a tool's calls in a batch fail by its own fault", at_least=0, at_most=1
@@ -53,6 +56,10 @@ class MultiTurnConfig:
     format: str = setting("hermes", "Of the model's calls: hermes, qwen3_coder, glm, seed, gpt-oss, or your own")
     max_assistant_turns: int | None = setting(None, "Limit on the model's replies; null or 0: none", at_least=0)
     max_user_turns: int | None = setting(None, "Limit on the rounds of tool calls; null or 0: none", at_least=0)
+    cut_turn_message: str | None = setting(
+        "Your reply was too long, and was cut off. No call in it has run. Be brief.",
+        "What tool_agent tells the model after agent.max_turn_tokens has cut a reply; null: the session ends there",
+    )
     max_parallel_calls: int = setting(1, "Calls of one reply that run; the others get an error text", at_least=1)
     max_tool_response_length: int | None = setting(
         None, "Characters of a tool's output that the model sees; null: what the session has room for", at_least=1

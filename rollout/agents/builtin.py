@@ -9,6 +9,7 @@ from configs.schema import MultiTurnConfig
 from rollout.agents.conversation import Conversation
 from rollout.agents.episode import AgentResult, Episode
 from rollout.agents.generation import OutOfRoom
+from rollout.agents.transcript import call_id
 from rollout.metadata import STOP_REASON_OF
 from rollout.prompts import Message
 from rollout.tools.base import ToolResult
@@ -41,6 +42,10 @@ async def _call_tools_until_done(episode: Episode, all_results: list[ToolResult]
     answers: list[Message] = []
     for turn in itertools.count(1):
         reply = await chat.reply(*answers)
+        if reply.is_cut and episode.limits.cut_turn_message and not _is_last_turn(turn, episode.limits):
+            episode.tools.shared.messages += [*answers, {"role": "assistant", "content": reply.text}]
+            answers = [{"role": "user", "content": episode.limits.cut_turn_message}]
+            continue
         calls = episode.parse(reply).calls if reply.finish_reason == "stop" else []
         if not calls:
             break
@@ -62,7 +67,7 @@ async def _call_tools_until_done(episode: Episode, all_results: list[ToolResult]
 
 
 def _is_last_turn(turn: int, limits: MultiTurnConfig) -> bool:
-    """`turn` counts the assistant's, from 1. Tools have answered each one before it."""
+    """`turn` counts the assistant's, from 1. Each one before it has had an answer."""
     if turn == limits.max_assistant_turns:
         return True
     return bool(limits.max_user_turns) and turn - 1 == limits.max_user_turns
@@ -90,4 +95,4 @@ def tool_messages(names: Sequence[str], texts: Sequence[str]) -> list[Message]:
 
 
 def tool_message(call: ToolCall, result: ToolResult, index: int = 0) -> Message:
-    return {"role": "tool", "content": result.text, "name": call.name, "tool_call_id": f"call{index:05}"}
+    return {"role": "tool", "content": result.text, "name": call.name, "tool_call_id": call_id(index)}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rollout.agents.generation import Generator
+from rollout.agents.transcript import Transcript
 from rollout.agents.turns import dialogue_ids, ids_between_turns
 from rollout.chat_api import before_stop
 from rollout.prompts import Message, PromptRenderer, Schemas
@@ -17,6 +18,7 @@ class Reply:
     marked_up: str  # With the special tokens but the last one, for a parser of tool calls.
     finish_reason: FinishReason
     token_ids: list[int]
+    is_cut: bool = False  # By agent.max_turn_tokens.
 
     @property
     def tokens(self) -> int:
@@ -25,9 +27,16 @@ class Reply:
 
 class Conversation:
     def __init__(
-        self, generator: Generator, renderer: PromptRenderer, opening: Sequence[Message], ids: list[int], tools: Schemas
+        self,
+        generator: Generator,
+        transcript: Transcript,
+        renderer: PromptRenderer,
+        opening: Sequence[Message],
+        ids: list[int],
+        tools: Schemas,
     ) -> None:
         self._generator = generator
+        self._transcript = transcript
         self._renderer = renderer
         self._opening = list(opening)
         self._tools = tools
@@ -45,18 +54,23 @@ class Conversation:
         context_length = self._generator.plan.context_length
         sampled = self.trajectory.response_ids
         added = []
+        dialogue = [*self._opening, *messages]
         stop = [stop] if isinstance(stop, str) else stop
         if messages and sampled:
             added = self.ids_after_reply(messages, context_length)
         elif messages:
-            dialogue = [*self._opening, *messages]
             self.trajectory.prompt_ids = dialogue_ids(self._renderer, dialogue, self._tools, context_length)
         elif sampled and sampled[-1] in stop_ids:
             raise ValueError("The assistant's turn has ended. Add a message, or start another conversation.")
         generation = await self._generator.extend(self.trajectory, added, max_tokens, stop)
         ids = generation.token_ids
+        if not sampled:
+            self._transcript.note_prompt(self.trajectory.prompt_ids, dialogue)
+        self._transcript.note_added(added, messages)
+        self._transcript.note_reply(ids)
         decode = self._renderer.tokenizer.decode
         words = ids[:-1] if ids and ids[-1] in stop_ids else ids
         text = before_stop(decode(words, skip_special_tokens=True), stop)
         marked_up = before_stop(decode(words, skip_special_tokens=False), stop)
-        return Reply(text, marked_up, generation.finish_reason, ids)
+        is_cut = self._generator.is_cut(ids, generation.finish_reason)
+        return Reply(text, marked_up, generation.finish_reason, ids, is_cut)

@@ -1,5 +1,6 @@
 """What an agent is given, and what it gives back."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from configs.user_code import code_in_use
 from rollout.agents.conversation import Conversation, Reply
 from rollout.agents.generation import Generator
 from rollout.agents.malformed import MalformedCalls
+from rollout.agents.transcript import Transcript
 from rollout.agents.turns import dialogue_ids
 from rollout.prompts import Message, PromptRenderer, Row, Schemas
 from rollout.tools.formats import ParsedReply, TokenFormat, formats_of
@@ -46,6 +48,10 @@ class Episode:
     config: Config = field(default_factory=Config)  # The whole run's.
     malformed_calls: MalformedCalls = field(default_factory=MalformedCalls)
 
+    @functools.cached_property
+    def transcript(self) -> Transcript:
+        return Transcript(self.tokenizer)
+
     @property
     def tokenizer(self) -> Any:
         return self.renderer.tokenizer
@@ -81,7 +87,7 @@ class Episode:
             ids = renderer.ids(self.row, tools)
         else:
             ids = dialogue_ids(renderer, messages, tools, self.generator.plan.context_length)
-        return Conversation(self.generator, renderer, messages, ids, tools)
+        return Conversation(self.generator, self.transcript, renderer, messages, ids, tools)
 
     async def generate(
         self, trajectory: Trajectory, *, max_tokens: int | None = None, stop: Sequence[str] = ()
@@ -99,6 +105,7 @@ class Episode:
         else:
             parsed = parser(reply.marked_up, schemas)
         self.note_malformed(reply.token_ids, sum(bool(call.error) for call in parsed.calls))
+        self.transcript.note_calls(reply.token_ids, parsed)
         return parsed
 
     def note_malformed(self, reply_ids: Sequence[int], count: int) -> None:

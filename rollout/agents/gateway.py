@@ -97,6 +97,7 @@ class _Recorder:
         finally:
             thread.busy = False
         message = self._message(reply, asked)
+        self.episode.transcript.note_reply(reply.token_ids, message)
         if not thread.said:
             self._threads.append(thread)
         thread.said = [*said, _gist(_as_sent_back(message))]

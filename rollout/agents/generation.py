@@ -58,14 +58,23 @@ class Generator:
     """It may be used from the agent's event loop and from the gateway's."""
 
     def __init__(
-        self, engine: EngineClient, tokenizer: Any, plan: GenerationPlan, session: SessionId, group: int, turns: bool
+        self,
+        engine: EngineClient,
+        tokenizer: Any,
+        plan: GenerationPlan,
+        session: SessionId,
+        group: int,
+        turns: bool,
+        max_turn_tokens: int | None = None,
     ) -> None:
         self._engine, self._tokenizer, self.plan, self._session, self._group = engine, tokenizer, plan, session, group
         self._cache_key = f"{session.uid}/{session.session_id}" if turns else None
         self._numbers, self.closed = itertools.count(), False
         self._in_flight: set[asyncio.Task[Generation]] = set()
         self._growing: set[int] = set()
+        self._max_turn_tokens = max_turn_tokens
         self.responses = 0
+        self.cut_turns = 0
         self.extended: list[Trajectory] = []  # The latest last.
         self.engine_fault: Exception | None = None  # It is the run's fault, whatever the agent makes of it.
         self.out_of_room: OutOfRoom | None = None  # If the latest request was refused.
@@ -103,15 +112,20 @@ class Generator:
         check_ids(trajectory.prompt_ids, ids, plan.vocabulary_size)
         self._growing.add(id(trajectory))
         try:
-            budget = min(in_budget, in_context, max_tokens or in_budget)
+            budget = min(in_budget, in_context, max_tokens or in_budget, self._max_turn_tokens or in_budget)
             generation = await self._sample(ids, budget, stop, sampling or plan.sampling)
         finally:
             self._growing.discard(id(trajectory))
         trajectory.append_response_tokens(added, trainable=False)
         trajectory.append_generation(generation)
         self.responses += 1
+        self.cut_turns += self.is_cut(generation.token_ids, generation.finish_reason)
         self.extended = [*(each for each in self.extended if each is not trajectory), trajectory]
         return generation
+
+    def is_cut(self, ids: Sequence[int], finish_reason: str) -> bool:
+        """Whether the limit on a turn has ended this reply."""
+        return finish_reason == "length" and len(ids) == self._max_turn_tokens
 
     def room_after(self, trajectory: Trajectory) -> int:
         """The tokens that it may still grow by."""

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,6 +78,9 @@ class AgentPool:
                         return session
         error = "lost its process three times: a crash, an exit, a hang in native code, or too little memory."
         return failed_session(task.id, [Trajectory([])], 0, "process died", error)
+
+    async def release(self, sessions: Sequence[Session]) -> None:
+        """The environments that were kept for their reward functions."""
 
     def close(self) -> None:
         with contextlib.suppress(RayError):

@@ -25,7 +25,9 @@ CLEANUP_SECONDS = 5.0
 async def run_session(agent: Agent, episode: Episode, timeout: float | None) -> Session:
     """It raises only if the engine failed."""
     session = await _run(agent, episode, timeout)
-    return dataclasses.replace(session, tool_use=dict(episode.tools.use))
+    tools = episode.tools
+    cut_turns = episode.generator.cut_turns
+    return dataclasses.replace(session, tool_use=dict(tools.use), tool_calls=list(tools.calls), cut_turns=cut_turns)
 
 
 async def _run(agent: Agent, episode: Episode, timeout: float | None) -> Session:
@@ -85,7 +87,9 @@ def _failed(episode: Episode, detail: str, error: str) -> Session:
     """What it had generated goes to the dumps."""
     outputs = []
     for usable in _usable(episode):
-        outputs.append(Trajectory(list(usable.prompt_ids), list(usable.response_ids), list(usable.loss_mask)))
+        output = Trajectory(list(usable.prompt_ids), list(usable.response_ids), list(usable.loss_mask))
+        output.messages = episode.transcript.turns_of(output)
+        outputs.append(output)
     return failed_session(episode.id, outputs or [_unanswered(episode)], episode.generator.responses, detail, error)
 
 
@@ -133,9 +137,18 @@ def _session_of(result: AgentResult, episode: Episode) -> Session:
     last_reply = episode.tokenizer.decode(_last_turn(final), skip_special_tokens=True)
     if last_reply == answer:
         last_reply = answer  # One string to store, not two.
-    # Copies, as a thread of the agent's may live on, and its metadata may not survive pickling.
-    outputs = [dataclasses.replace(each.compacted(), metadata=_plain_dict(each.metadata)) for each in trajectories]
-    return Session(episode.id, outputs, metadata, answer, last_reply, score)
+    outputs = [_finished(each, episode) for each in trajectories]
+    turns = outputs[-1].messages
+    if turns and turns[-1]["content"] == last_reply:
+        turns[-1]["content"] = last_reply  # Likewise.
+    messages = episode.transcript.dialogue_of(final, turns)
+    return Session(episode.id, outputs, metadata, answer, last_reply, score, messages=messages)
+
+
+def _finished(trajectory: Trajectory, episode: Episode) -> Trajectory:
+    """A copy, as a thread of the agent's may live on, and its metadata may not survive pickling."""
+    messages = episode.transcript.turns_of(trajectory)
+    return dataclasses.replace(trajectory.compacted(), metadata=_plain_dict(trajectory.metadata), messages=messages)
 
 
 def _checked_trajectories(result: AgentResult, episode: Episode) -> list[Trajectory]:

@@ -55,6 +55,7 @@ class SessionTask:
     id: SessionId
     group: int
     plan: GenerationPlan
+    keeps_environment: bool = False  # For a reward function to read. The caller must then release it.
 
 
 class SessionRunner:
@@ -94,9 +95,9 @@ class SessionRunner:
             specs = tools_for(row, self.catalog.tools)
             timeout = self._config.agent.session_timeout
         tools = Toolbox(specs, row, limits, self._slots, self._sandbox)
-        generator = Generator(
-            task.engine, self._renderer.tokenizer, task.plan, task.id, task.group, name != SINGLE_TURN
-        )
+        tokenizer = self._renderer.tokenizer
+        turn_limit = self._config.agent.max_turn_tokens
+        generator = Generator(task.engine, tokenizer, task.plan, task.id, task.group, name != SINGLE_TURN, turn_limit)
         episode = Episode(row, task.id, tools, limits, self._renderer, generator, self._gateway.open, self._run_config)
         try:
             return _masked(await run_session(self.catalog.agents[name], episode, timeout))

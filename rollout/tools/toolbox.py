@@ -7,6 +7,7 @@ import inspect
 import json
 import math
 import numbers
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ from rollout.tools.cutting import fitted, shortened
 from rollout.tools.faults import is_the_tools_fault
 from rollout.tools.formats import ToolCall
 from rollout.tools.loading import ToolSpec
-from rollout.trajectory import ToolUse
+from rollout.trajectory import CallRecord, ToolUse
 from workers.cluster.processes import threads
 from workers.sandbox.program import Sandbox, SandboxOutage
 
@@ -47,6 +48,7 @@ class Toolbox:
         self._sandbox = sandbox
         self.shared = SharedState(list(row.messages))
         self.use: dict[str, ToolUse] = {}
+        self.calls: list[CallRecord] = []
         self._made: list[Tool] = []
         self._opening: dict[str, asyncio.Task[Tool]] = {}
 
@@ -60,6 +62,7 @@ class Toolbox:
 
     async def run(self, call: ToolCall) -> ToolResult:
         """It raises only for what is no fault of the model's: a failed `open`, a sandbox outage or a LockstepError."""
+        started = time.perf_counter()
         problem = call.error or self._problem(call)
         if problem:
             result = _error(problem)
@@ -68,6 +71,7 @@ class Toolbox:
         if len(result.text) > MAX_OUTPUT_CHARACTERS:
             refusal = f"Error: the output of {call.name} has more than {MAX_OUTPUT_CHARACTERS:,} characters."
             result = dataclasses.replace(result, text=refusal, failed=True)
+        self.record(call.name, result.failed, started)
         text = masker().in_input(result.text).encode(errors="replace").decode()  # A lone surrogate cannot be tokenized.
         limit = self._config.max_tool_response_length
         side = self._config.tool_response_truncate_side
@@ -93,6 +97,10 @@ class Toolbox:
     def note(self, name: str, use: ToolUse) -> None:
         if name in self._specs:  # A model may call anything.
             self.use[name] = self.use.get(name, ToolUse()) + use
+
+    def record(self, name: str, failed: bool, started: float) -> None:
+        """Of a call that has just been answered. `started` is by `time.perf_counter`."""
+        self.calls.append(CallRecord(name if name in self._specs else "", failed, time.perf_counter() - started))
 
     def note_error(self, name: str, error: Exception, description: str) -> None:
         if is_the_tools_fault(error):

@@ -71,6 +71,7 @@ async def run_agent(
     session_id=0,
     response_length=2000,
     context_length=6000,
+    max_turn_tokens=None,
     **limits,
 ):
     limits, session, row = MultiTurnConfig(**limits), SessionId("uid", session_id), copy.deepcopy(row)
@@ -79,7 +80,7 @@ async def run_agent(
     )
     renderer = PromptRenderer(tokenizer, PromptFormat(context_length, "error", {}, len(tokenizer), "the limit"))
     toolbox = Toolbox(tools or {}, row, limits, slots or {}, open_sandbox(SandboxFusionConfig()))
-    generator = Generator(engine, tokenizer, plan, session, 0, True)
+    generator = Generator(engine, tokenizer, plan, session, 0, True, max_turn_tokens)
     episode = Episode(row, session, toolbox, limits, renderer, generator, gateway and gateway.open)
     try:
         return await run_session(Agent(agent, {}), episode, timeout)

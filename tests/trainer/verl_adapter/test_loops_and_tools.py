@@ -204,7 +204,7 @@ class Run:
             Toolbox(catalog.tools, row, rollout.multi_turn, {}, None),
             rollout.multi_turn,
             PromptRenderer(self.tokenizer, PromptFormat(4000, "error", {}, size, "the limit")),
-            Generator(self.engine, self.tokenizer, plan, session, 0, True),
+            Generator(self.engine, self.tokenizer, plan, session, 0, True, rollout.agent.max_turn_tokens),
             None,
             Config(actor_rollout_ref=ActorRolloutRefConfig(rollout=rollout)),
         )

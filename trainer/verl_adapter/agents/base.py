@@ -134,6 +134,7 @@ class AgentLoopBase(ABC):
         ids = ids_between_turns(self.__renderer(), end, stop_ids, messages, tools or ())
         while self.tokenizer.chat_template and ids and self.tokenizer.decode(ids[:1]).isspace():
             del ids[0]
+        episode.transcript.note_added(ids, messages)
         return ids
 
     async def ct_build_initial_tokens(
@@ -179,6 +180,7 @@ class AgentLoopBase(ABC):
         added = []
         if messages:
             added = ids_between_turns(self.__renderer(), runtime_token_ids[-1], stop_ids, messages, tools or ())
+        self.__episode.transcript.note_added(added, messages)
         log_probs = None if response_logprobs is None else [*response_logprobs, *[0.0] * len(added)]
         return MergedTokens([*runtime_token_ids, *added]), [*response_mask, *[0] * len(added)], log_probs
 
@@ -190,6 +192,11 @@ class AgentLoopBase(ABC):
         )
 
     def __prompt_ids(self, messages: Sequence[Message], tools: Schemas | None) -> list[int]:
+        ids = self.__rendered(messages, tools)
+        self.__episode.transcript.note_prompt(ids, messages)
+        return ids
+
+    def __rendered(self, messages: Sequence[Message], tools: Schemas | None) -> list[int]:
         """The row's own messages are held to the prompt limit, and others to the context."""
         renderer = self.__renderer()
         row = dataclasses.replace(self.__episode.row, messages=list(messages))

@@ -77,6 +77,7 @@ class AsyncLLMServerManager:
         max_tokens = given.get("max_tokens", given.get("max_new_tokens"))
         stops = [stop] if isinstance(stop, str) else list(stop)
         generation = await self._episode.generator.extend(trajectory, [], max_tokens, stops, sampling)
+        self._episode.transcript.note_reply(generation.token_ids)
         self.exchanges.append(Exchange(trajectory, departure))
         return TokenOutput(
             token_ids=list(generation.token_ids),

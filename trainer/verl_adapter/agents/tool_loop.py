@@ -3,6 +3,7 @@
 import asyncio
 import enum
 import json
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from configs.errors import LockstepError, summarize
 from configs.secrets import masker
 from rollout.agents.builtin import tool_messages
 from rollout.agents.turns import ids_between_turns
+from rollout.messages import Message
 from rollout.tools.toolbox import MAX_OUTPUT_CHARACTERS
 from rollout.trajectory import ToolUse
 from trainer.verl_adapter.agents.base import AgentLoopBase, ToolListWrap
@@ -100,6 +102,8 @@ class ToolAgentLoop(AgentLoopBase):
             counts.append((len(data.response_mask), self.response_length))
         if any(limit and count >= limit for count, limit in counts):
             return AgentState.TERMINATED
+        if self.__is_cut(reply.token_ids):
+            return await self.__after_cut_turn(data)
         _, data.tool_calls = await extract(self.tool_parser, reply.token_ids, self.tool_schemas)
         return AgentState.PROCESSING_TOOLS if data.tool_calls else AgentState.TERMINATED
 
@@ -109,12 +113,26 @@ class ToolAgentLoop(AgentLoopBase):
         with simple_timer("tool_calls", data.metrics):
             async with asyncio.TaskGroup() as tasks:
                 running = [tasks.create_task(self._call_tool(call, data.tools_kwargs, data)) for call in calls]
-        before = list(data.messages)
         results = [task.result() for task in running]
         names = [call.name for call in calls]
         texts = [text_of(response, name) for name, (response, _, _) in zip(names, results, strict=True)]
-        data.messages += tool_messages(names, self.__fitted(names, texts, data))
         data.tool_rewards += [reward for _, reward, _ in results if reward is not None]
+        return await self.__answer(data, tool_messages(names, self.__fitted(names, texts, data)))
+
+    def __is_cut(self, ids: list[int]) -> bool:
+        """verl's reply does not say whether it has reached its limit."""
+        generator = current_episode().generator
+        has_stopped = bool(ids) and ids[-1] in generator.plan.sampling.stop_ids
+        return generator.is_cut(ids, "stop" if has_stopped else "length")
+
+    async def __after_cut_turn(self, data: AgentData) -> AgentState:
+        """A call in it may lack its end, and must not run."""
+        notice = current_episode().limits.cut_turn_message
+        return await self.__answer(data, [{"role": "user", "content": notice}]) if notice else AgentState.TERMINATED
+
+    async def __answer(self, data: AgentData, messages: list[Message]) -> AgentState:
+        before = list(data.messages)
+        data.messages += messages
         merged, mask, log_probs = await self.ct_merge_non_assistant_msg(
             before,
             data.messages,
@@ -146,11 +164,13 @@ class ToolAgentLoop(AgentLoopBase):
     async def _call_tool(
         self, tool_call: FunctionCall, tools_kwargs: Mapping[str, Any], agent_data: AgentData
     ) -> tuple[ToolResponse, float | None, dict[str, Any]]:
+        toolbox = current_episode().tools
+        started = time.perf_counter()
         tool = self.tools.get(tool_call.name)
         if tool is None:
+            toolbox.record(tool_call.name, True, started)
             return _error(f"there is no tool {tool_call.name!r}. The tools are: {', '.join(self.tools)}.")
         in_toolbox = isinstance(tool, ToolboxTool)  # It keeps the limits and the counts itself.
-        toolbox = current_episode().tools
         toolbox.note(tool_call.name, ToolUse(calls=0 if in_toolbox else 1))
         try:
             async with asyncio.timeout(None if in_toolbox else self.__tool_timeout):
@@ -159,8 +179,10 @@ class ToolAgentLoop(AgentLoopBase):
             raise
         except Exception as error:
             toolbox.note_error(tool_call.name, error, summarize(error))
+            toolbox.record(tool_call.name, True, started)
             return _error(summarize(error))
         if not in_toolbox:
+            toolbox.record(tool_call.name, False, started)
             text = masker().in_input(text)  # A credential that is cut in two would not be found.
             text = toolbox.cut(tool_call.name, text, self.max_tool_response_length, self.tool_response_truncate_side)
         return ToolResponse(text=text), reward, metrics

@@ -79,6 +79,7 @@ class _TextParser(ToolParser):
         parsed = self._parse_text(text, schemas)
         if episode:
             episode.note_malformed(responses_ids, sum(bool(call.error) for call in parsed.calls))
+            episode.transcript.note_calls(responses_ids, parsed)
         calls = [
             FunctionCall(name=call.name, arguments=json.dumps(call.arguments, ensure_ascii=False))
             for call in parsed.calls
@@ -99,9 +100,16 @@ class GptOssToolParser(_TextParser):
 
 async def extract(parser: ToolParser, ids: list[int], tools: Schemas) -> tuple[str, list[FunctionCall]]:
     schemas = [OpenAIFunctionToolSchema.model_validate(tool) for tool in tools]
-    return await parser.extract_tool_calls(ids, schemas)
+    content, calls = await parser.extract_tool_calls(ids, schemas)
+    episode = EPISODE.get(None)
+    if episode and not isinstance(parser, _TextParser):
+        episode.transcript.note_calls(ids, _as_parsed(content, calls))
+    return content, calls
 
 
 def _parse(kind: type[ToolParser], ids: list[int], tokenizer: Any, tools: Schemas) -> ParsedReply:
-    content, calls = wait_for(extract(kind(tokenizer), ids, tools))
+    return _as_parsed(*wait_for(extract(kind(tokenizer), ids, tools)))
+
+
+def _as_parsed(content: str | None, calls: Sequence[FunctionCall]) -> ParsedReply:
     return ParsedReply(content or "", [call_from_json(call.name, call.arguments) for call in calls])
