@@ -353,7 +353,7 @@ actor_rollout_ref:
       _target_: configs.schema.AgentConfig
       # Agent processes; null: one per 8 cores, from 1 to 8
       num_workers: null
-      # For rows without agent_name; null: tool_agent if multi_turn has tools and is on, else one turn
+      # For rows without agent_name; null: tool_agent with an environment or enabled tools, else one turn
       default_agent_loop: null
       # A YAML list of your agents: name, _target_ and arguments
       agent_loop_config_path: null
@@ -361,6 +361,8 @@ actor_rollout_ref:
       max_concurrent_sessions: null
       # Seconds that a session of any but the single-turn agent may take
       session_timeout: 3600.0
+      # Limit on each reply of a session; null: what is left of the response limit
+      max_turn_tokens: null
       # The run stops if more of a batch's sessions fail
       max_failure_ratio: 0.5
       # The run stops if more of a tool's calls in a batch fail by its own fault
@@ -386,6 +388,8 @@ actor_rollout_ref:
       max_assistant_turns: null
       # Limit on the rounds of tool calls; null or 0: none
       max_user_turns: null
+      # What tool_agent tells the model after agent.max_turn_tokens has cut a reply; null: the session ends there
+      cut_turn_message: "Your reply was too long, and was cut off. No call in it has run. Be brief."
       # Calls of one reply that run; the others get an error text
       max_parallel_calls: 1
       # Characters of a tool's output that the model sees; null: what the session has room for
@@ -394,6 +398,17 @@ actor_rollout_ref:
       tool_response_truncate_side: "middle"
       # Seconds that one call may take
       tool_timeout: 60.0
+
+    environment:
+      _target_: configs.schema.EnvironmentConfig
+      # FILE.py:NAME of a class, a function that builds an object, or a dict of them
+      factory: null
+      # Keyword arguments of the factory
+      kwargs: {}
+      # Seconds for each of the factory, reset, get_reward and _close
+      timeout: 300.0
+      # Reset an earlier session's object, as TRL does; false: each session builds its own
+      reuse: false
 
 critic:
   _target_: configs.schema.CriticConfig
@@ -770,7 +785,7 @@ reward:
         _target_: configs.schema.AgentConfig
         # Agent processes; null: one per 8 cores, from 1 to 8
         num_workers: null
-        # For rows without agent_name; null: tool_agent if multi_turn has tools and is on, else one turn
+        # For rows without agent_name; null: tool_agent with an environment or enabled tools, else one turn
         default_agent_loop: null
         # A YAML list of your agents: name, _target_ and arguments
         agent_loop_config_path: null
@@ -778,6 +793,8 @@ reward:
         max_concurrent_sessions: null
         # Seconds that a session of any but the single-turn agent may take
         session_timeout: 3600.0
+        # Limit on each reply of a session; null: what is left of the response limit
+        max_turn_tokens: null
         # The run stops if more of a batch's sessions fail
         max_failure_ratio: 0.5
         # The run stops if more of a tool's calls in a batch fail by its own fault
@@ -803,6 +820,8 @@ reward:
         max_assistant_turns: null
         # Limit on the rounds of tool calls; null or 0: none
         max_user_turns: null
+        # What tool_agent tells the model after agent.max_turn_tokens has cut a reply; null: the session ends there
+        cut_turn_message: "Your reply was too long, and was cut off. No call in it has run. Be brief."
         # Calls of one reply that run; the others get an error text
         max_parallel_calls: 1
         # Characters of a tool's output that the model sees; null: what the session has room for
@@ -811,6 +830,17 @@ reward:
         tool_response_truncate_side: "middle"
         # Seconds that one call may take
         tool_timeout: 60.0
+
+      environment:
+        _target_: configs.schema.EnvironmentConfig
+        # FILE.py:NAME of a class, a function that builds an object, or a dict of them
+        factory: null
+        # Keyword arguments of the factory
+        kwargs: {}
+        # Seconds for each of the factory, reset, get_reward and _close
+        timeout: 300.0
+        # Reset an earlier session's object, as TRL does; false: each session builds its own
+        reuse: false
 
   judge:
     _target_: configs.schema.JudgeConfig

@@ -22,6 +22,7 @@ def train(
     base: str | PathLike[str] | None = None,
     reward: Callable[..., Any] | None = None,
     tools: Sequence[Any] = (),
+    environment: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
     agents: Mapping[str, Any] | None = None,
     formats: Mapping[str, Any] | None = None,
     estimator: Callable[..., Any] | None = None,
@@ -36,7 +37,7 @@ def train(
     """
     from trainer.run import entry  # Every worker imports this package, and needs none of that.
 
-    code = {"reward": reward, "tools": tools, "agents": agents, "formats": formats}
+    code = {"reward": reward, "tools": tools, "environment": environment, "agents": agents, "formats": formats}
     return entry.train(settings, base, {**code, "estimator": estimator, "loss": loss})
 
 

@@ -51,7 +51,9 @@ def switches(config: Config) -> Iterator[Switch]:
         yield Switch(not pool.enable_resource_pool, "enable_resource_pool is false", sizes)
     yield Switch(not config.uses_reference, "there is no reference", [f"{REFERENCE}.enable_resource_pool"])
     has_tools = rollout.multi_turn.tool_config_path or rollout.multi_turn.function_tool_path
-    yield Switch(not has_tools, "there are no tools", [f"{ROLLOUT}.multi_turn.enable"])
+    has_environment = rollout.environment.factory is not None
+    yield Switch(not has_tools and not has_environment, "there are no tools", [f"{ROLLOUT}.multi_turn.enable"])
+    yield Switch(not has_environment, "environment.factory is null", [f"{ROLLOUT}.environment."])
     has_turn_limit = rollout.agent.max_turn_tokens is not None
     yield Switch(not has_turn_limit, "agent.max_turn_tokens is null", [f"{ROLLOUT}.multi_turn.cut_turn_message"])
     cannot_cut = (rollout.agent.max_turn_tokens or 0) >= rollout.response_length

@@ -25,7 +25,7 @@ class SamplingConfig:
 class AgentConfig:
     num_workers: int | None = setting(None, "Agent processes; null: one per 8 cores, from 1 to 8", at_least=1)
     default_agent_loop: str | None = setting(
-        None, "For rows without agent_name; null: tool_agent if multi_turn has tools and is on, else one turn"
+        None, "For rows without agent_name; null: tool_agent with an environment or enabled tools, else one turn"
     )
     agent_loop_config_path: str | None = setting(None, "A YAML list of your agents: name, _target_ and arguments")
     max_concurrent_sessions: int | None = setting(None, "Over all processes; null: what the engine takes", at_least=1)
@@ -66,6 +66,14 @@ class MultiTurnConfig:
     )
     tool_response_truncate_side: Literal["left", "right", "middle"] = setting("middle", "Which part is cut")
     tool_timeout: float = setting(60.0, "Seconds that one call may take", above=0)
+
+
+@dataclass(frozen=True)
+class EnvironmentConfig:
+    factory: str | None = setting(None, "FILE.py:NAME of a class, a function that builds an object, or a dict of them")
+    kwargs: Mapping[str, Any] = setting({}, "Keyword arguments of the factory")
+    timeout: float = setting(300.0, "Seconds for each of the factory, reset, get_reward and _close", above=0)
+    reuse: bool = setting(False, "Reset an earlier session's object, as TRL does; false: each session builds its own")
 
 
 @dataclass(frozen=True)
@@ -145,6 +153,7 @@ class RolloutConfig(ServerConfig, PoolConfig, LogProbPassConfig, SamplingConfig)
     val_kwargs: SamplingConfig = SamplingConfig(temperature=0.0)
     agent: AgentConfig = AgentConfig()
     multi_turn: MultiTurnConfig = MultiTurnConfig()
+    environment: EnvironmentConfig = field(default_factory=EnvironmentConfig)
 
     @property
     def devices_per_replica(self) -> int:

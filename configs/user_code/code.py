@@ -38,6 +38,7 @@ class UserCode:
         *,
         reward: Callable[..., Any] | None = None,
         tools: Sequence[Any] = (),
+        environment: Any = None,
         agents: Mapping[str, Any] | None = None,
         formats: Mapping[str, Any] | None = None,
         estimator: Callable[..., Any] | None = None,
@@ -53,7 +54,9 @@ class UserCode:
             raise _wrong_type("tools", "a list of functions or Tool classes", tools)
         callers = _OUTSIDE_A_RUN.registry
         registered = Registry(dict(callers.agents), dict(callers.formats))
-        rollout = RolloutCode(tuple(tools), _by_name("agents", agents), _by_name("formats", formats), registered)
+        agents = _by_name("agents", agents)
+        formats = _by_name("formats", formats)
+        rollout = RolloutCode(tuple(tools), agents, formats, registered, environment)
         return cls(GivenObjects(functions, rollout), UserFiles())
 
     def settings(self) -> dict[str, object]:

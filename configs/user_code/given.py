@@ -17,6 +17,7 @@ REWARD = f"{SCHEME}reward"
 ESTIMATOR = f"{SCHEME}estimator"
 LOSS = f"{SCHEME}loss"
 TOOLS = f"{SCHEME}tools"
+ENVIRONMENT = f"{SCHEME}environment"
 _ROLLOUT_CODE = f"{SCHEME}tools, agents and formats"
 
 _KEYS = {
@@ -42,8 +43,11 @@ class RolloutCode:
     agents: Mapping[str, Any] = field(default_factory=dict)
     formats: Mapping[str, Any] = field(default_factory=dict)
     registered: Registry = field(default_factory=Registry)  # By the caller, before the run.
+    environment: Any = None  # A factory, or a dict of them.
 
     def titled(self) -> Iterator[tuple[str, Any]]:
+        if self.environment is not None:
+            yield f"the given environment {name_of(self.environment)}", self.environment
         for tool in self.tools:
             yield f"the given tool {name_of(getattr(tool, 'function', tool))}", tool
         named = {
@@ -95,6 +99,8 @@ class GivenObjects:
         if rollout.tools:
             settings[f"{ROLLOUT}.multi_turn.enable"] = True
             settings[f"{ROLLOUT}.multi_turn.function_tool_path"] = [TOOLS]
+        if rollout.environment is not None:
+            settings[f"{ROLLOUT}.environment.factory"] = ENVIRONMENT
         if len(rollout.agents) == 1:
             settings[f"{ROLLOUT}.agent.default_agent_loop"] = next(iter(rollout.agents))
         if len(rollout.formats) == 1:

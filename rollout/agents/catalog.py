@@ -1,4 +1,4 @@
-"""The agents and tools of a run, and which row gets which.
+"""The agents, tools and environments of a run, and which row gets which.
 
 A class of another interface can be an agent if its `as_agent(name, arguments, where)` returns an agent function.
 """
@@ -18,6 +18,7 @@ from configs.sections import AGENT
 from configs.user_code import UserCode, given
 from rollout.agents.builtin import single_turn_agent, tool_agent
 from rollout.agents.episode import Episode
+from rollout.environments.loading import EnvironmentSpec, load_environments, named_by
 from rollout.prompts import Row, Schemas
 from rollout.tools.loading import ToolSpec, load_tools, tools_for
 from workers.cluster.processes import threads
@@ -63,6 +64,7 @@ class Catalog:
             self._add(name, target, {}, f"The given agent {name}")
         self.tools = _tools_of(source, code)
         watch(secret_values([spec.config for spec in self.tools.values()]))
+        self.environments = load_environments(config.environment, code, self.tools)
         for name, target in code.agents.items():  # A YAML entry or a given agent of the same name wins.
             if name not in self.agents or self.agents[name].target in _BUILT_IN:
                 self._add(name, target, {}, f"{target.__module__}.{target.__name__}")
@@ -76,16 +78,30 @@ class Catalog:
         return any(agent.target not in _BUILT_IN for agent in self.agents.values())
 
     def name_for(self, row: Row) -> str:
-        return self._require(row.agent_name or self._default, f"{row.origin}: agent_name")
+        name = row.agent_name or self.source.config.agent.default_agent_loop
+        if not name:
+            name = TOOL_AGENT if named_by(row, self.environments) else self._default
+        return self._require(name, f"{row.origin}: agent_name")
+
+    def environment_for(self, row: Row) -> EnvironmentSpec | None:
+        return None if self.name_for(row) == SINGLE_TURN else named_by(row, self.environments)
 
     def is_custom(self, row: Row) -> bool:
         return self.agents[self.name_for(row)].target not in _BUILT_IN
 
+    def may_score_itself(self, row: Row) -> bool:
+        environment = self.environment_for(row)
+        return self.is_custom(row) or (environment is not None and environment.grades)
+
+    def tools_for(self, row: Row) -> dict[str, ToolSpec]:
+        if self.name_for(row) == SINGLE_TURN:
+            return {}
+        environment = self.environment_for(row)
+        return tools_for(row, {**self.tools, **environment.tools} if environment else self.tools)
+
     def schemas_for(self, row: Row) -> Schemas:
         """The tools that the row's prompt is measured with."""
-        if self.name_for(row) == SINGLE_TURN:
-            return []
-        return [spec.schema for spec in tools_for(row, self.tools).values()]
+        return [spec.schema for spec in self.tools_for(row).values()]
 
     def _require(self, name: str, where: str) -> str:
         if name not in self.agents:

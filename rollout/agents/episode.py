@@ -12,6 +12,7 @@ from rollout.agents.generation import Generator
 from rollout.agents.malformed import MalformedCalls
 from rollout.agents.transcript import Transcript
 from rollout.agents.turns import dialogue_ids
+from rollout.environments.live import LiveEnvironment
 from rollout.prompts import Message, PromptRenderer, Row, Schemas
 from rollout.tools.formats import ParsedReply, TokenFormat, formats_of
 from rollout.tools.toolbox import Toolbox
@@ -47,6 +48,7 @@ class Episode:
     open_gateway: Callable[["Episode"], Access]
     config: Config = field(default_factory=Config)  # The whole run's.
     malformed_calls: MalformedCalls = field(default_factory=MalformedCalls)
+    live_environment: LiveEnvironment | None = None
 
     @functools.cached_property
     def transcript(self) -> Transcript:
@@ -55,6 +57,11 @@ class Episode:
     @property
     def tokenizer(self) -> Any:
         return self.renderer.tokenizer
+
+    @property
+    def environment(self) -> Any:
+        """The user's object, or None."""
+        return self.live_environment.instance.object if self.live_environment else None
 
     @property
     def validating(self) -> bool:
@@ -84,10 +91,16 @@ class Episode:
         renderer = self.renderer.with_template_kwargs(template_kwargs) if template_kwargs else self.renderer
         if messages is None:
             messages = self.row.messages
-            ids = renderer.ids(self.row, tools)
+            ids = self.opening_ids(renderer, tools)
         else:
             ids = dialogue_ids(renderer, messages, tools, self.generator.plan.context_length)
         return Conversation(self.generator, self.transcript, renderer, messages, ids, tools)
+
+    def opening_ids(self, renderer: PromptRenderer, tools: Schemas) -> list[int]:
+        """Of the row's messages. No check at the start could measure a first observation, or vouch for its text."""
+        if self.live_environment and self.live_environment.prompt:
+            return dialogue_ids(renderer, self.row.messages, tools, self.generator.plan.context_length)
+        return renderer.ids(self.row, tools)
 
     async def generate(
         self, trajectory: Trajectory, *, max_tokens: int | None = None, stop: Sequence[str] = ()

@@ -50,8 +50,9 @@ class AgentPool:
         self._setup = setup
         self._catalog = catalog
         self._config = setup.catalog.config.agent
+        self._close_seconds = setup.catalog.config.environment.timeout + 1
         # A lone process that runs no user code would shield nothing, and costs an import of torch.
-        is_plain = not (catalog.tools or catalog.has_custom_agents or catalog.source.imports)
+        is_plain = not (catalog.tools or catalog.environments or catalog.has_custom_agents or catalog.source.imports)
         is_here = setup.workers == 1 and is_plain and all(catalog.name_for(row) == SINGLE_TURN for row in rows)
         self._here = SessionRunner(setup, 0, Gateway()) if is_here else None
         self._workers = [] if is_here else [self._start(index) for index in range(setup.workers)]
@@ -80,7 +81,12 @@ class AgentPool:
         return failed_session(task.id, [Trajectory([])], 0, "process died", error)
 
     async def release(self, sessions: Sequence[Session]) -> None:
-        """The environments that were kept for their reward functions."""
+        """The environments that were kept for their reward functions. A second time does nothing."""
+        handles = [session.environment for session in sessions if session.environment]
+        for worker in list(self._workers):  # One that was lost took its environments with it.
+            keys = [handle.key for handle in handles if handle.worker == worker.actor]
+            if keys:
+                await self._watched(worker, worker.actor.release_environments.remote(keys), self._close_seconds)
 
     def close(self) -> None:
         with contextlib.suppress(RayError):
@@ -105,15 +111,20 @@ class AgentPool:
     async def _attempt(self, worker: _Worker, task: SessionTask) -> Session | None:
         """None if the process was lost."""
         await worker.ready
-        running = asyncio.create_task(result_of(worker.actor.run.remote(task)))
-        patience = self._config.session_timeout + 1
+        session: Session | None = await self._watched(
+            worker, worker.actor.run.remote(task), self._config.session_timeout + 1
+        )
+        return session
+
+    async def _watched(self, worker: _Worker, call: "ray.ObjectRef[Any]", patience: float) -> Any:
+        """None if the process was lost. After `patience` seconds, it is killed if its loop stands still."""
+        running = asyncio.create_task(result_of(call))
         try:
             await asyncio.wait([running], timeout=patience)
             while not running.done():
                 await self._kill_if_blocked(worker)
                 await asyncio.wait([running], timeout=min(patience, CLEANUP_SECONDS))
-            session: Session = running.result()
-            return session
+            return running.result()
         except RayTaskError:  # The engine's fault. If a device died, it is a RayActorError too.
             raise
         except RayActorError:

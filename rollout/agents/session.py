@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import dataclasses
 import math
 import numbers
@@ -14,6 +15,8 @@ from configs.user_code import user_traceback
 from rollout.agents.catalog import Agent
 from rollout.agents.episode import AgentResult, Episode
 from rollout.agents.generation import OutOfRoom, check_ids
+from rollout.agents.turns import TemplateError
+from rollout.environments.live import EnvironmentFailure, LiveEnvironment
 from rollout.json_values import to_json_value
 from rollout.metadata import raw_stop_reason, reward_extras_of
 from rollout.trajectory import Session, SessionId, Trajectory
@@ -23,11 +26,23 @@ CLEANUP_SECONDS = 5.0
 
 
 async def run_session(agent: Agent, episode: Episode, timeout: float | None) -> Session:
-    """It raises only if the engine failed."""
+    """It raises only if the engine failed. The caller releases the environment."""
     session = await _run(agent, episode, timeout)
+    if episode.live_environment:
+        session = await _graded(session, episode.live_environment, episode)
     tools = episode.tools
     cut_turns = episode.generator.cut_turns
     return dataclasses.replace(session, tool_use=dict(tools.use), tool_calls=list(tools.calls), cut_turns=cut_turns)
+
+
+async def _graded(session: Session, environment: LiveEnvironment, episode: Episode) -> Session:
+    """An agent's own score takes the place of the grade, as it does of the scorers."""
+    if not session.error and not session.discarded and session.score is None:
+        try:
+            session = dataclasses.replace(session, grade=await environment.grade())
+        except EnvironmentFailure as failure:
+            session = _failed(episode, failure.stage, str(failure))
+    return dataclasses.replace(session, prompt=environment.prompt)
 
 
 async def _run(agent: Agent, episode: Episode, timeout: float | None) -> Session:
@@ -49,6 +64,8 @@ async def _run(agent: Agent, episode: Episode, timeout: float | None) -> Session
     if not in_time:
         return _failed(episode, "timeout", f"did not end within {AGENT}.session_timeout={timeout:g} s.")
     outcome = asyncio.CancelledError() if running.cancelled() else running.result()
+    if isinstance(outcome, EnvironmentFailure):
+        return _failed(episode, outcome.stage, str(outcome))
     if isinstance(outcome, BaseException):
         return _failed(episode, summarize(outcome), f"raised:\n{user_traceback(outcome)}")
     if release_error:
@@ -66,6 +83,7 @@ def failed_session(session: SessionId, trajectories: list[Trajectory], turns: in
 
 async def _result_of(agent: Agent, episode: Episode) -> Any:
     try:
+        await _start_environment(episode)
         return await agent.run(episode)
     except (Exception, SystemExit) as error:
         # A client of the gateway raises its own error for a dialogue that has no more room.
@@ -73,6 +91,16 @@ async def _result_of(agent: Agent, episode: Episode) -> Any:
         if full and episode.trajectories and _is_caused_by_lack_of_room(error):
             return AgentResult(stop_reason=full.stop_reason)
         return error.exceptions[0] if isinstance(error, ExceptionGroup) else error
+
+
+async def _start_environment(episode: Episode) -> None:
+    environment = episode.live_environment
+    if environment is None:
+        return
+    await environment.start(episode.row)
+    if environment.prompt:  # The row is the session's own copy. Every agent starts from its messages.
+        episode.row.messages[:] = copy.deepcopy(environment.prompt)
+        episode.tools.shared.messages[:] = episode.row.messages
 
 
 def _is_caused_by_lack_of_room(error: BaseException | None, depth: int = 0) -> bool:
@@ -90,11 +118,12 @@ def _failed(episode: Episode, detail: str, error: str) -> Session:
         output = Trajectory(list(usable.prompt_ids), list(usable.response_ids), list(usable.loss_mask))
         output.messages = episode.transcript.turns_of(output)
         outputs.append(output)
-    return failed_session(episode.id, outputs or [_unanswered(episode)], episode.generator.responses, detail, error)
+    session = failed_session(episode.id, outputs or [_unanswered(episode)], episode.generator.responses, detail, error)
+    return dataclasses.replace(session, messages=session.final.messages)
 
 
 def _unanswered(episode: Episode) -> Trajectory:
-    with contextlib.suppress(LockstepError):  # The agent may have spoilt its row.
+    with contextlib.suppress(LockstepError, TemplateError):  # The agent may have spoilt its row.
         return episode.conversation().trajectory
     return Trajectory([])
 

@@ -5,14 +5,17 @@ on when an agent blocks the first.
 """
 
 import asyncio
+import contextlib
 import contextvars
 import copy
 import dataclasses
 import threading
 import time
+import uuid
 import weakref
+from collections.abc import Coroutine
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 
@@ -23,17 +26,19 @@ from configs.sections import AGENT
 from rollout.agents.catalog import SINGLE_TURN, Catalog, CatalogSource
 from rollout.agents.episode import Episode
 from rollout.agents.gateway import Gateway
-from rollout.agents.generation import GenerationPlan, Generator
+from rollout.agents.generation import GenerationPlan, Generator, request_seed
 from rollout.agents.session import run_session
 from rollout.engines.protocol import EngineClient
+from rollout.environments.live import Environments, LiveEnvironment
+from rollout.environments.remote import EnvironmentHandle
 from rollout.prompts import PromptFormat, PromptRenderer, Row
-from rollout.tools.loading import tools_for
 from rollout.tools.toolbox import Toolbox
 from rollout.trajectory import Session, SessionId
 from workers.cluster.sites import Sites
 from workers.model.files import load_tokenizer
 from workers.sandbox.choose import open_sandbox, require_sandbox
 
+T = TypeVar("T")
 _RUNNING: contextvars.ContextVar[SessionId | None] = contextvars.ContextVar("session", default=None)
 
 
@@ -61,10 +66,13 @@ class SessionTask:
 class SessionRunner:
     """Runs sessions on the loop that calls it."""
 
-    def __init__(self, setup: WorkerSetup, index: int, gateway: Gateway) -> None:
+    def __init__(self, setup: WorkerSetup, index: int, gateway: Gateway, actor: Any = None) -> None:
+        """`actor` is the one that it runs in, through which others read its environments."""
         self._renderer = PromptRenderer(load_tokenizer(setup.model), setup.prompt_format)
         self.catalog = Catalog(setup.catalog, setup.sites.code)
         self._config = setup.catalog.config
+        self.environments = Environments(self._config.environment)
+        self._actor = actor
         self._gateway = gateway
         self._run_config = setup.run_config
         self._sandbox = open_sandbox(setup.sandbox, setup.workers)
@@ -84,21 +92,37 @@ class SessionRunner:
 
     async def run(self, task: SessionTask) -> Session:
         _RUNNING.set(task.id)
+        spec = self.catalog.environment_for(task.row)
+        if spec is None:
+            return await self._run(task, None)
+        key = uuid.uuid4().hex
+        group_seed = request_seed(task.plan.seed, SessionId(task.id.uid, -1)) % 2**32  # NumPy takes no more.
+        environment = self.environments.open(spec, group_seed, key)
+        is_kept = False
+        try:
+            session = await self._run(task, environment)
+            is_kept = task.keeps_environment and not session.error
+        finally:
+            if not is_kept:
+                await environment.release()
+        return dataclasses.replace(session, environment=EnvironmentHandle(self._actor, key) if is_kept else None)
+
+    async def _run(self, task: SessionTask, environment: LiveEnvironment | None) -> Session:
         name = self.catalog.name_for(task.row)
         limits = self._config.multi_turn
         if name == SINGLE_TURN:
             row = task.row
-            specs = {}
             timeout = None  # It waits only for the engine, which has limits of its own.
         else:
             row = copy.deepcopy(task.row)  # An agent may well append to its messages.
-            specs = tools_for(row, self.catalog.tools)
             timeout = self._config.agent.session_timeout
-        tools = Toolbox(specs, row, limits, self._slots, self._sandbox)
+        specs = self.catalog.tools_for(row)
+        tools = Toolbox(environment.bound(specs) if environment else specs, row, limits, self._slots, self._sandbox)
         tokenizer = self._renderer.tokenizer
         turn_limit = self._config.agent.max_turn_tokens
         generator = Generator(task.engine, tokenizer, task.plan, task.id, task.group, name != SINGLE_TURN, turn_limit)
         episode = Episode(row, task.id, tools, limits, self._renderer, generator, self._gateway.open, self._run_config)
+        episode.live_environment = environment
         try:
             return _masked(await run_session(self.catalog.agents[name], episode, timeout))
         finally:
@@ -129,7 +153,7 @@ class AgentWorker:
         threading.Thread(target=self._loop.run_forever, name="sessions", daemon=True).start()
         gateway = Gateway()
         host = setup.catalog.config.agent.gateway_host
-        self._runner = SessionRunner(setup, index, gateway)
+        self._runner = SessionRunner(setup, index, gateway, ray.get_runtime_context().current_actor)
         self._unfinished = 0
         await self._runner.check_sandbox()
         if self._runner.catalog.has_custom_agents:  # Only users' agents can want it.
@@ -140,7 +164,16 @@ class AgentWorker:
                 raise LockstepError(f"{AGENT}.gateway_host: cannot listen on {host}. {error.strerror}.") from None
 
     async def run(self, task: SessionTask) -> Session:
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._counted(task), self._loop))
+        return await self._on_sessions_loop(self._counted(task))
+
+    async def read_environment(self, key: str, request: bytes) -> bytes | None:
+        return await self._on_sessions_loop(self._runner.environments.read(key, request))
+
+    async def await_in_environment(self, key: str, number: int) -> bytes | None:
+        return await self._on_sessions_loop(self._runner.environments.read_awaited(key, number))
+
+    async def release_environments(self, keys: list[str]) -> None:
+        await self._on_sessions_loop(self._runner.environments.release(keys))
 
     async def blocker(self, seconds: float) -> tuple[bool, SessionId | None]:
         """Whether the sessions' loop has stood still for this long, and which session is running on it."""
@@ -148,10 +181,15 @@ class AgentWorker:
         return time.monotonic() - self._last_beat > seconds, self._owners.get(task) if task else None
 
     async def drain(self, seconds: float) -> None:
-        """Gives cancelled sessions the time to release their tools."""
-        deadline = time.monotonic() + seconds
-        while self._unfinished and time.monotonic() < deadline:
-            await asyncio.sleep(0.05)
+        """Gives cancelled sessions the time to release their tools, and releases the environments that are left."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._unfinished:
+                    await asyncio.sleep(0.05)
+                await self.release_environments(list(self._runner.environments.live))
+
+    async def _on_sessions_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, self._loop))
 
     async def _counted(self, task: SessionTask) -> Session:
         self._unfinished += 1

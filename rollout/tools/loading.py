@@ -34,6 +34,7 @@ class ToolSpec:
     needs_sandbox: bool = False
     config: Mapping[str, Any] = field(default_factory=dict)
     checks_own_arguments: bool = False
+    is_method: bool = False  # Of the environment.
 
     @property
     def name(self) -> str:
@@ -139,7 +140,7 @@ def _is_tool_class(value: Any) -> bool:
 
 
 def _function_spec(tool: FunctionTool, where: str) -> ToolSpec:
-    schema = _checked_schema(tool.schema, tool.function, tool.name, where)
+    schema = checked_schema(tool.schema, tool.function, tool.name, where)
     kind = type(given.name_of(tool.function), (Tool,), {"call": staticmethod(tool.function)})
     return ToolSpec(schema, kind, _checked_limit(tool.max_concurrency, where))
 
@@ -161,7 +162,7 @@ def _class_spec(kind: Any, entry: Mapping[str, Any], where: str) -> ToolSpec:
         name = kind.name or kind.__name__.lower()
     # Bound to the class in place of an object, so that `self` is left out of the schema.
     call = inspect.getattr_static(kind, "call").__get__(kind)
-    schema = _checked_schema(schema, call, name, where, validates=not kind.checks_own_arguments)
+    schema = checked_schema(schema, call, name, where, validates=not kind.checks_own_arguments)
     limit = _checked_limit(entry.get("max_concurrency", kind.max_concurrency), where)
     return ToolSpec(schema, kind, limit, kind.needs_sandbox, config, kind.checks_own_arguments)
 
@@ -172,7 +173,7 @@ def _checked_limit(limit: Any, where: str) -> int | None:
     return limit
 
 
-def _checked_schema(
+def checked_schema(
     schema: Any, function: Callable[..., Any], name: str | None, where: str, validates: bool = True
 ) -> dict[str, Any]:
     try:

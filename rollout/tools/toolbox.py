@@ -49,6 +49,7 @@ class Toolbox:
         self.shared = SharedState(list(row.messages))
         self.use: dict[str, ToolUse] = {}
         self.calls: list[CallRecord] = []
+        self._in_order = asyncio.Lock()
         self._made: list[Tool] = []
         self._opening: dict[str, asyncio.Task[Tool]] = {}
 
@@ -66,6 +67,9 @@ class Toolbox:
         problem = call.error or self._problem(call)
         if problem:
             result = _error(problem)
+        elif self._specs[call.name].is_method:  # Each call may change the state that the next one acts on.
+            async with self._in_order:
+                result = await self._execute(self._specs[call.name], call.arguments)
         else:
             result = await self._execute(self._specs[call.name], call.arguments)
         if len(result.text) > MAX_OUTPUT_CHARACTERS:

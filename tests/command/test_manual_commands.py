@@ -35,6 +35,7 @@ NOT_RUN_HERE = {
     r"^scripts/(test|gpu_smoke|rehearse_gpu)\b|scripts/install_engine vllm": "`.ci/run` runs them, for a CPU",
     r"-m trainer.doctor": "`test_doctor.py` runs it, and `test_manual.py` parses these",
     r"^scripts/test_oldest|^ray job submit": "too slow for CI",
+    r"environment.factory=house.py": "`test_environments.py` runs it",
     r"^scripts/benchmark curves": "`test_benchmark_curves.py` runs it",
     r"^(docker|sbatch|kubectl) |^scripts/prepare_data gsm8k": "they need Docker, Slurm, Kubernetes or the Hub",
     r"^\w+\.[\w.]+=": "keys alone, which `test_manual.py` composes",

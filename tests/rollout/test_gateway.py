@@ -80,6 +80,12 @@ def test_a_tool_loop_is_one_trajectory_of_the_sampled_ids(send):
     extras = {"reward_extra_info": {"malformed_calls": 0}}
     assert session.metadata == {"rollout_turns": 2, "end": "stop", "rollout_stop_reason": "completed", **extras}
     assert session.score == 2
+    asked = {"id": "call00000", "type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    assert session.messages == [
+        {"role": "assistant", "content": "Let me see.", "tool_calls": [asked]},
+        {"role": "tool", "name": "add", "tool_call_id": "call00000", "content": "2"},
+        {"role": "assistant", "content": "2"},
+    ]
 
 
 def test_rewritten_history_starts_a_new_output_and_an_earlier_one_can_still_go_on():

@@ -1,7 +1,8 @@
 import asyncio
 
 from configs.schema import MultiTurnConfig
-from rollout.tools import ToolCall, ToolResult, toolbox
+from rollout.tools import Tool, ToolCall, ToolResult, toolbox
+from rollout.tools.loading import ToolSpec
 from tests.support.agents import ROW
 
 
@@ -14,7 +15,7 @@ def test_an_output_over_the_limit_is_an_error_for_the_model(monkeypatch):
             return ToolResult(arguments["text"], reward=0.5)
 
     def result_of(text):
-        tools = Echo({"echo": None}, ROW, MultiTurnConfig(), {}, None)
+        tools = Echo({"echo": ToolSpec({}, Tool, None)}, ROW, MultiTurnConfig(), {}, None)
         return asyncio.run(tools.run(ToolCall("echo", {"text": text})))
 
     monkeypatch.setattr(toolbox, "MAX_OUTPUT_CHARACTERS", 3)

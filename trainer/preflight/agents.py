@@ -14,6 +14,7 @@ from configs.user_yaml import read_user_yaml
 from rollout.agents.builtin import tool_message
 from rollout.agents.catalog import SINGLE_TURN, TOOL_AGENT, Catalog, CatalogSource
 from rollout.agents.turns import TemplateError, ids_between_turns
+from rollout.environments.loading import COLUMN, FACTORY_KEY
 from rollout.prompts import PromptRenderer, Row
 from rollout.tools import ToolCall, ToolResult
 from rollout.tools.template_check import check_format, has_built_in_format
@@ -26,13 +27,45 @@ def load_catalog(config: RolloutConfig, code: UserCode, rows: Sequence[Row]) -> 
     tools_yaml = _read(config.multi_turn.tool_config_path, f"{MULTI_TURN}.tool_config_path")
     catalog = Catalog(CatalogSource(config, agents_yaml, tools_yaml), code)
     first_rows = {catalog.name_for(row): row for row in reversed(rows)}
-    if TOOL_AGENT in first_rows and not catalog.is_custom(first_rows[TOOL_AGENT]) and not catalog.tools:
-        raise LockstepError(
-            f"{first_rows[TOOL_AGENT].origin} goes to tool_agent, but there are no tools. "
-            f"Set {MULTI_TURN}.function_tool_path or tool_config_path."
-        )
+    _check_environments(catalog, rows)
+    _check_tool_agent(catalog, rows)
     _warn_of_idle_code(catalog, code, first_rows)
     return catalog
+
+
+def _check_environments(catalog: Catalog, rows: Sequence[Row]) -> None:
+    if not catalog.environments or not rows:
+        return
+    used = set()
+    for row in rows:
+        environment = catalog.environment_for(row)
+        if environment:
+            environment.check_row(row)
+            used.add(environment.name)
+    unused = [name for name in catalog.environments if name and name not in used]
+    if not used and unused:
+        raise LockstepError(
+            f"{FACTORY_KEY} has the environments {', '.join(unused)}, but no row goes to one. Name it in each row's "
+            f"column {COLUMN}, and send the rows to another agent than {SINGLE_TURN}."
+        )
+    if not used:
+        raise LockstepError(
+            f"{FACTORY_KEY} is set, but every row goes to {SINGLE_TURN}, which has no environment. "
+            f"Leave out the rows' agent_name and {AGENT}.default_agent_loop."
+        )
+    if unused:
+        logger.warning(f"No row goes to the environment {', '.join(unused)}. Name it in the column {COLUMN}.")
+
+
+def _check_tool_agent(catalog: Catalog, rows: Sequence[Row]) -> None:
+    if catalog.tools:
+        return
+    for row in rows:
+        if catalog.name_for(row) == TOOL_AGENT and not catalog.is_custom(row) and not catalog.environment_for(row):
+            raise LockstepError(
+                f"{row.origin} goes to tool_agent, but there are no tools. "
+                f"Set {MULTI_TURN}.function_tool_path or tool_config_path."
+            )
 
 
 def _read(location: str | None, key: str) -> tuple[Any, Path] | None:

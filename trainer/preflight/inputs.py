@@ -134,7 +134,7 @@ def _read_task(config: Config, code: UserCode, findings: Findings) -> _Task:
     catalog = findings.attempt(load_catalog, config.actor_rollout_ref.rollout, code, _joined(rows))
 
     def may_score_itself(row: Row) -> bool:
-        return catalog is None or catalog.is_custom(row)
+        return catalog is None or catalog.may_score_itself(row)
 
     reward = findings.attempt(RewardPlan.of, config.reward, rows.get("train", []), rows["val"], may_score_itself)
     if reward:

@@ -34,10 +34,18 @@ def pack_files(config: Config, code: UserCode) -> None:
         tools_yaml,
         *rollout.multi_turn.function_tool_path,
         rollout.agent.agent_loop_config_path,
+        _file_of(rollout.environment.factory),
         config.data.custom_cls.path,
     ]
     # An agent may read the tools' YAML for itself.
     code.files = code.files.packed(beside=_files_among(named), others=_files_among([tools_yaml]))
+
+
+def _file_of(target: str | None) -> str | None:
+    """Of FILE:NAME."""
+    if target is None or target.startswith(given.SCHEME):
+        return None
+    return target.rpartition(":")[0]
 
 
 def _files_among(locations: list[str | None]) -> list[str]:

@@ -326,6 +326,15 @@ def test_verls_tool_loop_cuts_a_result_to_the_room_as_ours_does(run):
     assert (theirs.tool_use["echo"].cuts, theirs.last_reply) == (1, "done")
 
 
+def test_verls_tool_loop_goes_on_after_a_cut_turn_and_has_the_same_messages_as_ours(run):
+    entry = {"name": "tool_agent", "_target_": "verl.experimental.agent_loop.tool_agent_loop.ToolAgentLoop"}
+    replies = [call("echo", text="cut") + "x" * 99, call("echo", text="whole"), "done"]
+    keys = {"max_turn_tokens": 90}
+    ours, theirs = (run("tool_agent", *replies, entries=each, agent_keys=keys) for each in ([], [entry]))
+    assert (theirs.final.ids, theirs.messages) == (ours.final.ids, ours.messages)
+    assert (theirs.cut_turns, [each.name for each in theirs.tool_calls], len(theirs.messages)) == (1, ["echo"], 5)
+
+
 def test_a_call_that_verls_loop_passes_over_is_counted_and_is_no_answer(run):
     session = run("counting", call("twice", number=1), "<tool_call>{oops")
     assert (session.stop_reason, session.metadata["reward_extra_info"]) == ("format_error", {"malformed_calls": 1})

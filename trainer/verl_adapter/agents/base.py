@@ -201,7 +201,7 @@ class AgentLoopBase(ABC):
         renderer = self.__renderer()
         row = dataclasses.replace(self.__episode.row, messages=list(messages))
         if row.messages == self.__episode.row.messages:
-            return renderer.ids(row, tools or ())
+            return self.__episode.opening_ids(renderer, tools or ())
         if any(message.get("role") == "tool" for message in messages):
             return dialogue_ids(renderer, messages, tools or ())  # There a tool's output stays text.
         return renderer.whole_ids(row, tools or ())
