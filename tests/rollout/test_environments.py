@@ -6,10 +6,8 @@ import functools
 import json
 import runpy
 import sqlite3
-import sys
 import threading
 from contextlib import nullcontext
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -32,7 +30,7 @@ from rollout.environments import instance
 from rollout.prompts import PromptFormat
 from rollout.tools import ToolResult
 from rollout.trajectory import SessionId
-from tests.support.agents import ROW, Puppet, byte_tokenizer
+from tests.support.agents import ROW, Puppet, byte_tokenizer, chat_templates
 from trainer.preflight.agents import load_catalog
 from workers.cluster.sites import Sites
 from workers.decoding.requests import Sampling
@@ -278,7 +276,7 @@ def test_an_agent_of_ones_own_has_the_environment(place, score):
 
 def test_trls_own_environment_class_runs_unchanged(place):
     """It adds its methods as it is built. The service behind it is ours."""
-    path = Path(sys.prefix, "chat-templates/trl/experimental/openreward/environment.py")
+    path = chat_templates().parent / "experimental/openreward/environment.py"
     remote = SimpleNamespace(
         get_prompt=lambda: [SimpleNamespace(type="text", text=" Guess.")],
         call_tool=lambda name, arguments: SimpleNamespace(
