@@ -10,6 +10,8 @@ from urllib.parse import unquote
 MASK = "***"
 _FREE_FORM = (
     "reward_kwargs",
+    "estimator_kwargs",
+    "loss_kwargs",
     "ray_init",
     "engine_kwargs",
     "custom",

@@ -169,6 +169,10 @@ actor_rollout_ref:
     kl_loss_type: "low_var_kl"
     # Run no pass for rows that cannot add to the gradient
     skip_zero_advantage: true
+    # LossTerm classes to add to the loss, as file.py:Class
+    extra_terms: []
+    # Values for the parameters of your own loss and extra_terms
+    loss_kwargs: {}
 
     policy_loss:
       _target_: configs.schema.PolicyLossConfig
@@ -529,6 +533,8 @@ algorithm:
   gdpo_reward_keys: []
   # Their weights; empty: all 1
   gdpo_reward_weights: []
+  # Values for the parameters of your own estimator
+  estimator_kwargs: {}
   # Subtract the KL to the reference from each token's reward
   use_kl_in_reward: false
   # Its estimator [kl, k1, abs, mse, k2, low_var_kl, k3, kl+, k1+, abs+, mse+, k2+, low_var_kl+, k3+]
@@ -555,6 +561,13 @@ algorithm:
     max_num_gen_batches: 0
     # Prompts per round; null: data.train_batch_size
     gen_batch_size: null
+
+  curriculum:
+    _target_: configs.schema.CurriculumConfig
+    # Prefer the prompts whose recent groups differed in score
+    enable: false
+    # A prompt that was passed over for this many epochs counts as new
+    revisit_epochs: 10
 
   rollout_correction:
     _target_: configs.schema.CorrectionConfig

@@ -61,6 +61,17 @@ class RoleSpec:
         return self.path_key.rpartition(".")[0]
 
 
+class _ConfigWithReference(Config):
+    @property
+    def uses_reference(self) -> bool:
+        return True
+
+
+def with_reference(config: Config) -> Config:
+    """The same settings, for a run whose user code reads the reference's log-probs. No key says that."""
+    return _ConfigWithReference(**vars(config))
+
+
 def roles_of(config: Config) -> list[RoleSpec]:
     """In the order in which they start. The actor is the first."""
     roles: list[RoleSpec] = []

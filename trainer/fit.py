@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from trainer.checkpoints.timing import Checkpoints
 from trainer.collection.source import Batch, BatchSource
+from trainer.learning.figures import no_gradient_share
 from trainer.learning.learner import Learner
 from trainer.recording import Recorder
 from trainer.schedule import Schedule
@@ -38,6 +39,7 @@ class Trainer:
 
     def learn(self, batch: Batch, log: StepLog) -> None:
         log.merge(self.learner.learn(batch.sessions, log.step, self.before_updates))
+        log.add(no_gradient_share(log.metrics))
 
     def before_updates(self) -> None:
         """Up to here, no weight has changed."""

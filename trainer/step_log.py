@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from workers.cluster.waiting import reporting
+from workers.tokens.arrays import Floats
 
 Metrics = dict[str, float]
 
@@ -26,6 +27,8 @@ class StepLog:
     step: int
     metrics: Metrics = field(default_factory=dict)
     work: dict[str, tuple[float, float]] = field(default_factory=dict)  # By phase: its FLOPs, and its pool's FLOP/s.
+    # For the dump, by output key: one for each sampled token, which is NaN if that token was rejected.
+    advantages: dict[str, Floats] = field(default_factory=dict)
 
     def add(self, metrics: Mapping[str, float], prefix: str = "") -> None:
         for name, value in metrics.items():
@@ -35,6 +38,7 @@ class StepLog:
         """Takes in the figures that one part of the step has returned."""
         self.metrics |= part.metrics
         self.work |= part.work
+        self.advantages |= part.advantages
 
     def add_seconds(self, phase: str, seconds: float) -> None:
         name = f"timing_s/{phase}"

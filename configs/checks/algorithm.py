@@ -14,6 +14,7 @@ _ESTIMATORS_READING = {
     "algorithm.lam": ("gae",),
     "algorithm.norm_adv_by_std_in_grpo": ("grpo", "grpo_passk", "gdpo"),
     "algorithm.gdpo_": ("gdpo",),
+    "algorithm.estimator_kwargs": (),
 }
 _CLIPPING_LOSSES = ("vanilla", "gspo", "cispo", "geo_mean", "dppo_tv", "dppo_kl")
 _LOSSES_READING = {
@@ -64,6 +65,8 @@ def _sampling_problems(config: Config) -> Iterator[str]:
         yield f"{algorithm.adv_estimator} has nothing to compare a step's only response with. Raise {ROLLOUT}.n."
     if algorithm.filter_groups.enable and rollout.n == 1:
         yield f"algorithm.filter_groups would keep every group of one. Set {ROLLOUT}.n to 2 or more."
+    if algorithm.curriculum.enable and rollout.n == 1:
+        yield f"algorithm.curriculum looks for scores that differ within a group. Set {ROLLOUT}.n to 2 or more."
     if algorithm.rollout_correction.is_on and rollout.narrows_sampling and not rollout.replay_top_p:
         replay = "" if rollout.name == "vllm" else f", or {ROLLOUT}.replay_top_p=true"
         yield (
@@ -83,7 +86,9 @@ def algorithm_switches(config: Config) -> Iterator[Switch]:
     yield Switch(not algorithm.use_kl_in_reward, "use_kl_in_reward is false", ["algorithm.kl_"])
     yield from _choice_switches("estimator", algorithm.adv_estimator, _ESTIMATORS_READING)
     yield from _choice_switches("loss", loss, _LOSSES_READING)
+    yield Switch(not actor.users_losses, f"the loss is {loss} and there are no extra_terms", [f"{ACTOR}.loss_kwargs"])
     yield Switch(not algorithm.filter_groups.enable, "filter_groups.enable is false", ["algorithm.filter_groups."])
+    yield Switch(not algorithm.curriculum.enable, "curriculum.enable is false", ["algorithm.curriculum."])
     weighing = f"{_CORRECTION}.rollout_is_" if correction.rollout_is is None else f"{_CORRECTION}.rollout_is"
     yield Switch(
         not correction.weighs, "rollout_is is null, or a bypass with ppo_clip has the weight in its ratio", [weighing]

@@ -1,9 +1,11 @@
 """The `algorithm` section."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
+from configs.schema.curriculum import CurriculumConfig
 from configs.schema.models import KLEstimator
 from configs.schema.setting import FunctionPath, setting
 
@@ -98,11 +100,18 @@ class AlgorithmConfig:
     norm_adv_by_std_in_grpo: bool = setting(True, "false is Dr. GRPO")
     gdpo_reward_keys: tuple[str, ...] = setting((), "The reward extras that gdpo normalises one by one")
     gdpo_reward_weights: tuple[float, ...] = setting((), "Their weights; empty: all 1")
+    estimator_kwargs: Mapping[str, Any] = setting({}, "Values for the parameters of your own estimator")
     use_kl_in_reward: bool = setting(False, "Subtract the KL to the reference from each token's reward")
     kl_penalty: KLEstimator = setting("kl", "Its estimator")
     kl_ctrl: KLControlConfig = KLControlConfig()
     filter_groups: FilterGroupsConfig = FilterGroupsConfig()
+    curriculum: CurriculumConfig = field(default_factory=CurriculumConfig)
     rollout_correction: CorrectionConfig = CorrectionConfig()
+
+    @property
+    def is_users(self) -> bool:
+        """Whether the estimator is the user's own."""
+        return ":" in self.adv_estimator
 
 
 def _split(text: str | None) -> list[str]:

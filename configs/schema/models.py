@@ -169,12 +169,19 @@ class ActorConfig(UpdateConfig):
     kl_loss_coef: float = setting(0.001, "Its weight", at_least=0)
     kl_loss_type: KLEstimator = setting("low_var_kl", "Its estimator; a + takes the gradient of k2")
     skip_zero_advantage: bool = setting(True, "Run no pass for rows that cannot add to the gradient")
+    extra_terms: tuple[FunctionPath, ...] = setting((), "LossTerm classes to add to the loss, as file.py:Class")
+    loss_kwargs: Mapping[str, Any] = setting({}, "Values for the parameters of your own loss and extra_terms")
     policy_loss: PolicyLossConfig = PolicyLossConfig()
     fsdp_config: ShardingConfig = ShardingConfig()
 
     @property
     def layout(self) -> Layout:
         return self.layout_with(self.fsdp_config)
+
+    @property
+    def users_losses(self) -> list[str]:
+        """The places of the user's own loss and terms."""
+        return [name for name in (self.policy_loss.loss_mode, *self.extra_terms) if ":" in name]
 
 
 @dataclass(frozen=True)

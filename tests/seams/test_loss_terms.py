@@ -1,7 +1,5 @@
 """A distillation loss joins the actor's, and the step's plan follows. Only this file knows of it."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 import torch
@@ -14,12 +12,20 @@ from tests.support.models import load_plain
 from tests.support.ranks import gradients
 from tests.support.sessions import config_with, scored
 from trainer.learning.learner import Learner, LearnerState
-from trainer.learning.plan import actor_terms, plan_update
+from trainer.learning.plan import plan_update
 from workers.decoding.requests import Generation
 from workers.tokens.batch import TokenBatch
-from workers.tokens.columns import ENTROPY, LOG_PROBS, REF_LOG_PROBS, VALUES, Column, Columns
-from workers.training.objective import LossTerm, Needs, Objective, TermLoss
-from workers.training.policy_losses import vanilla
+from workers.tokens.columns import ADVANTAGES, ENTROPY, LOG_PROBS, REF_LOG_PROBS, VALUES, Column, Columns
+from workers.training.objective import Needs, Objective
+
+TEACHER = Column("teacher_log_probs")
+TERMS = '''
+import dataclasses
+
+import numpy as np
+
+from workers.tokens.columns import LOG_PROBS, OLD_ENTROPY, REF_LOG_PROBS, Column
+from workers.training.objective import LossTerm, Needs, TermLoss
 
 TEACHER = Column("teacher_log_probs")
 PER_SEQUENCE = Column("mean_per_sequence")
@@ -29,7 +35,8 @@ PER_SEQUENCE = Column("mean_per_sequence")
 class Distillation(LossTerm):
     """Half the squared gap to the teacher, as a mean of the sequences' means, whatever the policy loss takes."""
 
-    needs: Needs = dataclasses.field(default=Needs(outputs=(LOG_PROBS,), columns=(TEACHER,)))
+    weight: float = 1.0
+    needs = Needs(outputs=(LOG_PROBS,), columns=(TEACHER,))
 
     def prepare(self, mini_batch):
         counts = mini_batch.action_counts
@@ -37,10 +44,35 @@ class Distillation(LossTerm):
 
     def loss(self, inputs):
         gaps = inputs[LOG_PROBS] - inputs[TEACHER]
-        return TermLoss("distillation", gaps.square() / 2, PER_SEQUENCE, coefficient=0.3, diagnostics={"gap": gaps})
+        return TermLoss("distillation", gaps.square() / 2, PER_SEQUENCE, self.weight, diagnostics={"gap": gaps})
 
 
-def test_a_distillation_term_gives_the_loss_and_gradient_of_plain_code(cpu_pool, tiny_model):
+class FromReference(Distillation):
+    needs = Needs((LOG_PROBS,), (REF_LOG_PROBS,))
+
+
+class Rival(Distillation):
+    def prepare(self, mini_batch):
+        return {PER_SEQUENCE: np.zeros(mini_batch.num_actions)}
+
+
+class ByEntropy(Distillation):
+    needs = Needs((LOG_PROBS,), ahead=(OLD_ENTROPY,), zero_advantage_has_no_gradient=True)
+'''
+
+
+@pytest.fixture
+def with_terms(tmp_path, user_code):
+    (tmp_path / "my_terms.py").write_text(TERMS)
+
+    def with_terms(names, settings):
+        listed = ",".join(f"'{tmp_path}/my_terms.py:{name}'" for name in names)
+        return config_with({"algorithm.adv_estimator": "grpo", "actor.extra_terms": f"[{listed}]", **settings})
+
+    return with_terms
+
+
+def test_a_distillation_term_gives_the_loss_and_gradient_of_plain_code(cpu_pool, tiny_model, with_terms):
     """The second group has zero advantage, so it runs only for the new term."""
     responses = [[5], [6, 7, 8, 9], [6, 7], [10, 11, 12], [13]]
     scores, groups = [1.0, 0.0, 3.0, 2.0, 2.0], "aaabb"
@@ -58,16 +90,16 @@ def test_a_distillation_term_gives_the_loss_and_gradient_of_plain_code(cpu_pool,
     for index, response in enumerate(responses):
         recorded = Columns({TEACHER: teacher[index][padded.mask[index] > 0].numpy()})
         sessions[index].session.final.append_generation(Generation(response, [-1.0] * len(response), "stop", recorded))
-    settings = {"model.path": tiny_model(), "algorithm.adv_estimator": "grpo", "actor.optim.clip_grad": 1e9}
-    config = config_with({**settings, "actor.ppo_micro_batch_size_per_gpu": 1})
-    pool = cpu_pool(2)
-    roles = start_roles(config, pool)
+    settings = {"model.path": tiny_model(), "actor.optim.clip_grad": 1e9, "actor.loss_kwargs.weight": 0.3}
+    settings["actor.ppo_micro_batch_size_per_gpu"] = 1
+    roles = start_roles(with_terms([], settings), cpu_pool(2))
 
     def learn(term):
+        config = with_terms([term], settings)
         sections = config.algorithm, config.actor_rollout_ref, config.critic
-        return Learner(*sections, roles, LearnerState(0.0), total_steps=1, extra_terms=[term]).learn(sessions, 1)
+        return Learner(*sections, roles, LearnerState(0.0), total_steps=1).learn(sessions, 1)
 
-    metrics = learn(Distillation()).metrics
+    metrics = learn("Distillation").metrics
     expected = {name: parameter.grad for name, parameter in model.named_parameters()}
     plain.assert_tensors_agree(roles.actor.shards.call(gradients)[0], expected)
     assert metrics["actor/loss"] == pytest.approx(loss.item(), rel=1e-5)
@@ -75,36 +107,34 @@ def test_a_distillation_term_gives_the_loss_and_gradient_of_plain_code(cpu_pool,
     assert metrics["actor/gap"] == pytest.approx(plain.aggregate(log_probs - teacher, padded.mask).item(), rel=1e-4)
     assert metrics["actor/zero_advantage_rows"] == 0
     with pytest.raises(LockstepError, match="needs ref_log_probs, but this run has no reference"):
-        learn(Distillation(Needs((LOG_PROBS,), (REF_LOG_PROBS,))))
+        learn("FromReference")
 
 
 CORRECTION = "algorithm.rollout_correction"
 REJECTS = {f"{CORRECTION}.rollout_rs": "token_k2", f"{CORRECTION}.rollout_rs_threshold": 1}
-FROM_REFERENCE = Distillation(Needs((LOG_PROBS,), (REF_LOG_PROBS,)))
 
 
 @pytest.mark.parametrize(
     ("settings", "extra_terms", "expected"),
     [
         ({}, [], ([], "first update", "nothing", True)),
-        ({}, [Distillation()], ([], "first update", "nothing", False)),
-        ({}, [FROM_REFERENCE], (["reference"], "first update", "nothing", False)),
+        ({}, ["Distillation"], ([], "first update", "nothing", False)),
+        ({}, ["FromReference"], (["reference"], "first update", "nothing", False)),
+        ({}, ["ByEntropy"], ([], "own pass", "nothing", True)),
         ({"actor.entropy_coeff": 0.1}, [], ([], "first update", "nothing", False)),
         ({"actor.use_kl_loss": True}, [], (["reference"], "first update", "nothing", False)),
         ({"algorithm.use_kl_in_reward": True}, [], (["reference"], "own pass", "nothing", True)),
         ({"algorithm.adv_estimator": "gae"}, [], (["critic"], "first update", "nothing", True)),
         ({f"{CORRECTION}.rollout_is": "token"}, [], ([], "first update", "nothing", True)),
         (REJECTS, [], ([], "own pass", "step", True)),
-        ({**REJECTS, f"{CORRECTION}.bypass_mode": True}, [], ([], "engine", "each update", True)),
+        ({**REJECTS, f"{CORRECTION}.bypass_mode": True}, [], ([], "metrics only", "each update", True)),
     ],
 )
-def test_the_plan_follows_from_the_config_and_the_terms(settings, extra_terms, expected):
-    config = config_with({"algorithm.adv_estimator": "grpo", **settings})
-    policy = config.actor_rollout_ref
-    terms = [*actor_terms(policy.actor, config.algorithm.rollout_correction, vanilla), *extra_terms]
-    plan = plan_update(config.algorithm, policy, config.critic if config.uses_critic else None, terms)
+def test_the_plan_follows_from_the_config_and_the_terms(settings, extra_terms, expected, with_terms):
+    config = with_terms(extra_terms, settings)
+    plan = plan_update(config.algorithm, config.actor_rollout_ref, config.critic if config.uses_critic else None)
     roles = [forward.role for forward in plan.forward_passes]
-    assert (roles, plan.old_log_probs_from, plan.corrects_ahead, plan.skips_zero_advantage) == expected
+    assert (roles, plan.start_from, plan.corrects_ahead, plan.skips_zero_advantage) == expected
 
 
 @pytest.mark.parametrize(
@@ -116,8 +146,18 @@ def test_the_plan_follows_from_the_config_and_the_terms(settings, extra_terms, e
         (Needs((LOG_PROBS, VALUES), (TEACHER,)), "needs the output values, which this network does not give"),
     ],
 )
-def test_a_wrong_declaration_is_named(needs, message):
+def test_a_wrong_declaration_is_named(needs, message, tmp_path, with_terms, user_code):
+    term = user_code.function(f"{tmp_path}/my_terms.py:Distillation", "")()
+    term.needs = needs
     batch = TokenBatch.of([[2]], [[5]], [[1]], [0]).with_columns({TEACHER: np.zeros(1)})
-    objective = Objective([Distillation(needs)], ActorConfig())
+    objective = Objective([term], ActorConfig())
     with pytest.raises(LockstepError, match=message):
         objective.evaluate({LOG_PROBS: torch.zeros(1), ENTROPY: torch.zeros(1)}, objective.prepare(batch))
+
+
+def test_a_term_cannot_replace_the_column_of_another(with_terms):
+    config = with_terms(["Distillation", "Rival"], {})
+    objective = plan_update(config.algorithm, config.actor_rollout_ref, None).actor_objective
+    batch = TokenBatch.of([[2]], [[5]], [[1]], [0]).with_columns({TEACHER: np.zeros(1), ADVANTAGES: np.ones(1)})
+    with pytest.raises(LockstepError, match="Two loss terms prepare a column called mean_per_sequence"):
+        objective.prepare(batch)

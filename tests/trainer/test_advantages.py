@@ -14,7 +14,7 @@ from configs.schema import ActorConfig, AlgorithmConfig, KLControlConfig
 from configs.schema.algorithm import EstimatorName
 from tests.support import plain
 from tests.support.sessions import scored
-from trainer.learning.advantages import ESTIMATORS, estimate, estimator_of
+from trainer.learning.advantages import ESTIMATORS, estimator_of
 from trainer.learning.experience import Experience
 from trainer.learning.learner import adapt_kl_coefficient
 from trainer.learning.optimizing import mini_batches
@@ -23,7 +23,7 @@ from workers.tokens.arrays import offsets_of
 
 
 def estimated(sessions, config):
-    return estimate(estimator_of(config), sessions, config)
+    return estimator_of(config).estimate(sessions, {})
 
 
 def grpo_of(sessions, divide_by_std=True):
@@ -154,6 +154,16 @@ def test_gdpo_names_a_key_that_a_sample_lacks():
     experience = Experience.of([scored("a", 0, 1.0, extras={"x": 1}), scored("a", 1, 0.0, extras={"y": 1})])
     with pytest.raises(LockstepError, match=r"no number called 'x'; it has \['y'\]"):
         estimated(experience.session_rewards(np.ones(4)), AlgorithmConfig("gdpo", gdpo_reward_keys=("x",)))
+
+
+def test_gdpo_leaves_a_session_out_of_a_reward_that_does_not_apply_to_it():
+    extras = [{"x": x, "y": y, "z": None} for x, y in [(1, 4), (0, None), (5, 2), (3, None), (2, None)]]
+    sessions = [scored("aaabb"[row], row, 0.0, [[5]], extras=extras[row]) for row in range(5)]
+    config = AlgorithmConfig("gdpo", gdpo_reward_keys=("x", "y", "z"))
+    ours, _ = estimated(Experience.of(sessions).session_rewards(np.zeros(5)), config)
+    high, low = plain.grpo([4, 2], "aa")
+    sums = np.add(plain.grpo([1, 0, 5, 3, 2], "aaabb"), [high, 0, low, 0, 0])
+    np.testing.assert_allclose(ours, (sums - sums.mean()) / sums.std(ddof=1), atol=1e-6)
 
 
 def test_a_response_without_peers_is_compared_with_the_batch_whatever_the_rewards_offset():

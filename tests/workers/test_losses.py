@@ -9,11 +9,12 @@ from configs.errors import LockstepError
 from configs.schema import ActorConfig, CorrectionConfig, OptimizerConfig, PolicyLossConfig
 from configs.schema.models import LossMode
 from tests.support import plain
+from trainer.learning.plan import actor_terms
 from workers.model import head
 from workers.tokens.batch import TokenBatch
 from workers.tokens.columns import ADVANTAGES, LOG_PROBS, OLD_LOG_PROBS, OLD_VALUES, RETURNS, VALUES
 from workers.training.learning_rate import learning_rate
-from workers.training.losses import PolicyLoss, ValueLoss, kl_estimate
+from workers.training.losses import ValueLoss, kl_estimate
 from workers.training.objective import TermInputs
 from workers.training.policy_losses import LossByName
 
@@ -33,7 +34,7 @@ def batch_of(lengths, columns):
 
 
 def policy_loss(config, log_probs, old, advantages, lengths):
-    term = PolicyLoss(LossByName(config.policy_loss.loss_mode), config, CorrectionConfig())
+    [term] = actor_terms(config, CorrectionConfig(), LossByName(config.policy_loss.loss_mode))
     batch = batch_of(lengths, {ADVANTAGES: advantages, OLD_LOG_PROBS: old})
     return term.loss(TermInputs({LOG_PROBS: log_probs}, batch.with_columns(term.prepare(batch))))
 

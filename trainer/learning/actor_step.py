@@ -19,6 +19,7 @@ from workers.tokens.columns import (
     ENTROPY,
     IMPORTANCE_WEIGHTS,
     LOG_PROBS,
+    OLD_ENTROPY,
     OLD_LOG_PROBS,
     ROLLOUT_LOG_PROBS,
     Column,
@@ -54,8 +55,11 @@ class ActorStep:
         self.packed_tokens = 0.0  # In one epoch of its updates.
 
     def old_log_probs(self, batch: TokenBatch) -> Floats:
-        from_engine = self._plan.old_log_probs_from == "engine"
-        return batch.columns[ROLLOUT_LOG_PROBS if from_engine else START_LOG_PROBS]
+        return batch.columns[ROLLOUT_LOG_PROBS if self._plan.correction.bypass_mode else START_LOG_PROBS]
+
+    def with_old_outputs(self, batch: TokenBatch) -> TokenBatch:
+        """With the start columns under the names that estimators and losses read. A pass must have filled them."""
+        return batch.with_columns({OLD_LOG_PROBS: self.old_log_probs(batch), OLD_ENTROPY: batch.columns[START_ENTROPY]})
 
     def compute_start(self, batch: TokenBatch) -> None:
         """Fills the start columns, as a phase of its own."""
@@ -75,7 +79,7 @@ class ActorStep:
         self.updated_sequences = np.flatnonzero(needs_pass)
         if not needs_pass.any():
             self.watch(batch)
-        if self._plan.old_log_probs_from == "first update":
+        if self._plan.start_from == "first update":
             with_actions = (sequences for sequences in mini_batches if batch.action_counts[sequences].any())
             first = next(with_actions, mini_batches[0])
             self._fill_start(batch, np.setdiff1d(self.updated_sequences, first))
@@ -118,11 +122,11 @@ class ActorStep:
             return None
 
         # While the weights are old, the training pass gives the start log-probs for nothing.
-        pass_gives_start = not self._has_updated and plan.old_log_probs_from != "own pass"
-        if plan.old_log_probs_from == "engine":
-            mini_batch = mini_batch.with_columns({OLD_LOG_PROBS: self.old_log_probs(mini_batch)})
-        elif not pass_gives_start:
+        pass_gives_start = not self._has_updated and plan.start_from != "own pass"
+        if not pass_gives_start:
             mini_batch = self._with_what_follows_from_start(mini_batch)
+        elif plan.correction.bypass_mode:
+            mini_batch = mini_batch.with_columns({OLD_LOG_PROBS: self.old_log_probs(mini_batch)})
 
         result = self._actor.update(mini_batch, np.flatnonzero(needs_pass[sequences]), plan.actor_objective, rate)
         self._has_updated = True
@@ -134,17 +138,16 @@ class ActorStep:
         return result
 
     def _mini_batch(self, batch: TokenBatch, sequences: Ints) -> TokenBatch:
-        wanted = [*self._plan.actor_objective.columns, START_LOG_PROBS, ROLLOUT_LOG_PROBS]
+        wanted = [*self._plan.actor_objective.columns, START_LOG_PROBS, START_ENTROPY, ROLLOUT_LOG_PROBS]
         return batch.only(wanted).select(sequences).with_columns({_PLACES: batch.actions_of(sequences)})
 
     def _with_what_follows_from_start(self, mini_batch: TokenBatch) -> TokenBatch:
-        """The old log-probs, and the importance weights unless the whole step's were found ahead."""
+        """The old outputs, and the importance weights unless they were found ahead or follow the current policy."""
         plan = self._plan
-        added = {OLD_LOG_PROBS: self.old_log_probs(mini_batch)}
-        if plan.correction.weighs and plan.corrects_ahead == "nothing":
+        if plan.correction.weighs and plan.corrects_ahead == "nothing" and not plan.correction.bypass_mode:
             correction = correct(start_gaps(mini_batch), mini_batch.action_counts, plan.correction)
-            added[IMPORTANCE_WEIGHTS] = correction.weights
-        return mini_batch.with_columns(added)
+            mini_batch = mini_batch.with_columns({IMPORTANCE_WEIGHTS: correction.weights})
+        return self.with_old_outputs(mini_batch)
 
     def _corrected_by_current_policy(self, batch: TokenBatch, mini_batch: TokenBatch) -> TokenBatch:
         result = self._actor.forward(mini_batch, np.arange(len(mini_batch)), self._plan.log_prob_limits)

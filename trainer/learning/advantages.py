@@ -1,19 +1,26 @@
 """Advantage estimators. Each gives an advantage per action, or a pair of advantages and returns."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from configs.errors import LockstepError
 from configs.schema import AlgorithmConfig
-from configs.user_code import code_in_use, user_traceback
+from configs.user_code import code_in_use
 from trainer.learning.session_rewards import SessionRewards
 from workers.tokens.arrays import Floats, Ints
+from workers.tokens.batch import TokenBatch
+from workers.tokens.columns import OLD_ENTROPY, Column
+from workers.training.users.parameters import OFFERED, Parameters, blaming, check_all_are_taken, on_the_host
 
-Estimator = Callable[[SessionRewards, AlgorithmConfig], Floats | tuple[Floats, Floats]]
+# It takes the sessions and the config, and then whatever it names.
+Estimator = Callable[..., Floats | tuple[Floats, Floats]]
 _KEY = "algorithm.adv_estimator"
+_KWARGS_KEY = "algorithm.estimator_kwargs"
+_OFFERED = {**OFFERED, "entropy": OLD_ENTROPY}  # No weight has changed yet.
 
 
 def gae(sessions: SessionRewards, config: AlgorithmConfig) -> tuple[Floats, Floats]:
@@ -69,7 +76,7 @@ def remax(sessions: SessionRewards, config: AlgorithmConfig) -> tuple[Floats, Fl
 
 def opo(sessions: SessionRewards, config: AlgorithmConfig) -> Floats:
     def less_weighted_mean(peers: SessionRewards) -> Floats:
-        centered = _less_group_mean(peers.totals, peers)
+        centered = peers.less_group_mean(peers.totals)
         return centered - peers.group_sum(centered * peers.lengths) / np.maximum(peers.group_sum(peers.lengths), 1)
 
     return sessions.per_action(_among_peers(less_weighted_mean, sessions))
@@ -81,11 +88,15 @@ def gpg(sessions: SessionRewards, config: AlgorithmConfig) -> Floats:
 
 
 def gdpo(sessions: SessionRewards, config: AlgorithmConfig) -> Floats:
+    """A reward that does not apply to a session adds nothing to it, and leaves it out of its group."""
     keys = config.gdpo_reward_keys
     total = np.zeros(len(sessions.totals))
     for key, weight in zip(keys, config.gdpo_reward_weights or [1.0] * len(keys), strict=True):
         scores = _extra(sessions, key)
-        total += weight * _scaled(_centered(scores, sessions), scores, sessions, config)
+        applies = ~np.isnan(scores)
+        groups = np.unique(sessions.groups[applies], return_inverse=True)[1]
+        peers = dataclasses.replace(sessions, totals=scores[applies], groups=groups)
+        total[applies] += weight * _scaled(_centered(peers.totals, peers), peers.totals, peers, config)
     return whiten(sessions.per_action(total))
 
 
@@ -95,22 +106,41 @@ ESTIMATORS: dict[str, Estimator] = {
 }
 
 
-def estimator_of(config: AlgorithmConfig) -> Estimator:
-    return ESTIMATORS.get(config.adv_estimator) or code_in_use().function(config.adv_estimator, _KEY)
+@dataclass(frozen=True)
+class ChosenEstimator:
+    """The function that the config names, with what it asks for."""
+
+    function: Estimator
+    config: AlgorithmConfig
+    parameters: Parameters
+
+    @property
+    def columns(self) -> list[Column[Any]]:
+        return [_OFFERED[name] for name in self.parameters.asked]
+
+    def arguments(self, batch: TokenBatch, first_sequences: Ints) -> dict[str, Any]:
+        """`batch` has `columns`. A session's first sequence speaks for the session."""
+        if not batch.num_actions:
+            return {}
+        return {name: on_the_host(_OFFERED[name], batch, first_sequences) for name in self.parameters.asked}
+
+    def estimate(self, sessions: SessionRewards, arguments: Mapping[str, Any]) -> tuple[Floats, Floats]:
+        """Advantages and returns per action, checked."""
+        if not len(sessions.rewards):
+            return np.empty(0), np.empty(0)
+        with blaming(self.parameters.title):
+            result = self.function(sessions, self.config, **arguments, **self.parameters.values)
+            advantages, returns = result if isinstance(result, tuple) else (result, result)
+            return _checked(advantages, sessions), _checked(returns, sessions)
 
 
-def estimate(estimator: Estimator, sessions: SessionRewards, config: AlgorithmConfig) -> tuple[Floats, Floats]:
-    """Advantages and returns per action, checked."""
-    if not len(sessions.rewards):
-        return np.empty(0), np.empty(0)
-    try:
-        result = estimator(sessions, config)
-        advantages, returns = result if isinstance(result, tuple) else (result, result)
-        return _checked(advantages, sessions), _checked(returns, sessions)
-    except LockstepError:
-        raise
-    except Exception as error:
-        raise LockstepError(f"{_KEY}={config.adv_estimator} failed:\n{user_traceback(error)}") from None
+def estimator_of(config: AlgorithmConfig) -> ChosenEstimator:
+    name = config.adv_estimator
+    function = ESTIMATORS.get(name) or code_in_use().function(name, _KEY)
+    settings = config.estimator_kwargs if config.is_users else {}
+    parameters = Parameters.of(function, f"{_KEY}={name}", ("sessions", "config"), _OFFERED, settings, _KWARGS_KEY)
+    check_all_are_taken(settings, _KWARGS_KEY, [parameters])
+    return ChosenEstimator(function, config, parameters)
 
 
 def to_go(terms: Floats, offsets: Ints, discount: float) -> Floats:
@@ -137,23 +167,15 @@ def _among_peers(statistic: Callable[[SessionRewards], Floats], sessions: Sessio
     return np.where(sessions.group_sizes == 1, statistic(as_one_group), statistic(sessions))
 
 
-def _less_group_mean(scores: Floats, sessions: SessionRewards) -> Floats:
-    # Measured from one member, equal rewards give exactly 0. Their mean need not equal them in floating point.
-    _, first_members = np.unique(sessions.groups, return_index=True)
-    shifted = scores - scores[first_members][sessions.groups]
-    centered: Floats = shifted - sessions.group_mean(shifted)
-    return centered
-
-
 def _centered(scores: Floats, sessions: SessionRewards) -> Floats:
-    return _among_peers(lambda peers: _less_group_mean(scores, peers), sessions)
+    return _among_peers(lambda peers: peers.less_group_mean(scores), sessions)
 
 
 def _scaled(advantages: Floats, scores: Floats, sessions: SessionRewards, config: AlgorithmConfig) -> Floats:
     """Over the sample deviation of the peers' scores."""
 
     def deviations(peers: SessionRewards) -> Floats:
-        squares = _less_group_mean(scores, peers) ** 2
+        squares = peers.less_group_mean(scores) ** 2
         return np.sqrt(peers.group_sum(squares) / np.maximum(peers.group_sizes - 1, 1))
 
     if not config.norm_adv_by_std_in_grpo:
@@ -162,8 +184,9 @@ def _scaled(advantages: Floats, scores: Floats, sessions: SessionRewards, config
 
 
 def _extra(sessions: SessionRewards, key: str) -> Floats:
+    """NaN where it is None."""
     for extras in sessions.extras:
-        if not isinstance(extras.get(key), int | float):
+        if key not in extras or not isinstance(extras[key], int | float | None):
             raise LockstepError(
                 f"algorithm.gdpo_reward_keys: a sample has no number called {key!r}; it has {sorted(extras)}. "
                 "Return each key from the reward function. If its scoring failed, set reward.on_error=drop."

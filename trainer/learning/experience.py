@@ -1,19 +1,31 @@
 """A step's sessions as a batch of sequences."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from configs.errors import LockstepError
-from rollout.trajectory import Trajectory
+from rollout.trajectory import Trajectory, output_key
 from trainer.collection.scored import ScoredSession
 from trainer.learning.session_rewards import SessionRewards
 from workers.tokens.arrays import Bools, Floats, Ints, offsets_of, segment_sums
 from workers.tokens.batch import TokenBatch
-from workers.tokens.columns import ROLLOUT_LOG_PROBS, Column, Entries, blank, concatenated
+from workers.tokens.columns import (
+    DATA_SOURCES,
+    ROLLOUT_LOG_PROBS,
+    STEP,
+    STOP_REASONS,
+    TOKEN_IDS,
+    TURNS,
+    Column,
+    Entries,
+    blank,
+    concatenated,
+)
 
 
 @dataclass(frozen=True)
@@ -81,6 +93,46 @@ class Experience:
             values=values,
             greedy_scores=np.array([scored.greedy_score for scored in sessions]),
         )
+
+    def described(self, wanted: Collection[Column[Any]], step: int) -> dict[Column[Any], Any]:
+        """Those of the wanted columns that are read off the sessions."""
+        makers = {
+            TOKEN_IDS: lambda: self.batch.tokens[self.batch.is_action],
+            TURNS: self._turns,
+            STOP_REASONS: lambda: self._per_sequence([each.session.stop_reason.strip() for each in self.sessions]),
+            DATA_SOURCES: lambda: self._per_sequence([each.row.data_source for each in self.sessions]),
+            STEP: lambda: np.full(len(self.batch), step),
+        }
+        return {column: make() for column, make in makers.items() if column in wanted}
+
+    @property
+    def first_sequences(self) -> Ints:
+        """Of each session that acted."""
+        return offsets_of(self._sequence_counts)[:-1][self.acted]
+
+    @property
+    def _sequence_counts(self) -> list[int]:
+        return [len(_trained(scored)) for scored in self.sessions]
+
+    def _per_sequence(self, per_session: Sequence[str]) -> NDArray[np.object_]:
+        return np.repeat(np.array(per_session, object), self._sequence_counts)
+
+    def _turns(self) -> Ints:
+        """Every sequence begins with a prompt, so no run of actions reaches into the next one."""
+        is_action = self.batch.is_action
+        begins_turn = ~np.roll(is_action, 1)[is_action]
+        in_batch = np.cumsum(begins_turn, dtype=np.int32)
+        firsts = self.action_offsets[:-1][self.acted]
+        turns: Ints = in_batch - np.repeat(in_batch[firsts], np.diff(self.action_offsets)[self.acted])
+        return turns
+
+    def by_output(self, per_action: Floats) -> dict[str, Floats]:
+        """Each sequence's part, under its key in the dumps."""
+        keys = []
+        for scored in self.sessions:
+            keys += [output_key(scored.session.id, index) for index in range(len(_trained(scored)))]
+        bounds = itertools.pairwise(self.batch.action_offsets)
+        return {key: per_action[start:end] for key, (start, end) in zip(keys, bounds, strict=True)}
 
     def require_rollout_log_probs(self, why: str) -> None:
         missing = np.isnan(self.batch.columns[ROLLOUT_LOG_PROBS])

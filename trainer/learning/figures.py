@@ -29,6 +29,23 @@ def reward_metrics(experience: Experience, rewards: Floats, columns: Columns) ->
     return metrics
 
 
+def gradient_metrics(batch: TokenBatch) -> Metrics:
+    """Of the policy's gradient: an action whose advantage is 0 gives none."""
+    per_sequence = batch.sum_per_sequence((batch.columns[ADVANTAGES] != 0).astype(np.float32))
+    return {
+        "training/tokens_with_gradient": int(per_sequence.sum()),
+        "training/groups_with_gradient": len(np.unique(batch.groups[per_sequence > 0])),
+    }
+
+
+def no_gradient_share(metrics: Metrics) -> Metrics:
+    """`metrics` are the whole step's, since the source counts the tokens of the groups that it dropped too."""
+    generated = metrics.get("training/generated_tokens")
+    if not generated:
+        return {}
+    return {"training/no_gradient_token_ratio": 1 - metrics["training/tokens_with_gradient"] / generated}
+
+
 def balance_metrics(batch: TokenBatch, ran: Bools, epochs: int, results: Sequence[PassResult]) -> Metrics:
     """Tokens per rank: of the sequences dealt out in order and unshared, and (balanced) as one epoch ran them."""
     if not ran.any() or not results:  # A bypass may reject every action of every update.

@@ -19,25 +19,24 @@ from configs.schema import (
 )
 from trainer.collection.scored import ScoredSession
 from trainer.learning.actor_step import ActorStep, start_gaps, with_start_columns
-from trainer.learning.advantages import Estimator, estimate, estimator_of
+from trainer.learning.advantages import estimator_of
 from trainer.learning.experience import Experience
-from trainer.learning.figures import reward_metrics
+from trainer.learning.figures import gradient_metrics, reward_metrics
 from trainer.learning.mismatch import correct
 from trainer.learning.optimizing import mini_batches, optimize
-from trainer.learning.plan import ForwardPass, actor_terms, plan_update
+from trainer.learning.plan import ForwardPass, UpdatePlan, plan_update
 from trainer.step_log import StepLog
 from workers.cluster.pool import Pool
 from workers.cluster.pools import at_once
 from workers.model.flops import Work
 from workers.roles.handles import PassResult, Role, TrainedRole
 from workers.roles.roster import Roles
-from workers.tokens.arrays import Floats, Ints
+from workers.tokens.arrays import Bools, Floats, Ints
 from workers.tokens.batch import TokenBatch
 from workers.tokens.columns import ADVANTAGES, OLD_VALUES, REF_LOG_PROBS, RETURNS, Column
 from workers.training.learning_rate import learning_rate
 from workers.training.losses import kl_estimate
-from workers.training.objective import LossTerm, Objective
-from workers.training.policy_losses import LossByName
+from workers.training.objective import Objective
 
 _Job = tuple[Pool, Callable[[], None]]
 
@@ -66,9 +65,8 @@ class Learner:
         total_steps: int,
         critic_warmup: int = 0,
         engine_rate: float | None = None,
-        extra_terms: Sequence[LossTerm] = (),
     ) -> None:
-        """`engine_rate` is the FLOP/s of the engine's pool. `extra_terms` join the actor's loss."""
+        """`engine_rate` is the FLOP/s of the engine's pool."""
         self.state = state
         self._algorithm = algorithm
         self._policy = policy
@@ -77,14 +75,11 @@ class Learner:
         self._total_steps = total_steps
         self._critic_warmup = critic_warmup
         self._engine_rate = engine_rate
-        policy_loss = LossByName(policy.actor.policy_loss.loss_mode)
-        terms = [*actor_terms(policy.actor, algorithm.rollout_correction, policy_loss), *extra_terms]
-        self._plan = plan_update(algorithm, policy, critic if roles.critic else None, terms)
 
     @cached_property
-    def _estimator(self) -> Estimator:
-        """A run that only validates never looks for it."""
-        return estimator_of(self._algorithm)
+    def _plan(self) -> UpdatePlan:
+        """A run that only validates never looks for the user's estimator and loss."""
+        return plan_update(self._algorithm, self._policy, self._critic if self._roles.critic else None)
 
     def learn(
         self, sessions: Sequence[ScoredSession], step: int, before_updates: Callable[[], None] = lambda: None
@@ -96,25 +91,32 @@ class Learner:
         if plan.correction.is_on:
             experience.require_rollout_log_probs("algorithm.rollout_correction")
         actor = ActorStep(plan, self._roles.actor, log)
-        batch = self._after_forward_passes(with_start_columns(experience.batch), actor, log)
+        batch = with_start_columns(experience.batch).with_columns(experience.described(plan.reads, step))
+        batch = self._after_forward_passes(batch, actor, log)
 
         rewards = experience.rewards_before_kl()
         if self._algorithm.use_kl_in_reward:
             rewards = rewards - self._kl_penalty(batch, actor.old_log_probs(batch), log)
         with log.timed("adv"):
             session_rewards = experience.session_rewards(rewards, batch.columns.get(OLD_VALUES))
+            keep = None
             if plan.corrects_ahead == "step":
                 log.add(actor.mismatch_metrics(batch))
                 correction = correct(start_gaps(batch), batch.action_counts, plan.correction)
                 batch = correction.applied_to(batch)
-                session_rewards = session_rewards.keeping(correction.keep)
-            advantages, returns = estimate(self._estimator, session_rewards, self._algorithm)
+                keep = correction.keep
+                session_rewards = session_rewards.keeping(keep)
+            estimator = estimator_of(self._algorithm)
+            arguments = estimator.arguments(actor.with_old_outputs(batch), experience.first_sequences)
+            advantages, returns = estimator.estimate(session_rewards, arguments)
             batch = batch.with_columns({ADVANTAGES: advantages, RETURNS: returns})
+            log.advantages = experience.by_output(_with_gaps(advantages, keep))
 
         before_updates()
         self._update(batch, experience.prompts, actor, log)
 
         log.add(reward_metrics(experience, rewards, batch.columns))
+        log.add(gradient_metrics(batch))
         if plan.corrects_ahead != "step":
             log.add(actor.mismatch_metrics(batch))
         self._log_work(experience.batch, actor, log)
@@ -129,7 +131,7 @@ class Learner:
                 added[forward.column] = self._role_of(forward).output(forward.output, batch, forward.limits)
 
         jobs: list[_Job] = [(self._role_of(each).pool, partial(run, each)) for each in self._plan.forward_passes]
-        if self._plan.old_log_probs_from == "own pass":
+        if self._plan.start_from == "own pass":
             jobs.append((self._roles.actor.pool, partial(actor.compute_start, batch)))
         at_once(jobs)
         return batch.with_columns(added)
@@ -211,6 +213,15 @@ class Learner:
         log.work["update_actor"] = passes * actor.cost.forward(updated), actor.pool.peak_rate
         if step.packed_tokens:
             log.add({"perf/shared_token_ratio": 1 - step.packed_tokens / updated.unshared_tokens})
+
+
+def _with_gaps(values: Floats, keep: Bools | None) -> Floats:
+    """With NaN in the place of each action that was rejected."""
+    if keep is None:
+        return values
+    filled = np.full(len(keep), np.nan)
+    filled[keep] = values
+    return filled
 
 
 def _passes_per_update(config: UpdateConfig, model: ModelConfig) -> int:

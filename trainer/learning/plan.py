@@ -1,7 +1,7 @@
-"""What a step's learning consists of. It follows from the config and the loss terms alone."""
+"""What a step's learning consists of. It follows from the config, and from what the estimator and the loss read."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,14 +14,19 @@ from configs.schema import (
     PassLimits,
     PolicyLossConfig,
 )
-from workers.tokens.columns import LOG_PROBS, OLD_VALUES, REF_LOG_PROBS, VALUES, Column
+from trainer.learning.advantages import estimator_of
+from workers.tokens.columns import LOG_PROBS, OLD_ENTROPY, OLD_LOG_PROBS, OLD_VALUES, REF_LOG_PROBS, VALUES, Column
 from workers.training.losses import EntropyBonus, KLLoss, PolicyLoss, ValueLoss
 from workers.training.objective import LossTerm, Objective
-from workers.training.policy_losses import Loss, gpg
+from workers.training.policy_losses import LOSSES, Loss, LossByName, gpg
+from workers.training.users.parameters import check_all_are_taken
+from workers.training.users.policy_loss import KWARGS_KEY, UserPolicyLoss
+from workers.training.users.terms import UserTerm
 
-# "own pass" runs before the advantages. With "first update", that update's training pass gives those of its own
-# sequences, since the weights are still old, and only the other sequences need a pass.
-OldLogProbsSource = Literal["engine", "own pass", "first update"]
+# Where the actor's log-probs and entropy from before the step come from. "own pass" runs before the advantages. With
+# "first update", that update's training pass gives those of its own sequences, since the weights are still old, and
+# only the other sequences need a pass. With "metrics only", none of the others gets one.
+StartSource = Literal["own pass", "first update", "metrics only"]
 # Rejection changes the divisor, and normalisation the weights, so they are settled ahead of a training pass: once for
 # the "step", or in a bypass for "each update" by its current policy. Plain importance weights need "nothing" ahead.
 CorrectionAhead = Literal["nothing", "step", "each update"]
@@ -41,7 +46,8 @@ class ForwardPass:
 @dataclass(frozen=True)
 class UpdatePlan:
     forward_passes: Sequence[ForwardPass]
-    old_log_probs_from: OldLogProbsSource
+    start_from: StartSource
+    reads: Collection[Column[Any]]  # The columns that the estimator or the actor's loss asks for.
     log_prob_limits: PassLimits  # On the actor's passes without gradients.
     correction: CorrectionConfig
     corrects_ahead: CorrectionAhead
@@ -51,33 +57,51 @@ class UpdatePlan:
 
 
 def actor_terms(config: ActorConfig, correction: CorrectionConfig, policy_loss: Loss) -> list[LossTerm]:
-    """`policy_loss` is the function that `loss_mode` names."""
+    """`policy_loss` is the function that `loss_mode` names. The user's own code is imported and checked here."""
     if correction.bypass_mode and correction.loss_type == "reinforce":
         config = dataclasses.replace(config, policy_loss=PolicyLossConfig("gpg"))
         policy_loss = gpg
-    terms: list[LossTerm] = [PolicyLoss(policy_loss, config, correction)]
+    terms: list[LossTerm] = []
+    parameters = []
+    if config.policy_loss.loss_mode in LOSSES:
+        terms.append(PolicyLoss(policy_loss, config, correction))
+    else:
+        own = UserPolicyLoss.of(config, correction)
+        terms.append(own)
+        parameters += own.parameters
     if config.entropy_coeff:
         terms.append(EntropyBonus(config.entropy_coeff))
     if config.use_kl_loss:
         terms.append(KLLoss(config.kl_loss_coef, config.kl_loss_type))
+    for target in config.extra_terms:
+        term = UserTerm.of(target, config.loss_kwargs)
+        terms.append(term)
+        parameters.append(term.parameters)
+    if parameters:
+        check_all_are_taken(config.loss_kwargs, KWARGS_KEY, parameters)
     return terms
 
 
-def plan_update(
-    algorithm: AlgorithmConfig, policy: ActorRolloutRefConfig, critic: CriticConfig | None, terms: Sequence[LossTerm]
-) -> UpdatePlan:
-    """`critic` is None in a run without one. `terms` are the actor's."""
-    actor_objective = Objective(terms, policy.actor)
+def actor_objective_of(config: ActorConfig, correction: CorrectionConfig) -> Objective:
+    return Objective(actor_terms(config, correction, LossByName(config.policy_loss.loss_mode)), config)
+
+
+def plan_update(algorithm: AlgorithmConfig, policy: ActorRolloutRefConfig, critic: CriticConfig | None) -> UpdatePlan:
+    """`critic` is None in a run without one."""
+    actor_objective = actor_objective_of(policy.actor, algorithm.rollout_correction)
+    for_advantages = estimator_of(algorithm).columns
+    reads = {*for_advantages, *actor_objective.columns}
     critic_objective = None
     forward_passes = []
-    if algorithm.use_kl_in_reward or REF_LOG_PROBS in actor_objective.columns:
+    if algorithm.use_kl_in_reward or REF_LOG_PROBS in reads:
         forward_passes.append(ForwardPass("ref", "reference", LOG_PROBS, REF_LOG_PROBS, policy.ref.pass_limits))
     if critic:
         forward_passes.append(ForwardPass("values", "critic", VALUES, OLD_VALUES, critic.pass_limits))
         critic_objective = Objective([ValueLoss(critic.cliprange_value)], critic)
     return UpdatePlan(
         forward_passes=forward_passes,
-        old_log_probs_from=_old_log_probs_source(algorithm),
+        start_from=_start_source(algorithm, reads, ahead={*for_advantages, *actor_objective.ahead}),
+        reads=reads,
         log_prob_limits=policy.rollout.pass_limits,
         correction=algorithm.rollout_correction,
         corrects_ahead=_correction_ahead(algorithm.rollout_correction),
@@ -87,11 +111,14 @@ def plan_update(
     )
 
 
-def _old_log_probs_source(algorithm: AlgorithmConfig) -> OldLogProbsSource:
+def _start_source(algorithm: AlgorithmConfig, reads: set[Column[Any]], ahead: set[Column[Any]]) -> StartSource:
+    """`ahead` are the columns that are read before any training pass."""
     correction = algorithm.rollout_correction
-    if correction.bypass_mode:
-        return "engine"
-    if algorithm.use_kl_in_reward or _correction_ahead(correction) == "step":
+    if OLD_ENTROPY in ahead:
+        return "own pass"
+    if correction.bypass_mode:  # The old log-probs are the engine's.
+        return "first update" if OLD_ENTROPY in reads else "metrics only"
+    if OLD_LOG_PROBS in ahead or algorithm.use_kl_in_reward or _correction_ahead(correction) == "step":
         return "own pass"
     return "first update"
 

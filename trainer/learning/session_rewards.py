@@ -40,6 +40,13 @@ class SessionRewards:
     def group_mean(self, per_session: Floats) -> Floats:
         return self.group_sum(per_session) / self.group_sizes
 
+    def less_group_mean(self, per_session: Floats) -> Floats:
+        """Exactly 0 in a group of equal numbers, whose mean need not equal them in floating point."""
+        _, first_members = np.unique(self.groups, return_index=True)
+        shifted = per_session - per_session[first_members][self.groups]
+        centered: Floats = shifted - self.group_mean(shifted)
+        return centered
+
     def per_action(self, per_session: Floats) -> Floats:
         return np.repeat(per_session, self.lengths)
 

@@ -20,8 +20,8 @@ from rollout.agents.catalog import Catalog
 from rollout.agents.generation import GenerationPlan
 from rollout.prompts import PromptFormat, PromptRenderer, Row, Schemas
 from trainer.data.rows import Split, fit_to_length, load_rows
-from trainer.learning.advantages import estimator_of
 from trainer.preflight.agents import check_template, load_catalog
+from trainer.preflight.algorithm import check_algorithm
 from trainer.preflight.cluster import check_sizes
 from trainer.preflight.user_code import check_given_functions, code_digests
 from trainer.verl_adapter.custom_rows import read_custom_records
@@ -30,7 +30,6 @@ from workers.model import files
 from workers.model.family import family_of
 from workers.model.lora.targets import check_targets
 from workers.tokens.arrays import Ints
-from workers.training.policy_losses import loss_called
 
 logger = logging.getLogger("lockstep")
 
@@ -124,8 +123,7 @@ def read_inputs(
 def _check_functions(config: Config, code: UserCode, findings: Findings) -> None:
     findings.attempt(check_given_functions, config, code)
     if not config.trainer.val_only:  # They may be the user's own.
-        findings.attempt(estimator_of, config.algorithm)
-        findings.attempt(loss_called, config.actor_rollout_ref.actor.policy_loss.loss_mode)
+        check_algorithm(config, findings)
 
 
 def _read_task(config: Config, code: UserCode, findings: Findings) -> _Task:

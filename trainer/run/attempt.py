@@ -54,7 +54,7 @@ class Attempt:
         self.pools.connect()
         trained_pools = self.pools.of_trained(roles_of(config))
         check_shared_folder(config.trainer.run_folder, self.start.folder, config.trainer.saves, trained_pools)
-        if ":" in config.actor_rollout_ref.actor.policy_loss.loss_mode:
+        if config.actor_rollout_ref.actor.users_losses:
             self.pools.trainer.devices.call(install_code, run.inputs.code)
         if not run.has_begun:
             self._warn_of_shortfalls()

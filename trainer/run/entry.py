@@ -72,6 +72,11 @@ def _check_and_run(config: Config, code: UserCode, stop: Stop) -> Result:
 
     A process whose import of torch was interrupted can never import it again.
     """
+    if config.algorithm.is_users or config.actor_rollout_ref.actor.users_losses:
+        with stop.held_back():
+            from trainer.preflight.algorithm import with_roles_asked_for
+
+        config = with_roles_asked_for(config)  # The checks ask whether there is a reference.
     findings = Findings()
     findings.attempt(check_config, config)
     if config.trainer.dry_run:

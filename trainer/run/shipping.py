@@ -25,9 +25,9 @@ def pack_files(config: Config, code: UserCode) -> None:
         if location and location.startswith("pkg://"):  # Only an import shows whether it is in the working folder.
             with contextlib.suppress(LockstepError):
                 code.import_module(location, "")
-    loss = config.actor_rollout_ref.actor.policy_loss.loss_mode
-    if not loss.startswith(given.SCHEME):
-        functions.append(loss.rpartition(":")[0])
+    for loss in config.actor_rollout_ref.actor.users_losses:
+        if not loss.startswith(given.SCHEME):
+            functions.append(loss.rpartition(":")[0])
     tools_yaml = rollout.multi_turn.tool_config_path
     named = [
         *functions,

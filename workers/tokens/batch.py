@@ -92,10 +92,15 @@ class TokenBatch:
     def with_columns(self, added: Mapping[Column[Any], Any]) -> "TokenBatch":
         """No array is copied."""
         for column, entries in added.items():
-            expected = len(self.tokens) if column.per_token else self.num_actions
+            expected = self._entries_in(column)
             if len(entries) != expected:
                 raise ValueError(f"the column {column.name} has {len(entries)} entries, but needs {expected}")
         return dataclasses.replace(self, columns=Columns({**self.columns, **added}))
+
+    def _entries_in(self, column: Column[Any]) -> int:
+        if column.per_sequence:
+            return len(self)
+        return len(self.tokens) if column.per_token else self.num_actions
 
     def only(self, wanted: Collection[Column[Any]] = ()) -> "TokenBatch":
         """Without the columns that are neither wanted nor read by the model."""
@@ -106,6 +111,7 @@ class TokenBatch:
         starts = self.offsets[sequences]
         ends = self.offsets[sequences + 1]
         tokens = ranges(starts, ends)
+        columns = self.columns.select(self.actions_of(sequences), tokens, sequences) if self.columns else self.columns
         return TokenBatch(
             tokens=self.tokens[tokens],
             is_action=self.is_action[tokens],
@@ -113,12 +119,12 @@ class TokenBatch:
             action_offsets=offsets_of(self.action_counts[sequences]),
             groups=self.groups[sequences],
             order=self.order.select(sequences),
-            columns=self.columns.select(self.actions_of(sequences), tokens) if self.columns else self.columns,
+            columns=columns,
         )
 
     def keeping(self, keep: Bools) -> "TokenBatch":
         """The same sequences, in which only these actions carry loss."""
         is_action = self.is_action.copy()
         is_action[self.is_action] = keep
-        columns = self.columns.select(actions=keep, tokens=slice(None))
+        columns = self.columns.select(actions=keep, tokens=slice(None), sequences=slice(None))
         return self._indexed(self.tokens, is_action, self.offsets, self.groups, columns)

@@ -1,4 +1,4 @@
-"""The arrays that go with tokens: one entry per action, or one per input token.
+"""The arrays that go with tokens: one entry per action, per input token or per sequence.
 
 To carry something new, name a `Column` and put its array into a generation's or a batch's columns. Whatever joins,
 selects or masks tokens does the same to every column.
@@ -54,6 +54,7 @@ class Column(Generic[E]):
     name: str
     per_token: bool = False  # An entry for each token that the model may read, and not for each action.
     read_by_model: bool = False  # It changes the forward pass, so every pass gets it.
+    per_sequence: bool = False  # An entry for each sequence. Only a batch has such columns.
 
 
 # What a network gives.
@@ -66,8 +67,16 @@ ROLLOUT_LOG_PROBS: Column[Floats] = Column("rollout_log_probs")
 # The tokens that top-k and top-p left, over which the policy is normalised. An empty set is the whole vocabulary.
 KEPT_SETS: Column[TokenSets] = Column("kept_sets", read_by_model=True)
 
+# What a step reads off its sessions, if an estimator or a loss asks for it.
+TOKEN_IDS: Column[Ints] = Column("token_ids")
+TURNS: Column[Ints] = Column("turns")  # Which of its session's runs of sampled tokens an action is in, from 0.
+STOP_REASONS: Column[NDArray[np.object_]] = Column("stop_reasons", per_sequence=True)
+DATA_SOURCES: Column[NDArray[np.object_]] = Column("data_sources", per_sequence=True)
+STEP: Column[Ints] = Column("step", per_sequence=True)
+
 # What a step computes for its updates.
 OLD_LOG_PROBS: Column[Floats] = Column("old_log_probs")
+OLD_ENTROPY: Column[Floats] = Column("old_entropy")
 REF_LOG_PROBS: Column[Floats] = Column("ref_log_probs")
 OLD_VALUES: Column[Floats] = Column("old_values")
 ADVANTAGES: Column[Floats] = Column("advantages")
@@ -102,8 +111,14 @@ class Columns(Mapping[Column[Any], Any]):
     def __repr__(self) -> str:
         return f"Columns({self._arrays})"
 
-    def select(self, actions: Ints | Bools | slice, tokens: Ints | slice) -> "Columns":
-        return Columns({column: entries[tokens if column.per_token else actions] for column, entries in self.items()})
+    def select(self, actions: Ints | Bools | slice, tokens: Ints | slice, sequences: Ints | slice) -> "Columns":
+        selected = {}
+        for column, entries in self.items():
+            if column.per_sequence:
+                selected[column] = entries[sequences]
+            else:
+                selected[column] = entries[tokens if column.per_token else actions]
+        return Columns(selected)
 
     def last(self, count: int) -> "Columns":
         return Columns({column: entries[len(entries) - count :] for column, entries in self.items()})

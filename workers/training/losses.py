@@ -28,7 +28,7 @@ from workers.tokens.columns import (
 from workers.tokens.upload import upload
 from workers.training.correction import importance_weights
 from workers.training.objective import LossTerm, Needs, TermInputs, TermLoss, action_weights
-from workers.training.policy_losses import LOSSES, PER_SEQUENCE, Actions, Loss, apply_loss
+from workers.training.policy_losses import PER_SEQUENCE, Actions, Diagnosed, Loss
 
 # Turns the config's aggregation into a mean per sequence. It includes any importance weights that are known ahead.
 _PER_SEQUENCE_SCALE: Column[Floats] = Column("per_sequence_scale")
@@ -54,7 +54,7 @@ def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, estimator: KLEstimator
 
 @dataclass(frozen=True)
 class PolicyLoss(LossTerm):
-    """`function` is the one that the config's `loss_mode` names. Importance weights apply to this term alone."""
+    """`function` is the built-in one that `loss_mode` names. Importance weights apply to this term alone."""
 
     function: Loss
     config: ActorConfig
@@ -65,8 +65,7 @@ class PolicyLoss(LossTerm):
         columns: tuple[Column[Any], ...] = (ADVANTAGES, OLD_LOG_PROBS)
         if self.correction.weighs:
             columns += (IMPORTANCE_WEIGHTS, ROLLOUT_LOG_PROBS)
-        is_built_in = self.config.policy_loss.loss_mode in LOSSES
-        return Needs((LOG_PROBS,), columns, zero_advantage_has_no_gradient=is_built_in)
+        return Needs((LOG_PROBS,), columns, zero_advantage_has_no_gradient=True)
 
     def prepare(self, mini_batch: TokenBatch) -> Mapping[Column[Any], Any]:
         if not self._is_per_sequence:
@@ -78,7 +77,10 @@ class PolicyLoss(LossTerm):
 
     def loss(self, inputs: TermInputs) -> TermLoss:
         actions = _actions_of(inputs)
-        losses, diagnostics = apply_loss(self.function, actions, self.config)
+        result = self._apply(actions, inputs)
+        losses, own = result if isinstance(result, tuple) else (result, {})
+        none = torch.zeros_like(actions.log_probs)
+        diagnostics = {"ppo_kl": -actions.log_ratio, "pg_clipfrac": none, "pg_clipfrac_lower": none, **own}
         has_weights = self._has_weights(inputs.batch)
         if self._is_per_sequence:
             losses = losses * inputs[_PER_SEQUENCE_SCALE]
@@ -88,6 +90,9 @@ class PolicyLoss(LossTerm):
             gaps = actions.log_probs.detach() - inputs[ROLLOUT_LOG_PROBS]
             losses = losses * importance_weights(gaps, actions.sequence_sum, self.correction)
         return TermLoss("pg_loss", losses, diagnostics=diagnostics)
+
+    def _apply(self, actions: Actions, inputs: TermInputs) -> Tensor | Diagnosed:
+        return self.function(actions, self.config)
 
     @property
     def _is_per_sequence(self) -> bool:

@@ -19,28 +19,35 @@ from configs.schema.models import AggregationMode
 from workers.model.networks import Outputs
 from workers.tokens.arrays import Floats
 from workers.tokens.batch import TokenBatch
-from workers.tokens.columns import IMPORTANCE_WEIGHTS, LOG_PROBS, OLD_LOG_PROBS, Column
+from workers.tokens.columns import ENTROPY, IMPORTANCE_WEIGHTS, LOG_PROBS, OLD_ENTROPY, OLD_LOG_PROBS, Column
 from workers.tokens.upload import upload
 
 # Each action's share in its mini-batch's loss, by `loss_agg_mode`.
 LOSS_WEIGHTS: Column[Floats] = Column("loss_weights")
-# A batch lacks these while the training pass is the first to compute the log-probs that they follow from.
-_LEFT_TO_THE_PASS = (OLD_LOG_PROBS, IMPORTANCE_WEIGHTS)
+# A batch lacks these while the training pass is the first to compute the outputs that they follow from.
+_LEFT_TO_THE_PASS = (OLD_LOG_PROBS, OLD_ENTROPY, IMPORTANCE_WEIGHTS)
+_OUTPUT_BEHIND = {OLD_LOG_PROBS: LOG_PROBS, OLD_ENTROPY: ENTROPY}
 
 
-def action_weights(mini_batch: TokenBatch, config: UpdateConfig, mode: AggregationMode | None = None) -> Floats:
-    """By `mode`, or else by the config's. Sequences without actions count for nothing."""
-    counts = mini_batch.action_counts
+def action_weights(
+    mini_batch: TokenBatch, config: UpdateConfig, mode: AggregationMode | None = None, counted: Floats | None = None
+) -> Floats:
+    """By `mode`, or else by the config's. Sequences without actions count for nothing.
+
+    `counted` says how many times each action counts, in the sum and in the divisor, if that is not once.
+    """
+    counts = mini_batch.action_counts if counted is None else mini_batch.sum_per_sequence(counted)
     sequences = max(int(np.count_nonzero(counts)), 1)
     divisors = {
-        "token-mean": max(mini_batch.num_actions, 1),
+        "token-mean": counts.sum() or 1,
         "token-sum": 1,
         "seq-mean-token-sum": sequences,
-        "seq-mean-token-mean": sequences * np.maximum(counts, 1),
+        "seq-mean-token-mean": sequences * np.where(counts > 0, counts, 1),
         "seq-mean-token-sum-norm": sequences * config.loss_scale_factor,
     }
     divisor = np.asarray(divisors[mode or config.loss_agg_mode])
-    return np.repeat(np.ones(len(counts)) / divisor, counts)
+    weights = np.repeat(np.ones(len(counts)) / divisor, mini_batch.action_counts)
+    return weights if counted is None else weights * counted
 
 
 @dataclass(frozen=True)
@@ -50,10 +57,14 @@ class Needs:
     outputs: tuple[Column[Any], ...]  # Of the network.
     columns: tuple[Column[Any], ...] = ()  # Of the batch.
     zero_advantage_has_no_gradient: bool = False  # And no loss, so that such a sequence needs no pass.
+    ahead: tuple[Column[Any], ...] = ()  # The columns that `prepare` reads, which no training pass can give in time.
 
 
 class TermInputs:
-    """One micro-batch, as a term reads it: `inputs[column]` is an output or a column, on the device."""
+    """One micro-batch, as a term reads it: `inputs[column]` is an output or a column, on the device.
+
+    Columns of text stay on the host, in `inputs.batch.columns`.
+    """
 
     def __init__(self, outputs: Outputs, batch: TokenBatch) -> None:
         self.batch = batch
@@ -70,8 +81,8 @@ class TermInputs:
             entries = self.batch.columns[column]
             dtype = self._like.dtype if entries.dtype.kind == "f" else torch.int64
             return upload(entries, self._like.device, dtype)
-        if column == OLD_LOG_PROBS:  # The weights are still the old ones.
-            return self[LOG_PROBS].detach()
+        if _OUTPUT_BEHIND.get(column) in self._tensors:  # The weights are still the old ones.
+            return self[_OUTPUT_BEHIND[column]].detach()
         raise LockstepError(f"A loss term reads {column.name}, but does not list it in its `needs`.")
 
 
@@ -120,11 +131,21 @@ class Objective:
 
     @property
     def columns(self) -> list[Column[Any]]:
+        """All that it reads of a batch, on the ranks or ahead."""
+        return [*self._on_the_ranks, *self.ahead]
+
+    @property
+    def _on_the_ranks(self) -> list[Column[Any]]:
         return [column for term in self.terms for column in term.needs.columns]
 
     @property
+    def ahead(self) -> list[Column[Any]]:
+        return [column for term in self.terms for column in term.needs.ahead]
+
+    @property
     def outputs(self) -> list[Column[Any]]:
-        return [output for term in self.terms for output in term.needs.outputs]
+        declared = [output for term in self.terms for output in term.needs.outputs]
+        return declared + [_OUTPUT_BEHIND[column] for column in self._on_the_ranks if column in _OUTPUT_BEHIND]
 
     @property
     def zero_advantage_has_no_gradient(self) -> bool:
@@ -138,8 +159,11 @@ class Objective:
         mini_batch = mini_batch.only(self.columns)
         added: dict[Column[Any], Any] = {LOSS_WEIGHTS: action_weights(mini_batch, self.config)}
         for term in self.terms:
-            added.update(term.prepare(mini_batch))
-        return mini_batch.with_columns(added)
+            for column, entries in term.prepare(mini_batch).items():
+                if column in added and not np.array_equal(added[column], entries):
+                    raise LockstepError(f"Two loss terms prepare a column called {column.name}. Rename one.")
+                added[column] = entries
+        return mini_batch.only(self._on_the_ranks).with_columns(added)
 
     def evaluate(self, outputs: Outputs, micro_batch: TokenBatch) -> PassLoss:
         """`micro_batch` is a selection from what `prepare` gave."""

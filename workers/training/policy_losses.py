@@ -5,17 +5,18 @@ A micro-batch holds whole sequences, and a loss looks no further than an action'
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from configs.errors import LockstepError
 from configs.schema import ActorConfig
 from configs.sections import ACTOR
-from configs.user_code import code_in_use, user_traceback
-from workers.cluster.faults import is_out_of_memory
+from configs.user_code import code_in_use
+from workers.tokens.upload import upload
 
-_KEY = f"{ACTOR}.policy_loss.loss_mode"
+LOSS_KEY = f"{ACTOR}.policy_loss.loss_mode"
 Diagnosed = tuple[Tensor, dict[str, Tensor]]
 
 
@@ -40,6 +41,10 @@ class Actions:
 
     def sequence_mean(self, per_action: Tensor) -> Tensor:
         return self.sequence_sum(per_action) / self.lengths[self.sequences]
+
+    def per_action(self, per_sequence: ArrayLike) -> Tensor:
+        """For each action, its sequence's number. True and False become 1 and 0."""
+        return upload(per_sequence, self.log_probs.device, self.log_probs.dtype)[self.sequences]
 
 
 def vanilla(actions: Actions, config: ActorConfig) -> Diagnosed:
@@ -107,7 +112,7 @@ PER_SEQUENCE = ("gspo", "sapo", "geo_mean")
 
 
 def loss_called(name: str) -> Loss:
-    return LOSSES.get(name) or code_in_use().function(name, _KEY)
+    return LOSSES.get(name) or code_in_use().function(name, LOSS_KEY)
 
 
 @dataclass(frozen=True)
@@ -116,34 +121,8 @@ class LossByName:
 
     name: str
 
-    def __call__(self, actions: Actions, config: ActorConfig) -> Tensor | Diagnosed:
-        return loss_called(self.name)(actions, config)
-
-
-def apply_loss(function: Loss, actions: Actions, config: ActorConfig) -> Diagnosed:
-    """`function` is the one that the config's `loss_mode` names. What it gives is checked."""
-    name = config.policy_loss.loss_mode
-    is_users = name not in LOSSES
-    if is_users and not len(actions.log_probs):  # This rank only joins the pass. A user's loss need not cope with that.
-        function = gpg
-    try:
-        loss, diagnostics = _checked(function(actions, config), actions.log_probs)
-    except Exception as error:
-        if not is_users or is_out_of_memory(error):
-            raise
-        raise LockstepError(f"{_KEY}={name} failed:\n{user_traceback(error)}") from None
-    none = torch.zeros_like(actions.log_probs)
-    return loss, {"ppo_kl": -actions.log_ratio, "pg_clipfrac": none, "pg_clipfrac_lower": none, **diagnostics}
-
-
-def _checked(result: Tensor | Diagnosed, log_probs: Tensor) -> Diagnosed:
-    loss, diagnostics = result if isinstance(result, tuple) else (result, {})
-    for each in [loss, *diagnostics.values()]:
-        if not isinstance(each, Tensor) or each.shape != log_probs.shape:
-            raise ValueError("a loss or a diagnostic must be a tensor with one entry per action, and not their mean")
-    if log_probs.requires_grad and not loss.requires_grad:
-        raise ValueError("the loss has no gradient: it must follow from actions.log_probs")
-    return loss, diagnostics
+    def __call__(self, actions: Actions, config: ActorConfig, /, **asked: Any) -> Tensor | Diagnosed:
+        return loss_called(self.name)(actions, config, **asked)
 
 
 def _pessimistic(ratio: Tensor, advantages: Tensor, config: ActorConfig) -> tuple[Tensor, Tensor]:

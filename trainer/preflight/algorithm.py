@@ -1,0 +1,30 @@
+"""Holds the user's own estimator and losses against the settings, and starts the roles that they read."""
+
+import contextlib
+
+from configs.errors import Findings, LockstepError
+from configs.roles import with_reference
+from configs.schema import Config
+from trainer.learning.advantages import estimator_of
+from trainer.learning.plan import actor_objective_of
+from workers.tokens.columns import REF_LOG_PROBS
+from workers.training.objective import Objective
+
+
+def check_algorithm(config: Config, findings: Findings) -> None:
+    findings.attempt(estimator_of, config.algorithm)
+    findings.attempt(_objective_of, config)
+
+
+def with_roles_asked_for(config: Config) -> Config:
+    """Code that cannot be read asks for nothing. `check_algorithm` names it later, beside the run's other problems."""
+    if config.trainer.val_only:
+        return config
+    with contextlib.suppress(LockstepError):
+        if REF_LOG_PROBS in [*estimator_of(config.algorithm).columns, *_objective_of(config).columns]:
+            return with_reference(config)
+    return config
+
+
+def _objective_of(config: Config) -> Objective:
+    return actor_objective_of(config.actor_rollout_ref.actor, config.algorithm.rollout_correction)
