@@ -1,6 +1,7 @@
 """What a run records of each step: its dumps, the samples for its report, and its metrics."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -29,10 +30,13 @@ class Recorder:
     def dump(self, split: Split, sessions: Sequence[ScoredSession], log: StepLog) -> None:
         """Before the step's checkpoint and its metrics, so that whoever sees either can rely on the dump."""
         folder = self._config.dump_folders.get(split)
+        dumper = dataclasses.replace(self._dumper, advantages=log.advantages)
+        log.advantages = {}  # They can be large, and the log outlives the step.
         with log.timed("dump"):
             if folder:
-                self._dumper.write(folder, log.step, sessions)
-            keep_excerpt(self._dumper, excerpt_folder(self._config.run_folder, split), log.step, sessions)
+                dumper.write(folder, log.step, sessions)
+            brief = dataclasses.replace(dumper, with_row_data=False)
+            keep_excerpt(brief, excerpt_folder(self._config.run_folder, split), log.step, sessions)
         if split == "validation":
             self._shown = self._lines_to_show(log.step, sessions)
 

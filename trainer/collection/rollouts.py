@@ -3,13 +3,14 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rollout.agents.generation import GenerationPlan
 from rollout.prompts import Prompt, Row
 from trainer.collection.groups import Collector, Groups
+from trainer.collection.metrics.breakdown import source_metrics, tool_metrics
 from trainer.collection.metrics.sessions import session_metrics
 from trainer.collection.metrics.validation import validation_metrics
 from trainer.collection.policies import BatchPolicy
@@ -26,6 +27,7 @@ class Training:
     policy: BatchPolicy
     max_prompt_length: int
     needs_greedy_scores: bool  # For remax.
+    named_sources: Collection[str]  # The data sources that have metrics of their own.
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,8 @@ class RolloutSource:
         sessions = list(itertools.chain.from_iterable(groups))
         log.add({"training/global_step": step, "training/epoch": training.stream.position.epoch})
         log.add(session_metrics(sessions, training.max_prompt_length, training.plan.response_length))
+        log.add(source_metrics(sessions, training.named_sources, training.plan.response_length))
+        log.add(tool_metrics(sessions))
         busy_share = (self._engine.occupancy.seconds - busy_before) / log.metrics["timing_s/gen"]
         log.add({"perf/replica_idle_ratio": max(0.0, 1 - busy_share)})
         with log.timed("sleep"):

@@ -14,6 +14,7 @@ from rollout.engines.factory import start_policy_engine
 from rollout.engines.protocol import Engine
 from trainer.collection.failures import FailureWatch
 from trainer.collection.groups import Collector
+from trainer.collection.metrics.breakdown import commonest
 from trainer.collection.policies import BatchPolicy, policy_for
 from trainer.collection.rollouts import RolloutSource, Training, Validation
 from trainer.collection.scoring import SessionScorer, added_info
@@ -52,6 +53,7 @@ def start_rollouts(attempt: Attempt, policy: BatchPolicy | None = None) -> tuple
         policy or policy_for(config.data.train_batch_size, config.algorithm.filter_groups),
         inputs.renderer.format.max_length,
         needs_greedy_scores=config.algorithm.adv_estimator == "remax",
+        named_sources=commonest(row.data_source for row in inputs.train_rows),
     )
     validation = Validation(inputs.val_rows, inputs.val_plan, config.data.val_batch_size)
     return RolloutSource(collector, training, validation, attempt.start.progress.batch_policy), roles

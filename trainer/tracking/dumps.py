@@ -2,9 +2,10 @@
 
 import bisect
 import json
+import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,28 @@ from typing import Any
 import numpy as np
 
 from configs.secrets import Masker, masker
+from reward.score import Score
 from rollout.json_values import to_json_value
-from rollout.trajectory import SessionId, Trajectory, output_key, parse_output_key
+from rollout.prompts import Row
+from rollout.trajectory import Session, SessionId, Trajectory, output_key, parse_output_key
 from trainer.collection.scored import ScoredSession
 from trainer.durable import write_atomically
+from workers.tokens.arrays import Floats
 
-FORMAT_VERSION = 1
+Line = dict[str, Any]
+
+FORMAT_VERSION = 2
+# A line's own names. Any other is a reward extra.
+_IN_FORMAT_1 = (
+    *("input", "output", "inserted_spans", "gts", "score", "reward", "reward_error", "reward_truncated", "step", "uid"),
+    *("is_final", "data_source", "stop_reason", "error", "metadata", "format_version"),
+    *("prompt_ids", "response_ids", "response_mask", "rollout_log_probs", "turn_rewards_at", "top_p_sets"),
+)
+_NEW_IN_FORMAT_2 = (
+    *("row", "row_key", "reward_applies", "advantage", "prompt_tokens", "response_tokens", "sampled_tokens"),
+    *("prompt", "messages", "last_reply", "session", "row_data", "token_advantages"),
+)
+FIELDS = frozenset(_IN_FORMAT_1 + _NEW_IN_FORMAT_2)
 SAMPLE_COLUMNS = ("step", "uid", "input", "output", "gts", "score")  # What trackers show of a line.
 _MAX_FILLED_EXTRAS = 64  # Names may differ in every row. Only the commonest are null where a sample lacks them.
 _DECODING_CONTEXT = 16  # A token's text depends on those just before it.
@@ -27,25 +44,30 @@ _DECODING_CONTEXT = 16  # A token's text depends on those just before it.
 class Dumper:
     tokenizer: Any
     with_token_ids: bool
+    with_row_data: bool = True
+    advantages: Mapping[str, Floats] = field(default_factory=dict)  # As a `StepLog` has them.
 
     def write(self, folder: str | Path, step: int, sessions: Sequence[ScoredSession]) -> None:
         lines = (json.dumps(line, ensure_ascii=False) + "\n" for line in self.lines(step, sessions))
         write_atomically(Path(folder).expanduser() / f"{step}.jsonl", lines)
 
-    def lines(self, step: int, sessions: Sequence[ScoredSession]) -> Iterator[dict[str, Any]]:
+    def lines(self, step: int, sessions: Sequence[ScoredSession]) -> Iterator[Line]:
         mask = masker()
         counts = Counter(key for scored in sessions for key in scored.score.extras)
         gaps = dict.fromkeys(key for key, _ in counts.most_common(_MAX_FILLED_EXTRAS))
+        last_group = None
         for scored in sorted(sessions, key=lambda scored: scored.session.id):
-            extras = mask.throughout(gaps | scored.score.extras, mask.in_record)
-            extras.pop("score", None)  # It is the score itself.
+            extras = _extra_fields(gaps | scored.score.extras, mask)
+            opens_group = scored.session.id.uid != last_group
+            last_group = scored.session.id.uid
+            whole = _of_the_session(scored, self.with_row_data and opens_group, mask)
             for index in range(len(scored.session.trajectories)):
-                yield _with_extras(self._line(step, scored, index, mask), extras)
+                line = self._line(step, scored, index, mask)
+                yield line | (whole if line["is_final"] else dict.fromkeys(whole)) | extras
 
-    def _line(self, step: int, scored: ScoredSession, index: int, mask: Masker) -> dict[str, Any]:
+    def _line(self, step: int, scored: ScoredSession, index: int, mask: Masker) -> Line:
         session = scored.session
         trajectory = session.trajectories[index]
-        value = None if scored.score.dropped else scored.score.value
         prompt = self._text(trajectory.prompt_ids)
         response = self._text(trajectory.response_ids)
         output, spans = _masked_output(response, self._inserted_spans(trajectory), mask)
@@ -53,17 +75,23 @@ class Dumper:
         metadata = trajectory.metadata
         if is_final:
             metadata = {**metadata, **(session.metadata or {})}
+        key = output_key(session.id, index)
+        advantages = self.advantages.get(key)
         line = {
             "input": mask.in_record(prompt),
             "output": output,
             "inserted_spans": spans,
-            "gts": mask.throughout(to_json_value(scored.row.ground_truth), mask.in_record),
-            "score": value,
-            "reward": value,
-            "reward_error": scored.score.error and mask.in_log(scored.score.error),
-            "reward_truncated": scored.score.truncated,
+            "messages": _stored(session.messages if is_final else trajectory.messages, mask),
+            "gts": _stored(scored.row.ground_truth, mask),
+            **_score_fields(scored.score, mask),
+            "advantage": _mean_advantage(advantages),
             "step": step,
-            "uid": output_key(session.id, index),
+            "uid": key,
+            "row": mask.in_record(scored.row.origin),
+            "row_key": scored.row.key,
+            "prompt_tokens": len(trajectory.prompt_ids),
+            "response_tokens": len(trajectory.response_ids),
+            "sampled_tokens": sum(trajectory.loss_mask),
             "is_final": is_final,
             "data_source": scored.row.data_source,
             "stop_reason": mask.in_record(session.stop_reason),
@@ -79,6 +107,7 @@ class Dumper:
             line["rollout_log_probs"] = to_json_value(trajectory.rollout_log_probs)
             line["turn_rewards_at"] = sorted(trajectory.turn_rewards.items())
             line["top_p_sets"] = to_json_value(trajectory.top_p_sets)
+            line["token_advantages"] = _token_advantages(advantages, trajectory)
         return line
 
     def _text(self, ids: Sequence[int]) -> str:
@@ -97,13 +126,85 @@ class Dumper:
         return list(zip(places[1::2], places[2::2], strict=True))
 
 
-def _with_extras(line: dict[str, Any], extras: dict[str, Any]) -> dict[str, Any]:
-    """An extra that has the name of one of the line's own fields gets a prefix."""
-    whole = dict(line)
-    for key in sorted(extras):
-        name = f"extra_{key}" if key in line else key
-        whole[name] = extras[key]
-    return whole
+def _of_the_session(scored: ScoredSession, with_row_data: bool, mask: Masker) -> Line:
+    """The fields that only a final line fills. `restoring.py` reads them back."""
+    fields = {
+        "prompt": scored.session.prompt or scored.row.messages,
+        "last_reply": scored.session.last_reply,
+        "session": _session_data(scored.session),
+        "row_data": _row_data(scored.row) if with_row_data else None,
+    }
+    return {name: _stored(value, mask) for name, value in fields.items()}
+
+
+def _stored(value: Any, mask: Masker) -> Any:
+    return mask.throughout(to_json_value(value), mask.in_record)
+
+
+def _session_data(session: Session) -> dict[str, Any]:
+    """Without the seconds of tool calls, so that a repeated step gives the same file."""
+    return {
+        "agent_score": session.score,
+        "discarded": session.discarded,
+        "grade": session.grade,
+        "turn_rewards": [list(trajectory.turn_rewards.items()) for trajectory in session.trajectories],
+        "tool_calls": [{"name": call.name, "failed": call.failed} for call in session.tool_calls],
+    }
+
+
+def _row_data(row: Row) -> dict[str, Any]:
+    return {
+        "messages": row.messages,
+        "question": row.question,
+        "extra_info": row.extra_info,
+        "columns": row.columns,
+        "agent_name": row.agent_name,
+        "scorer": row.scorer,
+        "is_text": row.is_plain_text,
+        "ground_truth_problem": row.ground_truth_problem,
+    }
+
+
+def _mean_advantage(advantages: Floats | None) -> float | None:
+    if advantages is None or np.isnan(advantages).all():
+        return None
+    return float(np.nanmean(advantages))
+
+
+def _token_advantages(advantages: Floats | None, trajectory: Trajectory) -> list[float | None] | None:
+    """Null for a token without loss."""
+    if advantages is None:
+        return None
+    per_token = np.full(len(trajectory.response_ids), np.nan)
+    per_token[np.flatnonzero(trajectory.loss_mask)] = advantages
+    return [None if math.isnan(value) else value for value in per_token.tolist()]
+
+
+def _score_fields(score: Score, mask: Masker) -> Line:
+    value = None if score.dropped else score.value
+    return {
+        "score": value,
+        "reward": value,
+        "reward_error": score.error and mask.in_log(score.error),
+        "reward_truncated": score.truncated,
+        "reward_applies": score.applies,
+    }
+
+
+def _extra_fields(extras: dict[str, Any], mask: Masker) -> Line:
+    """An extra that has the name of one of a line's own fields gets a prefix."""
+    masked = mask.throughout(extras, mask.in_record)
+    masked.pop("score", None)  # It is the score itself.
+    return {f"extra_{key}" if key in FIELDS else key: masked[key] for key in sorted(masked)}
+
+
+def rescored(line: Line, score: Score) -> Line:
+    """With another score and its extras, and so without advantages. It stays in its own format."""
+    mask = masker()
+    own = FIELDS if line.get("format_version", 1) > 1 else _IN_FORMAT_1
+    changed = _score_fields(score, mask) | {"advantage": None, "token_advantages": None}
+    kept = {name: changed.get(name, value) for name, value in line.items() if name in own}
+    return kept | _extra_fields(score.extras, mask)
 
 
 def _masked_output(text: str, spans: list[tuple[int, int]], mask: Masker) -> tuple[str, list[tuple[int, int]]]:
@@ -117,11 +218,11 @@ def _masked_output(text: str, spans: list[tuple[int, int]], mask: Masker) -> tup
     return masked, list(zip(places[::2], places[1::2], strict=True))
 
 
-def read_sessions(path: str | Path) -> dict[SessionId, list[dict[str, Any]]]:
+def read_sessions(path: str | Path) -> dict[SessionId, list[Line]]:
     """A dump's lines by session, each session's in the order of its outputs."""
     with Path(path).open(encoding="utf-8") as file:
         lines = [json.loads(line) for line in file]
-    sessions: dict[SessionId, list[dict[str, Any]]] = {}
+    sessions: dict[SessionId, list[Line]] = {}
     for line in sorted(lines, key=lambda line: parse_output_key(line["uid"])):
         session_id, _ = parse_output_key(line["uid"])
         sessions.setdefault(session_id, []).append(line)
