@@ -74,6 +74,8 @@ def _build_value(key: Key, value: Any, bad: _BadKeys) -> Any:
             for name, section in value.items()
             if section is not None  # Removes one that another file gave.
         }
+    if key.item_section:
+        return tuple(_build_item(key, place, item, bad) for place, item in enumerate(_as_list(value)))
     try:
         return _convert(value, key.type, key.about)
     except ValueError as expected:
@@ -81,6 +83,17 @@ def _build_value(key: Key, value: Any, bad: _BadKeys) -> Any:
         if isinstance(expected, _OutOfRange):
             bad.out_of_range.append(key.path)
         return key.default
+
+
+def _build_item(key: Key, place: int, item: Any, bad: _BadKeys) -> Any:
+    path = f"{key.path}.{place}"
+    if isinstance(item, Mapping):
+        return _build_section(key.item_section, item, path, bad)
+    try:
+        return _convert_scalar(item, str, key.about)
+    except ValueError:
+        bad.problems[path] = f"{key.path} must be text or {{path: ...}}, or a list of those, but got {item!r}."
+        return ""
 
 
 def _first_leaf(path: str, value: Any) -> str:
@@ -131,13 +144,14 @@ def _convert_union(value: Any, options: tuple[Any, ...], about: About) -> Any:
     raise ValueError(expected)
 
 
-def _convert_list(value: Any, item_kinds: tuple[Any, ...], about: About) -> tuple[Any, ...]:
+def _as_list(value: Any) -> list[Any]:
     if value is None:
-        items = []
-    elif isinstance(value, list):
-        items = value
-    else:
-        items = [value]
+        return []
+    return value if isinstance(value, list) else [value]
+
+
+def _convert_list(value: Any, item_kinds: tuple[Any, ...], about: About) -> tuple[Any, ...]:
+    items = _as_list(value)
     has_fixed_length = item_kinds[-1] is not ...
     if has_fixed_length and len(items) != len(item_kinds):
         raise ValueError(f"a list of {len(item_kinds)} values")

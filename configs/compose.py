@@ -30,6 +30,7 @@ from configs.errors import LockstepError, summarize
 from configs.generate import DEFAULTS_FILE
 from configs.keys import KEYS
 from configs.leaves import Leaves, leaves_of, over_defaults
+from configs.quoting import quoted_where_needed, with_dollars_as_text
 from configs.schema import Config
 from configs.user_yaml import UserConfigSource
 from configs.verl.translate import translate
@@ -40,9 +41,6 @@ DEFAULT_NAME = DEFAULTS_FILE.stem
 _BASES = DEFAULTS_FILE.with_name("bases")
 _RECIPES = DEFAULTS_FILE.with_name("recipes")
 _LONGEST_KEY = 250  # Hydra looks for a folder of that name.
-_UNQUOTED_RANGES = re.compile(r"([\w.+]+\.rollout_(?:rs|[ir]s_threshold))=((?!null$)[\w.,+-]+)")
-_UNQUOTED_PATHS = re.compile(r"""([\w.+]+(?:files|path|dir))=(?:\[([^][{}'"\\]+)\]|([^][{}'"\\,]+))""")
-_NEEDS_QUOTES = re.compile(r"[~()&=#]|[^ -~]")
 
 
 def load_config(
@@ -63,8 +61,9 @@ def compose_tree(
     problems: list[str] = []
     try:
         given = _given(overrides, folder, config_name, problems)
-        translation = translate({**(implied or {}), **given, **(values or {})})
-        tree = over_defaults(translation.leaves)
+        leaves = {**(implied or {}), **_with_lone_items_listed(given), **_with_lone_items_listed(values or {})}
+        translation = translate(with_dollars_as_text(leaves))
+        tree = over_defaults(with_dollars_as_text(translation.leaves))  # Translating undoes some escapes.
     except yaml.YAMLError as error:
         raise LockstepError(f"A config file is not valid YAML: {' '.join(str(error).split())}") from None
     except (HydraException, OmegaConfBaseException, UnicodeError, RecursionError) as error:
@@ -81,6 +80,19 @@ def compose_tree(
     for notice in translation.notices:
         logger.info("%s", notice)
     return tree
+
+
+def _with_lone_items_listed(leaves: Leaves) -> Leaves:
+    """One mapping in place of a list of them has been taken apart like a section."""
+    listed: Leaves = {}
+    for key, value in leaves.items():
+        parent, _, name = key.rpartition(".")
+        if parent in KEYS and KEYS[parent].item_section:
+            [item] = listed.setdefault(parent, [{}])
+            item[name] = value
+        else:
+            listed[key] = value
+    return listed
 
 
 def to_plain(tree: DictConfig, resolve: bool) -> dict[str, Any]:
@@ -185,19 +197,3 @@ def _own_hydra(folder: Path) -> Iterator[None]:
             Singleton._instances.pop(kind, None)
             if instance is not None:
                 Singleton._instances[kind] = instance
-
-
-def quoted_where_needed(text: str) -> str:
-    """Hydra's grammar has no `~`, parentheses or accents outside quotes, and shells leave `a.b=~/c` as it is."""
-    if ranges := _UNQUOTED_RANGES.fullmatch(text):  # It would read 0.5_2 as the number 0.52.
-        key, value = ranges.groups()
-        return f"{key}='{value}'"
-    paths = _UNQUOTED_PATHS.fullmatch(text)
-    if not paths:
-        return text
-    key, listed, single = paths.groups()
-    value = listed or single
-    if not _NEEDS_QUOTES.search(value):
-        return text
-    quoted = ",".join(f"'{path.strip()}'" for path in value.split(","))
-    return f"{key}=[{quoted}]" if listed else f"{key}={quoted}"

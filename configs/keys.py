@@ -24,6 +24,9 @@ def describe_unknown(path: str, written: str | None = None) -> str:
     if "reward_model.inference." in f"{path}.":
         new = path.replace("reward_model.inference", "reward_model.rollout").removeprefix("reward.")
         return f"unknown key {written or path}. The section inference is now called rollout: use reward.{new}."
+    parent = path.rpartition(".")[0]
+    if parent.endswith("_template") and parent in KEYS:
+        return f"{parent} is text, but YAML reads {{...}} as a mapping. Put the template in single quotes."
     return f"unknown key {written or path}. Did you mean {_nearest_key(path)}?"
 
 
@@ -31,9 +34,10 @@ def _nearest_key(path: str) -> str:
     name = path.rpartition(".")[2]
     candidates = list(KEYS)
     for key in KEYS.values():
-        if key.entry_section and path.startswith(f"{key.path}."):
+        section = key.entry_section or key.item_section
+        if section and path.startswith(f"{key.path}."):
             entry = path.removeprefix(f"{key.path}.").partition(".")[0]
-            candidates = [inner.path for inner in walk(key.entry_section, f"{key.path}.{entry}")]
+            candidates = [inner.path for inner in walk(section, f"{key.path}.{entry}")]
 
     def likeness(known: str) -> float:
         # The last part counts on its own too, so that a right name in the wrong section is found.

@@ -3,12 +3,16 @@ _target_: configs.schema.Config
 
 data:
   _target_: configs.schema.DataConfig
-  # Parquet, JSON(L), CSV or TSV files, folders, globs or Hub data sets
+  # Parquet, JSON(L), CSV or TSV files, folders, globs or Hub data sets; each a name or {path: NAME, ...}
   train_files: []
   # Each training file's share of the prompts; empty: by size
   train_weights: []
   # Likewise, for validation
   val_files: []
+  # Without val_files, validate on this share (below 1) or count of the training rows
+  val_holdout: 0.0
+  # Picks those rows. No other seed moves them
+  val_holdout_seed: 0
   # Make data/<this> first, if the files are in it and it is missing [arithmetic, sentiment, calculator, gsm8k, math]
   prepare: null
   # Prompts per step; an epoch's incomplete last batch is left out
@@ -29,13 +33,19 @@ data:
   truncation: "error"
   # The column that holds the messages
   prompt_key: "prompt"
+  # Builds the user message from columns, as in {problem} {choices}
+  prompt_template: null
+  # The text of a system message at the start of each prompt
+  system_prompt: null
   # Text added to each prompt's last user message, such as how to give the answer
   prompt_suffix: ""
   # The column of right answers; null: none
   ground_truth_key: "reward_model.ground_truth"
+  # Builds the right answer from columns, as in {answer:letter}
+  ground_truth_template: null
   # The column that picks the scorer and names validation metrics
   reward_fn_key: "data_source"
-  # The data source of rows that have none, such as openai/gsm8k
+  # The data source of rows that have none; null: their file's name
   default_data_source: null
   # Reshuffle the training rows every epoch
   shuffle: true

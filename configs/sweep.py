@@ -10,9 +10,9 @@ from typing import NamedTuple
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from configs.compose import quoted_where_needed
 from configs.credentials import holds_credential
 from configs.errors import LockstepError
+from configs.quoting import quoted_where_needed
 
 _MAX_RUNS = 1000
 _LONGEST_NAME = 100

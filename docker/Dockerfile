@@ -53,7 +53,7 @@ RUN python3 -m venv /opt/venv \
     fi \
     && touch README.md \
     && /opt/venv/bin/python -m pip install --constraint constraints.txt --constraint docker/constraints.txt \
-        ".[openai]" "ray[default]" datasets \
+        ".[openai]" "ray[default]" \
     && rm -r build
 
 COPY . .

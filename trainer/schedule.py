@@ -51,7 +51,7 @@ class Schedule:
             if not logged and not config.val_only:
                 self._unlogged = start.progress.metrics
             owes_validation = self.validates(self.first_step) and not any(name.startswith("val-") for name in logged)
-        wants_validation = config.val_before_train and bool(data.val_files) and bool(self.steps)
+        wants_validation = config.val_before_train and data.has_validation and bool(self.steps)
         begins = is_new_start or not self.first_step
         self.validates_first = config.val_only or owes_validation or (wants_validation and begins)
 

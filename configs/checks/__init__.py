@@ -6,6 +6,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from configs.checks.algorithm import algorithm_problems, algorithm_warnings
+from configs.checks.data import data_problems, data_warnings
 from configs.checks.engine import policy_engine_problems
 from configs.checks.idle import is_idle, pass_limits_by_prefix, pool_sections, switches
 from configs.checks.reward import idle_reward_keys, reward_problems
@@ -22,6 +23,7 @@ def check_config(config: Config) -> None:
     pool = own_pool(config.actor_rollout_ref.rollout, ROLLOUT) or known_shape(config.trainer)
     problems = [
         *_input_problems(config),
+        *data_problems(config.data, config.trainer),
         *_output_problems(config.trainer),
         *policy_engine_problems(config.actor_rollout_ref.rollout, ROLLOUT, pool),
         *reward_problems(config.reward, known_shape(config.trainer)),
@@ -35,8 +37,6 @@ def check_config(config: Config) -> None:
 
 
 def _input_problems(config: Config) -> Iterator[str]:
-    trainer = config.trainer
-    data = config.data
     model = config.actor_rollout_ref.model
     if not model.path:
         yield f"{MODEL}.path is not set. Give a Hugging Face model id or folder."
@@ -44,19 +44,6 @@ def _input_problems(config: Config) -> Iterator[str]:
         yield f"{MODEL}.custom_chat_template never reads messages. Give the Jinja text, not a path."
     if not isinstance(config.ray_kwargs.ray_init.get("runtime_env") or {}, Mapping):
         yield "ray_kwargs.ray_init.runtime_env must be a mapping, such as {env_vars: {NAME: value}}."
-    if not data.train_files and not trainer.val_only:
-        yield "data.train_files is not set. Give a parquet, JSON(L) or CSV file, a folder, or a list of them."
-    if not data.val_files and (trainer.val_only or trainer.test_freq > 0 or trainer.validation_data_dir):
-        yield "data.val_files is not set, but trainer.val_only, test_freq or validation_data_dir needs it."
-    for name, cap in [("train_max_samples", data.train_max_samples), ("val_max_samples", data.val_max_samples)]:
-        if cap == 0:
-            yield f"data.{name}=0 leaves no rows. Use -1 for all of them."
-    if data.train_weights and len(data.train_weights) != len(data.train_files) and not trainer.val_only:
-        yield f"data.train_weights has {len(data.train_weights)} value(s) for {len(data.train_files)} data.train_files."
-    if data.train_weights and data.custom_cls.path:
-        yield "data.train_weights cannot tell which file a row of data.custom_cls came from. Mix them in that class."
-    if (data.custom_cls.path is None) != (data.custom_cls.name is None):
-        yield "data.custom_cls.path and data.custom_cls.name go together. Set both or neither."
 
 
 def _output_problems(trainer: TrainerConfig) -> Iterator[str]:
@@ -99,6 +86,7 @@ def _warnings(config: Config) -> Iterator[str]:
     rollout = config.actor_rollout_ref.rollout
     trainer = config.trainer
     yield from _idle_warnings(config)
+    yield from data_warnings(config.data)
     if rollout.val_kwargs.n > 1 and rollout.val_kwargs.sampling_temperature == 0:
         yield f"Validation is greedy, so its n responses are all the same. Set {ROLLOUT}.val_kwargs.temperature."
     for path, sampling in [(ROLLOUT, rollout), (f"{ROLLOUT}.val_kwargs", rollout.val_kwargs)]:

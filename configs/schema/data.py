@@ -1,5 +1,6 @@
 """The `data` section."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -7,7 +8,9 @@ from typing import Any, Literal
 from configs.schema.setting import setting
 
 Truncation = Literal["error", "left", "right", "middle"]
-PreparedData = Literal["arithmetic", "sentiment", "calculator", "gsm8k", "math"]
+PreparedData = Literal["arithmetic", "sentiment", "calculator", "tables", "gsm8k", "math"]
+
+INHERITED = "(inherited)"  # null cannot say so, as it switches a template or the ground truth off.
 
 
 @dataclass(frozen=True)
@@ -18,10 +21,47 @@ class DatasetClassConfig:
 
 
 @dataclass(frozen=True)
+class DataFile(os.PathLike[str]):
+    """An entry of a list of files with settings of its own. Like a plain entry, it can stand for its path."""
+
+    path: str = setting("", "A file, a folder, a pattern or the id of a Hub data set")
+    configuration: str | None = setting(None, "The data set's configuration, which the Hub also calls a subset")
+    split: str | None = setting(None, "Its split, such as test or train[:1000]")
+    revision: str | None = setting(None, "Its branch, tag or commit")
+    data_source: str | None = setting(None, "The data source of all its rows, whatever their columns say")
+    scorer: str | None = setting(None, "A reward component, a built-in verifier or file.py:function")
+    prompt_key: str = setting(INHERITED, "In place of data.prompt_key")
+    prompt_template: str | None = setting(INHERITED, "In place of data.prompt_template")
+    system_prompt: str | None = setting(INHERITED, "In place of data.system_prompt")
+    prompt_suffix: str | None = setting(INHERITED, "In place of data.prompt_suffix")
+    ground_truth_key: str | None = setting(INHERITED, "In place of data.ground_truth_key")
+    ground_truth_template: str | None = setting(INHERITED, "In place of data.ground_truth_template")
+    reward_fn_key: str = setting(INHERITED, "In place of data.reward_fn_key")
+
+    @classmethod
+    def of(cls, entry: "str | DataFile") -> "DataFile":
+        return cls(entry) if isinstance(entry, str) else entry
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def __str__(self) -> str:
+        configuration = f":{self.configuration}" if self.configuration else ""
+        split = f"@{self.split}" if self.split else ""
+        return f"{self.path}{configuration}{split}"
+
+
+@dataclass(frozen=True)
 class DataConfig:
-    train_files: tuple[str, ...] = setting((), "Parquet, JSON(L), CSV or TSV files, folders, globs or Hub data sets")
+    train_files: tuple[str | DataFile, ...] = setting(
+        (), "Parquet, JSON(L), CSV or TSV files, folders, globs or Hub data sets; each a name or {path: NAME, ...}"
+    )
     train_weights: tuple[float, ...] = setting((), "Each training file's share of the prompts; empty: by size", above=0)
-    val_files: tuple[str, ...] = setting((), "Likewise, for validation")
+    val_files: tuple[str | DataFile, ...] = setting((), "Likewise, for validation")
+    val_holdout: float = setting(
+        0.0, "Without val_files, validate on this share (below 1) or count of the training rows", at_least=0
+    )
+    val_holdout_seed: int = setting(0, "Picks those rows. No other seed moves them", at_least=0)
     prepare: PreparedData | None = setting(None, "Make data/<this> first, if the files are in it and it is missing")
     train_batch_size: int = setting(1024, "Prompts per step; an epoch's incomplete last batch is left out", at_least=1)
     val_batch_size: int | None = setting(None, "Validation prompts in flight at once; null: all", at_least=1)
@@ -32,11 +72,28 @@ class DataConfig:
     filter_overlong_prompts: bool = setting(False, "Drop and count the rows over max_prompt_length")
     truncation: Truncation = setting("error", "A longer prompt keeps its tail (left), head (right) or ends (middle)")
     prompt_key: str = setting("prompt", "The column that holds the messages")
+    prompt_template: str | None = setting(None, "Builds the user message from columns, as in {problem} {choices}")
+    system_prompt: str | None = setting(None, "The text of a system message at the start of each prompt")
     prompt_suffix: str = setting("", "Text added to each prompt's last user message, such as how to give the answer")
     ground_truth_key: str | None = setting("reward_model.ground_truth", "The column of right answers; null: none")
+    ground_truth_template: str | None = setting(None, "Builds the right answer from columns, as in {answer:letter}")
     reward_fn_key: str = setting("data_source", "The column that picks the scorer and names validation metrics")
-    default_data_source: str | None = setting(None, "The data source of rows that have none, such as openai/gsm8k")
+    default_data_source: str | None = setting(None, "The data source of rows that have none; null: their file's name")
     shuffle: bool = setting(True, "Reshuffle the training rows every epoch")
     seed: int = setting(42, "Seed of the shuffle and of the row caps", at_least=0)
     apply_chat_template_kwargs: Mapping[str, Any] = setting({}, "Passed to the chat template")
     custom_cls: DatasetClassConfig = field(default_factory=DatasetClassConfig)
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.val_holdout) and not self.val_files
+
+    @property
+    def has_validation(self) -> bool:
+        return bool(self.val_files or self.val_holdout)
+
+    @property
+    def scorers(self) -> tuple[str, ...]:
+        """Those that entries name, each once."""
+        files = map(DataFile.of, (*self.train_files, *self.val_files))
+        return tuple(dict.fromkeys(file.scorer for file in files if file.scorer))

@@ -48,6 +48,14 @@ class Key:
         return kind() if isinstance(kind, type) and dataclasses.is_dataclass(kind) else None
 
     @property
+    def item_section(self) -> Any:
+        """For a list whose items may be sections, such a section with its defaults."""
+        if typing.get_origin(self.type) is not tuple:
+            return None
+        kinds = typing.get_args(typing.get_args(self.type)[0])
+        return next((kind() for kind in kinds if isinstance(kind, type) and dataclasses.is_dataclass(kind)), None)
+
+    @property
     def is_free_form(self) -> bool:
         """Whether the user chooses the keys below this one."""
         return any(typing.get_origin(kind) is Mapping for kind in (self.type, *typing.get_args(self.type)))

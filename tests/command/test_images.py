@@ -53,11 +53,6 @@ def test_the_files_that_come_before_the_source_make_a_package_with_its_version_a
     assert f"lockstep_rl-{__version__}.dist-info/licenses/LICENSE" in zipfile.ZipFile(wheel).namelist()
 
 
-def test_images_have_a_pinned_datasets():
-    assert "datasets" in STEPS[place_of('".[openai]"')].split()
-    assert "datasets" in trainers_pins()
-
-
 def test_an_engines_environment_gets_flashinfers_kernels_after_its_own_packages():
     assert place_of('"/opt/engines/$FLAVOR/bin/python" -m flashinfer download-kernels') > place_of("--requirement")
 

@@ -8,6 +8,7 @@ import yaml
 
 from configs.compose import load_config
 from configs.leaves import leaves_of
+from configs.schema.data import DataFile
 from configs.sweep import runs_of
 from tests.support.manual import BLOCKS, COMMANDS, PAGES, ROOT, after, block
 from trainer.doctor import arguments as doctor
@@ -57,4 +58,9 @@ def test_each_value_of_a_yaml_block_arrives_in_the_config(text, tmp_path):
     for key, value in written.items():
         if isinstance(arrived[key], tuple):  # A single value stands for a list of one.
             value = tuple(value) if isinstance(value, list) else (value,)
+            value = tuple(map(as_stored, value))
         assert arrived[key] == value, key
+
+
+def as_stored(item):
+    return dataclasses.asdict(DataFile(**item)) if isinstance(item, dict) else item

@@ -5,7 +5,6 @@ import csv
 import gzip
 import io
 import json
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -284,29 +283,3 @@ def test_gsm8k_as_published_equals_the_prepared_file(save):
             assert (row.messages, row.data_source) == (twin.messages, twin.data_source)
             gsm8k.check_ground_truth(row.ground_truth)
             assert gsm8k.compute_score(f"#### {twin.ground_truth}", row.ground_truth)["score"] == 1
-
-
-def test_a_hub_id_without_datasets_and_a_mistyped_path(monkeypatch):
-    monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(LockstepError, match=r"owner/name is no file or folder here.*pip install datasets"):
-        load("owner/name")
-    with pytest.raises(LockstepError, match=r"there is no file .*owner/name\.jsonl"):
-        load("owner/name.jsonl")
-
-
-def test_a_hub_data_set_by_subset_and_split(save, tmp_path, monkeypatch):
-    """`datasets` takes a folder of the repository's name in place of the Hub."""
-    datasets = pytest.importorskip("datasets")
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.chdir(tmp_path)
-    save("owner/sums/README.md", "---\nconfigs:\n- config_name: main\n  data_dir: main\n---\n")
-    save("owner/sums/main/train.parquet", parquet(PAIRS))
-    save("owner/sums/main/test.parquet", parquet(PAIRS[1:]))
-    assert pairs_of("owner/sums:main", "owner/sums:main@test") == EXPECTED + EXPECTED[1:]
-    [row] = load_rows(DataConfig(val_files=("owner/sums:main",), **PLAIN), "val")
-    assert (row.origin, row.ground_truth) == ("owner/sums:main, row 1", "1.10")
-    with pytest.raises(LockstepError, match=r"has no split dev\. End its name in one of @train, @test"):
-        pairs_of("owner/sums:main@dev")
-    with pytest.raises(LockstepError, match=r"cannot be loaded from the Hub.*'other' not found"):
-        pairs_of("owner/sums:other")

@@ -1,55 +1,99 @@
 """Turns the columns of one record into a checked row."""
 
-import ast
 import functools
-import json
-import math
-import re
-from collections.abc import Collection, Mapping
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from configs.schema import DataConfig
-from rollout.long_integers import read_integer
-from rollout.messages import for_template
 from rollout.prompts import Message, Row
-from trainer.data import limits
+from trainer.data import limits, messages
+from trainer.data.cells import ABSENT, decoded, is_blank, is_nan, missing, value_at
+from trainer.data.entries import Entry
 from trainer.data.files import Record
 from trainer.data.limits import BadRow
 
 _MEDIA_COLUMNS = ("images", "videos", "audios")
 _OBJECT_COLUMNS = ("reward_model", "extra_info")
-_ENCODED_MESSAGES = re.compile(
-    r"""\s*\[\s*\{(?:[^{}]{0,200},)?\s*["'](?:role|content|tool_calls|tool_call_id|from)["']\s*:"""
-)
-_ABSENT = object()
-_TEXT_ONLY = "but inputs are text only. Remove the row, or describe it in text."
+_SOURCE_FIX = "Add it, name another column in data.reward_fn_key, or set data.default_data_source."
+_TRUTH_FIX = "Add it, or set data.ground_truth_key to the answers' column, or to null if none."
 
 
-def to_row(record: Record, config: DataConfig) -> Row:
+def to_row(record: Record, entry: Entry) -> Row:
     """Raises `BadRow`."""
+    config = entry.config
     limits.check_size(limits.size_of(record.columns))
     keys = (config.prompt_key, config.reward_fn_key, config.ground_truth_key)
     names = _spelt_as(keys, tuple(record.columns))
     columns = _with_objects(dict(zip(names, record.columns.values(), strict=True)))
     for name in _MEDIA_COLUMNS:
         if name in columns and _has_media(columns[name]):
-            raise BadRow(f"the column {name!r} is not empty, {_TEXT_ONLY}")
-    prompt = _value(columns, config.prompt_key)
-    if _is_blank(prompt):
-        raise _missing(columns, config.prompt_key, "Add it, or set data.prompt_key.")
-    if record.has_filler_nulls:
-        prompt = _without_filler_nulls(prompt, record.ids_of_json_values)
+            raise BadRow(f"the column {name!r} is not empty, {messages.TEXT_ONLY}")
+    prompt, question = _prompt(record, columns, entry)
+    is_as_given = not entry.prompt and not config.system_prompt
+    is_plain_text = is_as_given and messages.is_plain_text(value_at(columns, config.prompt_key))
+    data_source = _data_source(columns, entry)
+    truth = truth_problem = None
+    if entry.ground_truth:
+        truth = entry.ground_truth.fill(columns, record.labels).text
+    elif config.ground_truth_key == DataConfig.ground_truth_key and is_blank(columns.get("reward_model")):
+        # Many rewards take the columns by name. The message is interned, as all rows of a file tend to share it.
+        truth_problem = sys.intern(str(missing(columns, config.ground_truth_key, _TRUTH_FIX)))
+    else:
+        truth = _ground_truth(columns, config.ground_truth_key)
+    if config.prompt_key == "prompt" and not entry.prompt:
+        del columns["prompt"]
     return Row(
         origin=record.origin,
-        messages=_messages(prompt, config.prompt_suffix),
-        data_source=_data_source(columns, config),
-        ground_truth=_ground_truth(columns, config.ground_truth_key),
+        messages=prompt,
+        data_source=data_source,
+        ground_truth=truth,
         extra_info=_extra_info(columns),
         agent_name=_agent_name(columns),
-        columns={name: value for name, value in columns.items() if not name == config.prompt_key == "prompt"},
+        columns=columns,
         file=record.file,
-        is_plain_text=isinstance(prompt, str) and not _ENCODED_MESSAGES.match(prompt),
+        is_plain_text=is_plain_text,
+        scorer=entry.file.scorer,
+        ground_truth_problem=truth_problem,
+        question=question,
     )
+
+
+def problem_of_entry(rows: Sequence[Row], entry: Entry) -> str | None:
+    """What only all of an entry's rows together show."""
+    for template in filter(None, [entry.prompt, entry.ground_truth]):
+        for field in template.optional_fields:
+            if not any(field.is_in(row.columns) for row in rows):
+                return f"{template.key} reads {field}, but no row of {entry.file} has that column."
+    config = entry.config
+    if entry.file.data_source or config.default_data_source or config.reward_fn_key != DataConfig.reward_fn_key:
+        return None
+    unnamed = [row for row in rows if config.reward_fn_key not in row.columns]
+    if 0 < len(unnamed) < len(rows):
+        return f"{unnamed[0].origin}: {missing(unnamed[0].columns, config.reward_fn_key, _SOURCE_FIX)}"
+    return None
+
+
+def _prompt(record: Record, columns: Mapping[str, Any], entry: Entry) -> tuple[list[Message], tuple[str, ...]]:
+    """Its messages, and the row's own text in them."""
+    config = entry.config
+    if entry.prompt:
+        filled = entry.prompt.fill(columns, record.labels)
+        prompt = messages.to_messages([{"role": "user", "content": filled.text}])
+        question = filled.values
+    else:
+        given = value_at(columns, config.prompt_key)
+        if is_blank(given):
+            raise missing(columns, config.prompt_key, "Add it, or set data.prompt_key or data.prompt_template.")
+        if record.has_filler_nulls:
+            given = messages.without_filler_nulls(given, record.ids_of_json_values)
+        prompt = messages.to_messages(given)
+        question = tuple(message["content"] for message in prompt)
+    if config.prompt_suffix:
+        messages.add_suffix(prompt, config.prompt_suffix)
+    if config.system_prompt:
+        messages.add_system_prompt(prompt, config.system_prompt)
+    return prompt, question
 
 
 @functools.lru_cache(maxsize=256)
@@ -71,7 +115,7 @@ def _with_objects(given: Mapping[str, Any]) -> dict[str, Any]:
     for name in _OBJECT_COLUMNS:
         text = columns.get(name)
         if isinstance(text, str) and text.lstrip().startswith("{"):
-            columns[name] = _decoded(text, f"{name} is not valid JSON. Write it with json.dumps.")
+            columns[name] = decoded(text, f"{name} is not valid JSON. Write it with json.dumps.")
     for name in given:
         if "." in name and name.partition(".")[0] in _OBJECT_COLUMNS:
             _move_inside(columns, name)
@@ -85,7 +129,7 @@ def _move_inside(columns: dict[str, Any], name: str) -> None:
     clash = f"the column {name!r} and another one give the same field. Remove one."
     section = columns
     for parent in parents:
-        fields = {} if _is_blank(section.get(parent)) else section[parent]
+        fields = {} if is_blank(section.get(parent)) else section[parent]
         if not isinstance(fields, dict):
             raise BadRow(clash)
         section[parent] = dict(fields)  # The record's own object stays as it is.
@@ -95,50 +139,19 @@ def _move_inside(columns: dict[str, Any], name: str) -> None:
     section[field] = columns.pop(name)
 
 
-def _decoded(text: str, problem: str) -> Any:
-    """JSON, or the Python literal that pandas writes to a CSV cell."""
-    for parse in (_json_value, _python_literal):
-        try:
-            value = parse(text)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-        limits.check_nesting(value)
-        return value
-    raise BadRow(f"{problem} It is {text!r:.80}.")
-
-
-def _json_value(text: str) -> Any:
-    return json.loads(text, parse_int=read_integer)
-
-
-def _python_literal(text: str) -> Any:
-    """NumPy puts a line break between the items of an array, and no comma."""
-    return ast.literal_eval(text.replace("}\n {", "}, {"))
-
-
-def _value(columns: Mapping[str, Any], key: str, default: Any = None) -> Any:
-    """A dot in the key leads into an object, unless a column has that very name."""
-    if key in columns:
-        return columns[key]
-    outer, _, inner = key.partition(".")
-    if isinstance(columns.get(outer), dict):
-        return _value(columns[outer], inner, default)
-    return default
-
-
-def _data_source(columns: Mapping[str, Any], config: DataConfig) -> str:
-    source = _value(columns, config.reward_fn_key)
-    if not _is_blank(source):
-        return str(source).strip()
-    if config.default_data_source:
-        return config.default_data_source.strip()
-    fix = "Add it, name another column in data.reward_fn_key, or set data.default_data_source."
-    raise _missing(columns, config.reward_fn_key, fix)
+def _data_source(columns: Mapping[str, Any], entry: Entry) -> str:
+    config = entry.config
+    for source in (entry.file.data_source, value_at(columns, config.reward_fn_key), config.default_data_source):
+        if not is_blank(source):
+            return str(source).strip()
+    if config.reward_fn_key == DataConfig.reward_fn_key and config.reward_fn_key not in columns:
+        return entry.name
+    raise missing(columns, config.reward_fn_key, _SOURCE_FIX)
 
 
 def _extra_info(columns: Mapping[str, Any]) -> dict[str, Any]:
     extra_info = columns.get("extra_info")
-    if _is_blank(extra_info) or not extra_info:
+    if is_blank(extra_info) or not extra_info:
         return {}
     if not isinstance(extra_info, dict):
         raise BadRow(f"extra_info must be an object, but is {extra_info!r:.80}.")
@@ -147,7 +160,7 @@ def _extra_info(columns: Mapping[str, Any]) -> dict[str, Any]:
 
 def _agent_name(columns: Mapping[str, Any]) -> str | None:
     agent_name = columns.get("agent_name")
-    if _is_blank(agent_name):
+    if is_blank(agent_name):
         return None
     if not isinstance(agent_name, str):
         raise BadRow(f"agent_name must be text, but is {agent_name!r:.80}.")
@@ -158,29 +171,14 @@ def _ground_truth(columns: Mapping[str, Any], key: str | None) -> Any:
     """A field of an object may be null. An empty cell in a column of answers is a gap, or a line of totals."""
     if key is None:
         return None
-    truth = _value(columns, key, _ABSENT)
+    truth = value_at(columns, key, ABSENT)
     outer, _, inner = key.partition(".")
     may_be_blank = bool(inner)
-    if truth is not _ABSENT and (may_be_blank or not _is_blank(truth)):
-        return None if _is_nan(truth) else truth
-    if inner and not _is_blank(columns.get(outer)):
+    if truth is not ABSENT and (may_be_blank or not is_blank(truth)):
+        return None if is_nan(truth) else truth
+    if inner and not is_blank(columns.get(outer)):
         raise BadRow(f'{outer} must be {{"{inner}": ...}}; the value may be null.')
-    raise _missing(columns, key, "Add it, or set data.ground_truth_key to the answers' column, or to null if none.")
-
-
-def _missing(columns: Mapping[str, Any], name: str, fix: str) -> BadRow:
-    present = [each for each, value in columns.items() if not _is_blank(value)]
-    state = "empty" if isinstance(columns.get(name), str) else "missing"
-    return BadRow(f"the column {name!r} is {state}; the row has {present!r:.300}. {fix}")
-
-
-def _is_nan(value: Any) -> bool:
-    """pandas' mark for a missing value."""
-    return isinstance(value, float) and math.isnan(value)
-
-
-def _is_blank(value: Any) -> bool:
-    return value is None or _is_nan(value) or (isinstance(value, str) and not value.strip())
+    raise missing(columns, key, _TRUTH_FIX)
 
 
 def _has_media(value: Any) -> bool:
@@ -189,66 +187,4 @@ def _has_media(value: Any) -> bool:
     is_array = getattr(value, "ndim", 0) > 0
     if is_array or isinstance(value, list | tuple):
         return len(value) > 0
-    return not _is_blank(value)
-
-
-def _messages(prompt: Any, suffix: str) -> list[Message]:
-    if limits.size_of(prompt) > limits.MAX_PROMPT_CHARACTERS:
-        raise BadRow(f"the prompt has more than {limits.MAX_PROMPT_CHARACTERS:,} characters. Shorten it or remove it.")
-    if isinstance(prompt, str) and _ENCODED_MESSAGES.match(prompt):
-        problem = "the prompt starts like a list of messages, but is not valid JSON. Mend it, or put it in a message."
-        prompt = _decoded(prompt, problem)
-    elif isinstance(prompt, str):
-        prompt = [{"role": "user", "content": prompt}]
-    if not (isinstance(prompt, list) and prompt and all(map(_is_message, prompt))):
-        raise BadRow(f'the prompt must be text or a list of {{"role": ..., "content": ...}}, but is {prompt!r:.120}.')
-    messages = for_template([_with_text_content(message) for message in prompt])
-    if any("tool_calls" in message for message in messages):
-        limits.check_nesting(messages)  # Arguments that were text have been decoded.
-    if suffix:
-        _add_suffix(messages, suffix)
-    return messages
-
-
-def _add_suffix(messages: list[Message], suffix: str) -> None:
-    user_places = [place for place, message in enumerate(messages) if message["role"] == "user"]
-    if not user_places:
-        raise BadRow("the prompt has no user message to end with data.prompt_suffix. Add one, or unset the key.")
-    last = messages[user_places[-1]]
-    messages[user_places[-1]] = {**last, "content": last["content"] + suffix}
-
-
-def _is_message(message: Any) -> bool:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        return False
-    content = message.get("content")
-    return isinstance(content, str | list) or (content is None and bool(message.get("tool_calls")))
-
-
-def _with_text_content(message: Message) -> Message:
-    """A template for text would print a list of parts as Python does, or fail on it."""
-    if isinstance(message.get("content"), list):
-        message = {**message, "content": "".join(map(_text_of_part, message["content"]))}
-    if not limits.is_unicode(message.get("content") or ""):
-        raise BadRow(r"the prompt has half of a surrogate pair (\ud800 to \udfff), which is not text. Remove it.")
-    return message
-
-
-def _text_of_part(part: Any) -> str:
-    if isinstance(part, str):
-        return part
-    if not isinstance(part, dict) or part.get("type", "text") != "text" or not isinstance(part.get("text"), str):
-        raise BadRow(f"a message has the part {part!r:.80}, {_TEXT_ONLY}")
-    return part["text"]
-
-
-def _without_filler_nulls(value: Any, ids_of_json_values: Collection[int]) -> Any:
-    """A null in a value that was stored as JSON is the author's, such as a call's argument."""
-    if id(value) in ids_of_json_values:
-        return value
-    if isinstance(value, dict):
-        present = {name: item for name, item in value.items() if item is not None}
-        return {name: _without_filler_nulls(item, ids_of_json_values) for name, item in present.items()}
-    if isinstance(value, list):
-        return [_without_filler_nulls(item, ids_of_json_values) for item in value]
-    return value
+    return not is_blank(value)

@@ -2,14 +2,16 @@
 
 import io
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pyarrow
 
 from configs.errors import LockstepError, summarize
+from configs.schema.data import DataFile
 from configs.user_text import as_text
+from trainer.data.fields import Labels
 from trainer.data.hub import HubDataset
 from trainer.data.limits import BadRow
 from trainer.data.parquet import ParquetRow, parquet_rows
@@ -25,6 +27,7 @@ class Record:
     has_filler_nulls: bool  # Parquet gives a struct the fields of all rows, with null in the ones that a row lacks.
     file: int = 0  # The place of its entry in the list of files.
     ids_of_json_values: frozenset[int] = frozenset()  # The values that parquet stored as JSON. They have no filler.
+    labels: Labels = field(default_factory=dict)
 
 
 def read_records(name: str, key: str) -> Iterator[Record]:
@@ -34,11 +37,11 @@ def read_records(name: str, key: str) -> Iterator[Record]:
     problems.raise_any()
 
 
-def read_entries(names: Iterable[str], key: str, problems: BadRows) -> Iterator[Record]:
+def read_entries(names: Iterable[str | DataFile], key: str, problems: BadRows) -> Iterator[Record]:
     """The readable records of all entries. What cannot be read goes to `problems`."""
     for index, name in enumerate(names):
         is_empty = True
-        for found in _entry(name, key, index):
+        for found in _entry(DataFile.of(name), key, index):
             is_empty = False
             if isinstance(found, Record):
                 yield found
@@ -48,21 +51,25 @@ def read_entries(names: Iterable[str], key: str, problems: BadRows) -> Iterator[
             problems.add(index, f"{key}: {name} has no rows.")
 
 
-def _entry(name: str, key: str, index: int) -> Iterator[Record | str]:
+def _entry(file: DataFile, key: str, index: int) -> Iterator[Record | str]:
     """Records, and a message in the place of each row or file that cannot be read."""
     try:
-        if shards := find_shards(name, key):
+        if dataset := HubDataset.of(file):
+            for number, row in enumerate(dataset.rows(key), 1):
+                yield _record_or_problem(f"{file}, row {number}", row, index)
+            return
+        shards = find_shards(file.path, key)
+        if not shards:
+            yield f"{key}: there is no file {expanded(file.path).absolute()}."
+        elif file.configuration or file.split or file.revision:
+            yield f"{key}: {file.path} is no Hub data set or folder, so it has no configuration, split or revision."
+        else:
             for path in shards:
                 yield from _file(path, key, index)
-        elif dataset := HubDataset.named(name):
-            for number, row in enumerate(dataset.rows(key), 1):
-                yield Record(f"{name}, row {number}", row, has_filler_nulls=True, file=index)
-        else:
-            yield f"{key}: there is no file {expanded(name).absolute()}."
     except LockstepError as error:
         yield str(error)
     except OSError as error:
-        yield f"{key}: cannot read {name}. {summarize(error)}"
+        yield f"{key}: cannot read {file}. {summarize(error)}"
 
 
 def _file(path: Path, key: str, index: int) -> Iterator[Record | str]:
@@ -81,8 +88,8 @@ def _file(path: Path, key: str, index: int) -> Iterator[Record | str]:
 
 def _record_or_problem(origin: str, value: Any, index: int) -> Record | str:
     if isinstance(value, ParquetRow):
-        columns, ids = value
-        return Record(origin, columns, has_filler_nulls=True, file=index, ids_of_json_values=ids)
+        columns, ids, labels = value
+        return Record(origin, columns, has_filler_nulls=True, file=index, ids_of_json_values=ids, labels=labels)
     if isinstance(value, dict):
         return Record(origin, value, has_filler_nulls=False, file=index)
     if isinstance(value, BadRow):

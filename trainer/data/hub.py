@@ -1,6 +1,5 @@
-"""Reads a data set of the Hugging Face Hub through `datasets`, which is optional."""
+"""Reads a data set through `datasets`: from the Hugging Face Hub, a copy of its repository, or `save_to_disk`."""
 
-import importlib
 import logging
 import re
 from collections.abc import Iterator
@@ -8,47 +7,78 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from configs.errors import LockstepError, summarize
-from trainer.data.shards import FORMATS, format_of
+from configs.errors import LockstepError, summarize_with_ending
+from configs.schema.data import DataFile
+from trainer.data.limits import BadRow
+from trainer.data.parquet import BATCH_ROWS, ParquetRow, arrow_rows
+from trainer.data.shards import FORMATS, expanded, format_of
 
 logger = logging.getLogger("lockstep")
 
-_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?(?:@([\w.-]+))?", re.ASCII)
+_NAME = re.compile(r"(.+?)(?::([\w.-]+))?(?:@([\w.+:%\[\]-]+))?")
+_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 @dataclass(frozen=True)
 class HubDataset:
-    repository: str
-    subset: str | None
+    repository: str  # Its id, or a folder.
+    configuration: str | None
     split: str | None
+    revision: str | None
 
     @classmethod
-    def named(cls, name: str) -> "HubDataset | None":
-        """From `owner/name[:subset][@split]`. What looks more like a mistyped path is not sent to the Hub."""
-        parts = _ID.fullmatch(name)
-        if not parts:
+    def of(cls, file: DataFile) -> "HubDataset | None":
+        """None for plain files. What looks more like a mistyped path is not sent to the Hub."""
+        repository, configuration, split = file.path, None, None
+        parts = _NAME.fullmatch(file.path)
+        if parts and not expanded(file.path).exists() and format_of(Path(file.path)) not in FORMATS:
+            repository, configuration, split = parts.groups()
+        dataset = cls(repository, file.configuration or configuration, file.split or split, file.revision)
+        is_explicit = bool(dataset.configuration or dataset.split or dataset.revision)
+        path = expanded(repository)
+        if path.is_dir():
+            return dataset if is_explicit or _is_saved(path) else None
+        if path.exists() or not _ID.fullmatch(repository):
             return None
-        repository, subset, split = parts.groups()
-        looks_like_a_path = format_of(Path(name)) in FORMATS or Path(name).parent.is_dir()
-        if name == repository and looks_like_a_path:
+        has_suffix = format_of(path) in FORMATS
+        if has_suffix and "/" not in repository:
             return None
-        return cls(repository, subset, split)
+        looks_like_a_path = has_suffix or path.parent.is_dir()
+        return dataset if is_explicit or not looks_like_a_path else None
 
-    def rows(self, key: str) -> Iterator[dict[str, Any]]:
-        problem = f"{key}: {self.repository} is no file or folder here, and"
+    def rows(self, key: str) -> Iterator[ParquetRow | BadRow]:
         try:
-            datasets = importlib.import_module("datasets")
-        except ImportError:
-            raise LockstepError(f"{problem} a Hub data set needs `pip install datasets`.") from None
-        try:
-            splits = datasets.load_dataset(self.repository, self.subset)
-            yield from splits[self._split_among(list(splits), key)]
+            table = self._load(key)
+            yield from arrow_rows(table.features.arrow_schema, table.with_format("arrow").iter(BATCH_ROWS))
         except LockstepError:
             raise
         except Exception as error:  # The library raises its own kinds, and those of its HTTP client.
-            raise LockstepError(
-                f"{problem} it cannot be loaded from the Hub as owner/name[:subset][@split]. {summarize(error)}"
-            ) from None
+            problem = "is no file or folder here, and it cannot be loaded from the Hub"
+            if expanded(self.repository).is_dir():
+                problem = "cannot be loaded as a data set"
+            raise LockstepError(f"{key}: {self.repository} {problem}. {summarize_with_ending(error)}") from None
+
+    def _load(self, key: str) -> Any:
+        import datasets  # It takes a second, which most runs are spared.
+
+        path = expanded(self.repository)
+        if path.is_dir() and self.revision:
+            raise LockstepError(f"{key}: {path} is a folder here, and so has no revision {self.revision}.")
+        if _is_saved(path):
+            if self.configuration:
+                raise LockstepError(f"{key}: save_to_disk made {path}, so it has no configuration to choose.")
+            loaded = datasets.load_from_disk(str(path))
+        else:
+            is_expression = any(sign in (self.split or "") for sign in "[+")  # Such as train[:10%] or train+test.
+            split = self.split if is_expression else None
+            loaded = datasets.load_dataset(str(path), self.configuration, split=split, revision=self.revision)
+            if is_expression:
+                return loaded
+        if isinstance(loaded, dict):
+            return loaded[self._split_among(list(loaded), key)]
+        if self.split:
+            raise LockstepError(f"{key}: {path} holds one table, and no split {self.split}.")
+        return loaded
 
     def _split_among(self, splits: list[str], key: str) -> str:
         if self.split:
@@ -65,3 +95,8 @@ class HubDataset:
         raise LockstepError(
             f"{key}: {self.repository} has no split {' or '.join(wanted)}. End its name in one of {endings}."
         )
+
+
+def _is_saved(folder: Path) -> bool:
+    has_one_table = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+    return has_one_table or (folder / "dataset_dict.json").is_file()

@@ -1,34 +1,51 @@
-"""Reads the rows of a parquet file as the `datasets` library does, which is how verl reads them."""
+"""Reads the rows of a parquet file or an Arrow table as the `datasets` library does, which is how verl reads them."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import pyarrow
 import pyarrow.parquet
 
 from rollout.long_integers import read_integer
+from trainer.data.fields import Labels
 from trainer.data.limits import BadRow
 
-_BATCH_ROWS = 1024
+BATCH_ROWS = 1024
 
 
 class ParquetRow(NamedTuple):
     columns: dict[str, Any]
     ids_of_json_values: frozenset[int]
+    labels: Labels
 
 
 def parquet_rows(source: Any) -> Iterator[ParquetRow | BadRow]:
     file = pyarrow.parquet.ParquetFile(source)
-    with_json = [field for field in file.schema_arrow if _holds_json(field.type)]
     # A batch across row groups could pass the 2 GiB that a column of text can hold, as programs' test cases do.
     for group in range(file.num_row_groups):
-        for batch in file.iter_batches(_BATCH_ROWS, row_groups=[group]):
-            for row in batch.to_pylist():
-                yield _with_json_decoded(row, with_json)
+        yield from arrow_rows(file.schema_arrow, file.iter_batches(BATCH_ROWS, row_groups=[group]))
 
 
-def _with_json_decoded(row: dict[str, Any], fields: list[Any]) -> ParquetRow | BadRow:
+def arrow_rows(schema: Any, batches: Iterable[Any]) -> Iterator[ParquetRow | BadRow]:
+    with_json = [field for field in schema if _holds_json(field.type)]
+    labels = _labels(schema)
+    for batch in batches:
+        for row in batch.to_pylist():
+            yield _with_json_decoded(row, with_json, labels)
+
+
+def _labels(schema: Any) -> Labels:
+    """`datasets` stores a ClassLabel as its index, and the names in the schema."""
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        described = {name: kind for name, kind in features.items() if isinstance(kind, dict)}
+        return {name: kind["names"] for name, kind in described.items() if kind.get("_type") == "ClassLabel"}
+    except (AttributeError, KeyError, TypeError, ValueError):  # Another program wrote it.
+        return {}
+
+
+def _with_json_decoded(row: dict[str, Any], fields: list[Any], labels: Labels) -> ParquetRow | BadRow:
     """`datasets` stores a field as JSON text if its type or its keys differ from row to row."""
     json_values: list[Any] = []
     for field in fields:
@@ -36,7 +53,7 @@ def _with_json_decoded(row: dict[str, Any], fields: list[Any]) -> ParquetRow | B
             row[field.name] = _decoded(row[field.name], field.type, json_values)
         except (ValueError, RecursionError):
             return BadRow(f"the column {field.name!r} has a field of the type JSON that cannot be read. Mend it.")
-    return ParquetRow(row, frozenset(map(id, json_values)))
+    return ParquetRow(row, frozenset(map(id, json_values)), labels)
 
 
 def _holds_json(kind: Any) -> bool:

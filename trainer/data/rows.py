@@ -1,6 +1,7 @@
 """Loads a split's checked rows, and drops or refuses the ones that are too long."""
 
 import dataclasses
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -10,8 +11,10 @@ import numpy as np
 from configs.errors import LockstepError
 from configs.schema import DataConfig
 from rollout.prompts import PromptRenderer, Row, Schemas
-from trainer.data.columns import to_row
+from trainer.data.columns import problem_of_entry, to_row
+from trainer.data.entries import Entry
 from trainer.data.files import Record, read_entries
+from trainer.data.holdout import hold_out
 from trainer.data.limits import MAX_EXTRA_INFO_FIELDS, BadRow
 from trainer.data.problems import BadRows
 from workers.tokens.arrays import Ints
@@ -29,42 +32,72 @@ class Fitted(NamedTuple):
     lengths: Ints  # Of every prompt, before any was dropped or cut. That of a huge one is a lower bound.
 
 
+def load_with_holdout(config: DataConfig) -> dict[Split, list[Row]]:
+    """Both splits, from one reading of the training files. The caps come after, so they move no row across."""
+    rows = _read(config, "train", None)
+    gaps = _extra_info_gaps(rows)
+    train, val = hold_out(rows, config.val_holdout, config.val_holdout_seed)
+    return {
+        "train": _with_gaps_filled(_capped(train, "train", config), gaps),
+        "val": _with_gaps_filled(_capped(val, "val", config), gaps),
+    }
+
+
 def load_rows(config: DataConfig, split: Split, source: RecordSource | None = None) -> list[Row]:
     """`source` replaces the file readers, and applies the cap itself."""
-    is_train = split == "train"
+    if config.holds_out:
+        return load_with_holdout(config)[split]
+    rows = _read(config, split, source)
+    gaps = _extra_info_gaps(rows)
+    return _with_gaps_filled(rows if source else _capped(rows, split, config), gaps)
+
+
+def _read(config: DataConfig, split: Split, source: RecordSource | None) -> list[Row]:
     key = f"data.{split}_files"
-    files = config.train_files if is_train else config.val_files
-    cap = config.train_max_samples if is_train else config.val_max_samples
+    files = config.train_files if split == "train" else config.val_files
     if not files:
         return []
+    names = list(map(str, files))
+    entries = [Entry.of(file, config, f"{key}.{place}") for place, file in enumerate(files)]
     problems = BadRows(key)
-    records = source(files, cap, key) if source else read_entries(files, key, problems)
-    rows = []
+    records = source(names, _cap(config, split), key) if source else read_entries(files, key, problems)
+    rows_by_entry: list[list[Row]] = [[] for _ in entries]
     for record in records:
         try:
-            rows.append(to_row(record, config))
+            rows_by_entry[record.file].append(to_row(record, entries[record.file]))
         except BadRow as error:
             problems.add(record.file, f"{record.origin}: {error}")
+    for place, own_rows in enumerate(rows_by_entry):
+        if own_rows and (problem := problem_of_entry(own_rows, entries[place])):
+            problems.add(place, problem)
     problems.raise_any()
-    if not rows:
-        raise LockstepError(f"{key}: the data set made from {', '.join(files)} has no rows.")
-    gaps = _extra_info_gaps(rows)
-    if not source and 0 < cap < len(rows):
-        rows = _capped(rows, cap, config)
-    return [_with_gaps_filled(row, gaps) for row in rows]
+    if not any(rows_by_entry):
+        raise LockstepError(f"{key}: the data set made from {', '.join(names)} has no rows.")
+    return list(itertools.chain.from_iterable(rows_by_entry))
 
 
-def _capped(rows: list[Row], cap: int, config: DataConfig) -> list[Row]:
+def _cap(config: DataConfig, split: Split) -> int:
+    return config.train_max_samples if split == "train" else config.val_max_samples
+
+
+def _capped(rows: list[Row], split: Split, config: DataConfig) -> list[Row]:
+    cap = _cap(config, split)
+    if not 0 < cap < len(rows):
+        return rows
     if not config.shuffle:
         return rows[:cap]
-    chosen = np.random.default_rng(config.seed).permutation(len(rows))[:cap]
+    seed = config.val_holdout_seed if split == "val" and config.holds_out else config.seed
+    chosen = np.random.default_rng(seed).permutation(len(rows))[:cap]
     return [rows[index] for index in sorted(chosen)]
 
 
-def _with_gaps_filled(row: Row, gaps: dict[str, None]) -> Row:
-    if len(row.extra_info) == len(gaps):
-        return row
-    return dataclasses.replace(row, extra_info={**gaps, **row.extra_info})
+def _with_gaps_filled(rows: list[Row], gaps: dict[str, None]) -> list[Row]:
+    def filled(row: Row) -> Row:
+        if len(row.extra_info) == len(gaps):
+            return row
+        return dataclasses.replace(row, extra_info={**gaps, **row.extra_info})
+
+    return list(map(filled, rows))
 
 
 def _extra_info_gaps(rows: Sequence[Row]) -> dict[str, None]:

@@ -19,7 +19,8 @@ from reward.plan import RewardPlan
 from rollout.agents.catalog import Catalog
 from rollout.agents.generation import GenerationPlan
 from rollout.prompts import PromptFormat, PromptRenderer, Row, Schemas
-from trainer.data.rows import Split, fit_to_length, load_rows
+from trainer.data.holdout import Overlap
+from trainer.data.rows import Split, fit_to_length, load_rows, load_with_holdout
 from trainer.preflight.agents import check_template, load_catalog
 from trainer.preflight.algorithm import check_algorithm
 from trainer.preflight.cluster import check_sizes
@@ -47,6 +48,7 @@ class Inputs:
     catalog: Catalog
     model_configs: dict[str, Any]  # Of each role that has shards, by its name.
     prompt_lengths: dict[Split, Ints]  # Before any row was dropped or cut.
+    overlap: Overlap
     code: UserCode
     code_digests: dict[str, str]  # Of that code as it was read, by file or given:// location.
 
@@ -105,6 +107,9 @@ def read_inputs(
     context = models.context_length
     findings.attempt(check_template, task.catalog, renderer, _joined(rows), stop_ids)
     findings.attempt(size_models, task.reward, _joined(rows), min(rollout.response_length, context))
+    overlap = Overlap.of(rows.get("train", []), rows["val"])
+    if overlap:
+        logger.warning("%s", overlap)
     return Inputs(
         renderer=renderer,
         train_rows=rows.get("train", []),
@@ -115,6 +120,7 @@ def read_inputs(
         catalog=task.catalog,
         model_configs=models.configs,
         prompt_lengths=prompt_lengths,
+        overlap=overlap,
         code=code,
         code_digests=code_digests(config.reward, task.catalog.source, code),
     )
@@ -128,7 +134,11 @@ def _check_functions(config: Config, code: UserCode, findings: Findings) -> None
 
 def _read_task(config: Config, code: UserCode, findings: Findings) -> _Task:
     splits: list[Split] = ["val"] if config.trainer.val_only else ["train", "val"]
-    rows = {split: findings.attempt(_read_rows, config, split) or [] for split in splits}
+    if config.data.holds_out:
+        both = findings.attempt(load_with_holdout, config.data) or {}
+        rows = {split: both.get(split, []) for split in splits}
+    else:
+        rows = {split: findings.attempt(_read_rows, config, split) or [] for split in splits}
     catalog = findings.attempt(load_catalog, config.actor_rollout_ref.rollout, code, _joined(rows))
 
     def may_score_itself(row: Row) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,9 @@ import numpy as np
 from configs.replicas import PoolShape, replicas_per_node
 from configs.roles import engines_of, own_pools, roles_of, sharded_roles
 from configs.schema import Config
+from configs.schema.data import DataFile
+from rollout.prompts import Row
+from trainer.data.rows import Split
 from trainer.preflight.hardware import GIB, Hardware
 from trainer.preflight.inputs import Inputs
 from trainer.preflight.memory import Workload, estimate
@@ -19,6 +23,7 @@ from trainer.schedule import Schedule
 from workers.parallel.dims import ParallelDims
 
 _SHOWN_CHARACTERS = 4000
+_SHOWN_SOURCES = 5
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,8 @@ class Plan:
             "Pools": self._pools(),
             "Steps": self._steps(),
             "Prompts": self._prompts(),
-            "The first prompt, as the model sees it": self._first_prompt(),
+            "Files": self._files(),
+            "The first prompt, as the model sees it": self._first_prompts(),
             "Reward functions, on made-up responses": self._rewards(),
             "Estimated peak memory per device": self._memory(),
         }
@@ -99,15 +105,53 @@ class Plan:
             marks = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
             spread = ", ".join(f"{name} {np.percentile(lengths, at, method='higher')}" for name, at in marks.items())
             yield f"{split}: {rows:,} rows, {dropped:,} dropped{cut} (limit {limit}); tokens: {spread}"
+        data = self.config.data
+        if data.holds_out:
+            yield f"val is held out of data.train_files, with the seed {data.val_holdout_seed}"
+        if self.inputs.overlap:
+            yield self.inputs.overlap.summary
+        elif self.inputs.train_rows and self.inputs.val_rows:
+            yield "No prompt is in both sets"
 
-    def _first_prompt(self) -> Iterator[str]:
+    def _rows_by_entry(self) -> dict[tuple[Split, int], list[Row]]:
+        found = defaultdict(list)
+        splits: dict[Split, list[Row]] = {"train": self.inputs.train_rows, "val": self.inputs.val_rows}
+        for split, rows in splits.items():
+            for row in rows:
+                found[split, row.file].append(row)
+        return found
+
+    def _entry(self, split: Split, place: int) -> str | DataFile:
+        data = self.config.data
+        files = data.train_files if split == "train" or data.holds_out else data.val_files
+        return files[place]
+
+    def _files(self) -> Iterator[str]:
+        if self.config.data.custom_cls.path:  # It does not say where a row is from.
+            return
+        for (split, place), rows in self._rows_by_entry().items():
+            sources = list(dict.fromkeys(row.data_source for row in rows))
+            named = ", ".join(sources[:_SHOWN_SOURCES])
+            if len(sources) > _SHOWN_SOURCES:
+                named += f" and {len(sources) - _SHOWN_SOURCES:,} more"
+            scorer = f"; scorer {rows[0].scorer}" if rows[0].scorer else ""
+            yield f"{split}: {self._entry(split, place)}: {len(rows):,} rows; data source {named}{scorer}"
+
+    def _first_prompts(self) -> Iterator[str]:
+        """One for each way in which the entries are read."""
+        firsts: dict[DataFile | None, Row] = {}
+        for (split, place), rows in self._rows_by_entry().items():
+            entry = self._entry(split, place)
+            firsts.setdefault(entry if isinstance(entry, DataFile) else None, rows[0])
         renderer = self.inputs.renderer
-        row = (self.inputs.train_rows or self.inputs.val_rows)[0]
-        text = renderer.tokenizer.decode(renderer.ids(row, self.inputs.catalog.schemas_for(row)))
-        if len(text) > _SHOWN_CHARACTERS:
-            text = f"{text[: _SHOWN_CHARACTERS // 2]}\n[...]\n{text[-_SHOWN_CHARACTERS // 2 :]}"
-        yield row.origin
-        yield from (f"| {line}" for line in text.split("\n"))
+        for row in firsts.values():
+            text = renderer.tokenizer.decode(renderer.ids(row, self.inputs.catalog.schemas_for(row)))
+            if len(text) > _SHOWN_CHARACTERS:
+                text = f"{text[: _SHOWN_CHARACTERS // 2]}\n[...]\n{text[-_SHOWN_CHARACTERS // 2 :]}"
+            yield row.origin
+            yield from (f"| {line}" for line in text.split("\n"))
+            if row.ground_truth is not None:
+                yield f"Its ground truth: {row.ground_truth!r:.200}"
 
     def _rewards(self) -> Iterator[str]:
         for component, row, response, score in self.tried:

@@ -1,9 +1,8 @@
 """verl's data set class, for users to subclass."""
 
 import copy
-import importlib.util
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +33,7 @@ _ATTRIBUTES: dict[str, Any] = {
 
 
 class RLHFDataset:
-    """`dataframe` is a `datasets.Dataset` where that library is installed."""
+    """`dataframe` is a `datasets.Dataset`."""
 
     prompt_key: str
     image_key: str
@@ -119,41 +118,9 @@ def _column_names(rows: Iterable[Item]) -> list[str]:
     return list(dict.fromkeys(itertools.chain.from_iterable(rows)))
 
 
-class PlainTable:
-    """Stands in for a `datasets.Dataset`, as far as plain subclasses go."""
-
-    def __init__(self, rows: list[Item]) -> None:
-        self.column_names = _column_names(rows)
-        self._rows = [dict.fromkeys(self.column_names) | row for row in rows]
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, key: int | str) -> Any:
-        if isinstance(key, str):
-            return copy.deepcopy([row[key] for row in self._rows])
-        return copy.deepcopy(self._rows[key])
-
-    def select(self, indices: Iterable[int]) -> "PlainTable":
-        return PlainTable([self._rows[index] for index in indices])
-
-    def filter(self, function: Callable[[Item], bool], *, num_proc: Any = None, desc: Any = None) -> "PlainTable":
-        return self.select(index for index in range(len(self)) if function(self[index]))
-
-    def map(self, function: Callable[[Item], Item], *, num_proc: Any = None, desc: Any = None) -> "PlainTable":
-        return PlainTable([row | function(copy.deepcopy(row)) for row in self._rows])
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"self.dataframe.{name} needs the datasets library: pip install datasets")
-
-
 def _as_dataframe(rows: list[Item], files: Sequence[str]) -> Any:
-    if importlib.util.find_spec("datasets") is None:
-        return PlainTable(rows)
-    import datasets
+    import datasets  # It takes a second, which agent processes are spared.
 
-    if not hasattr(datasets, "Dataset"):  # A folder of that name in the working directory.
-        return PlainTable(rows)
     columns = {}
     for name in _column_names(rows):
         columns[name] = [row.get(name) for row in rows]

@@ -76,7 +76,6 @@ def test_a_subclass_filters_and_rewrites_its_rows(read):
 
 
 def test_the_dataframe_is_a_dataset_of_that_library(read):
-    pytest.importorskip("datasets")
     assert [row["data_source"] for row in read("Mapped")] == [f"level {level}" for level in (0, 1, 2, 3, 0)]
 
 

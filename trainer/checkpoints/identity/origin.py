@@ -56,7 +56,10 @@ class RunOrigin:
         if is_same:
             return []
         what = "truths, extra_info, agents or columns" if has_same_prompts and not config.custom_cls.path else "rows"
-        return [f"{_ROWS}, as capped and filtered, gives other {what} than {', '.join(before['train_files'])} gave"]
+        names = [file if isinstance(file, str) else file["path"] for file in before["train_files"]]
+        has_holdout = config.holds_out or before.get("val_holdout")
+        steps = "held out, capped and filtered" if has_holdout else "capped and filtered"
+        return [f"{_ROWS}, as {steps}, gives other {what} than {', '.join(names)} gave"]
 
 
 def other_models(

@@ -1,0 +1,122 @@
+"""Keeps validation apart from training: holds rows out, and finds the prompts that are in both sets.
+
+Two rows have the same prompt if their own text is the same, whatever template, suffix or system prompt is around it,
+or if their messages are. White space does not count, and nor does the ground truth. Where a template reads no column,
+an environment makes the prompt of the row's columns, and so they stand in for it.
+"""
+
+import hashlib
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from configs.errors import LockstepError
+from rollout.prompts import Row, canonical
+
+logger = logging.getLogger("lockstep")
+
+_NAMED = 5
+
+
+def hold_out(rows: Sequence[Row], size: float, seed: int) -> tuple[list[Row], list[Row]]:
+    """The training and the validation rows, each in their order. `size` is a share or a count.
+
+    A hash of its own text decides a row's turn. So the choice survives another order or format of the file, and
+    another wording of the template, and a larger size only adds to it.
+    """
+    wanted = int(size) if size >= 1 else max(1, round(size * len(rows)))
+    turns = [_turn(row, seed) for row in rows]
+    chosen = _chosen_turns(rows, turns, wanted)
+    chosen_texts = {_text(row) for row, turn in zip(rows, turns, strict=True) if turn in chosen}
+    train: list[Row] = []
+    val: list[Row] = []
+    for row, turn in zip(rows, turns, strict=True):
+        side = val if turn in chosen or _text(row) in chosen_texts else train
+        side.append(row)
+    if not train:
+        raise LockstepError(
+            f"data.val_holdout={size:g} leaves nothing to train on: there are {len(rows):,} row(s), with "
+            f"{len(set(turns)):,} different prompt(s), and equal prompts stay together. "
+            "Lower it, or set data.val_files."
+        )
+    copies = f" They have {len(chosen):,} different prompt(s)." if len(chosen) < len(val) else ""
+    logger.info(f"data.val_holdout: {len(val):,} of {len(rows):,} rows are held out for validation.{copies}")
+    return train, val
+
+
+def _turn(row: Row, seed: int) -> bytes:
+    text = f"{seed}\n{_question(row)}"
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=12).digest()
+
+
+def _chosen_turns(rows: Sequence[Row], turns: Sequence[bytes], wanted: int) -> set[bytes]:
+    """Each entry of the list of files gives its share, so that a small one is validated too."""
+    copies_by_file: dict[int, Counter[bytes]] = defaultdict(Counter)
+    for row, turn in zip(rows, turns, strict=True):
+        copies_by_file[row.file][turn] += 1
+    quotas = _quotas([copies.total() for copies in copies_by_file.values()], wanted)
+    chosen: set[bytes] = set()
+    for copies, quota in zip(copies_by_file.values(), quotas, strict=True):
+        for turn in sorted(copies):
+            if quota <= 0:
+                break
+            chosen.add(turn)
+            quota -= copies[turn]
+    return chosen
+
+
+def _quotas(sizes: Sequence[int], wanted: int) -> list[int]:
+    """By the largest remainder."""
+    total = sum(sizes)
+    quotas = [wanted * size // total for size in sizes]
+    by_remainder = sorted(range(len(sizes)), key=lambda place: -(wanted * sizes[place] % total))
+    for place in by_remainder[: wanted - sum(quotas)]:
+        quotas[place] += 1
+    return quotas
+
+
+@dataclass(frozen=True)
+class Overlap:
+    pairs: list[tuple[Row, Row]]  # A validation row, and the first training row with its prompt.
+    val_count: int
+
+    @classmethod
+    def of(cls, train: Sequence[Row], val: Sequence[Row]) -> "Overlap":
+        twins: dict[int, Row] = {}  # By the validation row's place.
+        for identity in (_question, _text):
+            places_by_identity = defaultdict(list)
+            for place, row in enumerate(val):
+                places_by_identity[identity(row)].append(place)
+            for row in train if places_by_identity else ():
+                for place in places_by_identity.pop(identity(row), ()):
+                    twins.setdefault(place, row)
+        return cls([(val[place], twins[place]) for place in sorted(twins)], len(val))
+
+    def __bool__(self) -> bool:
+        return bool(self.pairs)
+
+    @property
+    def summary(self) -> str:
+        return f"{len(self.pairs):,} of {self.val_count:,} validation rows have a prompt that is also trained on"
+
+    def __str__(self) -> str:
+        lines = [f"{self.summary}, so their scores may be too high:"]
+        for row, twin in self.pairs[:_NAMED]:
+            lines.append(f"{row.origin} and {twin.origin}: {row.messages[-1]['content']!r:.80}")
+        if len(self.pairs) > _NAMED:
+            lines.append(f"... and {len(self.pairs) - _NAMED:,} more.")
+        return "\n  ".join(lines)
+
+
+def _question(row: Row) -> str:
+    return _joined(row.question) if row.question else _text(row)
+
+
+def _text(row: Row) -> str:
+    text = _joined(message["content"] for message in row.messages)
+    return text if row.question else text + canonical(row.columns).decode()
+
+
+def _joined(texts: Iterable[str]) -> str:
+    return "\n".join(" ".join(text.split()) for text in texts)

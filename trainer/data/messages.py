@@ -1,0 +1,88 @@
+"""Turns a row's prompt into checked messages, and adds the text that the settings give."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from rollout.messages import Message, for_template
+from trainer.data import limits
+from trainer.data.cells import decoded
+from trainer.data.limits import BadRow
+
+TEXT_ONLY = "but inputs are text only. Remove the row, or describe it in text."
+
+_ENCODED_MESSAGES = re.compile(
+    r"""\s*\[\s*\{(?:[^{}]{0,200},)?\s*["'](?:role|content|tool_calls|tool_call_id|from)["']\s*:"""
+)
+
+
+def is_plain_text(prompt: Any) -> bool:
+    return isinstance(prompt, str) and not _ENCODED_MESSAGES.match(prompt)
+
+
+def to_messages(prompt: Any) -> list[Message]:
+    if limits.size_of(prompt) > limits.MAX_PROMPT_CHARACTERS:
+        raise BadRow(f"the prompt has more than {limits.MAX_PROMPT_CHARACTERS:,} characters. Shorten it or remove it.")
+    if is_plain_text(prompt):
+        prompt = [{"role": "user", "content": prompt}]
+    elif isinstance(prompt, str):
+        problem = "the prompt starts like a list of messages, but is not valid JSON. Mend it, or put it in a message."
+        prompt = decoded(prompt, problem)
+    if not (isinstance(prompt, list) and prompt and all(map(_is_message, prompt))):
+        raise BadRow(f'the prompt must be text or a list of {{"role": ..., "content": ...}}, but is {prompt!r:.120}.')
+    messages = for_template([_with_text_content(message) for message in prompt])
+    if any("tool_calls" in message for message in messages):
+        limits.check_nesting(messages)  # Arguments that were text have been decoded.
+    return messages
+
+
+def add_system_prompt(messages: list[Message], text: str) -> None:
+    """Many chat templates take only one system message."""
+    if messages[0]["role"] == "system":
+        messages[0] = {**messages[0], "content": f"{text}\n\n{messages[0]['content']}"}
+    else:
+        messages.insert(0, {"role": "system", "content": text})
+
+
+def add_suffix(messages: list[Message], suffix: str) -> None:
+    user_places = [place for place, message in enumerate(messages) if message["role"] == "user"]
+    if not user_places:
+        raise BadRow("the prompt has no user message to end with data.prompt_suffix. Add one, or unset the key.")
+    last = messages[user_places[-1]]
+    messages[user_places[-1]] = {**last, "content": last["content"] + suffix}
+
+
+def _is_message(message: Any) -> bool:
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        return False
+    content = message.get("content")
+    return isinstance(content, str | list) or (content is None and bool(message.get("tool_calls")))
+
+
+def _with_text_content(message: Message) -> Message:
+    """A template for text would print a list of parts as Python does, or fail on it."""
+    if isinstance(message.get("content"), list):
+        message = {**message, "content": "".join(map(_text_of_part, message["content"]))}
+    if not limits.is_unicode(message.get("content") or ""):
+        raise BadRow(r"the prompt has half of a surrogate pair (\ud800 to \udfff), which is not text. Remove it.")
+    return message
+
+
+def _text_of_part(part: Any) -> str:
+    if isinstance(part, str):
+        return part
+    if not isinstance(part, dict) or part.get("type", "text") != "text" or not isinstance(part.get("text"), str):
+        raise BadRow(f"a message has the part {part!r:.80}, {TEXT_ONLY}")
+    return part["text"]
+
+
+def without_filler_nulls(value: Any, ids_of_json_values: Collection[int]) -> Any:
+    """A null in a value that was stored as JSON is the author's, such as a call's argument."""
+    if id(value) in ids_of_json_values:
+        return value
+    if isinstance(value, dict):
+        present = {name: item for name, item in value.items() if item is not None}
+        return {name: without_filler_nulls(item, ids_of_json_values) for name, item in present.items()}
+    if isinstance(value, list):
+        return [without_filler_nulls(item, ids_of_json_values) for item in value]
+    return value
