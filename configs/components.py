@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from configs.schema import ComponentConfig, RewardConfig, RewardModelConfig
+from configs.schema import ComponentConfig, Config, RewardConfig, RewardFunctionConfig, RewardModelConfig
+
+RESERVED_NAMES = ("acc", "pred", "score", "reward")  # They label other metrics.
 
 
 class ModelSection(NamedTuple):
@@ -17,19 +19,29 @@ class Component:
     name: str | None  # None if it is the whole reward.
     config: ComponentConfig
     model: ModelSection | None  # The served model that it may use.
+    scorer: str | None = None  # If a data file named it, and not the `reward` section.
 
     def key(self, section: str) -> str:
         """Where the user set one of its sections."""
+        if self.scorer is not None:
+            return f"scorer[{self.scorer}]"
         if self.name is not None:
             return f"reward.components.{self.name}.{section}"
         return "reward.custom_reward_function" if section == "function" else f"reward.{section}"
 
     @property
     def title(self) -> str:
+        if self.scorer is not None:
+            return f"the scorer {self.scorer}"
         if self.name is not None:
             return f"the reward component {self.name}"
         titles = {"builtin": "the built-in scorer", "reward_model": "the reward model", "judge": "the judge"}
         return titles.get(self.config.type or "", "the reward function")
+
+    @property
+    def is_chosen(self) -> bool:
+        """False for the built-in verifiers of a run that sets no reward."""
+        return self.name is not None or self.scorer is not None or self.config.type != "builtin"
 
     @property
     def is_function(self) -> bool:
@@ -47,6 +59,20 @@ class Component:
 def components_of(reward: RewardConfig) -> list[Component]:
     configs = reward.components.items() or [(None, _single_scorer(reward))]
     return [Component(name, config, _model_of(name, config, reward)) for name, config in configs]
+
+
+def scorer_component(scorer: str) -> Component:
+    """For a data file's own scorer that is none of `reward.components`: FILE:FUNCTION, or else a built-in one."""
+    location, _, name = scorer.rpartition(":")
+    if not location:
+        return Component(None, ComponentConfig("builtin"), None, scorer)
+    return Component(None, ComponentConfig("function", function=RewardFunctionConfig(location, name)), None, scorer)
+
+
+def reward_locations(config: Config) -> list[str]:
+    """Where the run's reward functions are."""
+    components = [*components_of(config.reward), *map(scorer_component, config.data.scorers)]
+    return [component.config.function.path for component in components if component.config.function.path]
 
 
 def _model_of(name: str | None, config: ComponentConfig, reward: RewardConfig) -> ModelSection | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from configs.components import Component
 from configs.schema import RewardConfig, RewardManagerKwargsConfig
-from reward.score import Outcome, Score, ScoreFailure
+from reward.score import NotApplicable, Outcome, Score, ScoreFailure
 
 
 def describe_failure(component: Component, failure: ScoreFailure) -> str:
@@ -23,6 +23,9 @@ def combine(outcomes: Sequence[tuple[Component, Outcome]], response_length: int,
         fallback = config.on_error if isinstance(config.on_error, float) else 0.0
         error = describe_failure(*failures[0])
         return Score(fallback, extras, truncated, error=error, dropped=config.on_error == "drop")
+    declined = any(isinstance(outcome, NotApplicable) for _, outcome in outcomes)
+    if declined and not any(component.config.weight for component, _ in scores):
+        return Score(0.0, extras, truncated, dropped=True, applies=False)
     total = math.fsum(component.config.weight * score.value for component, score in scores)
     overlong = config.reward_kwargs.overlong_buffer_cfg
     penalty = overlong_penalty(response_length, config.reward_kwargs) if overlong.enable else 0.0
@@ -49,6 +52,8 @@ def _extras(outcomes: Sequence[tuple[Component, Outcome]]) -> dict[str, Any]:
         else:
             if isinstance(outcome, Score):
                 extras[component.name] = outcome.value
+            elif isinstance(outcome, NotApplicable):
+                extras[component.name] = None
             extras |= {f"{component.name}/{key}": value for key, value in own.items()}
             if "acc" in own and "acc" not in extras and not has_failure:
                 extras |= {key: own[key] for key in ("acc", "pred") if key in own}

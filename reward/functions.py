@@ -11,12 +11,15 @@ from typing import Any
 
 from configs.errors import LockstepError
 from configs.schema import RewardConfig, RewardFunctionConfig
-from configs.user_code import UserCode, given
+from configs.secrets import masker
+from configs.user_code import UserCode, given, user_traceback
+from reward.signature import Signature, signature_of
 from rollout.metadata import TURN_REWARD_FIELDS
 from workers.cluster.processes.cores import default_worker_count
 
-_ASYNC_BATCH = 256
-_MODEL_ARGUMENTS = ("reward_router_address", "reward_model_tokenizer")
+_ASYNC_SAMPLES = 256
+_ASYNC_GROUPS = 32
+_HOW_TO_WRITE = "A reward function names what it reads, such as solution_str, messages or completions."
 
 
 def scoring_processes(config: RewardConfig) -> int:
@@ -25,8 +28,8 @@ def scoring_processes(config: RewardConfig) -> int:
 
 @dataclass(frozen=True)
 class Traits:
-    at_once: int  # Samples that one process takes at a time.
-    model_arguments: tuple[str, ...] = ()  # Those that it accepts.
+    at_once: int  # Calls that one process takes at a time.
+    signature: Signature = field(default_factory=Signature)
     limits_itself: bool = False  # Each test case has a time limit, and a problem may have hundreds of them.
     names_turn_rewards: bool = False  # Its file does, or its code.
 
@@ -42,21 +45,53 @@ class Loaded:
 class UserFunction:
     key: str
     config: RewardFunctionConfig
+    is_batch: bool = False  # The settings say so.
 
     def load(self, code: UserCode) -> Loaded:
+        function, names_turn_rewards = self._find(code)
+        keywords = self.config.reward_kwargs
+        signature = self._signature(function, keywords)
+        if inspect.isclass(function) or signature.sees_nothing:
+            function = self._made_by(function, signature)
+            keywords = {}
+            signature = self._signature(function, keywords)
+        at_once = 1
+        if _is_async(function):
+            at_once = _ASYNC_GROUPS if signature.style == "trl" else _ASYNC_SAMPLES
+        return Loaded(function, Traits(at_once, signature, names_turn_rewards=names_turn_rewards), keywords)
+
+    def _find(self, code: UserCode) -> tuple[Callable[..., Any], bool]:
+        """And whether it names the rewards of turns."""
         location = self.config.path or ""
         if location.startswith(given.SCHEME):
             function = code.function(location, f"{self.key}.path")
-            names_turn_rewards = any(code.objects.mentions(location, name) for name in TURN_REWARD_FIELDS)
-        else:
-            module = code.import_module(location, f"{self.key}.path")
-            function = getattr(module, self.config.name, None)
-            if not callable(function):
-                raise LockstepError(f"{self.key}.name: {location} has no function {self.config.name}.")
-            names_turn_rewards = _names_turn_rewards(module)
-        at_once = _ASYNC_BATCH if inspect.iscoroutinefunction(function) else 1
-        traits = Traits(at_once, _accepted_model_arguments(function), names_turn_rewards=names_turn_rewards)
-        return Loaded(function, traits, self.config.reward_kwargs)
+            return function, any(code.objects.mentions(location, name) for name in TURN_REWARD_FIELDS)
+        module = code.import_module(location, f"{self.key}.path")
+        function = getattr(module, self.config.name, None)
+        if not callable(function):
+            raise LockstepError(f"{self.key}.name: {location} has no function {self.config.name}.")
+        return function, _names_turn_rewards(module)
+
+    def _signature(self, function: Callable[..., Any], keywords: Mapping[str, Any]) -> Signature:
+        try:
+            return signature_of(function, keywords, self.config.signature, self.is_batch)
+        except ValueError:
+            name = given.name_of(function)
+            raise LockstepError(f"{self.key}: the parameters of {name} cannot be read. {_HOW_TO_WRITE}") from None
+
+    def _made_by(self, factory: Callable[..., Any], signature: Signature) -> Callable[..., Any]:
+        name = given.name_of(factory)
+        preamble = f"{self.key}: {name} takes no part of a session, so it is called once to make the reward function"
+        if signature.required:
+            keys = ", ".join(f"{self.key}.reward_kwargs.{each}" for each in sorted(signature.required))
+            raise LockstepError(f"{preamble}. For that, set {keys}. If it is meant to score: {_HOW_TO_WRITE}")
+        try:
+            function: Callable[..., Any] = factory(**self.config.reward_kwargs)
+        except (Exception, SystemExit) as error:
+            raise LockstepError(f"{preamble}. That failed.\n{masker().in_log(user_traceback(error))}") from None
+        if not callable(function):
+            raise LockstepError(f"{preamble}, but it gave a {type(function).__name__}. {_HOW_TO_WRITE}")
+        return function
 
 
 @dataclass(frozen=True)
@@ -83,10 +118,10 @@ class Verifier:
         return Loaded(call, traits)
 
 
-def _accepted_model_arguments(function: Callable[..., Any]) -> tuple[str, ...]:
-    parameters = inspect.signature(function).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return tuple(name for name in _MODEL_ARGUMENTS if takes_any or name in parameters)
+def _is_async(function: Callable[..., Any]) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 def _names_turn_rewards(module: ModuleType) -> bool:

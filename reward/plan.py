@@ -3,18 +3,19 @@
 import importlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from configs.components import Component, components_of, served_models
+from configs.components import Component, components_of, scorer_component, served_models
 from configs.errors import LockstepError
 from configs.schema import ComponentConfig, RewardConfig
-from reward.functions import UserFunction, Verifier
+from reward.arguments import Caller
+from reward.functions import Traits, UserFunction, Verifier
 from reward.models.classifier import chosen_label
 from reward.models.generation import RemoteChat
 from reward.models.judge import JudgeRule
 from reward.models.spec import RewardModelSpec
-from reward.verifiers.registry import known_sources, verifier_for
+from reward.verifiers.registry import known_sources, known_verifiers, verifier_for, verifier_named
 from rollout.prompts import Row
 
 logger = logging.getLogger("lockstep")
@@ -31,6 +32,8 @@ class RewardPlan:
     judges: dict[str, JudgeRule]
     remote_chats: dict[str, RemoteChat]
     functions: dict[str, UserFunction | Verifier]  # A verifier goes by its module.
+    scorers: dict[str, Component] = field(default_factory=dict)  # Those that data files name, by that name.
+    columns: dict[str, None] = field(default_factory=dict)  # The names that any row has, in order.
 
     @classmethod
     def of(
@@ -47,25 +50,49 @@ class RewardPlan:
         unscored = set()
         for rows, validating in [(train_rows, False), (val_rows, True)]:
             for row in rows:
+                plan._note(row)
                 if may_score_itself(row) and not plan.can_score(row):
                     unscored.add(row.data_source)
                 elif not plan._is_unanswerable(row):
                     plan._check(row, validating, may_score_itself(row))
         if unscored:
             logger.info("No scorer covers %s, so the agents must give their own scores.", ", ".join(sorted(unscored)))
-        sources = {row.data_source for row in [*train_rows, *val_rows]}
-        for component in plan.components:
-            if sources and not any(map(component.covers, sources)):
-                logger.warning("%s matches none of %s.", component.key("data_sources"), ", ".join(sorted(sources)))
+        plan._warn_of_idle_components([*train_rows, *val_rows])
         return plan
 
+    @property
+    def all_components(self) -> list[Component]:
+        """With the scorers that only data files name."""
+        return [*self.components, *(component for component in self.scorers.values() if component.scorer)]
+
+    @property
+    def function_components(self) -> list[Component]:
+        return [component for component in self.all_components if component.is_function]
+
+    def caller(self, component: Component, traits: Mapping[str, Traits]) -> Caller:
+        signature = traits[component.key("function")].signature
+        return Caller(signature, self.columns, component.config.type == "batch_function" or signature.style == "batch")
+
+    def covers(self, component: Component, row: Row) -> bool:
+        if row.scorer is not None:
+            return component is self.scorers[row.scorer]
+        return component.scorer is None and component.covers(row.data_source)
+
+    def verifier_of(self, row: Row) -> str | None:
+        if row.scorer is not None and row.scorer not in self.config.components:
+            return verifier_named(row.scorer)
+        return verifier_for(row.data_source)
+
     def components_for(self, row: Row, validating: bool) -> list[Component]:
-        components = [component for component in self.components if component.covers(row.data_source)]
+        if row.scorer is not None:
+            components = [self.scorers[row.scorer]]
+        else:
+            components = [component for component in self.components if component.covers(row.data_source)]
         uses_model = any(each.model or each.config.type == "judge" for each in components)
         has_verifier = any(each.config.type == "builtin" for each in components)
         if validating and self.config.validation_accuracy and uses_model and not has_verifier:
             has_truth = row.ground_truth is not None and not _is_empty(row.ground_truth)
-            if has_truth and verifier_for(row.data_source) is not None:
+            if has_truth and self.verifier_of(row) is not None:
                 return [ACCURACY, *components]
         return components
 
@@ -76,7 +103,7 @@ class RewardPlan:
         if not components:
             return False
         needs_verifier = any(component.config.type == "builtin" for component in components)
-        has_verifier = row.ground_truth is not None and verifier_for(row.data_source) is not None
+        has_verifier = row.ground_truth is not None and self.verifier_of(row) is not None
         return has_verifier or not needs_verifier
 
     def answerable(self, rows: list[Row], may_score_itself: Callable[[Row], bool] = lambda row: False) -> list[Row]:
@@ -96,6 +123,16 @@ class RewardPlan:
             return []
         return self.judges[component.key("judge")].fields
 
+    def _warn_of_idle_components(self, rows: Sequence[Row]) -> None:
+        sources = {row.data_source for row in rows if row.scorer is None}
+        for component in self.components:
+            if not rows or component in self.scorers.values() or any(map(component.covers, sources)):
+                continue
+            if sources:
+                logger.warning("%s matches none of %s.", component.key("data_sources"), ", ".join(sorted(sources)))
+            elif component.is_chosen:
+                logger.warning("Every data file names a scorer of its own, so %s scores no row.", component.title)
+
     def _is_unanswerable(self, row: Row) -> bool:
         if not _is_empty(row.ground_truth):
             return False
@@ -103,14 +140,35 @@ class RewardPlan:
 
     def _reads_ground_truth(self, component: Component, row: Row) -> bool:
         if component.config.type == "builtin":
-            return verifier_for(row.data_source) is not None
+            return self.verifier_of(row) is not None
         return "ground_truth" in self.judge_fields(component)
+
+    def _note(self, row: Row) -> None:
+        if not row.columns.keys() <= self.columns.keys():
+            self.columns |= dict.fromkeys(row.columns)
+        if row.scorer is not None and row.scorer not in self.scorers:
+            self.scorers[row.scorer] = self._scorer_called(row.scorer, row.origin)
+
+    def _scorer_called(self, name: str, origin: str) -> Component:
+        for component in self.components:
+            if component.name == name:
+                return component
+        component = scorer_component(name)
+        if not component.is_function and verifier_named(name) is None:
+            raise LockstepError(
+                f"{origin}: its file names the scorer {name!r}, and there is none. Give FILE.py:FUNCTION, a built-in "
+                f"scorer ({known_verifiers()}), or one of reward.components "
+                f"({', '.join(self.config.components) or 'there are none'})."
+            )
+        self._add(component)
+        return component
 
     def _add(self, component: Component) -> None:
         config = component.config
         spec = self.models[component.model.key] if component.model else None
         if component.is_function:
-            self.functions[component.key("function")] = UserFunction(component.key("function"), config.function)
+            key = component.key("function")
+            self.functions[key] = UserFunction(key, config.function, config.type == "batch_function")
         elif config.type == "reward_model" and spec:
             chosen_label(spec)  # It refuses a label that the model lacks.
         elif config.type == "judge":
@@ -129,17 +187,20 @@ class RewardPlan:
                 "Add it to a component's data_sources."
             )
         for component in components:
+            if row.ground_truth_problem and self._reads_ground_truth(component, row):
+                raise LockstepError(f"{row.origin}: {row.ground_truth_problem}")
             if component.config.type == "judge":
                 self.judges[component.key("judge")].check_row(row, has_custom_agent)
             elif component.config.type == "builtin":
                 self._add_verifier(component, row)
 
     def _add_verifier(self, component: Component, row: Row) -> None:
-        module = verifier_for(row.data_source)
+        module = self.verifier_of(row)
         if module is None:
             fix = component.key("data_sources") if component.name else "reward.custom_reward_function.path"
             raise LockstepError(
-                f"{row.origin}: no built-in scorer covers the data source {row.data_source!r}. Set {fix}.\n"
+                f"{row.origin}: no built-in scorer covers the data source {row.data_source!r}. Set {fix}, or name a "
+                "source that has one in data.default_data_source.\n"
                 f"There are scorers for {known_sources()}."
             )
         way_out = " To validate without it, set reward.validation_accuracy=false." if component is ACCURACY else ""

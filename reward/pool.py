@@ -13,7 +13,7 @@ from ray.exceptions import RayActorError
 from configs.errors import LockstepError
 from configs.schema import RewardConfig
 from reward.functions import Traits, UserFunction, Verifier, scoring_processes
-from reward.score import Outcome, Sample, ScoreFailure, overran
+from reward.score import Call, Outcome, ScoreFailure, overran
 from reward.worker import ScoreWorker
 from workers.cluster.sites import Sites
 from workers.cluster.waiting import plain_errors, wait_all
@@ -22,7 +22,7 @@ logger = logging.getLogger("lockstep")
 
 _GRACE_SECONDS = 2.0
 _RELOAD_SECONDS = 600.0
-_Queue = deque[tuple[Sample, asyncio.Future[Outcome]]]
+_Queue = deque[tuple[Call, asyncio.Future[list[Outcome]]]]
 _LOADING = "the import of the reward function"
 
 
@@ -54,15 +54,15 @@ class ScorerPool:
         self._attached[name] = model_arguments
         wait_all([worker.attach.remote(name, model_arguments) for worker, _ in self._first_workers], _LOADING)
 
-    async def score(self, name: str, sample: Sample) -> Outcome:
+    async def score(self, name: str, call: Call) -> list[Outcome]:
         """All calls must come from one event loop. Time in the queue does not count towards the limit."""
-        result: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-        self._pending[name].append((sample, result))
+        result: asyncio.Future[list[Outcome]] = asyncio.get_running_loop().create_future()
+        self._pending[name].append((call, result))
         self._offer_turn(name, self._pending[name])
         return await result
 
     def _offer_turn(self, name: str, queue: _Queue) -> None:
-        """Each sample brings one turn on a worker. An earlier turn may take that sample with its own."""
+        """Each call brings one turn on a worker. An earlier turn may take that call with its own."""
         turn = asyncio.create_task(self._take_turn(name, queue))
         self._turns.add(turn)
         turn.add_done_callback(self._turns.discard)
@@ -74,36 +74,30 @@ class ScorerPool:
             self._idle.put_nowait(worker)
             return
         try:
-            outcomes, worker = await self._run(worker, name, [sample for sample, _ in batch])
+            results, worker = await self._run(worker, name, [call for call, _ in batch])
         except Exception as error:
             for _, future in batch:
                 if not future.cancelled():
                     future.set_exception(error)
             return
         self._idle.put_nowait(worker)
-        for (sample, future), outcome in zip(batch, outcomes, strict=True):
-            if isinstance(outcome, ScoreFailure) and outcome.may_be_a_neighbours and len(batch) > 1:
+        for (call, future), outcomes in zip(batch, results, strict=True):
+            if isinstance(outcomes[0], ScoreFailure) and outcomes[0].may_be_a_neighbours and len(batch) > 1:
                 # An async function that blocks makes a batch add up its times.
                 self._at_once[name] = min(self._at_once[name], len(batch) // 2)
-                self._offer_turn(name, deque([(sample, future)]))
+                self._offer_turn(name, deque([(call, future)]))
             elif not future.cancelled():
-                future.set_result(outcome)
-
-    async def score_together(self, name: str, samples: list[Sample]) -> list[Outcome]:
-        """One call of a batch-style function, under one time limit."""
-        outcomes, worker = await self._run(await self._idle.get(), name, samples, together=True)
-        self._idle.put_nowait(worker)
-        return outcomes
+                future.set_result(outcomes)
 
     async def _run(
-        self, worker: Any, name: str, samples: list[Sample], together: bool = False, retries: int = 2
-    ) -> tuple[list[Outcome], Any]:
+        self, worker: Any, name: str, calls: list[Call], retries: int = 2
+    ) -> tuple[list[list[Outcome]], Any]:
         """The outcomes, and the worker to use next. A death need not be the call's doing, so the call is made again."""
-        method = worker.score_together if together else worker.score_each
         limit = None if self.traits[name].limits_itself else self._timeout + _GRACE_SECONDS
+        failure: Outcome
         try:
             async with asyncio.timeout(limit):
-                return await method.remote(name, samples), worker
+                return await worker.score.remote(name, calls), worker
         except TimeoutError:
             failure = overran(self._timeout, may_be_a_neighbours=True)
             retries = 0
@@ -112,10 +106,10 @@ class ScorerPool:
                 "ended its process: a crash, an exit, or too little memory.", may_be_a_neighbours=True
             )
         worker = await self._replace(worker)
-        if retries and (together or len(samples) == 1):
+        if retries and len(calls) == 1:
             logger.warning("A scoring process died. A new one makes its call again.")
-            return await self._run(worker, name, samples, together, retries - 1)
-        return [failure] * len(samples), worker
+            return await self._run(worker, name, calls, retries - 1)
+        return [[failure] * (call.size or 1) for call in calls], worker
 
     async def _replace(self, lost: Any) -> Any:
         ray.kill(lost)

@@ -1,13 +1,16 @@
-"""Scores sessions: at once where it can, and after generation where a scorer needs the whole batch or its devices."""
+"""Scores sessions: at once where it can, and else when their group has ended, or all of generation."""
 
 import asyncio
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from configs.components import Component
 from configs.errors import LockstepError
+from configs.schema import ComponentConfig
 from configs.sections import ROLLOUT
+from reward.arguments import Caller
 from reward.combine import combine, describe_failure
 from reward.models.classifier import ClassifierScorer
 from reward.models.generation import RemoteChat, ReplicaChat
@@ -17,23 +20,16 @@ from reward.models.routes import function_arguments
 from reward.models.spec import text_of
 from reward.plan import RewardPlan
 from reward.pool import ScorerPool
-from reward.score import Outcome, Sample, Score, ScoreFailure
-from reward.verifiers.registry import verifier_for
+from reward.score import Call, Outcome, Sample, Score, ScoreFailure
+from reward.scoring import Moment, Scoring
+from reward.signature import Signature
 from rollout.metadata import TURN_REWARD_FIELDS
 from rollout.prompts import Row
+from rollout.trajectory import Session
 
 _CUT_OFF = ("finish_length", "finish_abort", "budget_exhausted", "context_exhausted")
-
-
-@dataclass
-class Scoring:
-    """One session on its way to a reward."""
-
-    row: Row
-    sample: Sample
-    response_length: int
-    components: list[Component]
-    outcomes: dict[int, Outcome] = field(default_factory=dict)  # By place in `components`.
+_GRADE = Component("environment", ComponentConfig(), None)
+_Groups = Sequence[Sequence[Scoring]]
 
 
 def check_models_are_used(plan: RewardPlan, pool: ScorerPool) -> None:
@@ -50,14 +46,26 @@ def check_models_are_used(plan: RewardPlan, pool: ScorerPool) -> None:
 def _queries_model(component: Component, pool: ScorerPool) -> bool:
     if not component.is_function:
         return True
-    return "reward_router_address" in pool.traits[component.key("function")].model_arguments
+    return "reward_router_address" in pool.traits[component.key("function")].signature.model_arguments
 
 
-def _for_verifier(scoring: Scoring) -> Sample:
+def _for_verifier(scoring: Scoring) -> Call:
     """Its `extra_info` holds what a verifier's `compute_score` may ask for by name."""
     questions = [text_of(message) for message in scoring.row.messages if message["role"] == "user"]
     cut_off = scoring.sample.extra_info.get("stop_reason") in _CUT_OFF
-    return replace(scoring.sample, extra_info={"question": questions[-1] if questions else "", "cut_off": cut_off})
+    extra_info = {"question": questions[-1] if questions else "", "cut_off": cut_off}
+    return Call(vars(scoring.sample) | {"extra_info": extra_info})
+
+
+def _as_played(scoring: Scoring) -> Row:
+    """With the environment's first observation."""
+    prompt = scoring.session.prompt
+    return replace(scoring.row, messages=prompt) if prompt else scoring.row
+
+
+def _covered(component: Component, groups: _Groups) -> _Groups:
+    own = ([scoring for scoring in group if component in scoring.components] for group in groups)
+    return [group for group in own if group]
 
 
 class Rewards:
@@ -66,6 +74,7 @@ class Rewards:
     ) -> None:
         self._plan = plan
         self._pool = pool
+        self._callers = {each.key("function"): plan.caller(each, pool.traits) for each in plan.function_components}
         dispatchers = {key: Dispatcher(model.endpoints) for key, model in replicas.items()}
         # Both go by the component's name.
         self._scorers: dict[str | None, ClassifierScorer | Judge] = {}
@@ -86,7 +95,7 @@ class Rewards:
             self._scorers[component.name] = ClassifierScorer(dispatcher, self._plan.config.timeout, continues_prompt)
         elif component.config.type == "judge":
             self._add_judge(component, ReplicaChat(dispatcher))
-        elif self._pool.traits[component.key("function")].model_arguments:
+        elif self._pool.traits[component.key("function")].signature.model_arguments:
             self._pool.attach(component.key("function"), functools.partial(function_arguments, model.endpoints))
 
     def _add_judge(self, component: Component, chat: ReplicaChat | RemoteChat) -> None:
@@ -101,6 +110,9 @@ class Rewards:
     def can_score(self, row: Row) -> bool:
         return self._plan.can_score(row)
 
+    def reads_environment(self, row: Row) -> bool:
+        return any(signature.reads_environment for signature in self._signatures(row).values())
+
     def reads_turn_rewards(self, row: Row) -> bool:
         """Whether a scorer of the row does. A function that may or may not is refused, since either guess could err."""
         components = self._plan.components_for(row, False)
@@ -108,7 +120,9 @@ class Rewards:
             fields = self._plan.judge_fields(component)
             if any(f"extra_info.{name}" in fields for name in TURN_REWARD_FIELDS):
                 return True
-        functions = [component.key("function") for component in components if component.is_function]
+        functions = [
+            key for key, signature in self._signatures(row).items() if signature.takes_from_sample("extra_info")
+        ]
         if functions and not any(self._pool.traits[key].names_turn_rewards for key in functions):
             raise LockstepError(
                 f"{row.origin}: a tool or an agent gave a reward, but the file of {functions[0]} reads neither "
@@ -117,55 +131,91 @@ class Rewards:
             )
         return bool(functions)
 
-    async def begin(self, row: Row, sample: Sample, response_length: int, validating: bool) -> Scoring:
-        """Runs the components that need not wait."""
-        scoring = Scoring(row, sample, response_length, self._plan.components_for(row, validating))
+    def scoring_of(self, row: Row, session: Session, sample: Sample, moment: Moment) -> Scoring:
+        """An environment's grade stands alone if no scorer covers the row, or if the user has chosen none."""
+        components = self._plan.components_for(row, moment.validating)
+        is_chosen = any(component.is_chosen for component in components)
+        if session.grade is not None and not (is_chosen and self.can_score(row)):
+            components = []
+        for component in components:
+            if not moment.has_token_ids and component.is_function and self._caller(component).signature.needs_token_ids:
+                raise LockstepError(
+                    f"{row.origin}: {component.title} reads the response's tokens, but the dump has none. "
+                    "Generate the responses again, with trainer.dump_token_ids=true."
+                )
+        return Scoring(row, session, sample, moment, components)
+
+    async def begin(self, scoring: Scoring) -> None:
+        """Runs the components that need only the session."""
         async with asyncio.TaskGroup() as tasks:
             for component in scoring.components:
-                if not self._waits(component):
-                    tasks.create_task(self._run(component, scoring))
-        return scoring
+                if not self._waits(component) and not self._needs_group(component):
+                    tasks.create_task(self._run(component, [[scoring]]))
 
-    async def finish(self, scorings: Sequence[Scoring], free_devices: Callable[[], None]) -> list[Score]:
+    async def begin_group(self, group: Sequence[Scoring]) -> None:
+        """Runs those that need the group."""
+        async with asyncio.TaskGroup() as tasks:
+            for component in self._plan.function_components:
+                if not self._waits(component) and self._needs_group(component):
+                    tasks.create_task(self._run(component, _covered(component, [group])))
+
+    async def finish(self, groups: _Groups, free_devices: Callable[[], None]) -> list[Score]:
         """Call when generation has ended. Models on the trainer's devices take turns there."""
-        for component in filter(self._waits, self._plan.components):
-            covered = [scoring for scoring in scorings if component in scoring.components]
-            if not covered:
-                continue
-            model = self._colocated.get(component.name)
+        for component in filter(self._waits, self._plan.all_components):
+            covered = _covered(component, groups)
+            model = self._colocated.get(component.name) if component.model and covered else None
             if model:
                 await asyncio.to_thread(free_devices)
                 await asyncio.to_thread(model.wake)
-            await self._run_on_all(component, covered)
+            await self._run(component, covered)
             if model:
                 await asyncio.to_thread(model.sleep)
-        return [self._combined(scoring) for scoring in scorings]
+        return [self._combined(scoring) for scoring in itertools.chain.from_iterable(groups)]
 
     def _combined(self, scoring: Scoring) -> Score:
         outcomes = [(component, scoring.outcomes[place]) for place, component in enumerate(scoring.components)]
-        return combine(outcomes, scoring.response_length, self._plan.config)
+        if scoring.session.grade is not None:
+            outcomes.insert(0, (_GRADE, Score(scoring.session.grade)))
+        return combine(outcomes, len(scoring.session.final.response_ids), self._plan.config)
+
+    def _caller(self, component: Component) -> Caller:
+        return self._callers[component.key("function")]
+
+    def _signatures(self, row: Row) -> dict[str, Signature]:
+        keys = [each.key("function") for each in self._plan.components_for(row, False) if each.is_function]
+        return {key: self._callers[key].signature for key in keys}
 
     def _waits(self, component: Component) -> bool:
         shares_devices = component.model is not None and component.name in self._colocated
-        return shares_devices or component.config.type == "batch_function"
+        return shares_devices or (component.is_function and self._caller(component).takes_whole_batch)
 
-    async def _run_on_all(self, component: Component, scorings: Sequence[Scoring]) -> None:
-        if component.config.type == "batch_function":
-            outcomes = await self._pool.score_together(component.key("function"), [each.sample for each in scorings])
-            for scoring, outcome in zip(scorings, outcomes, strict=True):
-                self._record(component, scoring, outcome)
+    def _needs_group(self, component: Component) -> bool:
+        return component.is_function and self._caller(component).signature.needs_group
+
+    async def _run(self, component: Component, groups: _Groups) -> None:
+        scorings = list(itertools.chain.from_iterable(groups))
+        if not scorings:
             return
         async with asyncio.TaskGroup() as tasks:
-            for scoring in scorings:
-                tasks.create_task(self._run(component, scoring))
+            if not component.is_function:
+                for scoring in scorings:
+                    tasks.create_task(self._run_scorer(component, scoring))
+                return
+            remaining = iter(scorings)
+            for call in self._caller(component).calls(groups):
+                own = list(itertools.islice(remaining, call.size or 1))
+                tasks.create_task(self._run_function(component, call, own))
 
-    async def _run(self, component: Component, scoring: Scoring) -> None:
-        if component.is_function:
-            outcome = await self._pool.score(component.key("function"), scoring.sample)
-        elif component.is_rule:
-            outcome = await self._pool.score(verifier_for(scoring.row.data_source) or "", _for_verifier(scoring))
+    async def _run_function(self, component: Component, call: Call, scorings: Sequence[Scoring]) -> None:
+        outcomes = await self._pool.score(component.key("function"), call)
+        for scoring, outcome in zip(scorings, outcomes, strict=True):
+            self._record(component, scoring, outcome)
+
+    async def _run_scorer(self, component: Component, scoring: Scoring) -> None:
+        if component.is_rule:
+            [outcome] = await self._pool.score(self._plan.verifier_of(scoring.row) or "", _for_verifier(scoring))
         else:
-            outcome = await self._scorers[component.name].score(scoring.row, scoring.sample)
+            outcome = await self._scorers[component.name].score(_as_played(scoring), scoring.sample)
         self._record(component, scoring, outcome)
 
     def _record(self, component: Component, scoring: Scoring, outcome: Outcome) -> None:

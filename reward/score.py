@@ -21,6 +21,14 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class Call:
+    """One call of a function in a scoring process."""
+
+    arguments: dict[str, Any]
+    size: int | None = None  # The length of its lists, and of its result. None: one sample, and no lists.
+
+
+@dataclass(frozen=True)
 class Score:
     value: float
     extras: dict[str, Any] = field(default_factory=dict)  # Plain JSON values.
@@ -38,7 +46,14 @@ class ScoreFailure:
     extras: dict[str, Any] = field(default_factory=dict)
 
 
-Outcome = Score | ScoreFailure
+@dataclass(frozen=True)
+class NotApplicable:
+    """A function with TRL's signature returned None."""
+
+    extras: dict[str, Any] = field(default_factory=dict)
+
+
+Outcome = Score | ScoreFailure | NotApplicable
 
 
 class CannotScore(Exception):
@@ -56,7 +71,16 @@ def shown(result: Any) -> str:
         return f"a value of type {type(result).__name__}"
 
 
-def read_result(result: Any) -> Outcome:
+def read_extras(extras: dict[str, Any]) -> dict[str, Any] | ScoreFailure:
+    try:
+        plain = to_json_value(extras)
+    except Exception as error:
+        return ScoreFailure(f"logged a value that cannot be stored. {summarize(error)}")
+    mask = masker()
+    return dict(mask.throughout(plain, mask.in_input))
+
+
+def read_result(result: Any) -> Score | ScoreFailure:
     """A number, or a dict with `score`. True and False are an accuracy; other numbers need not be one."""
     try:
         plain = to_json_value(result)

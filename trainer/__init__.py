@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainer.run.import_guard import protect_our_packages
 from trainer.run.result import Result
@@ -11,6 +11,9 @@ from trainer.run.result import Result
 protect_our_packages()
 
 from configs.errors import LockstepError  # noqa: E402  # Only now is `configs` sure to be ours.
+
+if TYPE_CHECKING:
+    from configs.user_code.rewards import RewardArgument
 
 __version__ = "0.1.0"
 __all__ = ["LockstepError", "Result", "train", "warm_workers"]
@@ -20,7 +23,7 @@ def train(
     settings: Sequence[str] | Mapping[str, Any] | str | PathLike[str] = (),
     *,
     base: str | PathLike[str] | None = None,
-    reward: Callable[..., Any] | None = None,
+    reward: "RewardArgument | None" = None,
     tools: Sequence[Any] = (),
     environment: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
     agents: Mapping[str, Any] | None = None,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 from configs.checks.engine import engine_problems
-from configs.components import Component, ModelSection, components_of, served_models
+from configs.components import RESERVED_NAMES, Component, ModelSection, components_of, served_models
 from configs.replicas import PoolShape
 from configs.schema import (
     ComponentConfig,
@@ -19,7 +19,6 @@ from configs.schema import (
 )
 from configs.schema.setting import changed_keys
 
-_RESERVED_NAMES = ("acc", "pred", "score", "reward")
 _POLICY_ONLY = (
     "val_kwargs",
     "agent",
@@ -34,7 +33,7 @@ _POLICY_ONLY = (
 def reward_problems(reward: RewardConfig, trainer_pool: PoolShape | None) -> Iterator[str]:
     function = reward.custom_reward_function
     if function.path is None and function != RewardFunctionConfig():
-        yield "reward.custom_reward_function has a name or reward_kwargs but no path. Set its path."
+        yield "reward.custom_reward_function has a name, a signature or reward_kwargs but no path. Set its path."
     if reward.judge != JudgeConfig() and not reward.judge.is_set:
         yield "reward.judge has settings but no template. Set reward.judge.template or template_path."
     if sum([function.path is not None, reward.judge.is_set, bool(reward.components)]) > 1:
@@ -79,10 +78,10 @@ def _component_problems(component: Component) -> Iterator[str]:
         if kind is None:
             yield f"{component.key('type')} is not set: builtin, function, batch_function, reward_model or judge."
             return
-        if component.name in _RESERVED_NAMES or not re.fullmatch(r"[\w-]+", component.name):
+        if component.name in RESERVED_NAMES or not re.fullmatch(r"[\w-]+", component.name):
             yield (
                 f"reward.components.{component.name}: the name labels its metrics, so it must be letters, digits, _ "
-                f"and -, and none of {', '.join(_RESERVED_NAMES)}."
+                f"and -, and none of {', '.join(RESERVED_NAMES)}."
             )
         if not math.isfinite(config.weight):
             yield f"{component.key('weight')} must be finite."

@@ -12,8 +12,9 @@ from configs.schema.setting import setting
 @dataclass(frozen=True)
 class RewardFunctionConfig:
     path: str | None = setting(None, "A Python file, file://... or pkg://dotted.module")
-    name: str = setting("compute_score", "The function in it")
-    reward_kwargs: Mapping[str, Any] = setting({}, "Further keyword arguments for it")
+    name: str = setting("compute_score", "The function in it, or a class or factory that makes one")
+    reward_kwargs: Mapping[str, Any] = setting({}, "Further keyword arguments for it, or those of the factory")
+    signature: Literal["verl", "trl"] | None = setting(None, "How it is called; null: as its parameters' names show")
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class ComponentConfig:
 @dataclass(frozen=True)
 class RewardConfig:
     num_workers: int | None = setting(None, "Scoring processes; null: one per 2 cores, from 1 to 8", at_least=1)
-    timeout: float = setting(300.0, "Seconds that scoring one sample may take", above=0)
+    timeout: float = setting(300.0, "Seconds for scoring one sample, or for one call with lists", above=0)
     on_error: Literal["raise", "drop"] | float = setting(
         "raise", "When scoring fails: raise, drop (no loss, and out of the baseline), or a number as the reward"
     )

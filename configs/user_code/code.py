@@ -11,9 +11,10 @@ from typing import Any
 from configs.errors import LockstepError
 from configs.secrets import watch
 from configs.user_code.files import UserFiles
-from configs.user_code.given import ESTIMATOR, LOSS, REWARD, SCHEME, GivenObjects, Registry, RolloutCode
+from configs.user_code.given import ESTIMATOR, LOSS, SCHEME, GivenObjects, Registry, RolloutCode
 from configs.user_code.modules import UserModules
 from configs.user_code.ownership import OUR_NAMES, top_level
+from configs.user_code.rewards import RewardArgument, given_rewards
 from configs.user_code.sources import Source, sources_of_module, sources_of_package, with_their_imports
 from configs.user_code.tracebacks import user_traceback
 
@@ -36,7 +37,7 @@ class UserCode:
     def given(
         cls,
         *,
-        reward: Callable[..., Any] | None = None,
+        reward: RewardArgument | None = None,
         tools: Sequence[Any] = (),
         environment: Any = None,
         agents: Mapping[str, Any] | None = None,
@@ -45,7 +46,8 @@ class UserCode:
         loss: Callable[..., Any] | None = None,
     ) -> "UserCode":
         """It also takes the agents and formats that the caller has registered so far."""
-        offered = {REWARD: reward, ESTIMATOR: estimator, LOSS: loss}
+        rewards = given_rewards(reward)
+        offered = {ESTIMATOR: estimator, LOSS: loss}
         functions = {location: function for location, function in offered.items() if function is not None}
         for location, function in functions.items():
             if not callable(function):
@@ -57,7 +59,7 @@ class UserCode:
         agents = _by_name("agents", agents)
         formats = _by_name("formats", formats)
         rollout = RolloutCode(tuple(tools), agents, formats, registered, environment)
-        return cls(GivenObjects(functions, rollout), UserFiles())
+        return cls(GivenObjects(rewards.functions | functions, rollout, rewards.settings), UserFiles())
 
     def settings(self) -> dict[str, object]:
         """The dotted keys that the given objects imply. The user's own settings go on top."""

@@ -1,6 +1,5 @@
 """The functions and classes that a caller hands over as objects."""
 
-import inspect
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -63,14 +62,21 @@ class RolloutCode:
 class GivenObjects:
     """The driver keeps the caller's own objects. Another process unpickles only those that it asks for."""
 
-    def __init__(self, functions: Mapping[str, Callable[..., Any]], rollout: RolloutCode) -> None:
-        """`functions` go by REWARD, ESTIMATOR and LOSS."""
+    def __init__(
+        self,
+        functions: Mapping[str, Callable[..., Any]],
+        rollout: RolloutCode,
+        implied: Mapping[str, object] | None = None,
+    ) -> None:
+        """`functions` go by REWARD, ESTIMATOR and LOSS, or by a location that the `implied` settings name."""
+        self._locations = list(functions)
+        self._implied = dict(implied or {})
         self.digests: dict[str, str] = {}  # By location.
         self.credentials: list[Credential] = []
         self._objects: dict[str, Any] = {}
         self._pickles: dict[str, bytes] = {}
         for location, function in functions.items():
-            title = f"the given {location.removeprefix(SCHEME)} {name_of(function)}"
+            title = f"the given {_argument_of(location)} {name_of(function)}"
             self._add(location, function, [(title, function)])
         if titled := list(rollout.titled()):
             self._add(_ROLLOUT_CODE, rollout, titled)
@@ -83,7 +89,7 @@ class GivenObjects:
         return self._load(_ROLLOUT_CODE) if _ROLLOUT_CODE in self._pickles else RolloutCode()
 
     def function(self, location: str, key: str) -> Any:
-        if location not in _KEYS or location not in self._pickles:
+        if location not in self._locations:
             raise not_given(location, key)
         return self._load(location)
 
@@ -93,8 +99,7 @@ class GivenObjects:
 
     def settings(self) -> dict[str, object]:
         settings: dict[str, object] = {key: location for location, key in _KEYS.items() if location in self._pickles}
-        if REWARD in self._pickles and "solution_strs" in inspect.signature(self._load(REWARD)).parameters:
-            settings["reward.reward_manager.name"] = "batch"
+        settings |= self._implied
         rollout = self.rollout
         if rollout.tools:
             settings[f"{ROLLOUT}.multi_turn.enable"] = True
@@ -109,9 +114,11 @@ class GivenObjects:
 
     def unused(self, locations: Sequence[str | None]) -> Iterator[str]:
         """A message for each function that none of the settings' locations names."""
-        for location, key in _KEYS.items():
-            if location in self._pickles and location not in locations:
-                argument = location.removeprefix(SCHEME)
+        keys = _KEYS | {str(location): key for key, location in self._implied.items()}
+        for location in self._locations:
+            if location not in locations:
+                key = keys[location]
+                argument = _argument_of(location)
                 yield f"{key} takes the place of the function that was given as {argument}=. Leave out one of the two."
 
     def _add(self, location: str, whole: Any, titled: Sequence[tuple[str, Any]]) -> None:
@@ -143,6 +150,10 @@ class GivenObjects:
             except Exception as error:
                 raise LockstepError(f"{location} cannot be unpickled in a worker. {summarize(error)}") from None
         return self._objects[location]
+
+
+def _argument_of(location: str) -> str:
+    return location.removeprefix(SCHEME).partition("/")[0]
 
 
 def not_given(location: str, key: str) -> LockstepError:

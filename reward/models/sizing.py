@@ -54,7 +54,7 @@ def _longest_input(
     def bytes_of(row: Row) -> int:
         return len(str(messages_of(row)).encode())
 
-    covered = (row for row in rows if component.covers(row.data_source))
+    covered = (row for row in rows if plan.covers(component, row))
     lengths = [(0, "")]
     for row in heapq.nlargest(_MEASURED_ROWS, covered, key=bytes_of):
         with contextlib.suppress(CannotScore):  # Scoring reports it, with the real response.

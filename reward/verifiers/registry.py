@@ -24,5 +24,14 @@ def verifier_for(data_source: str) -> str | None:
     return None
 
 
+def verifier_named(name: str) -> str | None:
+    """By its own name, or by that of a data source."""
+    return f"reward.verifiers.{name}" if name in _SOURCES else verifier_for(name)
+
+
+def known_verifiers() -> str:
+    return ", ".join(_SOURCES)
+
+
 def known_sources() -> str:
     return ", ".join(itertools.chain.from_iterable(_SOURCES.values()))

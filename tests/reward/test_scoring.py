@@ -13,7 +13,7 @@ from configs.schema import RewardConfig, RewardFunctionConfig
 from reward import arithmetic
 from reward.functions import UserFunction
 from reward.pool import ScorerPool
-from reward.score import Sample, Score, ScoreFailure, read_result
+from reward.score import Call, Score, ScoreFailure, read_result
 from workers.cluster.sites import Sites
 
 FUNCTIONS = """
@@ -79,10 +79,12 @@ def score_all(local_ray, tmp_path):
 
         async def run():
             extra_info = {"pid_file": str(tmp_path / "pid")}
-            samples = [Sample("toy", text, "row", extra_info) for text in solutions]
+            fixed = {"data_source": "toy", "ground_truth": "row", "extra_info": extra_info}
             if name == "batch":
-                return await pool.score_together("f", samples)
-            return await asyncio.gather(*(pool.score("f", sample) for sample in samples))
+                lists = {f"{key}s": [value] * len(solutions) for key, value in fixed.items()}
+                return await pool.score("f", Call({**lists, "solution_strs": list(solutions)}, len(solutions)))
+            calls = [Call({**fixed, "solution_str": text}) for text in solutions]
+            return [outcome for [outcome] in await asyncio.gather(*(pool.score("f", call) for call in calls))]
 
         return asyncio.run(run())
 

@@ -22,7 +22,7 @@ from configs.secrets import masker, shareable_settings
 from configs.user_code import UserCode, code_in_use, given
 from reward.functions import UserFunction
 from reward.pool import ScorerPool
-from reward.score import Sample
+from reward.score import Call
 from rollout.agents.pool import AgentPool
 from rollout.agents.worker import SessionTask, WorkerSetup
 from rollout.tools.formats import formats_of
@@ -37,6 +37,7 @@ from trainer.run.shipping import install_code
 from workers.cluster.sites import Sites
 from workers.training.policy_losses import LossByName
 
+SAMPLE = {"data_source": "toy", "solution_str": "abc", "ground_truth": "", "extra_info": {}}
 REWARDS = """
 import functools, math
 
@@ -161,11 +162,10 @@ def test_a_notebooks_closure_scores_in_a_scoring_process(style, local_ray):
     code = UserCode.given(reward=notebook(REWARDS)["make"](10)[style])
     pool = ScorerPool(RewardConfig(1), functions_of(code), Sites(code=code))
     pool.prepare()
-    sample = Sample("toy", "abc", "", {})
+    call = Call(SAMPLE)
     if code.settings().get("reward.reward_manager.name") == "batch":
-        [score] = asyncio.run(pool.score_together("f", [sample]))
-    else:
-        score = asyncio.run(pool.score("f", sample))
+        call = Call({f"{name}s": [value] for name, value in SAMPLE.items()}, 1)
+    [score] = asyncio.run(pool.score("f", call))
     assert score.value == 60.5
 
 
@@ -181,7 +181,7 @@ def test_modules_that_only_the_caller_can_import_reach_the_dry_runs_process(tmp_
     process = ScoringProcess(functions_of(code), code, 60)
     try:
         process.start()
-        assert process.score("score_each", "f", [Sample("toy", "abc", "", {})])[0].value == 21
+        assert process.score("f", Call(SAMPLE))[0].value == 21
     finally:
         process.end()
 

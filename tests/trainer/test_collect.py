@@ -11,6 +11,7 @@ import requests
 from configs.errors import LockstepError
 from configs.schema import AgentConfig
 from configs.user_code import UserCode
+from reward.functions import Traits
 from reward.plan import RewardPlan
 from reward.rewards import Rewards
 from reward.score import Score
@@ -27,6 +28,10 @@ from trainer.data.stream import as_prompts
 from trainer.event_loop import event_loop
 
 
+async def release(sessions):
+    pass
+
+
 def groups_of(engine, agents, rewards, config, loop):
     return Groups(Collector(engine, agents, SessionScorer(rewards, config), FailureWatch(config), Supervisor(loop)))
 
@@ -40,21 +45,20 @@ def test_a_group_is_scored_while_another_is_still_generating():
             await asyncio.wait_for(first_scored.wait(), 30)
         return sample.session
 
-    async def begin(row, request, length, validating):
+    async def score(name, call):
         first_scored.set()
-        stop_reasons.append(request.extra_info["stop_reason"])
-        return SimpleNamespace(row=row)
-
-    async def finish(scorings, free_devices):
-        return [Score(1.0)] * len(scorings)
+        stop_reasons.append(call.arguments["extra_info"]["stop_reason"])
+        return [Score(1.0)]
 
     engine = SimpleNamespace(lease=lambda *_: contextlib.nullcontext(), wake=lambda: None, sleep=None)
     rows = [dataclasses.replace(sample.row, extra_info={"stop_reason": own}) for own in (None, "the row's")]
     with event_loop() as loop:
-        rewards = SimpleNamespace(can_score=bool, begin=begin, finish=finish, takes_devices=False)
-        agents = SimpleNamespace(run=run, asks_at_once=lambda *_: False)
+        plan = RewardPlan.of(checked_config({"reward.custom_reward_function.path": "unread.py"}).reward, rows, [])
+        pool = SimpleNamespace(score=score, traits={"reward.custom_reward_function": Traits(1)})
+        rewards = Rewards(plan, pool, {}, False)
+        agents = SimpleNamespace(run=run, asks_at_once=lambda *_: False, release=release)
         groups = groups_of(engine, agents, rewards, AgentConfig(), loop)
-        groups.launch(as_prompts(rows, "1"), SimpleNamespace(samples=1, validating=False))
+        groups.launch(as_prompts(rows, "1"), SimpleNamespace(samples=1, step=1, validating=False))
         assert [scored.score.value for [scored] in groups.take(2)] == [1.0, 1.0]
     assert stop_reasons == ["completed", "the row's"]
 
@@ -70,18 +74,18 @@ def collecting(settings=None):
         return waiting.pop()
 
     async def score(*_):
-        return Score(1.0)
+        return [Score(1.0)]
 
     def collect(session):
         waiting.append(session)
-        groups.launch(as_prompts([row], "1"), SimpleNamespace(samples=1, validating=False))
+        groups.launch(as_prompts([row], "1"), SimpleNamespace(samples=1, step=1, validating=False))
         return groups.take(1)[0][0]
 
     with UserCode.given().in_use() as code:
         traits = {key: each.load(code).traits for key, each in plan.functions.items() if key.startswith("reward.c")}
     rewards = Rewards(plan, SimpleNamespace(score=score, traits=traits), {}, False)
     engine = SimpleNamespace(lease=lambda *_: contextlib.nullcontext(), wake=lambda: None, sleep=None)
-    agents = SimpleNamespace(run=run, asks_at_once=lambda *_: False)
+    agents = SimpleNamespace(run=run, asks_at_once=lambda *_: False, release=release)
     with event_loop() as loop:
         groups = groups_of(engine, agents, rewards, config.actor_rollout_ref.rollout.agent, loop)
         yield collect

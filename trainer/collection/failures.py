@@ -36,6 +36,13 @@ class FailureWatch:
         self._tools.check([session for _, session in sessions], self._config.max_tool_failure_ratio)
 
     def check_scores(self, sessions: Sequence[ScoredSession]) -> None:
+        unscored = [scored for scored in sessions if not scored.score.applies]
+        if unscored:
+            origins = list(dict.fromkeys(scored.row.origin for scored in unscored))
+            logger.warning(
+                f"No reward applies to {len(unscored)} of {len(sessions)} sessions, since every function returned "
+                f"None. They have no score, and are left out: {first_few(origins)}."
+            )
         failed = [scored for scored in sessions if scored.score.error]
         if len(failed) == len(sessions):
             self._batches_without_score += 1

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from reward.scoring import Moment
 from rollout.agents.generation import GenerationPlan
 from rollout.agents.pool import AgentPool
 from rollout.agents.worker import SessionTask
@@ -33,8 +34,17 @@ class _Launched:
     prompt: Prompt
     plan: GenerationPlan
     number: int  # It picks the replica, and the order of admission there.
-    sessions: dict[int, Session] = field(default_factory=dict)  # Those that have ended, by their index.
-    scorings: dict[int, asyncio.Task[Ended]] = field(default_factory=dict)  # Likewise.
+    ended: dict[int, Ended] = field(default_factory=dict)  # By the session's index.
+    scorings: dict[int, asyncio.Task[None]] = field(default_factory=dict)  # Likewise.
+    group_scoring: asyncio.Task[None] | None = None  # It ends after those.
+
+    @property
+    def group(self) -> list[Ended]:
+        return [self.ended[index] for index in sorted(self.ended)]
+
+    @property
+    def sessions(self) -> list[Session]:
+        return [ended.session for ended in self.group]
 
     def name(self, index: int) -> str:
         return f"{self.prompt.uid}_{index} ({self.prompt.row.origin})"
@@ -102,15 +112,25 @@ class Groups:
         async with self._collector.engine.lease(launched.number, samples) as client, asyncio.TaskGroup() as tasks:
             for index in range(samples):
                 tasks.create_task(self._run_session(client, launched, index))
+        launched.group_scoring = self._supervisor.start(self._score_group(launched))
         self._generated.put_nowait(launched)
 
     async def _run_session(self, client: EngineClient, launched: _Launched, index: int) -> None:
         scorer = self._collector.scorer
         row = launched.prompt.row
-        task = SessionTask(client, row, SessionId(launched.prompt.uid, index), launched.number, launched.plan)
-        session = scorer.checked(row, await self._collector.agents.run(task))
-        launched.sessions[index] = session
-        launched.scorings[index] = self._supervisor.start(scorer.begin(row, session, launched.plan.validating))
+        plan = launched.plan
+        session_id = SessionId(launched.prompt.uid, index)
+        keeps_environment = scorer.rewards.reads_environment(row)
+        task = SessionTask(client, row, session_id, launched.number, plan, keeps_environment=keeps_environment)
+        session = await self._collector.agents.run(task)
+        launched.ended[index] = scorer.ended(row, session, Moment(plan.step, plan.validating, scorer.length))
+        launched.scorings[index] = self._supervisor.start(scorer.begin(launched.ended[index]))
+
+    async def _score_group(self, launched: _Launched) -> None:
+        await self._collector.scorer.begin_group(launched.group)
+        await asyncio.gather(*launched.scorings.values())
+        # Live environments would pile up until the batch is taken.
+        await self._collector.agents.release([ended.session for ended in launched.group if ended.is_scored])
 
     async def _wait_until_generated(self) -> None:
         if self._generating:
@@ -128,20 +148,13 @@ class Groups:
 
     async def _scored(self, taken: list[_Launched]) -> list[Group]:
         collector = self._collector
-        sessions = []
-        scorings = {}
-        for launched in taken:
-            for index in range(launched.plan.samples):
-                sessions.append((launched.prompt.row, launched.sessions[index]))
-                scorings[launched.scorings[index]] = launched.name(index)
-        collector.failures.check_sessions(sessions)
-
-        def describe_scoring() -> str:
-            return _describe("scoring", [name for task, name in scorings.items() if not task.done()])
-
-        ended = await self._supervisor.reporting(asyncio.gather(*scorings), describe_scoring)
-        finishing = collector.scorer.finish(ended, collector.engine.sleep)
+        sessions = [session for launched in taken for session in launched.sessions]
+        collector.failures.check_sessions([(each.row, each.session) for launched in taken for each in launched.group])
+        scorings = [launched.group_scoring for launched in taken if launched.group_scoring]
+        await self._supervisor.reporting(asyncio.gather(*scorings), lambda: _describe_scoring(taken))
+        finishing = collector.scorer.finish([launched.group for launched in taken], collector.engine.sleep)
         scored = await self._supervisor.reporting(finishing, lambda: "the scorers that run after generation")
+        await collector.agents.release(sessions)
         collector.failures.check_scores(scored)
         in_order = iter(scored)
         groups = []
@@ -152,15 +165,26 @@ class Groups:
     async def _cancel(self) -> None:
         await cancel_and_wait(list(self._generating.values()))
         for launched in self._generating:
-            await cancel_and_wait(list(launched.scorings.values()))
+            tasks = [launched.group_scoring, *launched.scorings.values()]
+            await cancel_and_wait([task for task in tasks if task])
+            await self._collector.agents.release(launched.sessions)
         self._generating.clear()
         self._generated = asyncio.Queue()
 
     def _describe_generation(self) -> str:
         names = []
         for launched in self._generating:
-            names += [launched.name(index) for index in range(launched.plan.samples) if index not in launched.sessions]
+            names += [launched.name(index) for index in range(launched.plan.samples) if index not in launched.ended]
         return _describe("generation", names)
+
+
+def _describe_scoring(taken: list[_Launched]) -> str:
+    names = []
+    for launched in taken:
+        if launched.group_scoring and not launched.group_scoring.done():
+            running = [index for index, task in sorted(launched.scorings.items()) if not task.done()]
+            names += map(launched.name, running or range(launched.plan.samples))
+    return _describe("scoring", names)
 
 
 def _describe(phase: str, names: list[str]) -> str:

@@ -1,13 +1,16 @@
 """A session's way to its score: the scorers' or the agent's own, plus the rewards of its turns."""
 
+import asyncio
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from configs.schema import AgentConfig, RewardConfig
-from reward.rewards import Rewards, Scoring
+from reward.rewards import Rewards
 from reward.score import Sample, Score
+from reward.scoring import Moment, RunLength, Scoring
 from rollout.metadata import listed_rewards_of, reward_extras_of
 from rollout.prompts import Row
 from rollout.trajectory import Session
@@ -20,33 +23,59 @@ class Ended:
     session: Session
     scoring: Scoring | None = None  # None if it needs no scorer.
 
+    @property
+    def is_scored(self) -> bool:
+        return self.scoring is None or self.scoring.is_complete
+
 
 @dataclass(frozen=True)
 class SessionScorer:
     rewards: Rewards
     config: AgentConfig
     added_info: Mapping[str, Any] = field(default_factory=dict)  # To every sample's extra_info.
+    length: RunLength = field(default_factory=RunLength)
 
     def checked(self, row: Row, session: Session) -> Session:
         """A session that nothing can score has failed."""
-        if not _needs_scorers(session) or self.rewards.can_score(row):
+        if not _needs_scorers(session) or session.grade is not None or self.rewards.can_score(row):
             return session
         error = f"gave no score, and no scorer covers its row. Its stop reason is {session.stop_reason}."
         return dataclasses.replace(session, error=error)
 
-    async def begin(self, row: Row, session: Session, validating: bool) -> Ended:
-        """Runs the scorers that need not wait for the end of generation."""
+    def ended(self, row: Row, session: Session, moment: Moment) -> Ended:
+        session = self.checked(row, session)
         if not _needs_scorers(session):
             return Ended(row, session)
         sample = sample_of(row, session, self.added_info)
-        scoring = await self.rewards.begin(row, sample, len(session.final.response_ids), validating)
-        return Ended(row, session, scoring)
+        return Ended(row, session, self.rewards.scoring_of(row, session, sample, moment))
 
-    async def finish(self, ended: Sequence[Ended], free_devices: Callable[[], None]) -> list[ScoredSession]:
-        scorings = [each.scoring for each in ended if each.scoring]
-        scores = iter(await self.rewards.finish(scorings, free_devices))
+    async def begin(self, ended: Ended) -> None:
+        """Runs the scorers that need only the session."""
+        if ended.scoring:
+            await self.rewards.begin(ended.scoring)
+
+    async def begin_group(self, group: Sequence[Ended]) -> None:
+        """Runs those that need its group, and need not wait for the end of generation."""
+        await self.rewards.begin_group(_scorings(group))
+
+    async def score_groups(
+        self, groups: Sequence[Sequence[tuple[Row, Session]]], moment: Moment
+    ) -> list[ScoredSession]:
+        """All stages at once, for sessions that have ended already."""
+        ended = []
+        for sessions in groups:
+            ended.append([self.ended(row, session, moment) for row, session in sessions])
+        async with asyncio.TaskGroup() as tasks:
+            for group in ended:
+                tasks.create_task(self.begin_group(group))
+                for each in group:
+                    tasks.create_task(self.begin(each))
+        return await self.finish(ended, free_devices=lambda: None)
+
+    async def finish(self, groups: Sequence[Sequence[Ended]], free_devices: Callable[[], None]) -> list[ScoredSession]:
+        scores = iter(await self.rewards.finish(list(map(_scorings, groups)), free_devices))
         sessions = []
-        for each in ended:
+        for each in itertools.chain.from_iterable(groups):
             score = next(scores) if each.scoring else _agents_own_score(each.session)
             extras = reward_extras_of(each.session.metadata) | score.extras
             sessions.append(ScoredSession(each.row, each.session, dataclasses.replace(score, extras=extras)))
@@ -92,6 +121,10 @@ def sample_of(row: Row, session: Session, for_all: Mapping[str, Any]) -> Sample:
             extra_info[key] = value
     extra_info |= {"num_turns": session.num_turns, "rollout_reward_scores": {}}
     return Sample(row.data_source, session.answer, row.ground_truth, extra_info)
+
+
+def _scorings(group: Sequence[Ended]) -> list[Scoring]:
+    return [each.scoring for each in group if each.scoring]
 
 
 def _needs_scorers(session: Session) -> bool:

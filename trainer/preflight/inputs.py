@@ -122,7 +122,7 @@ def read_inputs(
         prompt_lengths=prompt_lengths,
         overlap=overlap,
         code=code,
-        code_digests=code_digests(config.reward, task.catalog.source, code),
+        code_digests=code_digests(config, task.catalog.source, code),
     )
 
 

@@ -155,7 +155,8 @@ class Plan:
 
     def _rewards(self) -> Iterator[str]:
         for component, row, response, score in self.tried:
-            yield f"{row.origin}: {component.title} gives {score:g} for {response!r:.60}"
+            verdict = "does not apply to" if score is None else f"gives {score:g} for"
+            yield f"{row.origin}: {component.title} {verdict} {response!r:.60}"
 
     def _memory(self) -> Iterator[str]:
         if not self.workload:

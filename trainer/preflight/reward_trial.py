@@ -1,5 +1,6 @@
 """Tries the user's reward functions on a few rows, with made-up responses."""
 
+import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -8,11 +9,14 @@ from configs.components import Component
 from configs.errors import Findings
 from configs.schema import Config
 from configs.user_code import UserCode
+from reward.arguments import Caller
 from reward.combine import describe_failure
+from reward.fitting import check_functions
 from reward.functions import Traits
 from reward.plan import RewardPlan
 from reward.pool import ScorerPool
-from reward.score import Outcome, Sample, Score
+from reward.score import Call, Outcome, Score, ScoreFailure
+from reward.scoring import Moment, RunLength, Scoring
 from rollout.agents.catalog import SINGLE_TURN, Catalog
 from rollout.prompts import Row
 from rollout.trajectory import Session, SessionId, Trajectory
@@ -23,14 +27,18 @@ from trainer.preflight.scoring_process import ScoringProcess
 logger = logging.getLogger("lockstep")
 
 _WRONG_RESPONSE = "I do not know."
-_Scorer = Callable[[Component, list[Sample]], list[Outcome]]
+_Scorer = Callable[[str, Call], list[Outcome]]
+_PLAIN_TEXT = (
+    "This row's prompt is plain text, so the function got strings, as it would from TRL. "
+    "For lists of messages, build the prompt with data.prompt_template."
+)
 
 
 class Tried(NamedTuple):
     component: Component
     row: Row
     response: str
-    score: float
+    score: float | None  # None: the function does not apply.
 
 
 class RewardTrial:
@@ -42,56 +50,50 @@ class RewardTrial:
 
     def in_pool(self, pool: ScorerPool, loop: EventLoop) -> None:
         """Where the functions will run, with Ray's runtime environment."""
-
-        def score(component: Component, samples: list[Sample]) -> list[Outcome]:
-            name = component.key("function")
-            if component.config.type == "batch_function":
-                return loop.run(pool.score_together(name, samples))
-            return [loop.run(pool.score(name, each)) for each in samples]
-
-        self._run(score, pool.traits)
+        self._run(lambda name, call: loop.run(pool.score(name, call)), pool.traits)
 
     def without_ray(self, code: UserCode) -> list[Tried]:
         """It also loads the built-in scorers, which shows a sandbox that cannot work."""
         process = ScoringProcess(self._plan.functions, code, self._plan.config.timeout)
-
-        def score(component: Component, samples: list[Sample]) -> list[Outcome]:
-            name = component.key("function")
-            if component.config.type == "batch_function":
-                return process.score("score_together", name, samples)
-            return [process.score("score_each", name, [each])[0] for each in samples]
-
         try:
-            return self._run(score, process.start())
+            return self._run(process.score, process.start())
         finally:
             process.end()
 
     def _run(self, score: _Scorer, traits: Mapping[str, Traits]) -> list[Tried]:
+        check_functions(self._plan, traits, self._rows)
         tried: list[Tried] = []
         findings = Findings()
-        for component in self._plan.components:
-            if not component.is_function:
+        for component in self._plan.function_components:
+            caller = self._plan.caller(component, traits)
+            if component.model and caller.signature.model_arguments:  # That model is not up yet.
                 continue
-            if component.model and traits[component.key("function")].model_arguments:  # That model is not up yet.
-                continue
-            tried += self._try(component, score, findings)
+            tried += self._try(component, caller, score, findings)
         findings.raise_any()
         return tried
 
-    def _try(self, component: Component, score: _Scorer, findings: Findings) -> list[Tried]:
+    def _try(self, component: Component, caller: Caller, score: _Scorer, findings: Findings) -> list[Tried]:
         """Up to its first failure."""
-        cases: list[tuple[Row, str]] = []
-        for row in self._rows_for(component):
-            cases += [(row, response) for response in _responses(row)]
-        if not cases:
+        rows = self._rows_for(component)
+        if caller.signature.reads_environment:  # A trial has none.
+            rows = [row for row in rows if self._catalog.environment_for(row) is None]
+        if not rows:
             return []
-        outcomes = score(component, [self._sample(row, response) for row, response in cases])
+        groups = [self._group(row, caller.signature.needs_group) for row in rows]
+        outcomes = (outcome for call in caller.calls(groups) for outcome in score(component.key("function"), call))
         tried = []
-        for (row, response), outcome in zip(cases, outcomes, strict=True):
-            if isinstance(outcome, Score):
-                tried.append(Tried(component, row, response, outcome.value))
+        shown = set()  # A group repeats its responses.
+        for scoring, outcome in zip(itertools.chain.from_iterable(groups), outcomes, strict=True):
+            row = scoring.row
+            response = scoring.session.answer
+            if not isinstance(outcome, ScoreFailure):
+                if (id(row), response) not in shown:
+                    tried.append(Tried(component, row, response, outcome.value if isinstance(outcome, Score) else None))
+                shown.add((id(row), response))
                 continue
             message = f"{row.origin}, with the trial response {response!r:.80}: {describe_failure(component, outcome)}"
+            if caller.signature.style == "trl" and row.is_plain_text and "string ind" in outcome.reason:
+                message += f"\n{_PLAIN_TEXT}"
             # An agent may give the function more than a trial can.
             if self._plan.config.on_error == "raise" and self._catalog.name_for(row) == SINGLE_TURN:
                 findings.add(f"{message}\nTo start without this trial, set reward.trial_rows=0.")
@@ -103,17 +105,28 @@ class RewardTrial:
     def _rows_for(self, component: Component) -> list[Row]:
         """The first row of each data source, and then the first others."""
         count = self._plan.config.trial_rows
-        covered = [row for row in self._rows if component.covers(row.data_source)]
+        covered = [row for row in self._rows if self._plan.covers(component, row)]
         firsts: dict[str, Row] = {}
         for row in covered:
             firsts.setdefault(row.data_source, row)
         others = [row for row in covered[:count] if row is not firsts[row.data_source]]
         return [*firsts.values(), *others][:count]
 
-    def _sample(self, row: Row, response: str) -> Sample:
+    def _group(self, row: Row, is_whole: bool) -> list[Scoring]:
+        """A function that sees groups may rely on their size."""
+        responses = list(_responses(row))
+        size = self._config.actor_rollout_ref.rollout.n if is_whole else len(responses)
+        return [self._scoring(row, index, responses[index % len(responses)]) for index in range(size)]
+
+    def _scoring(self, row: Row, index: int, response: str) -> Scoring:
+        """No tokenizer has been read yet, so the response's bytes stand for its tokens."""
         metadata = {"rollout_turns": 1, "rollout_stop_reason": "completed"}
-        session = Session(SessionId("trial", 0), [Trajectory([0], [0])], metadata, response, response)
-        return sample_of(row, session, added_info(self._config.reward, self._config.trainer.experiment_name))
+        trajectory = Trajectory([0], list(response.encode(errors="replace")))
+        messages = [{"role": "assistant", "content": response}]
+        session = Session(SessionId("trial", index), [trajectory], metadata, response, response, messages=messages)
+        trainer = self._config.trainer
+        sample = sample_of(row, session, added_info(self._config.reward, trainer.experiment_name))
+        return Scoring(row, session, sample, Moment(1, False, RunLength(trainer.total_training_steps or 1)), [])
 
 
 def _responses(row: Row) -> Iterator[str]:

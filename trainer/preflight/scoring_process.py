@@ -11,7 +11,7 @@ from typing import Any
 from configs.errors import LockstepError
 from configs.user_code import UserCode
 from reward.functions import Traits, UserFunction, Verifier
-from reward.score import Outcome, Sample, ScoreFailure, overran
+from reward.score import Call, Outcome, ScoreFailure, overran
 from reward.worker import ScoreWorker
 from workers.cluster.processes.open_files import raise_open_file_limit
 from workers.cluster.processes.output import guard_own_output
@@ -45,9 +45,9 @@ class ScoringProcess:
             raise LockstepError("The import of the reward function hung, or ended its process.") from None
         return traits
 
-    def score(self, method: str, name: str, samples: list[Sample]) -> list[Outcome]:
+    def score(self, name: str, call: Call) -> list[Outcome]:
         try:
-            outcomes: list[Outcome] = self._call(method, (name, samples), self._timeout + 1)
+            outcomes: list[Outcome] = self._call("score", (name, [call]), self._timeout + 1)[0]
             return outcomes
         except TimeoutError:
             failure = overran(self._timeout)
@@ -55,7 +55,7 @@ class ScoringProcess:
             failure = ScoreFailure("ended its process.")
         self.end()
         self.start()
-        return [failure] * len(samples)
+        return [failure] * (call.size or 1)
 
     def end(self) -> None:
         self._process.kill()

@@ -2,10 +2,10 @@
 
 import hashlib
 
-from configs.components import components_of
+from configs.components import components_of, reward_locations
 from configs.credentials import without_credentials
 from configs.errors import Findings
-from configs.schema import Config, RewardConfig, RewardFunctionConfig
+from configs.schema import Config, RewardFunctionConfig
 from configs.user_code import UserCode, given
 from rollout.agents.catalog import CatalogSource
 
@@ -30,10 +30,9 @@ def check_given_functions(config: Config, code: UserCode) -> None:
     findings.raise_any()
 
 
-def code_digests(reward: RewardConfig, catalog: CatalogSource, code: UserCode) -> dict[str, str]:
+def code_digests(config: Config, catalog: CatalogSource, code: UserCode) -> dict[str, str]:
     """By now the driver has imported all of the user's files but the reward's."""
-    paths = [component.config.function.path for component in components_of(reward)]
-    digests = code.digests(others=[path for path in paths if path])
+    digests = code.digests(others=reward_locations(config))
     listings = {
         catalog.config.agent.agent_loop_config_path: catalog.agents_yaml,
         catalog.config.multi_turn.tool_config_path: catalog.tools_yaml,

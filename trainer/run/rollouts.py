@@ -7,6 +7,7 @@ from configs.schema import Config
 from reward.models.replicas import start_reward_models
 from reward.pool import ScorerPool
 from reward.rewards import Rewards, check_models_are_used
+from reward.scoring import RunLength
 from rollout.agents.pool import AgentPool, worker_count
 from rollout.agents.worker import WorkerSetup
 from rollout.engines.backend import ServedModel
@@ -24,6 +25,7 @@ from trainer.preflight.inputs import Inputs
 from trainer.preflight.reward_trial import RewardTrial
 from trainer.run.attempt import Attempt
 from trainer.run.shipping import pack_files
+from trainer.schedule import limit_of
 from workers.cluster.sites import Sites
 from workers.roles.roster import Roles
 
@@ -45,7 +47,8 @@ def start_rollouts(attempt: Attempt, policy: BatchPolicy | None = None) -> tuple
     engine, roles = _start_policy(attempt)
 
     agent_config = config.actor_rollout_ref.rollout.agent
-    scorer = SessionScorer(rewards, agent_config, added_info(config.reward, config.trainer.experiment_name))
+    extra_info = added_info(config.reward, config.trainer.experiment_name)
+    scorer = SessionScorer(rewards, agent_config, extra_info, _run_length(attempt))
     collector = Collector(engine, agents, scorer, FailureWatch(agent_config), Supervisor(loop))
     training = Training(
         attempt.prompts,
@@ -81,6 +84,13 @@ def _check_user_code(attempt: Attempt, scorers: ScorerPool, agents: AgentPool, l
     if not run.has_begun:
         rows = [*inputs.train_rows, *inputs.val_rows]
         RewardTrial(run.config, inputs.reward, inputs.catalog, rows).in_pool(scorers, loop)
+
+
+def _run_length(attempt: Attempt) -> RunLength:
+    config = attempt.run.config
+    refills = config.algorithm.filter_groups.enable
+    limit = limit_of(config.trainer, config.data, attempt.start.progress.step, attempt.prompts, refills)
+    return RunLength(limit.step, len(attempt.prompts) // config.data.train_batch_size)
 
 
 def _start_rewards(attempt: Attempt, scorers: ScorerPool) -> Rewards:

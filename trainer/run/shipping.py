@@ -2,7 +2,7 @@
 
 import contextlib
 
-from configs.components import components_of
+from configs.components import reward_locations
 from configs.errors import LockstepError
 from configs.schema import Config
 from configs.user_code import UserCode, given
@@ -20,9 +20,9 @@ def pack_files(config: Config, code: UserCode) -> None:
     if is_private(config.ray_kwargs.ray_init):
         return
     rollout = config.actor_rollout_ref.rollout
-    functions = [component.config.function.path for component in components_of(config.reward)]
+    functions = reward_locations(config)
     for location in functions:
-        if location and location.startswith("pkg://"):  # Only an import shows whether it is in the working folder.
+        if location.startswith("pkg://"):  # Only an import shows whether it is in the working folder.
             with contextlib.suppress(LockstepError):
                 code.import_module(location, "")
     for loss in config.actor_rollout_ref.actor.users_losses:
