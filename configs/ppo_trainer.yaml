@@ -982,6 +982,8 @@ trainer:
   validation_data_dir: null
   # Add token ids, mask and rollout log-probs to both dumps
   dump_token_ids: false
+  # The ledger calls a higher acc or score solved; null: their mid-range
+  solved_above: null
   # Steps of which each device writes a torch.profiler trace
   profile_steps: []
 

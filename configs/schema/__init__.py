@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from configs.schema.algorithm import AlgorithmConfig, CorrectionConfig, FilterGroupsConfig, KLControlConfig
+from configs.schema.curriculum import CurriculumConfig
 from configs.schema.data import DataConfig, DatasetClassConfig
 from configs.schema.models import (
     ActorConfig,
@@ -127,6 +128,7 @@ __all__ = [
     "Config",
     "CorrectionConfig",
     "CriticConfig",
+    "CurriculumConfig",
     "DataConfig",
     "DatasetClassConfig",
     "DisaggregationConfig",

@@ -56,6 +56,7 @@ class TrainerConfig:
     rollout_data_dir: str | None = setting(None, "Folder for each step's samples, as <step>.jsonl")
     validation_data_dir: str | None = setting(None, "Folder for each validation's samples, as <step>.jsonl")
     dump_token_ids: bool = setting(False, "Add token ids, mask and rollout log-probs to both dumps")
+    solved_above: float | None = setting(None, "The ledger calls a higher acc or score solved; null: their mid-range")
     profile_steps: tuple[int, ...] = setting((), "Steps of which each device writes a torch.profiler trace", at_least=1)
 
     @property

@@ -11,6 +11,7 @@ from pathlib import Path
 from configs.errors import LockstepError
 from configs.schema import TrainerConfig
 from trainer.checkpoints.manifest import MANIFEST, MARKER, Manifest, saved_steps, step_folder
+from trainer.collection.ledger.table import TABLE
 from trainer.durable import write_atomically
 from trainer.step_log import Metrics
 
@@ -135,5 +136,5 @@ def _remove(folder: Path, role: str) -> None:
         return
     if (folder / role).is_dir():
         shutil.rmtree(folder / role)
-    if folder.is_dir() and {path.name for path in folder.iterdir()} <= {MANIFEST, RECORD}:
+    if folder.is_dir() and {path.name for path in folder.iterdir()} <= {MANIFEST, RECORD, TABLE}:
         shutil.rmtree(folder)

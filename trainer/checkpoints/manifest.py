@@ -44,7 +44,7 @@ class Manifest:
     run_id: str  # Also the wandb run's.
     settings: Mapping[str, Any]  # Without credentials.
     architectures: Mapping[str, Mapping[str, Any]]  # By role.
-    files: Mapping[str, str]  # The state and the adapters, with their fingerprints.
+    files: Mapping[str, str]  # The state, the adapters and the ledger, with their fingerprints.
     origin: Mapping[str, str]  # Digests of the models and the rows that the run began with, by config key.
     is_provisional: bool  # No setting asked for this step, so a later checkpoint takes its place.
     code: Mapping[str, str]  # Digests of the user's files and given objects.
@@ -85,13 +85,15 @@ class Manifest:
         return any(name.startswith(f"{part}/") for name in self.files)
 
     def verify(self, folder: Path, parts: Collection[str]) -> None:
+        """`parts` are subfolders or files."""
+
         def problem(name: str) -> str | None:
             try:
                 return None if fingerprint(folder / name) == self.files[name] else f"{name} is not as it was written"
             except OSError as error:
                 return f"{name} cannot be read ({error.strerror})"
 
-        names = [name for name in self.files if name.rpartition("/")[0] in parts]
+        names = [name for name in self.files if name in parts or name.rpartition("/")[0] in parts]
         with ThreadPoolExecutor(8) as threads:
             for found in threads.map(problem, names):
                 if found:

@@ -94,7 +94,13 @@ class Rescue:
             if self.sharding.param_offload or self.sharding.optimizer_offload:
                 self.source.abort()
                 self.source.free_devices()
-            self.saver.save(progress, self.roles, exports_actor=self._is_final, is_provisional=not self._is_final)
+            self.saver.save(
+                progress,
+                self.roles,
+                exports_actor=self._is_final,
+                is_provisional=not self._is_final,
+                ledger=self.source.state.ledger,
+            )
 
 
 def _holds_master_weights(shard: TrainedShard, rank: int) -> bool:

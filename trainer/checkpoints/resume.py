@@ -21,6 +21,8 @@ from trainer.checkpoints.folders.foreign import refuse_if_verls, refuse_verls_ru
 from trainer.checkpoints.identity.origin import RunOrigin, other_models
 from trainer.checkpoints.identity.settings import training_changes
 from trainer.checkpoints.manifest import MARKER, Damaged, Manifest, Progress, saved_steps, step_folder
+from trainer.collection.ledger.entries import Ledger
+from trainer.collection.ledger.table import TABLE, read_table
 from trainer.data.stream import DataPosition
 from trainer.learning.learner import LearnerState
 from workers.roles.roster import Roles
@@ -51,6 +53,7 @@ class Start:
     is_own: bool = False  # The checkpoint is in the run's own folder.
     inherited: Mapping[str, str] = field(default_factory=dict)  # As in a manifest.
     departures: Sequence[str] = ()  # What makes it train otherwise than the checkpoint's run. `compared` finds them.
+    has_other_rows: bool = False  # Likewise.
 
     @property
     def export_advice(self) -> str:
@@ -117,14 +120,16 @@ class Start:
             if other := other_models(self.saved, models, [role], may_download=not trainer.dry_run):
                 differences += other
                 inherited[role] = str(self.folder)
-        if not trainer.val_only:
-            differences += now.origin.other_rows(self.saved, data, rows)
+        other_rows = [] if trainer.val_only else now.origin.other_rows(self.saved, data, rows)
+        differences += other_rows
         run_id = self.run_id
         if differences:
             self._refuse_unless_named(trainer, differences)
             run_id = _new_run_id()  # So that keep limits spare the other run's steps, also in its own folder.
         changes = training_changes(self.saved, now.settings) + self.code_changes(self.saved, now)
-        return dataclasses.replace(self, run_id=run_id, inherited=inherited, departures=differences + changes)
+        return dataclasses.replace(
+            self, run_id=run_id, inherited=inherited, departures=differences + changes, has_other_rows=bool(other_rows)
+        )
 
     def _refuse_unless_named(self, trainer: TrainerConfig, differences: Sequence[str]) -> None:
         listed = "".join(f"\n  {difference}." for difference in differences)
@@ -144,6 +149,15 @@ class Start:
             for name, contents in self.contents.items():
                 roles.trained[name].load(self.folder / name, contents)
             logger.info("Resumed from %s.", self.folder)
+
+    def ledger_of(self, rows: Sequence[Row]) -> Ledger:
+        step = self.progress.step
+        if self.folder is None or self.saved is None:
+            return Ledger(rows, step)
+        if TABLE not in self.saved.files:
+            logger.info("%s has no ledger of prompts, so the ledger begins with step %d.", self.folder, step + 1)
+            return Ledger(rows, step)
+        return read_table(self.folder / TABLE, rows, step, self.has_other_rows)
 
 
 def models_of(roles: Sequence[RoleSpec]) -> dict[str, RoleSpec]:
@@ -245,6 +259,8 @@ def _start_from(
     contents = _contents_to_load(folder, saved, roles, trainer.val_only, is_restart)
     for role, own in contents.items():
         saved.verify(folder, [f"{role}/{content}" for content in own])
+    if not trainer.val_only:
+        saved.verify(folder, [TABLE])
     learner = saved.progress.learner
     before = saved.settings.get("algorithm", {}).get("kl_ctrl", {})
     goes_on_adapting = control.type == "adaptive" and before.get("kl_coef") == control.kl_coef

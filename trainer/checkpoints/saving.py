@@ -12,6 +12,8 @@ from trainer.checkpoints.exports.companions import Companions
 from trainer.checkpoints.keeping import Keeper
 from trainer.checkpoints.manifest import MARKER, Manifest, Progress, step_folder
 from trainer.checkpoints.resume import Identity, Start
+from trainer.collection.ledger.entries import Ledger
+from trainer.collection.ledger.table import TABLE, write_table
 from trainer.durable import flush_to_disk, write_atomically
 from workers.cluster.faults import WorkerLost
 from workers.roles.roster import Roles
@@ -49,7 +51,14 @@ class Saver:
             change = "" if trainer.resume_mode == "auto" else " without trainer.resume_mode and resume_from_path"
             logger.info("Step %d is saved. The same command%s goes on from there.", self.latest, change)
 
-    def save(self, progress: Progress, roles: Roles, exports_actor: bool, is_provisional: bool = False) -> None:
+    def save(
+        self,
+        progress: Progress,
+        roles: Roles,
+        exports_actor: bool,
+        is_provisional: bool = False,
+        ledger: Ledger | None = None,
+    ) -> None:
         """Older checkpoints go only after this one is complete and the marker names it."""
         self.last_tried = progress.step
         folder = step_folder(self._root, progress.step)
@@ -59,6 +68,10 @@ class Saver:
             for leftover in (partial, replaced):
                 shutil.rmtree(leftover, ignore_errors=True)
             files = self._write(partial, roles, exports_actor)
+            if ledger:
+                ledger.rewind(progress.step)
+                write_table(ledger, partial / TABLE, self._config.solved_above)
+                files[TABLE] = fingerprint(partial / TABLE)
             self._manifest(progress, files, is_provisional).write(partial)
             if folder.exists():
                 folder.rename(replaced)

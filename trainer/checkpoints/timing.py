@@ -52,4 +52,4 @@ class Checkpoints:
 
     def _save(self, log: StepLog, exports_actor: bool, is_provisional: bool) -> None:
         with log.timed("save_checkpoint"):
-            self.saver.save(self.progress(log), self.roles, exports_actor, is_provisional)
+            self.saver.save(self.progress(log), self.roles, exports_actor, is_provisional, self.source.state.ledger)

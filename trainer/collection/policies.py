@@ -10,8 +10,10 @@ from configs.schema import FilterGroupsConfig
 from configs.sections import ROLLOUT
 from reward.score import Score
 from rollout.prompts import Row
+from trainer.collection.ledger.entries import Ledger
 from trainer.collection.scored import Group, ScoredSession
 from trainer.step_log import Metrics
+from workers.tokens.arrays import Ints
 
 _KEY = "algorithm.filter_groups"
 _MIN_ROUNDS = 10
@@ -22,9 +24,13 @@ class Launcher(Protocol):
 
     step: int
     epoch_size: int
+    ledger: Ledger  # As the step before left it. Every group that is taken goes into it, trained on or not.
 
     def draw(self, count: int) -> list[Row]:
         """The next rows of the training data, in the run's own order."""
+
+    def places_in(self, file: int) -> Ints:
+        """Where the rows of that item of `data.train_files` are in the ledger."""
 
     def launch(self, rows: Sequence[Row]) -> None:
         """A group's uid, and so its seeds, follow from the step and from how many were launched in it before."""

@@ -11,6 +11,8 @@ from rollout.agents.generation import GenerationPlan
 from rollout.prompts import Prompt, Row
 from trainer.collection.groups import Collector, Groups
 from trainer.collection.metrics.breakdown import source_metrics, tool_metrics
+from trainer.collection.ledger.entries import Draw, Ledger, sampled_tokens
+from trainer.collection.ledger.solved import ledger_metrics
 from trainer.collection.metrics.sessions import session_metrics
 from trainer.collection.metrics.validation import validation_metrics
 from trainer.collection.policies import BatchPolicy
@@ -18,11 +20,16 @@ from trainer.collection.scored import Group
 from trainer.collection.source import Batch, SourceState
 from trainer.data.stream import PromptStream, as_prompts
 from trainer.step_log import StepLog
+from workers.tokens.arrays import Ints
+
+_GENERATED_TOKENS = "training/generated_tokens"
 
 
 @dataclass(frozen=True)
 class Training:
     stream: PromptStream
+    ledger: Ledger
+    solved_above: float | None
     plan: GenerationPlan
     policy: BatchPolicy
     max_prompt_length: int
@@ -41,6 +48,8 @@ class _StepLauncher:
     def __init__(self, step: int, training: Training, groups: Groups) -> None:
         self.step = step
         self.epoch_size = len(training.stream)
+        self.ledger = training.ledger
+        self.draws: list[Draw] = []  # Of the groups that were taken.
         self._stream = training.stream
         self._plan = dataclasses.replace(training.plan, step=step)
         self._groups = groups
@@ -49,12 +58,17 @@ class _StepLauncher:
     def draw(self, count: int) -> list[Row]:
         return self._stream.draw(count)
 
+    def places_in(self, file: int) -> Ints:
+        return self._stream.places_in(file)
+
     def launch(self, rows: Sequence[Row]) -> None:
         self._groups.launch(as_prompts(rows, str(self.step), self._launched), self._plan)
         self._launched += len(rows)
 
     def take(self, count: int) -> list[Group]:
-        return self._groups.take(count)
+        groups = self._groups.take(count)
+        self.draws += [Draw.of(group) for group in groups]
+        return groups
 
     def cancel(self) -> list[Row]:
         return [prompt.row for prompt in self._groups.cancel()]
@@ -73,18 +87,22 @@ class RolloutSource:
 
     @property
     def state(self) -> SourceState:
-        return SourceState(self.training.stream.position, self._policy_state)
+        return SourceState(self.training.stream.position, self._policy_state, self.training.ledger)
 
     def next_batch(self, step: int) -> Batch:
         training = self.training
         log = StepLog(step)
         busy_before = self._engine.occupancy.seconds
         self._groups.generation_seconds = self._groups.scoring_seconds = 0.0
-        filled = training.policy.fill(_StepLauncher(step, training, self._groups), self._policy_state)
+        launcher = _StepLauncher(step, training, self._groups)
+        filled = training.policy.fill(launcher, self._policy_state)
         self._policy_state = filled.state
         self._groups.wait_until_generated()  # Those that the policy has left running need the engine's weights.
         _add_seconds(log, self._groups)
         log.add(filled.metrics)
+        training.ledger.record(step, launcher.draws)
+        log.add(ledger_metrics(training.ledger, training.solved_above))
+        log.add({_GENERATED_TOKENS: sum(int(draw.lengths.sum()) for draw in launcher.draws)})
         groups = filled.groups
         if training.needs_greedy_scores:
             groups = self._with_greedy_scores(groups, log)
@@ -135,8 +153,10 @@ class RolloutSource:
         prompts = [Prompt(f"greedy-{group[0].session.id.uid}", group[0].row) for group in groups]
         answers = Groups(self.collector)
         answers.launch(prompts, dataclasses.replace(plan, samples=1, sampling=greedy, step=log.step))
-        scores = [math.nan if answer.score.dropped else answer.score.value for [answer] in answers.take(len(prompts))]
+        greedy_sessions = [answer for [answer] in answers.take(len(prompts))]
+        scores = [math.nan if answer.score.dropped else answer.score.value for answer in greedy_sessions]
         _add_seconds(log, answers)
+        log.metrics[_GENERATED_TOKENS] += sum(sampled_tokens(answer.session) for answer in greedy_sessions)
         known = [score for score in scores if not math.isnan(score)]
         if known:
             log.add({"critic/greedy_score/mean": sum(known) / len(known)})

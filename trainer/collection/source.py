@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from trainer.collection.ledger.entries import Ledger
 from trainer.collection.scored import ScoredSession
 from trainer.data.stream import DataPosition
 from trainer.step_log import StepLog
@@ -21,6 +22,7 @@ class SourceState:
 
     data: DataPosition = field(default_factory=DataPosition)
     batch_policy: Mapping[str, Any] = field(default_factory=dict)  # Plain JSON values.
+    ledger: Ledger | None = None  # The live one, which is too large to copy at each step.
 
 
 class BatchSource(Protocol):

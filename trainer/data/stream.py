@@ -40,6 +40,8 @@ class PromptStream:
         self._config = config
         self.position = position
         self._files = _files_with_quotas(rows, config) if config.train_weights and rows else []
+        self._ordered_epoch: int | None = None
+        self._ordered: Ints = np.empty(0, np.int64)
 
     @classmethod
     def resumed(cls, rows: Sequence[Row], config: DataConfig, saved: DataPosition) -> "PromptStream":
@@ -73,8 +75,15 @@ class PromptStream:
             epoch += 1
             start = 0
         self.position = DataPosition(epoch, start + size, self.position.fingerprint)
-        indices = self._order(epoch)[start : start + size]
-        return [self._rows[index] for index in indices]
+        if epoch != self._ordered_epoch:
+            self._ordered = self._order(epoch)
+            self._ordered_epoch = epoch
+        return [self._rows[index] for index in self._ordered[start : start + size]]
+
+    def places_in(self, file: int) -> Ints:
+        if self._files:
+            return self._files[file].indices
+        return np.flatnonzero([row.file == file for row in self._rows])
 
     def _order(self, epoch: int) -> Ints:
         if self._files:

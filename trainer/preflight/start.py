@@ -1,5 +1,7 @@
 """Where a run starts, and whether what it is given fits that checkpoint."""
 
+import logging
+
 from configs.errors import LockstepError
 from configs.roles import roles_of
 from configs.schema import Config
@@ -11,6 +13,8 @@ from trainer.data.stream import PromptStream
 from trainer.preflight.inputs import Inputs
 from trainer.schedule import Schedule, limit_of
 from trainer.tracking.metrics_file import logged_metrics
+
+logger = logging.getLogger("lockstep")
 
 
 def start_of(config: Config, is_restart: bool = False) -> Start:
@@ -63,4 +67,13 @@ def _require_steps(config: Config, start: Start, inputs: Inputs) -> None:
 
 def schedule_of(config: Config, start: Start, prompts: PromptStream, is_new_start: bool) -> Schedule:
     refills = config.algorithm.filter_groups.enable
-    return Schedule(config.trainer, config.data, start, prompts, refills=refills, is_new_start=is_new_start)
+    schedule = Schedule(config.trainer, config.data, start, prompts, refills=refills, is_new_start=is_new_start)
+    may_repeat = (
+        refills or config.data.train_weights or schedule.last_step * config.data.train_batch_size > len(prompts)
+    )
+    if config.algorithm.curriculum.enable and schedule.steps and not may_repeat:
+        logger.warning(
+            "algorithm.curriculum acts on a prompt once it has been drawn, but this run ends within its first epoch. "
+            "Train for longer, or use algorithm.filter_groups, which needs no earlier draw."
+        )
+    return schedule

@@ -19,6 +19,8 @@ from trainer.run.guarding import Guarded
 from trainer.run.import_guard import WORKER_HOOK
 from trainer.run.skipped_updates import SkipWatch
 from trainer.schedule import Schedule
+from trainer.tracking.ledger_files import LedgerFiles
+from trainer.tracking.trackers import Tracker
 from workers.cluster.actors import actors_of_a_run
 from workers.cluster.pool import count_nodes, wait_for_nodes
 from workers.cluster.pools import Pools
@@ -39,9 +41,7 @@ def assembled(
         attempt = Attempt(run, start, prompts, _start_pools(run, stack), stack)
         source, roles = start_source(attempt)
         learner = _learner(attempt, roles, schedule.last_step)
-        trackers = stack.enter_context(
-            open_trackers(settings, run.identity.settings, schedule.first_step, schedule.last_step, start.run_id)
-        )
+        trackers = _trackers(attempt, source, schedule)
         engine = engines_of(config)[0]
         decodes_on_the_devices = engine.config.name == "embedded" and engine.pool is None
         skips = SkipWatch(settings.max_skipped_steps, schedule.last_step, learner.state.skipped_steps)
@@ -81,6 +81,20 @@ def _start_pools(run: Run, stack: contextlib.ExitStack) -> Pools:
     pools = Pools(config.trainer, roles_of(config), config.actor_rollout_ref.nccl_timeout, stack, run.lodging)
     check_sizes(config, run.inputs.model_configs, pools.trainer.shape)
     return pools
+
+
+def _trackers(attempt: Attempt, source: BatchSource, schedule: Schedule) -> list[Tracker]:
+    run = attempt.run
+    settings = run.config.trainer
+    trackers = attempt.stack.enter_context(
+        open_trackers(settings, run.identity.settings, schedule.first_step, schedule.last_step, attempt.start.run_id)
+    )
+    ledger = source.state.ledger
+    if ledger is None or settings.val_only:
+        return trackers
+    files = LedgerFiles(ledger, settings, schedule.last_step)
+    attempt.stack.push(lambda error_type, *_: files.close(failed=error_type is not None))
+    return [files, *trackers]
 
 
 def _learner(attempt: Attempt, roles: Roles, total_steps: int) -> Learner:

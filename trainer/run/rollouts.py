@@ -13,9 +13,11 @@ from rollout.agents.worker import WorkerSetup
 from rollout.engines.backend import ServedModel
 from rollout.engines.factory import start_policy_engine
 from rollout.engines.protocol import Engine
+from trainer.collection.curriculum import Curriculum
 from trainer.collection.failures import FailureWatch
 from trainer.collection.groups import Collector
 from trainer.collection.metrics.breakdown import commonest
+from trainer.collection.ledger.entries import Ledger
 from trainer.collection.policies import BatchPolicy, policy_for
 from trainer.collection.rollouts import RolloutSource, Training, Validation
 from trainer.collection.scoring import SessionScorer, added_info
@@ -41,6 +43,7 @@ def start_rollouts(attempt: Attempt, policy: BatchPolicy | None = None) -> tuple
     attempt.stack.callback(agents.close)
     loop = attempt.stack.enter_context(event_loop())
     _check_user_code(attempt, scorers, agents, loop)
+    ledger = Ledger([]) if config.trainer.val_only else attempt.start.ledger_of(inputs.train_rows)
     attempt.begin()
     # Reward models first: a server sizes its cache by the memory that is free, and they leave it all again.
     rewards = _start_rewards(attempt, scorers)
@@ -52,8 +55,10 @@ def start_rollouts(attempt: Attempt, policy: BatchPolicy | None = None) -> tuple
     collector = Collector(engine, agents, scorer, FailureWatch(agent_config), Supervisor(loop))
     training = Training(
         attempt.prompts,
+        ledger,
+        config.trainer.solved_above,
         inputs.train_plan,
-        policy or policy_for(config.data.train_batch_size, config.algorithm.filter_groups),
+        policy or _batch_policy(config),
         inputs.renderer.format.max_length,
         needs_greedy_scores=config.algorithm.adv_estimator == "remax",
         named_sources=commonest(row.data_source for row in inputs.train_rows),
@@ -72,6 +77,12 @@ def start_agents(config: Config, inputs: Inputs, sites: Sites) -> AgentPool:
     sandbox = config.reward.sandbox_fusion
     setup = WorkerSetup(model, inputs.renderer.format, source, sandbox, worker_count(catalog), sites, config)
     return AgentPool(setup, catalog, [*inputs.train_rows, *inputs.val_rows])
+
+
+def _batch_policy(config: Config) -> BatchPolicy:
+    algorithm = config.algorithm
+    policy = policy_for(config.data.train_batch_size, algorithm.filter_groups)
+    return Curriculum(policy, algorithm.curriculum, config.data) if algorithm.curriculum.enable else policy
 
 
 def _check_user_code(attempt: Attempt, scorers: ScorerPool, agents: AgentPool, loop: EventLoop) -> None:

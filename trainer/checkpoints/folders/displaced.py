@@ -10,12 +10,14 @@ from trainer.checkpoints.identity.settings import training_changes
 from trainer.checkpoints.keeping import BEST_MARKER
 from trainer.checkpoints.manifest import MARKER, step_named
 from trainer.checkpoints.resume import Start
+from trainer.collection.ledger.table import TABLE
 from trainer.report.build import REPORT_NAME
 from trainer.report.picking import SPLITS, excerpt_folder
+from trainer.tracking.ledger_files import SUMMARY
 from trainer.tracking.metrics_file import read_steps
 from trainer.tracking.owners import DUMPS, EVENTS, Kind, Owner, tensorboard_folder
 
-RECORDS = ("metrics.jsonl", "run.json", REPORT_NAME)
+RECORDS = ("metrics.jsonl", "run.json", REPORT_NAME, TABLE, SUMMARY)
 _OTHER_FILES = (MARKER, BEST_MARKER, ".report", "servers", "profile")
 
 
