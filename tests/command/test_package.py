@@ -55,4 +55,4 @@ def test_the_wheel_has_every_file_and_runs_a_recipe_from_any_folder(tiny_model, 
         ("step_2", "trainer-rank0.json.gz")
     ]
     page = (run / "report.html").read_text()
-    assert '"steps":[0,1,2]' in page and '"uid":"2-' in page and '"uid":"val-' in page
+    assert '"last_step":2,' in page and '"uid":"2-' in page and '"uid":"val-' in page

@@ -1,4 +1,4 @@
-"""Headless Chromium."""
+"""Headless Chromium, and what a reader does with the report in it."""
 
 import contextlib
 import os
@@ -6,6 +6,8 @@ import shutil
 
 import pytest
 from selenium import webdriver
+from selenium.webdriver import ActionChains, Keys
+from selenium.webdriver.support.ui import Select, WebDriverWait
 
 _QUIET = ["disable-gpu", "disable-quic", "no-first-run", "disable-background-networking", "disable-component-update"]
 
@@ -22,3 +24,61 @@ def chromium():
         options.add_argument(f"--{flag}")
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as page:
         yield page
+
+
+@contextlib.contextmanager
+def report_page(browser):
+    """No script may fail meanwhile, and nothing may be refused by the page's security policy."""
+    yield ReportPage(browser)
+    browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+    assert not [entry for entry in browser.get_log("browser") if entry["level"] == "SEVERE"]
+
+
+class ReportPage:
+    def __init__(self, browser):
+        self.browser = browser
+
+    def open(self, path):
+        self.browser.get(f"file://{path}")
+
+    def wait_until(self, holds):
+        return WebDriverWait(self.browser, 60, poll_frequency=0.1).until(lambda _: holds())
+
+    def texts(self, selector, within=None):
+        script = "return [...(arguments[1] ?? document).querySelectorAll(arguments[0])].map(node => node.textContent)"
+        return self.browser.execute_script(script, selector, within)
+
+    def choose(self, name, value):
+        Select(self.browser.find_element("name", name)).select_by_value(value)
+
+    def type(self, name, text):
+        """In place of what the field has."""
+        self.browser.find_element("name", name).send_keys(Keys.CONTROL, "a", Keys.NULL, Keys.DELETE, text)
+
+    def press(self, selector):
+        self.browser.find_element("css selector", selector).send_keys(Keys.ENTER)
+
+    def plot(self, title, section="main", block="center"):
+        """The first whose title starts so, in view and drawn."""
+        place = next(place for place, own in enumerate(self.texts(f"{section} .chart h3")) if own.startswith(title))
+        plot = self.browser.find_elements("css selector", f"{section} .plot")[place]
+        self.browser.execute_script("arguments[0].scrollIntoView({block: arguments[1]})", plot, block)
+        self.wait_until(lambda: self.texts(".main-svg", plot))
+        return plot
+
+    def traces(self, plot):
+        return self.browser.execute_script("return arguments[0].data", plot)
+
+    def hover(self, plot, right=0, down=0):
+        """From the plot's centre."""
+        ActionChains(self.browser, duration=0).move_to_element_with_offset(plot, right, down).perform()
+        self.wait_until(self.browser.find_element("id", "tooltip").is_displayed)
+
+    def resize(self, width, height):
+        metrics = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+        self.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
+
+    def swipe_up(self, x, y, distance):
+        moves = [("touchMove", [{"x": x, "y": y - gone}]) for gone in range(10, distance + 1, 10)]
+        for kind, points in [("touchStart", [{"x": x, "y": y}]), *moves, ("touchEnd", [])]:
+            self.browser.execute_cdp_cmd("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})

@@ -4,35 +4,46 @@ import base64
 import hashlib
 import importlib.resources
 import json
-import math
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from configs.leaves import leaves_of
 from rollout.json_values import to_json_value
 from trainer.durable import write_atomically
-from trainer.report.charts import chart_data, is_drawn
+from trainer.report.dump_lines import as_text
+from trainer.report.evaluations import evaluation_data
+from trainer.report.metrics.charts import chart_data
+from trainer.report.metrics.curves import MetricsByStep, RunCurves, curves_of, every_curve_data, metrics_by_step
+from trainer.report.metrics.headlines import headlines_of
+from trainer.report.metrics.history import warnings_of
+from trainer.report.metrics.symptoms import symptoms_of
 from trainer.report.picking import MAX_SESSIONS, SPLITS, Split, excerpt_folder, steps_in
+from trainer.report.prompts import prompt_data
 from trainer.report.samples import SampleReader
-from trainer.report.symptoms import is_training, symptoms_of
-from trainer.tracking.metrics_file import read_description, read_steps
+from trainer.tracking.evaluations import EVALUATIONS, SUMMARY, Evaluation, read_evaluations
+from trainer.tracking.metrics_file import read_description
 
 REPORT_NAME = "report.html"
 _PAGE = Path(__file__).with_name("page")
-
-MetricsByStep = dict[int, dict[str, Any]]
+# In the order in which they run.
+_SCRIPTS = "elements address heading plots tooltip charts evaluations prompts groups samples config start"
 
 
 def write_report(folders: Sequence[Path], path: Path, reader: SampleReader, reads_dumps: bool = True) -> None:
-    runs = [_run(folder, name, reader, reads_dumps) for folder, name in zip(folders, _names(folders), strict=True)]
+    runs = []
+    curves = []
+    for folder, name in zip(folders, _names(folders), strict=True):
+        by_step = metrics_by_step(folder)
+        runs.append(_run(folder, by_step, reader, reads_dumps))
+        curves.append(RunCurves(name, curves_of(by_step)))
     data = {
-        "runs": runs,
+        "runs": [run | _figures(own, curves) for run, own in zip(runs, curves, strict=True)],
+        "charts": chart_data(curves),
         "written": time.strftime("%Y-%m-%d %H:%M:%S %Z"),
         "limits": {"sessions": MAX_SESSIONS},
-        **chart_data(),
     }
     write_atomically(path, _page_with(data))
 
@@ -40,13 +51,13 @@ def write_report(folders: Sequence[Path], path: Path, reader: SampleReader, read
 def _page_with(data: dict[str, Any]) -> list[str]:
     """The page, in pieces."""
     library = importlib.resources.files("plotly").joinpath("package_data/plotly.min.js").read_text("utf-8")
-    ours = "".join((_PAGE / f"{name}.js").read_text("utf-8") for name in ("page", "charts", "samples"))
+    ours = "".join((_PAGE / f"{name}.js").read_text("utf-8") for name in _SCRIPTS.split())
     scripts = [library, ours]
     fillings = {
         "HASHES": " ".join(map(_allowance, scripts)),
         "STYLE": (_PAGE / "page.css").read_text("utf-8"),
         # Without a "<", no text in it can end its element.
-        "DATA": json.dumps(to_json_value(data), separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+        "DATA": json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
         "SCRIPTS": "".join(f"<script>{script}</script>" for script in scripts),
     }
     pieces = re.split(r"\{\{(\w+)\}\}", (_PAGE / "page.html").read_text("utf-8"))
@@ -69,33 +80,32 @@ def _names(folders: Sequence[Path]) -> list[str]:
     return [str(Path(*path[-depth:])) for path in paths]
 
 
-def _run(folder: Path, name: str, reader: SampleReader, reads_dumps: bool) -> dict[str, Any]:
+def _run(folder: Path, by_step: MetricsByStep, reader: SampleReader, reads_dumps: bool) -> dict[str, Any]:
     description = read_description(folder)
-    by_step = _metrics_by_step(folder)
     dumps = description.get("dumps", {}) if reads_dumps else {}
+    config = {key: as_text(value) for key, value in leaves_of(description["config"]).items()}
+    evaluations = read_evaluations(folder)
+    samples = {split: _samples(folder, split, dumps.get(split), by_step, reader) for split in SPLITS}
+    if reads_dumps:
+        samples |= _evaluated_samples(folder, evaluations, reader)
     return {
-        "name": name,
-        "config": {key: _as_text(value) for key, value in leaves_of(description["config"]).items()},
-        "steps": list(by_step),
-        "series": _series(by_step),
-        "warnings": list(_warnings(description["config"], by_step)),
-        "samples": {split: _samples(folder, split, dumps.get(split), by_step, reader) for split in SPLITS},
+        "config": config,
+        "last_step": max(by_step, default=None),
+        "warnings": list(warnings_of(symptoms_of(description["config"]), by_step, config)),
+        "evaluations": to_json_value(evaluation_data(evaluations)),
+        "prompts": to_json_value(prompt_data(folder)),
+        "samples": samples,
     }
 
 
-def _metrics_by_step(folder: Path) -> MetricsByStep:
-    by_step: MetricsByStep = {}
-    for line in read_steps(folder):
-        by_step.setdefault(line["step"], {}).update(line["data"])
-    return dict(sorted(by_step.items()))
-
-
-def _series(by_step: MetricsByStep) -> dict[str, list[float | None]]:
-    logged = set().union(*by_step.values())
-    series = {}
-    for name in sorted(filter(is_drawn, logged)):
-        series[name] = [_rounded(metrics.get(name)) for metrics in by_step.values()]
-    return series
+def _figures(run: RunCurves, runs: Sequence[RunCurves]) -> dict[str, Any]:
+    curves = every_curve_data(run.curves)
+    return {
+        "name": run.name,
+        "headlines": headlines_of(run, runs),
+        "curves": curves,
+        "joins_steps": any(len(curves[metric]["x"]) < len(curve.steps) for metric, curve in run.curves.items()),
+    }
 
 
 def _samples(
@@ -109,36 +119,26 @@ def _samples(
         dumps = None
     marker = "timing_s/step" if split == "train" else "timing_s/testing"
     logged = {step for step, metrics in by_step.items() if marker in metrics}
+    return _samples_in(source, logged, dumps, reader)
+
+
+def _evaluated_samples(folder: Path, evaluations: Sequence[Evaluation], reader: SampleReader) -> dict[str, Any]:
+    """Those of the latest evaluation that has any, as a further split."""
+    for evaluation in reversed(evaluations):
+        if evaluation.steps:
+            own = Path() if (folder / SUMMARY).exists() else Path(EVALUATIONS, str(evaluation.number))
+            dumps = (own / evaluation.steps[0].dump).parent
+            steps = {step.step for step in evaluation.steps}
+            return {f"evaluation {evaluation.number}": _samples_in(folder / dumps, steps, f"{dumps}/", reader)}
+    return {}
+
+
+def _samples_in(source: Path, logged: Collection[int], dumps: str | None, reader: SampleReader) -> dict[str, Any]:
     steps, count = reader.read(source, logged)
     return {
-        "steps": {step: samples.groups for step, samples in steps.items()},
+        "steps": {step: to_json_value(samples.groups) for step, samples in steps.items()},
         "stored_steps": count,
         "lines": sum(samples.lines for samples in steps.values()),
         "unreadable": sum(samples.unreadable for samples in steps.values()),
         "dumps": dumps,
     }
-
-
-def _warnings(config: Mapping[str, Any], by_step: MetricsByStep) -> Iterator[dict[str, Any]]:
-    numbers = [step for step, metrics in by_step.items() if is_training(metrics)]
-    steps = [by_step[step] for step in numbers]
-    for symptom in symptoms_of(config):
-        evidence_by_step = {step: symptom.at(steps, end) for end, step in enumerate(numbers, 1)}
-        seen_at = [step for step, evidence in evidence_by_step.items() if evidence]
-        if seen_at:
-            yield {
-                "title": symptom.title,
-                "evidence": evidence_by_step[seen_at[-1]],
-                "advice": symptom.advice,
-                "first": seen_at[0],
-                "last": seen_at[-1],
-                "ongoing": seen_at[-1] == numbers[-1],
-            }
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _rounded(value: Any) -> float | None:
-    return float(f"{value:.5g}") if isinstance(value, int | float) and math.isfinite(value) else None

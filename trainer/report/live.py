@@ -8,8 +8,8 @@ from typing import Any
 
 from configs.errors import summarize
 from trainer.report.build import REPORT_NAME, write_report
+from trainer.report.metrics.symptoms import LONGEST_WINDOW, is_training, symptoms_of
 from trainer.report.samples import SampleReader
-from trainer.report.symptoms import LONGEST_WINDOW, is_training, symptoms_of
 from trainer.step_log import StepLog
 from trainer.tracking.metrics_file import read_steps
 
@@ -28,7 +28,6 @@ class LiveReport:
         self._unseen = symptoms_of(settings)
         self._steps = [line["data"] for line in read_steps(folder) if is_training(line["data"])]
         self._due = 0.0
-        self._is_stale = False
         self._has_warned = False
 
     def log(self, log: StepLog, samples: Sequence[dict[str, Any]]) -> None:
@@ -36,19 +35,18 @@ class LiveReport:
             self._steps.append(log.metrics)
             del self._steps[LONGEST_WINDOW:-LONGEST_WINDOW]  # A symptom reads only the first steps and the latest.
             self._warn_of_new_symptoms(log.step)
-        self._is_stale = True
         if time.monotonic() >= self._due:
             self._write()
 
     def close(self, failed: bool) -> None:
-        if self._is_stale:
-            self._write()
+        """Also if no step is new: the ledger's summary may be."""
+        self._write()
 
     def _warn_of_new_symptoms(self, step: int) -> None:
         for symptom in list(self._unseen):
             if evidence := symptom.at(self._steps, len(self._steps)):
                 self._unseen.remove(symptom)
-                logger.warning("Step %d: %s. %s %s", step, symptom.title, evidence, symptom.advice)
+                logger.warning("Step %d: %s. %s %s", step, symptom.title, evidence.text, symptom.advice)
                 self._due = 0.0  # The page shows it at once.
 
     def _write(self) -> None:
@@ -61,4 +59,3 @@ class LiveReport:
             self._has_warned = True
         seconds = time.monotonic() - started
         self._due = started + min(seconds / _SHARE_OF_TIME, _LONGEST_PAUSE)
-        self._is_stale = False

@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 
 from configs.errors import LockstepError
 from tests.support.models import tiny_tokenizer
-from tests.support.runs import metrics_at, write_run
+from tests.support.runs import metrics_at, page_data, write_evaluation, write_run
 from tests.support.sessions import scored
-from trainer.report.build import write_report
 from trainer.report.excerpt import keep_excerpt
 from trainer.report.live import LiveReport
 from trainer.report.picking import MAX_STEPS, steps_in, thinned
@@ -20,10 +19,7 @@ from trainer.tracking.dumps import Dumper
 
 
 def data_of(folder):
-    write_report([folder], folder / "report.html", SampleReader())
-    return json.loads(re.search(r'application/json">([^<]*)</script>', (folder / "report.html").read_text())[1])[
-        "runs"
-    ][0]
+    return page_data(folder)["runs"][0]
 
 
 @pytest.mark.parametrize(
@@ -44,13 +40,6 @@ def test_each_warning_is_printed_once_and_only_for_its_cause(changes, warning, t
         for step in range(1, 31):
             live.log(StepLog(step, metrics_at(step, **changes if step > 5 else {})), [])
     assert [re.match(r"Step \d+: ([^.]*)", text)[1] for text in caplog.messages] == [warning] * bool(warning)
-
-
-def test_only_the_metrics_that_are_drawn_go_into_the_page(tmp_path):
-    drawn = {"actor/entropy": 0.123456789, "timing_s/step": 2, "reward_extra/acc/mean": 1, "val-aux/a/b/mean@4": 3}
-    others = {"actor/entropy_loss": 1, "timing_s/testing": 1, "reward_extra/acc/max": 1, "val-aux/a/b/std@4": 1}
-    (write_run(tmp_path, 0) / "metrics.jsonl").write_text(json.dumps({"step": 1, "data": drawn | others}) + "\n")
-    assert data_of(tmp_path)["series"] == {name: [round(value, 5)] for name, value in drawn.items()}
 
 
 def test_a_report_that_cannot_be_written_stops_nothing(tmp_path, caplog):
@@ -83,7 +72,7 @@ def test_tool_tokens_are_set_apart(tmp_path):
     sessions = [scored("a", 0, 1.0, responses=[ids], masks=[[1, 1, 1, 0, 0, 0, 1, 1, 0]])]
     Dumper(tokenizer, with_token_ids=False).write(tmp_path, 1, sessions)
     [[line]] = SampleReader().read(tmp_path, [1])[0][1].groups
-    assert line["parts"] == [("ab", 0), ("xyz", 1), ("cd", 0), ("w", 1)]
+    assert line["parts"] == [("ab", ""), ("xyz", "inserted"), ("cd", ""), ("w", "inserted")]
 
 
 def test_broken_lines_are_counted_and_steps_of_an_earlier_run_left_out(tmp_path):
@@ -115,3 +104,50 @@ def test_huge_groups_are_shortened_and_the_extremes_stay(tmp_path):
     groups = SampleReader().read(tmp_path, [1])[0][1].groups
     assert {0, 9} <= {group[0]["score"] for group in groups} and len(json.dumps(groups)) < 400_000
     assert {line["index"] for line in groups[0]} == {0, *range(13, 20)}
+
+
+def test_an_extra_of_format_1_is_not_taken_for_a_field_of_format_2(tmp_path):
+    line = {"uid": "a_0_0", "input": "q", "output": "r", "score": 1, "advantage": 0.5, "last_reply": "r"}
+    for version in (1, 2):
+        (tmp_path / f"{version}.jsonl").write_text(json.dumps(line | {"format_version": version}))
+    steps, _ = SampleReader().read(tmp_path, [1, 2])
+    [[old]], [[new]] = steps[1].groups, steps[2].groups
+    assert (old["advantage"], old["extras"]) == (None, {"advantage": 0.5, "last_reply": "r"})
+    assert (new["advantage"], new["extras"]) == (0.5, {})
+
+
+def test_a_dialogue_is_told_as_messages_with_its_calls_and_is_shortened_too(tmp_path):
+    call = {"id": "a", "function": {"name": "add", "arguments": {"to": "é"}}}
+    dialogues = [
+        [{"role": "assistant", "content": "Only repeats the output."}],
+        [
+            {"role": "assistant", "content": None, "tool_calls": [call, "odd"]},
+            {"role": "tool", "name": "add", "content": [{"type": "text"}]},
+        ],
+        [{"role": "user", "content": "x" * 9000}] * 500,
+    ]
+    line = {"input": "q", "output": "r", "is_final": True, "format_version": 2}
+    lines = [line | {"uid": f"a_{place}_0", "messages": messages} for place, messages in enumerate(dialogues)]
+    (tmp_path / "1.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    [[plain, called, long]] = SampleReader().read(tmp_path, [1])[0][1].groups
+    assert plain["messages"] == [] and len(json.dumps(long)) < 20_000
+    assert called["messages"] == [('→ add({"to": "é"})\n→ odd', "assistant"), ('[{"type": "text"}]', "tool add")]
+
+
+def test_a_damaged_ledger_or_evaluation_costs_the_page_only_itself(tmp_path, caplog):
+    write_run(tmp_path, 1)
+    for number in range(1, 9):
+        write_evaluation(tmp_path / f"evaluations/{number}", number)
+    for name in ("ledger.json", "evaluations/8/evaluation.json"):
+        (tmp_path / name).write_text("{")
+    run = data_of(tmp_path)
+    assert "ledger.json" in run["prompts"]["error"] and "evaluation.json" in caplog.text
+    assert [shown["number"] for shown in run["evaluations"]["shown"]] == [7, 6, 5, 4, 3, 2]
+    assert run["evaluations"]["left_out"] == 1 and list(run["samples"]) == ["train", "validation", "evaluation 7"]
+
+
+def test_the_evaluation_of_a_plain_model_has_a_page_without_metrics(tmp_path):
+    write_evaluation(write_run(tmp_path, 0), steps=[0])
+    (tmp_path / "metrics.jsonl").unlink()
+    run = data_of(tmp_path)
+    assert run["evaluations"]["shown"][0]["rows"]["shown"] and list(run["samples"]["evaluation 1"]["steps"]) == ["0"]

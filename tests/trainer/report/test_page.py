@@ -1,86 +1,174 @@
-"""The page that the report's command writes, in a real browser."""
+"""The report in a real browser. Opening it takes seconds, so each test goes through several things."""
 
-import json
 import subprocess
 import sys
 
 import pytest
-from selenium.webdriver.support.ui import Select, WebDriverWait
+from selenium.webdriver import ActionChains, Keys
 
-from tests.support.browser import chromium
-from tests.support.runs import HOSTILE, write_run
+from tests.support.browser import chromium, report_page
+from tests.support.runs import HOSTILE, metrics_at, write_evaluation, write_ledger, write_metrics, write_run
+from trainer.report.build import write_report
+from trainer.report.samples import SampleReader
 
 pytestmark = pytest.mark.extended
 
 
 @pytest.fixture(scope="module")
-def page():
-    with chromium() as page:
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    with report_page(browser) as page:
         yield page
 
 
 @pytest.fixture
 def show(page, tmp_path):
     def show(*runs):
-        command = [sys.executable, "-m", "trainer.report", *runs]
-        path = subprocess.check_output(command, cwd=tmp_path, text=True).strip()
-        page.get(f"file://{path}")
-        WebDriverWait(page, 60).until(lambda _: texts(".main-svg"))
+        write_report(runs, tmp_path / "page.html", SampleReader())
+        page.open(tmp_path / "page.html")
 
-    def texts(selector):
-        script = "return [...document.querySelectorAll(arguments[0])].map(node => node.textContent)"
-        return page.execute_script(script, selector)
-
-    show.texts = texts
-    yield show
-    assert not [entry for entry in page.get_log("browser") if entry["level"] == "SEVERE"]
+    return show
 
 
 def test_text_stays_text_and_the_filters_and_following_work(show, page, tmp_path):
-    def choose(name, value):
-        Select(page.find_element("name", name)).select_by_value(value)
-
     show(write_run(tmp_path / "run", 4))
-    page.execute_script("Plotly.Fx.hover(document.querySelector('.plot'), {xval: 2})")
-    WebDriverWait(page, 60).until(lambda _: show.texts(".hoverlayer text"))
-    assert page.title == "run" and not show.texts("main img, main script, main svg a")
-    assert show.texts("#rewards h3") == [HOSTILE, "acc"] and HOSTILE in show.texts(".response pre")[0]
-    assert set(show.texts(".inserted")) == {"RESULT"} and len(show.texts(".response")) == 24
-    assert "Most responses are truncated (first at step 3" in show.texts(".warning")[0]
-    choose("step", "2")
-    choose("source", "source 1")
-    assert (show.texts(".group .prompt"), show.texts(".score")) == (["prompt 1"], ["0", "1", "2"])
-    choose("reason", "completed")
-    page.find_element("name", "high").send_keys("1")
-    assert show.texts(".score") == ["1"]
-    choose("source", "")
-    page.execute_script("document.querySelector('.group button').click()")
-    assert show.texts(".group h3") == [f"Step {step}" for step in (1, 2, 3, 4)]
-    assert len(set(show.texts(".group .prompt"))) == 1
+    page.hover(page.plot("Validation"))
+    assert page.browser.title == "run" and not page.texts("body img, main script, main svg a")
+    assert page.texts("#rewards h3") == [HOSTILE, "acc"] and HOSTILE in page.texts(".response pre")[0]
+    assert set(page.texts(".inserted")) == {"RESULT"} and len(page.texts(".response")) == 24
+    page.choose("step", "2")
+    page.choose("source", "source 1")
+    assert (page.texts(".group .prompt"), page.texts(".score")) == (["prompt 1"], ["0", "1", "2"])
+    page.choose("reason", "completed")
+    page.type("high", "1")
+    assert page.texts(".score") == ["1"]
+
+    page.press(".group button")
+    every_step = [f"Step {step}" for step in (1, 2, 3, 4)]
+    assert page.texts(".group h3") == every_step and set(page.texts(".group .prompt")) == {"prompt 1"}
+    assert page.texts(".score") == ["0", "1", "2"] * 4
+    page.type("text", "?(")
+    assert page.texts(".group h3") == every_step and "in 0 of 12 sessions" in page.texts("#sample-count")[0]
+    page.type("text", "")
+    page.press("#unfollow")
+    assert page.texts(".score") == ["1"]
 
 
-def test_a_comparison_shows_both_curves_and_the_keys_that_differ(show, page, tmp_path):
-    show(write_run(tmp_path / "a/run", 3), write_run(tmp_path / "b/run", 5, rate=0.5))
-    assert show.texts(".differences th, .differences td") == ["Key", "a/run", "b/run", "actor.lr", "1e-05", "0.5"]
-    assert page.execute_script("return document.querySelector('.plot').data.map(line => line.x.length)") == [3, 5]
+def test_choices_survive_back_and_reload_and_searches_count_and_mark(show, page, tmp_path):
+    def view():
+        values = [page.browser.find_element("name", name).get_property("value") for name in ("step", "text", "within")]
+        return values, page.texts("#sample-count"), page.texts("#groups mark"), page.texts("#keys td")
+
+    show(write_run(tmp_path / "run", 6))
+    page.press("#groups .more")
+    assert page.browser.switch_to.active_element == page.browser.find_elements("css selector", ".group")[10]
+    page.type("text", "PT 1")
+    assert page.texts("#sample-count") == ["18 of 36 sessions, in 6 groups."]
+    page.choose("within", "response")
+    assert not page.texts(".group")
+    page.choose("within", "prompt")
+    page.choose("step", "3")
+    page.type("key", "LR")
+    assert (page.texts("#key-count"), page.texts("#keys mark")) == (["1 of 3 keys"], ["lr"])
+    page.press("nav a[href='#time']")
+    expected = (["3", "PT 1", "prompt"], ["3 of 36 sessions, in 1 group."], ["pt 1"], ["actor.lr", "1e-05"])
+    assert view() == expected
+    page.browser.get("data:text/html,Another page")
+    page.browser.back()
+    assert view() == expected
+    page.browser.refresh()
+    assert view() == expected
 
 
-def test_a_long_run_gives_a_small_page_that_says_what_it_holds_and_fits_a_phone(show, page, tmp_path):
-    page.execute_cdp_cmd(
-        "Emulation.setDeviceMetricsOverride", {"width": 380, "height": 800, "deviceScaleFactor": 1, "mobile": False}
-    )
-    show(run := write_run(tmp_path / "run", 2000, prompts=10, samples=5, words=200))
-    assert "of the 2,000 steps in dumps" in show.texts("#sampled")[0]
-    assert (run / "report.html").stat().st_size < 10e6
-    assert page.execute_script("return document.documentElement.scrollWidth") <= 380
-    page.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+def test_any_metric_is_found_by_name_and_read_by_keys_or_pointer(show, page, tmp_path):
+    truncated = {3: 0.9, 4: 1.0, 5: 0.9, 9: 0.8, 10: 0.8}
+    by_step = {
+        step: metrics_at(step, **{"response_length/clip_ratio": truncated.get(step, 0)}) for step in range(1, 15)
+    }
+    for step, metrics in by_step.items():
+        metrics |= {"actor/pg_loss": 1, "actor/lr": 1e-6, "perf/throughput": 9, f"rare/{HOSTILE}": step / 4}
+    show(write_metrics(write_run(tmp_path / "run", 0), by_step))
+    assert {"actor/entropy", "actor/pg_loss", "actor/lr", "perf/throughput"} <= set(page.texts(".legend span"))
+    assert set(page.texts(".xtitle")) == {"step"} and "finish_length" in page.texts("#sessions .note")[0]
+    assert page.texts(".warning h3") == ["Most responses are truncated (at steps 4 to 6 and 10 to 11)"]
+    assert page.texts(".warning p")[0].startswith("At its worst, at step 5: 93%")
+    assert page.texts(".warning code") == ["data.max_response_length=64"]
+
+    page.type("metric", "img RARE")
+    assert page.texts("#found h3") == [f"rare/{HOSTILE}"] and page.texts("#found-count")[0].startswith("1 of ")
+    ActionChains(page.browser).send_keys(Keys.TAB).perform()
+    assert page.texts("#tooltip h3, #tooltip b") == ["Step 14", "3.5"]
+    ActionChains(page.browser).send_keys(Keys.HOME, Keys.ARROW_RIGHT).perform()
+    assert page.texts("#tooltip h3, #tooltip b") == ["Step 2", "0.5"] and not page.texts("body img")
+
+    page.resize(380, 500)
+    plot = page.plot("Stop reasons", block="end")
+    page.hover(plot, plot.size["width"] // 2 - 15, 50)
+    box = page.browser.execute_script("return document.getElementById('tooltip').getBoundingClientRect()")
+    assert page.texts("#tooltip b") == ["90%", "10%"]
+    assert 0 <= box["left"] < box["right"] <= 380 and 0 <= box["top"] < box["bottom"] <= 500
 
 
-def test_each_source_has_a_headline_and_a_reward_that_only_repeats_the_score_has_no_chart(show, tmp_path):
-    run = write_run(tmp_path / "run", 1)
+def test_a_comparison_shows_both_curves_their_steps_and_the_keys_that_differ(page, tmp_path):
+    runs = [write_run(tmp_path / "a/run", 3), write_run(tmp_path / "b/run", 5, rate=0.5)]
+    path = subprocess.check_output([sys.executable, "-m", "trainer.report", *runs], cwd=tmp_path, text=True)
+    page.open(path.strip())
+    assert page.texts(".differences th, .differences td") == ["Key", "a/run", "b/run", "actor.lr", "1e-05", "0.5"]
+    lines = page.traces(page.plot("Validation"))
+    assert [len(line["x"]) for line in lines] == [3, 5] and lines[0]["line"] != lines[1]["line"]
+    assert page.texts("#headlines small") == ["steps 1 → 3", "steps 1 → 5", "0.5 at step 3, the last in all runs"]
+
+
+def test_a_long_run_gives_a_small_page_that_says_what_it_holds_and_scrolls_on_a_phone(show, page, tmp_path):
+    page.resize(380, 800)
+    show(write_run(tmp_path / "run", 2000, prompts=10, samples=5, words=200))
+    assert "of the 2,000 steps in dumps" in page.texts("#sampled")[0]
+    assert (tmp_path / "page.html").stat().st_size < 10e6
+    assert page.browser.execute_script("return document.documentElement.scrollWidth") <= 380
+    plot = page.plot("Entropy")
+    ticks, top = page.texts(".ytick", plot), page.browser.execute_script("return scrollY")
+    page.swipe_up(190, 420, 80)
+    page.wait_until(lambda: page.browser.execute_script("return scrollY") > top + 30)
+    assert page.texts(".ytick", plot) == ticks
+
+
+def test_each_source_has_a_headline_and_a_reward_that_only_repeats_the_score_has_no_chart(show, page, tmp_path):
     data = {f"val-core/{source}/acc/mean@1": 0.5 for source in "ab"}
     data |= {"val-aux/a/score/mean@1": 2, "val-aux/a/reward/mean@1": 2}
-    (run / "metrics.jsonl").write_text(json.dumps({"step": 0, "data": data}) + "\n")
+    show(write_metrics(write_run(tmp_path / "run", 1), {0: data}))
+    assert page.texts("#headlines span") == [f"Validation, {source}/acc/mean@1" for source in "ab"]
+    assert page.texts("#rewards h3") == ["score", "acc"]
+
+
+def test_solved_prompts_and_evaluations_are_shown_with_their_intervals(show, page, tmp_path):
+    run = write_run(tmp_path / "run", 1)
+    sums = {"easy": [[1, 1], [1, 1]], HOSTILE: [[0, 0]] * 3, "learnt": [[0, 0], [0, 1]], "hard": [[0, 0]], "new": []}
+    write_ledger(run, {"sums": sums, "words": {"mixed": [[0, 1]]}})
+    write_evaluation(run / "evaluations/1", 1, steps=[0, 2])
+    write_evaluation(run / "evaluations/2", 2)
     show(run)
-    assert show.texts("#headlines span") == [f"Validation, {source}/acc/mean@1" for source in "ab"]
-    assert show.texts("#rewards h3") == ["score", "acc"]
+    cells = ["sums", "4 of 5", "", "1 (25%)", "0", "1 (25%)", "2 (50%)", "0"]
+    assert page.texts(".counts tr:nth-child(2) td") == cells
+    assert page.texts("#examples pre") == [HOSTILE, "hard"]
+    page.choose("solved", "newly")
+    assert page.texts("#examples td") == ["learntline 3", "truth", "2", "0 → 0.5", "2"]
+    page.choose("origin", "words")
+    assert not page.texts("#examples td")
+
+    assert page.texts(".evaluation > summary b") == ["Evaluation 2", "Evaluation 1"]
+    assert page.texts(".evaluation[open] > .figures tr:last-child td")[2:5] == ["4", "30", "0.5 0.4 to 0.75"]
+    differences = page.texts(".evaluation[open] .comparison .figures td:nth-last-child(-n + 2)")
+    assert differences == ["+0.5 +0.25 to +0.75", "higher", "+0.5 -0.25 to +0.75", "could be chance"]
+    assert page.texts(".evaluation[open] .better pre") == [HOSTILE] and not page.texts("body img")
+    plot = page.plot(f"{HOSTILE}/acc", "#evaluations")
+    assert page.traces(plot)[0]["y"] == [0.25, 0.75, 0.4, 0]  # The band's outline.
+    page.hover(plot, 60)
+    assert page.texts("#tooltip div") == ["mean@2 0.5 (0.4 to 0.75)", "pass@2 0.5 (0.4 to 0.75)"]
+    page.choose("split", "evaluation 2")
+    page.press(".group button")
+    assert page.texts(".response pre") == ["answer 0", "answer 4"]

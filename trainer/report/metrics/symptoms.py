@@ -3,21 +3,27 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from configs.sections import ACTOR, CRITIC, ROLLOUT
 
 Steps = Sequence[Mapping[str, Any]]  # The metrics of training steps, in order.
 
 
+class Evidence(NamedTuple):
+    text: str
+    severity: float  # Ranks the steps at which one symptom held.
+
+
 @dataclass(frozen=True)
 class Symptom:
     title: str
     advice: str
+    keys: Sequence[str]  # The page gives their values.
     window: int  # Steps.
-    evidence: Callable[[Steps, Steps], str | None]  # From the latest window and the run's first.
+    evidence: Callable[[Steps, Steps], Evidence | None]  # From the latest window and the run's first.
 
-    def at(self, steps: Steps, end: int) -> str | None:
+    def at(self, steps: Steps, end: int) -> Evidence | None:
         """The evidence after that many of the steps, if there is any."""
         if end < self.window:
             return None
@@ -29,37 +35,42 @@ def _mean(steps: Steps, name: str) -> float:
     return fmean(float("nan") if step.get(name) is None else step[name] for step in steps)
 
 
-def _equal_rewards(latest: Steps, first: Steps) -> str | None:
+def _equal_rewards(latest: Steps, first: Steps) -> Evidence | None:
     score = _mean(latest, "critic/score/min")
     if _mean(latest, "critic/score/max") == score:
-        return f"Within each of {len(latest)} steps all responses scored the same, {score:.3g} on average."
+        return Evidence(f"Within each of {len(latest)} steps all responses scored the same, {score:.3g} on average.", 2)
     if _mean(latest, "reward/uniform_group_ratio") == 1:
-        return f"For {len(latest)} steps, all responses to a prompt scored the same, so none was better than another."
+        text = f"For {len(latest)} steps, all responses to a prompt scored the same, so none was better than another."
+        return Evidence(text, 1)
     return None
 
 
-def _truncation(latest: Steps, first: Steps) -> str | None:
+def _truncation(latest: Steps, first: Steps) -> Evidence | None:
     share = _mean(latest, "response_length/clip_ratio")
-    return f"{share:.0%} of the responses of {len(latest)} steps reached the limit." if share > 0.5 else None
+    if share > 0.5:
+        return Evidence(f"{share:.0%} of the responses of {len(latest)} steps reached the limit.", share)
+    return None
 
 
-def _collapse(latest: Steps, first: Steps) -> str | None:
+def _collapse(latest: Steps, first: Steps) -> Evidence | None:
     now = _mean(latest, "actor/entropy")
     before = _mean(first, "actor/entropy")
-    return f"It has fallen from {before:.3g} to {now:.3g}." if now < min(0.2 * before, 0.2) else None
+    if now < min(0.2 * before, 0.2):
+        return Evidence(f"It has fallen from {before:.3g} to {now:.3g}.", -now)
+    return None
 
 
-def _mismatch(latest: Steps, first: Steps) -> str | None:
+def _mismatch(latest: Steps, first: Steps) -> Evidence | None:
     kl = _mean(latest, "rollout_corr/k3_kl")
-    return f"Their KL is {kl:.3g} per token." if kl > 0.02 else None
+    return Evidence(f"Their KL is {kl:.3g} per token.", kl) if kl > 0.02 else None
 
 
-def _blind_critic(latest: Steps, first: Steps) -> str | None:
+def _blind_critic(latest: Steps, first: Steps) -> Evidence | None:
     share = _mean(latest, "critic/vf_explained_var")
     varies = _mean(latest, "critic/returns/max") > _mean(latest, "critic/returns/min")
     is_settled = latest[0].get("training/global_step", 0) > len(latest)  # Every critic starts by explaining nothing.
     if is_settled and varies and share < 0.02:
-        return f"Its explained variance is {share:.2f} over {len(latest)} steps."
+        return Evidence(f"Its explained variance is {share:.2f} over {len(latest)} steps.", -share)
     return None
 
 
@@ -68,13 +79,21 @@ SYMPTOMS = [
         "Every reward is equal",
         "Read some responses, and check reward.custom_reward_function or the data_source. "
         f"If the task is too hard or too easy, change data.train_files or raise {ROLLOUT}.n.",
+        [f"{ROLLOUT}.n", f"{ROLLOUT}.temperature"],
         3,
         _equal_rewards,
     ),
-    Symptom("Most responses are truncated", "Look at data.max_response_length.", 3, _truncation),
+    Symptom(
+        "Most responses are truncated",
+        "Look at data.max_response_length.",
+        ["data.max_response_length"],
+        3,
+        _truncation,
+    ),
     Symptom(
         "Entropy is collapsing",
         f"Look at {ACTOR}.optim.lr, entropy_coeff and clip_ratio_high.",
+        [f"{ACTOR}.optim.lr", f"{ACTOR}.entropy_coeff", f"{ACTOR}.clip_ratio_high"],
         3,
         _collapse,
     ),
@@ -82,12 +101,14 @@ SYMPTOMS = [
         "The engine and the trainer disagree",
         f"Look at {ROLLOUT}.top_p, top_k and replay_top_p, its quantization, and trainer.precision; "
         "or correct for it with algorithm.rollout_correction.",
+        [f"{ROLLOUT}.top_p", f"{ROLLOUT}.top_k", f"{ROLLOUT}.replay_top_p", "trainer.precision"],
         2,
         _mismatch,
     ),
     Symptom(
         "The critic explains nothing",
         f"Look at {CRITIC}.optim.lr and trainer.critic_warmup, or do without it: algorithm.adv_estimator=grpo.",
+        [f"{CRITIC}.optim.lr", "trainer.critic_warmup"],
         10,
         _blind_critic,
     ),

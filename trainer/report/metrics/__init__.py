@@ -1,0 +1,1 @@
+"""What the page shows of `metrics.jsonl`: curves, charts, headlines and warnings."""
