@@ -13,7 +13,7 @@ from configs.errors import LockstepError
 from configs.schema import RewardConfig, RewardFunctionConfig
 from configs.secrets import masker
 from configs.user_code import UserCode, given, user_traceback
-from reward.signature import Signature, signature_of
+from reward.calls.signature import Signature, signature_of
 from rollout.metadata import TURN_REWARD_FIELDS
 from workers.cluster.processes.cores import default_worker_count
 

@@ -9,7 +9,7 @@ from typing import Any
 from configs.components import Component, components_of, scorer_component, served_models
 from configs.errors import LockstepError
 from configs.schema import ComponentConfig, RewardConfig
-from reward.arguments import Caller
+from reward.calls.arguments import Caller
 from reward.functions import Traits, UserFunction, Verifier
 from reward.models.classifier import chosen_label
 from reward.models.generation import RemoteChat

@@ -10,7 +10,8 @@ from configs.components import Component
 from configs.errors import LockstepError
 from configs.schema import ComponentConfig
 from configs.sections import ROLLOUT
-from reward.arguments import Caller
+from reward.calls.arguments import Caller
+from reward.calls.signature import Signature
 from reward.combine import combine, describe_failure
 from reward.models.classifier import ClassifierScorer
 from reward.models.generation import RemoteChat, ReplicaChat
@@ -22,7 +23,6 @@ from reward.plan import RewardPlan
 from reward.pool import ScorerPool
 from reward.score import Call, Outcome, Sample, Score, ScoreFailure
 from reward.scoring import Moment, Scoring
-from reward.signature import Signature
 from rollout.metadata import TURN_REWARD_FIELDS
 from rollout.prompts import Row
 from rollout.trajectory import Session

@@ -9,9 +9,9 @@ from typing import Any
 
 from configs.secrets import masker, secret_values, watch
 from configs.user_code import user_traceback
+from reward.calls.trl_support import CallLog
 from reward.functions import Loaded, Traits, UserFunction, Verifier
 from reward.score import Call, Outcome, ScoreFailure, overran, read_result, shown
-from reward.trl_support import CallLog
 from rollout.environments.remote import EnvironmentHandle
 from workers.cluster.sites import Sites
 from workers.sandbox.program import SandboxOutage

@@ -12,7 +12,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from configs.sections import ACTOR, MODEL, ROLLOUT
-from trainer.data.files import read_records
+from trainer.data.reading.files import read_records
 from trainer.prepare.gsm8k import INSTRUCTION
 from trainer.prepare.rows import asking, write_rows
 

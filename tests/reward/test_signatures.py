@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from configs.errors import LockstepError
 from configs.schema import RewardFunctionConfig
 from configs.user_code import UserCode
-from reward.fitting import check_functions
+from reward.calls.fitting import check_functions
+from reward.calls.signature import SESSION_NAMES, VERL_NAMES, signature_of
 from reward.functions import UserFunction
 from reward.plan import RewardPlan
 from reward.score import Sample
 from reward.scoring import Moment, Scoring
-from reward.signature import SESSION_NAMES, VERL_NAMES, signature_of
 from tests.support.rewards import checked_config, row, session
 
 ROW = dataclasses.replace(row(), columns={"rubric": "kind", "score": 5, "split": "published", "tests": "large"})

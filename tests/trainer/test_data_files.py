@@ -18,7 +18,7 @@ from reward.verifiers import gsm8k
 from rollout.prompts import PromptFormat, PromptRenderer, Row
 from tests.support.models import tiny_tokenizer
 from trainer.data import limits
-from trainer.data.files import Record, read_records
+from trainer.data.reading.files import Record, read_records
 from trainer.data.rows import fit_to_length, load_rows
 
 GSM8K = Path(__file__).parents[2] / "../shared/data/gsm8k"

@@ -12,7 +12,7 @@ from rollout import chat_api
 from rollout.agents.turns import dialogue_ids
 from rollout.prompts import PromptFormat, PromptRenderer
 from tests.support.agents import byte_tokenizer
-from trainer.data.files import read_records
+from trainer.data.reading.files import read_records
 from trainer.data.rows import load_rows
 
 ARGUMENTS = {"trees": ["oak", "elm"], "town": "Zürich"}

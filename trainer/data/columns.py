@@ -10,8 +10,8 @@ from rollout.prompts import Message, Row
 from trainer.data import limits, messages
 from trainer.data.cells import ABSENT, decoded, is_blank, is_nan, missing, value_at
 from trainer.data.entries import Entry
-from trainer.data.files import Record
 from trainer.data.limits import BadRow
+from trainer.data.reading.files import Record
 
 _MEDIA_COLUMNS = ("images", "videos", "audios")
 _OBJECT_COLUMNS = ("reward_model", "extra_info")

@@ -8,8 +8,8 @@ from typing import Any
 from configs.schema import DataConfig
 from configs.schema.data import INHERITED, DataFile
 from configs.schema.setting import keys_of
-from trainer.data.hub import HubDataset
-from trainer.data.shards import FORMATS, expanded, format_of
+from trainer.data.reading.hub import HubDataset
+from trainer.data.reading.shards import FORMATS, expanded, format_of
 from trainer.data.templates import Template
 
 logger = logging.getLogger("lockstep")

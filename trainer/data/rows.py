@@ -13,10 +13,10 @@ from configs.schema import DataConfig
 from rollout.prompts import PromptRenderer, Row, Schemas
 from trainer.data.columns import problem_of_entry, to_row
 from trainer.data.entries import Entry
-from trainer.data.files import Record, read_entries
 from trainer.data.holdout import hold_out
 from trainer.data.limits import MAX_EXTRA_INFO_FIELDS, BadRow
 from trainer.data.problems import BadRows
+from trainer.data.reading.files import Record, read_entries
 from workers.tokens.arrays import Ints
 
 logger = logging.getLogger("lockstep")

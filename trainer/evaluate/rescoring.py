@@ -13,7 +13,7 @@ from configs.roles import roles_of
 from configs.schema import Config
 from configs.secrets import shareable_settings
 from configs.user_code import UserCode
-from reward.fitting import check_functions
+from reward.calls.fitting import check_functions
 from reward.functions import Traits
 from reward.models.replicas import start_reward_models
 from reward.models.sizing import size_models

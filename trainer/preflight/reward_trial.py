@@ -9,9 +9,9 @@ from configs.components import Component
 from configs.errors import Findings
 from configs.schema import Config
 from configs.user_code import UserCode
-from reward.arguments import Caller
+from reward.calls.arguments import Caller
+from reward.calls.fitting import check_functions
 from reward.combine import describe_failure
-from reward.fitting import check_functions
 from reward.functions import Traits
 from reward.plan import RewardPlan
 from reward.pool import ScorerPool

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from configs.errors import LockstepError
-from trainer.data.files import read_records
+from trainer.data.reading.files import read_records
 from trainer.prepare.rows import asking, write_rows
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from configs.errors import LockstepError
 from configs.schema import DataConfig
 from configs.user_code import code_in_use, user_traceback
-from trainer.data.files import Record
+from trainer.data.reading.files import Record
 from trainer.verl_adapter.config import data_tree
 
 _KEY = "data.custom_cls"

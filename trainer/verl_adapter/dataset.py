@@ -65,7 +65,7 @@ class RLHFDataset:
         self.data_files = [str(Path(file).expanduser()) for file in self.data_files]
 
     def _read_files_and_tokenize(self) -> None:
-        from trainer.data.files import read_records  # Agent processes import this module, and read no file.
+        from trainer.data.reading.files import read_records  # Agent processes import this module, and read no file.
 
         rows = []
         for file in self.data_files:

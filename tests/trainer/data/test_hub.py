@@ -6,7 +6,7 @@ import pytest
 
 from configs.errors import LockstepError
 from configs.schema.data import DataFile
-from trainer.data.hub import HubDataset
+from trainer.data.reading.hub import HubDataset
 
 CARD = "---\nconfigs:\n- config_name: main\n  data_dir: main\n- config_name: hard\n  data_dir: hard\n---\n"
 QUIZ = ["data.prompt_template={question} {choices:letters}", "data.ground_truth_template={answer}"]

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from configs.errors import LockstepError
 from configs.schema import DataConfig
 from configs.schema.data import DatasetClassConfig
-from trainer.data.files import Record
 from trainer.data.limits import BadRow
+from trainer.data.reading.files import Record
 from trainer.data.rows import load_rows
 from trainer.data.templates import Template
 

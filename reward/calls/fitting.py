@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 
 from configs.components import Component
 from configs.errors import Findings, LockstepError
-from reward.arguments import ROW_NAMES, Caller
+from reward.calls.arguments import ROW_NAMES, Caller
+from reward.calls.signature import BATCH_NAMES, MODEL_NAMES, SESSION_NAMES, TRL_NAMES, VERL_NAMES
 from reward.functions import Traits
 from reward.plan import RewardPlan
-from reward.signature import BATCH_NAMES, MODEL_NAMES, SESSION_NAMES, TRL_NAMES, VERL_NAMES
 from rollout.prompts import Row
 
 logger = logging.getLogger("lockstep")

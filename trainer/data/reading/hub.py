@@ -10,8 +10,8 @@ from typing import Any
 from configs.errors import LockstepError, summarize_with_ending
 from configs.schema.data import DataFile
 from trainer.data.limits import BadRow
-from trainer.data.parquet import BATCH_ROWS, ParquetRow, arrow_rows
-from trainer.data.shards import FORMATS, expanded, format_of
+from trainer.data.reading.parquet import BATCH_ROWS, ParquetRow, arrow_rows
+from trainer.data.reading.shards import FORMATS, expanded, format_of
 
 logger = logging.getLogger("lockstep")
 

@@ -12,12 +12,12 @@ from configs.errors import LockstepError, summarize
 from configs.schema.data import DataFile
 from configs.user_text import as_text
 from trainer.data.fields import Labels
-from trainer.data.hub import HubDataset
 from trainer.data.limits import BadRow
-from trainer.data.parquet import ParquetRow, parquet_rows
 from trainer.data.problems import BadRows
-from trainer.data.shards import COMPRESSIONS, FORMATS, expanded, find_shards, format_of
-from trainer.data.text_formats import Located, csv_rows, json_rows
+from trainer.data.reading.hub import HubDataset
+from trainer.data.reading.parquet import ParquetRow, parquet_rows
+from trainer.data.reading.shards import COMPRESSIONS, FORMATS, expanded, find_shards, format_of
+from trainer.data.reading.text_formats import Located, csv_rows, json_rows
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from reward.calls.signature import BATCH_NAMES, SESSION_NAMES, TRL_NAMES, VERL_NAMES, Signature
+from reward.calls.trl_support import TrainerState
 from reward.score import Call
 from reward.scoring import Moment, Scoring
-from reward.signature import BATCH_NAMES, SESSION_NAMES, TRL_NAMES, VERL_NAMES, Signature
-from reward.trl_support import TrainerState
 from rollout.messages import Message, for_template
 
 _NOT_FOR_TRL = ("prompt", "completion", *TRL_NAMES)  # Its trainer passes no column of these names.

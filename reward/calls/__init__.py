@@ -1,0 +1,1 @@
+"""What a user's reward function asks for, and the calls that give it that."""

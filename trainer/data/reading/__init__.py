@@ -1,0 +1,1 @@
+"""From the name of a file, a folder or a Hub data set to its records."""
