@@ -20,7 +20,7 @@ def settings(tiny_model, tmp_path):
         "data.train_weights": "[1,1]",
         "data.prompt_template": "{problem} options: {choices}",
         "data.ground_truth_template": "{answer:letter}",
-        "data.system_prompt": "be brief, please",
+        "data.system_prompt": "be brief: {please}",
         "data.val_holdout": 4,
         "data.train_batch_size": 4,
         "data.max_prompt_length": 90,
@@ -35,7 +35,7 @@ def test_the_plan_shows_each_entry_and_a_missing_column_is_named_without_a_model
         "No prompt is in both sets",
         "train: quiz.jsonl: 4 rows; data source quiz",
         "val: sums.csv: 2 rows; data source arithmetic",
-        "be brief, please",
+        "be brief: {please}",
         " + 1",
         "Its ground truth: '",
     ]:
@@ -57,7 +57,7 @@ def test_a_mix_of_raw_files_trains_and_resumes_with_the_same_rows_held_out(setti
     trained = set.union(*prompts("rollouts"))
     before, first, second = prompts("validation")
     assert before == first == second and (len(trained), len(before)) == (8, 4) and not trained & before
-    assert all("be brief, please" in prompt for prompt in trained)
+    assert all("be brief: {please}" in prompt for prompt in trained)
     names = read_metrics(tmp_path / "run")[2]
     assert {name.split("/")[1] for name in names if name.startswith("val-core/")} == {"quiz", "arithmetic"}
     moved = run_warm(tmp_path, settings | {"data.val_holdout_seed": 1}, check=False)

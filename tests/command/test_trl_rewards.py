@@ -20,6 +20,9 @@ def seeing(solution_str, messages, solution, step, split, num_tokens, group, gro
     assert group[group_index]["solution_str"] == solution_str == messages[0]["content"]
     return {"score": 0, "seen": [solution, step, split, num_tokens, len(group)]}
 
+def hidden(**kwargs):
+    return [0] * len(kwargs["completions"])
+
 def own(prompts, completions, level, **columns):
     return [zlib.crc32((prompt + text).encode()) % 7 if known else None
             for prompt, text, known in zip(prompts, completions, level)]
@@ -128,6 +131,8 @@ def test_the_dry_run_tries_such_functions_and_names_what_they_lack(tiny_model, t
     output = run("mine.py", "own").output
     assert "line 1: the reward function does not apply to" in output and "line 2: the reward function gives" in output
     run("mine.py", "calls").assert_refused("has the parameter solution, but no row", "'level'")
+    hidden = run("mine.py", "hidden")
+    assert hidden.code == 1 and "set reward.custom_reward_function.signature=trl" in hidden.output
     as_text = run("pkg://trl.rewards", "think_format_reward")
     assert as_text.code == 1 and "build the prompt with data.prompt_template" in as_text.output
     run("pkg://trl.rewards", "get_soft_overlong_punishment").assert_refused("reward_kwargs.max_completion_len")

@@ -63,11 +63,10 @@ class Entry:
 
 def _name_of(file: DataFile) -> str:
     """A Hub data set's id, a folder's name, or a file's without its suffixes."""
-    path = expanded(file.path)
-    dataset = None if path.exists() else HubDataset.of(file)
-    if dataset:
-        folder = expanded(dataset.repository)
-        return folder.resolve().name if folder.is_dir() and folder.is_absolute() else dataset.repository
+    dataset = HubDataset.of(file)
+    path = expanded(dataset.repository if dataset else file.path)
+    if dataset and not path.is_dir():
+        return dataset.repository
     while not path.exists() and any(character in path.name for character in "*?["):
         path = path.parent
     name = path.name or path.absolute().name

@@ -3,7 +3,7 @@
 import re
 import string
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from trainer.data.cells import ABSENT, decoded, is_nan, missing, value_at
@@ -50,7 +50,8 @@ class Field:
             raise BadRow(f"{key} reads {self}, but {error}") from None
         if self.is_optional:
             return ""
-        fix = f"{key} reads it. Write {{{self.path}?}} if a row may lack it, or {{{self}}} if the braces are text."
+        optional = replace(self, is_optional=True)
+        fix = f"{key} reads it. Write {optional} if a row may lack it, or {{{self}}} if the braces are text."
         raise missing(columns, self.path, fix)
 
     def _value(self, columns: Mapping[str, Any]) -> Any:

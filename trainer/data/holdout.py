@@ -1,8 +1,8 @@
 """Keeps validation apart from training: holds rows out, and finds the prompts that are in both sets.
 
 Two rows have the same prompt if their own text is the same, whatever template, suffix or system prompt is around it,
-or if their messages are. White space does not count, and nor does the ground truth. Where a template reads no column,
-an environment makes the prompt of the row's columns, and so they stand in for it.
+or if their messages are. White space does not count, and nor does the ground truth. Where all rows of an entry have
+one text, an environment or a tool makes the task of a row's columns, and so they count too.
 """
 
 import hashlib
@@ -19,6 +19,30 @@ logger = logging.getLogger("lockstep")
 _NAMED = 5
 
 
+class _Identity:
+    """The two texts by which rows are compared."""
+
+    def __init__(self, *row_sets: Sequence[Row]) -> None:
+        self._stock_questions: set[tuple[str, ...]] = {()}
+        for rows in row_sets:
+            questions_by_file = defaultdict(list)
+            for row in rows:
+                questions_by_file[row.file].append(row.question)
+            for questions in questions_by_file.values():
+                if questions.count(questions[0]) == len(questions) > 1:
+                    self._stock_questions.add(questions[0])
+
+    def question(self, row: Row) -> str:
+        return self._joined(row.question, row) if row.question else self.text(row)
+
+    def text(self, row: Row) -> str:
+        return self._joined((message["content"] for message in row.messages), row)
+
+    def _joined(self, texts: Iterable[str], row: Row) -> str:
+        joined = "\n".join(" ".join(text.split()) for text in texts)
+        return joined + canonical(row.columns).decode() if row.question in self._stock_questions else joined
+
+
 def hold_out(rows: Sequence[Row], size: float, seed: int) -> tuple[list[Row], list[Row]]:
     """The training and the validation rows, each in their order. `size` is a share or a count.
 
@@ -26,13 +50,14 @@ def hold_out(rows: Sequence[Row], size: float, seed: int) -> tuple[list[Row], li
     another wording of the template, and a larger size only adds to it.
     """
     wanted = int(size) if size >= 1 else max(1, round(size * len(rows)))
-    turns = [_turn(row, seed) for row in rows]
+    identity = _Identity(rows)
+    turns = [_turn(identity.question(row), seed) for row in rows]
     chosen = _chosen_turns(rows, turns, wanted)
-    chosen_texts = {_text(row) for row, turn in zip(rows, turns, strict=True) if turn in chosen}
+    chosen_texts = {identity.text(row) for row, turn in zip(rows, turns, strict=True) if turn in chosen}
     train: list[Row] = []
     val: list[Row] = []
     for row, turn in zip(rows, turns, strict=True):
-        side = val if turn in chosen or _text(row) in chosen_texts else train
+        side = val if turn in chosen or identity.text(row) in chosen_texts else train
         side.append(row)
     if not train:
         raise LockstepError(
@@ -45,8 +70,8 @@ def hold_out(rows: Sequence[Row], size: float, seed: int) -> tuple[list[Row], li
     return train, val
 
 
-def _turn(row: Row, seed: int) -> bytes:
-    text = f"{seed}\n{_question(row)}"
+def _turn(question: str, seed: int) -> bytes:
+    text = f"{seed}\n{question}"
     return hashlib.blake2b(text.encode(errors="replace"), digest_size=12).digest()
 
 
@@ -84,12 +109,13 @@ class Overlap:
     @classmethod
     def of(cls, train: Sequence[Row], val: Sequence[Row]) -> "Overlap":
         twins: dict[int, Row] = {}  # By the validation row's place.
-        for identity in (_question, _text):
-            places_by_identity = defaultdict(list)
+        identity = _Identity(train, val)
+        for text_of in (identity.question, identity.text):
+            places_by_text = defaultdict(list)
             for place, row in enumerate(val):
-                places_by_identity[identity(row)].append(place)
-            for row in train if places_by_identity else ():
-                for place in places_by_identity.pop(identity(row), ()):
+                places_by_text[text_of(row)].append(place)
+            for row in train if places_by_text else ():
+                for place in places_by_text.pop(text_of(row), ()):
                     twins.setdefault(place, row)
         return cls([(val[place], twins[place]) for place in sorted(twins)], len(val))
 
@@ -107,16 +133,3 @@ class Overlap:
         if len(self.pairs) > _NAMED:
             lines.append(f"... and {len(self.pairs) - _NAMED:,} more.")
         return "\n  ".join(lines)
-
-
-def _question(row: Row) -> str:
-    return _joined(row.question) if row.question else _text(row)
-
-
-def _text(row: Row) -> str:
-    text = _joined(message["content"] for message in row.messages)
-    return text if row.question else text + canonical(row.columns).decode()
-
-
-def _joined(texts: Iterable[str]) -> str:
-    return "\n".join(" ".join(text.split()) for text in texts)

@@ -57,7 +57,7 @@ def _read(config: DataConfig, split: Split, source: RecordSource | None) -> list
     files = config.train_files if split == "train" else config.val_files
     if not files:
         return []
-    names = list(map(str, files))
+    names = tuple(map(str, files))
     entries = [Entry.of(file, config, f"{key}.{place}") for place, file in enumerate(files)]
     problems = BadRows(key)
     records = source(names, _cap(config, split), key) if source else read_entries(files, key, problems)

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -28,10 +29,6 @@ logger = logging.getLogger("lockstep")
 
 _WRONG_RESPONSE = "I do not know."
 _Scorer = Callable[[str, Call], list[Outcome]]
-_PLAIN_TEXT = (
-    "This row's prompt is plain text, so the function got strings, as it would from TRL. "
-    "For lists of messages, build the prompt with data.prompt_template."
-)
 
 
 class Tried(NamedTuple):
@@ -92,8 +89,7 @@ class RewardTrial:
                 shown.add((id(row), response))
                 continue
             message = f"{row.origin}, with the trial response {response!r:.80}: {describe_failure(component, outcome)}"
-            if caller.signature.style == "trl" and row.is_plain_text and "string ind" in outcome.reason:
-                message += f"\n{_PLAIN_TEXT}"
+            message += _hint(component, caller, row, outcome)
             # An agent may give the function more than a trial can.
             if self._plan.config.on_error == "raise" and self._catalog.name_for(row) == SINGLE_TURN:
                 findings.add(f"{message}\nTo start without this trial, set reward.trial_rows=0.")
@@ -133,3 +129,16 @@ def _responses(row: Row) -> Iterator[str]:
     if isinstance(row.ground_truth, str | int | float) and row.ground_truth != "":
         yield str(row.ground_truth)
     yield _WRONG_RESPONSE
+
+
+def _hint(component: Component, caller: Caller, row: Row, failure: ScoreFailure) -> str:
+    """For the failures that are typical of a function written for TRL."""
+    is_trls = caller.signature.style == "trl"
+    if is_trls and row.is_plain_text and "string ind" in failure.reason:
+        return (
+            "\nThis row's prompt is plain text, so the function got strings, as it would from TRL. "
+            "For lists of messages, build the prompt with data.prompt_template."
+        )
+    if not is_trls and re.search(r"'(prompts|completions|completion_ids)'", failure.reason):
+        return f"\nIf it is written for TRL, set {component.key('function')}.signature=trl."
+    return ""

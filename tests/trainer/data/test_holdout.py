@@ -71,9 +71,12 @@ def test_a_question_stays_together_under_another_template_and_as_finished_text(s
         assert not {row.ground_truth for row in rows["train"]} & {row.ground_truth for row in rows["val"]}
 
 
-def test_rows_without_a_prompt_of_their_own_are_told_apart_by_their_columns(save):
-    rows = load_with_holdout(config_of(save("a.jsonl", QUESTIONS), prompt_template="", val_holdout=5))
+@pytest.mark.parametrize("template", ["", "Play.", "{rules}"])
+def test_rows_without_a_prompt_of_their_own_are_told_apart_by_their_columns(template, save):
+    games = [{"rules": "Guess the word.", **row} for row in QUESTIONS]
+    rows = load_with_holdout(config_of(save("a.jsonl", games), prompt_template=template, val_holdout=5))
     assert len(rows["val"]) == 5 and not Overlap.of(rows["train"], rows["val"])
+    assert len(Overlap.of(rows["train"], [rows["train"][7]]).pairs) == 1
 
 
 def test_something_must_be_left():

@@ -50,7 +50,7 @@ def test_a_data_set_by_its_configuration_and_split(repository, typed):
     rows = typed(f"data.train_files=[{entries}]", *QUIZ)
     assert questions(rows) == "efabe"
     row = rows[1]
-    assert (row.origin, row.data_source, row.ground_truth) == ("owner/quiz:hard, row 1", "owner/quiz", "second")
+    assert (row.origin, row.data_source, row.ground_truth) == ("owner/quiz:hard, row 1", "quiz", "second")
     assert (row.messages[0]["content"], row.columns["answer"]) == ("f A. x\nB. y", 1)
     assert questions(typed("data.val_files=[owner/quiz:main,owner/quiz:hard]", *QUIZ, split="val")) == "eg"
 
