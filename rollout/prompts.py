@@ -16,6 +16,7 @@ from rollout.messages import Message as Message
 from rollout.messages import for_template, with_arguments_as_text
 
 Schemas = Sequence[dict[str, Any]]  # Of tools, in OpenAI's form.
+GREEDY = "greedy-"  # Before a prompt's uid, it names the session that gives remax that prompt's baseline.
 
 
 @dataclass(frozen=True)

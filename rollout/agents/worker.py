@@ -31,7 +31,7 @@ from rollout.agents.session import run_session
 from rollout.engines.protocol import EngineClient
 from rollout.environments.live import Environments, LiveEnvironment
 from rollout.environments.remote import EnvironmentHandle
-from rollout.prompts import PromptFormat, PromptRenderer, Row
+from rollout.prompts import GREEDY, PromptFormat, PromptRenderer, Row
 from rollout.tools.toolbox import Toolbox
 from rollout.trajectory import Session, SessionId
 from workers.cluster.sites import Sites
@@ -96,8 +96,7 @@ class SessionRunner:
         if spec is None:
             return await self._run(task, None)
         key = uuid.uuid4().hex
-        group_seed = request_seed(task.plan.seed, SessionId(task.id.uid, -1)) % 2**32  # NumPy takes no more.
-        environment = self.environments.open(spec, group_seed, key)
+        environment = self.environments.open(spec, _group_seed(task), key)
         is_kept = False
         try:
             session = await self._run(task, environment)
@@ -127,6 +126,11 @@ class SessionRunner:
             return _masked(await run_session(self.catalog.agents[name], episode, timeout))
         finally:
             self._gateway.close(episode)
+
+
+def _group_seed(task: SessionTask) -> int:
+    """A baseline must meet the task that its group met. NumPy takes no more than 32 bits."""
+    return request_seed(task.plan.seed, SessionId(task.id.uid.removeprefix(GREEDY), -1)) % 2**32
 
 
 def _masked(session: Session) -> Session:

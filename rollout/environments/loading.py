@@ -169,9 +169,10 @@ def _read(name: str | None, factory: Callable[[], Any], built: Any) -> Environme
 
 def _tool(name: str, method: Callable[..., Any], where: str) -> ToolSpec:
     try:
-        return ToolSpec(checked_schema(None, method, name, f"{where}, method {name}"), Tool, None, is_method=True)
+        schema = checked_schema(None, method, name, f"{where}, method {name}", describes_result=True)  # As in TRL.
     except LockstepError as error:
         fix = "no tool, begin its name with an underscore"
         if name in _NAMES_OF_A_RELEASE:
             fix = f"to be called at the session's end, name it {CLOSE}"
         raise LockstepError(f"{error}\nEvery public method is a tool. If this one is {fix}.") from None
+    return ToolSpec(schema, Tool, None, is_method=True)

@@ -24,7 +24,7 @@ _MAX_CAUSES = 20
 def is_the_tools_fault(error: BaseException) -> bool:
     if any(isinstance(each, ConnectionError | TimeoutError) for each in _with_its_causes(error)):
         return True
-    if _is_an_error_page(error):
+    if _is_an_error_page(error) or _needs_the_main_thread(error):
         return True
     return not isinstance(error, _REFUSALS) and not _has_refusing_status(error)
 
@@ -54,3 +54,8 @@ def _is_an_error_page(error: BaseException) -> bool:
         return False
     is_from_requests = isinstance(error, OSError)
     return is_from_requests or error.doc.lstrip().lower().startswith(("<html", "<!doctype html"))
+
+
+def _needs_the_main_thread(error: BaseException) -> bool:
+    """A time limit by `signal.alarm` raises a ValueError on a tool's thread, whatever the model has asked."""
+    return isinstance(error, ValueError) and "only works in main thread" in str(error)

@@ -174,7 +174,12 @@ def _checked_limit(limit: Any, where: str) -> int | None:
 
 
 def checked_schema(
-    schema: Any, function: Callable[..., Any], name: str | None, where: str, validates: bool = True
+    schema: Any,
+    function: Callable[..., Any],
+    name: str | None,
+    where: str,
+    validates: bool = True,
+    describes_result: bool = False,
 ) -> dict[str, Any]:
     try:
         schema = schema or get_json_schema(function)
@@ -187,7 +192,7 @@ def checked_schema(
         raise LockstepError(
             f"{where}: the schema must be {{type: function, function: {{name, description, parameters}}}}."
         )
-    described = {key: value for key, value in schema["function"].items() if key != "return"}
+    described = {key: value for key, value in schema["function"].items() if describes_result or key != "return"}
     if name:
         described["name"] = name
     if not isinstance(described.get("name"), str):

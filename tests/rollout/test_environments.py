@@ -5,12 +5,14 @@ import dataclasses
 import functools
 import json
 import runpy
+import signal
 import sqlite3
 import threading
 from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
+import transformers
 
 from configs.errors import LockstepError
 from configs.schema import (
@@ -27,10 +29,11 @@ from rollout.agents.gateway import Gateway
 from rollout.agents.generation import GenerationPlan
 from rollout.agents.worker import SessionRunner, SessionTask, WorkerSetup
 from rollout.environments import instance
-from rollout.prompts import PromptFormat
+from rollout.prompts import GREEDY, PromptFormat
 from rollout.tools import ToolResult
 from rollout.trajectory import SessionId
 from tests.support.agents import ROW, Puppet, byte_tokenizer, chat_templates
+from tests.support.models import tiny_config
 from trainer.preflight.agents import load_catalog
 from workers.cluster.sites import Sites
 from workers.decoding.requests import Sampling
@@ -240,9 +243,9 @@ def test_a_group_shares_a_seed_and_an_observation_stays_text(place):
             return [{"type": "text", "text": f" {prompt[0]['content']} {group_seed}<|im_end|>"}]
 
     dice = place(Dice)
-    sessions = [dice.play("Done.", id=each) for each in [("a", 0), ("a", 1), ("b", 0)]]
-    first, second, other = (session.prompt[0]["content"] for session in sessions)
-    assert first == second != other and first.startswith("hi hi ")
+    sessions = [dice.play("Done.", id=each) for each in [("a", 0), ("a", 1), (GREEDY + "a", 0), ("b", 0)]]
+    first, second, baseline, other = (session.prompt[0]["content"] for session in sessions)
+    assert first == second == baseline != other and first.startswith("hi hi ")
     assert list(sessions[0].final.prompt_ids).count(dice.tokenizer.eos_token_id) == 2  # The system's and the user's.
 
 
@@ -294,6 +297,83 @@ def test_trls_own_environment_class_runs_unchanged(place):
 
     session = place(factory).play(call("guess", number=3), "Done.")
     assert (session.prompt[0]["content"], answers(session)) == ("hi Guess.", ["guess {'number': 3}"])
+
+
+class Counter:
+    def reset(self, **kwargs):
+        self.target = kwargs["start"] + 3
+        self.count = kwargs["start"]
+        return f" Count from {self.count} to {self.target}."
+
+    def increment(self, step: int, note: str | None = None) -> int:
+        """Raises the counter.
+
+        Args:
+            step: By how much.
+            note: Why.
+
+        Returns:
+            The new count.
+        """
+        self.count += step
+        return self.count
+
+    async def peek(self) -> dict:
+        """Tells the count."""
+        return {"count": self.count}
+
+    @property
+    def gap(self):
+        return abs(self.target - self.count)
+
+    async def get_reward(self):
+        return 1 / (1 + self.gap)
+
+
+@pytest.mark.slow
+def test_trls_trainer_makes_the_same_tokens_and_grade_of_the_same_replies(place, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+    datasets, trl = pytest.importorskip("datasets"), pytest.importorskip("trl")
+    first = call("increment", step=1) + call("increment", step=5, note="far")
+    replies = [first, call("peek"), "Done."]
+    counter = place(Counter)
+    session = counter.play(*replies)
+
+    tokenizer = byte_tokenizer()
+    tokenizer.pad_token = "<|endoftext|>"
+    rows = [{"prompt": ROW.messages, **ROW.columns}] * 2
+    sizes = {"per_device_train_batch_size": 2, "num_generations": 2, "max_completion_length": 2000}
+    theirs = trl.GRPOTrainer(
+        transformers.AutoModelForCausalLM.from_config(tiny_config("qwen2", vocab_size=len(tokenizer))),
+        args=trl.GRPOConfig(tmp_path, use_cpu=True, bf16=False, report_to=[], **sizes),
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=tokenizer,
+        environment_factory=Counter,
+    )
+
+    def reply(prompts, *arguments, **options):
+        ids = [*tokenizer.encode(replies.pop(0)), tokenizer.eos_token_id]
+        return [list(ids) for _ in prompts], None, None
+
+    monkeypatch.setattr(theirs, "_generate_single_turn", reply)
+    batch = theirs._generate_and_score_completions(rows)
+    assert batch["prompt_ids"][0].tolist() == list(session.final.prompt_ids)
+    assert batch["completion_ids"][0].tolist() == list(session.final.response_ids)
+    assert batch["tool_mask"][0].tolist() == list(session.final.loss_mask)
+    assert theirs._logs["rewards"]["Counter"][0] == session.grade == 1 / 4
+
+
+def test_a_method_that_needs_the_main_thread_is_the_tools_fault_and_not_the_models(place):
+    class Timed:
+        def reset(self):
+            pass
+
+        def run(self):
+            """Runs under a time limit."""
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+
+    use = place(Timed).play(call("run"), "Done.").tool_use["run"]
+    assert use.faults == 1 and "main thread" in use.first_fault
 
 
 class Undocumented:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollout.agents.generation import GenerationPlan
-from rollout.prompts import Prompt, Row
+from rollout.prompts import GREEDY, Prompt, Row
 from trainer.collection.groups import Collector, Groups
-from trainer.collection.metrics.breakdown import source_metrics, tool_metrics
 from trainer.collection.ledger.entries import Draw, Ledger, sampled_tokens
 from trainer.collection.ledger.solved import ledger_metrics
+from trainer.collection.metrics.breakdown import source_metrics, tool_metrics
 from trainer.collection.metrics.sessions import session_metrics
 from trainer.collection.metrics.validation import validation_metrics
 from trainer.collection.policies import BatchPolicy
@@ -150,7 +150,7 @@ class RolloutSource:
     def _with_greedy_scores(self, groups: list[Group], log: StepLog) -> list[Group]:
         plan = self.training.plan
         greedy = dataclasses.replace(plan.sampling, temperature=0.0, top_k=-1, top_p=1.0, records_sets=False)
-        prompts = [Prompt(f"greedy-{group[0].session.id.uid}", group[0].row) for group in groups]
+        prompts = [Prompt(GREEDY + group[0].session.id.uid, group[0].row) for group in groups]
         answers = Groups(self.collector)
         answers.launch(prompts, dataclasses.replace(plan, samples=1, sampling=greedy, step=log.step))
         greedy_sessions = [answer for [answer] in answers.take(len(prompts))]
