@@ -12,14 +12,14 @@ from pathlib import Path
 import torch
 
 from configs.errors import LockstepError
-from scripts.benchmarking import curves, servers, steps
+from scripts.benchmarking import curriculum, curves, ledger, servers, steps
 from scripts.benchmarking.running import RunFailed
 from scripts.benchmarking.workloads import SMOLLM2, Bench, save_random_model
 from workers.cluster.devices.device import has_fast_bf16
 from workers.cluster.processes.cores import usable_cores
 
 _DEFAULT = ["short", "long", "ppo", "agent"]
-_OTHERS = ["scale", "vllm", "sglang", "curves"]
+_OTHERS = ["scale", "vllm", "sglang", "curves", "curriculum", "ledger"]
 
 
 def describe_machine(device: str) -> str:
@@ -84,6 +84,10 @@ def main() -> None:
         try:
             if part == "curves":
                 curves.compare(bench)
+            elif part == "curriculum":
+                curriculum.compare(bench)
+            elif part == "ledger":
+                ledger.measure(bench.folder)
             elif part in ("vllm", "sglang"):
                 servers.measure(bench, part)
             else:

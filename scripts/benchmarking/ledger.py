@@ -35,7 +35,8 @@ class _Drawing:
 
     def fill(self, launcher: Launcher, state: Any) -> Filled:
         scores = np.arange(8.0)
-        self.ledger.record(self.step, [Draw(row, scores, scores, np.arange(8)) for row in launcher.draw(_BATCH)])
+        draws = [Draw(row, scores, scores, np.arange(8), has_varied=True) for row in launcher.draw(_BATCH)]
+        self.ledger.record(self.step, draws)
         return Filled([], ledger_metrics(self.ledger, None))
 
 

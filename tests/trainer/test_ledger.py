@@ -1,6 +1,7 @@
 """The ledger of prompts, its files, and the curriculum that reads it."""
 
 import dataclasses
+import itertools
 import json
 import statistics
 from collections import Counter
@@ -76,7 +77,7 @@ def test_the_table_equals_a_plain_count_and_reads_back_to_the_bit(steps, tmp_pat
     assert [line["place"] for line in lines] == sorted(history)
     for line in lines:
         groups = [scores for _, scores in history[line["place"]]]
-        newest_first = [statistics.pstdev(scores) for scores in [groups[0], *groups][::-1]]
+        newest_first = [len(set(scores)) > 1 for scores in [groups[0], *groups][::-1]]
         weights = [*(0.5**age for age in range(1, len(groups) + 1)), 0.5 ** len(groups)]
         expected = {
             "row": rows[line["place"]].origin,
@@ -87,7 +88,7 @@ def test_the_table_equals_a_plain_count_and_reads_back_to_the_bit(steps, tmp_pat
             "mean_score": statistics.fmean(map(statistics.fmean, groups)),
             "first_score": statistics.fmean(groups[0]),
             "last_score": statistics.fmean(groups[-1]),
-            "recent_spread": statistics.fmean(newest_first, weights),
+            "recent_variation": statistics.fmean(newest_first, weights),
             "lowest_grade": min(map(min, groups)),
             "highest_grade": max(map(max, groups)),
             "mean_length": statistics.fmean((len(scores) + 1) / 2 for scores in groups),
@@ -128,6 +129,14 @@ def test_a_grade_is_the_accuracy_or_the_score_before_its_penalty_and_a_failure_h
         (1, 1, 1),
         (1, 0, None),
     ]
+
+
+def test_a_group_varies_in_what_dapos_filter_looks_at_and_one_score_does_not_vary():
+    [row] = rows_of("a")
+    penalised = group_of(row, [Score(0.0, {"acc": False}), Score(-0.5, {"acc": False}, penalty=0.5)])
+    assert Draw.of(penalised).has_varied and not Draw.of(penalised, "acc").has_varied
+    assert not Draw.of(group_of(row, [1])).has_varied
+    assert not Draw.of(group_of(row, [1, Score(0.0, error="raised")])).has_varied
 
 
 def test_a_row_that_a_policy_made_itself_is_in_no_entry():
@@ -231,12 +240,22 @@ def test_where_nothing_varies_the_curriculum_draws_all_prompts_about_equally():
     assert len(counts) == 20 and max(counts.values()) < 1.5 * min(counts.values())
 
 
-def test_a_data_source_with_larger_scores_does_not_crowd_out_another():
-    rows = [*rows_of(range(10), "small"), *rows_of(range(10), "large")]
-    drawn = drawn_by_curriculum(
-        rows, DataConfig(train_batch_size=4), 20, lambda row: [0, 100 if row.data_source == "large" else 1]
-    )
+def test_a_prompt_with_larger_scores_does_not_crowd_out_the_others():
+    rows = rows_of(range(20))
+    drawn = drawn_by_curriculum(rows, DataConfig(train_batch_size=4), 20, lambda row: [0, 100 if row is rows[0] else 1])
     assert set(Counter(np.ravel(drawn).tolist()).values()) == {4}
+
+
+def test_a_prompt_that_has_stopped_varying_gives_way_to_one_that_has_begun():
+    rows = rows_of(range(40))
+    calls = itertools.count()
+
+    def scores_of(row):
+        varying = rows[:8] if next(calls) < 200 else rows[8:16]
+        return [0, row in varying]
+
+    drawn = np.array(drawn_by_curriculum(rows, DataConfig(train_batch_size=4), 200, scores_of))
+    assert np.mean(drawn[10:50] < 8) > 0.6 and np.mean(drawn[160:] // 8 == 1) > 0.6
 
 
 def test_the_curriculum_keeps_each_weighted_files_share_even_of_a_file_smaller_than_it():

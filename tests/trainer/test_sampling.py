@@ -12,7 +12,7 @@ from configs.schema import DataConfig
 from reward.score import Score
 from rollout.prompts import Row
 from tests.support.sessions import scored
-from trainer.collection.policies import is_informative
+from trainer.collection.variation import is_informative
 from trainer.data.stream import DataPosition, PromptStream
 
 

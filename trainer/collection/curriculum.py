@@ -49,8 +49,6 @@ class _Choosing:
         self._revisit_steps = config.revisit_epochs * max(launcher.epoch_size // data.train_batch_size, 1)
         self._random = np.random.default_rng([data.seed, self.step, _DRAWS_OF_THE_CURRICULUM])
         self._chosen: list[int] = []  # The places of this step's rows so far.
-        self._widest = np.full(len(self.ledger.source_names), np.finfo(np.float32).tiny, np.float32)
-        np.maximum.at(self._widest, self.ledger.sources, self.ledger.entries["recent_spread"])
 
     def draw(self, count: int) -> list[Row]:
         rows = self._launcher.draw(count)
@@ -94,10 +92,9 @@ class _Choosing:
         return others
 
     def _chances(self, places: Ints) -> Floats:
-        """1 for a new row, for the most varied of its data source, and for one that is due to be revisited."""
+        """1 for a new row, for one whose groups have all varied, and for one that is due to be revisited."""
         entries = self.ledger.entries
-        variety = entries["recent_spread"][places] / self._widest[self.ledger.sources[places]]
         waited = (self.step - entries["last_step"][places].astype(np.float64)) / self._revisit_steps
-        chances: Floats = np.minimum(variety + waited**2, 1.0)
+        chances: Floats = np.minimum(entries["recent_variation"][places] + waited**2, 1.0)
         chances[entries["draws"][places] == 0] = 1.0
         return chances

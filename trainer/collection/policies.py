@@ -8,10 +8,10 @@ from typing import Any, Protocol
 from configs.errors import LockstepError
 from configs.schema import FilterGroupsConfig
 from configs.sections import ROLLOUT
-from reward.score import Score
 from rollout.prompts import Row
 from trainer.collection.ledger.entries import Ledger
-from trainer.collection.scored import Group, ScoredSession
+from trainer.collection.scored import Group
+from trainer.collection.variation import is_informative
 from trainer.step_log import Metrics
 from workers.tokens.arrays import Ints
 
@@ -100,29 +100,3 @@ class Refill:
 
 def policy_for(size: int, filter_groups: FilterGroupsConfig) -> BatchPolicy:
     return Refill(size, filter_groups) if filter_groups.enable else WholeBatch(size)
-
-
-def is_informative(group: Group, metric: str | None) -> bool:
-    """Only sessions that would train count, and one whose scoring failed says nothing about the prompt."""
-    usable = [scored for scored in group if _is_usable(scored)]
-    values = {repr(_metric(scored.score, metric, scored.row.origin)) for scored in usable}
-    return len(values) > 1 or len(group) == len(usable) == 1
-
-
-def _is_usable(scored: ScoredSession) -> bool:
-    has_action = any(any(trajectory.loss_mask) for trajectory in scored.session.trajectories)
-    return has_action and not scored.score.dropped and not scored.score.error
-
-
-def _metric(score: Score, name: str | None, origin: str) -> object:
-    """Adding 0.0 makes -0.0 equal to 0.0 in a `repr`."""
-    if name in score.extras:
-        value = score.extras[name]
-        return float(value) + 0.0 if isinstance(value, int | float) else value
-    if name in ("acc", "score") and "score" not in score.extras:  # A plain number stands for both.
-        return round(score.value + score.penalty, 12) + 0.0
-    if name in (None, "seq_reward", "seq_final_reward"):
-        return score.value + 0.0
-    raise LockstepError(
-        f"{origin}: {_KEY}.metric is {name!r}, but the reward has only {['seq_reward', *score.extras]}. Choose one."
-    )

@@ -35,6 +35,7 @@ class Training:
     max_prompt_length: int
     needs_greedy_scores: bool  # For remax.
     named_sources: Collection[str]  # The data sources that have metrics of their own.
+    filter_metric: str | None = None  # What a group must vary in, if DAPO's filter is on and names it.
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class _StepLauncher:
         self.draws: list[Draw] = []  # Of the groups that were taken.
         self._stream = training.stream
         self._plan = dataclasses.replace(training.plan, step=step)
+        self._filter_metric = training.filter_metric
         self._groups = groups
         self._launched = 0
 
@@ -67,7 +69,7 @@ class _StepLauncher:
 
     def take(self, count: int) -> list[Group]:
         groups = self._groups.take(count)
-        self.draws += [Draw.of(group) for group in groups]
+        self.draws += [Draw.of(group, self._filter_metric) for group in groups]
         return groups
 
     def cancel(self) -> list[Row]:

@@ -16,8 +16,8 @@ from rollout.engines.protocol import Engine
 from trainer.collection.curriculum import Curriculum
 from trainer.collection.failures import FailureWatch
 from trainer.collection.groups import Collector
-from trainer.collection.metrics.breakdown import commonest
 from trainer.collection.ledger.entries import Ledger
+from trainer.collection.metrics.breakdown import commonest
 from trainer.collection.policies import BatchPolicy, policy_for
 from trainer.collection.rollouts import RolloutSource, Training, Validation
 from trainer.collection.scoring import SessionScorer, added_info
@@ -53,6 +53,7 @@ def start_rollouts(attempt: Attempt, policy: BatchPolicy | None = None) -> tuple
     extra_info = added_info(config.reward, config.trainer.experiment_name)
     scorer = SessionScorer(rewards, agent_config, extra_info, _run_length(attempt))
     collector = Collector(engine, agents, scorer, FailureWatch(agent_config), Supervisor(loop))
+    filter_groups = config.algorithm.filter_groups
     training = Training(
         attempt.prompts,
         ledger,
@@ -62,6 +63,7 @@ def start_rollouts(attempt: Attempt, policy: BatchPolicy | None = None) -> tuple
         inputs.renderer.format.max_length,
         needs_greedy_scores=config.algorithm.adv_estimator == "remax",
         named_sources=commonest(row.data_source for row in inputs.train_rows),
+        filter_metric=filter_groups.metric if filter_groups.enable else None,
     )
     validation = Validation(inputs.val_rows, inputs.val_plan, config.data.val_batch_size)
     return RolloutSource(collector, training, validation, attempt.start.progress.batch_policy), roles

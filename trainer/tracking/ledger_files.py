@@ -17,7 +17,7 @@ from rollout.json_values import to_json_value
 from rollout.prompts import Row
 from trainer.collection.ledger.entries import Ledger
 from trainer.collection.ledger.solved import Solved, solved_of, thresholds_of
-from trainer.collection.ledger.table import TABLE, storable, write_table
+from trainer.collection.ledger.table import TABLE, write_table
 from trainer.durable import write_atomically
 from trainer.step_log import StepLog
 from workers.tokens.arrays import Bools
@@ -95,7 +95,7 @@ def summary_of(ledger: Ledger, solved_above: float | None) -> dict[str, Any]:
     largest = np.argsort(-sizes, kind="stable")[:_MAX_SOURCES].tolist()
     sources = []
     for number in largest:
-        described = {"name": storable(ledger.source_names[number]), "solved_above": float(thresholds[number])}
+        described = {"name": _as_text(ledger.source_names[number]), "solved_above": float(thresholds[number])}
         sources.append(described | _of_rows(ledger, solved, ledger.sources == number))
     return {
         "format_version": FORMAT_VERSION,
@@ -129,7 +129,7 @@ def _example(ledger: Ledger, place: int) -> dict[str, Any]:
     row = ledger.rows[place]
     entry = ledger.entries[place]
     example: dict[str, Any] = {
-        "row": storable(row.origin),
+        "row": _as_text(row.origin),
         "key": f"{int(entry['key']):016x}",
         "prompt": _as_text(_last_request(row))[:_PROMPT_CHARACTERS],
         "ground_truth": _as_text(row.ground_truth)[:_TRUTH_CHARACTERS],

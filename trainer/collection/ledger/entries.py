@@ -11,6 +11,7 @@ from reward.score import Score
 from rollout.prompts import Row
 from rollout.trajectory import Session
 from trainer.collection.scored import Group
+from trainer.collection.variation import is_informative
 from workers.tokens.arrays import Floats, Ints
 
 Entries = NDArray[np.void]
@@ -20,7 +21,7 @@ SCORE_FIELDS = (
     "mean_score",  # Of its groups' means.
     "first_score",
     "last_score",
-    "recent_spread",  # The standard deviation within its groups. The latest counts as much as all before it.
+    "recent_variation",  # The share of its groups that varied. The latest counts as much as all before it.
     "lowest_grade",
     "highest_grade",
     "first_grade",  # The highest of its first group.
@@ -49,15 +50,17 @@ class Draw:
     scores: Floats  # A session that failed, or whose scoring did, says nothing about the prompt and has none.
     grades: Floats
     lengths: Ints  # Of all its sessions.
+    has_varied: bool
 
     @classmethod
-    def of(cls, group: Group) -> "Draw":
+    def of(cls, group: Group, filter_metric: str | None = None) -> "Draw":
         scores = [scored.score for scored in group if not (scored.score.dropped or scored.score.error)]
         return cls(
             group[0].row,
             np.clip([score.value for score in scores], -_LARGEST, _LARGEST),
             np.clip([grade_of(score) for score in scores], -_LARGEST, _LARGEST),
             np.array([sampled_tokens(scored.session) for scored in group]),
+            len(scores) > 1 and is_informative(group, filter_metric),
         )
 
 
@@ -128,21 +131,21 @@ def _add(entry: Any, step: int, draw: Draw) -> None:
     entry["mean_length"] = _mean_with(entry["mean_length"], draw.lengths.mean(), entry["draws"])
     entry["last_max_length"] = draw.lengths.max()
     if len(draw.scores):
-        _add_scores(entry, draw.scores, draw.grades)
+        _add_scores(entry, draw)
 
 
-def _add_scores(entry: Any, scores: Floats, grades: Floats) -> None:
-    has_varied = bool(scores.min() < scores.max())
-    spread = scores.std() if has_varied else 0.0  # Equal scores need not equal their mean.
+def _add_scores(entry: Any, draw: Draw) -> None:
+    scores = draw.scores
+    grades = draw.grades
     if not entry["scored_draws"]:
-        entry["recent_spread"] = spread
+        entry["recent_variation"] = draw.has_varied
         entry["first_score"] = scores.mean()
         entry["first_grade"] = entry["lowest_grade"] = entry["highest_grade"] = grades.max()
     entry["scored_draws"] += 1
-    entry["varied_draws"] += has_varied
+    entry["varied_draws"] += draw.has_varied
     entry["mean_score"] = _mean_with(entry["mean_score"], scores.mean(), entry["scored_draws"])
     entry["last_score"] = scores.mean()
-    entry["recent_spread"] = (float(entry["recent_spread"]) + spread) / 2
+    entry["recent_variation"] = (float(entry["recent_variation"]) + draw.has_varied) / 2
     entry["lowest_grade"] = min(entry["lowest_grade"], grades.min())
     entry["highest_grade"] = max(entry["highest_grade"], grades.max())
     entry["last_grade"] = grades.max()

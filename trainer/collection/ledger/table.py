@@ -1,7 +1,7 @@
 """The ledger as a parquet table with a line for each row that was drawn. A resume reads it back."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -47,19 +47,19 @@ def write_table(ledger: Ledger, path: Path, solved_above: float | None) -> None:
                 writer.write_table(pa.table(_columns(ledger, places, solved[places]), schema))
 
 
-def storable(text: str) -> str:
+def _storable(texts: Iterable[str]) -> list[str]:
     """Without credentials, and without the lone surrogates that a file's name or a JSON string may have."""
-    return masker().in_record(text).encode(errors="backslashreplace").decode()
+    mask = masker()  # It reads the whole environment.
+    return [mask.in_record(text).encode(errors="backslashreplace").decode() for text in texts]
 
 
 def _columns(ledger: Ledger, places: Ints, solved: NDArray[np.uint8]) -> dict[str, pa.Array]:
     entries = ledger.entries[places]
     rows = [ledger.rows[place] for place in places.tolist()]
-    sources = {name: storable(name) for name in {row.data_source for row in rows}}
     columns = {
-        "row": pa.array([storable(row.origin) for row in rows]),
+        "row": pa.array(_storable(row.origin for row in rows)),
         "key": pa.array([f"{key:016x}" for key in entries["key"].tolist()]),
-        "data_source": pa.array([sources[row.data_source] for row in rows]),
+        "data_source": pa.array(_storable(row.data_source for row in rows)),
         "solved": pa.array([kind.label for kind in Solved]).take(solved),
         "place": pa.array(places, pa.uint32()),
     }
