@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from collections import Counter
+from statistics import fmean
 
 import pyarrow.parquet
 import pytest
@@ -65,17 +66,26 @@ def test_a_curriculum_resumes_to_the_same_bits_from_the_checkpoint_that_an_error
     steps = {step: groups_in(whole, step) for step in metrics}
     assert sum(place % 2 for step in (4, 5, 6) for place in steps[step]) > 3
     for step, groups in steps.items():
-        tokens = {place: sum(len(line["response_ids"]) for line in lines) for place, lines in groups.items()}
-        alike = [place for place, lines in groups.items() if len({line["score"] for line in lines}) == 1]
-        share = sum(tokens[place] for place in alike) / sum(tokens.values())
-        assert metrics[step]["training/no_gradient_token_ratio"] == pytest.approx(share)
-        assert metrics[step]["training/groups_with_gradient"] == 2 - len(alike)
+        generated = wasted = varied = 0
+        for lines in groups.values():
+            scores = [line["score"] for line in lines]
+            generated += sum(len(line["response_ids"]) for line in lines)
+            wasted += sum(len(line["response_ids"]) for line in lines if line["score"] == fmean(scores))
+            varied += len(set(scores)) > 1
+        assert metrics[step]["training/generated_tokens"] == generated
+        assert metrics[step]["training/no_gradient_token_ratio"] == pytest.approx(wasted / generated)
+        assert metrics[step]["training/groups_with_gradient"] == varied
     table = table_in(whole / "run")
     assert table == table_in(whole / "run/global_step_6")
     assert {line["place"]: line["draws"] for line in table} == Counter(p for own in steps.values() for p in own)
     assert [(line["row"], line["solved"]) for line in table[::2]] == [
         (f"train.jsonl, line {line}", "never") for line in (1, 3, 5)
     ]
+
+    summary = read_summary(whole / "run")
+    [source] = summary["sources"]
+    assert (summary["step"], source["counts"]["never"]) == (6, metrics[6]["ledger/never_solved"])
+    assert all(line["key"] in (whole / "run/report.html").read_text() for line in table[::2])
 
     settings = settings_in(resumed, tiny_model())
     (resumed / "fail").touch()
@@ -84,7 +94,7 @@ def test_a_curriculum_resumes_to_the_same_bits_from_the_checkpoint_that_an_error
     assert [line["draws"] for line in saved] == [1] * 6 and table_in(resumed / "run") == saved
     run_warm(resumed, settings)
     assert_same_bits(whole, resumed)
-    assert table_in(resumed / "run") == table and read_summary(resumed / "run") == read_summary(whole / "run")
+    assert table_in(resumed / "run") == table and read_summary(resumed / "run") == summary
     assert not (resumed / "run/global_step_3").exists()
 
 
