@@ -55,15 +55,20 @@ def compose_tree(
     config_name: str,
     values: Leaves | None = None,
     implied: Mapping[str, object] | None = None,
+    ground: Leaves | None = None,
 ) -> DictConfig:
-    """`values` win over the overrides, and both over what is `implied`. Every bad key is reported at once."""
+    """`values` win over the overrides, and both over what is `implied`. Every bad key is reported at once.
+
+    `ground` takes the place of the defaults, so that any spelling of a key replaces it.
+    """
     folder = _config_folder(config_path, config_name)
     problems: list[str] = []
     try:
         given = _given(overrides, folder, config_name, problems)
         leaves = {**(implied or {}), **_with_lone_items_listed(given), **_with_lone_items_listed(values or {})}
         translation = translate(with_dollars_as_text(leaves))
-        tree = over_defaults(with_dollars_as_text(translation.leaves))  # Translating undoes some escapes.
+        translated = with_dollars_as_text(translation.leaves)  # Translating undoes some escapes.
+        tree = over_defaults({**(ground or {}), **translated})
     except yaml.YAMLError as error:
         raise LockstepError(f"A config file is not valid YAML: {' '.join(str(error).split())}") from None
     except (HydraException, OmegaConfBaseException, UnicodeError, RecursionError) as error:

@@ -9,12 +9,11 @@ import pytest
 
 from tests.command.test_agents import agent_settings
 from tests.support import format_1
-from tests.support.command import read_lines, read_metrics, run_warm, start_command, toy_settings
+from tests.support.command import read_lines, read_metrics, run_warm, start_command, toy_settings, write_rows
 from tests.support.evaluating import evaluate, figures, outputs
+from tests.support.manual import COMMANDS
 from trainer.tracking.evaluations import Evaluation
 from workers.roles.roster import Roles
-
-pytestmark = pytest.mark.slow
 
 OTHER_REWARDS = """
 def by_length(completions, completion_ids, ground_truth, **columns):
@@ -22,7 +21,36 @@ def by_length(completions, completion_ids, ground_truth, **columns):
 
 def by_text(solution_str):
     return len(solution_str)
+
+def nothing(solution_str):
+    return 0
+
+def by_state(solution_str, environment):
+    return environment.total
 """
+ENVIRONMENT = '''
+from rollout.tools import ParsedReply, ToolCall, register_format
+
+@register_format("length")
+def length(text, tools):
+    return ParsedReply("", [ToolCall("add", {"number": sum(map(ord, text)) % 7})])
+
+class Counter:
+    def reset(self, **columns):
+        self.total = 0
+
+    def add(self, number: int):
+        """Adds.
+
+        Args:
+            number: What to add.
+        """
+        self.total += number
+        return "ok"
+
+    def get_reward(self):
+        return self.total
+'''
 
 
 def train(folder, model, settings=None, task=None):
@@ -47,6 +75,10 @@ def assert_as_validated(folder, evaluation, steps=(0, 1, 2)):
     assert len(set(map(str, validated))) == len(steps), "the steps must differ, or any weights would do"
 
 
+def scores(dump):
+    return [line["score"] for line in read_lines(dump)]
+
+
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, tiny_model, warm):
     return train(tmp_path_factory.mktemp("trained"), tiny_model())
@@ -67,7 +99,9 @@ def test_every_step_on_one_start_gives_what_training_validated(trained, tmp_path
     assert [name for name in before if before[name] != after[name]] == ["report.html"]
     assert b"run step 2" in after["report.html"]
 
-    # The later step first, as the earlier side.
+
+@pytest.mark.slow
+def test_two_steps_of_a_run_share_an_engine_and_are_compared_in_the_order_given(trained, tmp_path):
     with mock.patch.object(Roles, "start", wraps=Roles.start) as start:
         evaluate(trained, "run/global_step_2", "run/global_step_1", "--output", tmp_path)
     assert start.call_count == 1
@@ -76,6 +110,7 @@ def test_every_step_on_one_start_gives_what_training_validated(trained, tmp_path
     assert (comparison.before, comparison.after) == ("run step 2", "run step 1")
 
 
+@pytest.mark.slow
 def test_a_model_beside_a_run_plays_that_runs_task_and_alone_takes_keys(trained, tmp_path):
     export = "run/global_step_2/actor/huggingface"
     evaluate(trained, export, "run", "--output", tmp_path)
@@ -90,35 +125,54 @@ def test_a_model_beside_a_run_plays_that_runs_task_and_alone_takes_keys(trained,
     assert (tmp_path / "evaluations/1/report.html").exists()
 
 
-def test_dumps_are_scored_again_without_an_engine(trained, tmp_path, reward_model):
-    (tmp_path / "other.py").write_text(OTHER_REWARDS)
+def test_targets_that_cannot_be_compared_are_refused_before_the_first_is_evaluated(trained, tmp_path):
+    other = shutil.copytree(
+        trained / "run", tmp_path / "other", ignore=shutil.ignore_patterns("global_*", "evaluations")
+    )
+    description = (other / "run.json").read_text()
+    (other / "run.json").write_text(description.replace(str(trained / "train.jsonl"), str(tmp_path / "own.jsonl")))
+    words = ["run", other, "--steps", "0", "--output", tmp_path / "out"]
+    evaluate(trained, *words, check=False).assert_refused("own.jsonl")
+    write_rows(tmp_path / "own.jsonl", 5, source="another")
+    evaluate(trained, *words, check=False).assert_refused("no scored prompt in common", "toy and another")
+    assert not (tmp_path / "out").exists()
+
+
+def rescore(folder, dumps, name, **options):
+    (folder / "other.py").write_text(OTHER_REWARDS)
+    keys = {"reward.custom_reward_function.path": "other.py", "reward.custom_reward_function.name": name}
+    return evaluate(folder, dumps, "--rescore", "--output", "out", settings=keys, **options)
+
+
+def test_dumps_are_scored_again_without_an_engine(trained, tmp_path):
     dumps = trained / "validation"
-
-    def rescore(dumps, name, **options):
-        keys = {"reward.custom_reward_function.path": "other.py", "reward.custom_reward_function.name": name}
-        return evaluate(tmp_path, dumps, "--rescore", "--output", "out", settings=keys, **options)
-
     with mock.patch.object(Roles, "start", side_effect=AssertionError):
-        rescore(dumps, "by_length")
+        assert "scored again by other.py:by_length" in rescore(tmp_path, dumps, "by_length").output
     old = read_lines(dumps / "2.jsonl")
     new = read_lines(tmp_path / "out/1/dumps/2.jsonl")
-    assert [(line["output"], line["score"]) for line in new] == [(line["output"], len(line["response_ids"])) for line in old]
+    expected = [(line["output"], len(line["response_ids"])) for line in old]
+    assert [(line["output"], line["score"]) for line in new] == expected
     assert "acc" in old[-1] and "acc" not in new[-1] and set(figures(tmp_path / "out/1")) == {0, 2}
 
+
+@pytest.mark.slow
+def test_a_dump_without_token_ids_is_scored_by_its_text_and_by_a_reward_model(trained, tmp_path, reward_model):
+    dumps = trained / "validation"
     evaluate(trained, "run/global_step_2", "--output", tmp_path / "out", "trainer.dump_token_ids=false")
-    rescore("out/2", "by_length", check=False).assert_refused("has no token ids", "trainer.dump_token_ids")
-    rescore("out/2", "by_text")
-    assert [line["score"] for line in read_lines(tmp_path / "out/3/dumps/2.jsonl")] == [len(each["output"]) for each in old]
+    rescore(tmp_path, "out/1", "by_length", check=False).assert_refused("the dump has none", "trainer.dump_token_ids")
+    rescore(tmp_path, "out/1", "by_text")
+    assert scores(tmp_path / "out/2/dumps/2.jsonl") == [len(line["output"]) for line in read_lines(dumps / "2.jsonl")]
 
     # A reward model gives a dump the scores that it gives the same sessions as they are generated.
     model = {"reward.reward_model.enable": True, "reward.reward_model.model_path": reward_model("encoder")}
     model |= {"reward.reward_model.label": "good", "reward.reward_model.truncation": "left"}
     evaluate(trained, "run", "--output", tmp_path / "live", "reward=null", settings=model)
     evaluate(tmp_path, dumps, "--rescore", "--output", "again", settings=model)
-    live, again = ([line["score"] for line in read_lines(tmp_path / name / "1/dumps/2.jsonl")] for name in ("live", "again"))
+    live, again = (scores(tmp_path / name / "1/dumps/2.jsonl") for name in ("live", "again"))
     assert again == pytest.approx(live, abs=1e-5) and len(set(live)) > 1
 
 
+@pytest.mark.slow
 def test_a_lora_run_and_the_refusal_of_another_base_or_scale(tmp_path, tiny_model):
     shutil.copytree(tiny_model(), tmp_path / "base")
     train(tmp_path, "base", {"model.lora_rank": 4})
@@ -135,6 +189,7 @@ def test_a_lora_run_and_the_refusal_of_another_base_or_scale(tmp_path, tiny_mode
     assert not list(tmp_path.glob("run/evaluations/*")) and len(list(tmp_path.glob("run/earlier/1/evaluations/*"))) == 2
 
 
+@pytest.mark.slow
 def test_a_sharded_run_on_its_own_layout_and_on_one_device(tmp_path, tiny_model):
     train(tmp_path, tiny_model(), {"trainer.n_gpus_per_node": 2})
     evaluate(tmp_path, "run", "--steps", "all")
@@ -143,8 +198,10 @@ def test_a_sharded_run_on_its_own_layout_and_on_one_device(tmp_path, tiny_model)
     assert_as_validated(tmp_path, tmp_path / "run/evaluations/2")
 
 
+@pytest.mark.slow
 def test_agents_and_tools_play_as_in_the_run_and_their_dumps_are_scored_again(tmp_path, tiny_model):
-    task = agent_settings(tmp_path, tiny_model(), [{"agent_name": name} for name in ("summariser", "tool_agent", "chatter")])
+    rows = [{"agent_name": name} for name in ("summariser", "tool_agent", "chatter")]
+    task = agent_settings(tmp_path, tiny_model(), rows)
     own = {"rollout.multi_turn": "{function_tool_path:agents.py,format:anything,max_assistant_turns:2}"}
     own |= {"rollout.agent.turn_rewards": "score", "trainer.deterministic": True}
     train(tmp_path, tiny_model(), own, task)
@@ -161,13 +218,50 @@ def test_agents_and_tools_play_as_in_the_run_and_their_dumps_are_scored_again(tm
             assert (after["uid"], after["score"], after["acc"]) == (before["uid"], before["score"], before["acc"])
 
 
+@pytest.mark.slow
 def test_a_run_of_the_first_release(tmp_path):
     format_1.copy_run(tmp_path)
     evaluate(tmp_path, "run")
-    for step in (0, 2):
-        assert outputs(tmp_path / f"run/evaluations/1/dumps/{step}.jsonl") == outputs(tmp_path / f"validation/{step}.jsonl")
+    for name in ("0.jsonl", "2.jsonl"):
+        assert outputs(tmp_path / "run/evaluations/1/dumps" / name) == outputs(tmp_path / "validation" / name)
 
 
+@pytest.mark.slow
+def test_an_environment_grades_as_in_the_run_and_its_grade_survives_in_the_dump(tmp_path, tiny_model):
+    (tmp_path / "counter.py").write_text(ENVIRONMENT)
+    own = {"rollout.environment.factory": "counter.py:Counter", "reward.custom_reward_function.path": None}
+    own |= {"rollout.multi_turn": "{function_tool_path:counter.py,format:length,max_assistant_turns:2}"}
+    train(tmp_path, tiny_model(), own | {"data.max_response_length": 80, "data.max_prompt_length": 900})
+    evaluate(tmp_path, "run", "--steps", "all")
+    assert_as_validated(tmp_path, tmp_path / "run/evaluations/1")
+
+    grades = scores(tmp_path / "validation/2.jsonl")
+    rescore(tmp_path, "run/evaluations/1", "nothing")
+    assert scores(tmp_path / "out/1/dumps/2.jsonl") == grades and len(set(grades)) > 1
+    rescore(tmp_path, "run/evaluations/1", "by_state", check=False).assert_refused("A dump holds no environment")
+
+
+@pytest.mark.slow
+def test_the_commands_of_the_manual(tmp_path, tiny_model):
+    settings = toy_settings(tmp_path, tiny_model(), rows=2)
+    del settings["trainer.default_local_dir"]
+    run_warm(
+        tmp_path, settings | {"algorithm.adv_estimator": "grpo", "trainer.total_epochs": 20, "trainer.save_freq": 10}
+    )
+    for name in ("other.jsonl", "test.jsonl"):
+        write_rows(tmp_path / name, 3)
+    every_step, model, compare, again = (words[3:] for page, words in COMMANDS if page == "evaluation.md")
+    evaluate(tmp_path, *every_step)
+    evaluate(tmp_path, tiny_model(), *model[1:], "trainer.precision=fp32")
+    evaluate(tmp_path, *compare, check=False).assert_refused("had no validation rows")
+    evaluate(tmp_path, *compare, "--data", "other.jsonl")
+    evaluate(tmp_path, *again)
+    folders = [tmp_path / "evaluations/1", *sorted(tmp_path.glob("checkpoints/lockstep/run/evaluations/*"))]
+    assert [list(figures(folder)) for folder in folders] == [[0], [0, 10, 20], [10, 20], [0, 10, 20]]
+    assert figures(folders[3]) == figures(folders[1])
+
+
+@pytest.mark.slow
 def test_a_lost_worker_costs_one_step_and_a_signal_keeps_those_that_are_done(trained, tmp_path):
     """The reward holds up steps 1 and 2 until the test has acted."""
     waits = "import pathlib, time\nfrom my_reward import compute_score as score\n"
@@ -190,6 +284,7 @@ def test_a_lost_worker_costs_one_step_and_a_signal_keeps_those_that_are_done(tra
     assert_as_validated(trained, tmp_path / "1", (0, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.engine
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_one_server_gets_each_steps_weights(tmp_path, tiny_model, server_python, engine):

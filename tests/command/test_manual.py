@@ -12,6 +12,7 @@ from configs.schema.data import DataFile
 from configs.sweep import runs_of
 from tests.support.manual import BLOCKS, COMMANDS, PAGES, ROOT, after, block
 from trainer.doctor import arguments as doctor
+from trainer.evaluate import arguments as evaluate
 from trainer.main_ppo_sync import parse_arguments
 
 
@@ -28,7 +29,11 @@ def test_links_lead_to_pages_and_headings_that_exist():
 
 
 @pytest.mark.parametrize(("page", "words"), COMMANDS, ids=lambda value: value if isinstance(value, str) else "")
-def test_a_command_names_real_scripts_and_keys(page, words):
+def test_a_command_names_real_scripts_and_keys(page, words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sums.yaml").write_text(block("# sums.yaml"))
+    if "trainer.evaluate" in words:
+        load_config(evaluate.parse_arguments(after("trainer.evaluate", words)).overrides)
     assert all((ROOT / script).exists() for script in re.findall(r"scripts/[\w./]+", " ".join(words)))
     if "trainer.doctor" in words:
         doctor.parse_arguments([re.sub(r"^/shared\S*", ".", word) for word in after("trainer.doctor", words)])

@@ -11,6 +11,7 @@ from configs.compose import load_config
 from configs.errors import LockstepError
 from configs.secrets import shareable_settings
 from tests.support.format_1 import contents, copy_run
+from tests.support.runs import write_evaluation
 from tests.support.sessions import overrides
 from trainer.checkpoints.folders.aside import Clearing
 from trainer.checkpoints.folders.evaluation import apart_from_training
@@ -103,6 +104,16 @@ def test_two_runs_cannot_dump_into_one_folder_at_once():
     refusal = pytest.raises(LockstepError, match=r"Another run is using .* give trainer.rollout_data_dir a new")
     with folders_locked(config_of({}).trainer), refusal, folders_locked(second.trainer):
         pass
+
+
+def test_evaluations_are_moved_aside_with_the_steps_that_they_are_of():
+    shutil.copytree("run/global_step_2", "run/global_step_3")
+    write_evaluation(Path("run/evaluations/1"), 1, steps=[0, 2])
+    write_evaluation(Path("run/evaluations/2"), 2, steps=[0, 3])
+    start({"trainer.resume_mode": "resume_path", "trainer.resume_from_path": "run/global_step_2"})
+    start(AFRESH)
+    found = {str(path) for path in Path("run").glob("**/evaluations/*")}
+    assert found == {"run/earlier/1/evaluations/2", "run/earlier/2/evaluations/1"}
 
 
 def test_going_back_to_an_earlier_step_keeps_the_later_ones():

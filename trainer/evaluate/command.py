@@ -7,7 +7,8 @@ from configs.errors import LockstepError
 from configs.schema import Config
 from configs.user_text import printable
 from trainer.evaluate.arguments import Arguments
-from trainer.evaluate.generating import check_base_model, generate
+from trainer.evaluate.comparing import NothingInCommon
+from trainer.evaluate.generating import check_base_model, check_together, generate
 from trainer.evaluate.record import Record
 from trainer.evaluate.rescoring import rescore
 from trainer.evaluate.settings import config_to_generate, config_to_rescore, refuse_idle_keys, writing_to
@@ -22,6 +23,9 @@ def evaluate(arguments: Arguments, stop: Stop) -> None:
     targets = targets_of(arguments.targets, arguments.steps)
     _refuse_idle_options(targets, arguments)
     configs = [_config_of(target, targets, arguments) for target in targets]
+    played = [(target, config) for target, config in zip(targets, configs, strict=True) if config]
+    if len(played) > 1 and not arguments.rescore:
+        check_together({target.name: config for target, config in played})
     records = []
     with contextlib.ExitStack() as stack:
         with warm_lodging() as lodging:
@@ -72,8 +76,12 @@ def _compare_steps(record: Record, sizes: Sequence[int]) -> None:
     """Each with the first."""
     first, *others = record.target.steps
     for step in others:
-        comparison = record.add_comparison(record.side(first), record.side(step))
-        _print(comparison_lines(comparison, record.folder, sizes, lists_prompts=step == others[-1]))
+        try:
+            comparison = record.add_comparison(record.side(first), record.side(step))
+        except NothingInCommon:  # As with the dumps of training.
+            _print([f"\nSteps {first} and {step} have no scored prompt in common, and are not compared."])
+        else:
+            _print(comparison_lines(comparison, record.folder, sizes, lists_prompts=step == others[-1]))
 
 
 def _compare_targets(first: Record, other: Record, sizes: Sequence[int]) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -18,6 +18,14 @@ from trainer.tracking.evaluations import FORMAT_VERSION, Change, Comparison, Dif
 _LISTED = 50  # Each way, in evaluation.json and the report.
 _SETTINGS_NAMED = 6
 _ROUNDING = 1e-12
+
+
+class NothingInCommon(LockstepError):
+    def __init__(self, before: str, after: str, sources_before: Iterable[str], sources_after: Iterable[str]) -> None:
+        super().__init__(
+            f"{before} and {after} have no scored prompt in common, so they cannot be compared. Their data sources "
+            f"are {', '.join(sources_before)} and {', '.join(sources_after)}. Give both the same rows with --data."
+        )
 
 
 @dataclass(frozen=True)
@@ -37,11 +45,7 @@ def compare(before: Side, after: Side, changes_file: Path) -> Comparison:
         if pairs:
             changes += _changes(source, *pairs[0], after.result)
     if not found:
-        raise LockstepError(
-            f"{before.name} and {after.name} have no scored prompt in common, so they cannot be compared. Their data "
-            f"sources are {', '.join(before.result.series)} and {', '.join(after.result.series)}. Give both the same "
-            "rows with --data."
-        )
+        raise NothingInCommon(before.name, after.name, before.result.series, after.result.series)
     changes.sort(key=lambda change: -abs(change.after - change.before))
     write_atomically(changes_file, map(_as_line, changes))
     better = [change for change in changes if change.after > change.before]

@@ -2,8 +2,9 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from unittest import mock
 
 from configs.errors import LockstepError
 from configs.roles import roles_of
@@ -14,7 +15,9 @@ from trainer.checkpoints.identity.origin import other_models
 from trainer.checkpoints.manifest import Manifest
 from trainer.checkpoints.resume import Identity, Start, models_of
 from trainer.collection.source import BatchSource
+from trainer.evaluate.comparing import NothingInCommon
 from trainer.evaluate.targets import Weights
+from trainer.preflight.inputs import load_inputs
 from trainer.prepare import prepare_if_missing
 from trainer.run.attempt import Attempt
 from trainer.run.guarding import Guarded
@@ -38,6 +41,24 @@ def check_base_model(target: Weights, config: Config) -> None:
                 f"{folder} was trained from another model: {different[0]}. Set {MODEL}.path to the run's own base "
                 "model, or name an export of that step."
             )
+
+
+def check_together(configs: Mapping[str, Config]) -> None:
+    """By the targets' names. A fault of a later one must not wait until the first has been evaluated."""
+    prompts = {name: _prompts_of(config) for name, config in configs.items()}
+    first, *others = prompts
+    for other in others:
+        if prompts[first].isdisjoint(prompts[other]):
+            before, after = (sorted({source for source, _ in prompts[name]}) for name in (first, other))
+            raise NothingInCommon(first, other, before, after)
+
+
+def _prompts_of(config: Config) -> set[tuple[str, str]]:
+    """Their data sources and keys. It makes no folder, and leaves the warnings to the evaluation itself."""
+    prepare_if_missing(config.data, is_dry_run=False)
+    dry = dataclasses.replace(config, trainer=dataclasses.replace(config.trainer, dry_run=True))
+    with UserCode.given().in_use() as code, mock.patch.object(logger, "disabled", True):
+        return {(row.data_source, row.key) for row in load_inputs(dry, code).val_rows}
 
 
 def generate(target: Weights, config: Config, stop: Stop, lodging: Lodging, on_done: Callable[[int], None]) -> None:

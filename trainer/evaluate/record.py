@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from configs.components import Component, components_of
 from configs.errors import LockstepError
 from configs.schema import Config
 from configs.secrets import shareable_settings
@@ -48,7 +49,7 @@ class Record:
     def add_saved_dumps(self, dumps: Dumps) -> None:
         for step in sorted(dumps.steps):
             self._add(step, dumps.files[step])
-        MetricsFile(self.folder, dict(self._settings or shareable_settings(Config())), 0, append_only=True)
+        MetricsFile(self.folder, dict(self._settings or {}), 0, append_only=True)
 
     def side(self, step: int) -> Side:
         target = self.target
@@ -99,7 +100,7 @@ def _new_folder(parent: Path) -> Path:
                 (parent / str(number)).mkdir()
                 return parent.resolve() / str(number)
     except OSError as error:
-        raise LockstepError(f"Cannot make a folder in {parent}: {error.strerror}. Give another with --output.") from None
+        raise LockstepError(f"Cannot make a folder in {parent}: {error.strerror}. Give --output.") from None
 
 
 def _data_of(target: Target, config: Config | None) -> list[str]:
@@ -110,11 +111,16 @@ def _data_of(target: Target, config: Config | None) -> list[str]:
     return list(map(str, config.data.val_files))
 
 
+def _name_of(component: Component) -> str:
+    function = component.config.function
+    return f"{function.path}:{function.name}" if component.is_function else component.title
+
+
 def _description(target: Target, config: Config | None) -> str:
     if config is None:
         return "saved dumps"
     if isinstance(target, Dumps):
-        return "saved dumps, scored again"
+        return f"saved dumps, scored again by {' and '.join(map(_name_of, components_of(config.reward)))}"
     rollout = config.actor_rollout_ref.rollout
     sampling = rollout.val_kwargs
     parts = [f"{sampling.n} response(s) per prompt of up to {rollout.response_length} tokens"]

@@ -54,13 +54,9 @@ class _Contents:
     rows: dict[tuple[str, str], Row] = dataclasses.field(default_factory=dict)  # By origin and key.
     graded: set[str] = dataclasses.field(default_factory=set)  # The origins of rows with an environment's grade.
     longest_response: int = 1
-    lacks_token_ids: Path | None = None
 
     def add(self, path: Path) -> None:
-        dump = restore(path)
-        if not dump.has_token_ids:
-            self.lacks_token_ids = path
-        for row, session in map(_unscored, dump.sessions):
+        for row, session in map(_unscored, restore(path).sessions):
             self.rows[row.origin, row.key] = row
             self.longest_response = max(self.longest_response, len(session.final.response_ids))
             if session.grade is not None:
@@ -79,7 +75,7 @@ def rescore(target: Dumps, config: Config, stop: Stop, lodging: Lodging, on_done
         supervisor = Supervisor(stack.enter_context(event_loop()))
         failures = FailureWatch(scorer.config)
         dumps = trainer.dump_folders["validation"]
-        dumps.mkdir()
+        dumps.mkdir(exist_ok=True)
         metrics = MetricsFile(trainer.run_folder, shareable_settings(config), 0, True, {"validation": dumps})
         for step in sorted(target.steps):
             logger.info("Scoring %s again.", target.files[step])
@@ -107,7 +103,7 @@ def _start_scorer(
     scorers.prepare()
     check_models_are_used(plan, scorers)
     check_functions(plan, scorers.traits, rows)
-    _check_what_dumps_lack(plan, scorers.traits, contents)
+    _refuse_readers_of_environments(plan, scorers.traits)
     replicas = {}
     continues_prompt = False
     if plan.models:
@@ -122,14 +118,9 @@ def _start_scorer(
     return SessionScorer(rewards, config.actor_rollout_ref.rollout.agent, info)
 
 
-def _check_what_dumps_lack(plan: RewardPlan, traits: Mapping[str, Traits], contents: _Contents) -> None:
+def _refuse_readers_of_environments(plan: RewardPlan, traits: Mapping[str, Traits]) -> None:
     for component in plan.function_components:
         signature = traits[component.key("function")].signature
-        if signature.needs_token_ids and contents.lacks_token_ids:
-            raise LockstepError(
-                f"{contents.lacks_token_ids} has no token ids, and {component.title} asks for them. "
-                "Generate it again with trainer.dump_token_ids=true."
-            )
         if signature.asks_for("environment") or signature.asks_for("environments"):
             raise LockstepError(
                 f"A dump holds no environment, and {component.title} asks for it. "

@@ -64,7 +64,7 @@ def step_of(dump: Path) -> int:
     """The file's name need not say it."""
     for number, line in _lines(dump):
         if not isinstance(line.get("step"), int):
-            raise LockstepError(f"{dump}, line {number}: it has no step, so this is no dump. A data file goes in --data.")
+            raise LockstepError(f"{dump} is no dump: line {number} has no step. A data file goes in --data.")
         return int(line["step"])
     raise LockstepError(f"{dump} has no samples.")
 

@@ -45,7 +45,7 @@ Target = Weights | Dumps
 
 def targets_of(names: Sequence[str], steps: Sequence[str] | None) -> list[Target]:
     """Steps of one run become one target, so that they share an engine."""
-    wanted = steps or (["first", "last"] if len(names) == 1 else ["last"])
+    wanted = steps or _default_steps(names)
     targets: list[Target] = []
     for name in names:
         try:
@@ -55,6 +55,12 @@ def targets_of(names: Sequence[str], steps: Sequence[str] | None) -> list[Target
     if steps and not any(map(_offers_steps, map(_path_of, names))):
         raise LockstepError("--steps picks among the steps of a run or of a folder of dumps, but none was named.")
     return targets
+
+
+def _default_steps(names: Sequence[str]) -> list[str]:
+    if len(names) > 1:
+        return ["last"]
+    return ["all"] if os.path.exists(_path_of(names[0]) / SUMMARY) else ["first", "last"]  # noqa: PTH110
 
 
 def _path_of(name: str) -> Path:

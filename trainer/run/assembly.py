@@ -5,6 +5,7 @@ import copy
 from collections.abc import Callable, Iterator
 
 from configs.roles import engines_of, roles_of
+from configs.schema import Config
 from trainer.checkpoints.rescue import Rescue
 from trainer.checkpoints.resume import Start
 from trainer.checkpoints.saving import Saver
@@ -18,10 +19,12 @@ from trainer.run.attempt import Attempt, Run
 from trainer.run.guarding import Guarded
 from trainer.run.import_guard import WORKER_HOOK
 from trainer.run.skipped_updates import SkipWatch
+from trainer.run.stopping import Stop
 from trainer.schedule import Schedule
 from trainer.tracking.ledger_files import LedgerFiles
 from trainer.tracking.trackers import Tracker
 from workers.cluster.actors import actors_of_a_run
+from workers.cluster.lodging import Lodging
 from workers.cluster.pool import count_nodes, wait_for_nodes
 from workers.cluster.pools import Pools
 from workers.cluster.runtime import is_private, is_the_callers, worker_variables
@@ -68,14 +71,19 @@ def assembled(
         )
 
 
-def _start_pools(run: Run, stack: contextlib.ExitStack) -> Pools:
-    config = run.config
+def start_ray(config: Config, stop: Stop, lodging: Lodging, stack: contextlib.ExitStack) -> None:
+    """The actors that are started from here on end with the stack."""
     ray_init = config.ray_kwargs.ray_init
     # Half a start would leave processes behind. A cluster may take long to answer, and starts none here.
-    with run.stop.held_back() if is_private(ray_init) else contextlib.nullcontext():
-        stack.enter_context(run.lodging.runtime(ray_init))
+    with stop.held_back() if is_private(ray_init) else contextlib.nullcontext():
+        stack.enter_context(lodging.runtime(ray_init))
     variables = worker_variables(ray_init) if is_the_callers() else {}  # A Ray of our own was started with them.
     stack.enter_context(actors_of_a_run(WORKER_HOOK, variables))
+
+
+def _start_pools(run: Run, stack: contextlib.ExitStack) -> Pools:
+    config = run.config
+    start_ray(config, run.stop, run.lodging, stack)
     wait_for_nodes(run.nodes, config.trainer.placement_timeout)
     run.nodes = run.nodes or count_nodes()
     pools = Pools(config.trainer, roles_of(config), config.actor_rollout_ref.nccl_timeout, stack, run.lodging)

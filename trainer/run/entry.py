@@ -28,7 +28,7 @@ _warm: list["Lodging"] = []  # Of the open `warm_workers` block, if there is one
 
 
 def train(settings: Settings, base: Base | None, objects: Mapping[str, Any]) -> Result:
-    with _alone(), stop_for_one_call() as stop, _borrowing_the_process():
+    with _alone(), stop_for_one_call() as stop, borrowing_the_process():
         forget_watched()
         try:
             code = UserCode.given(**objects)
@@ -54,15 +54,21 @@ def _alone() -> Iterator[None]:
 
 @contextlib.contextmanager
 def warm_workers() -> Iterator[None]:
+    with warm_lodging():
+        yield
+
+
+@contextlib.contextmanager
+def warm_lodging() -> Iterator["Lodging"]:
     with environment_with({}):  # Ray's import sets variables.
         from workers.cluster.lodging import Lodging
 
     if _warm:
-        yield
+        yield _warm[0]
         return
     _warm.append(Lodging(keeps_warm=True))
     try:
-        yield
+        yield _warm[0]
     finally:
         _warm.pop().close()
 
@@ -97,7 +103,7 @@ def _check_and_run(config: Config, code: UserCode, stop: Stop) -> Result:
 
 
 @contextlib.contextmanager
-def _borrowing_the_process() -> Iterator[None]:
+def borrowing_the_process() -> Iterator[None]:
     """Libraries and the user's own files may change the environment and the working folder too."""
     quiet = {"HF_HUB_DISABLE_TELEMETRY": os.environ.get("HF_HUB_DISABLE_TELEMETRY", "1")}
     with contextlib.chdir(Path.cwd()), environment_with(quiet), masking_output(), safe_logging():

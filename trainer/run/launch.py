@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from unittest import mock
 
@@ -46,16 +46,21 @@ def launch(
     drive: Callable[[Guarded], None] = Guarded.fit,
 ) -> Path:
     """Returns the folder that it wrote to. `drive` gets the trainer once all its parts are up."""
-    watch(secret_values(config))
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(code.in_use())
-        stack.enter_context(mock.patch.object(patience, "seconds", config.trainer.stall_seconds))
-        stack.enter_context(editing_worker_output(printable))
+    with in_a_run(config, code), contextlib.ExitStack() as stack:
         with reporting("the search for a checkpoint"):
             config, start = _claim_folders(config, stack)
         run, start = _prepare(config, code, start, stop, lodging or Lodging())
         _train_with_restarts(run, start, start_source, drive)
     return config.trainer.run_folder
+
+
+@contextlib.contextmanager
+def in_a_run(config: Config, code: UserCode) -> Iterator[None]:
+    """What a run sets for the whole process: its credentials, its code, its patience and its workers' output."""
+    watch(secret_values(config))
+    stall_seconds = config.trainer.stall_seconds
+    with code.in_use(), mock.patch.object(patience, "seconds", stall_seconds), editing_worker_output(printable):
+        yield
 
 
 def _claim_folders(config: Config, stack: contextlib.ExitStack) -> tuple[Config, Start]:

@@ -100,13 +100,23 @@ class Evaluation:
 
 def read_evaluations(folder: Path) -> list[Evaluation]:
     """Those of a run, oldest first, or the one whose own folder it is. One that cannot be read is left out."""
-    evaluations = []
+    return sorted(_by_folder(folder).values(), key=lambda evaluation: evaluation.number)
+
+
+def evaluations_after(run_folder: Path, step: int) -> list[Path]:
+    """The folders of those that have a later step."""
+    by_folder = _by_folder(run_folder)
+    return [folder for folder, own in by_folder.items() if any(each.step > step for each in own.steps)]
+
+
+def _by_folder(folder: Path) -> dict[Path, Evaluation]:
+    evaluations = {}
     for path in [*folder.glob(SUMMARY), *folder.glob(f"{EVALUATIONS}/*/{SUMMARY}")]:
         try:
-            evaluations.append(Evaluation.read(path.parent))
+            evaluations[path.parent] = Evaluation.read(path.parent)
         except LockstepError as error:
             logger.warning("%s", error)
-    return sorted(evaluations, key=lambda evaluation: evaluation.number)
+    return evaluations
 
 
 def _step_from(stored: Mapping[str, Any]) -> EvaluatedStep:

@@ -44,7 +44,9 @@ def evaluated(trained, *words):
 
 def test_the_task_is_the_runs_own_to_the_letter_and_its_training_is_left_behind(trained):
     config = evaluated(trained)
-    assert "${data.seed}" in trained.data.system_prompt and trained.actor_rollout_ref.rollout.custom == {"a.b": ["${c}"]}
+    assert "${data.seed}" in trained.data.system_prompt and trained.actor_rollout_ref.rollout.custom == {
+        "a.b": ["${c}"]
+    }
     assert (config.data, config.reward) == (trained.data, trained.reward)
     assert config.actor_rollout_ref.rollout == trained.actor_rollout_ref.rollout
     assert config.actor_rollout_ref.model == trained.actor_rollout_ref.model
@@ -75,7 +77,9 @@ def test_a_model_borrows_all_but_the_model_and_a_new_reward_borrows_none_of_the_
 
 def test_a_credential_that_was_not_stored_is_asked_for(trained):
     rollout = dataclasses.replace(trained.actor_rollout_ref.rollout, custom={"api_key": "a1b2c3d4e5f6g7"})
-    secret = dataclasses.replace(trained, actor_rollout_ref=dataclasses.replace(trained.actor_rollout_ref, rollout=rollout))
+    secret = dataclasses.replace(
+        trained, actor_rollout_ref=dataclasses.replace(trained.actor_rollout_ref, rollout=rollout)
+    )
     key = "actor_rollout_ref.rollout.custom.api_key"
     with pytest.raises(LockstepError, match=f"{key} was stored without its credential"):
         evaluated(secret)

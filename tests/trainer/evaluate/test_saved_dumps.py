@@ -88,7 +88,14 @@ def test_each_step_is_compared_with_the_first_and_one_changed_prompt_proves_noth
     assert [(each.after, each.better_count) for each in comparisons] == [("dumps step 5", 0), ("dumps step 10", 1)]
     assert output.count("no clear difference") == 4
     evaluate(tmp_path, "evaluations/1")
-    assert list(figures(tmp_path / "evaluations/2")) == [0, 10]
+    assert list(figures(tmp_path / "evaluations/2")) == [0, 5, 10]
+
+
+def test_steps_of_training_that_drew_other_prompts_get_their_figures_and_no_comparison(tmp_path):
+    dump(tmp_path / "dumps", 1, {"a": "rw"})
+    dump(tmp_path / "dumps", 2, {"b": "rr"})
+    assert "Steps 1 and 2 have no scored prompt in common" in evaluate(tmp_path, "dumps").output
+    assert list(figures(tmp_path / "evaluations/1")) == [1, 2]
 
 
 def test_the_dumps_of_the_first_release_are_compared_too(tmp_path):

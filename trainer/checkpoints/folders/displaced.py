@@ -13,12 +13,13 @@ from trainer.checkpoints.resume import Start
 from trainer.collection.ledger.table import TABLE
 from trainer.report.build import REPORT_NAME
 from trainer.report.picking import SPLITS, excerpt_folder
+from trainer.tracking.evaluations import EVALUATIONS, evaluations_after
 from trainer.tracking.ledger_files import SUMMARY
 from trainer.tracking.metrics_file import read_steps
 from trainer.tracking.owners import DUMPS, EVENTS, Kind, Owner, tensorboard_folder
 
 RECORDS = ("metrics.jsonl", "run.json", REPORT_NAME, TABLE, SUMMARY)
-_OTHER_FILES = (MARKER, BEST_MARKER, ".report", "servers", "profile")
+_OTHER_FILES = (MARKER, BEST_MARKER, ".report", "servers", "profile", EVALUATIONS)
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class Displaced:
         if not self.goes_back:
             return []
         later_steps = self._later_steps()
-        files = list(later_steps)
+        files = [*later_steps, *evaluations_after(self._root, self._step)]
         for split in SPLITS:
             files += self._later_dumps(DUMPS.files_in(excerpt_folder(self._root, split)))
         best = self._root / BEST_MARKER
