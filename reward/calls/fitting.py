@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from configs.components import Component
 from configs.errors import Findings, LockstepError
 from reward.calls.arguments import ROW_NAMES, Caller
-from reward.calls.signature import BATCH_NAMES, MODEL_NAMES, SESSION_NAMES, TRL_NAMES, VERL_NAMES
+from reward.calls.signature import BATCH_NAMES, MODEL_NAMES, SESSION_NAMES, TRL_NAMES, VERL_NAMES, Signature
 from reward.functions import Traits
 from reward.plan import RewardPlan
 from rollout.prompts import Row
@@ -24,13 +24,20 @@ def check_functions(plan: RewardPlan, traits: Mapping[str, Traits], rows: Sequen
         covered = [row for row in rows if plan.covers(component, row)]
         if covered:
             caller = plan.caller(component, traits)
-            findings.attempt(_check_ground_truth, caller, covered)
+            findings.attempt(_check_ground_truth, component, caller, covered)
             findings.attempt(_check_columns, component, caller, covered)
             _warn_of_defaults(component, caller)
     findings.raise_any()
 
 
-def _check_ground_truth(caller: Caller, rows: Sequence[Row]) -> None:
+def hint_if_opaque(component: Component, signature: Signature) -> str:
+    """A function that has only `**kwargs`, as many decorators do, is taken for one of verl's."""
+    if signature.style == "trl" or signature.names or component.scorer:
+        return ""
+    return f"\nIf {component.title} is written for TRL, set {component.key('function')}.signature=trl."
+
+
+def _check_ground_truth(component: Component, caller: Caller, rows: Sequence[Row]) -> None:
     signature = caller.signature
     is_read = signature.takes_from_sample("ground_truth")
     if signature.style == "trl":
@@ -39,7 +46,7 @@ def _check_ground_truth(caller: Caller, rows: Sequence[Row]) -> None:
         return
     for row in rows:
         if row.ground_truth_problem:
-            raise LockstepError(f"{row.origin}: {row.ground_truth_problem}")
+            raise LockstepError(f"{row.origin}: {row.ground_truth_problem}{hint_if_opaque(component, signature)}")
 
 
 def _check_columns(component: Component, caller: Caller, rows: Sequence[Row]) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.command import read_lines, read_metrics, run_warm, toy_settings
+from tests.support.hub import in_place_of_the_real_one
 
 MIX = "[quiz.jsonl, {path: sums.csv, prompt_key: question, ground_truth_key: total, data_source: arithmetic}]"
 
@@ -62,3 +63,16 @@ def test_a_mix_of_raw_files_trains_and_resumes_with_the_same_rows_held_out(setti
     assert {name.split("/")[1] for name in names if name.startswith("val-core/")} == {"quiz", "arithmetic"}
     moved = run_warm(tmp_path, settings | {"data.val_holdout_seed": 1}, check=False)
     moved.assert_refused("as held out, capped and filtered, gives other rows than quiz.jsonl, sums.csv gave")
+
+
+def test_the_plan_for_a_data_set_of_the_hub(settings, tmp_path):
+    for split in ("train", "test"):
+        (tmp_path / "published/data").mkdir(parents=True, exist_ok=True)
+        (tmp_path / f"published/data/{split}.jsonl").write_text((tmp_path / "quiz.jsonl").read_text())
+    settings |= {"data.train_files": "owner/quiz", "data.val_files": "owner/quiz@test[:2]", "trainer.dry_run": True}
+    del settings["data.train_weights"], settings["data.val_holdout"]
+    with in_place_of_the_real_one(tmp_path / "cache") as hub:
+        hub.publish("owner/quiz", tmp_path / "published")
+        output = run_warm(tmp_path, settings).output
+    assert "train: owner/quiz: 6 rows; data source owner/quiz" in output, output
+    assert "owner/quiz@test[:2], row 1 and owner/quiz, row 1: 'pick {0} options" in output, output

@@ -131,8 +131,11 @@ def test_the_dry_run_tries_such_functions_and_names_what_they_lack(tiny_model, t
     output = run("mine.py", "own").output
     assert "line 1: the reward function does not apply to" in output and "line 2: the reward function gives" in output
     run("mine.py", "calls").assert_refused("has the parameter solution, but no row", "'level'")
-    hidden = run("mine.py", "hidden")
-    assert hidden.code == 1 and "set reward.custom_reward_function.signature=trl" in hidden.output
     as_text = run("pkg://trl.rewards", "think_format_reward")
     assert as_text.code == 1 and "build the prompt with data.prompt_template" in as_text.output
     run("pkg://trl.rewards", "get_soft_overlong_punishment").assert_refused("reward_kwargs.max_completion_len")
+    hint = "is written for TRL, set reward.custom_reward_function.signature=trl"
+    run("mine.py", "hidden").assert_refused("ground_truth' is missing", hint)
+    settings["data.ground_truth_key"] = "level"
+    hidden = run("mine.py", "hidden")
+    assert hidden.code == 1 and "KeyError: 'completions'" in hidden.output and hint in hidden.output

@@ -185,7 +185,7 @@ def test_a_files_own_scorer_scores_its_rows_alone(running, path):
         RewardPlan.of(checked_config({}).reward, [row_of("toy", scorer="gsm9k")], [])
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_every_reward_of_trls_own_scores_as_in_its_trainer(local_ray):
     import trl.rewards
 

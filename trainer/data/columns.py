@@ -1,6 +1,7 @@
 """Turns the columns of one record into a checked row."""
 
 import functools
+import logging
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +13,8 @@ from trainer.data.cells import ABSENT, decoded, is_blank, is_nan, missing, value
 from trainer.data.entries import Entry
 from trainer.data.limits import BadRow
 from trainer.data.reading.files import Record
+
+logger = logging.getLogger("lockstep")
 
 _MEDIA_COLUMNS = ("images", "videos", "audios")
 _OBJECT_COLUMNS = ("reward_model", "extra_info")
@@ -72,6 +75,17 @@ def problem_of_entry(rows: Sequence[Row], entry: Entry) -> str | None:
     if 0 < len(unnamed) < len(rows):
         return f"{unnamed[0].origin}: {missing(unnamed[0].columns, config.reward_fn_key, _SOURCE_FIX)}"
     return None
+
+
+def warn_of_empty_fields(rows: Sequence[Row], entry: Entry) -> None:
+    """Some data sets mean them, as Alpaca does its `input`. In others the question is lost."""
+    for place, field in enumerate(entry.prompt.fields_by_name if entry.prompt else ()):
+        empty = [row for row in rows if not row.question[place].strip()]
+        if empty and not field.is_optional:
+            logger.warning(
+                f"{field} is empty in {len(empty):,} of {len(rows):,} prompts, first {empty[0].origin}. "
+                f"If that is meant, write {field.as_optional()}."
+            )
 
 
 def _prompt(record: Record, columns: Mapping[str, Any], entry: Entry) -> tuple[list[Message], tuple[str, ...]]:

@@ -35,6 +35,9 @@ class Field:
         form = f":{self.form}" if self.form else ""
         return f"{{{self.path}{optional}{form}}}"
 
+    def as_optional(self) -> "Field":
+        return replace(self, is_optional=True)
+
     def is_in(self, columns: Mapping[str, Any]) -> bool:
         """Whether the row has its column, with a value or null."""
         name = self.path.partition("[")[0]
@@ -50,9 +53,8 @@ class Field:
             raise BadRow(f"{key} reads {self}, but {error}") from None
         if self.is_optional:
             return ""
-        optional = replace(self, is_optional=True)
-        fix = f"{key} reads it. Write {optional} if a row may lack it, or {{{self}}} if the braces are text."
-        raise missing(columns, self.path, fix)
+        fix = f"Write {self.as_optional()} if a row may lack it, or {{{self}}} if the braces are text."
+        raise missing(columns, self.path, f"{key} reads it. {fix}")
 
     def _value(self, columns: Mapping[str, Any]) -> Any:
         name = self.path.partition("[")[0]

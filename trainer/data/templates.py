@@ -28,7 +28,7 @@ class Template:
         self._doubtful: list[str] = []  # In braces that are text, unless a column has that name.
         self._pieces = list(self._parse(text))
         self._fields = list(dict.fromkeys(piece for piece in self._pieces if isinstance(piece, Field)))
-        self._by_name = sorted(self._fields, key=str)
+        self.fields_by_name = sorted(self._fields, key=str)
         if not self._fields and "{{" in text:
             raise LockstepError(f"{key} reads no column, as doubled braces are text. Write a column as {{name}}.")
 
@@ -51,7 +51,7 @@ class Template:
         if values and not any(value.strip() for value in values.values()):
             raise BadRow(f"all that {self.key} reads is empty. Fill it in, or remove the row.")
         texts = [values[piece] if isinstance(piece, Field) else piece for piece in self._pieces]
-        return Filled("".join(texts), tuple(values[field] for field in self._by_name))
+        return Filled("".join(texts), tuple(values[field] for field in self.fields_by_name))
 
     def _parse(self, text: str) -> Iterator[str | Field]:
         end = 0

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from configs.errors import Findings
 from configs.schema import Config
 from configs.user_code import UserCode
 from reward.calls.arguments import Caller
-from reward.calls.fitting import check_functions
+from reward.calls.fitting import check_functions, hint_if_opaque
 from reward.combine import describe_failure
 from reward.functions import Traits
 from reward.plan import RewardPlan
@@ -133,12 +132,9 @@ def _responses(row: Row) -> Iterator[str]:
 
 def _hint(component: Component, caller: Caller, row: Row, failure: ScoreFailure) -> str:
     """For the failures that are typical of a function written for TRL."""
-    is_trls = caller.signature.style == "trl"
-    if is_trls and row.is_plain_text and "string ind" in failure.reason:
+    if caller.signature.style == "trl" and row.is_plain_text and "string ind" in failure.reason:
         return (
             "\nThis row's prompt is plain text, so the function got strings, as it would from TRL. "
             "For lists of messages, build the prompt with data.prompt_template."
         )
-    if not is_trls and re.search(r"'(prompts|completions|completion_ids)'", failure.reason):
-        return f"\nIf it is written for TRL, set {component.key('function')}.signature=trl."
-    return ""
+    return hint_if_opaque(component, caller.signature)

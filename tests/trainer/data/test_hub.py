@@ -1,11 +1,13 @@
-"""Data sets that the real `datasets` library reads. It takes a folder of the repository's name in place of the Hub."""
+"""Data sets that the real `datasets` library reads, from a Hub on loopback and from folders."""
 
 from pathlib import Path
 
+import datasets
 import pytest
 
 from configs.errors import LockstepError
 from configs.schema.data import DataFile
+from tests.support.hub import in_place_of_the_real_one
 from trainer.data.reading.hub import HubDataset
 
 CARD = "---\nconfigs:\n- config_name: main\n  data_dir: main\n- config_name: hard\n  data_dir: hard\n---\n"
@@ -13,17 +15,13 @@ QUIZ = ["data.prompt_template={question} {choices:letters}", "data.ground_truth_
 
 
 @pytest.fixture
-def datasets(tmp_path, monkeypatch):
-    import datasets
-
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    return datasets
+def hub(tmp_path):
+    with in_place_of_the_real_one(tmp_path / "cache") as hub:
+        yield hub
 
 
 @pytest.fixture
-def quiz(datasets):
+def quiz(hub):
     """A table in the shape of MMLU's."""
 
     def quiz(*questions, answer=1):
@@ -34,11 +32,12 @@ def quiz(datasets):
 
 
 @pytest.fixture
-def repository(quiz):
+def repository(hub, quiz):
     for name, questions in {"main/train": "abcd", "main/test": "e", "hard/train": "f", "hard/validation": "g"}.items():
-        Path("owner/quiz", name).parent.mkdir(parents=True, exist_ok=True)
-        quiz(*questions).to_parquet(f"owner/quiz/{name}.parquet")
-    Path("owner/quiz/README.md").write_text(CARD)
+        Path("copy", name).parent.mkdir(parents=True, exist_ok=True)
+        quiz(*questions).to_parquet(f"copy/{name}.parquet")
+    Path("copy/README.md").write_text(CARD)
+    return hub.publish("owner/quiz", "copy")
 
 
 def questions(rows):
@@ -50,7 +49,7 @@ def test_a_data_set_by_its_configuration_and_split(repository, typed):
     rows = typed(f"data.train_files=[{entries}]", *QUIZ)
     assert questions(rows) == "efabe"
     row = rows[1]
-    assert (row.origin, row.data_source, row.ground_truth) == ("owner/quiz:hard, row 1", "quiz", "second")
+    assert (row.origin, row.data_source, row.ground_truth) == ("owner/quiz:hard, row 1", "owner/quiz", "second")
     assert (row.messages[0]["content"], row.columns["answer"]) == ("f A. x\nB. y", 1)
     assert questions(typed("data.val_files=[owner/quiz:main,owner/quiz:hard]", *QUIZ, split="val")) == "eg"
 
@@ -61,8 +60,9 @@ def test_a_data_set_by_its_configuration_and_split(repository, typed):
         ("owner/quiz:main@dev", r"has no split dev\. End its name in one of @train, @test"),
         ("owner/quiz:other", "'other' not found.*'main', 'hard'"),
         ("owner/quiz@train", "Config name is missing.*'main', 'hard'"),
-        ("{path: owner/quiz, revision: v1}", "has no revision v1"),
-        ("{path: owner/quiz/main/test.parquet, split: test}", "so it has no configuration, split or revision"),
+        ("{path: owner/quiz:main, revision: v1}", "Revision 'v1' doesn't exist"),
+        ("{path: copy, revision: v1}", "has no revision v1"),
+        ("{path: copy/main/test.parquet, split: test}", "so it has no configuration, split or revision"),
         ("nobody/nothing", "is no file or folder here, and it cannot be loaded from the Hub"),
     ],
 )
@@ -71,7 +71,25 @@ def test_what_a_data_set_lacks_is_named(entry, message, repository, typed):
         typed(f"data.train_files={entry}", *QUIZ)
 
 
-def test_folders_of_save_to_disk(datasets, quiz, typed):
+def test_a_revision_is_read_or_refused_also_without_the_hub(repository, hub, quiz, typed, monkeypatch):
+    def read(revision):
+        return questions(typed(f"data.train_files={{path: owner/quiz:main, revision: '{revision}'}}", *QUIZ))
+
+    quiz("z").to_parquet("copy/main/train.parquet")
+    latest = hub.publish("owner/quiz", "copy")
+    assert (read(repository), read("main")) == ("abcd", "z")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    assert read(latest) == questions(typed("data.train_files=owner/quiz:main", *QUIZ)) == "z"
+    with pytest.raises(LockstepError, match=f"revision {repository} of owner/quiz, and the cache offers {latest}"):
+        read(repository)
+
+
+def test_a_copy_of_a_repository_is_named_by_its_folder(repository, typed):
+    rows = typed(f"data.train_files=[{Path.cwd()}/copy:main@test, {{path: copy, configuration: hard}}]", *QUIZ)
+    assert (questions(rows), {row.data_source for row in rows}) == ("ef", {"copy"})
+
+
+def test_folders_of_save_to_disk(quiz, typed):
     datasets.DatasetDict(train=quiz("a", "b"), test=quiz("c")).save_to_disk("both")
     quiz("d").save_to_disk("one")
     rows = typed("data.train_files=[both,both@test,one]", *QUIZ)

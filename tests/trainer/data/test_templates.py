@@ -172,3 +172,11 @@ def test_a_leaked_answer_and_a_constant_prompt_are_warned_of(save, caplog):
     load(name, prompt_template="$q")
     leak, constant = caplog.messages
     assert "puts the ground truth of a.jsonl into its prompts" in leak and "reads no column" in constant
+
+
+def test_empty_text_in_a_prompt_is_counted_unless_it_is_optional(save, caplog):
+    name = save("a.jsonl", [{"q": "a", "choices": "b"}, {"q": " ", "choices": "c"}])
+    load(name, prompt_template="{q?} {choices}")
+    assert not caplog.messages
+    load(name, prompt_template="{q} {choices}")
+    assert caplog.messages == ["{q} is empty in 1 of 2 prompts, first a.jsonl, line 2. If that is meant, write {q?}."]

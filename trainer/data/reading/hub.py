@@ -70,8 +70,10 @@ class HubDataset:
             loaded = datasets.load_from_disk(str(path))
         else:
             is_expression = any(sign in (self.split or "") for sign in "[+")  # Such as train[:10%] or train+test.
-            split = self.split if is_expression else None
-            loaded = datasets.load_dataset(str(path), self.configuration, split=split, revision=self.revision)
+            builder = datasets.load_dataset_builder(str(path), self.configuration, revision=self.revision)
+            self._check_revision(builder, key)
+            builder.download_and_prepare()
+            loaded = builder.as_dataset(self.split if is_expression else None)
             if is_expression:
                 return loaded
         if isinstance(loaded, dict):
@@ -79,6 +81,16 @@ class HubDataset:
         if self.split:
             raise LockstepError(f"{key}: {path} holds one table, and no split {self.split}.")
         return loaded
+
+    def _check_revision(self, builder: Any, key: str) -> None:
+        """Without the Hub, the library takes its latest download, whatever revision that is."""
+        from datasets.packaged_modules.cache.cache import Cache
+
+        if self.revision and isinstance(builder, Cache) and builder.hash != self.revision:
+            raise LockstepError(
+                f"{key}: the Hub cannot be asked for the revision {self.revision} of {self.repository}, and the "
+                f"cache offers {builder.hash}. Name that one, or start again when the Hub can be reached."
+            )
 
     def _split_among(self, splits: list[str], key: str) -> str:
         if self.split:
