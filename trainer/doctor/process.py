@@ -8,8 +8,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-import trainer
 from trainer.doctor.job import Finding, Job, Outcome, Status
+from workers.cluster.installation import with_our_checkout
 from workers.cluster.processes.descendants import end_group_with_this_process
 
 _SHOWN_LINES = 40
@@ -63,11 +63,8 @@ class CheckProcess:
 def _environment(gpus: Sequence[str] | None) -> dict[str, str]:
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", "OMP_WAIT_POLICY": "PASSIVE", "PYTHONUNBUFFERED": "1"}
     # A check works in a folder of its own, where a checkout that is not installed would not be found.
-    root = Path(trainer.__file__).parents[1]
     paths = [Path(path).absolute() for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
-    if root == Path.cwd():
-        paths.insert(0, root)
-    environment["PYTHONPATH"] = os.pathsep.join(map(str, paths))
+    environment["PYTHONPATH"] = with_our_checkout(os.pathsep.join(map(str, paths)))
     if gpus is not None:
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     return environment

@@ -13,6 +13,7 @@ from configs.errors import Findings, LockstepError
 from configs.replicas import PoolShape, replicas_per_node
 from configs.roles import engines_of, sharded_roles
 from configs.schema import Config
+from workers.cluster import installation
 from workers.cluster.devices.device import Device
 from workers.cluster.pool import Pool
 from workers.parallel.layout_check import check_layout
@@ -32,6 +33,25 @@ def check_sizes(config: Config, model_configs: Mapping[str, Any], trainers_pool:
         if pool:
             findings.attempt(replicas_per_node, engine.config, engine.section, pool)
     findings.raise_any()
+
+
+def check_same_source(pools: Collection[Pool]) -> None:
+    """A cluster's nodes import the copy that their own environment has."""
+    checksums = installation.source_checksums()
+    for pool in pools:
+        differences = [found for found in pool.devices.call(_first_difference, checksums) if found]
+        if differences:
+            raise LockstepError(
+                f"The cluster has another version of Lockstep than the driver's, in {installation.ROOT}: "
+                f"{differences[0]} differs. Install the same version on every node, and start the driver from it."
+            )
+
+
+def _first_difference(device: Device, drivers: Mapping[str, int]) -> str | None:
+    for name, checksum in sorted(installation.source_checksums().items()):
+        if drivers.get(name, checksum) != checksum:
+            return f"{installation.ROOT / name} on {ray.util.get_node_ip_address()}"
+    return None
 
 
 def check_shared_folder(run_folder: Path, resumed_from: Path | None, saves: bool, pools: Collection[Pool]) -> None:

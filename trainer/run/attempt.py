@@ -9,7 +9,7 @@ from configs.schema import Config
 from trainer.checkpoints.folders.aside import Clearing
 from trainer.checkpoints.resume import Identity, Start
 from trainer.data.stream import PromptStream
-from trainer.preflight.cluster import check_shared_folder
+from trainer.preflight.cluster import check_same_source, check_shared_folder
 from trainer.preflight.hardware import Hardware
 from trainer.preflight.inputs import Inputs
 from trainer.preflight.shortfalls import shortfalls, workload_of
@@ -18,6 +18,7 @@ from trainer.run.shipping import install_code
 from trainer.run.stopping import Stop
 from workers.cluster.lodging import Lodging
 from workers.cluster.pools import Pools
+from workers.cluster.runtime import is_private
 from workers.model.files import pad_id_of
 from workers.roles.roster import Roles
 
@@ -52,6 +53,8 @@ class Attempt:
         run = self.run
         config = run.config
         self.pools.connect()
+        if not is_private(config.ray_kwargs.ray_init):
+            check_same_source(self.pools.all)
         trained_pools = self.pools.of_trained(roles_of(config))
         check_shared_folder(config.trainer.run_folder, self.start.folder, config.trainer.saves, trained_pools)
         if config.actor_rollout_ref.actor.users_losses:

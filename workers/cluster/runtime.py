@@ -21,6 +21,7 @@ from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from configs.credentials import holds_credential
 from configs.errors import LockstepError, summarize
+from workers.cluster.installation import with_our_checkout
 from workers.cluster.processes.cores import usable_cores
 from workers.cluster.processes.descendants import end_group_with_this_process
 from workers.cluster.processes.environment import environment_with
@@ -99,6 +100,7 @@ def _as_private(options: Mapping[str, Any], home: Path) -> tuple[dict[str, Any],
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     variables = worker_variables(options)
     variables.setdefault("HOME", str(Path.home()))  # Users' code and the model cache need the real one.
+    variables["PYTHONPATH"] = with_our_checkout(variables.get("PYTHONPATH", os.environ.get("PYTHONPATH", "")))
     # Ray would put them on its workers' command lines. Its own environment reaches them too.
     hidden = [name for name, value in variables.items() if holds_credential(name, value)]
     environment = {name: variables.pop(name) for name in hidden}
