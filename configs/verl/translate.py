@@ -109,7 +109,7 @@ class _Translator:
     def _resolved(self, origin: str, value: Any) -> Any:
         """As far as it can be resolved."""
         with contextlib.suppress(OmegaConfBaseException):
-            value = OmegaConf.select(self._as_written(), origin)
+            value = OmegaConf.select(self._as_written(), origin, default=value)  # A name with a dot is not found.
             if OmegaConf.is_config(value):
                 value = OmegaConf.to_container(value, resolve=True)
         return value

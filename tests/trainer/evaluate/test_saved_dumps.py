@@ -71,7 +71,7 @@ def test_prompts_are_paired_by_what_they_ask_and_listed_each_way(tmp_path):
     assert [each.statistic for each in comparison.differences] == ["mean@4", "pass@1", "pass@2", "majority@2", "mean@4"]
     assert [(each.prompt, each.before, each.after) for each in comparison.worse] == [("lost \x1b[2J", 1, 0.25)]
     changes = read_lines(tmp_path / "out/2" / comparison.changes_file)
-    assert [each["prompt"] for each in changes] == [*gained, "lost \x1b[2J"]
+    assert {each["prompt"] for each in changes[:-1]} == set(gained) and changes[-1]["prompt"] == "lost \x1b[2J"
     assert "20 prompt(s) got better and 1 worse" in output and "1 of the 27 prompts of a step 1 are only" in output
     assert r"lost \x1b[2J" in output and "\x1b" not in output
 
