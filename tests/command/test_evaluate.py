@@ -212,7 +212,7 @@ def test_agents_and_tools_play_as_in_the_run_and_their_dumps_are_scored_again(tm
     old, new = (read_lines(tmp_path / f"run/evaluations/{number}/dumps/2.jsonl") for number in (1, 2))
     assert any(line["turn_rewards"] for line in old)
     for before, after in zip(old, new, strict=True):
-        if before["uid"].startswith("val-2"):  # The agent's own score gives way.
+        if before["uid"].startswith("val-0000002"):  # The agent's own score gives way.
             assert before["acc"] is None and "acc" in after
         else:
             assert (after["uid"], after["score"], after["acc"]) == (before["uid"], before["score"], before["acc"])

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import os
+import shutil
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -63,11 +64,9 @@ class Record:
         return comparison
 
     def close(self) -> None:
-        """Brings the reports up to date. If nothing has been written, no folder is left."""
+        """Brings the reports up to date."""
         if not self._results:
-            for folder in (self.folder / DUMP_FOLDER, self.folder, self.folder.parent):
-                with contextlib.suppress(OSError):
-                    folder.rmdir()
+            _remove_if_empty(self.folder)
             return
         run = self.target.run
         folders = [self.folder, run] if run and self.folder.parent == run / EVALUATIONS else [self.folder]
@@ -101,6 +100,14 @@ def _new_folder(parent: Path) -> Path:
                 return parent.resolve() / str(number)
     except OSError as error:
         raise LockstepError(f"Cannot make a folder in {parent}: {error.strerror}. Give --output.") from None
+
+
+def _remove_if_empty(folder: Path) -> None:
+    """A dump or a server's log stays, since an error may point to it."""
+    if all(path.is_dir() or path.name in ("run.json", REPORT_NAME) for path in folder.rglob("*")):
+        with contextlib.suppress(OSError):
+            shutil.rmtree(folder)
+            folder.parent.rmdir()
 
 
 def _data_of(target: Target, config: Config | None) -> list[str]:

@@ -36,7 +36,7 @@ from trainer.run.launch import in_a_run
 from trainer.run.shipping import pack_files
 from trainer.run.stopping import Stop
 from trainer.step_log import StepLog
-from trainer.tracking.dumps import read_sessions, rescored
+from trainer.tracking.dumps import null_extras, read_sessions, rescored
 from trainer.tracking.metrics_file import MetricsFile
 from trainer.tracking.restoring import restore
 from workers.cluster.lodging import Lodging
@@ -144,6 +144,8 @@ def _unscored(scored: ScoredSession) -> tuple[Row, Session]:
 
 def _lines(old_dump: Path, sessions: Sequence[ScoredSession]) -> Iterator[str]:
     old_lines = read_sessions(old_dump)
+    gaps = null_extras(sessions)
     for scored in sessions:
+        score = dataclasses.replace(scored.score, extras={**gaps, **scored.score.extras})
         for line in old_lines[scored.session.id]:
-            yield json.dumps(rescored(line, scored.score), ensure_ascii=False) + "\n"
+            yield json.dumps(rescored(line, score), ensure_ascii=False) + "\n"

@@ -53,8 +53,7 @@ class Dumper:
 
     def lines(self, step: int, sessions: Sequence[ScoredSession]) -> Iterator[Line]:
         mask = masker()
-        counts = Counter(key for scored in sessions for key in scored.score.extras)
-        gaps = dict.fromkeys(key for key, _ in counts.most_common(_MAX_FILLED_EXTRAS))
+        gaps = null_extras(sessions)
         last_group = None
         for scored in sorted(sessions, key=lambda scored: scored.session.id):
             extras = _extra_fields(gaps | scored.score.extras, mask)
@@ -124,6 +123,12 @@ class Dumper:
             context = edges[max(bisect.bisect(edges, start - _DECODING_CONTEXT) - 1, 0)]
             places.append(places[-1] + len(self._text(ids[context:end])) - len(self._text(ids[context:start])))
         return list(zip(places[1::2], places[2::2], strict=True))
+
+
+def null_extras(sessions: Sequence[ScoredSession]) -> dict[str, None]:
+    """For the lines whose scores lack them."""
+    counts = Counter(key for scored in sessions for key in scored.score.extras)
+    return dict.fromkeys(key for key, _ in counts.most_common(_MAX_FILLED_EXTRAS))
 
 
 def _of_the_session(scored: ScoredSession, with_row_data: bool, mask: Masker) -> Line:

@@ -28,12 +28,15 @@ function offerSplit() {
   return samples[filters.split.value];
 }
 
+// As the metrics name it, without a failure's detail.
+const reasonOf = ({stop_reason}) => stop_reason?.replace(/^env_error:.*/s, "env_error");
+
 function offerFilters(groups) {
   const endings = groups.flatMap(group => group.sessions).map(outputs => outputs.at(-1));
   const withAll = values => [["", "all"], ...[...new Set(values)].filter(Boolean).map(value => [value, value])];
   offer(filters.step, withAll(groups.map(group => group.step).reverse()));
   offer(filters.source, withAll(endings.map(line => line.data_source).sort()));
-  offer(filters.reason, withAll(endings.map(line => line.stop_reason).sort()));
+  offer(filters.reason, withAll(endings.map(reasonOf).sort()));
   offer(filters.within, [["", "prompt or response"], ["prompt", "prompt"], ["response", "response"]]);
 }
 
@@ -53,11 +56,11 @@ function hasText(outputs, group) {
 }
 
 function passes(outputs, group) {
-  const {score, data_source, stop_reason} = outputs.at(-1);
+  const {score, data_source} = outputs.at(-1);
   const {step, source, reason, low, high} = filters;
   if (step.value && step.value !== group.step) return false;
   if (source.value && source.value !== data_source) return false;
-  if (reason.value && reason.value !== stop_reason) return false;
+  if (reason.value && reason.value !== reasonOf(outputs.at(-1))) return false;
   if (low.value && (score === null || score < Number(low.value))) return false;
   if (high.value && (score === null || score > Number(high.value))) return false;
   return hasText(outputs, group);
