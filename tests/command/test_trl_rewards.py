@@ -1,15 +1,19 @@
 """Rewards written for TRL, and those that see the session, through the real command."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
 import trainer
 from tests.support import trl_rewards
 from tests.support.command import as_mapping, read_lines, read_metrics, run_warm, toy_settings
+from tests.support.manual import block
 
 FUNCTIONS = """
-import zlib
+import json, os, zlib
 
 async def calls(prompts, completions, solution, trainer_state, log_extra, **columns):
     assert len({str(prompt) for prompt in prompts}) == 1
@@ -26,6 +30,44 @@ def hidden(**kwargs):
 def own(prompts, completions, level, **columns):
     return [zlib.crc32((prompt + text).encode()) % 7 if known else None
             for prompt, text, known in zip(prompts, completions, level)]
+
+async def last_reply(completions, solution, **columns):
+    return [None if truth == "?" else len(turns[-1]["content"]) + 100 * sum(turn["role"] == "tool" for turn in turns)
+            for turns, truth in zip(completions, solution)]
+
+def recording(trainer_state, log_extra, log_metric, **lists):
+    state = {name: getattr(trainer_state, name) for name in ["global_step", "max_steps", "epoch", "num_train_epochs"]}
+    with open(os.path.join(os.path.dirname(__file__), "calls.jsonl"), "a") as file:
+        for values in zip(*lists.values(), strict=True):
+            print(json.dumps(state | dict(zip(lists, values))), file=file)
+    return [0.0] * len(lists["prompts"])
+"""
+TOOLS = '''
+from rollout.tools import ParsedReply, ToolCall, function_tool, register_format
+
+@function_tool
+def search(query: str):
+    """Finds.
+
+    Args:
+        query: What to find.
+    """
+    return "it is 7777"
+
+@register_format("once")
+def once(text, tools):
+    return ParsedReply("", [ToolCall("search", {"query": "it"})])
+'''
+TRLS_TRAINER = """
+import sys, datasets, mine, trl
+
+rows = datasets.Dataset.from_json("train.jsonl", cache_dir="cache")
+config = trl.GRPOConfig(
+    "trl", use_cpu=True, bf16=False, report_to="none", save_strategy="no", shuffle_dataset=False, max_steps=3,
+    per_device_train_batch_size=6, num_generations=3, max_completion_length=14, top_k=1, learning_rate=1e-12,
+    disable_dropout=True,
+)
+trl.GRPOTrainer(sys.argv[1], mine.recording, config, rows).train()
 """
 
 
@@ -50,6 +92,52 @@ def settings_for(folder, model, rows):
         "reward.num_workers": 1,
         "trainer.total_training_steps": 2,
     }
+
+
+def test_both_kinds_of_function_tell_a_tools_output_from_the_policys_words(tiny_model, tmp_path):
+    rows = [as_trl_has_it(0, "7777"), as_trl_has_it(1, "?")]
+    (tmp_path / "tools.py").write_text(TOOLS)
+    (tmp_path / "my_session_reward.py").write_text(block("# my_session_reward.py"))
+    settings = settings_for(tmp_path, tiny_model(), rows) | {
+        "data.ground_truth_key": "solution",
+        "data.max_response_length": 90,
+        "reward.components.trls": "{type:function,weight:0.5,function:{path:mine.py,name:last_reply}}",
+        "reward.components.own": "{type:function,function:{path:my_session_reward.py}}",
+        "rollout.multi_turn": "{enable:true,function_tool_path:tools.py,format:once,max_assistant_turns:2}",
+        "rollout.agent": "{default_agent_loop:tool_agent,max_turn_tokens:8}",
+        "trainer.total_training_steps": 1,
+    }
+    run_warm(tmp_path, settings)
+    lines = read_lines(tmp_path / "rollouts/1.jsonl")
+    searched = [line for line in lines if line["gts"] == "7777" and "it is 7777" in line["output"]]
+    assert searched and not any(line["acc"] for line in searched)
+    for line in searched:
+        assert line["own/calls"] >= 1 and line["trls"] == 100 + len(line["messages"][-1]["content"])
+    for line in lines:
+        assert (line["trls"] is None) == (line["gts"] == "?")
+        own = line["acc"] - 0.05 * line["own/calls"] - len(line["response_ids"]) / 10_000
+        assert line["score"] == pytest.approx(own + 0.5 * (line["trls"] or 0))
+
+
+@pytest.mark.slow
+def test_a_function_gets_the_same_arguments_as_from_trls_trainer(tiny_model, tmp_path):
+    """Both trainers decode greedily, and leave the weights as they are."""
+    rows = [as_trl_has_it(number, str(number)) | {"tests": [{"input": number}], "hint": None} for number in range(4)]
+    settings = settings_for(tmp_path, tiny_model(), rows) | {
+        "data.shuffle": False,
+        "rollout.top_k": 1,
+        "actor.optim.lr": 1e-12,
+        "reward.custom_reward_function": "{path:mine.py,name:recording}",
+        "reward.trial_rows": 0,
+        "trainer.total_training_steps": 3,
+    }
+    run_warm(tmp_path, settings)
+    ours = (tmp_path / "calls.jsonl").rename(tmp_path / "ours.jsonl")
+    offline = {**os.environ, "HF_HUB_OFFLINE": "1"}
+    subprocess.run([sys.executable, "-c", TRLS_TRAINER, tiny_model()], cwd=tmp_path, env=offline, check=True)
+    theirs = read_lines(tmp_path / "calls.jsonl")
+    assert len(theirs) == 18
+    assert sorted(read_lines(ours), key=lambda call: (call["global_step"], call["solution"])) == theirs
 
 
 @pytest.mark.extended

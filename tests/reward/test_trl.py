@@ -8,6 +8,7 @@ from configs.errors import LockstepError
 from reward.plan import RewardPlan
 from reward.scoring import Moment, RunLength
 from tests.support import trl_rewards
+from tests.support.manual import block
 from tests.support.rewards import checked_config, row, scorers, session
 
 FUNCTIONS = """
@@ -64,6 +65,7 @@ def row_of(source, **fields):
 ROWS = {name: row_of(name) for name in ("sometimes", "summed", "logged", "meeting", "whole", "odd")}
 ROWS["chat"] = row_of("echo", columns={"tests": ["abc"], "completion": "published"})
 ROWS["text"] = row_of("echo", columns={"level": 2}, is_plain_text=True)
+ROWS["manual"] = row_of("manual", columns={"answer": "7"})
 ROWS["seeing"] = row_of("seeing", columns={"tests": [1]})
 
 
@@ -76,7 +78,7 @@ def component(path, name, *sources, kind="function", weight=1, **kwargs):
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
-    (path := tmp_path_factory.mktemp("trl") / "functions.py").write_text(FUNCTIONS)
+    (path := tmp_path_factory.mktemp("trl") / "functions.py").write_text(FUNCTIONS + block("# my_trl_reward.py"))
     return path
 
 
@@ -85,7 +87,7 @@ def running(local_ray, path):
     settings = {"reward.num_workers": 1, "reward.on_error": "drop", "reward.timeout": 60}
     settings |= component(path, "echo", "echo") | component(path, "seeing", "seeing") | component(path, "odd", "odd")
     settings |= component(path, "sometimes", "sometimes", "summed", "logged", weight=2)
-    settings |= component(path, "Meeting", "meeting", groups=3)
+    settings |= component(path, "Meeting", "meeting", groups=3) | component(path, "exact_match", "manual")
     settings |= component(path, "whole", "whole", kind="batch_function")
     settings |= component(path, "whole", "summed", "unused", weight=0.5)
     settings |= component(path, "whole", "logged", "unused", "unused", weight=0)
@@ -113,6 +115,11 @@ def test_a_call_has_what_trls_trainer_passes(running):
     assert state.items() <= first.extras["echo_1/state"].items()
     assert (first.extras["echo_1/metric/acc"], text.extras["echo_1/metric/acc"]) == (1, 0.5)
     assert "acc" not in first.extras
+
+
+def test_the_manuals_function(running):
+    scores = running.score_groups([(ROWS["manual"], [" 7", "8"]), (row_of("manual"), ["7"])])
+    assert [score.value if score.applies else None for score in scores] == [1, 0, None]
 
 
 def test_none_leaves_out_a_component_and_no_score_is_made_up(running):
