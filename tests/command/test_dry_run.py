@@ -106,9 +106,10 @@ def test_a_gpu_recipe_passes_and_fits(recipe, data, shape, dry_run, tmp_path):
     transformers.Qwen2Config(**shape, dtype="bfloat16").save_pretrained(tmp_path / "shape")
     row = {"question": "1 + 1?", "answer": "#### 2", "problem": "1 + 1?", "solution": r"$\boxed{2}$"}
     (tmp_path / "raw.jsonl").write_text((json.dumps(row) + "\n") * 600)
+    (tmp_path / "other.jsonl").write_text((json.dumps(row).replace("1 + 1", "3 - 1") + "\n") * 600)
     settings = {"trainer.dry_run": True, "model.path": "shape", "model.tokenizer_path": "model"}
     code, output = dry_run(settings, f"--config-name=recipes/{recipe}", base={})
     assert code == 1 and f"python -m trainer.prepare {data}" in output
-    prepare(data, tmp_path / "data" / data, train="raw.jsonl", test="raw.jsonl")
+    prepare(data, tmp_path / "data" / data, train="raw.jsonl", test="other.jsonl")
     code, output = dry_run(settings, f"--config-name=recipes/{recipe}", base={})
     assert code == 0 and "Warning" not in output and "not fit" not in output, output

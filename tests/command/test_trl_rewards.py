@@ -59,15 +59,15 @@ def once(text, tools):
     return ParsedReply("", [ToolCall("search", {"query": "it"})])
 '''
 TRLS_TRAINER = """
-import sys, datasets, mine, trl
+import sys, datasets, mine, transformers, trl
 
 rows = datasets.Dataset.from_json("train.jsonl", cache_dir="cache")
 config = trl.GRPOConfig(
     "trl", use_cpu=True, bf16=False, report_to="none", save_strategy="no", shuffle_dataset=False, max_steps=3,
     per_device_train_batch_size=6, num_generations=3, max_completion_length=14, top_k=1, learning_rate=1e-12,
-    disable_dropout=True,
 )
-trl.GRPOTrainer(sys.argv[1], mine.recording, config, rows).train()
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], attention_dropout=0.0)
+trl.GRPOTrainer(model, mine.recording, config, rows).train()
 """
 
 

@@ -170,7 +170,7 @@ def test_an_override_of_each_simple_key_arrives():
 
 def test_an_older_spelling_acts_unless_it_disagrees():
     config = load_config(["custom_reward_function.path=a.py", "+custom_reward_function.reward_kwargs.x=1"])
-    assert dataclasses.astuple(config.reward.custom_reward_function) == ("a.py", "compute_score", {"x": 1})
+    assert dataclasses.astuple(config.reward.custom_reward_function) == ("a.py", "compute_score", {"x": 1}, None)
     with pytest.raises(LockstepError, match="they disagree"):
         load_config(["custom_reward_function.path=a.py", "reward.custom_reward_function.path=b.py"])
 

@@ -47,8 +47,8 @@ def row_of(text):
 def test_a_huge_prompt_is_refused_or_dropped_without_being_tokenized(tokenized):
     rows, renderer = [row_of("word " * 3_000_000), ROW], renderer_with("error")
     with pytest.raises(LockstepError, match=r"the row: the prompt has more than \d+ tokens, and the limit is 200"):
-        fit_to_length(rows, renderer, lambda row: (), False, "train")
-    assert fit_to_length(rows, renderer, lambda row: (), True, "train").rows == [ROW]
+        fit_to_length(rows, renderer, lambda row: (), False, "data.train_files")
+    assert fit_to_length(rows, renderer, lambda row: (), True, "data.train_files").rows == [ROW]
     assert 0 < sum(tokenized) < 1_500_000
 
 

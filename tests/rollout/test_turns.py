@@ -142,9 +142,9 @@ def test_the_length_filter_measures_a_prompt_with_its_tools(user_code):
     rollout = RolloutConfig(multi_turn=MultiTurnConfig(function_tool_path=("pkg://rollout.tools.calculator",)))
     rows = [ROW, dataclasses.replace(ROW, agent_name="tool_agent")]
     renderer = PromptRenderer(byte_tokenizer(), PromptFormat(300, "error", {}, 999, "key"))
-    assert fit_to_length(rows, renderer, load_catalog(rollout, user_code, rows).schemas_for, True, "train").rows == [
-        ROW
-    ]
+    assert fit_to_length(
+        rows, renderer, load_catalog(rollout, user_code, rows).schemas_for, True, "data.train_files"
+    ).rows == [ROW]
     with pytest.raises(LockstepError, match="the row: agent_name is 'mine', but the agents are"):
         load_catalog(rollout, user_code, [dataclasses.replace(ROW, agent_name="mine")])
 

@@ -259,10 +259,10 @@ def test_batches_give_each_rows_own_ids_and_name_each_bad_row():
     texts = ["a" * (1 + index % 6) for index in range(300)]
     rows = [Row(f"row {text}", [{"role": "user", "content": text}], "", None, {}) for text in [*texts, "bad", ""]]
     assert renderer.whole_ids_of([(row, ()) for row in rows[:6]]) == [[5] * length for length in range(1, 7)]
-    kept = fit_to_length(rows[:300], renderer, lambda row: (), True, "train").rows
+    kept = fit_to_length(rows[:300], renderer, lambda row: (), True, "data.train_files").rows
     assert [row.messages[0]["content"] for row in kept] == [text for text in texts if len(text) <= 5]
     with pytest.raises(LockstepError, match=r"(?s)3 problems.*aaaaaa: .* 6 tokens.*bad: the chat.*row : .* no tokens"):
-        fit_to_length(rows[-5:], renderer, lambda row: (), False, "train")
+        fit_to_length(rows[-5:], renderer, lambda row: (), False, "data.train_files")
 
 
 def test_a_source_replaces_the_readers_and_applies_the_cap_itself():

@@ -39,8 +39,7 @@ class Entry:
             own |= {"prompt_template": None, "system_prompt": None}
         config = dataclasses.replace(data, **own)
 
-        def template(name: str) -> Template | None:
-            text = getattr(config, name)
+        def template(text: str | None, name: str) -> Template | None:
             own_key = f"{key}.{name}" if name in own else f"data.{name}"
             return None if text is None else Template(text, own_key)
 
@@ -48,7 +47,8 @@ class Entry:
             name = _name_of(file)
         except OSError:  # Reading it will say what is wrong.
             name = file.path
-        entry = cls(file, config, name, template("prompt_template"), template("ground_truth_template"))
+        prompt = template(config.prompt_template, "prompt_template")
+        entry = cls(file, config, name, prompt, template(config.ground_truth_template, "ground_truth_template"))
         entry._warn_of_likely_mistakes()
         return entry
 

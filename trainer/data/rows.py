@@ -115,11 +115,10 @@ def _extra_info_gaps(rows: Sequence[Row]) -> dict[str, None]:
 
 
 def fit_to_length(
-    rows: Sequence[Row], renderer: PromptRenderer, tools_of: Callable[[Row], Schemas], drop_overlong: bool, split: Split
+    rows: Sequence[Row], renderer: PromptRenderer, tools_of: Callable[[Row], Schemas], drop_overlong: bool, key: str
 ) -> Fitted:
     """Renders every row now, so that one that cannot be used stops the run at its start."""
     limit = renderer.format.max_length
-    key = f"data.{split}_files"
     problems = BadRows(key)
     within_limit = []
     overlong = []

@@ -190,7 +190,8 @@ def _fit_rows(
     rows = {}
     lengths = {}
     for split, candidates in task.rows.items():
-        fitted = findings.attempt(fit_to_length, candidates, renderer, tools_of, data.filter_overlong_prompts, split)
+        key = "data.val_holdout" if split == "val" and data.holds_out else f"data.{split}_files"
+        fitted = findings.attempt(fit_to_length, candidates, renderer, tools_of, data.filter_overlong_prompts, key)
         if fitted:
             rows[split] = fitted.rows
             lengths[split] = fitted.lengths
