@@ -13,7 +13,8 @@ data:
   val_holdout: 0.0
   # Picks those rows. No other seed moves them
   val_holdout_seed: 0
-  # Make data/<this> first, if the files are in it and it is missing [arithmetic, sentiment, calculator, gsm8k, math]
+  # Make data/<this> first, if the files are in it and it is missing [arithmetic, sentiment, calculator, tables, gsm8k,
+  # math]
   prepare: null
   # Prompts per step; an epoch's incomplete last batch is left out
   train_batch_size: 1024
@@ -601,7 +602,7 @@ reward:
   _target_: configs.schema.RewardConfig
   # Scoring processes; null: one per 2 cores, from 1 to 8
   num_workers: null
-  # Seconds that scoring one sample may take
+  # Seconds for scoring one sample, or for one call with lists
   timeout: 300.0
   # When scoring fails: raise, drop (no loss, and out of the baseline), or a number as the reward [raise, drop]
   on_error: "raise"
@@ -616,10 +617,12 @@ reward:
     _target_: configs.schema.RewardFunctionConfig
     # A Python file, file://... or pkg://dotted.module
     path: null
-    # The function in it
+    # The function in it, or a class or factory that makes one
     name: "compute_score"
-    # Further keyword arguments for it
+    # Further keyword arguments for it, or those of the factory
     reward_kwargs: {}
+    # How it is called; null: as its parameters' names show [verl, trl]
+    signature: null
 
   reward_manager:
     _target_: configs.schema.RewardManagerConfig

@@ -179,7 +179,7 @@ class Groups:
 
 
 def _describe_scoring(taken: list[_Launched]) -> str:
-    names = []
+    names: list[str] = []
     for launched in taken:
         if launched.group_scoring and not launched.group_scoring.done():
             running = [index for index, task in sorted(launched.scorings.items()) if not task.done()]

@@ -18,6 +18,7 @@ logger = logging.getLogger("lockstep")
 
 _MEDIA_COLUMNS = ("images", "videos", "audios")
 _OBJECT_COLUMNS = ("reward_model", "extra_info")
+_VERLS_TRUTH = "reward_model.ground_truth"  # The default of data.ground_truth_key.
 _SOURCE_FIX = "Add it, name another column in data.reward_fn_key, or set data.default_data_source."
 _TRUTH_FIX = "Add it, or set data.ground_truth_key to the answers' column, or to null if none."
 
@@ -39,9 +40,9 @@ def to_row(record: Record, entry: Entry) -> Row:
     truth = truth_problem = None
     if entry.ground_truth:
         truth = entry.ground_truth.fill(columns, record.labels).text
-    elif config.ground_truth_key == DataConfig.ground_truth_key and is_blank(columns.get("reward_model")):
+    elif config.ground_truth_key == _VERLS_TRUTH and is_blank(columns.get("reward_model")):
         # Many rewards take the columns by name. The message is interned, as all rows of a file tend to share it.
-        truth_problem = sys.intern(str(missing(columns, config.ground_truth_key, _TRUTH_FIX)))
+        truth_problem = sys.intern(str(missing(columns, _VERLS_TRUTH, _TRUTH_FIX)))
     else:
         truth = _ground_truth(columns, config.ground_truth_key)
     if config.prompt_key == "prompt" and not entry.prompt:
