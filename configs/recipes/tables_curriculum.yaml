@@ -18,7 +18,7 @@ actor_rollout_ref:
     enable_gradient_checkpointing: false
   actor:
     optim:
-      lr: 3e-4
+      lr: 5e-4
   rollout:
     n: 8
 
