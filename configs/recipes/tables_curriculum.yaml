@@ -8,7 +8,7 @@ data:
   prepare: tables
   train_files: data/tables/train.jsonl
   val_files: data/tables/test.jsonl
-  train_batch_size: 16
+  train_batch_size: 8
   max_prompt_length: 16
   max_response_length: 5
 

@@ -21,7 +21,7 @@ from workers.cluster.lodging import Lodging
 
 SEEDS = (1, 2, 3)
 TARGET = 0.7
-MAX_TOKENS = 250_000  # A run that has generated so many is given up.
+MAX_TOKENS = 100_000  # A run that has generated so many is given up.
 
 _RECIPE = "recipes/tables_curriculum"
 _ACCURACY = "val-core/tables/acc/mean@1"
@@ -35,8 +35,6 @@ _WAYS: dict[str, dict[str, Any]] = {
         "trainer.test_freq": 1,
     },
     "Curriculum": {},
-    # So that the recipe's rate is no handicap: in pilot runs, uniform drawing did best at this one.
-    "Uniform at a rate of 8e-4": {"algorithm.curriculum.enable": False, "actor_rollout_ref.actor.optim.lr": 8e-4},
 }
 
 

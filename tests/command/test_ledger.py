@@ -150,4 +150,4 @@ def test_the_benchmark_of_the_curriculum_and_of_the_ledger(tmp_path, monkeypatch
     assert tokens == sorted(run[1]["training/generated_tokens"] for run in runs) and "| 0 of 1 |" in output
     assert all(run[0]["val-core/tables/acc/mean@1"] < 0.3 for run in runs)
     assert "| The same with the curriculum |" in output
-    assert len([json.loads(line) for line in (tmp_path / "data/tables/train.jsonl").read_text().splitlines()]) == 512
+    assert len([json.loads(line) for line in (tmp_path / "data/tables/train.jsonl").read_text().splitlines()]) == 256

@@ -18,7 +18,7 @@ from trainer.prepare.rows import write_rows
 
 TRAINING_WORDINGS = ["Compute", "Find", "Give"]
 VALIDATION_WORDING = "Say"
-EASY_ROWS = HARD_ROWS = 224
+EASY_ROWS = HARD_ROWS = 112
 TAUGHT_RIGHT = 0.3  # Of the lessons in a product of the times tables.
 STEPS = 400
 BATCH = 96
@@ -27,7 +27,7 @@ RATE = 5e-3
 _WORDINGS = [*TRAINING_WORDINGS, VALIDATION_WORDING]
 _VOCABULARY = ["<end>", "<unk>", *"0123456789 +*=", *_WORDINGS]
 _SUMS = list(itertools.product(range(10), repeat=2))
-_TABLES = list(itertools.product(range(2, 10), repeat=2))
+_TABLES = list(itertools.product(range(2, 10), range(2, 6)))
 _IGNORED = -100
 
 
