@@ -56,7 +56,8 @@ class RewardPlan:
                 elif not plan._is_unanswerable(row):
                     plan._check(row, validating, may_score_itself(row))
         if unscored:
-            logger.info("No scorer covers %s, so the agents must give their own scores.", ", ".join(sorted(unscored)))
+            sources = ", ".join(sorted(unscored))
+            logger.info("No scorer covers %s, so the scores must come from the agent or the environment.", sources)
         plan._warn_of_idle_components([*train_rows, *val_rows])
         return plan
 

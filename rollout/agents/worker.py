@@ -35,7 +35,6 @@ from rollout.prompts import GREEDY, PromptFormat, PromptRenderer, Row
 from rollout.tools.toolbox import Toolbox
 from rollout.trajectory import Session, SessionId
 from workers.cluster.sites import Sites
-from workers.model.files import load_tokenizer
 from workers.sandbox.choose import open_sandbox, require_sandbox
 
 T = TypeVar("T")
@@ -68,6 +67,9 @@ class SessionRunner:
 
     def __init__(self, setup: WorkerSetup, index: int, gateway: Gateway, actor: Any = None) -> None:
         """`actor` is the one that it runs in, through which others read its environments."""
+        # It imports torch. A scoring process imports this module too, with the handle of an environment's actor.
+        from workers.model.files import load_tokenizer
+
         self._renderer = PromptRenderer(load_tokenizer(setup.model), setup.prompt_format)
         self.catalog = Catalog(setup.catalog, setup.sites.code)
         self._config = setup.catalog.config

@@ -23,6 +23,37 @@ def letter(text, tools):
     rooms = ["hall", "kitchen", "study", "attic"]
     return ParsedReply("", [ToolCall("switch", {"room": rooms[ord(text[0]) % 4]})] if text else [])
 """
+DARK_HOUSE = """
+
+class DarkHouse(House):
+    def reset(self, wanted, **row):
+        self.wanted, self.lit = set(wanted), set()
+
+async def brief(episode):
+    # One token, since a random model's further ones would drown the gradient of its choice in noise.
+    reply = await episode.conversation().reply(max_tokens=1)
+    for call in episode.parse(reply).calls:
+        await episode.tools.run(call)
+"""
+DICE = """
+import sys
+
+class Die:
+    def reset(self, group_seed, **kwargs):
+        self.face = group_seed % 1000
+        return str(self.face)
+
+class Coin(Die):
+    def get_reward(self):
+        return 0.5
+
+FACTORIES = {"die": Die, "coin": Coin}
+
+def reward_func(environments, **kwargs):
+    faces = [environment.face for environment in environments]
+    assert "torch" not in sys.modules
+    return faces
+"""
 
 
 @pytest.fixture
@@ -63,9 +94,9 @@ def replayed(line):
 
 @pytest.mark.extended
 def test_the_manuals_agent_is_graded_on_its_final_state(page, tmp_path):
-    page({"reward.custom_reward_function.path": "house_reward.py"})
+    page({"reward.custom_reward_function.path": "house_reward.py", "rollout.n": 4})
     lines = read_lines(tmp_path / "house_sessions/1.jsonl")
-    assert len(lines) == 32 and len({json.dumps(line["prompt"]) for line in lines}) == 4
+    assert len(lines) == 16 and len({json.dumps(line["prompt"]) for line in lines}) == 4
     for line in lines:
         lit, wanted = replayed(line)
         grade = 1 - len(lit ^ wanted) / 3
@@ -88,6 +119,42 @@ def test_the_grade_alone_trains_and_a_resume_is_exact(page, tmp_path):
     for line in read_lines(dumps[0]):
         lit, wanted = replayed(line)
         assert line["score"] == pytest.approx(1 - len(lit ^ wanted) / 3)
+
+
+@pytest.mark.slow
+def test_the_agent_learns_from_the_grade_alone(page, tmp_path):
+    """Every lamp is off at first. The one call scores 1 in the hall, and else 1/3 or 2/3."""
+    settings = {"rollout.environment.factory": "dark.py:DarkHouse", "data.train_files": "hall.jsonl"}
+    settings |= {"rollout.agent.agent_loop_config_path": "agents.yaml", "rollout.agent.default_agent_loop": "brief"}
+    settings |= {"data.train_batch_size": 1, "rollout.n": 24, "actor.optim.lr": 5e-3}
+    (tmp_path / "hall.jsonl").write_text(json.dumps({"prompt": "hall", "wanted": ["hall"]}))
+    (tmp_path / "dark.py").write_text(block("# house.py") + DARK_HOUSE)
+    (tmp_path / "agents.yaml").write_text("- {name: brief, _target_: dark.brief}")
+    page(settings | {"trainer.total_training_steps": 12})
+    grades = [step["critic/score/mean"] for step in read_metrics(tmp_path / "checkpoints/lockstep/house").values()]
+    assert grades[0] < 0.7 and grades[-1] > 0.9
+
+
+@pytest.mark.slow
+def test_trls_files_need_no_prompt_and_remax_meets_the_same_task(tiny_model, tmp_path):
+    (tmp_path / "dice.py").write_text(DICE)
+    (tmp_path / "rows.csv").write_text("environment\ndie\ncoin\n")
+    settings = {
+        "model.path": tiny_model(),
+        "data": "{train_files:rows.csv,val_files:rows.csv,train_batch_size:2,max_response_length:4,prompt_template:''}",
+        "rollout.environment.factory": "dice.py:FACTORIES",
+        "rollout.n": 2,
+        "reward.custom_reward_function": "{path:dice.py,name:reward_func}",
+        "algorithm.adv_estimator": "remax",
+        "trainer": "{total_training_steps:1,default_local_dir:run,rollout_data_dir:rollouts}",
+    }
+    run_warm(tmp_path, settings)
+    lines = read_lines(tmp_path / "rollouts/1.jsonl")
+    assert sorted(line["environment"] is None for line in lines) == [False, False, True, True]
+    for line in lines:
+        [message] = line["prompt"]
+        assert line["score"] == int(message["content"]) + (line["environment"] or 0) and line["advantage"] == 0
+    assert "val-core/rows/reward/mean@1" in read_metrics(tmp_path / "run")[0]
 
 
 @pytest.mark.slow

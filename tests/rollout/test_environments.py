@@ -24,7 +24,6 @@ from configs.schema import (
     SandboxFusionConfig,
 )
 from configs.user_code import UserCode, given
-from rollout.agents import worker
 from rollout.agents.gateway import Gateway
 from rollout.agents.generation import GenerationPlan
 from rollout.agents.worker import SessionRunner, SessionTask, WorkerSetup
@@ -37,6 +36,7 @@ from tests.support.models import tiny_config
 from trainer.preflight.agents import load_catalog
 from workers.cluster.sites import Sites
 from workers.decoding.requests import Sampling
+from workers.model import files
 
 ROW = dataclasses.replace(ROW, columns={"start": 5})
 events = []
@@ -132,7 +132,7 @@ class Place:
 def place():
     tokenizer = byte_tokenizer()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(worker, "load_tokenizer", lambda _: tokenizer)
+        patch.setattr(files, "load_tokenizer", lambda _: tokenizer)
         yield functools.partial(Place, tokenizer)
 
 
