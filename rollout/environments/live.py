@@ -6,7 +6,6 @@ import copy
 import dataclasses
 import functools
 import logging
-import numbers
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from typing import Any
 
@@ -227,6 +226,6 @@ def _checked_grade(returned: Any) -> float | None:
     if returned is None:
         return None
     grade = to_json_value(returned)
-    if not isinstance(grade, numbers.Real) or abs(grade) > _LARGEST_GRADE:
+    if not isinstance(grade, int | float) or abs(grade) > _LARGEST_GRADE:
         raise _BadValue(f"returned {returned!r:.80}. It must return a finite number or None.")
     return float(grade)

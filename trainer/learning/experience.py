@@ -1,7 +1,7 @@
 """A step's sessions as a batch of sequences."""
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -96,7 +96,7 @@ class Experience:
 
     def described(self, wanted: Collection[Column[Any]], step: int) -> dict[Column[Any], Any]:
         """Those of the wanted columns that are read off the sessions."""
-        makers = {
+        makers: dict[Column[Any], Callable[[], Any]] = {
             TOKEN_IDS: lambda: self.batch.tokens[self.batch.is_action],
             TURNS: self._turns,
             STOP_REASONS: lambda: self._per_sequence([each.session.stop_reason.strip() for each in self.sessions]),
