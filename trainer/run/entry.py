@@ -1,6 +1,7 @@
 """One call of `train`: from its arguments to a run, and back to the caller's process as it was."""
 
 import contextlib
+import logging
 import os
 import threading
 from collections.abc import Iterator, Mapping
@@ -22,6 +23,8 @@ from workers.cluster.processes.environment import environment_with
 
 if TYPE_CHECKING:
     from workers.cluster.lodging import Lodging
+
+logger = logging.getLogger("lockstep")
 
 _running = threading.Lock()
 _warm: list["Lodging"] = []  # Of the open `warm_workers` block, if there is one.
@@ -99,6 +102,7 @@ def _check_and_run(config: Config, code: UserCode, stop: Stop) -> Result:
         from trainer.tracking.metrics_file import read_steps
 
     folder = launch(config, code, stop, lodging=_warm[0] if _warm else None)
+    logger.info("Done. The results are in %s. Open its report.html.", folder)
     return Result(folder, [{"step": line["step"], **line["data"]} for line in read_steps(folder)])
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from unittest import mock
@@ -32,8 +31,6 @@ from workers.cluster.faults import WorkerLost
 from workers.cluster.lodging import Lodging
 from workers.cluster.runtime import editing_worker_output
 from workers.cluster.waiting import patience, reporting
-
-logger = logging.getLogger("lockstep")
 
 
 def launch(
@@ -109,7 +106,6 @@ def _train_with_restarts(run: Run, start: Start, start_source: StartSource, driv
         else:
             if schedule.steps and saver.latest != schedule.last_step:
                 saver.keeper.finish(schedule.last_step)
-            logger.info("Done. The results are in %s. Open its report.html.", config.trainer.default_local_dir)
             return
         if saver.has_saved:
             start = start_of(config, is_restart=True)
