@@ -92,8 +92,12 @@ def test_any_metric_is_found_by_name_and_read_by_keys_or_pointer(show, page, tmp
     }
     for step, metrics in by_step.items():
         metrics |= {"actor/pg_loss": 1, "actor/lr": 1e-6, "perf/throughput": 9, f"rare/{HOSTILE}": step / 4}
+        metrics["reward/uniform_group_ratio"] = 0.75
     show(write_metrics(write_run(tmp_path / "run", 0), by_step))
     assert {"actor/entropy", "actor/pg_loss", "actor/lr", "perf/throughput"} <= set(page.texts(".legend span"))
+    for title, steady in [("Learning rate", 1e-6), ("Groups whose", 0.75)]:
+        low, high = page.browser.execute_script("return arguments[0].layout.yaxis.range", page.plot(title))
+        assert -0.1 * steady < low <= 0 and steady < high <= 2 * steady and high < 1.1
     assert set(page.texts(".xtitle")) == {"step"} and "finish_length" in page.texts("#sessions .note")[0]
     assert page.texts(".warning h3") == ["Most responses are truncated (at steps 4 to 6 and 10 to 11)"]
     assert page.texts(".warning p")[0].startswith("At its worst, at step 5: 93%")

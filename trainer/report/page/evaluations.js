@@ -37,11 +37,11 @@ function differenceRow(difference) {
 
 function changedPrompts(way, total, changes) {
   const cellsOf = ({prompt, row, source, truth, before, after}) =>
-    [promptCell(prompt, facts(source, row)), truth, `${figure(before)} → ${figure(after)}`];
+    [`${figure(before)} → ${figure(after)}`, promptCell(prompt, facts(source, row, truth && `ground truth ${truth}`))];
   const largest = changes.length < total && `: the ${changes.length} largest changes`;
   return element("details", way,
     element("summary", "", `${counted(total, "prompt")} got ${way}`, largest),
-    total > 0 && table(["Prompt", "Ground truth", "Score"], changes.map(cellsOf)));
+    total > 0 && table(["Score", "Prompt"], changes.map(cellsOf)));
 }
 
 function comparisonCard(comparison) {

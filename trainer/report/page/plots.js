@@ -13,6 +13,7 @@ const MAX_BARS = 100;
 const MAX_MARKERS = 24;
 
 const colourOf = line => COLOURS[line.colour] ?? `hsl(${line.colour * 137 % 360}, 55%, 55%)`;
+const hasBands = chart => chart.lines.some(line => line.curve.band);
 const themed = name => getComputedStyle(document.documentElement).getPropertyValue(name);
 
 function swatchOf(line) {
@@ -57,12 +58,15 @@ function valueAxis(chart) {
   if (chart.top) {
     axis.range = [0, chart.top];
   } else if (chart.share && !chart.stacks) {
-    axis.rangemode = "nonnegative";
-    axis.autorangeoptions = {include: [0, 0.1, 1.08 * Math.max(...values)]};
+    const highest = Math.max(0.1, ...values);
+    axis.range = [-0.05 * highest, 1.08 * highest];
   } else if (typeof chart.floor === "number" && values.some(value => value < chart.floor)) {
     axis.range = [chart.floor, 1];
-  } else if (!values.some(Boolean)) {
+  } else if (!values.some(Boolean) && !hasBands(chart)) {
     axis.range = [-0.05, 1];
+  } else if (values.every(value => value === values[0]) && !chart.stacks && !hasBands(chart)) {
+    // Plotly would pad it by 1, and a learning rate would look like 0.
+    axis.range = [Math.min(0, 2 * values[0]), Math.max(0, 2 * values[0])];
   }
   return axis;
 }
@@ -114,7 +118,7 @@ function chartCard(chart) {
     element("h3", "", chart.title),
     plot,
     element("div", "legend", ...keys),
-    chart.lines.some(line => line.curve.band) && element("p", "note", "Bands are 95% intervals over prompts."),
+    hasBands(chart) && element("p", "note", "Bands are 95% intervals over prompts."),
     chart.note && element("p", "note", chart.note));
 }
 
