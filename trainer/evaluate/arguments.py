@@ -39,8 +39,8 @@ class Arguments:
 def parse_arguments(argv: Sequence[str] | None = None) -> Arguments:
     parser = _parser()
     parsed = vars(parser.parse_intermixed_args(argv))
-    targets = []
-    overrides = []
+    targets: list[str] = []
+    overrides: list[str] = []
     for word in parsed.pop("words"):
         # The runs of a sweep have folders such as seed=1.
         is_override = _OVERRIDE.fullmatch(word) and not Path(word[:200]).is_dir()

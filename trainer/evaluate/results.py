@@ -40,7 +40,7 @@ class Result:
     @classmethod
     def read(cls, dump: Path, further_sizes: Sequence[int] = ()) -> "Result":
         answers = []
-        questions = {}
+        questions: dict[tuple[str, str], Question] = {}
         for answer, question in _final_outputs(dump):
             answers.append(answer)
             questions.setdefault((answer.source, answer.key), question)

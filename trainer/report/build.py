@@ -85,7 +85,7 @@ def _run(folder: Path, by_step: MetricsByStep, reader: SampleReader, reads_dumps
     dumps = description.get("dumps", {}) if reads_dumps else {}
     config = {key: as_text(value) for key, value in leaves_of(description["config"]).items()}
     evaluations = read_evaluations(folder)
-    samples = {split: _samples(folder, split, dumps.get(split), by_step, reader) for split in SPLITS}
+    samples: dict[str, Any] = {split: _samples(folder, split, dumps.get(split), by_step, reader) for split in SPLITS}
     if reads_dumps:
         samples |= _evaluated_samples(folder, evaluations, reader)
     return {

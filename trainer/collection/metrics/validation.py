@@ -49,7 +49,7 @@ def _source_metrics(source: str, groups: list[Samples]) -> Metrics:
     core = core_variable(groups)
     largest = max(len(group.variables) for group in groups)
     figures = _verls_figures(groups)
-    intervals = {}
+    intervals: Metrics = {}
     for series in series_of(groups):
         estimate = series.estimate()
         figures[series.variable, series.statistic] = estimate.value

@@ -28,7 +28,7 @@ def charts_of(chart: Chart, lines: Iterable[Line], runs: Sequence[RunCurves]) ->
         by_subject[line.subject].append(line)
     if chart.stacks:
         return list(_stacks(chart, by_subject[""], runs))
-    portions = []
+    portions: list[list[Line]] = []
     for own in by_subject.values():
         if len(_labels(own)) >= chart.min_lines:
             portions += _portions(own, _LABELS_BY_COLOUR if len(runs) == 1 else _LABELS_BY_STROKE)
