@@ -151,3 +151,9 @@ def test_the_benchmark_of_the_curriculum_and_of_the_ledger(tmp_path, monkeypatch
     assert all(run[0]["val-core/tables/acc/mean@1"] < 0.3 for run in runs)
     assert "| The same with the curriculum |" in output
     assert len([json.loads(line) for line in (tmp_path / "data/tables/train.jsonl").read_text().splitlines()]) == 256
+
+
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_a_curriculum_that_would_never_act_gets_a_warning(epochs, tiny_model, tmp_path):
+    settings = settings_in(tmp_path, tiny_model()) | {"trainer.total_epochs": epochs, "trainer.dry_run": True}
+    assert ("ends within its first epoch" in run_warm(tmp_path, settings).output) == (epochs == 1)

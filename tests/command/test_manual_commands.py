@@ -37,6 +37,7 @@ NOT_RUN_HERE = {
     r"^scripts/test_oldest|^ray job submit": "too slow for CI",
     r"environment.factory=house.py": "`test_environments.py` runs it",
     r"-m trainer.evaluate|-cn sums": "`test_evaluate.py` and `test_experiment_page.py` run them",
+    r"^scripts/benchmark (curriculum|ledger)": "`test_ledger.py` runs them",
     r"^scripts/benchmark curves": "`test_benchmark_curves.py` runs it",
     r"^(docker|sbatch|kubectl) |^scripts/prepare_data gsm8k": "they need Docker, Slurm, Kubernetes or the Hub",
     r"^\w+\.[\w.]+=": "keys alone, which `test_manual.py` composes",

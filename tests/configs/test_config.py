@@ -211,6 +211,7 @@ def test_a_bad_yaml_is_named(text, message, tmp_path):
         ({"algorithm.adv_estimator": "grpo_passk"}, "n to 2 or more"),
         ({"algorithm.adv_estimator": "grpo", "data.train_batch_size": 1}, "nothing to compare"),
         ({"algorithm.filter_groups.enable": True}, "every group of one"),
+        ({"algorithm.curriculum.enable": True}, "scores that differ within a group"),
         ({"algorithm.rollout_correction.rollout_is": "token", "rollout.top_p": 0.9}, "or .*replay_top_p=true"),
         ({"algorithm.rollout_correction.bypass_mode": True, "rollout.top_k": 5}, "top_k=-1"),
         ({"algorithm.adv_estimator": "gdpo"}, "needs algorithm.gdpo_reward_keys"),

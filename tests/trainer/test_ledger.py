@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 import statistics
+import tracemalloc
 from collections import Counter
 
 import numpy as np
@@ -89,8 +90,8 @@ def test_the_table_equals_a_plain_count_and_reads_back_to_the_bit(steps, tmp_pat
             "first_score": statistics.fmean(groups[0]),
             "last_score": statistics.fmean(groups[-1]),
             "recent_variation": statistics.fmean(newest_first, weights),
-            "lowest_grade": min(map(min, groups)),
-            "highest_grade": max(map(max, groups)),
+            "lowest_mark": min(map(min, groups)),
+            "highest_mark": max(map(max, groups)),
             "mean_length": statistics.fmean((len(scores) + 1) / 2 for scores in groups),
             "last_max_length": len(groups[-1]),
         }
@@ -120,7 +121,7 @@ def test_each_data_source_has_its_own_scale_also_before_it_has_shown_both_ends()
     assert labels(ledger) == ["never", "never", "always", "always"]
 
 
-def test_a_grade_is_the_accuracy_or_the_score_before_its_penalty_and_a_failure_has_none(tmp_path):
+def test_a_mark_is_the_accuracy_or_the_score_before_its_penalty_and_a_failure_has_none(tmp_path):
     failures = [Score(0.0, dropped=True), Score(0.0, error="raised")]
     groups = [[Score(0.9, {"acc": False})], [Score(0.0, penalty=1.0)], [Score(1.0), *failures], failures]
     lines = lines_of(ledger_of(rows_of("abcd"), list(enumerate(groups))), tmp_path)
@@ -187,6 +188,24 @@ def test_the_run_folder_has_the_last_logged_step_after_an_error(tmp_path):
     with pytest.raises(LockstepError, match="later version"):
         read_summary(tmp_path)
     assert read_summary(tmp_path / "no run") is None
+
+
+def test_a_ledger_and_a_steps_metrics_take_under_100_bytes_a_prompt():
+    rows = rows_of(range(20_000))
+    tracemalloc.start()
+    ledger_metrics(Ledger(rows), None)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100 * len(rows)
+
+
+def test_the_files_hold_no_credential(tmp_path, monkeypatch):
+    secret = "hf_" + "a1B2" * 9
+    monkeypatch.setenv("HF_TOKEN", secret)
+    ledger = ledger_of(rows_of([secret], source=secret), [(0, [0, 0])])
+    LedgerFiles(ledger, TrainerConfig(default_local_dir=str(tmp_path)), last_step=1)
+    for written in (pyarrow.parquet.read_table(tmp_path / "ledger.parquet").to_pylist(), read_summary(tmp_path)):
+        assert ", line 1" in str(written) and secret not in str(written)
 
 
 class Scripted:

@@ -22,10 +22,10 @@ SCORE_FIELDS = (
     "first_score",
     "last_score",
     "recent_variation",  # The share of its groups that varied. The latest counts as much as all before it.
-    "lowest_grade",
-    "highest_grade",
-    "first_grade",  # The highest of its first group.
-    "last_grade",
+    "lowest_mark",
+    "highest_mark",
+    "first_mark",  # The highest of its first group.
+    "last_mark",
 )
 ENTRY = np.dtype(
     [
@@ -48,7 +48,7 @@ class Draw:
 
     row: Row
     scores: Floats  # A session that failed, or whose scoring did, says nothing about the prompt and has none.
-    grades: Floats
+    marks: Floats
     lengths: Ints  # Of all its sessions.
     has_varied: bool
 
@@ -58,13 +58,13 @@ class Draw:
         return cls(
             group[0].row,
             np.clip([score.value for score in scores], -_LARGEST, _LARGEST),
-            np.clip([grade_of(score) for score in scores], -_LARGEST, _LARGEST),
+            np.clip([mark_of(score) for score in scores], -_LARGEST, _LARGEST),
             np.array([sampled_tokens(scored.session) for scored in group]),
             len(scores) > 1 and is_informative(group, filter_metric),
         )
 
 
-def grade_of(score: Score) -> float:
+def mark_of(score: Score) -> float:
     """How right the answer was: the reward's `acc` if it gives one, and else its score before any length penalty."""
     accuracy = score.extras.get("acc")
     if isinstance(accuracy, int | float) and 0 <= accuracy <= 1:
@@ -136,19 +136,19 @@ def _add(entry: Any, step: int, draw: Draw) -> None:
 
 def _add_scores(entry: Any, draw: Draw) -> None:
     scores = draw.scores
-    grades = draw.grades
+    marks = draw.marks
     if not entry["scored_draws"]:
         entry["recent_variation"] = draw.has_varied
         entry["first_score"] = scores.mean()
-        entry["first_grade"] = entry["lowest_grade"] = entry["highest_grade"] = grades.max()
+        entry["first_mark"] = entry["lowest_mark"] = entry["highest_mark"] = marks.max()
     entry["scored_draws"] += 1
     entry["varied_draws"] += draw.has_varied
     entry["mean_score"] = _mean_with(entry["mean_score"], scores.mean(), entry["scored_draws"])
     entry["last_score"] = scores.mean()
     entry["recent_variation"] = (float(entry["recent_variation"]) + draw.has_varied) / 2
-    entry["lowest_grade"] = min(entry["lowest_grade"], grades.min())
-    entry["highest_grade"] = max(entry["highest_grade"], grades.max())
-    entry["last_grade"] = grades.max()
+    entry["lowest_mark"] = min(entry["lowest_mark"], marks.min())
+    entry["highest_mark"] = max(entry["highest_mark"], marks.max())
+    entry["last_mark"] = marks.max()
 
 
 def _mean_with(mean: float, value: float, count: int) -> float:

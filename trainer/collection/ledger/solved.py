@@ -25,7 +25,7 @@ class Solved(IntEnum):
 
 
 def thresholds_of(ledger: Ledger, solved_above: float | None) -> NDArray[np.float32]:
-    """By data source: a session with a higher grade is solved. By default it is the middle of the grades so far.
+    """By data source: a session with a higher mark is solved. By default it is the middle of the marks so far.
 
     That range is taken to include 0 and 1, so that it also holds while every answer has been wrong, or right.
     """
@@ -34,8 +34,8 @@ def thresholds_of(ledger: Ledger, solved_above: float | None) -> NDArray[np.floa
         return np.full(count, solved_above, np.float32)
     lowest = np.zeros(count, np.float32)
     highest = np.ones(count, np.float32)
-    np.minimum.at(lowest, ledger.sources, ledger.entries["lowest_grade"])
-    np.maximum.at(highest, ledger.sources, ledger.entries["highest_grade"])
+    np.minimum.at(lowest, ledger.sources, ledger.entries["lowest_mark"])
+    np.maximum.at(highest, ledger.sources, ledger.entries["highest_mark"])
     return (lowest + highest) / np.float32(2)
 
 
@@ -44,9 +44,9 @@ def solved_of(ledger: Ledger, thresholds: NDArray[np.float32]) -> NDArray[np.uin
     entries = ledger.entries
     threshold = thresholds[ledger.sources]
     solved = np.full(len(entries), Solved.SOMETIMES, np.uint8)
-    solved[(entries["first_grade"] <= threshold) & (entries["last_grade"] > threshold)] = Solved.NEWLY
-    solved[entries["lowest_grade"] > threshold] = Solved.ALWAYS
-    solved[entries["highest_grade"] <= threshold] = Solved.NEVER
+    solved[(entries["first_mark"] <= threshold) & (entries["last_mark"] > threshold)] = Solved.NEWLY
+    solved[entries["lowest_mark"] > threshold] = Solved.ALWAYS
+    solved[entries["highest_mark"] <= threshold] = Solved.NEVER
     solved[entries["scored_draws"] == 0] = Solved.UNSCORED
     solved[entries["draws"] == 0] = Solved.UNDRAWN
     return solved

@@ -52,7 +52,7 @@ function showExamples() {
   const examples = source.examples[solved.value];
   const headings = ["Prompt", "Ground truth", "Draws", "First and latest score", "Latest step"];
   const about = `${examples.length} of ${count(source.counts[solved.value])}, the most drawn first. `
-    + `A session counts as solved if its grade is above ${figure(source.solved_above)}. `
+    + `A session counts as solved if its mark is above ${figure(source.solved_above)}. `
     + "The run's ledger.parquet has every prompt.";
   byId("examples").replaceChildren(element("div", "card table",
     element("p", "note", about), examples.length > 0 && table(headings, examples.map(exampleRow))));
