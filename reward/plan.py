@@ -201,7 +201,8 @@ class RewardPlan:
             fix = component.key("data_sources") if component.name else "reward.custom_reward_function.path"
             raise LockstepError(
                 f"{row.origin}: no built-in scorer covers the data source {row.data_source!r}. Set {fix}, or name a "
-                "source that has one in data.default_data_source.\n"
+                "source that has one in data.default_data_source. An environment grades its rows if it has a method "
+                "get_reward.\n"
                 f"There are scorers for {known_sources()}."
             )
         way_out = " To validate without it, set reward.validation_accuracy=false." if component is ACCURACY else ""

@@ -40,6 +40,11 @@ class EnvironmentSpec:
     reset: inspect.Signature
     grades: bool
 
+    @property
+    def tools_like_a_release(self) -> list[str]:
+        named_so = [tool for name, tool in self.tools.items() if name in _NAMES_OF_A_RELEASE]
+        return [tool.name for tool in named_so if not tool.schema["function"]["parameters"]["properties"]]
+
     def reset_arguments(self, row: Row, group_seed: int) -> dict[str, Any]:
         """The row as it was published, or as much of it as `reset` names."""
         offered = {"prompt": row.messages[0]["content"] if row.is_plain_text else row.messages, **row.columns}
@@ -156,6 +161,8 @@ def _read(name: str | None, factory: Callable[[], Any], built: Any) -> Environme
     methods = {key: getattr(built, key) for key, _ in inspect.getmembers(type(built), inspect.isfunction)}
     if RESET not in methods:
         raise LockstepError(f"{where} needs a method `{RESET}(self, **row)`, but {type(built).__name__} has none.")
+    if GRADE not in methods and inspect.getattr_static(built, GRADE, None) is not None:
+        raise LockstepError(f"{where}: `{GRADE}` must be a plain method of the class, and no property or cache.")
     for key in methods.keys() & {GRADE, CLOSE}:
         try:
             inspect.signature(methods[key]).bind()

@@ -392,6 +392,15 @@ class Asking:
         pass
 
 
+class Graded:
+    def reset(self):
+        pass
+
+    @property
+    def get_reward(self):
+        return 1
+
+
 def double():
     """Another tool."""
 
@@ -402,6 +411,7 @@ def double():
         (dict, {}, "needs a method `reset"),
         (Asking(), {}, "must be a class, or a function"),
         (Asking, {}, "`get_reward` must take no arguments"),
+        (Graded, {}, "`get_reward` must be a plain method"),
         (Undocumented, {}, "(?s)method close: give it type hints.*name it _close"),
         (Bank, {"kwargs": {"size": 1}}, "(?s)building the environment Bank failed.*'size'"),
         (Bank, {"rows": [dataclasses.replace(ROW, columns={})]}, "the row: `reset` .* needs the column start"),
@@ -424,3 +434,25 @@ def test_a_factory_that_is_not_there_is_named(factory, message, tmp_path, user_c
     (tmp_path / "shop.py").write_text("")
     with pytest.raises(LockstepError, match=message):
         load_catalog(RolloutConfig(environment=EnvironmentConfig(f"{tmp_path}/{factory}")), user_code, [ROW])
+
+
+def test_methods_that_would_never_be_called_are_warned_of(place, caplog):
+    class Shop:
+        def reset(self):
+            pass
+
+        def close(self):
+            """Ends the connection."""
+
+        def release(self, item: str):
+            """Puts an item back.
+
+            Args:
+                item: Its name.
+            """
+
+    place(Bank, limits={"max_assistant_turns": 2})
+    assert not caplog.messages
+    place(Shop, limits={"max_assistant_turns": 1})
+    closing, acting = caplog.messages
+    assert "The method close of the environment Shop is a tool" in closing and "cannot act on its" in acting

@@ -16,6 +16,7 @@ from tests.support.manual import ROOT, block
 from tests.support.models import load_plain
 from tests.support.ranks import add_noise, gradients, weights
 from tests.support.sessions import config_with, scored
+from trainer.learning.advantages import estimator_of
 from trainer.learning.learner import Learner, LearnerState
 from trainer.learning.plan import plan_update
 from trainer.preflight.algorithm import check_algorithm, with_roles_asked_for
@@ -379,3 +380,13 @@ def test_a_wrong_declaration_stops_the_update(declared, body, message, mine):
     outputs = {column: torch.ones(2, requires_grad=True) for column in (LOG_PROBS, ENTROPY)}
     with pytest.raises(LockstepError, match=message):
         objective.evaluate(outputs, objective.prepare(batch))
+
+
+@pytest.mark.parametrize(("settings", "values"), [({}, {}), ({"algorithm.estimator_kwargs.step": 2}, {"step": 2})])
+def test_an_offered_name_with_a_default_is_a_hyper_parameter(settings, values, mine, caplog):
+    function = mine("def mine(a, b, step=0.5, turns=None): ...")
+    config = config_with({ESTIMATOR: function, LOSS: function, **settings})
+    parameters = estimator_of(config.algorithm).parameters
+    assert (parameters.asked, parameters.values) == (["turns"], values)
+    check_algorithm(config, Findings())
+    assert caplog.text.count("the parameter step has a default, and keeps it") == 2 - len(settings)

@@ -89,6 +89,18 @@ def warn_of_empty_fields(rows: Sequence[Row], entry: Entry) -> None:
             )
 
 
+def warn_of_answered_prompts(rows: Sequence[Row]) -> None:
+    """The messages of a data set for supervised training end with the answer."""
+    last_messages = ((row, row.messages[-1]) for row in rows)
+    answered = [row for row, last in last_messages if last["role"] == "assistant" and not last.get("tool_calls")]
+    if answered:
+        logger.warning(
+            f"{len(answered):,} of {len(rows):,} prompts end with an assistant's message, first {answered[0].origin}. "
+            "The model reads it, and then begins a new reply. If it is the answer, take only the question, as in "
+            "data.prompt_template='{messages[0].content}'."
+        )
+
+
 def _prompt(record: Record, columns: Mapping[str, Any], entry: Entry) -> tuple[list[Message], tuple[str, ...]]:
     """Its messages, and the row's own text in them."""
     config = entry.config

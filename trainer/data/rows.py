@@ -11,7 +11,7 @@ import numpy as np
 from configs.errors import LockstepError
 from configs.schema import DataConfig
 from rollout.prompts import PromptRenderer, Row, Schemas
-from trainer.data.columns import problem_of_entry, to_row, warn_of_empty_fields
+from trainer.data.columns import problem_of_entry, to_row, warn_of_answered_prompts, warn_of_empty_fields
 from trainer.data.entries import Entry
 from trainer.data.holdout import hold_out
 from trainer.data.limits import MAX_EXTRA_INFO_FIELDS, BadRow
@@ -69,6 +69,7 @@ def _read(config: DataConfig, split: Split, source: RecordSource | None) -> list
             problems.add(record.file, f"{record.origin}: {error}")
     for place, own_rows in enumerate(rows_by_entry):
         warn_of_empty_fields(own_rows, entries[place])
+        warn_of_answered_prompts(own_rows)
         if own_rows and (problem := problem_of_entry(own_rows, entries[place])):
             problems.add(place, problem)
     problems.raise_any()

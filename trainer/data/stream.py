@@ -119,7 +119,7 @@ def _files_with_quotas(rows: Sequence[Row], config: DataConfig) -> list[_Weighte
     for number, (name, quota) in enumerate(zip(config.train_files, quotas, strict=True)):
         indices = np.flatnonzero(file_of_row == number)
         if len(indices) == 0:
-            raise LockstepError(f"data.train_weights: {name} has no row left after the cap and the length filter.")
+            raise LockstepError(f"data.train_weights: {name} has no row left after holdout, cap and length filter.")
         if quota == 0:
             raise LockstepError(f"data.train_weights gives {name} less than one of an epoch's {len(rows)} prompts.")
         files.append(_WeightedFile(number, indices, quota))

@@ -14,6 +14,7 @@ from configs.user_yaml import read_user_yaml
 from rollout.agents.builtin import tool_message
 from rollout.agents.catalog import SINGLE_TURN, TOOL_AGENT, Catalog, CatalogSource
 from rollout.agents.turns import TemplateError, ids_between_turns
+from rollout.environments.instance import CLOSE
 from rollout.environments.loading import COLUMN, FACTORY_KEY
 from rollout.prompts import PromptRenderer, Row
 from rollout.tools import ToolCall, ToolResult
@@ -28,6 +29,7 @@ def load_catalog(config: RolloutConfig, code: UserCode, rows: Sequence[Row]) -> 
     catalog = Catalog(CatalogSource(config, agents_yaml, tools_yaml), code)
     first_rows = {catalog.name_for(row): row for row in reversed(rows)}
     _check_environments(catalog, rows)
+    _warn_of_idle_methods(catalog, first_rows)
     _check_tool_agent(catalog, rows)
     _warn_of_idle_code(catalog, code, first_rows)
     return catalog
@@ -55,6 +57,21 @@ def _check_environments(catalog: Catalog, rows: Sequence[Row]) -> None:
         )
     if unused:
         logger.warning(f"No row goes to the environment {', '.join(unused)}. Name it in the column {COLUMN}.")
+
+
+def _warn_of_idle_methods(catalog: Catalog, first_rows: Mapping[str, Row]) -> None:
+    for environment in catalog.environments.values():
+        for name in environment.tools_like_a_release:
+            logger.warning(
+                f"The method {name} of the environment {environment.title} is a tool of the model's. "
+                f"To have it called at each session's end instead, name it {CLOSE}."
+            )
+    has_methods = any(environment.tools for environment in catalog.environments.values())
+    if has_methods and TOOL_AGENT in first_rows and catalog.source.config.multi_turn.max_assistant_turns == 1:
+        logger.warning(
+            f"With {MULTI_TURN}.max_assistant_turns=1 the model cannot act on its environment, because the calls of "
+            "the last allowed reply do not run. Raise it."
+        )
 
 
 def _check_tool_agent(catalog: Catalog, rows: Sequence[Row]) -> None:

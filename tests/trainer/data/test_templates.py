@@ -180,3 +180,13 @@ def test_empty_text_in_a_prompt_is_counted_unless_it_is_optional(save, caplog):
     assert not caplog.messages
     load(name, prompt_template="{q} {choices}")
     assert caplog.messages == ["{q} is empty in 1 of 2 prompts, first a.jsonl, line 2. If that is meant, write {q?}."]
+
+
+def test_a_prompt_that_ends_with_its_answer_is_warned_of_and_templates_part_the_two(save, caplog):
+    question, answer = {"role": "user", "content": "2 + 2?"}, {"role": "assistant", "content": "4"}
+    name = save("a.jsonl", [{"messages": [question, answer, question]}, {"messages": [question, answer]}])
+    rows = load(name, prompt_template="{messages[0].content}", ground_truth_template="{messages[-1].content}")
+    assert (rows[1].messages, rows[1].ground_truth, caplog.messages) == ([question], "4", [])
+    load(name, prompt_key="messages")
+    (warning,) = caplog.messages
+    assert warning.startswith("1 of 2 prompts end with an assistant's message, first a.jsonl, line 2.")

@@ -39,6 +39,7 @@ class Parameters:
     asked: Sequence[str]  # The offered names that it has.
     own: Sequence[str]  # Its hyper-parameters.
     values: Mapping[str, Any]  # Of those that the config sets.
+    kept: Sequence[str] = ()  # Of its hyper-parameters, those that have an offered name and keep their default.
 
     @classmethod
     def of(
@@ -61,19 +62,23 @@ class Parameters:
             raise LockstepError(f"{title} must take ({', '.join(fixed)}) first, but takes {signature}.") from None
         asked = []
         own = []
+        kept = []
         for name, parameter in signature.parameters.items():
             if name in taken or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 continue
-            if name in offered and name not in getattr(function, "keywords", ()):  # A partial may have set it.
+            is_offered = name in offered and name not in getattr(function, "keywords", ())  # A partial may set it.
+            if is_offered and (parameter.default is parameter.empty or parameter.default is None):
                 asked.append(name)
             elif name in settings or parameter.default is not parameter.empty:
                 own.append(name)
+                if is_offered and name not in settings:
+                    kept.append(name)
             else:
                 raise LockstepError(
                     f"{title} has the parameter {name}, which nothing fills. Set {key}.{name}, or give it a default."
                     f"{_hint(name, [*offered, *settings])}{_listed(offered)}"
                 )
-        return cls(title, asked, own, {name: settings[name] for name in own if name in settings})
+        return cls(title, asked, own, {name: settings[name] for name in own if name in settings}, kept)
 
 
 def check_all_are_taken(settings: Mapping[str, Any], key: str, functions: Sequence[Parameters]) -> None:
