@@ -54,13 +54,23 @@ def _in_its_own_folders(run: SweptRun, base: Base) -> SweptRun:
 
 def _own_places(config: TrainerConfig, name: str) -> dict[str, str]:
     """The experiment's name tells the runs apart in wandb and TensorBoard."""
-    folders = {
-        "trainer.default_local_dir": config.default_local_dir,
+    shared = Path(config.default_local_dir)
+    places = {
+        "trainer.default_local_dir": str(shared / name),
+        "trainer.experiment_name": f"{config.experiment_name}-{name}",
+    }
+    dumps = {
         "trainer.rollout_data_dir": config.rollout_data_dir,
         "trainer.validation_data_dir": config.validation_data_dir,
     }
-    places = {key: str(Path(folder, name)) for key, folder in folders.items() if folder}
-    return places | {"trainer.experiment_name": f"{config.experiment_name}-{name}"}
+    for key, folder in dumps.items():
+        if not folder:
+            continue
+        if Path(folder).is_relative_to(shared):  # What was inside the run's folder stays inside it.
+            places[key] = str(shared / name / Path(folder).relative_to(shared))
+        else:
+            places[key] = str(Path(folder, name))
+    return places
 
 
 def _quoted(text: str) -> str:
