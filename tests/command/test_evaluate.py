@@ -87,8 +87,9 @@ def trained(tmp_path_factory, tiny_model, warm):
 def test_every_step_on_one_start_gives_what_training_validated(trained, tmp_path):
     before = format_1.contents(trained / "run")
     with mock.patch.object(Roles, "start", wraps=Roles.start) as start:
-        evaluate(trained, "run", "--steps", "all")
+        output = evaluate(trained, "run", "--steps", "all").output
     assert start.call_count == 1
+    assert "run had trained on " in output  # It validates on its training file.
     folder = trained / "run/evaluations/1"
     assert_as_validated(trained, folder)
     for step, found in figures(folder).items():

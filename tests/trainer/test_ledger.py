@@ -61,6 +61,12 @@ def labels(ledger, solved_above=None):
     return [Solved(kind).label for kind in solved_of(ledger, thresholds_of(ledger, solved_above))]
 
 
+def test_the_table_tells_which_rows_of_another_file_were_drawn(tmp_path):
+    table.write_table(ledger_of(rows_of("abc"), [(0, [0.0]), (2, [1.0])]), tmp_path / "ledger.parquet", None)
+    drawn = table.drawn_among(rows_of("cbdc", source="other"), tmp_path / "ledger.parquet")
+    assert [row.origin for row in drawn] == ["other, line 1", "other, line 4"]
+
+
 GROUPS = st.tuples(st.integers(0, 3), st.lists(st.sampled_from([-2.5, 0.0, 0.1, 1.0]), min_size=1, max_size=4))
 
 

@@ -24,7 +24,8 @@ class NothingInCommon(LockstepError):
     def __init__(self, before: str, after: str, sources_before: Iterable[str], sources_after: Iterable[str]) -> None:
         super().__init__(
             f"{before} and {after} have no scored prompt in common, so they cannot be compared. Their data sources "
-            f"are {', '.join(sources_before)} and {', '.join(sources_after)}. Give both the same rows with --data."
+            f"are {', '.join(sources_before)} and {', '.join(sources_after)}. Give both the same rows with --data, "
+            "and the same data.ground_truth_key and columns in the prompt."
         )
 
 

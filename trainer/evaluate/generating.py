@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from unittest import mock
 
@@ -11,9 +11,11 @@ from configs.roles import roles_of
 from configs.schema import Config
 from configs.sections import MODEL
 from configs.user_code import UserCode
+from rollout.prompts import Row
 from trainer.checkpoints.identity.origin import other_models
 from trainer.checkpoints.manifest import Manifest
 from trainer.checkpoints.resume import Identity, Start, models_of
+from trainer.collection.ledger.table import TABLE, drawn_among
 from trainer.collection.source import BatchSource
 from trainer.evaluate.comparing import NothingInCommon
 from trainer.evaluate.targets import Weights
@@ -30,6 +32,8 @@ from workers.cluster.waiting import reporting
 from workers.roles.roster import Roles
 
 logger = logging.getLogger("lockstep")
+
+_ROWS_NAMED = 5
 
 
 def check_base_model(target: Weights, config: Config) -> None:
@@ -79,6 +83,7 @@ class _Walk:
     def start_source(self, attempt: Attempt) -> tuple[BatchSource, Roles]:
         if not attempt.run.has_begun:
             _check_checkpoints(self.target, attempt.run.identity)
+            warn_of_trained_rows(self.target, attempt.run.inputs.val_rows)
         return start_rollouts(attempt)
 
     def drive(self, trainer: Guarded) -> None:
@@ -105,6 +110,25 @@ def _check_checkpoints(target: Weights, now: Identity) -> None:
         changes += Start.code_changes(saved, dataclasses.replace(now, code={**saved.code, **now.code}))
     for change in dict.fromkeys(changes):
         logger.warning("%s since the run saved its steps. The evaluation uses it as it is now.", change)
+
+
+def warn_of_trained_rows(target: Weights, rows: Sequence[Row]) -> None:
+    """By the latest step's ledger, since the training files may have changed or gone. Older checkpoints have none."""
+    if not target.checkpoints:
+        return
+    step = max(target.checkpoints)
+    folder = target.checkpoints[step]
+    saved = Manifest.read(folder)
+    if TABLE not in saved.files or not (folder / TABLE).exists():
+        return
+    saved.verify(folder, [TABLE])
+    drawn = drawn_among(rows, folder / TABLE)
+    if drawn:
+        more = f"; and {len(drawn) - _ROWS_NAMED:,} more" if len(drawn) > _ROWS_NAMED else ""
+        logger.warning(
+            f"{target.name} had trained on {len(drawn):,} of these {len(rows):,} rows by step {step}, so their scores "
+            f"may be too high: {'; '.join(row.origin for row in drawn[:_ROWS_NAMED])}{more}."
+        )
 
 
 def _load(folder: Path, trainer: Guarded) -> None:

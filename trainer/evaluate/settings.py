@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from configs.errors import LockstepError, Problems
 from configs.leaves import Leaves, leaves_of
 from configs.replicas import known_shape
 from configs.schema import Config
+from configs.schema.data import INHERITED
 from configs.secrets import secret_values, watch
 from configs.sections import ACTOR, MODEL, ROLLOUT
 from configs.stored import as_literal, chosen_leaves, cleared_by, is_within, refuse_masked, without
@@ -58,8 +59,9 @@ _SHAPING_THE_SCORES = (
     *(f"{ROLLOUT}.environment.*", f"{ROLLOUT}.name", f"{MODEL}.custom_chat_template"),
     *("reward.custom_reward_function.*", "reward.judge.*", "reward.reward_model.model_path", "*.overlong_buffer_cfg.*"),
     *(f"reward.components.*.{name}" for name in ("type", "weight", "data_sources", "*path", "name", "template")),
-    "reward.components.*.reward_kwargs.*",
+    *("reward.components.*.reward_kwargs.*", "reward.components.*.judge.*"),
 )
+_SHAPING_A_FILES_SCORES = ("scorer", "prompt_*", "system_prompt", "ground_truth_*")
 
 
 def refuse_idle_keys(arguments: Arguments) -> None:
@@ -118,13 +120,25 @@ def writing_to(folder: Path, config: Config) -> Config:
 
 def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
     """Of the settings by which two evaluations were played and scored."""
-    old = leaves_of(before)
-    new = leaves_of(after)
-    found = []
-    for key in old | new:
-        if old.get(key) != new.get(key) and any(fnmatchcase(key, pattern) for pattern in _SHAPING_THE_SCORES):
-            found.append(f"{key}: {old.get(key)!r:.80} -> {new.get(key)!r:.80}")
+    old = _shaping_the_scores(before)
+    new = _shaping_the_scores(after)
+    return [f"{key}: {old.get(key)!r:.80} -> {new.get(key)!r:.80}" for key in old | new if old.get(key) != new.get(key)]
+
+
+def _shaping_the_scores(settings: Mapping[str, Any]) -> Leaves:
+    """With the own settings of the files that the rows came from."""
+    leaves = leaves_of(settings)
+    found = {key: value for key, value in leaves.items() if _matches(key, _SHAPING_THE_SCORES)}
+    for entry in leaves.get("data.val_files") or leaves.get("data.train_files") or []:
+        for name, value in entry.items() if isinstance(entry, dict) else ():
+            if value != INHERITED and _matches(name, _SHAPING_A_FILES_SCORES):
+                is_switched_off = value is None and name != "scorer"
+                found[f"{name} of {entry['path']}"] = "off" if is_switched_off else value
     return found
+
+
+def _matches(key: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
 
 
 def _taken_from(settings: Mapping[str, Any] | None) -> Leaves:

@@ -85,3 +85,19 @@ def test_a_credential_that_was_not_stored_is_asked_for(trained):
         evaluated(secret)
     assert evaluated(secret, f"{key}=new").actor_rollout_ref.rollout.custom == {"api_key": "new"}
     assert evaluated(secret, f"~{key}").actor_rollout_ref.rollout.custom == {}
+
+
+def test_the_note_names_a_files_own_settings_and_a_components_judge():
+    def settings(entry, judge="a", **data):
+        own = {"data.train_files": [{"path": "a.csv", **entry}], "data.val_holdout": 10}
+        own["reward.components.one"] = {"type": "judge", "judge": {"template": "{response}", "model": judge}}
+        own |= {f"data.{name}": value for name, value in data.items()}
+        return shareable_settings(config_from(as_mapping(RUN | own), None))
+
+    plain = settings({})
+    assert differences(plain, settings({"scorer": "boxed", "system_prompt": None})) == [
+        "scorer of a.csv: None -> 'boxed'",
+        "system_prompt of a.csv: None -> 'off'",
+    ]
+    assert differences(plain, settings({}, "b")) == ["reward.components.one.judge.model: 'a' -> 'b'"]
+    assert not differences(plain, settings({"scorer": "boxed"}, val_files=["b.csv"], val_holdout=0))

@@ -80,6 +80,15 @@ def read_table(path: Path, rows: Sequence[Row], step: int, has_other_rows: bool)
     return ledger
 
 
+def drawn_among(rows: Sequence[Row], path: Path) -> list[Row]:
+    """Those whose key the table has."""
+    keys = _keys_of(rows)
+    is_drawn = np.zeros(len(rows), bool)
+    for _, entries in _parts(path):
+        is_drawn |= np.isin(keys, entries["key"])
+    return [rows[place] for place in np.flatnonzero(is_drawn).tolist()]
+
+
 def _fill_by_place(ledger: Ledger, path: Path) -> bool:
     """It fails where a data set class has varied its rows, which a resume allows."""
     for places, entries in _parts(path):
