@@ -105,7 +105,10 @@ def test_a_run_of_format_1_resumes_exports_and_opens_in_the_report(resumed, tmp_
     folder, output = resumed
     old = copy_run(tmp_path / "old")
     assert "Resumed from" in output and not list(folder.glob("*/earlier"))
-    assert contents(folder / "run/global_step_2") == contents(old / "run/global_step_2")
+    now, before = (contents(each / "run/global_step_2") for each in (folder, old))
+    records = [json.loads(each.pop("validation.json")) for each in (now, before)]  # The resume validates it again.
+    assert records[0].pop("metrics").items() >= records[1].pop("metrics").items()
+    assert now == before and records[0] == records[1]
     assert contents(old / "rollouts").items() < contents(folder / "rollouts").items()
     metrics = read_metrics(folder / "run")
     assert metrics[1] == read_metrics(old / "run")[1] and metrics[3]["critic/values/max"] != 0

@@ -106,9 +106,10 @@ def test_a_call_has_what_trls_trainer_passes(running):
         "completion_ids": [97, 98],
         "tests": [],
         "level": None,
+        "answer": None,
     }
     assert (second.extras["echo_1/seen"]["prompt"], second.extras["echo_1/seen"]["completion"]) == (observed, DIALOGUE)
-    seen = {"prompt": "hi", "completion": "d", "completion_ids": [100], "tests": None, "level": 2}
+    seen = {"prompt": "hi", "completion": "d", "completion_ids": [100], "tests": None, "level": 2, "answer": None}
     assert text.extras["echo_1/seen"] == seen
     assert [first.value, second.value] == [3, 3], "each has its own copy of the row"
     state = {"global_step": 5, "max_steps": 10, "epoch": 1.25, "num_train_epochs": 3}

@@ -198,8 +198,9 @@ def assert_same_bits(one, other):
         return [(step, {name: own[name] for name in own if not re.search(TIMINGS, name)}) for step, own in steps]
 
     def dumps(folder):
+        """A line names its row's file, of which each folder has its own copy."""
         paths = [*folder.glob("rollouts/*.jsonl"), *folder.glob("validation/*.jsonl")]
-        return {path.relative_to(folder): path.read_text() for path in paths}
+        return {path.relative_to(folder): path.read_text().replace(f"{folder}/", "") for path in paths}
 
     def tensors(folder):
         last = folder / f"run/global_step_{metrics(folder)[-1][0]}"

@@ -132,7 +132,7 @@ def _example(ledger: Ledger, place: int) -> dict[str, Any]:
         "row": _as_text(row.origin),
         "key": f"{int(entry['key']):016x}",
         "prompt": _as_text(_last_request(row))[:_PROMPT_CHARACTERS],
-        "ground_truth": _as_text(row.ground_truth)[:_TRUTH_CHARACTERS],
+        "ground_truth": "" if row.ground_truth is None else _as_text(row.ground_truth)[:_TRUTH_CHARACTERS],
     }
     for name in ("draws", "first_score", "last_score", "mean_score", "last_step"):
         example[name] = entry[name].item()
