@@ -16,9 +16,13 @@ from transformers import PreTrainedModel
 from scripts.rehearsal.compiling import compiled_by
 from scripts.rehearsal.cuda_stand_ins import OffTheCpu, decoding_by_products, recorded_graphs
 from scripts.rehearsal.dense import (
+    CAPPED,
     KEY_OFFSET,
     OFFSET_CHANNELS,
     QUERY_OFFSET,
+    USUAL,
+    WITH_SINKS,
+    Variant,
     against_dense,
     attention_inputs,
     branching_tree,
@@ -33,6 +37,7 @@ from workers.decoding.sampler import sample
 from workers.decoding.shared import SharedPromptDecoder
 from workers.decoding.step import Step, StepAttention
 from workers.model import head
+from workers.model.attention.blocks import widened
 from workers.model.attention.interface import PACKED_ATTENTION, using_attention
 from workers.model.attention.sdpa_tree import SdpaTreeAttention
 from workers.tokens.columns import TokenSets
@@ -46,7 +51,12 @@ def rehearse(quick: bool) -> Iterator[Finding]:
     tree = branching_tree()
     for window in (None, 100):
         yield decoding_attention(window)
-    yield from against_dense("SDPA per node", SdpaTreeAttention(tree), tree, 280, _HEAD_SIZE, torch.bfloat16)
+    variants = [CAPPED, WITH_SINKS, Variant(value_size=64)]
+    for variant in variants:
+        yield decoding_attention(100, variant)
+    per_node = SdpaTreeAttention(tree)
+    for variant in [USUAL, *variants]:
+        yield from against_dense("SDPA per node", per_node, tree, 280, _HEAD_SIZE, torch.bfloat16, variant)
     # Inductor fuses for the CPU as it does for a GPU. That takes a C++ compiler, and most of a minute.
     with compiled_by("eager" if quick else "inductor"):
         yield from fused_head(cap=None, keeps_sets=False)
@@ -55,17 +65,18 @@ def rehearse(quick: bool) -> Iterator[Finding]:
     yield from map(replayed_steps, (False, True))
 
 
-def decoding_attention(window: int | None) -> Finding:
+def decoding_attention(window: int | None, variant: Variant = USUAL) -> Finding:
     """One step of three responses, of which two share a prompt."""
     prompt_lengths, prompt_slots, own_lengths = np.array([300, 40]), np.array([0, 1, 0]), np.array([150, 0, 20])
     tree = build_tree([np.r_[0:300, 1000:1151], np.r_[2000:2041], np.r_[0:300, 3000:3021]])
-    query, key, value = attention_inputs(len(tree.tokens), _HEAD_SIZE, torch.bfloat16)
+    query, key, value = attention_inputs(len(tree.tokens), _HEAD_SIZE, torch.bfloat16, variant)
+    softmax = variant.softmax(query, window)
     prompts, responses = SlotCache(), SlotCache()
     for cache in (prompts, responses):
         cache.reserve(3, 300)
 
     def store(cache: SlotCache, slot: int, tokens: np.ndarray) -> None:
-        keys, values = (each[0, :, tokens].transpose(0, 1) for each in (key, value))
+        keys, values = (each[0, :, tokens].transpose(0, 1) for each in (key, widened(value, key)))
         cache.write(0, torch.full((len(tokens),), slot), torch.arange(len(tokens)), keys, values)
 
     for sequence, (slot, path) in enumerate(zip(prompt_slots, tree.paths, strict=True)):
@@ -75,9 +86,9 @@ def decoding_attention(window: int | None) -> Finding:
     attention = StepAttention(step.shape, torch.from_numpy(step.indices(step.shape)), prompts, responses)
     newest = [int(path[-1]) for path in tree.paths]
     with decoding_by_products():
-        ours = attention.attend(query[:, :, newest], key[:, :, newest], value[:, :, newest], _HEAD_SIZE**-0.5, window)
-    exact = exact_attention(tree, window, query, key, value)[:, :, newest]
-    return within(f"decoding attention, window {window}", relative_error(ours, exact), 0.01)
+        ours = attention.attend(query[:, :, newest], key[:, :, newest], value[:, :, newest], softmax)
+    exact = exact_attention(tree, softmax, query, key, value)[:, :, newest]
+    return within(f"decoding attention, window {window}{variant}", relative_error(ours, exact), 0.01)
 
 
 def fused_head(cap: float | None, keeps_sets: bool) -> Iterator[Finding]:

@@ -1,6 +1,7 @@
 """Runs tree attention through the kernels that a GPU would get, in Triton's interpreter, against dense attention."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -9,10 +10,11 @@ import numpy as np
 import torch
 import triton.language as tl
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask
+from torch._inductor.runtime import triton_helpers
+from torch.nn.attention.flex_attention import AuxOutput, BlockMask
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from scripts.rehearsal.dense import HEADS, KV_HEADS, against_dense, branching_tree
+from scripts.rehearsal.dense import CAPPED, HEADS, KV_HEADS, USUAL, WITH_SINKS, Variant, against_dense, branching_tree
 from scripts.rehearsal.findings import Finding
 from scripts.rehearsal.lowering import Kernel, tree_kernels
 from workers.model.attention import flex_tree
@@ -25,6 +27,7 @@ class Case(NamedTuple):
     dtype: torch.dtype
     window: int | None = None
     is_short: bool = False  # Under one block, so that most of it is padding.
+    variant: Variant = USUAL
 
 
 QUICK = [Case(90, 128, torch.bfloat16, window=280)]
@@ -33,6 +36,10 @@ WHOLE = [
     Case(90, 64, torch.float32, window=280),
     Case(80, 96, torch.float32, is_short=True),
     Case(86, 256, torch.bfloat16),  # With the smaller tiles.
+    Case(90, 64, torch.float32, window=280, variant=Variant(has_cap=True, has_sinks=True)),
+    Case(90, 128, torch.bfloat16, variant=CAPPED),
+    Case(90, 64, torch.bfloat16, window=280, variant=WITH_SINKS),
+    Case(90, 192, torch.bfloat16, variant=Variant(value_size=128)),
 ]
 
 
@@ -44,50 +51,63 @@ def rehearse(quick: bool) -> Iterator[Finding]:
 def check(case: Case) -> list[Finding]:
     tree = build_tree([np.r_[0:9, 100:105], np.r_[0:9, 200:203]]) if case.is_short else branching_tree()
     shapes = [(1, heads, len(tree.tokens), case.head_size) for heads in (HEADS, KV_HEADS, KV_HEADS)]
-    kernels = tree_kernels(tree, shapes, case.dtype, case.capability, case.window)
+    kernels = tree_kernels(tree, shapes, case.dtype, case.capability, case.window, case.variant)
 
-    def interpreted(query: Tensor, key: Tensor, value: Tensor, block_mask: BlockMask, **compiled_in: Any) -> Any:
-        return _Interpreted.apply(query, key, value, block_mask, *kernels)
+    def interpreted(query: Tensor, key: Tensor, value: Tensor, block_mask: BlockMask, **options: Any) -> Any:
+        captured = _captured_by(options["score_mod"]) + _captured_by(block_mask.mask_mod)
+        output, lse = _Interpreted.apply(query, key, value, block_mask, captured, *kernels)
+        return (output, AuxOutput(lse=lse)) if options["return_aux"] else output
 
     attention = flex_tree.FlexTreeAttention(tree, torch.device("cpu"))
     subject = f"sm_{case.capability}, heads of {case.head_size}, {str(case.dtype).removeprefix('torch.')}"
-    with patch.object(flex_tree, "_kernel", lambda: interpreted), _with_bf16():
-        return list(against_dense(subject, attention, tree, case.window, case.head_size, case.dtype))
+    with patch.object(flex_tree, "_kernel", lambda: interpreted), _with_bf16(), _with_tanh():
+        return list(against_dense(subject, attention, tree, case.window, case.head_size, case.dtype, case.variant))
+
+
+def _captured_by(function: Any) -> list[Tensor]:
+    """A kernel reads them in the order of their names, as the closure has them."""
+    return [cell.cell_contents for cell in function.__closure__] if function else []
 
 
 class _Interpreted(torch.autograd.Function):
-    """Launches the two kernels, as the code that Inductor puts around them does."""
+    """Launches the two kernels, as the code that Inductor puts around them does. Their log-sum-exp is to base 2."""
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, forward: Kernel, backward: Kernel
-    ) -> Tensor:
-        output, lse = torch.full_like(query, torch.nan), torch.full(query.shape[:-1], torch.nan)
-        _launch(forward, mask, output, Q=query, K=key, V=value, LSE=lse, MAX=lse.clone())
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: BlockMask,
+        captured: list[Tensor],
+        forward: Kernel,
+        backward: Kernel,
+    ) -> tuple[Tensor, Tensor]:
+        lse = torch.full(query.shape[:-1], torch.nan)
+        output = query.new_full((*lse.shape, value.shape[3]), torch.nan)
+        _launch(forward, mask, captured, output, Q=query, K=key, V=value, LSE=lse, MAX=lse.clone())
         ctx.save_for_backward(query, key, value, output, lse)
-        ctx.mask, ctx.kernel = mask, backward
-        return output
+        ctx.mask, ctx.captured, ctx.kernel = mask, captured, backward
+        return output, lse * math.log(2)
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, lse = ctx.saved_tensors
-        direction = grad_outputs[0].contiguous()
-        delta = (output.float() * direction.float()).sum(-1)
+        direction, grad_lse = grad_outputs
+        delta = (output.float() * direction.float()).sum(-1) - grad_lse
         grad_query, grad_key, grad_value = (torch.full_like(each, torch.nan) for each in (query, key, value))
-        inputs = {"Q": query, "K": key, "V": value, "LSE": lse, "DELTA": delta, "DO": direction}
-        _launch(ctx.kernel, ctx.mask, grad_key, **inputs, DQ=grad_query, DV=grad_value)
-        return grad_query, grad_key, grad_value, None, None, None
+        inputs = {"Q": query, "K": key, "V": value, "LSE": lse, "DELTA": delta, "DO": direction.contiguous()}
+        _launch(ctx.kernel, ctx.mask, ctx.captured, grad_key, **inputs, DQ=grad_query, DV=grad_value)
+        return grad_query, grad_key, grad_value, None, None, None, None
 
 
-def _launch(kernel: Kernel, mask: BlockMask, result: Tensor, **tensors: Tensor) -> None:
+def _launch(kernel: Kernel, mask: BlockMask, captured: list[Tensor], result: Tensor, **tensors: Tensor) -> None:
     for kind in ("kv", "q", "full_kv", "full_q"):
         tensors[f"{kind.upper()}_NUM_BLKS"] = getattr(mask, f"{kind}_num_blocks")
         tensors[f"{kind.upper()}_IDX"] = getattr(mask, f"{kind}_indices")
     arguments: dict[str, Any] = {f"arg_{name}": each.detach() for name, each in tensors.items()}
     arguments |= kernel.sizes | {"out_ptr0": result}
-    # The rest are the mask function's own tensors. It reads them in the order of their names, as its closure has them.
-    captured = [name for name in kernel.signature if name not in arguments]
-    arguments |= zip(captured, [cell.cell_contents for cell in mask.mask_mod.__closure__ or ()], strict=True)
+    arguments |= zip([name for name in kernel.signature if name not in arguments], captured, strict=True)
     kernel.function[kernel.grid](**{name: arguments[name] for name in kernel.signature})
 
 
@@ -107,6 +127,15 @@ def _with_bf16() -> Iterator[None]:
 
     with patch.object(InterpreterBuilder, "cast_impl", cast), patch.object(InterpreterBuilder, "create_dot", dot):
         yield
+
+
+def _with_tanh() -> contextlib.AbstractContextManager[Any]:
+    """The interpreter has none of CUDA's own library."""
+
+    def tanh(values: Any) -> Any:
+        return tl.tensor(TensorHandle(np.tanh(values.handle.data), values.handle.dtype), values.type)
+
+    return patch.object(triton_helpers.libdevice, "tanh", tanh)
 
 
 def _widened(handle: Any) -> Any:

@@ -12,6 +12,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from scripts.rehearsal.dense import CAPPED, USUAL, WITH_SINKS, Variant
 from scripts.rehearsal.findings import Finding
 from scripts.rehearsal.lowering import SHARED_KIB, Kernel, tree_kernels
 from workers.tokens.prefix_tree import build_tree
@@ -24,12 +25,16 @@ class Case(NamedTuple):
     capability: int
     head_size: int
     dtype: torch.dtype = torch.bfloat16
+    variant: Variant = USUAL
 
 
 QUICK = [Case(86, 256)]
 WHOLE = [Case(*each) for each in itertools.product(SHARED_KIB, (64, 128, 256))]
 # On the target with the least memory: fp32, a head that is no power of two, and the smallest tiles.
 WHOLE += [Case(86, size, torch.float32) for size in (64, 128, 256)] + [Case(86, 96), Case(86, 512)]
+# The heads of Gemma 2, gpt-oss and DeepSeek V3.
+for _size, _variant in [(256, CAPPED), (64, WITH_SINKS), (192, Variant(value_size=128))]:
+    WHOLE += [Case(capability, _size, variant=_variant) for capability in SHARED_KIB]
 
 
 def rehearse(quick: bool) -> Iterator[Finding]:
@@ -38,11 +43,11 @@ def rehearse(quick: bool) -> Iterator[Finding]:
 
 def check(case: Case) -> Finding:
     shapes = [(1, heads, _TOKENS, case.head_size) for heads in (8, 4, 4)]
-    kernels = tree_kernels(build_tree([np.arange(_TOKENS)]), shapes, case.dtype, case.capability)
+    kernels = tree_kernels(build_tree([np.arange(_TOKENS)]), shapes, case.dtype, case.capability, variant=case.variant)
     forward, backward = (_shared_kib(kernel, case.capability) for kernel in kernels)
     limit = SHARED_KIB[case.capability]
     return Finding(
-        f"sm_{case.capability}, heads of {case.head_size}, {str(case.dtype).removeprefix('torch.')}",
+        f"sm_{case.capability}, heads of {case.head_size}, {str(case.dtype).removeprefix('torch.')}{case.variant}",
         f"forward {forward:.0f} KiB, backward {backward:.0f} KiB, limit {limit} KiB",
         max(forward, backward) > limit,
     )

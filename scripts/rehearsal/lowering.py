@@ -22,6 +22,7 @@ from torch._inductor.template_heuristics.triton import CUDAConfigHeuristic
 from torch._inductor.virtualized import V
 
 from scripts.rehearsal.compiling import compiled_by
+from scripts.rehearsal.dense import USUAL, Variant
 from workers.model.attention import flex_tree
 from workers.tokens.prefix_tree import PrefixTree
 
@@ -42,15 +43,21 @@ class Kernel:
 
 
 def tree_kernels(
-    tree: PrefixTree, shapes: Sequence[Sequence[int]], dtype: torch.dtype, capability: int, window: int | None = None
+    tree: PrefixTree,
+    shapes: Sequence[Sequence[int]],
+    dtype: torch.dtype,
+    capability: int,
+    window: int | None = None,
+    variant: Variant = USUAL,
 ) -> tuple[Kernel, Kernel]:
     """The forward and the backward kernel. `shapes` are those of the query, the key and the value."""
     inputs = [torch.empty(shape, dtype=dtype, device="meta", requires_grad=True) for shape in shapes]
     query, key, value = inputs
+    value = value[..., : variant.value_size or None]
     backend = aot_autograd(fw_compiler=_lower, bw_compiler=_lower, decompositions=select_decomp_table())
     with compiled_by(backend), _posing_as(capability), _collecting() as kernels:
         attention = flex_tree.FlexTreeAttention(tree, torch.device("meta"))
-        attention.attend(query, key, value, query.shape[-1] ** -0.5, window).sum().backward()
+        attention.attend(query, key, value, variant.softmax(query, window)).sum().backward()
     forward, backward = kernels
     return forward, backward
 

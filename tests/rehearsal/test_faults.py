@@ -16,8 +16,8 @@ from workers.model import head
 
 
 def test_arithmetic_finds_scores_that_are_rounded_to_bf16(monkeypatch):
-    def rounding(query, key, value, scale, bias):
-        scores = (query @ key.mT).float() * scale + bias
+    def rounding(query, key, value, softmax, bias):
+        scores = (query @ key.mT).float() * softmax.scale + bias
         return scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1)
 
     assert not arithmetic.decoding_attention(None).is_fault

@@ -1,5 +1,6 @@
 """Real architectures, shrunk and with random weights, and a tokenizer of single characters."""
 
+import copy
 import string
 
 import torch
@@ -24,6 +25,10 @@ _SIZES = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 32768,
 }
+_EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
+_SHARED_EXPERTS = {**_EXPERTS, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+_LATENT = {"q_lora_rank": 24, "kv_lora_rank": 16, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8}
+_YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 4096, "rope_theta": 10000.0}
 _IDS = {"initializer_range": 0.15, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2}
 
 ARCHITECTURES = {
@@ -46,11 +51,37 @@ ARCHITECTURES = {
     "mixtral": ("mixtral", {**_SIZES, "num_local_experts": 4, "router_jitter_noise": 0.3}),
     # The servers' attention kernels need heads of 32 or more.
     "served": ("llama", {**_SIZES, "hidden_size": 128, "max_position_embeddings": 4096, "tie_word_embeddings": True}),
-    # These cannot be packed: convolutions between the attention layers, and a cap on attention scores.
+    # The cap is small enough to matter.
+    "gemma2": (
+        "gemma2",
+        {**_SIZES, "head_dim": 8, "sliding_window": 6, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 8},
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        {
+            **_SIZES,
+            "head_dim": 8,
+            "sliding_window": 6,
+            "num_local_experts": 4,
+            "num_experts_per_tok": 2,
+            "rope_parameters": _YARN,
+        },
+    ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        {
+            **_SIZES,
+            **_SHARED_EXPERTS,
+            **_LATENT,
+            "num_key_value_heads": 4,
+            "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 1.0},
+        },
+    ),
+    "glm4_moe": ("glm4_moe", {**_SIZES, **_SHARED_EXPERTS, "head_dim": 8, "use_qk_norm": True}),
+    # It cannot be packed.
     "lfm2": ("lfm2", {**_SIZES, "layer_types": ["conv", "full_attention"], "block_multiple_of": 8}),
-    "gemma2": ("gemma2", {**_SIZES, "head_dim": 8, "sliding_window": 6}),
 }
-PLAIN = {"lfm2", "gemma2"}
+PLAIN = {"lfm2"}
 
 
 def tiny_tokenizer(vocabulary=VOCABULARY):
@@ -65,12 +96,20 @@ def tiny_tokenizer(vocabulary=VOCABULARY):
 
 def tiny_config(name, **changes):
     model_type, options = ARCHITECTURES[name]
-    return transformers.AutoConfig.for_model(model_type, **{**options, **_IDS, **changes})
+    return transformers.AutoConfig.for_model(model_type, **copy.deepcopy({**options, **_IDS, **changes}))
+
+
+def bring_out_hidden_parts(model):
+    """As they start, sinks take little weight."""
+    for name, parameter in model.named_parameters():
+        if name.endswith(".sinks"):
+            parameter.data = torch.linspace(0, 3, len(parameter))
 
 
 def save_tiny_model(name, folder):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(tiny_config(name))
+    bring_out_hidden_parts(model)
     # Defaults that must never reach the engine, and a second end-of-sequence id that must.
     model.generation_config.update(do_sample=True, repetition_penalty=1.3, top_k=2, eos_token_id=EOS_IDS)
     model.save_pretrained(folder)

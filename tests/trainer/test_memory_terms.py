@@ -46,6 +46,7 @@ def allocated_at_peak(run):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_eager_attentions_scores_are_counted_as_torch_allocates_them(dtype, recomputes, tiny_model, device):
     settings = {"model.path": tiny_model("gemma2"), "model.enable_gradient_checkpointing": recomputes}
+    settings["model.use_remove_padding"] = False
     config = config_with(settings)
     actor = build_actor(dataclasses.replace(device, dtype=getattr(torch, dtype)), config, 1000)
     batch, ones = TokenBatch.of([[5] * 990], [[6] * 10], [[1] * 10], [0]), np.ones(10)
@@ -56,9 +57,16 @@ def test_eager_attentions_scores_are_counted_as_torch_allocates_them(dtype, reco
     assert estimated["actor update"] - estimated["loading"] == pytest.approx(measured, rel=0.2)
 
 
-def test_a_model_with_sinks_counts_as_eager_and_a_llama_does_not():
-    sinks = transformers.GptOssConfig(num_hidden_layers=2, num_local_experts=4)
-    assert ModelShape.of(sinks, False).is_eager and not ModelShape.of(tiny_config("llama"), False).is_eager
+def test_a_model_with_sinks_holds_scores_only_on_the_plain_path():
+    sinks = ModelShape.of(transformers.GptOssConfig(num_hidden_layers=2, num_local_experts=4), False)
+    packed, plain = (phases(sinks, GPUS, {"model.use_remove_padding": packs}, 16000) for packs in (True, False))
+    assert plain["actor update"] - packed["actor update"] > 64 * 16000**2 * 4
+    assert not ModelShape.of(tiny_config("llama"), False).is_eager
+
+
+def test_latent_attention_is_cached_expanded_by_the_embedded_engine_and_not_by_a_server():
+    shape = ModelShape.of(tiny_config("deepseek_v3"), False)
+    assert (shape.cached_per_token, shape.served_per_token) == (2 * 2 * 4 * 16, 2 * (16 + 8))
 
 
 def test_a_sync_holds_the_servers_weights_and_three_buckets_and_smaller_ones_are_advised(seven_billion):

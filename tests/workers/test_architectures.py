@@ -37,6 +37,11 @@ PROMPTS = [[2, 9, 8, 7, 6, 5, 11, 12]] * 3 + [[2, 9, 8, 20]] * 2
 RESPONSES = [[10, 11, 12, 13, 14, 15, 16, 17, 1], [10, 11, 30], [21], [5, 6, 7, 8, 9], [5, 6, 7, 8, 9]]
 MASKS = [[1] * 9, [1] * 3, [1], [1, 0, 0, 0, 1], [1, 1, 1, 0, 0]]
 BATCH = TokenBatch.of(PROMPTS, RESPONSES, MASKS, [0, 0, 0, 1, 1])
+# Each is like another that CI does run.
+SLOW = {"glm4_moe"}
+NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in ARCHITECTURES]
+# A step of these makes the host wait.
+UNCAPTURED = {"gpt2", "mixtral", "gpt_oss", "deepseek_v3", "glm4_moe"}
 
 
 def config_of(folder, **settings):
@@ -56,7 +61,7 @@ def plain_gradients(model, advantages):
     return log_probs.detach(), entropy.detach(), {name: tensor.grad for name, tensor in model.named_parameters()}
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", NAMES)
 def test_gradients_equal_the_plain_ones_and_the_export_is_the_trained_model(
     name, tiny_model, device, tmp_path, monkeypatch
 ):
@@ -84,7 +89,7 @@ def test_gradients_equal_the_plain_ones_and_the_export_is_the_trained_model(
 
 
 @pytest.mark.parametrize("way", ["plain", "prepacked", "as on cuda"])
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", NAMES)
 def test_the_engine_follows_the_updated_model_while_responses_come_and_go(
     name, way, tiny_model, device, tmp_path, monkeypatch
 ):
@@ -122,9 +127,7 @@ def test_the_engine_follows_the_updated_model_while_responses_come_and_go(
     padded = plain.Padded.of(prompts, [generation.token_ids for generation in generations])
     expected = plain.log_probs_and_entropy(load_plain(tmp_path), padded, 0.7)[0][padded.mask > 0].detach()
     np.testing.assert_allclose(np.concatenate([each.log_probs for each in generations]), expected, atol=1e-4)
-    if (
-        way == "as on cuda" and actor.fast_paths().packing and name not in ("gpt2", "mixtral")
-    ):  # Those make the host wait.
+    if way == "as on cuda" and actor.fast_paths().packing and name not in UNCAPTURED:
         assert tracing.capture.replays > replays
 
 
@@ -140,7 +143,7 @@ def test_no_micro_batch_makes_the_host_wait(tiny_model, device):
     assert waits[1] == waits[2] > 0
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "qwen3", "mixtral"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "qwen3", "mixtral", "deepseek_v3"])
 def test_the_counted_flops_are_those_that_torch_counts(name, tiny_model):
     """Eager attention multiplies all pairs of tokens, and the model's own head runs on every token."""
     model = transformers.AutoModelForCausalLM.from_pretrained(

@@ -6,6 +6,7 @@ import torch
 
 from scripts.rehearsal.compiling import compiled_by
 from workers.model.attention import flex_tree
+from workers.model.attention.softmax import Softmax
 from workers.tokens.prefix_tree import build_tree
 from workers.tokens.upload import upload
 
@@ -17,7 +18,7 @@ def attend(length, heads, kv_heads, trains=False):
     shapes = [(1, length, count, 64) for count in (heads, kv_heads, kv_heads)]
     inputs = [torch.empty(shape, device=META, requires_grad=trains).transpose(1, 2) for shape in shapes]
     with torch.set_grad_enabled(trains):
-        output = flex_tree.FlexTreeAttention(build_tree([np.arange(length)]), META).attend(*inputs, 0.125, None)
+        output = flex_tree.FlexTreeAttention(build_tree([np.arange(length)]), META).attend(*inputs, Softmax(0.125))
     assert output.shape == inputs[0].shape
 
 

@@ -15,7 +15,7 @@ from configs.schema import Layout
 from tests.support import plain, ranks
 from tests.support.command import read_tensors
 from tests.support.in_process import build_actor, start_roles
-from tests.support.models import load_plain, tiny_config
+from tests.support.models import bring_out_hidden_parts, load_plain, tiny_config
 from tests.support.objectives import policy_sum, value_sum
 from tests.support.sessions import config_with
 from workers.cluster.pools import at_once
@@ -45,6 +45,9 @@ CASES = [
     ("granite", (2, 2, -1)),
     ("mixtral", (2, 2, -1)),
     ("phi", (2, 1, -1)),
+    ("gpt_oss", (1, 2, -1)),
+    ("deepseek_v3", (1, 2, -1)),
+    ("glm4_moe", (2, 2, -1)),
 ]
 QUICK = [("llama", (2, 2, -1)), ("llama", (1, 1, 2)), ("qwen3", (2, 2, -1))]
 
@@ -67,6 +70,7 @@ def saved_model(name, folder, kind=transformers.AutoModelForCausalLM, **changes)
     model = kind.from_config(config)
     for parameter in model.parameters():  # Biases and norms start out flat.
         parameter.data += 0.05 * torch.randn_like(parameter)
+    bring_out_hidden_parts(model)
     model.bfloat16().save_pretrained(folder)
     return folder
 
@@ -103,7 +107,7 @@ def test_the_actor_and_the_reference(name, layout, pool, tmp_path):
     model, limits = load_plain(folder), config.actor_rollout_ref.ref.pass_limits
     log_probs = plain.log_probs_and_entropy(model, PADDED)[0][PADDED.mask > 0]
     (-log_probs * torch.tensor(TARGETS)).sum().backward()
-    assert roles.actor.fast_paths.packing == (name != "gemma2")
+    assert roles.actor.fast_paths.packing
     np.testing.assert_allclose(roles.reference.output(LOG_PROBS, BATCH, limits), log_probs.detach(), atol=1e-4)
     assert_gradients(roles.actor, update_actor(config, roles), model, "model.", tmp_path / "saved")
 

@@ -6,13 +6,15 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import flex_attention
 
 from tests.support.trees import tree_size
-from workers.model.attention import flex_tree, sdpa_tree, tiled_tree
+from workers.model.attention import blocks, flex_tree, sdpa_tree, tiled_tree
 from workers.model.attention.blocks import attend_block, attend_block_by_products, bias_of
+from workers.model.attention.softmax import Softmax
 from workers.tokens.prefix_tree import build_tree
 
 # Few distinct tokens, so that prefixes, duplicates and whole-sequence overlaps are common.
 sequence_lists = st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=12), min_size=1, max_size=8)
 windows = st.none() | st.integers(1, 6)
+variants = st.sets(st.sampled_from(["cap", "sinks", "narrow values"]))
 
 
 def tree_of(sequences):
@@ -33,13 +35,27 @@ def attention_inputs(tree, size=8, device="cpu"):
     return [torch.randn(1, heads, len(tree.tokens), size, device=device, requires_grad=True) for heads in (4, 2, 2)]
 
 
-def dense_attention(query, key, value, visible):
+def dense_attention(query, key, value, visible, cap, sinks):
     scores = query @ key.repeat_interleave(2, 1).mT * 0.4
-    return scores.masked_fill(~visible.to(query.device), -torch.inf).softmax(-1) @ value.repeat_interleave(2, 1)
+    scores = (scores / cap).tanh() * cap if cap else scores
+    weights = scores.exp() * visible.to(query.device)
+    total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
+    return weights / total @ value.repeat_interleave(2, 1)
 
 
-def assert_equals_dense(attention, tree, window, inputs, tolerance=1e-4):
-    ours, theirs = attention.attend(*inputs, 0.4, window), dense_attention(*inputs, dense_mask(tree, window))
+def with_dense(attention, tree, window, inputs, variant):
+    """Both outputs, and what they have gradients for."""
+    query, key, value = inputs
+    value = value[..., : value.shape[3] // 2] if "narrow values" in variant else value
+    cap = 0.7 if "cap" in variant else None
+    sinks = torch.tensor([3.0, -1, 0, 1], device=query.device, requires_grad=True) if "sinks" in variant else None
+    ours = attention.attend(query, key, value, Softmax(0.4, window, cap, sinks))
+    theirs = dense_attention(query, key, value, dense_mask(tree, window), cap, sinks)
+    return ours, theirs, inputs if sinks is None else [*inputs, sinks]
+
+
+def assert_equals_dense(attention, tree, window, inputs, variant=(), tolerance=1e-4):
+    ours, theirs, inputs = with_dense(attention, tree, window, inputs, variant)
     direction = torch.randn_like(theirs)
     torch.testing.assert_close(
         [ours, *torch.autograd.grad(ours, inputs, direction)],
@@ -65,27 +81,29 @@ def test_each_distinct_prefix_is_packed_once_at_its_true_position(sequences):
         assert tree.positions[path].tolist() == list(range(len(sequence)))
 
 
-@given(sequence_lists, windows)
-def test_tiled_attention_and_its_gradients_equal_dense_attention(sequences, window):
+@given(sequence_lists, windows, variants)
+def test_tiled_attention_and_its_gradients_equal_dense_attention(sequences, window, variant):
     tree = tree_of(sequences)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tiled_tree, "WINDOW_TILE", 3)
-        assert_equals_dense(tiled_tree.TiledTreeAttention(tree), tree, window, attention_inputs(tree))
+        patch.setattr(tiled_tree, "CAPPED_TILE", 4)
+        assert_equals_dense(tiled_tree.TiledTreeAttention(tree), tree, window, attention_inputs(tree), variant)
 
 
-@given(sequence_lists, windows)
-def test_sdpa_per_node_and_its_gradients_equal_dense_attention(sequences, window):
+@given(sequence_lists, windows, variants)
+def test_sdpa_per_node_and_its_gradients_equal_dense_attention(sequences, window, variant):
     tree = tree_of(sequences)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sdpa_tree, "QUERY_TILE", 3)
-        assert_equals_dense(sdpa_tree.SdpaTreeAttention(tree), tree, window, attention_inputs(tree))
+        patch.setattr(blocks, "_QUERIES_AT_ONCE", 2)
+        assert_equals_dense(sdpa_tree.SdpaTreeAttention(tree), tree, window, attention_inputs(tree), variant)
 
 
 def test_sdpa_per_node_keeps_nothing_per_node_for_the_backward_pass():
     tree = tree_of([[*range(200), 1000 + response] for response in range(50)])
     inputs, kept = attention_inputs(tree), {}
     with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.setdefault(each.data_ptr(), each), lambda x: x):
-        sdpa_tree.SdpaTreeAttention(tree).attend(*inputs, 0.4, None)
+        sdpa_tree.SdpaTreeAttention(tree).attend(*inputs, Softmax(0.4))
     assert sum(each.nbytes for each in kept.values()) == sum(each.nbytes for each in inputs)
 
 
@@ -103,10 +121,10 @@ def test_the_cuda_block_mask_shows_exactly_the_ancestors(seed, window):
     index = torch.arange(mask.seq_lengths[0])
 
     def tokens_of(counts, indices):
-        blocks = torch.zeros(indices.shape[2:], dtype=torch.bool)
+        shown = torch.zeros(indices.shape[2:], dtype=torch.bool)
         for row, count in enumerate(counts[0, 0]):
-            blocks[row, indices[0, 0, row, :count].long()] = True
-        return blocks.repeat_interleave(flex_tree.BLOCK, 0).repeat_interleave(flex_tree.BLOCK, 1)
+            shown[row, indices[0, 0, row, :count].long()] = True
+        return shown.repeat_interleave(flex_tree.BLOCK, 0).repeat_interleave(flex_tree.BLOCK, 1)
 
     # As the kernel reads it: full blocks unmasked, partial ones through the mask function, the rest skipped.
     partial = tokens_of(mask.kv_num_blocks, mask.kv_indices) & mask.mask_mod(0, 0, index[:, None], index)
@@ -116,25 +134,27 @@ def test_the_cuda_block_mask_shows_exactly_the_ancestors(seed, window):
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
-def test_the_cuda_layout_gives_dense_attention_through_the_uncompiled_kernel(monkeypatch):
+@pytest.mark.parametrize("variant", [(), ("cap", "sinks", "narrow values")])
+def test_the_cuda_layout_gives_dense_attention_through_the_uncompiled_kernel(variant, monkeypatch):
     monkeypatch.setattr(flex_tree, "_kernel", lambda: flex_attention)
     tree = long_tree(0)
-    inputs = [tensor.detach() for tensor in attention_inputs(tree)]
-    ours = flex_tree.FlexTreeAttention(tree, torch.device("cpu")).attend(*inputs, 0.4, 200)
-    torch.testing.assert_close(ours, dense_attention(*inputs, dense_mask(tree, 200)), atol=1e-4, rtol=1e-4)
+    with torch.no_grad():
+        attention = flex_tree.FlexTreeAttention(tree, torch.device("cpu"))
+        ours, theirs, _ = with_dense(attention, tree, 200, [each.detach() for each in attention_inputs(tree)], variant)
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("window", [None, 200])
 def test_the_cuda_layout_equals_dense_attention_on_a_gpu(window):
-    for seed in range(3):
+    for seed, variant in enumerate([(), (), ("cap", "sinks", "narrow values")]):
         tree = long_tree(seed)
         attention = flex_tree.FlexTreeAttention(tree, torch.device("cuda"))
-        assert_equals_dense(attention, tree, window, attention_inputs(tree, 64, "cuda"), tolerance=1e-2)
+        assert_equals_dense(attention, tree, window, attention_inputs(tree, 64, "cuda"), variant, tolerance=1e-2)
 
 
 def test_the_gpus_decoding_attention_equals_the_cpus():
     query, key, value = torch.randn(3, 2, 4, 8), torch.randn(3, 2, 7, 8), torch.randn(3, 2, 7, 8)
     bias = bias_of(torch.arange(7) < torch.tensor([7, 1, 4])[:, None, None, None], torch.float32)
-    arguments = (query, key, value, 0.4, bias)
+    arguments = (query, key, value, Softmax(0.4), bias)
     torch.testing.assert_close(attend_block_by_products(*arguments), attend_block(*arguments))

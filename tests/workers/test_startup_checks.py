@@ -156,6 +156,7 @@ def test_each_kind_of_device_is_checked_once_and_one_that_fails_decides_for_all(
 def test_sound_kernels_pass_with_room_to_spare(dtype, device, monkeypatch):
     device = dataclasses.replace(device, dtype=dtype)
     shapes = [AttentionShape(4, 2, 64, False), AttentionShape(2, 2, 128, True)]
+    shapes += [AttentionShape(4, 2, 48, True, value_size=32, has_cap=True, has_sinks=True)]
     verdicts = attention_check.check_tree_attention(device, shapes)
     monkeypatch.setattr(tiled_tree.TiledTreeAttention, "attend", fail_to_compile)
     verdicts += attention_check.check_tree_attention(device, shapes)[1:]
@@ -165,8 +166,23 @@ def test_sound_kernels_pass_with_room_to_spare(dtype, device, monkeypatch):
     assert all(0 < each.error < (1e-4 if dtype == torch.float32 else 1e-2) for each in verdicts), verdicts
 
 
-def rounding_its_scores(query, key, value, scale, bias):
-    scores = (query @ key.mT).float() * scale + bias
+@pytest.mark.parametrize("lost", ["cap", "sinks"])
+def test_the_check_sees_a_kernel_that_loses_a_cap_or_sinks_even_in_bf16(lost, device, monkeypatch):
+    sound = tiled_tree.TiledTreeAttention.attend
+
+    def forgetful(self, query, key, value, softmax):
+        return sound(self, query, key, value, dataclasses.replace(softmax, **{lost: None}))
+
+    monkeypatch.setattr(tiled_tree.TiledTreeAttention, "attend", forgetful)
+    shape = AttentionShape(2, 1, 16, False, has_cap=lost == "cap", has_sinks=lost == "sinks")
+    kernel, per_node = attention_check.check_tree_attention(
+        dataclasses.replace(device, dtype=torch.bfloat16), [shape], False
+    )
+    assert "differs from plain code" in kernel.problem and not per_node.problem
+
+
+def rounding_its_scores(query, key, value, softmax, bias):
+    scores = (query @ key.mT).float() * softmax.scale + bias
     return scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1)
 
 

@@ -39,6 +39,7 @@ class ShardFootprint:
         self._offloads = hardware.device_type == "cuda"  # A CPU device's memory is host memory already.
         self._size = _bytes_of(hardware.dtype)
         self._has_head = role.outputs == "log_probs"
+        self._packs = role.model.use_remove_padding and shape.packs
 
     @property
     def at_rest(self) -> float:
@@ -64,7 +65,7 @@ class ShardFootprint:
 
     def tokens(self, batch: Responses, limits: PassLimits, longest: int) -> float:
         """In the largest micro-batch. A sequence over the budget runs all the same."""
-        if not self.role.model.use_remove_padding or self._shape.is_eager:
+        if not self._packs:
             return longest
         sequences = min(math.ceil(batch.prompts * batch.samples / self._dims.data), limits.sequences or math.inf)
         packed = math.ceil(sequences / batch.samples) * batch.prompt_length + sequences * batch.response_length
@@ -149,7 +150,7 @@ class ShardFootprint:
         return (4 * shape.width + split / self._dims.tensor) * self._size + 2 * shape.width * _FP32
 
     def _attention_scores(self, tokens: float) -> float:
-        return self._shape.attention_scores(tokens) / self._dims.tensor
+        return 0 if self._packs else self._shape.attention_scores(tokens) / self._dims.tensor
 
     def _logits(self, tokens: float) -> float:
         if not self._has_head:
@@ -166,6 +167,7 @@ class EngineFootprint:
         self._memory = hardware.memory
         self._is_on_gpu = hardware.device_type == "cuda"
         self._is_embedded = config.name == "embedded"
+        self._packs = role.model.use_remove_padding and shape.packs
         self._size = _bytes_of(config.dtype_beside(hardware.dtype))
         self._split = config.tensor_model_parallel_size * config.pipeline_model_parallel_size
         self._is_in_the_actor = self._is_embedded and role.trains and self.pool == hardware.pool_of(role)
@@ -188,9 +190,10 @@ class EngineFootprint:
         prompts = math.ceil(responses / batch.samples)
         prefilled = min(prompts * batch.prompt_length, max(config.max_num_batched_tokens, longest_prompt))
         activations = prefilled * (4 * shape.width + 3 * shape.mlp_width) * self._size
-        activations += shape.attention_scores(longest_prompt) * (self._size + 2 * _FP32)
+        if not self._packs:
+            activations += shape.attention_scores(longest_prompt) * (self._size + 2 * _FP32)
         step = StepShape(responses, prompts, batch.samples, math.ceil(batch.response_length), longest_prompt)
-        if self._is_on_gpu and not config.enforce_eager and not shape.is_eager:
+        if self._is_on_gpu and not config.enforce_eager and self._packs:
             step = rounded_for_graphs(step)
         cached_tokens = step.prompts * step.prompt_width + step.responses * step.own_width
         cache = 1.25 * cached_tokens * shape.cached_per_token * self._size  # It grows in steps of a quarter.
@@ -228,7 +231,7 @@ class EngineFootprint:
 
     def _server(self, tokens: float) -> float:
         """It takes its share of a GPU, and needs at least the weights and one sequence."""
-        needed = self._weights + _SERVER_OVERHEAD + tokens * self._shape.cached_per_token * self._size / self._split
+        needed = self._weights + _SERVER_OVERHEAD + tokens * self._shape.served_per_token * self._size / self._split
         if not self._is_on_gpu:
             return needed
         share = self.config.gpu_memory_utilization * self._memory

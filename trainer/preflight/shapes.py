@@ -24,7 +24,9 @@ class ModelShape:
     vocabulary: int
     stored_bytes: int  # Per parameter, in its files.
     heads: int
-    is_eager: bool  # Whether its attention keeps a logit for each pair of tokens.
+    is_eager: bool  # Whether its own attention, which the plain path uses, keeps a logit for each pair of tokens.
+    packs: bool  # As far as can be told before the start-up check.
+    latent_width: int
 
     @classmethod
     def of(cls, config: Any, trust_remote_code: bool) -> "ModelShape":
@@ -38,6 +40,8 @@ class ModelShape:
         for name in family.fused_experts(model):
             count, rows, columns = model.get_parameter(name).shape
             per_lora_rank += count * (rows + columns)
+        is_eager = family.needs_eager_attention or model.config._attn_implementation == "eager"
+        takes_our_attention = model.is_backend_compatible() or not is_eager
         return cls(
             max(len(layers), 1),
             in_layers,
@@ -51,7 +55,9 @@ class ModelShape:
             family.vocabulary_size,
             (config.dtype or torch.float32).itemsize,
             heads,
-            family.needs_eager_attention or model.config._attn_implementation == "eager",
+            is_eager,
+            takes_our_attention and not family.unpackable_layer_kinds,
+            family.latent_width,
         )
 
     @property
@@ -63,13 +69,18 @@ class ModelShape:
         return self.in_layers / self.layers
 
     def attention_scores(self, length: float) -> float:
-        """How many a layer's attention holds at once for one sequence. Other kernels than the eager one hold none."""
+        """How many a layer holds at once for one sequence on the plain path. Only eager attention holds any."""
         return self.heads * length**2 if self.is_eager else 0
 
     @property
     def cached_per_token(self) -> int:
-        """Numbers in the cache of keys and values."""
+        """Numbers in the embedded engine's cache of keys and values."""
         return 2 * self.layers * self.key_width
+
+    @property
+    def served_per_token(self) -> int:
+        """Numbers in a server's cache, which does not expand latent attention's."""
+        return self.layers * self.latent_width or self.cached_per_token
 
 
 def _count(module: nn.Module) -> int:

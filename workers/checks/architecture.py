@@ -12,6 +12,7 @@ from configs.errors import summarize
 from workers.cluster.faults import is_out_of_memory
 from workers.model.attention.interface import PACKED_ATTENTION, packed_hidden_states, using_attention
 from workers.model.attention.sdpa_tree import SdpaTreeAttention
+from workers.model.attention.softmax import Softmax
 from workers.model.family import family_of
 from workers.model.fast_paths import AttentionShape, FastPaths, HeadShape
 from workers.model.head import OutputHead
@@ -93,11 +94,20 @@ class _RecordingAttention(SdpaTreeAttention):
         super().__init__(tree)
         self._shapes = shapes
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        if value.shape != key.shape:
-            raise NotImplementedError("its keys and values differ in size")
-        self._shapes.add(AttentionShape(query.shape[1], key.shape[1], query.shape[3], window is not None))
-        return super().attend(query, key, value, scale, window)
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
+        if value.shape[:3] != key.shape[:3] or value.shape[3] > key.shape[3]:
+            raise NotImplementedError("its values do not match its keys in number, or are wider")
+        shape = AttentionShape(
+            heads=query.shape[1],
+            key_heads=key.shape[1],
+            head_size=query.shape[3],
+            has_window=softmax.window is not None,
+            value_size=value.shape[3] if value.shape != key.shape else 0,
+            has_cap=softmax.cap is not None,
+            has_sinks=softmax.sinks is not None,
+        )
+        self._shapes.add(shape)
+        return super().attend(query, key, value, softmax)
 
 
 def _problem(check: Callable[[], None]) -> str:

@@ -11,8 +11,9 @@ from transformers import PreTrainedModel
 from workers.decoding.cache import Past, SlotCache, compacted
 from workers.decoding.graphs import Capture, ReplayedStep
 from workers.decoding.step import Step, StepAttention, StepShape
-from workers.model.attention.blocks import attend_along_path
+from workers.model.attention.blocks import attend_along_path, widened
 from workers.model.attention.interface import PackedAttention, packed_hidden_states
+from workers.model.attention.softmax import Softmax
 from workers.model.family import family_of
 from workers.model.head import OutputHead
 from workers.model.packing import tree_attention
@@ -130,12 +131,12 @@ class _Prefill:
         self._slots = upload(slots, decoder.device)
         self._offsets = upload(tree.positions[index], decoder.device)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
         keys = key[0].transpose(0, 1)[self._index]
-        values = value[0].transpose(0, 1)[self._index]
+        values = widened(value, key)[0].transpose(0, 1)[self._index]
         self._cache.write(self._layer, self._slots, self._offsets, keys, values)
         self._layer += 1
-        return self._attention.attend(query, key, value, scale, window)
+        return self._attention.attend(query, key, value, softmax)
 
 
 class _Resume:
@@ -151,15 +152,15 @@ class _Resume:
         self.positions = np.concatenate(spans)
         self.offsets = offsets_of([len(span) for span in spans])
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
         outputs = []
         for index, (past, known) in enumerate(self._pasts):
             own = slice(int(self.offsets[index]), int(self.offsets[index + 1]))
-            added = torch.cat([key[:, :, own], value[:, :, own]])
+            added = torch.cat([key[:, :, own], widened(value[:, :, own], key)])
             keys, values = torch.cat([past.layers[self._layer][:, :, :known], added], dim=2)
             places = torch.arange(keys.shape[1], device=keys.device)
             slots = torch.full_like(places, self._first_slot + index)
             self._cache.write(self._layer, slots, places, keys.transpose(0, 1), values.transpose(0, 1))
-            outputs.append(attend_along_path(query[:, :, own], keys[None], values[None], scale, window))
+            outputs.append(attend_along_path(query[:, :, own], keys[None], values[None], softmax))
         self._layer += 1
-        return torch.cat(outputs, dim=2)
+        return torch.cat(outputs, dim=2)[..., : value.shape[3]]

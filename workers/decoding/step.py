@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from workers.decoding.cache import SlotCache
-from workers.model.attention.blocks import attend_block, bias_of, merge_block
+from workers.model.attention.blocks import attend_block, bias_of, merge_block, widened
+from workers.model.attention.softmax import Softmax, after_sinks
 from workers.tokens.arrays import Ints
 
 
@@ -73,8 +74,9 @@ class StepAttention:
         self.positions = self._prompt_lengths[self._slots] + self._own_lengths
         self._biases: dict[tuple[int | None, int], tuple[Tensor, Tensor]] = {}
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
         layer = self._layer
+        window = softmax.window
         responses, prompts, seats, own_width, prompt_width = self._shape
         self._layer += 1
         _, heads, _, size = query.shape
@@ -84,18 +86,19 @@ class StepAttention:
             self._biases[window, repeats] = self._make_biases(window, repeats, query.dtype)
         own_bias, prompt_bias = self._biases[window, repeats]
 
-        self._responses.write(
-            layer, self._own_slots, self._own_lengths, key[0].transpose(0, 1), value[0].transpose(0, 1)
-        )
+        values = widened(value, key)[0].transpose(0, 1)
+        self._responses.write(layer, self._own_slots, self._own_lengths, key[0].transpose(0, 1), values)
         queries = query[0].transpose(0, 1).reshape(responses, kv_heads, repeats, size)
-        output, lse = attend_block(queries, *self._responses.read(layer, responses, own_width), scale, own_bias)
+        output, lse = attend_block(queries, *self._responses.read(layer, responses, own_width), softmax, own_bias)
 
         grouped = queries[self._seated].transpose(1, 2).reshape(prompts, kv_heads, seats * repeats, size)
-        shared = attend_block(grouped, *self._prompts.read(layer, prompts, prompt_width), scale, prompt_bias)
+        shared = attend_block(grouped, *self._prompts.read(layer, prompts, prompt_width), softmax, prompt_bias)
         output = output.float()
         by_response = [part.unflatten(2, (seats, repeats))[self._slots, :, self._seats] for part in shared]
         merge_block(output, lse, *by_response)
-        return output.to(query.dtype).reshape(1, responses, heads, size).transpose(1, 2)
+        if softmax.sinks is not None:
+            output = after_sinks(output, lse, softmax.sinks.view(kv_heads, repeats))
+        return output.to(query.dtype).reshape(1, responses, heads, size).transpose(1, 2)[..., : value.shape[3]]
 
     def _make_biases(self, window: int | None, repeats: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         shape = self._shape

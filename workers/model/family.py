@@ -152,7 +152,18 @@ class ModelFamily:
 
     @property
     def head_size(self) -> int:
-        return self._field("head_dim") or self.width // max(self.heads, 1)
+        """Of queries and keys."""
+        return self._field("qk_head_dim") or self._field("head_dim") or self.width // max(self.heads, 1)
+
+    @property
+    def value_size(self) -> int:
+        return self._field("v_head_dim") or self.head_size
+
+    @property
+    def latent_width(self) -> int:
+        """What latent attention expands a token's keys and values from. 0 for any other attention."""
+        rank = self._field("kv_lora_rank")
+        return rank + (self._field("qk_rope_head_dim") or 0) if rank else 0
 
     @property
     def needs_eager_attention(self) -> bool:

@@ -9,6 +9,9 @@ class AttentionShape(NamedTuple):
     key_heads: int
     head_size: int
     has_window: bool
+    value_size: int = 0  # If it is less than `head_size`.
+    has_cap: bool = False
+    has_sinks: bool = False
 
 
 class HeadShape(NamedTuple):

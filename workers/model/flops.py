@@ -46,7 +46,8 @@ class Cost:
                     weights += weight.numel() * share
         head = family.head(model)
         per_action = 0 if head is None else 2 * head.weight.numel()
-        return cls(2 * weights, 4 * len(layers) * family.heads * family.head_size, per_action)
+        per_pair = 2 * len(layers) * family.heads * (family.head_size + family.value_size)
+        return cls(2 * weights, per_pair, per_action)
 
     def forward(self, work: Work) -> float:
         return self.per_token * work.tokens + self.per_pair * work.pairs + self.per_action * work.actions

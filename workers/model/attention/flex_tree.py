@@ -8,8 +8,9 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
+from workers.model.attention.softmax import Softmax, after_sinks, capped
 from workers.tokens.prefix_tree import PrefixTree
 from workers.tokens.upload import upload
 
@@ -28,16 +29,36 @@ class FlexTreeAttention:
         self._device = device
         self._masks: dict[int | None, BlockMask] = {}
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
+        window = softmax.window
         if window not in self._masks:
             self._masks[window] = block_mask(self._tree, window, self._device)
         padded = [_padded(tensor) for tensor in (query, key, value)]
         options = kernel_options(max(query.shape[3], value.shape[3]), query.dtype, shared_memory(self._device))
         with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT):
-            output = _kernel()(
-                *padded, block_mask=self._masks[window], scale=scale, enable_gqa=True, kernel_options=options
+            result = _kernel()(
+                *padded,
+                score_mod=None if softmax.cap is None else _capping(softmax.cap, self._device),
+                block_mask=self._masks[window],
+                scale=softmax.scale,
+                enable_gqa=True,
+                kernel_options=options,
+                return_aux=None if softmax.sinks is None else AuxRequest(lse=True),
             )
-        return output[:, :, : query.shape[2]]
+        if softmax.sinks is not None:
+            output, extras = result
+            result = after_sinks(output, extras.lse, softmax.sinks[:, None])
+        return cast(Tensor, result[:, :, : query.shape[2]])
+
+
+@functools.cache
+def _capping(cap: float, device: torch.device) -> Callable[..., Tensor]:
+    limit = torch.full((), cap, dtype=torch.float32, device=device)  # A float would be traced as a symbol.
+
+    def cap_logit(logit: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return capped(logit, limit)
+
+    return cap_logit
 
 
 def _padded_length(length: int) -> int:
@@ -71,9 +92,9 @@ def kernel_options(head_size: int, dtype: torch.dtype, shared_bytes: float) -> d
 
 
 @functools.cache
-def _kernel() -> Callable[..., Tensor]:
+def _kernel() -> Callable[..., Any]:
     # With fullgraph, running out of recompilations is an error, not a quiet fall-back to quadratic memory.
-    return cast(Callable[..., Tensor], torch.compile(flex_attention, dynamic=True, fullgraph=True))
+    return cast(Callable[..., Any], torch.compile(flex_attention, dynamic=True, fullgraph=True))
 
 
 def block_mask(tree: PrefixTree, window: int | None, device: torch.device) -> BlockMask:

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
+from workers.model.attention.softmax import Softmax
 from workers.model.family import ModelFamily, family_of
 
 PACKED_ATTENTION = "lockstep"
@@ -20,8 +21,8 @@ _FAMILY_OF_LAYER: WeakKeyDictionary[nn.Module, ModelFamily] = WeakKeyDictionary(
 
 
 class PackedAttention(Protocol):
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        """Called once per layer. Inputs and output are [1, heads, tokens, head size]."""
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
+        """Called once per layer. Inputs and output are [1, heads, tokens, head size]. Values may be narrower."""
 
 
 @contextlib.contextmanager
@@ -58,16 +59,19 @@ def _packed_attention(
     *,
     lockstep_attention: PackedAttention,
     scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     # Their effect can be too small for the start-up check to see.
-    for option in ("softcap", "s_aux", "position_bias"):
+    for option in ("position_bias", "indices", "block_indices", "sinks"):
         if options.get(option) is not None:
             raise NotImplementedError(f"its attention uses {option}")
     if attention_mask is not None:
         raise NotImplementedError("it builds its own attention mask")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    output = lockstep_attention.attend(query.to(value.dtype), key.to(value.dtype), value, scale, _window_of(module))
+    softmax = Softmax(scale, _window_of(module), softcap, s_aux)
+    output = lockstep_attention.attend(query.to(value.dtype), key.to(value.dtype), value, softmax)
     return output.transpose(1, 2).contiguous(), None
 
 

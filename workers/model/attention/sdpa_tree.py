@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from workers.model.attention.blocks import attend_along_path
+from workers.model.attention.softmax import Softmax
 from workers.tokens.prefix_tree import PrefixTree
 from workers.tokens.upload import upload
 
@@ -22,12 +23,12 @@ class SdpaTreeAttention:
     def __init__(self, tree: PrefixTree) -> None:
         self._tree = tree
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
         # So that the gradient of a key that many tiles read adds up in fp32.
         key = key.float()
         value = value.float()
         outputs = [
-            checkpoint(self._attend_tile, query, key, value, tile, scale, window, use_reentrant=False)
+            checkpoint(self._attend_tile, query, key, value, tile, softmax, use_reentrant=False)
             for tile in self._tiles()
         ]
         return torch.cat(outputs, dim=2)
@@ -37,14 +38,12 @@ class SdpaTreeAttention:
             for start in range(node.start, node.stop, QUERY_TILE):
                 yield slice(start, min(start + QUERY_TILE, node.stop))
 
-    def _attend_tile(
-        self, query: Tensor, key: Tensor, value: Tensor, tile: slice, scale: float, window: int | None
-    ) -> Tensor:
+    def _attend_tile(self, query: Tensor, key: Tensor, value: Tensor, tile: slice, softmax: Softmax) -> Tensor:
         count = tile.stop - tile.start
         path = np.flatnonzero(self._tree.subtree_ends[: tile.stop] >= tile.stop)  # It ends with the tile's own tokens.
-        if window is not None:
-            path = path[-(count + window - 1) :]
+        if softmax.window is not None:
+            path = path[-(count + softmax.window - 1) :]
         index = upload(path, query.device)
         keys = key.index_select(2, index).to(query.dtype)
         values = value.index_select(2, index).to(query.dtype)
-        return attend_along_path(query[:, :, tile], keys, values, scale, window)
+        return attend_along_path(query[:, :, tile], keys, values, softmax)
