@@ -29,6 +29,7 @@ from scripts.rehearsal.dense import (
     exact_attention,
 )
 from scripts.rehearsal.findings import Finding, within
+from scripts.rehearsal.ppo import FAST_PATHS
 from workers.checks.verdict import relative_error
 from workers.decoding.cache import SlotCache
 from workers.decoding.graphs import CudaCapture
@@ -171,7 +172,7 @@ def _small_model(has_offsets: bool) -> PreTrainedModel:
 
 def _decoded(model: PreTrainedModel, tokens: Tensor) -> Tensor:
     """The logits after each token from the 21st on. Halfway, the responses change their slots."""
-    decoder = SharedPromptDecoder(model, _CPU, True, CudaCapture())
+    decoder = SharedPromptDecoder(model, _CPU, FAST_PATHS, CudaCapture())
     decoder.start([tokens[0, :20].tolist(), tokens[2, :20].tolist()], [2, 1], [None, None])
     logits = [decoder.advance(tokens[:, position]).clone() for position in range(20, 26)]
     decoder.keep([2, 1, 0])

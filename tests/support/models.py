@@ -29,6 +29,18 @@ _EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
 _SHARED_EXPERTS = {**_EXPERTS, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
 _LATENT = {"q_lora_rank": 24, "kv_lora_rank": 16, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8}
 _YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 4096, "rope_theta": 10000.0}
+_QWEN_EXPERTS = {**_EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 16}
+_GATED_DELTA = {
+    **_SIZES,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+}
+_MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 6, "n_groups": 2, "chunk_size": 8}
 _IDS = {"initializer_range": 0.15, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2}
 
 ARCHITECTURES = {
@@ -78,10 +90,30 @@ ARCHITECTURES = {
         },
     ),
     "glm4_moe": ("glm4_moe", {**_SIZES, **_SHARED_EXPERTS, "head_dim": 8, "use_qk_norm": True}),
-    # It cannot be packed.
+    "qwen3_next": ("qwen3_next", {**_GATED_DELTA, **_QWEN_EXPERTS}),
+    "qwen3_5": ("qwen3_5_text", _GATED_DELTA),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {**_GATED_DELTA, **_QWEN_EXPERTS}),
+    "nemotron_h": (
+        "nemotron_h",
+        {
+            **_SIZES,
+            **_EXPERTS,
+            **_MAMBA,
+            "num_hidden_layers": 5,
+            "layers_block_type": ["linear_attention", "mlp", "full_attention", "linear_attention", "moe"],
+            "head_dim": 8,
+            "n_routed_experts": 4,
+            "moe_shared_expert_intermediate_size": 16,
+            "time_step_limit": (0.3, 0.9),
+        },
+    ),
+    "lfm2_moe": (
+        "lfm2_moe",
+        {**_SIZES, **_EXPERTS, "layer_types": ["full_attention", "conv"], "num_experts": 4, "num_dense_layers": 1},
+    ),
     "lfm2": ("lfm2", {**_SIZES, "layer_types": ["conv", "full_attention"], "block_multiple_of": 8}),
 }
-PLAIN = {"lfm2"}
+PLAIN = set()
 
 
 def tiny_tokenizer(vocabulary=VOCABULARY):
@@ -100,10 +132,14 @@ def tiny_config(name, **changes):
 
 
 def bring_out_hidden_parts(model):
-    """As they start, sinks take little weight."""
+    """As they start, sinks take little weight, and a recurrent layer forgets within a token or two."""
     for name, parameter in model.named_parameters():
         if name.endswith(".sinks"):
             parameter.data = torch.linspace(0, 3, len(parameter))
+        elif name.endswith(".A_log"):
+            parameter.data = torch.linspace(-4, -1, len(parameter))
+        elif name.endswith((".dt_bias", ".conv1d.bias")):
+            parameter.data = torch.linspace(-1, 1, len(parameter))
 
 
 def save_tiny_model(name, folder):

@@ -38,10 +38,10 @@ RESPONSES = [[10, 11, 12, 13, 14, 15, 16, 17, 1], [10, 11, 30], [21], [5, 6, 7, 
 MASKS = [[1] * 9, [1] * 3, [1], [1, 0, 0, 0, 1], [1, 1, 1, 0, 0]]
 BATCH = TokenBatch.of(PROMPTS, RESPONSES, MASKS, [0, 0, 0, 1, 1])
 # Each is like another that CI does run.
-SLOW = {"glm4_moe"}
+SLOW = {"glm4_moe", "qwen3_next", "qwen3_5_moe", "lfm2_moe"}
 NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in ARCHITECTURES]
 # A step of these makes the host wait.
-UNCAPTURED = {"gpt2", "mixtral", "gpt_oss", "deepseek_v3", "glm4_moe"}
+UNCAPTURED = {"gpt2", "mixtral"}
 
 
 def config_of(folder, **settings):

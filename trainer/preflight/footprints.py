@@ -197,6 +197,7 @@ class EngineFootprint:
             step = rounded_for_graphs(step)
         cached_tokens = step.prompts * step.prompt_width + step.responses * step.own_width
         cache = 1.25 * cached_tokens * shape.cached_per_token * self._size  # It grows in steps of a quarter.
+        cache += 1.25 * (step.prompts + step.responses) * shape.state_size * _FP32
         return self._weights + cache + max(activations, 4 * _FP32 * step.responses * shape.vocabulary)
 
     @property

@@ -27,6 +27,8 @@ class ModelShape:
     is_eager: bool  # Whether its own attention, which the plain path uses, keeps a logit for each pair of tokens.
     packs: bool  # As far as can be told before the start-up check.
     latent_width: int
+    attention_layers: int
+    state_size: int  # The numbers that its recurrent layers keep for one sequence.
 
     @classmethod
     def of(cls, config: Any, trust_remote_code: bool) -> "ModelShape":
@@ -58,6 +60,8 @@ class ModelShape:
             is_eager,
             takes_our_attention and not family.unpackable_layer_kinds,
             family.latent_width,
+            len(layers) - family.layers_without_attention,
+            family.state_size,
         )
 
     @property
@@ -75,12 +79,12 @@ class ModelShape:
     @property
     def cached_per_token(self) -> int:
         """Numbers in the embedded engine's cache of keys and values."""
-        return 2 * self.layers * self.key_width
+        return 2 * self.attention_layers * self.key_width
 
     @property
     def served_per_token(self) -> int:
         """Numbers in a server's cache, which does not expand latent attention's."""
-        return self.layers * self.latent_width or self.cached_per_token
+        return self.attention_layers * self.latent_width or self.cached_per_token
 
 
 def _count(module: nn.Module) -> int:

@@ -9,14 +9,17 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from configs.errors import summarize
+from workers.checks.recurrence import shape_of
 from workers.cluster.faults import is_out_of_memory
 from workers.model.attention.interface import PACKED_ATTENTION, packed_hidden_states, using_attention
 from workers.model.attention.sdpa_tree import SdpaTreeAttention
 from workers.model.attention.softmax import Softmax
 from workers.model.family import family_of
-from workers.model.fast_paths import AttentionShape, FastPaths, HeadShape
+from workers.model.fast_paths import AttentionShape, FastPaths, HeadShape, ScanShape
 from workers.model.head import OutputHead
 from workers.model.loading import OpenModel, replace_parameters
+from workers.model.recurrence.scans import Scan
+from workers.model.recurrence.tree import TreeRecurrence
 from workers.tokens.prefix_tree import PrefixTree, build_tree
 
 _TOLERANCE = 5e-4
@@ -34,16 +37,17 @@ def choose_fast_paths(opened: OpenModel, packing_allowed: bool, max_length: int)
             return FastPaths(packing=False, chunked_head=False, why_not=problem)
         head = OutputHead.of(model)
         head_shape = HeadShape(len(head.weight), head.bias is not None, head.scale, head.cap)
-    shapes: set[AttentionShape] = set()
+    recorder = _Recorder(build_tree(_sample_sequences(model)))
     problem = "use_remove_padding is false"
     if packing_allowed:
-        problem = _problem(lambda: _check_packing(model, max_length, shapes))
+        problem = _problem(lambda: _check_packing(model, max_length, recorder))
     return FastPaths(
         packing=not problem,
         chunked_head=True,
         why_not=problem,
         own_attention=model.config._attn_implementation,
-        attention_shapes=tuple(sorted(shapes)),
+        attention_shapes=tuple(recorder.attention_shapes),
+        scan_shapes=tuple(recorder.scan_shapes),
         head_shape=head_shape,
     )
 
@@ -89,10 +93,17 @@ def _make_runnable(opened: OpenModel) -> None:
         kinds.add(kind)
 
 
-class _RecordingAttention(SdpaTreeAttention):
-    def __init__(self, tree: PrefixTree, shapes: set[AttentionShape]) -> None:
-        super().__init__(tree)
-        self._shapes = shapes
+class _Recorder:
+    """Attends and recurs over a tree, and notes each shape that it is asked for."""
+
+    def __init__(self, tree: PrefixTree) -> None:
+        self.tree = tree
+        self.attention_shapes: dict[AttentionShape, None] = {}
+        self.scan_shapes: dict[ScanShape, None] = {}
+
+    def recur(self, scan: Scan) -> Tensor:
+        self.scan_shapes[shape_of(scan)] = None
+        return TreeRecurrence(self.tree.paths, torch.device("cpu"), may_fuse=False).recur(scan)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
         if value.shape[:3] != key.shape[:3] or value.shape[3] > key.shape[3]:
@@ -106,8 +117,8 @@ class _RecordingAttention(SdpaTreeAttention):
             has_cap=softmax.cap is not None,
             has_sinks=softmax.sinks is not None,
         )
-        self._shapes.add(shape)
-        return super().attend(query, key, value, softmax)
+        self.attention_shapes[shape] = None
+        return SdpaTreeAttention(self.tree).attend(query, key, value, softmax)
 
 
 def _problem(check: Callable[[], None]) -> str:
@@ -146,8 +157,7 @@ def _check_head(model: PreTrainedModel) -> None:
     _require_close(head.logits(hidden * gain), theirs, "the chunked head's logits")
 
 
-def _check_packing(model: PreTrainedModel, max_length: int, shapes: set[AttentionShape]) -> None:
-    """Adds the shapes that its layers attend with."""
+def _check_packing(model: PreTrainedModel, max_length: int, recorder: _Recorder) -> None:
     family = family_of(model.config)
     backbone = family.backbone(model)
     if family.unpackable_layer_kinds:
@@ -155,11 +165,16 @@ def _check_packing(model: PreTrainedModel, max_length: int, shapes: set[Attentio
     if family.positions_depend_on_length(max_length):
         raise NotImplementedError("its rotary frequencies depend on the longest sequence in a pass")
     sequences = _sample_sequences(model)
-    tree = build_tree(sequences)
+    tree = recorder.tree
     with family.narrowed_window(_NARROW_WINDOW):
         theirs = [backbone(input_ids=torch.from_numpy(each)[None], use_cache=False)[0][0] for each in sequences]
         tokens = torch.from_numpy(tree.tokens)
         positions = torch.from_numpy(tree.positions)
         with using_attention(model, PACKED_ATTENTION):
-            ours = packed_hidden_states(backbone, tokens, positions, _RecordingAttention(tree, shapes))
+            ours = packed_hidden_states(backbone, tokens, positions, recorder, recorder)
+    if not recorder.attention_shapes:
+        raise NotImplementedError("none of its layers calls the attention function")
+    # A state that leaks can be too small for the comparison to see.
+    if {shape.function for shape in recorder.scan_shapes} != {kind.FUNCTION for kind in family.scans}:
+        raise NotImplementedError("its recurrent layers do not pass their arguments on, in this version of its code")
     _require_close(ours[np.concatenate(tree.paths)], torch.cat(theirs), "packed hidden states")

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from workers.checks.attention import block_errors, check_tree_attention
+from workers.checks.recurrence import check_recurrence
 from workers.checks.verdict import Part, Verdict, failed_parts, judge, kernel_limit, without_parts
 from workers.decoding.graphs import Capture
 from workers.decoding.replica import Decoder, Replica
 from workers.model.attention.interface import using_attention
 from workers.model.family import family_of
+from workers.model.recurrence.interface import without_fused_scans
 from workers.tokens.upload import upload
 
 # Both sides round in every layer: on small real models, a sound decoder differs by 0.05 to 0.08.
@@ -32,6 +34,8 @@ def check_decoder(replica: Replica) -> list[Verdict]:
     verdicts = []
     if replica.fast_paths.tree_kernel:
         verdicts += check_tree_attention(device, shapes, trains=False)
+    if replica.fast_paths.scan_shapes and replica.fast_paths.fused_scans:
+        verdicts += check_recurrence(device, replica.fast_paths.scan_shapes, trains=False)
     avoid_parts(replica, failed_parts(verdicts))
     if not replica.fast_paths.packing:
         return verdicts
@@ -66,7 +70,10 @@ class _Comparison:
     @functools.cached_property
     def _exact(self) -> Tensor:
         model = self._replica.model
-        with using_attention(model, self._replica.fast_paths.own_attention):
+        with (
+            using_attention(model, self._replica.fast_paths.own_attention),
+            without_fused_scans(family_of(model.config)),
+        ):
             logits: Tensor = model(input_ids=upload(self._tokens, self._device), use_cache=False).logits
         return logits.float()
 

@@ -8,6 +8,7 @@ from workers.checks.architecture import choose_fast_paths
 from workers.checks.attention import check_tree_attention
 from workers.checks.decoder import avoid_parts, check_decoder
 from workers.checks.head import check_head
+from workers.checks.recurrence import check_recurrence
 from workers.checks.verdict import Verdict, failed_parts, without_parts
 from workers.cluster.devices.device import Device
 from workers.cluster.pool import Hosted, Pool
@@ -39,6 +40,8 @@ class StartupChecks:
         if allowed.packing:
             shapes = tuple(_split(shape, tensor_size) for shape in allowed.attention_shapes)
             verdicts += self._on_each_kind(pool, check_tree_attention, shapes)
+        if allowed.packing and allowed.scan_shapes:
+            verdicts += self._on_each_kind(pool, check_recurrence, allowed.scan_shapes)
         if allowed.head_shape:
             verdicts += self._on_each_kind(pool, check_head, allowed.head_shape, temperature)
         return without_parts(allowed, failed_parts(verdicts))

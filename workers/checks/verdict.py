@@ -20,6 +20,8 @@ class Part(Enum):
 
     TREE_KERNEL = "tree attention", "SDPA per tree node"
     SDPA_PER_NODE = "SDPA per tree node", "one sequence a pass"
+    RECURRENT_KERNELS = "the kernels of recurrent layers", "the torch code of transformers"
+    RECURRENT_TORCH = "the torch code of recurrent layers", "one sequence a pass"
     FUSED_HEAD = "the fused head", "the same chunks, not compiled"
     CHUNKED_HEAD = "the chunked head", "the model's own head, one sequence a pass"
     DECODER = "the embedded decoder", "the model's own forward, one sequence at a time"
@@ -50,11 +52,13 @@ def without_parts(fast_paths: FastPaths, failed: Collection[Part]) -> FastPaths:
     """With the fall-back of each failed part."""
     if Part.TREE_KERNEL in failed:
         fast_paths = dataclasses.replace(fast_paths, tree_kernel=False)
+    if Part.RECURRENT_KERNELS in failed:
+        fast_paths = dataclasses.replace(fast_paths, fused_scans=False)
     if Part.FUSED_HEAD in failed:
         fast_paths = dataclasses.replace(fast_paths, fused_head=False)
     if Part.CHUNKED_HEAD in failed:
         fast_paths = dataclasses.replace(fast_paths, chunked_head=False)
-    if any(part in failed for part in (Part.SDPA_PER_NODE, Part.CHUNKED_HEAD, Part.DECODER)):
+    if any(part in failed for part in (Part.SDPA_PER_NODE, Part.RECURRENT_TORCH, Part.CHUNKED_HEAD, Part.DECODER)):
         fast_paths = dataclasses.replace(fast_paths, packing=False, why_not="a check failed")
     return fast_paths
 

@@ -14,16 +14,18 @@ _LENGTH_STEP = 64
 
 @dataclass(frozen=True)
 class Past:
-    """The keys and values of a finished turn, for the session's next one."""
+    """The keys, values and recurrent states of a finished turn, for the session's next one."""
 
     tokens: Ints
     layers: list[Tensor]  # Each [key or value, heads, length, head size].
+    states: list[Tensor]  # After the last token. Unlike keys and values, they cannot be cut back.
 
     def usable_for(self, prompt: Sequence[int]) -> int:
         """How many tokens it spares. The last one must run in any case, for its logits."""
         length = min(len(self.tokens), len(prompt) - 1)
         differences = np.flatnonzero(self.tokens[:length] != np.array(prompt[:length]))
-        return int(differences[0]) if len(differences) else length
+        known = int(differences[0]) if len(differences) else length
+        return 0 if self.states and known < len(self.tokens) else known
 
 
 class SlotCache:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from configs.errors import LockstepError, summarize_with_ending
-from workers.decoding.step import StepShape
+from workers.decoding.step import StepShape, as_trial
 
 Forward = Callable[[StepShape, Tensor, Tensor], Tensor]  # From tokens and indices to logits.
 Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
@@ -26,7 +26,7 @@ class CudaCapture:
 
 
 def _captured(run: Callable[[], Tensor], stream: torch.cuda.Stream) -> Callable[[], Tensor]:
-    """A step may run twice: it writes the same keys and values to the same places."""
+    """`run` is a trial, which may be repeated: it writes the same keys and values to the same places."""
     mode = torch.cuda.get_sync_debug_mode()
     stream.wait_stream(torch.cuda.current_stream())
     torch.cuda.set_sync_debug_mode("error")  # Here it only raises. In a capture it would spoil the stream.
@@ -90,7 +90,7 @@ class ReplayedStep:
             self._replay = None  # Frees the old graph first.
             self._key = (shape, storage)
             own_tokens = tokens.new_zeros(shape.responses)
-            own_indices = indices.clone()
+            own_indices = as_trial(indices)
             self._tokens = own_tokens
             self._indices = own_indices
             own_tokens[: len(tokens)] = tokens

@@ -148,7 +148,7 @@ class Replica:
             stack.enter_context(self._prepacked.in_use())
             decoder: Decoder
             if self.fast_paths.packing:
-                decoder = SharedPromptDecoder(model, device, self.fast_paths.tree_kernel, capture)
+                decoder = SharedPromptDecoder(model, device, self.fast_paths, capture)
             else:
                 stack.enter_context(using_attention(model, self.fast_paths.own_attention))
                 decoder = PlainDecoder(model, device)
@@ -214,18 +214,25 @@ class Replica:
         room = min(response.request.max_new_tokens - len(response.token_ids) for response in running)
         seeds = [response.request.seed for response in running]
         drawn = []
-        burst = self.burst if self.fast_paths.packing else 1
-        for ahead in range(min(burst, room)):
+        for ahead in range(min(self._burst_for(running), room)):
             positions = [response.position + ahead for response in running]
             tokens, log_probs, _ = sample(decoder.advance(tokens), sampling, seeds, positions)
             drawn.append((tokens, log_probs))
         for tokens, log_probs in drawn:
             _append(running, tokens, log_probs)
 
+    def _burst_for(self, running: list[_Response]) -> int:
+        """A recurrent state that has gone past the end of a turn would be of no use to the next."""
+        keeps_states = self.fast_paths.scan_shapes and any(self._keeps_past(each.request) for each in running)
+        return self.burst if self.fast_paths.packing and not keeps_states else 1
+
+    def _keeps_past(self, request: Request) -> bool:
+        return request.session is not None and self._config.enable_prefix_caching and not self._singly
+
     def _remember(self, decoder: Decoder, index: int, response: _Response) -> None:
         """Keeps the caches of as many waiting sessions as may run at once."""
         request = response.request
-        if request.session is None or not self._config.enable_prefix_caching or self._singly:
+        if request.session is None or not self._keeps_past(request):
             return
         past = decoder.past(index, [*request.prompt_ids, *response.token_ids])
         if past:

@@ -10,13 +10,16 @@ from transformers import PreTrainedModel
 
 from workers.decoding.cache import Past, SlotCache, compacted
 from workers.decoding.graphs import Capture, ReplayedStep
+from workers.decoding.states import PrefillRecurrence, SlotStates, StepRecurrence
 from workers.decoding.step import Step, StepAttention, StepShape
 from workers.model.attention.blocks import attend_along_path, widened
 from workers.model.attention.interface import PackedAttention, packed_hidden_states
 from workers.model.attention.softmax import Softmax
 from workers.model.family import family_of
+from workers.model.fast_paths import FastPaths
 from workers.model.head import OutputHead
 from workers.model.packing import tree_attention
+from workers.model.recurrence.tree import TreeRecurrence
 from workers.tokens.arrays import Ints, offsets_of
 from workers.tokens.prefix_tree import PrefixTree, build_tree
 from workers.tokens.upload import upload
@@ -24,16 +27,18 @@ from workers.tokens.upload import upload
 
 class SharedPromptDecoder:
     def __init__(
-        self, model: PreTrainedModel, device: torch.device, uses_tree_kernel: bool, capture: Capture | None
+        self, model: PreTrainedModel, device: torch.device, fast_paths: FastPaths, capture: Capture | None
     ) -> None:
         family = family_of(model.config)
         self._backbone = family.backbone(model)
         self._head = dataclasses.replace(OutputHead.of(model), product=family.head(model))
         self._replayed = ReplayedStep(capture) if capture else None
         self.device = device
-        self.uses_tree_kernel = uses_tree_kernel
+        self.fast_paths = fast_paths
         self.prompts = SlotCache()
         self.responses = SlotCache()
+        self._prompt_states = SlotStates()
+        self._response_states = SlotStates()
         self.prompt_lengths: Ints = np.empty(0, np.int64)  # Per prompt slot.
         self.prompt_slots: Ints = np.empty(0, np.int64)  # Per response.
         self.response_lengths: Ints = np.empty(0, np.int64)
@@ -48,13 +53,13 @@ class SharedPromptDecoder:
         fresh = [prompt for prompt in new if prompt not in resumed]
         if fresh:
             tree = build_tree([np.array(prompt) for prompt in fresh])
-            ends = [int(path[-1]) for path in tree.paths]
-            self._prefill(fresh, tree.tokens, tree.positions, ends, _Prefill(self, tree, len(self._in_slots)))
+            self._prefill(fresh, tree, _Prefill(self, tree, len(self._in_slots)))
         if resumed:
             resume = _Resume(self.prompts, resumed, len(self._in_slots))
-            self._prefill(list(resumed), resume.tokens, resume.positions, (resume.offsets[1:] - 1).tolist(), resume)
+            self._prefill(list(resumed), resume.tree, resume, list(resumed.values()))
         slots = self._slots_by_prompt()
         own_slots = np.repeat([slots[tuple(prompt)] for prompt in prompts], counts)
+        self._response_states.copy_from(self._prompt_states, own_slots, len(self.prompt_slots))
         self.prompt_slots = np.concatenate([self.prompt_slots, own_slots])
         self.response_lengths = np.concatenate([self.response_lengths, np.zeros(sum(counts), np.int64)])
         return torch.stack([self._in_slots[slot][1] for slot in own_slots])
@@ -63,39 +68,50 @@ class SharedPromptDecoder:
         return {prompt: slot for slot, (prompt, _) in enumerate(self._in_slots)}
 
     def _prefill(
-        self, prompts: list[tuple[int, ...]], tokens: Ints, positions: Ints, ends: list[int], attention: PackedAttention
+        self, prompts: list[tuple[int, ...]], tree: PrefixTree, attention: PackedAttention, pasts: Sequence[Past] = ()
     ) -> None:
         self.prompt_lengths = np.concatenate([self.prompt_lengths, [len(prompt) for prompt in prompts]])
         self.prompts.reserve(len(self.prompt_lengths), int(self.prompt_lengths.max()))
-        hidden = packed_hidden_states(
-            self._backbone, upload(tokens, self.device), upload(positions, self.device), attention
-        )
-        logits = self._head.logits(hidden[upload(ends, self.device)])
+        self._prompt_states.reserve(len(self.prompt_lengths))
+        over_tree = TreeRecurrence(tree.paths, self.device, self.fast_paths.fused_scans)
+        past_states = [past.states for past in pasts]
+        recurrence = PrefillRecurrence(over_tree, self._prompt_states, len(self._in_slots), past_states)
+        tokens = upload(tree.tokens, self.device)
+        positions = upload(tree.positions, self.device)
+        hidden = packed_hidden_states(self._backbone, tokens, positions, attention, recurrence)
+        logits = self._head.logits(hidden[upload([path[-1] for path in tree.paths], self.device)])
         self._in_slots += zip(prompts, logits, strict=True)
 
     def past(self, response: int, tokens: Sequence[int]) -> Past | None:
         slot = int(self.prompt_slots[response])
         own = len(tokens) - 1 - int(self.prompt_lengths[slot])  # A burst may have gone past its last token.
+        states = [each[response].clone() for each in self._response_states.scans]
+        if states and own != self.response_lengths[response]:
+            return None
         parts = [self.prompts.entries(slot, int(self.prompt_lengths[slot]))]
         if own:
             parts.append(self.responses.entries(response, own))
         layers = [torch.cat(layer, dim=2) for layer in zip(*parts, strict=True)]
-        return Past(np.array(tokens[: layers[0].shape[2]]), layers)
+        return Past(np.array(tokens[: layers[0].shape[2]]), layers, states)
 
     def advance(self, tokens: Tensor) -> Tensor:
         step = Step(self.prompt_slots, self.response_lengths, self.prompt_lengths)
         shape = self._replayed.shape_for(step.shape) if self._replayed else step.shape
         self.responses.reserve(shape.responses, shape.own_width)
         self.prompts.reserve(shape.prompts, shape.prompt_width)
+        self._response_states.reserve(shape.responses)
         indices = upload(step.indices(shape), self.device)
         self.response_lengths = self.response_lengths + 1
         if self._replayed:
-            return self._replayed.run(self._step, shape, tokens, indices, (self.prompts.size, self.responses.size))
+            storage = (self.prompts.size, self.responses.size, self._response_states.size)
+            return self._replayed.run(self._step, shape, tokens, indices, storage)
         return self._step(shape, tokens, indices)
 
     def _step(self, shape: StepShape, tokens: Tensor, indices: Tensor) -> Tensor:
         attention = StepAttention(shape, indices, self.prompts, self.responses)
-        return self._head.logits(packed_hidden_states(self._backbone, tokens, attention.positions, attention))
+        recurrence = StepRecurrence(self._response_states, attention.advances, self.fast_paths.fused_scans)
+        hidden = packed_hidden_states(self._backbone, tokens, attention.positions, attention, recurrence)
+        return self._head.logits(hidden)
 
     def close(self) -> None:
         """A graph refers back to its decoder, and their memory must not wait for the garbage collector."""
@@ -104,6 +120,7 @@ class SharedPromptDecoder:
     def keep(self, order: Sequence[int]) -> None:
         self.prompt_slots = self.prompt_slots[list(order)]
         self.response_lengths = self.response_lengths[list(order)]
+        self._response_states.keep(order)
         # A response that has only its first token has nothing in the cache, and may lie beyond its slots.
         self.responses.keep(
             [old if self.response_lengths[new] else new for new, old in enumerate(order)],
@@ -116,6 +133,7 @@ class SharedPromptDecoder:
         self.prompt_lengths = self.prompt_lengths[prompt_order]
         self._in_slots = [self._in_slots[slot] for slot in prompt_order]
         self.prompts.keep(prompt_order, int(self.prompt_lengths.max(initial=0)))
+        self._prompt_states.keep(prompt_order)
 
 
 class _Prefill:
@@ -123,7 +141,7 @@ class _Prefill:
 
     def __init__(self, decoder: SharedPromptDecoder, tree: PrefixTree, first_slot: int) -> None:
         self._cache = decoder.prompts
-        self._attention = tree_attention(tree, decoder.device, decoder.uses_tree_kernel)
+        self._attention = tree_attention(tree, decoder.device, decoder.fast_paths.tree_kernel)
         self._layer = 0
         index = np.concatenate(tree.paths)
         slots = np.repeat(first_slot + np.arange(len(tree.paths)), [len(path) for path in tree.paths])
@@ -148,14 +166,16 @@ class _Resume:
         self._layer = 0
         self._pasts = [(past, past.usable_for(prompt)) for prompt, past in pasts.items()]
         spans = [np.arange(known, len(prompt)) for prompt, (_, known) in zip(pasts, self._pasts, strict=True)]
-        self.tokens = np.concatenate([np.array(prompt)[span] for prompt, span in zip(pasts, spans, strict=True)])
-        self.positions = np.concatenate(spans)
-        self.offsets = offsets_of([len(span) for span in spans])
+        tokens = np.concatenate([np.array(prompt)[span] for prompt, span in zip(pasts, spans, strict=True)])
+        self._offsets = offsets_of([len(span) for span in spans])
+        paths = np.split(np.arange(len(tokens)), self._offsets[1:-1])
+        ends = np.repeat(self._offsets[1:], np.diff(self._offsets))
+        self.tree = PrefixTree(tokens, np.concatenate(spans), ends, paths)  # Of the new tokens, with nothing shared.
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
         outputs = []
         for index, (past, known) in enumerate(self._pasts):
-            own = slice(int(self.offsets[index]), int(self.offsets[index + 1]))
+            own = slice(int(self._offsets[index]), int(self._offsets[index + 1]))
             added = torch.cat([key[:, :, own], widened(value[:, :, own], key)])
             keys, values = torch.cat([past.layers[self._layer][:, :, :known], added], dim=2)
             places = torch.arange(keys.shape[1], device=keys.device)

@@ -40,7 +40,7 @@ class Step:
         )
 
     def indices(self, shape: StepShape) -> Ints:
-        """What `StepAttention` reads."""
+        """What `StepAttention` reads. The last is 1, unless the step is a trial."""
         slots = self.prompt_slots
         count = len(slots)
         by_slot = np.argsort(slots, kind="stable")
@@ -51,7 +51,12 @@ class Step:
         seated = np.zeros((shape.prompts, shape.seats), np.int64)  # Spare seats repeat response 0.
         seated[slots, per_response[2, :count]] = np.arange(count)
         lengths = np.pad(self.prompt_lengths, (0, shape.prompts - len(self.prompt_lengths)))
-        return np.concatenate([per_response.ravel(), seated.ravel(), lengths])
+        return np.concatenate([per_response.ravel(), seated.ravel(), lengths, [1]])
+
+
+def as_trial(indices: Tensor) -> Tensor:
+    """A copy with which a step may run any number of times, since it leaves recurrent states as they are."""
+    return torch.cat([indices[:-1], indices.new_zeros(1)])
 
 
 class StepAttention:
@@ -65,8 +70,8 @@ class StepAttention:
         self._prompts = prompts
         self._responses = responses
         self._layer = 0
-        per_response, seated, self._prompt_lengths = indices.split(
-            [3 * shape.responses, shape.prompts * shape.seats, shape.prompts]
+        per_response, seated, self._prompt_lengths, self.advances = indices.split(
+            [3 * shape.responses, shape.prompts * shape.seats, shape.prompts, 1]
         )
         self._slots, self._own_lengths, self._seats = per_response.view(3, -1)
         self._seated = seated.view(shape.prompts, -1)

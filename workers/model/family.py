@@ -10,12 +10,16 @@ end of this file that names the model's types and overrides what differs:
 """
 
 import contextlib
+import importlib
 import re
 from collections.abc import Iterable, Iterator
+from types import ModuleType
 from typing import Any, NamedTuple, cast
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
+
+from workers.model.recurrence.scans import Convolution, GatedDelta, Mamba2, Scan
 
 _FAMILIES: dict[str, type["ModelFamily"]] = {}
 
@@ -140,7 +144,7 @@ class ModelFamily:
     def logit_cap(self) -> float | None:
         return cast(float | None, self._field("final_logit_softcapping"))
 
-    # Its attention, and the layers that have none.
+    # Its attention.
 
     @property
     def heads(self) -> int:
@@ -170,16 +174,6 @@ class ModelFamily:
         """SDPA has no cap on attention's logits, and some versions of transformers drop it without a word."""
         return bool(self._field("attn_logit_softcapping"))
 
-    @property
-    def layer_kinds(self) -> list[str]:
-        """One for each layer, or none if they are all alike."""
-        return list(self._field("layer_types") or ())
-
-    @property
-    def unpackable_layer_kinds(self) -> set[str]:
-        """Such as recurrent layers, whose state would run on from one packed sequence into the next."""
-        return set(self.layer_kinds) - {"full_attention", "sliding_attention"}
-
     def window_of(self, attention: Any) -> int | None:
         """From the config, as the model's own mask is: some models never pass it to their attention function."""
         kinds = self.layer_kinds
@@ -198,6 +192,42 @@ class ModelFamily:
         finally:
             if window:
                 self.text_config.sliding_window = window
+
+    # Its kinds of layers, and the recurrent ones.
+
+    @property
+    def layer_kinds(self) -> list[str]:
+        """One for each layer, or none if they are all alike."""
+        return list(self._field("layer_types") or ())
+
+    @property
+    def kinds_without_attention(self) -> set[str]:
+        """Those whose tokens meet only in `scans`, or not at all."""
+        return set()
+
+    @property
+    def layers_without_attention(self) -> int:
+        return sum(kind in self.kinds_without_attention for kind in self.layer_kinds)
+
+    @property
+    def unpackable_layer_kinds(self) -> set[str]:
+        """Such as unknown recurrent layers, whose state would run on from one packed sequence into the next."""
+        return set(self.layer_kinds) - {"full_attention", "sliding_attention"} - self.kinds_without_attention
+
+    @property
+    def scans(self) -> tuple[type[Scan], ...]:
+        """All the ways in which its layers carry a state from token to token."""
+        return ()
+
+    @property
+    def code(self) -> ModuleType:
+        """The modeling file of its language model."""
+        return importlib.import_module(type(self.text_config).__module__.replace(".configuration_", ".modeling_"))
+
+    @property
+    def state_size(self) -> int:
+        """The numbers in the state matrices of all its layers, for one sequence."""
+        return 0
 
     # Its experts.
 
@@ -282,3 +312,45 @@ class ModelFamily:
         modules = [backbone.get_submodule(name) for name in self.pipeline_plan]
         at = self.pipeline_plan.index("layers")
         return PipelineParts(modules[:at], list(modules[at].children()), modules[at + 1 :])
+
+
+class GatedDeltaHybrid(ModelFamily, model_types=["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"]):
+    @property
+    def kinds_without_attention(self) -> set[str]:
+        return {"linear_attention"}
+
+    @property
+    def scans(self) -> tuple[type[Scan], ...]:
+        return (Convolution, GatedDelta) if self.layers_without_attention else ()
+
+    @property
+    def state_size(self) -> int:
+        config = self.text_config
+        per_layer = config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
+        return int(self.layers_without_attention * per_layer)
+
+
+class NemotronH(ModelFamily, model_types=["nemotron_h"]):
+    @property
+    def kinds_without_attention(self) -> set[str]:
+        return {"linear_attention", "mlp", "moe"}
+
+    @property
+    def scans(self) -> tuple[type[Scan], ...]:
+        return (Convolution, Mamba2) if "linear_attention" in self.layer_kinds else ()
+
+    @property
+    def state_size(self) -> int:
+        config = self.text_config
+        per_layer = config.mamba_num_heads * config.mamba_head_dim * config.ssm_state_size
+        return int(self.layer_kinds.count("linear_attention") * per_layer)
+
+
+class Lfm2(ModelFamily, model_types=["lfm2", "lfm2_moe"]):
+    @property
+    def kinds_without_attention(self) -> set[str]:
+        return {"conv"}
+
+    @property
+    def scans(self) -> tuple[type[Scan], ...]:
+        return (Convolution,) if self.layers_without_attention else ()

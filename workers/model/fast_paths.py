@@ -14,6 +14,15 @@ class AttentionShape(NamedTuple):
     has_sinks: bool = False
 
 
+class ScanShape(NamedTuple):
+    file: str  # The module of `transformers` that has the function.
+    function: str
+    inputs: tuple[tuple[int, ...], ...]  # The shape of each, for one token.
+    span: int = 0  # A convolution's taps, or the tokens of a chunk.
+    has_bias: bool = False
+    activation: str | None = None
+
+
 class HeadShape(NamedTuple):
     vocabulary: int
     has_bias: bool
@@ -31,6 +40,8 @@ class FastPaths:
     sharing: bool = True
     tree_kernel: bool = True  # If false, a tree's attention is SDPA per node.
     fused_head: bool = True  # If false, the head's chunks are not compiled.
+    fused_scans: bool = True  # If false, recurrent layers run transformers' torch code on any device.
     own_attention: str | None = None  # What the model uses when it does not pack, by its name in transformers.
     attention_shapes: tuple[AttentionShape, ...] = ()
+    scan_shapes: tuple[ScanShape, ...] = ()
     head_shape: HeadShape | None = None

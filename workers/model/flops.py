@@ -46,8 +46,10 @@ class Cost:
                     weights += weight.numel() * share
         head = family.head(model)
         per_action = 0 if head is None else 2 * head.weight.numel()
-        per_pair = 2 * len(layers) * family.heads * (family.head_size + family.value_size)
-        return cls(2 * weights, per_pair, per_action)
+        attention_layers = len(layers) - family.layers_without_attention
+        per_pair = 2 * attention_layers * family.heads * (family.head_size + family.value_size)
+        per_token = 2 * weights + 2 * family.state_size * sum(kind.PRODUCTS for kind in family.scans)
+        return cls(per_token, per_pair, per_action)
 
     def forward(self, work: Work) -> float:
         return self.per_token * work.tokens + self.per_pair * work.pairs + self.per_action * work.actions

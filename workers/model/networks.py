@@ -61,7 +61,8 @@ class Network(nn.Module):
     def source_states(self, batch: PackedBatch) -> Tensor:
         backbone = self.family.backbone(self.model)
         if self.fast_paths.packing:
-            return packed_hidden_states(backbone, batch.tokens, batch.positions, batch.attention)[batch.sources]
+            states = packed_hidden_states(backbone, batch.tokens, batch.positions, batch.attention, batch.recurrence)
+            return states[batch.sources]
         return cast(Tensor, backbone(input_ids=batch.tokens[None], use_cache=False)[0][0, batch.sources])
 
 

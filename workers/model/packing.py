@@ -11,6 +11,8 @@ from workers.model.attention.interface import PackedAttention
 from workers.model.attention.sdpa_tree import SdpaTreeAttention
 from workers.model.attention.tiled_tree import TiledTreeAttention
 from workers.model.fast_paths import FastPaths
+from workers.model.recurrence.interface import PackedRecurrence
+from workers.model.recurrence.tree import TreeRecurrence
 from workers.tokens.batch import TokenBatch
 from workers.tokens.columns import KEPT_SETS, TokenSets
 from workers.tokens.prefix_tree import PrefixTree, build_tree
@@ -22,6 +24,7 @@ class PackedBatch:
     tokens: Tensor
     positions: Tensor
     attention: PackedAttention
+    recurrence: PackedRecurrence
     sources: Tensor  # For each action, the packed token whose hidden state predicts it.
     targets: Tensor  # For each action, its id.
     kept: TokenSets | None
@@ -43,6 +46,7 @@ def pack(batch: TokenBatch, pad_id: int, device: torch.device, fast_paths: FastP
         tokens=upload(tree.tokens, device),
         positions=upload(tree.positions, device),
         attention=tree_attention(tree, device, fast_paths.tree_kernel),
+        recurrence=TreeRecurrence(tree.paths, device, fast_paths.fused_scans),
         sources=upload(np.concatenate([np.empty(0, np.int64), *sources]), device),
         targets=upload(batch.tokens[batch.is_action], device),
         kept=batch.columns.get(KEPT_SETS),

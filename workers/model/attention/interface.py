@@ -13,11 +13,12 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from workers.model.attention.softmax import Softmax
 from workers.model.family import ModelFamily, family_of
+from workers.model.recurrence.interface import PackedRecurrence, intercept_scans
 
 PACKED_ATTENTION = "lockstep"
 
-# A layer's family is asked at every decoding step, and finding it would take longer than its answer.
-_FAMILY_OF_LAYER: WeakKeyDictionary[nn.Module, ModelFamily] = WeakKeyDictionary()
+# A module's family is asked at every decoding step, and finding it would take longer than its answer.
+_FAMILIES: WeakKeyDictionary[nn.Module, ModelFamily] = WeakKeyDictionary()
 
 
 class PackedAttention(Protocol):
@@ -36,18 +37,27 @@ def using_attention(model: PreTrainedModel, name: str | None) -> Iterator[None]:
 
 
 def packed_hidden_states(
-    backbone: PreTrainedModel, tokens: Tensor, positions: Tensor, attention: PackedAttention
+    backbone: PreTrainedModel,
+    tokens: Tensor,
+    positions: Tensor,
+    attention: PackedAttention,
+    recurrence: PackedRecurrence,
 ) -> Tensor:
+    intercept_scans(_family_of(backbone))
     output = backbone(
-        input_ids=tokens[None], position_ids=positions[None], use_cache=False, lockstep_attention=attention
+        input_ids=tokens[None],
+        position_ids=positions[None],
+        use_cache=False,
+        lockstep_attention=attention,
+        lockstep_recurrence=recurrence,
     )
     return cast(Tensor, output[0][0])
 
 
-def _window_of(layer: Any) -> int | None:
-    if layer not in _FAMILY_OF_LAYER:
-        _FAMILY_OF_LAYER[layer] = family_of(layer.config)
-    return _FAMILY_OF_LAYER[layer].window_of(layer)
+def _family_of(module: Any) -> ModelFamily:
+    if module not in _FAMILIES:
+        _FAMILIES[module] = family_of(module.config)
+    return _FAMILIES[module]
 
 
 def _packed_attention(
@@ -70,7 +80,7 @@ def _packed_attention(
     if attention_mask is not None:
         raise NotImplementedError("it builds its own attention mask")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    softmax = Softmax(scale, _window_of(module), softcap, s_aux)
+    softmax = Softmax(scale, _family_of(module).window_of(module), softcap, s_aux)
     output = lockstep_attention.attend(query.to(value.dtype), key.to(value.dtype), value, softmax)
     return output.transpose(1, 2).contiguous(), None
 
