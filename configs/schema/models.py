@@ -55,7 +55,7 @@ class ModelConfig:
     trust_remote_code: bool = setting(False, "Run code that comes with the model or its tokenizer")
     override_config: Mapping[str, Any] = setting({}, "Values that replace those of the model's config.json")
     enable_gradient_checkpointing: bool = setting(True, "Recompute each layer in the backward pass, to save memory")
-    use_remove_padding: bool = setting(True, "Pack sequences in a prefix tree; false runs them one at a time")
+    use_remove_padding: bool = setting(True, "Pack sequences in a prefix tree; false runs them in padded batches")
     share_prefixes: bool = setting(True, "false packs every row whole, to measure what sharing saves")
     lora_rank: int = setting(0, "If positive, only a LoRA adapter of this rank trains", at_least=0)
     lora_alpha: float = setting(16.0, "The adapter's output is scaled by this over the rank", above=0)

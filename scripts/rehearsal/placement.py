@@ -45,6 +45,12 @@ _OFFLOADING = [
     for section in (f"{ACTOR}.fsdp_config", f"{CRITIC}.fsdp")
     for kind in ("param", "optimizer")
 ]
+_MODELS: dict[str, dict[str, Any]] = {
+    "qwen2": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},  # In the second layer.
+    "gemma2": {"head_dim": 16},
+    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32},
+    "nemotron_h": {"layers_block_type": ["linear_attention", "full_attention"], "head_dim": 16},
+}
 _SAMPLINGS = [
     Sampling(temperature=0),
     Sampling(temperature=0.7, top_k=50, top_p=0.9),
@@ -58,6 +64,7 @@ class Case:
     overrides: Sequence[str] = ()
     layout: Layout = Layout()  # noqa: RUF009
     fast_paths: FastPaths = FAST_PATHS
+    model_type: str = "qwen2"
 
 
 QUICK = [Case("TP 2 with offloading", _OFFLOADING, Layout(tensor=2))]
@@ -66,6 +73,7 @@ WHOLE = [
     Case("PP 2 with an adapter", [f"{MODEL}.lora_rank=4"], Layout(pipeline=2)),
     Case("the fall-backs", fast_paths=dataclasses.replace(FAST_PATHS, tree_kernel=False, fused_head=False)),
     Case("the plain path", fast_paths=dataclasses.replace(FAST_PATHS, packing=False, chunked_head=False)),
+    *(Case(model_type, model_type=model_type) for model_type in _MODELS if model_type != "qwen2"),
 ]
 
 
@@ -106,8 +114,8 @@ def rehearse(quick: bool) -> Iterator[Finding]:
 def check(case: Case, device: Device) -> Iterator[Finding]:
     config = load_config([*_EVERY_TERM, *case.overrides])
     widths = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
-    window = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}  # In the second layer.
-    shape = transformers.AutoConfig.for_model("qwen2", vocab_size=2000, num_hidden_layers=2, **widths, **window)
+    own = _MODELS[case.model_type]
+    shape = transformers.AutoConfig.for_model(case.model_type, vocab_size=2000, num_hidden_layers=2, **widths, **own)
     rank = Rank.build(device, config, shape, shape, case.layout, case.fast_paths)
     yield _watched(f"{case.name}, training", lambda: _train(rank))
     yield _watched(f"{case.name}, decoding", lambda: _decode(rank))
@@ -123,8 +131,7 @@ def _watched(subject: str, run: Callable[[], None]) -> Finding:
 
 def _train(rank: Rank) -> None:
     """A step, and a second update with every policy loss, which finds the optimizer where the first left it."""
-    lengths = [5, 7, 3] if rank.actor.fast_paths().packing else [5]
-    batch = batch_of(lengths, prompt_length=6, keeps_sets=True)
+    batch = batch_of([5, 7, 3], prompt_length=6, keeps_sets=True)
     rank.step([batch, batch_of([])])
     actor = rank.config.actor_rollout_ref.actor
     terms: list[LossTerm] = []

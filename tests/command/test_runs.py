@@ -233,21 +233,21 @@ def test_aborted_requests_crash_nothing_even_when_all_are(tiny_model, tmp_path):
 
 
 @pytest.mark.extended
-def test_a_hybrid_model_with_a_users_yaml_an_older_spelling_and_ignore_eos(tiny_model, tmp_path):
+def test_an_unknown_model_with_a_users_yaml_an_older_spelling_and_ignore_eos(tiny_model, tmp_path):
     (tmp_path / "constant.py").write_text("async def fixed(**arguments):\n    return 0.37")
     (tmp_path / "mine.yaml").write_text(
         "custom_reward_function: {path: constant.py, name: fixed}\ntrainer: {total_epochs: 1}"
     )
-    settings = {**toy_settings(tmp_path, tiny_model("lfm2")), "rollout.ignore_eos": True, "rollout.max_model_len": 36}
+    settings = {**toy_settings(tmp_path, tiny_model("jamba")), "rollout.ignore_eos": True, "rollout.max_model_len": 36}
     del settings["reward.custom_reward_function.path"]
     finished = run_command(tmp_path, settings, "--config-path", ".", "--config-name", "mine")
-    assert "The actor takes the plain path, one sequence at a time: it has conv layers." in finished.output
+    assert "The actor takes the plain path, in padded batches: it has linear_attention layers." in finished.output
     assert read_metrics(tmp_path / "run")[1]["critic/score/mean"] == pytest.approx(0.37)
     lines = read_lines(tmp_path / "rollouts/1.jsonl")
     assert {len(line["prompt_ids"]) + len(line["response_ids"]) for line in lines} == {36}
     assert any(set(line["response_ids"][:-1]) & set(EOS_IDS) for line in lines)
     batch = plain.Padded.of([line["prompt_ids"] for line in lines], [line["response_ids"] for line in lines])
-    expected = plain.log_probs_and_entropy(load_plain(tiny_model("lfm2")), batch)[0][batch.mask > 0]
+    expected = plain.log_probs_and_entropy(load_plain(tiny_model("jamba")), batch)[0][batch.mask > 0]
     assert [value for line in lines for value in line["rollout_log_probs"]] == pytest.approx(
         expected.tolist(), abs=1e-4
     )

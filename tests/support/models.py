@@ -112,8 +112,22 @@ ARCHITECTURES = {
         {**_SIZES, **_EXPERTS, "layer_types": ["full_attention", "conv"], "num_experts": 4, "num_dense_layers": 1},
     ),
     "lfm2": ("lfm2", {**_SIZES, "layer_types": ["conv", "full_attention"], "block_multiple_of": 8}),
+    # No family knows the layers of these two: Mamba 1, and attention that the model computes itself.
+    "jamba": (
+        "jamba",
+        {
+            **_SIZES,
+            "num_hidden_layers": 5,
+            "attn_layer_period": 2,
+            "attn_layer_offset": 1,
+            "num_experts": 1,
+            "num_experts_per_tok": 1,
+            "mamba_d_state": 4,
+        },
+    ),
+    "bloom": ("bloom", {"vocab_size": len(VOCABULARY), "hidden_size": 32, "n_layer": 2, "n_head": 4}),
 }
-PLAIN = set()
+PLAIN = {"jamba", "bloom"}
 
 
 def tiny_tokenizer(vocabulary=VOCABULARY):
@@ -137,7 +151,7 @@ def bring_out_hidden_parts(model):
         if name.endswith(".sinks"):
             parameter.data = torch.linspace(0, 3, len(parameter))
         elif name.endswith(".A_log"):
-            parameter.data = torch.linspace(-4, -1, len(parameter))
+            parameter.data = torch.linspace(-4, -1, parameter.numel()).view_as(parameter)
         elif name.endswith((".dt_bias", ".conv1d.bias")):
             parameter.data = torch.linspace(-1, 1, len(parameter))
 

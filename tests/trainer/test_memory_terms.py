@@ -46,7 +46,7 @@ def allocated_at_peak(run):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_eager_attentions_scores_are_counted_as_torch_allocates_them(dtype, recomputes, tiny_model, device):
     settings = {"model.path": tiny_model("gemma2"), "model.enable_gradient_checkpointing": recomputes}
-    settings["model.use_remove_padding"] = False
+    settings |= {"model.use_remove_padding": False, "actor.ppo_micro_batch_size_per_gpu": 1}
     config = config_with(settings)
     actor = build_actor(dataclasses.replace(device, dtype=getattr(torch, dtype)), config, 1000)
     batch, ones = TokenBatch.of([[5] * 990], [[6] * 10], [[1] * 10], [0]), np.ones(10)
@@ -97,11 +97,19 @@ def test_a_run_that_only_evaluates_holds_the_actors_weights_in_fp32_and_no_momen
     assert training["weight sync"] - evaluating["weight sync"] == pytest.approx(8 * seven_billion.parameters / 8)
 
 
-def test_a_reference_that_does_not_pack_holds_one_sequence(seven_billion):
+def test_a_reference_that_does_not_pack_holds_padded_rows_up_to_its_budget(seven_billion):
     def reference_pass(settings):
         config = config_with(GRPO | {"actor.use_kl_loss": True} | settings)
         workload = Workload(dict.fromkeys(["actor", "reference"], seven_billion), 512, 512, 1024)
         return next(phase.bytes for phase in estimate(config, workload, GPUS) if phase.name == "reference pass")
 
-    one_at_a_time = reference_pass({"ref.log_prob_micro_batch_size_per_gpu": 1})
-    assert reference_pass({"model.use_remove_padding": False}) == one_at_a_time < reference_pass({})
+    padded, one_row = {"model.use_remove_padding": False}, {"ref.log_prob_micro_batch_size_per_gpu": 1}
+    assert reference_pass(padded | one_row) == reference_pass(one_row) < reference_pass({}) <= reference_pass(padded)
+
+
+def test_a_hybrid_caches_keys_for_its_attention_layers_and_a_state_for_the_others():
+    shape = ModelShape.of(transformers.Qwen3_5TextConfig(), False)
+    assert (shape.cached_per_token, shape.state_size) == (2 * 8 * 4 * 256, 24 * 32 * 128 * 128)
+    stateless = dataclasses.replace(shape, state_size=0)
+    added = phases(shape, GPUS, {})["generation"] - phases(stateless, GPUS, {})["generation"]
+    assert added > 256 * shape.state_size * 4

@@ -38,7 +38,7 @@ RESPONSES = [[10, 11, 12, 13, 14, 15, 16, 17, 1], [10, 11, 30], [21], [5, 6, 7, 
 MASKS = [[1] * 9, [1] * 3, [1], [1, 0, 0, 0, 1], [1, 1, 1, 0, 0]]
 BATCH = TokenBatch.of(PROMPTS, RESPONSES, MASKS, [0, 0, 0, 1, 1])
 # Each is like another that CI does run.
-SLOW = {"glm4_moe", "qwen3_next", "qwen3_5_moe", "lfm2_moe"}
+SLOW = {"glm4_moe", "qwen3_next", "qwen3_5_moe", "lfm2_moe", "bloom"}
 NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in ARCHITECTURES]
 # A step of these makes the host wait.
 UNCAPTURED = {"gpt2", "mixtral"}
@@ -50,8 +50,7 @@ def config_of(folder, **settings):
 
 def update(actor, config, advantages, rate=1e-3):
     batch, objective = policy_sum(BATCH, config.actor_rollout_ref.actor, advantages)
-    parts = [np.arange(5)] if actor.fast_paths().packing else np.arange(5)[:, None]
-    return actor.update([batch.select(part) for part in parts], objective, rate)
+    return actor.update([batch], objective, rate)
 
 
 def plain_gradients(model, advantages):
@@ -70,6 +69,7 @@ def test_gradients_equal_the_plain_ones_and_the_export_is_the_trained_model(
     config = config_of(tiny_model(name), **{"actor.entropy_coeff": 0.1, "actor.optim.clip_grad": 1e9})
     actor, advantages = build_actor(device, config), np.linspace(-1, 2, BATCH.num_actions)
     assert actor.fast_paths().packing == (name not in PLAIN), actor.fast_paths()
+    assert actor.fast_paths().pads_passes == actor.fast_paths().pads_decoding == (name in PLAIN)
     assert actor.fast_paths().chunked_head
 
     report = update(actor, config, advantages)

@@ -15,7 +15,7 @@ from configs.schema import Layout
 from tests.support import plain, ranks
 from tests.support.command import read_tensors
 from tests.support.in_process import build_actor, start_roles
-from tests.support.models import bring_out_hidden_parts, load_plain, tiny_config
+from tests.support.models import ARCHITECTURES, bring_out_hidden_parts, load_plain, tiny_config
 from tests.support.objectives import policy_sum, value_sum
 from tests.support.sessions import config_with
 from workers.cluster.pools import at_once
@@ -48,6 +48,11 @@ CASES = [
     ("gpt_oss", (1, 2, -1)),
     ("deepseek_v3", (1, 2, -1)),
     ("glm4_moe", (2, 2, -1)),
+    ("qwen3_next", (2, 2, -1)),
+    ("qwen3_5", (2, 2, -1)),
+    ("qwen3_5_moe", (2, 2, -1)),
+    ("nemotron_h", (2, 1, -1)),
+    ("lfm2", (2, 1, -1)),
 ]
 QUICK = [("llama", (2, 2, -1)), ("llama", (1, 1, 2)), ("qwen3", (2, 2, -1))]
 
@@ -59,10 +64,10 @@ def pool(cpu_pool):
 
 def saved_model(name, folder, kind=transformers.AutoModelForCausalLM, **changes):
     """Five layers, so that stages differ in size, and stored in bf16, as most models are."""
-    types = (
-        {"layer_types": ["sliding_attention", "full_attention"] * 2 + ["sliding_attention"]} if name == "gemma3" else {}
-    )
-    config = tiny_config("qwen2" if name == "phi" else name, num_hidden_layers=5, **types, **changes)
+    tiny = "qwen2" if name == "phi" else name
+    if kinds := ARCHITECTURES[tiny][1].get("layer_types"):
+        changes["layer_types"] = (kinds * 3)[:5]
+    config = tiny_config(tiny, num_hidden_layers=5, **changes)
     if name == "phi":  # Its plan leaves out the norms of its heads.
         sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
         config = transformers.PhiConfig(qk_layernorm=True, **{size: getattr(config, size) for size in sizes})
@@ -117,6 +122,16 @@ def test_the_actor_and_the_reference(name, layout, pool, tmp_path):
     assert (trained - log_probs).abs().max() > 0.1
     for weights in roles.actor.shards.call(ranks.weights):
         torch.testing.assert_close(weights, dict(exported.named_parameters()), atol=0, rtol=0)
+
+
+@pytest.mark.slow
+def test_padded_batches_pass_through_stages_and_split_layers(pool, tmp_path):
+    folder = saved_model("qwen3", tmp_path / "model")
+    config, roles = start(pool, folder, (2, 2, -1), **{"model.use_remove_padding": False})
+    model = load_plain(folder)
+    (-plain.log_probs_and_entropy(model, PADDED)[0][PADDED.mask > 0] * torch.tensor(TARGETS)).sum().backward()
+    assert roles.actor.fast_paths.pads_passes
+    assert_gradients(roles.actor, update_actor(config, roles), model, "model.", tmp_path / "saved")
 
 
 @pytest.mark.parametrize("layout", [(2, 2, -1), pytest.param((1, 4, -1), marks=pytest.mark.slow)], ids=str)

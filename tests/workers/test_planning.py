@@ -6,7 +6,7 @@ from configs.schema import PassLimits
 from tests.support.trees import tree_size
 from workers.model.flops import Work
 from workers.tokens.batch import TokenBatch
-from workers.training.planning import plan_passes
+from workers.training.planning import plan_padded_passes, plan_passes
 
 tokens = st.lists(st.integers(0, 2), max_size=9)
 groups = st.lists(st.tuples(tokens.filter(bool), st.lists(tokens, min_size=1, max_size=5)), min_size=1, max_size=6)
@@ -80,3 +80,24 @@ def test_one_group_is_split_to_keep_every_rank_busy():
 def test_a_prompt_over_the_budget_is_not_repeated_for_each_response():
     [passes] = plan(even_groups(1, prompt_length=500, samples=8, response_length=11), 100, None, 1)
     assert [bundle.tokens for bundle in passes] == [580]
+
+
+@given(groups, st.none() | st.integers(1, 40), st.none() | st.integers(1, 4), st.integers(1, 4))
+def test_padded_passes_run_every_row_once_and_count_their_padding_against_the_limit(
+    groups, max_tokens, max_rows, ranks
+):
+    batch = batch_of(groups)
+    passes = plan_padded_passes(batch, np.arange(len(batch)), PassLimits(max_tokens, max_rows), ranks)
+    parts = [bundle.sequences for rank in passes for bundle in rank]
+    assert len(passes) == ranks and len({len(rank) for rank in passes}) == 1
+    assert sorted(row for part in parts for row in part) == np.flatnonzero(batch.action_counts).tolist()
+    assert all(parts) or all(len(part) <= 1 for part in parts)
+    for part in parts:
+        assert len(part) <= (max_rows or len(batch))
+        assert len(part) <= 1 or not max_tokens or len(part) * max(len(batch.inputs(row)) for row in part) <= max_tokens
+
+
+def test_rows_share_a_padded_pass_unless_it_would_be_mostly_padding():
+    batch = batch_of([([1], [[0] * length for length in (10, 900, 60, 1000, 20)])])
+    [passes] = plan_padded_passes(batch, np.arange(5), PassLimits(None, None), 1)
+    assert [(bundle.sequences, bundle.tokens) for bundle in passes] == [([3, 1], 1900), ([2, 4, 0], 90)]

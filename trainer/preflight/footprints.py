@@ -11,6 +11,7 @@ from trainer.preflight.hardware import GIB, Hardware
 from trainer.preflight.shapes import ModelShape
 from workers.decoding.graphs import rounded_for_graphs
 from workers.decoding.step import StepShape
+from workers.model.fast_paths import COSTLY_PASS_TOKENS
 from workers.model.head import CHUNK_LOGITS
 from workers.parallel.dims import ParallelDims
 
@@ -28,13 +29,14 @@ class Responses(NamedTuple):
 
 
 class ShardFootprint:
-    def __init__(self, role: RoleSpec, shape: ModelShape, hardware: Hardware, updates: bool) -> None:
+    def __init__(self, role: RoleSpec, shape: ModelShape, hardware: Hardware, updates: bool, longest: int) -> None:
         """A run that only evaluates makes no updates, but holds the actor's weights as any other does."""
         self.role = role
         self.pool = hardware.pool_of(role)
         self._shape = shape
         self._dims = ParallelDims(role.layout, self.pool.size)
         self._updates = updates
+        self._longest = longest
         self._device_type = hardware.device_type
         self._offloads = hardware.device_type == "cuda"  # A CPU device's memory is host memory already.
         self._size = _bytes_of(hardware.dtype)
@@ -63,15 +65,16 @@ class ShardFootprint:
         checked = (self._shape.embedding + self._shape.head + self._shape.per_layer) * _FP32
         return max(self._weights, checked) if self._device_type == "cpu" else self._weights
 
-    def tokens(self, batch: Responses, limits: PassLimits, longest: int) -> float:
+    def tokens(self, batch: Responses, limits: PassLimits) -> float:
         """In the largest micro-batch. A sequence over the budget runs all the same."""
-        if not self._packs:
-            return longest
         sequences = min(math.ceil(batch.prompts * batch.samples / self._dims.data), limits.sequences or math.inf)
+        if not self._packs:
+            budget = min(limits.tokens or math.inf, COSTLY_PASS_TOKENS if self._shape.is_eager else math.inf)
+            return max(min(sequences * self._longest, budget), self._longest)
         packed = math.ceil(sequences / batch.samples) * batch.prompt_length + sequences * batch.response_length
         if limits.tokens:  # Micro-batches are made equally large.
             packed /= math.ceil(packed / limits.tokens)
-        return max(packed, longest)
+        return max(packed, self._longest)
 
     def forward(self, tokens: float) -> float:
         # Without gradients, eager attention holds its scores and their softmax in fp32.
@@ -150,7 +153,7 @@ class ShardFootprint:
         return (4 * shape.width + split / self._dims.tensor) * self._size + 2 * shape.width * _FP32
 
     def _attention_scores(self, tokens: float) -> float:
-        return 0 if self._packs else self._shape.attention_scores(tokens) / self._dims.tensor
+        return 0 if self._packs else self._shape.attention_scores(tokens, self._longest) / self._dims.tensor
 
     def _logits(self, tokens: float) -> float:
         if not self._has_head:
@@ -191,11 +194,12 @@ class EngineFootprint:
         prefilled = min(prompts * batch.prompt_length, max(config.max_num_batched_tokens, longest_prompt))
         activations = prefilled * (4 * shape.width + 3 * shape.mlp_width) * self._size
         if not self._packs:
-            activations += shape.attention_scores(longest_prompt) * (self._size + 2 * _FP32)
+            activations += shape.attention_scores(prefilled, longest_prompt) * (self._size + 2 * _FP32)
         step = StepShape(responses, prompts, batch.samples, math.ceil(batch.response_length), longest_prompt)
         if self._is_on_gpu and not config.enforce_eager and self._packs:
             step = rounded_for_graphs(step)
-        cached_tokens = step.prompts * step.prompt_width + step.responses * step.own_width
+        stored_prompts = step.prompts if self._packs else step.responses
+        cached_tokens = stored_prompts * step.prompt_width + step.responses * step.own_width
         cache = 1.25 * cached_tokens * shape.cached_per_token * self._size  # It grows in steps of a quarter.
         cache += 1.25 * (step.prompts + step.responses) * shape.state_size * _FP32
         return self._weights + cache + max(activations, 4 * _FP32 * step.responses * shape.vocabulary)

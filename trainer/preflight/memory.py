@@ -46,18 +46,19 @@ class _Step:
         self._workload = workload
         self._idle = _IDLE[hardware.device_type]
         self._roles = roles_of(config)
+        rollout = config.actor_rollout_ref.rollout
+        self._longest = min(workload.longest_prompt + rollout.response_length, workload.context)
         self._shards: dict[str, ShardFootprint] = {}
         self._engines: dict[str, EngineFootprint] = {}
         for role in self._roles:
             if role.held_by == "shards":
                 updates = role.trains and not config.trainer.val_only
-                self._shards[role.name] = ShardFootprint(role, workload.shapes[role.name], hardware, updates)
+                shape = workload.shapes[role.name]
+                self._shards[role.name] = ShardFootprint(role, shape, hardware, updates, self._longest)
             if role.engine:
                 self._engines[role.name] = EngineFootprint(role, role.engine, workload.shapes[role.name], hardware)
-        rollout = config.actor_rollout_ref.rollout
         response = min(rollout.response_length, workload.context - workload.mean_prompt)
         self._batch = Responses(config.data.train_batch_size, rollout.n, workload.mean_prompt, response)
-        self._longest = min(workload.longest_prompt + rollout.response_length, workload.context)
 
     def phases(self) -> Iterator[Phase]:
         actor = self._shards["actor"]
@@ -93,14 +94,14 @@ class _Step:
 
     def _frozen_pass(self, role: RoleSpec) -> Phase:
         shard = self._shards["actor" if role.held_by == "actor" else role.name]
-        tokens = shard.tokens(self._batch, role.limits, self._longest)
+        tokens = shard.tokens(self._batch, role.limits)
         return self._phase(f"{role.name} pass", "pass", role, shard, shard.forward(tokens))
 
     def _update(self, role: RoleSpec) -> Phase:
         assert role.update
         shard = self._shards[role.name]
         mini_batch = self._batch._replace(prompts=min(self._batch.prompts, role.update.ppo_mini_batch_size))
-        tokens = shard.tokens(mini_batch, role.limits, self._longest)
+        tokens = shard.tokens(mini_batch, role.limits)
         return self._phase(f"{role.name} update", "pass", role, shard, shard.update(tokens))
 
     def _phase(self, name: str, kind: PhaseKind, role: RoleSpec, worker: _Footprint, working: float) -> Phase:

@@ -72,9 +72,9 @@ class ModelShape:
     def per_layer(self) -> float:
         return self.in_layers / self.layers
 
-    def attention_scores(self, length: float) -> float:
-        """How many a layer holds at once for one sequence on the plain path. Only eager attention holds any."""
-        return self.heads * length**2 if self.is_eager else 0
+    def attention_scores(self, tokens: float, length: float) -> float:
+        """How many a layer holds at once for padded rows of this length. Only eager attention holds any."""
+        return self.heads * tokens * length if self.is_eager else 0
 
     @property
     def cached_per_token(self) -> int:

@@ -1,6 +1,7 @@
 """Decides which fast paths an architecture allows, by comparing them with its own forward, on the CPU in fp32."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -11,6 +12,7 @@ from transformers import PreTrainedModel
 from configs.errors import summarize
 from workers.checks.recurrence import shape_of
 from workers.cluster.faults import is_out_of_memory
+from workers.decoding.plain import PlainDecoder
 from workers.model.attention.interface import PACKED_ATTENTION, packed_hidden_states, using_attention
 from workers.model.attention.sdpa_tree import SdpaTreeAttention
 from workers.model.attention.softmax import Softmax
@@ -24,14 +26,34 @@ from workers.tokens.prefix_tree import PrefixTree, build_tree
 
 _TOLERANCE = 5e-4
 _NARROW_WINDOW = 4
+# Longer than the blocks that some layers work in, whose edges the padding would shift.
+_PADDED_LENGTH = 190
+_SHORT_PADDED_LENGTH = 7
 
 
 def choose_fast_paths(opened: OpenModel, packing_allowed: bool, max_length: int) -> FastPaths:
     """The model is of no further use afterwards."""
     model = opened.model
     _make_runnable(opened)
+    paths = _packed_paths(model, packing_allowed, max_length)
+    if paths.packing or family_of(model.config).positions_depend_on_length(max_length):
+        return paths
+    sequences = _unequal_sequences(model, max_length)
+    pads_passes = not _problem(lambda: _check_padded_pass(model, sequences))
+    pads_decoding = _has_head(model) and not _problem(lambda: _check_padded_decoding(model, *sequences))
+    # Padding that leaks into a state shows only before it is forgotten.
+    short = _unequal_sequences(model, _SHORT_PADDED_LENGTH)
+    pads_decoding = pads_decoding and not _problem(lambda: _check_padded_decoding(model, *short))
+    return replace(paths, pads_passes=pads_passes, pads_decoding=pads_decoding)
+
+
+def _has_head(model: PreTrainedModel) -> bool:
+    return family_of(model.config).head(model) is not None
+
+
+def _packed_paths(model: PreTrainedModel, packing_allowed: bool, max_length: int) -> FastPaths:
     head_shape = None
-    if family_of(model.config).head(model) is not None:
+    if _has_head(model):
         problem = _problem(lambda: _check_head(model))
         if problem:
             return FastPaths(packing=False, chunked_head=False, why_not=problem)
@@ -178,3 +200,32 @@ def _check_packing(model: PreTrainedModel, max_length: int, recorder: _Recorder)
     if {shape.function for shape in recorder.scan_shapes} != {kind.FUNCTION for kind in family.scans}:
         raise NotImplementedError("its recurrent layers do not pass their arguments on, in this version of its code")
     _require_close(ours[np.concatenate(tree.paths)], torch.cat(theirs), "packed hidden states")
+
+
+def _unequal_sequences(model: PreTrainedModel, max_length: int) -> tuple[Tensor, Tensor]:
+    """The shorter one is still long enough to share a padded batch with the other."""
+    family = family_of(model.config)
+    length = min(_PADDED_LENGTH, max_length, family.position_limit or max_length)
+    tokens = torch.from_numpy(np.random.default_rng(0).integers(family.vocabulary_size, size=(2, length)))
+    return tokens[0], tokens[1, : length * 3 // 4]
+
+
+def _check_padded_pass(model: PreTrainedModel, sequences: tuple[Tensor, Tensor]) -> None:
+    """The padding is on the right and has no mask, so a model in which no token sees a later one passes."""
+    backbone = family_of(model.config).backbone(model)
+    theirs = [backbone(input_ids=each[None], use_cache=False)[0][0] for each in sequences]
+    rows = backbone(input_ids=nn.utils.rnn.pad_sequence(list(sequences), batch_first=True), use_cache=False)[0]
+    ours = [row[: len(sequence)] for row, sequence in zip(rows, sequences, strict=True)]
+    _require_close(torch.cat(ours), torch.cat(theirs), "padded hidden states")
+
+
+def _check_padded_decoding(model: PreTrainedModel, long: Tensor, short: Tensor) -> None:
+    """The shorter prompt has two responses, and one of them outlives the others."""
+    of_long, of_short = (model(input_ids=each[None], use_cache=False).logits[0] for each in (long, short))
+    decoder = PlainDecoder(model, torch.device("cpu"), pads=True)
+    ours = [decoder.start([long[:-2].tolist(), short[:-2].tolist()], [1, 2], [None, None])]
+    ours.append(decoder.advance(torch.stack([long[-2], long[-2], short[-2]]))[[0, 2]])
+    decoder.keep([2])
+    ours.append(decoder.advance(short[-1:]))
+    theirs = [of_long[-3], of_short[-3], of_short[-3], of_long[-2], of_short[-2], of_short[-1]]
+    _require_close(torch.cat(ours), torch.stack(theirs), "padded logits")

@@ -52,6 +52,9 @@ class StartupChecks:
         for rank in pool.first_rank_by_kind.values():
             verdicts += self._recorded(replicas.call_on(rank, check_decoder))
         replicas.call(avoid_parts, failed_parts(verdicts))
+        paths = replicas.call_on(0, lambda replica: replica.fast_paths)
+        if not paths.packing and not paths.pads_decoding:
+            logger.info("The embedded engine decodes one sequence at a time.")
 
     def _on_each_kind(self, pool: Pool, check: Callable[..., list[Verdict]], *arguments: Hashable) -> list[Verdict]:
         verdicts = []

@@ -1,65 +1,115 @@
-"""Decoding with the model's own forward and cache, one sequence at a time, for models that cannot be packed."""
+"""Decoding with the model's own forward and cache, for models that cannot be packed.
+
+Prompts that start together are padded on the left and share a cache. Where a model fails the check of that, each
+response is a batch of its own.
+"""
 
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from workers.decoding.cache import Past
+from workers.tokens.padding import of_like_length
+from workers.tokens.upload import upload
 
 # What models and versions of transformers call their cache, in the output and as an argument.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 @dataclass
-class _Sequence:
-    tokens: list[int]
-    cached: int = 0
+class _Batch:
+    responses: list[int]  # For each row, its place among the decoder's.
+    tokens: Tensor  # [rows, columns]
+    padding: list[int]  # For each row.
+    cached: int = 0  # Columns.
     cache: dict[str, Any] = field(default_factory=dict)
+
+    def select(self, rows: list[int]) -> None:
+        """A row may be taken several times."""
+        if rows == list(range(len(self.tokens))):
+            return
+        index = upload(rows, self.tokens.device)
+        self.tokens = self.tokens[index]
+        self.padding = [self.padding[row] for row in rows]
+        for cache in self.cache.values():
+            cache.reorder_cache(index)
 
 
 class PlainDecoder:
-    def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
+    def __init__(self, model: PreTrainedModel, device: torch.device, pads: bool) -> None:
         self._model = model
         self._device = device
-        self._sequences: list[_Sequence] = []
+        self._pads = pads
+        self._batches: list[_Batch] = []
 
     def start(self, prompts: Sequence[Sequence[int]], counts: Sequence[int], pasts: Sequence[Past | None]) -> Tensor:
-        logits = []
-        for prompt, count in zip(prompts, counts, strict=True):
-            sequence = _Sequence(list(prompt))
-            logits += [self._next_logits(sequence)] * count
-            self._sequences += [sequence, *(copy.deepcopy(sequence) for _ in range(count - 1))]
-        return torch.stack(logits)
+        known = sum(len(batch.responses) for batch in self._batches)
+        prompt_of_response = np.repeat(np.arange(len(prompts)), counts)
+        logits = {}
+        for together in of_like_length([len(prompt) for prompt in prompts], None if self._pads else 1):
+            batch = self._padded([prompts[index] for index in together])
+            logits.update(zip(together, self._next_logits(batch), strict=True))
+            own = np.flatnonzero(np.isin(prompt_of_response, together)).tolist()
+            if self._pads:
+                batch.select([together.index(prompt_of_response[response]) for response in own])
+                batch.responses = [known + response for response in own]
+                self._batches.append(batch)
+            else:
+                for response in own:
+                    batch.responses = [known + response]
+                    self._batches.append(copy.deepcopy(batch))
+        return torch.stack([logits[index] for index in prompt_of_response])
 
     def advance(self, tokens: Tensor) -> Tensor:
-        for sequence, token in zip(self._sequences, tokens.tolist(), strict=True):
-            sequence.tokens.append(token)
-        return torch.stack([self._next_logits(sequence) for sequence in self._sequences])
+        logits = []
+        responses = []
+        for batch in self._batches:
+            batch.tokens = torch.cat([batch.tokens, tokens[upload(batch.responses, self._device), None]], dim=1)
+            logits.append(self._next_logits(batch))
+            responses += batch.responses
+        return torch.cat(logits)[upload(np.argsort(responses), self._device)]
 
     def keep(self, order: Sequence[int]) -> None:
-        self._sequences = [self._sequences[index] for index in order]
+        new_places = {old: new for new, old in enumerate(order)}
+        self._batches = [batch for batch in self._batches if not new_places.keys().isdisjoint(batch.responses)]
+        for batch in self._batches:
+            rows = [row for row, response in enumerate(batch.responses) if response in new_places]
+            batch.select(rows)
+            batch.responses = [new_places[batch.responses[row]] for row in rows]
 
     def past(self, response: int, tokens: Sequence[int]) -> Past | None:
         """Recurrent layers cannot be relied on to continue their cache by several tokens at once."""
         return None
 
     def close(self) -> None:
-        self._sequences = []
+        self._batches = []
 
-    def _next_logits(self, sequence: _Sequence) -> Tensor:
-        unread = torch.tensor([sequence.tokens[sequence.cached :]], device=self._device)
-        positions = torch.arange(sequence.cached, len(sequence.tokens), device=self._device)[None]
+    def _padded(self, prompts: list[Sequence[int]]) -> _Batch:
+        width = max(map(len, prompts))
+        rows = [[0] * (width - len(prompt)) + list(prompt) for prompt in prompts]
+        return _Batch([], upload(rows, self._device), [width - len(prompt) for prompt in prompts])
+
+    def _next_logits(self, batch: _Batch) -> Tensor:
+        width = batch.tokens.shape[1]
+        positions = torch.arange(width, device=self._device) - upload(batch.padding, self._device)[:, None]
+        mask = {"attention_mask": (positions >= 0).long()} if any(batch.padding) else {}
         output = self._model(
-            input_ids=unread, position_ids=positions, use_cache=True, logits_to_keep=1, **sequence.cache
+            input_ids=batch.tokens[:, batch.cached :],
+            position_ids=positions[:, batch.cached :].clamp(min=0),
+            use_cache=True,
+            logits_to_keep=1,
+            **mask,
+            **batch.cache,
         )
         # A model that returns no cache reads the whole sequence again.
         names = [name for name in _CACHE_NAMES if name in output.keys()]  # noqa: SIM118
         if names:
-            sequence.cache = {names[0]: output[names[0]]}
-            sequence.cached = len(sequence.tokens)
-        return cast(Tensor, output.logits[0, -1].float())
+            batch.cache = {names[0]: output[names[0]]}
+            batch.cached = width
+        return cast(Tensor, output.logits[:, -1].float())

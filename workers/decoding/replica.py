@@ -151,7 +151,7 @@ class Replica:
                 decoder = SharedPromptDecoder(model, device, self.fast_paths, capture)
             else:
                 stack.enter_context(using_attention(model, self.fast_paths.own_attention))
-                decoder = PlainDecoder(model, device)
+                decoder = PlainDecoder(model, device, self.fast_paths.pads_decoding)
             yield stack.enter_context(contextlib.closing(decoder))
 
     def _capture_if_possible(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
@@ -170,13 +170,16 @@ class Replica:
     def _decode(self, decoder: Decoder, received: list[_Response]) -> None:
         waiting: deque[list[_Response]] = deque()
         running: list[_Response] = []
+        admitted: list[list[_Response]] = []
         while not self._aborted.is_set():
             arrived = [self._inbox.get() for _ in range(self._inbox.qsize())]
             if arrived:
                 received += arrived
                 arrived.sort(key=lambda response: (response.request.group, response.request.sample))
                 waiting += self._grouped([response for response in arrived if not response.finish_if_complete()])
-            admitted = self._admit(waiting, len(running))
+            # Only those that start together share a padded batch, so they wait until many can.
+            holds_back = self.fast_paths.pads_decoding and not admitted and 2 * len(running) > self._capacity
+            admitted = [] if holds_back else self._admit(waiting, len(running))
             if admitted:
                 running += self._start(decoder, admitted)
             elif running:

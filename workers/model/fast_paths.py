@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+# In a padded pass whose memory grows faster than usual: with eager attention, or with logits for every token.
+COSTLY_PASS_TOKENS = 4096
+
 
 class AttentionShape(NamedTuple):
     heads: int
@@ -32,11 +35,13 @@ class HeadShape(NamedTuple):
 
 @dataclass(frozen=True)
 class FastPaths:
-    """Without `packing`, a pass holds one sequence. Without `chunked_head`, there is no packing either."""
+    """Without `packing`, the model runs its own forward. Without `chunked_head`, there is no packing either."""
 
     packing: bool
     chunked_head: bool
     why_not: str = ""
+    pads_passes: bool = False  # Whether its own forward takes padded batches, and not one sequence at a time.
+    pads_decoding: bool = False
     sharing: bool = True
     tree_kernel: bool = True  # If false, a tree's attention is SDPA per node.
     fused_head: bool = True  # If false, the head's chunks are not compiled.
@@ -45,3 +50,12 @@ class FastPaths:
     attention_shapes: tuple[AttentionShape, ...] = ()
     scan_shapes: tuple[ScanShape, ...] = ()
     head_shape: HeadShape | None = None
+
+    @property
+    def has_costly_passes(self) -> bool:
+        return not self.packing and (self.own_attention == "eager" or not self.chunked_head)
+
+    @property
+    def plain_batches(self) -> str:
+        """In words."""
+        return "in padded batches" if self.pads_passes else "one sequence at a time"

@@ -63,7 +63,7 @@ class Network(nn.Module):
         if self.fast_paths.packing:
             states = packed_hidden_states(backbone, batch.tokens, batch.positions, batch.attention, batch.recurrence)
             return states[batch.sources]
-        return cast(Tensor, backbone(input_ids=batch.tokens[None], use_cache=False)[0][0, batch.sources])
+        return cast(Tensor, backbone(input_ids=batch.token_rows, use_cache=False)[0].flatten(0, 1)[batch.sources])
 
 
 class PolicyNetwork(Network):
@@ -85,7 +85,7 @@ class PolicyNetwork(Network):
             head = OutputHead.of(self.model, self.fast_paths.fused_head and fuses_on(states.device))
             log_probs, entropy = head.log_probs(states, batch.targets, self.temperature, self.with_entropy, batch.kept)
         else:
-            logits = self.model(input_ids=batch.tokens[None], use_cache=False).logits[0, batch.sources]
+            logits = self.model(input_ids=batch.token_rows, use_cache=False).logits.flatten(0, 1)[batch.sources]
             every = restrict(logits.float() / self.temperature, batch.kept).log_softmax(-1)
             log_probs = every.gather(1, batch.targets[:, None]).sum(1)
             entropy = -(every.exp() * every).sum(-1)

@@ -22,12 +22,17 @@ from workers.tokens.upload import upload
 @dataclass(frozen=True)
 class PackedBatch:
     tokens: Tensor
+    rows: int  # More than one only on the plain path, where the tokens are padded rows of one length.
     positions: Tensor
     attention: PackedAttention
     recurrence: PackedRecurrence
     sources: Tensor  # For each action, the packed token whose hidden state predicts it.
     targets: Tensor  # For each action, its id.
     kept: TokenSets | None
+
+    @property
+    def token_rows(self) -> Tensor:
+        return self.tokens.view(self.rows, -1)
 
 
 def tree_attention(tree: PrefixTree, device: torch.device, uses_kernel: bool) -> PackedAttention:
@@ -38,12 +43,16 @@ def tree_attention(tree: PrefixTree, device: torch.device, uses_kernel: bool) ->
 
 def pack(batch: TokenBatch, pad_id: int, device: torch.device, fast_paths: FastPaths) -> PackedBatch:
     """A batch with no actions becomes one pad token without loss, so its device still joins the pass's collectives."""
-    inputs = [batch.inputs(sequence) for sequence in range(len(batch))]
-    tree = build_tree(inputs if batch.num_actions else [np.array([pad_id])], fast_paths.sharing)
     with_actions = np.flatnonzero(batch.action_counts).tolist()
-    sources = [tree.paths[sequence][batch.action_positions(sequence) - 1] for sequence in with_actions]
+    inputs = [batch.inputs(sequence) for sequence in with_actions] or [np.array([pad_id])]
+    if not fast_paths.packing:
+        width = max(map(len, inputs))
+        inputs = [np.pad(each, (0, width - len(each)), constant_values=pad_id) for each in inputs]
+    tree = build_tree(inputs, fast_paths.packing and fast_paths.sharing)
+    sources = [tree.paths[row][batch.action_positions(sequence) - 1] for row, sequence in enumerate(with_actions)]
     return PackedBatch(
         tokens=upload(tree.tokens, device),
+        rows=1 if fast_paths.packing else len(inputs),
         positions=upload(tree.positions, device),
         attention=tree_attention(tree, device, fast_paths.tree_kernel),
         recurrence=TreeRecurrence(tree.paths, device, fast_paths.fused_scans),

@@ -17,6 +17,7 @@ from configs.roles import RoleSpec
 from configs.schema import PassLimits
 from workers.cluster.faults import OutOfMemory, WorkerLost, kills_for_memory
 from workers.cluster.pool import Hosted, Pool
+from workers.model.fast_paths import COSTLY_PASS_TOKENS
 from workers.parallel.dims import ParallelDims
 from workers.tokens.arrays import Floats, Ints
 from workers.tokens.batch import TokenBatch
@@ -25,7 +26,7 @@ from workers.tokens.prefix_tree import build_tree
 from workers.training import storage
 from workers.training.export import export_adapter, export_model
 from workers.training.objective import Objective
-from workers.training.planning import plan_passes
+from workers.training.planning import plan_padded_passes, plan_passes
 from workers.training.shard import ModelShard, RankReport, TrainedShard
 
 logger = logging.getLogger("lockstep")
@@ -67,7 +68,8 @@ class Role(Generic[Shard]):
         if dims.devices_per_pass > 1:
             logger.info("The %s runs as %s.", spec.name, dims)
         if not self.fast_paths.packing:
-            logger.info("The %s takes the plain path, one sequence at a time: %s.", spec.name, self.fast_paths.why_not)
+            paths = self.fast_paths
+            logger.info("The %s takes the plain path, %s: %s.", spec.name, paths.plain_batches, paths.why_not)
 
     def forward(self, batch: TokenBatch, sequences: Ints, limits: PassLimits) -> PassResult:
         """The network's outputs, without gradients."""
@@ -102,6 +104,8 @@ class Role(Generic[Shard]):
             raise PassTooLarge(str(error), self.spec, min(largest, self.token_cap or largest)) from None
 
     def _packed_size(self, batch: TokenBatch, sequences: Ints) -> int:
+        if not self.fast_paths.packing:
+            return int(len(sequences) * batch.order.lengths[sequences].max())
         return len(build_tree([batch.inputs(each) for each in sequences], self.fast_paths.sharing).tokens)
 
     def _on_data_ranks(self, function: Callable[..., RankReport], work: Sequence[Any], *args: Any) -> list[RankReport]:
@@ -110,10 +114,14 @@ class Role(Generic[Shard]):
         return self.dims.whole_of(self.shards.scatter(function, self.dims.work_by_rank(stored), *args))
 
     def _plan(self, batch: TokenBatch, sequences: Ints, limits: PassLimits) -> tuple[list[list[Ints]], Ints]:
-        limits = limits if self.fast_paths.packing else dataclasses.replace(limits, sequences=1)
-        if self.token_cap:
-            limits = dataclasses.replace(limits, tokens=min(limits.tokens or self.token_cap, self.token_cap))
-        plan = plan_passes(batch, sequences, limits, self.dims.data, self.fast_paths.sharing)
+        paths = self.fast_paths
+        caps = [limits.tokens, self.token_cap, COSTLY_PASS_TOKENS if paths.has_costly_passes else None]
+        limits = dataclasses.replace(limits, tokens=min(filter(None, caps), default=None))
+        if paths.packing:
+            plan = plan_passes(batch, sequences, limits, self.dims.data, paths.sharing)
+        else:
+            limits = limits if paths.pads_passes else dataclasses.replace(limits, sequences=1)
+            plan = plan_padded_passes(batch, sequences, limits, self.dims.data)
         parts_per_rank: list[list[Ints]] = []
         tokens_per_rank = []
         for bundles in plan:

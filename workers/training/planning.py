@@ -10,6 +10,7 @@ import numpy as np
 from configs.schema import PassLimits
 from workers.tokens.arrays import Ints
 from workers.tokens.batch import TokenBatch
+from workers.tokens.padding import of_like_length
 
 
 @dataclass
@@ -53,6 +54,25 @@ def plan_passes(
         pieces = list(_pieces(groups, size, max_sequences))
         plans.append(_pack(pieces, max_tokens, max_sequences, world_size))
     return min(plans, key=_duration)
+
+
+def plan_padded_passes(batch: TokenBatch, sequences: Ints, limits: PassLimits, world_size: int) -> list[list[Bundle]]:
+    """The same for a model that cannot be packed. Padding counts against the limit, but not in a bundle's tokens."""
+    sequences = sequences[batch.action_counts[sequences] > 0]
+    lengths = batch.order.lengths[sequences]
+    parts = of_like_length(lengths.tolist(), limits.sequences, limits.tokens)
+
+    def size(part: list[int]) -> int:
+        return int(len(part) * lengths[part].max(initial=0))
+
+    while len(parts) % world_size:  # No rank should idle while another has rows to spare.
+        largest = max(parts, key=lambda part: (len(part) > 1, size(part)))
+        half = (len(largest) + 1) // 2
+        parts.append(largest[half:])
+        del largest[half:]
+    parts.sort(key=size, reverse=True)
+    bundles = [Bundle(sequences[part].tolist(), int(lengths[part].sum())) for part in parts]
+    return [bundles[rank::world_size] for rank in range(world_size)]
 
 
 def _sorted_groups(batch: TokenBatch, sequences: Ints) -> list[list[_Member]]:

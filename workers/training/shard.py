@@ -145,7 +145,7 @@ class ModelShard:
             return pack(micro_batches[index], self._pad_id, device.torch_device, self.fast_paths())
 
         def make_buffer(index: int) -> Tensor:
-            shape = (1, len(packed(index).tokens), self.network.family.width)
+            shape = (*packed(index).token_rows.shape, self.network.family.width)
             return torch.empty(shape, dtype=device.dtype, device=device.torch_device)
 
         def forward(index: int, received: Tensor | None) -> Tensor:

@@ -109,7 +109,7 @@ class _TiledAttention(torch.autograd.Function):
         gradients_of = _kernel_gradients if ctx.softmax.cap is None else _capped_gradients
         for tile in ctx.tiles:
             queries = tile.queries
-            # Given the merged output and log-sum-exp, sinks included, these are the tile's exact share of each gradient.
+            # Given the merged output and log-sum-exp, sinks included, these are the tile's exact shares.
             shares = gradients_of(
                 grad_output[:, :, queries],
                 query[:, :, queries],

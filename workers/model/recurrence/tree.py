@@ -15,10 +15,8 @@ from torch import Tensor
 
 from workers.model.recurrence.scans import Scan
 from workers.tokens.arrays import Ints
+from workers.tokens.padding import of_like_length
 from workers.tokens.upload import upload
-
-SHORT_NODE = 64  # The kernels work in chunks at least this long, so shorter nodes cost no less.
-_LEAST_FILLED = 0.7  # Of its wave's width, by any longer node.
 
 
 @dataclass(frozen=True)
@@ -138,16 +136,6 @@ def _waves(nodes: list[_Node]) -> Iterator[list[_Node]]:
             by_depth[depths[last]].append(node)
         else:
             leaves.append(node)
-    for depth in sorted(by_depth):
-        yield from _of_like_length(by_depth[depth])
-    yield from _of_like_length(leaves)
-
-
-def _of_like_length(nodes: list[_Node]) -> Iterator[list[_Node]]:
-    wave: list[_Node] = []
-    for node in sorted(nodes, key=lambda node: -len(node.tokens)):
-        if wave and max(len(node.tokens), SHORT_NODE) < _LEAST_FILLED * len(wave[0].tokens):
-            yield wave
-            wave = []
-        wave.append(node)
-    yield wave
+    for independent in [*(by_depth[depth] for depth in sorted(by_depth)), leaves]:
+        for together in of_like_length([len(node.tokens) for node in independent]):
+            yield [independent[index] for index in together]

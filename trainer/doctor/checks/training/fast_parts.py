@@ -13,7 +13,8 @@ def fast_part_findings(roles: Roles) -> Iterator[Finding]:
     """One for each part and kind of device. Training and decoding may each have checked the same part."""
     verdicts = roles.checks.verdicts
     if not roles.actor.fast_paths.packing:
-        yield Finding(Status.FELL_BACK, "Packing", "the actor takes the plain path, one sequence at a time")
+        batches = roles.actor.fast_paths.plain_batches
+        yield Finding(Status.FELL_BACK, "Packing", f"the actor takes the plain path, {batches}")
     for part in Part:
         own = [verdict for verdict in verdicts if verdict.part is part]
         for kind in dict.fromkeys(verdict.device_kind for verdict in own):
