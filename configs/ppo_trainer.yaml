@@ -79,7 +79,7 @@ actor_rollout_ref:
     override_config: {}
     # Recompute each layer in the backward pass, to save memory
     enable_gradient_checkpointing: true
-    # Pack sequences in a prefix tree; false runs them one at a time
+    # Pack sequences in a prefix tree; false runs them in padded batches
     use_remove_padding: true
     # false packs every row whole, to measure what sharing saves
     share_prefixes: true
@@ -503,7 +503,7 @@ critic:
     override_config: {}
     # Recompute each layer in the backward pass, to save memory
     enable_gradient_checkpointing: true
-    # Pack sequences in a prefix tree; false runs them one at a time
+    # Pack sequences in a prefix tree; false runs them in padded batches
     use_remove_padding: true
     # false packs every row whole, to measure what sharing saves
     share_prefixes: true

@@ -33,8 +33,9 @@ WHOLE = [Case(*each) for each in itertools.product(SHARED_KIB, (64, 128, 256))]
 # On the target with the least memory: fp32, a head that is no power of two, and the smallest tiles.
 WHOLE += [Case(86, size, torch.float32) for size in (64, 128, 256)] + [Case(86, 96), Case(86, 512)]
 # The heads of Gemma 2, gpt-oss and DeepSeek V3.
-for _size, _variant in [(256, CAPPED), (64, WITH_SINKS), (192, Variant(value_size=128))]:
-    WHOLE += [Case(capability, _size, variant=_variant) for capability in SHARED_KIB]
+WHOLE += [Case(capability, 256, variant=CAPPED) for capability in SHARED_KIB]
+WHOLE += [Case(capability, 64, variant=WITH_SINKS) for capability in SHARED_KIB]
+WHOLE += [Case(capability, 192, variant=Variant(value_size=128)) for capability in SHARED_KIB]
 
 
 def rehearse(quick: bool) -> Iterator[Finding]:

@@ -104,9 +104,12 @@ def without_kernels(graph: torch.fx.GraphModule, example_inputs: list[Tensor]) -
         return graph.forward
     names = [node.name.lower() for node in graph.graph.find_nodes(op="placeholder")]
 
+    gives_lse = len(graph.graph.output_node().args[0]) == 2
+
     def stand_in(*inputs: Any) -> list[Tensor]:
         query, key, value = (inputs[names.index(f"l_{name}_")] for name in ("query", "key", "value"))
         torch.cat([each.flatten() for each in inputs if isinstance(each, Tensor) and each.dim()])  # One reads them all.
-        return [query + key[:, :1] + value[:, :1]]
+        output = query[..., :1] + key[:, :1, :, :1] + value[:, :1]
+        return [output, output.float().sum(-1)] if gives_lse else [output]
 
     return stand_in

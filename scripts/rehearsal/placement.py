@@ -48,6 +48,8 @@ _OFFLOADING = [
 _MODELS: dict[str, dict[str, Any]] = {
     "qwen2": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},  # In the second layer.
     "gemma2": {"head_dim": 16},
+    "gpt_oss": {"head_dim": 16, "num_local_experts": 4},
+    "deepseek_v3": {"num_key_value_heads": 4},  # Its first layers have no experts.
     "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32},
     "nemotron_h": {"layers_block_type": ["linear_attention", "full_attention"], "head_dim": 16},
 }
@@ -114,8 +116,8 @@ def rehearse(quick: bool) -> Iterator[Finding]:
 def check(case: Case, device: Device) -> Iterator[Finding]:
     config = load_config([*_EVERY_TERM, *case.overrides])
     widths = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
-    own = _MODELS[case.model_type]
-    shape = transformers.AutoConfig.for_model(case.model_type, vocab_size=2000, num_hidden_layers=2, **widths, **own)
+    sizes = {"vocab_size": 2000, "num_hidden_layers": 2, **widths, **_MODELS[case.model_type]}
+    shape = transformers.AutoConfig.for_model(case.model_type, **sizes)
     rank = Rank.build(device, config, shape, shape, case.layout, case.fast_paths)
     yield _watched(f"{case.name}, training", lambda: _train(rank))
     yield _watched(f"{case.name}, decoding", lambda: _decode(rank))

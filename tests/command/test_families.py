@@ -9,7 +9,8 @@ from tests.support.command import read_lines, read_metrics, read_tensors, run_wa
 from tests.support.models import PLAIN, load_plain
 from tests.support.trees import tree_size
 
-FAMILIES = "qwen3_next qwen3_5 qwen3_5_moe nemotron_h lfm2 lfm2_moe gpt_oss gemma2 deepseek_v3 glm4_moe jamba".split()  # noqa: SIM905
+HYBRIDS = ["qwen3_next", "qwen3_5", "qwen3_5_moe", "nemotron_h", "lfm2", "lfm2_moe"]
+FAMILIES = [*HYBRIDS, "gpt_oss", "gemma2", "deepseek_v3", "glm4_moe", "jamba"]
 COMMON = {"trainer.total_training_steps": 2, "trainer.save_freq": 1, "actor.skip_zero_advantage": False}
 COMMON |= {"actor.optim.lr": 1e-3, "actor.optim.clip_grad": 1e9}
 ALGORITHMS = {
@@ -69,9 +70,8 @@ def test_log_probs_and_gradients_are_the_models_own_and_prefixes_are_shared(name
         advantages = torch.tensor(plain.grpo(scores, groups))[:, None] * mask
         if algorithm == "ppo":
             critic = network_before(step, "critic", run, model)
-            values = critic.score(critic.model(batch.ids, attention_mask=batch.attention, use_cache=False)[0])[
-                :, :-1, 0
-            ]
+            hidden = critic.model(batch.ids, attention_mask=batch.attention, use_cache=False)[0]
+            values = critic.score(hidden)[:, :-1, 0]
             advantages, returns = plain.gae(plain.last_token_rewards(scores, mask), values.detach(), mask, 0.9, 0.8)
             assert_gradients(step, "critic", run, critic, (values - returns).square() / 2, mask)
         assert_gradients(step, "actor", run, actor, -log_probs * advantages, mask)

@@ -124,6 +124,7 @@ class Run:
 def test_an_export_has_the_bases_type_tensors_and_files(model_type, rank, device, tmp_path):
     base = saved_base(model_type, tmp_path / "base")
     stored, run = tensors_in(base), Run(tmp_path, base, device, **{"model.lora_rank": rank})
+    assert run.roles.actor.fast_paths.packing == (model_type != "llama4")
     moved = base.rename(tmp_path / "moved")
     export, without_weights = run.save(1) / "actor/huggingface", run.save(2, exports=False)
 

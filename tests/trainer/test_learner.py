@@ -89,7 +89,7 @@ def test_sharing_changes_no_gradient_and_its_metric_counts_what_was_saved(change
     plain.assert_tensors_agree(roles.actor.shards.call(gradients)[0], expected)
 
 
-@pytest.mark.parametrize("model", ["llama", "gpt2", "mixtral", "lfm2"])
+@pytest.mark.parametrize("model", ["llama", "gpt2", "mixtral", "lfm2", "jamba"])
 def test_five_rows_of_two_sessions_all_train_on_two_ranks(model, start, tiny_model):
     outputs = [[5, 6], [7], [7, 8, 9], [10, 11], [12]]
     learner, roles = start({**GRPO, "actor.ppo_micro_batch_size_per_gpu": 1}, model=model)

@@ -109,7 +109,7 @@ def test_a_reference_that_does_not_pack_holds_padded_rows_up_to_its_budget(seven
 
 def test_a_hybrid_caches_keys_for_its_attention_layers_and_a_state_for_the_others():
     shape = ModelShape.of(transformers.Qwen3_5TextConfig(), False)
-    assert (shape.cached_per_token, shape.state_size) == (2 * 8 * 4 * 256, 24 * 32 * 128 * 128)
-    stateless = dataclasses.replace(shape, state_size=0)
+    assert (shape.cached_per_token, shape.states.numbers) == (2 * 8 * 4 * 256, 24 * 32 * 128 * 128)
+    stateless = dataclasses.replace(shape, states=shape.states._replace(layers=0))
     added = phases(shape, GPUS, {})["generation"] - phases(stateless, GPUS, {})["generation"]
-    assert added > 256 * shape.state_size * 4
+    assert added > 256 * shape.states.numbers * 4

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from configs.errors import LockstepError
 from configs.schema import ModelConfig
 from tests.support import plain, tracing
-from tests.support.in_process import build_actor, build_critic
+from tests.support.in_process import InProcess, build_actor, build_critic, start_roles
 from tests.support.models import ARCHITECTURES, PLAIN, load_plain, tiny_config
 from tests.support.objectives import policy_sum
 from tests.support.ranks import gradients as gradients_of
@@ -154,6 +154,19 @@ def test_the_counted_flops_are_those_that_torch_counts(name, tiny_model):
     assert Cost.of(model).forward(Work(20, 20, 400, 20)) == pytest.approx(counter.get_total_flops(), rel=0.002)
 
 
+@pytest.mark.parametrize(("name", "state", "products"), [("qwen3_5", 4 * 8 * 6, 3), ("nemotron_h", 4 * 6 * 8, 2)])
+def test_a_recurrent_layer_costs_its_weights_and_its_products_with_the_state(name, state, products, tiny_model):
+    """Both have two such layers and one of attention. torch would also count what a scan's chunks add."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_model(name), experts_implementation="eager")
+    with FlopCounterMode(display=False) as counter:
+        model(torch.tensor([[5]]))
+    counts = counter.get_flop_counts()["Global"]
+    convolutions = sum(2 * each.numel() for name, each in model.named_parameters() if name.endswith("conv1d.weight"))
+    cost, heads = Cost.of(model), model.config.num_attention_heads * model.config.head_dim
+    assert cost.per_token + cost.per_action == counts[torch.ops.aten.mm] + convolutions + 2 * 2 * state * products
+    assert cost.per_pair == 4 * heads
+
+
 def test_the_work_of_a_batch_counts_what_a_group_shares_once():
     prefixes = {
         (group, *row[:end])
@@ -226,6 +239,27 @@ def test_bf16_compute_keeps_fp32_master_weights_and_about_the_same_gradient(tiny
     assert {parameter.dtype for parameter in actor.network.parameters()} == {torch.float32}
     ActorReplica(bf16, actor, config.actor_rollout_ref.rollout).load_weights()
     assert {parameter.dtype for parameter in actor.skeleton.parameters()} == {torch.bfloat16}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma2", "gpt_oss", "deepseek_v3", "qwen3_5", "nemotron_h", "lfm2", "jamba"])
+def test_in_bf16_each_kind_of_layer_passes_its_checks_and_stays_near_fp32(name, tiny_model, device):
+    """By the median, since a rounding can send a token to another expert."""
+    config = config_of(tiny_model(name), **{"actor.entropy_coeff": 0.1, "algorithm.adv_estimator": "grpo"})
+    pool, ones = InProcess(dataclasses.replace(device, dtype=torch.bfloat16)), np.ones(BATCH.num_actions)
+    roles = start_roles(config, pool)
+    actor = roles.actor.shards.shard
+    replicas = pool.host("engine", ActorReplica, actor, config.actor_rollout_ref.rollout)
+    replicas.shard.load_weights()
+    roles.checks.of_decoders(pool, replicas)
+    assert not [verdict for verdict in roles.checks.verdicts if verdict.problem]
+    assert replicas.shard.fast_paths.packing == (name not in PLAIN)
+
+    log_probs, _, exact = plain_gradients(load_plain(tiny_model(name)), ones)
+    assert 1e-4 < np.median(np.abs(update(actor, config, ones).outputs[LOG_PROBS] - log_probs.numpy())) < 0.05
+    ours = gradients_of(actor)
+    similarities = [torch.cosine_similarity(ours[name].flatten(), exact[name].flatten(), 0) for name in exact]
+    assert np.median(similarities) > 0.95
 
 
 def test_the_check_catches_a_cap_that_the_head_does_not_know(tiny_model, device, monkeypatch):

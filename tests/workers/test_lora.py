@@ -42,9 +42,13 @@ def train(actor, config):
         update_in_one_pass(actor, policy_sum(BATCH, config.actor_rollout_ref.actor, TARGETS), 0.02)
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2", "gpt2", "mixtral", "lfm2"])
+SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3_5", "nemotron_h", "deepseek_v3", "jamba")]
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "gpt2", "mixtral", "lfm2", *SLOW])
 def test_the_merged_model_differs_from_the_base_and_equals_the_trained_one(name, tiny_model, device, tmp_path):
-    config = config_of(tiny_model(name), **{"model.lora_rank": 4, "model.lora_alpha": 6})
+    left_out = {"model.exclude_modules": "[out_proj]"} if name == "nemotron_h" else {}  # peft refuses it.
+    config = config_of(tiny_model(name), **{"model.lora_rank": 4, "model.lora_alpha": 6}, **left_out)
     actor, base = build_actor(device, config), log_probs_of(load_plain(tiny_model(name)))
 
     def scores(forward):

@@ -13,6 +13,7 @@ from tests.support.in_process import InProcess, build_actor, start_roles
 from tests.support.models import load_plain, tiny_config
 from tests.support.sessions import config_with
 from workers.checks.architecture import choose_fast_paths
+from workers.decoding.plain import PlainDecoder
 from workers.decoding.requests import Request, Sampling
 from workers.decoding.weights import ActorReplica
 from workers.model.loading import open_language_model
@@ -76,3 +77,15 @@ def test_the_engine_reads_each_prompt_once_and_all_responses_in_one_pass(pads, t
     with torch.no_grad():
         expected = plain.log_probs_and_entropy(load_plain(tiny_model("mistral")), padded)[0][padded.mask > 0]
     np.testing.assert_allclose(np.concatenate([reply.log_probs for reply in replies]), expected, atol=1e-4)
+
+
+@torch.no_grad()
+def test_padding_does_not_count_against_a_models_context():
+    """GPT-Neo's mask is a square of the context's size."""
+    sizes = {"vocab_size": 20, "hidden_size": 16, "num_layers": 1, "num_heads": 2, "max_position_embeddings": 8}
+    model = transformers.GPTNeoForCausalLM(transformers.GPTNeoConfig(attention_types=[[["global"], 1]], **sizes)).eval()
+    tokens, decoder = torch.arange(3, 11), PlainDecoder(model, torch.device("cpu"), pads=True)
+    decoder.start([[1] * 7, [3, 4]], [1, 1], [None, None])
+    decoder.keep([1])
+    logits = torch.cat([decoder.advance(token[None]) for token in tokens[2:]])
+    torch.testing.assert_close(logits, model(tokens[None]).logits[0, 2:])

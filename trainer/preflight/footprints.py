@@ -79,6 +79,7 @@ class ShardFootprint:
     def forward(self, tokens: float) -> float:
         # Without gradients, eager attention holds its scores and their softmax in fp32.
         activations = tokens * self._layer_activations + self._attention_scores(tokens) * (self._size + 2 * _FP32)
+        activations += tokens * self._shape.scanned_per_token * _FP32
         return self.awake + self._gathered + max(activations, self._logits(tokens))
 
     def update(self, tokens: float) -> float:
@@ -91,12 +92,16 @@ class ShardFootprint:
         if self.role.model.enable_gradient_checkpointing:
             per_layer: float = self._shape.width * self._size
             layers_with_scores = 1
+            layers_with_scans = 1
         else:
             per_layer = self._layer_activations
             layers_with_scores = layers
+            layers_with_scans = self._shape.states.layers
         # A layer saves its capped scores and their softmax, and the one in its backward pass has two gradients too.
         per_score = layers_with_scores * (self._size + self._in_both_precisions) + 2 * _FP32
-        return tokens * (layers * per_layer + 2 * self._layer_activations) + self._attention_scores(tokens) * per_score
+        per_token = layers * per_layer + 2 * self._layer_activations
+        per_token += layers_with_scans * self._shape.scanned_per_token * _FP32
+        return tokens * per_token + self._attention_scores(tokens) * per_score
 
     @property
     def _outer_gradients(self) -> float:
@@ -193,6 +198,7 @@ class EngineFootprint:
         prompts = math.ceil(responses / batch.samples)
         prefilled = min(prompts * batch.prompt_length, max(config.max_num_batched_tokens, longest_prompt))
         activations = prefilled * (4 * shape.width + 3 * shape.mlp_width) * self._size
+        activations += prefilled * shape.scanned_per_token * _FP32
         if not self._packs:
             activations += shape.attention_scores(prefilled, longest_prompt) * (self._size + 2 * _FP32)
         step = StepShape(responses, prompts, batch.samples, math.ceil(batch.response_length), longest_prompt)
@@ -201,7 +207,7 @@ class EngineFootprint:
         stored_prompts = step.prompts if self._packs else step.responses
         cached_tokens = stored_prompts * step.prompt_width + step.responses * step.own_width
         cache = 1.25 * cached_tokens * shape.cached_per_token * self._size  # It grows in steps of a quarter.
-        cache += 1.25 * (step.prompts + step.responses) * shape.state_size * _FP32
+        cache += 1.25 * (step.prompts + step.responses) * shape.states.numbers * _FP32
         return self._weights + cache + max(activations, 4 * _FP32 * step.responses * shape.vocabulary)
 
     @property

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from workers.model.family import family_of
+from workers.model.family import StateMatrices, family_of
 from workers.model.loading import blank_model
 
 
@@ -28,7 +28,7 @@ class ModelShape:
     packs: bool  # As far as can be told before the start-up check.
     latent_width: int
     attention_layers: int
-    state_size: int  # The numbers that its recurrent layers keep for one sequence.
+    states: StateMatrices
 
     @classmethod
     def of(cls, config: Any, trust_remote_code: bool) -> "ModelShape":
@@ -61,7 +61,7 @@ class ModelShape:
             takes_our_attention and not family.unpackable_layer_kinds,
             family.latent_width,
             len(layers) - family.layers_without_attention,
-            family.state_size,
+            family.state_matrices,
         )
 
     @property
@@ -75,6 +75,12 @@ class ModelShape:
     def attention_scores(self, tokens: float, length: float) -> float:
         """How many a layer holds at once for padded rows of this length. Only eager attention holds any."""
         return self.heads * tokens * length if self.is_eager else 0
+
+    @property
+    def scanned_per_token(self) -> float:
+        """Numbers in fp32 that a recurrent layer saves for its backward pass, with the torch code of transformers."""
+        _, heads, keys, values, chunk = self.states
+        return heads * (8 * keys + 8 * values + 4 * chunk + keys * values / chunk)
 
     @property
     def cached_per_token(self) -> int:

@@ -5,6 +5,7 @@ response is a batch of its own.
 """
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -15,6 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from workers.decoding.cache import Past
+from workers.model.family import family_of
 from workers.tokens.padding import of_like_length
 from workers.tokens.upload import upload
 
@@ -40,12 +42,21 @@ class _Batch:
         for cache in self.cache.values():
             cache.reorder_cache(index)
 
+    def drop_common_padding(self) -> None:
+        """A cache cannot lose its first columns, so the rows are then read again."""
+        if common := min(self.padding):
+            self.tokens = self.tokens[:, common:]
+            self.padding = [own - common for own in self.padding]
+            self.cached = 0
+            self.cache = {}
+
 
 class PlainDecoder:
     def __init__(self, model: PreTrainedModel, device: torch.device, pads: bool) -> None:
         self._model = model
         self._device = device
         self._pads = pads
+        self._max_width = family_of(model.config).position_limit or math.inf
         self._batches: list[_Batch] = []
 
     def start(self, prompts: Sequence[Sequence[int]], counts: Sequence[int], pasts: Sequence[Past | None]) -> Tensor:
@@ -71,6 +82,8 @@ class PlainDecoder:
         responses = []
         for batch in self._batches:
             batch.tokens = torch.cat([batch.tokens, tokens[upload(batch.responses, self._device), None]], dim=1)
+            if batch.tokens.shape[1] > self._max_width:  # Some models hold a mask of just that size.
+                batch.drop_common_padding()
             logits.append(self._next_logits(batch))
             responses += batch.responses
         return torch.cat(logits)[upload(np.argsort(responses), self._device)]

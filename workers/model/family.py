@@ -38,6 +38,20 @@ class PipelineParts(NamedTuple):
     after: list[nn.Module]
 
 
+class StateMatrices(NamedTuple):
+    """What its recurrent layers keep of one sequence. A convolution's last inputs are too few to count."""
+
+    layers: int = 0
+    heads: int = 0
+    key_size: int = 0
+    value_size: int = 0
+    chunk: int = 1  # The tokens that a scan takes at a time.
+
+    @property
+    def numbers(self) -> int:
+        return self.layers * self.heads * self.key_size * self.value_size
+
+
 class ModelFamily:
     """Properties need only the config. Methods that take a model need none of its weights."""
 
@@ -225,9 +239,8 @@ class ModelFamily:
         return importlib.import_module(type(self.text_config).__module__.replace(".configuration_", ".modeling_"))
 
     @property
-    def state_size(self) -> int:
-        """The numbers in the state matrices of all its layers, for one sequence."""
-        return 0
+    def state_matrices(self) -> StateMatrices:
+        return StateMatrices()
 
     # Its experts.
 
@@ -324,10 +337,10 @@ class GatedDeltaHybrid(ModelFamily, model_types=["qwen3_next", "qwen3_5_text", "
         return (Convolution, GatedDelta) if self.layers_without_attention else ()
 
     @property
-    def state_size(self) -> int:
+    def state_matrices(self) -> StateMatrices:
         config = self.text_config
-        per_layer = config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
-        return int(self.layers_without_attention * per_layer)
+        sizes = (config.linear_num_value_heads, config.linear_key_head_dim, config.linear_value_head_dim)
+        return StateMatrices(self.layers_without_attention, *sizes, chunk=64)
 
 
 class NemotronH(ModelFamily, model_types=["nemotron_h"]):
@@ -340,10 +353,10 @@ class NemotronH(ModelFamily, model_types=["nemotron_h"]):
         return (Convolution, Mamba2) if "linear_attention" in self.layer_kinds else ()
 
     @property
-    def state_size(self) -> int:
+    def state_matrices(self) -> StateMatrices:
         config = self.text_config
-        per_layer = config.mamba_num_heads * config.mamba_head_dim * config.ssm_state_size
-        return int(self.layer_kinds.count("linear_attention") * per_layer)
+        sizes = (config.mamba_num_heads, config.ssm_state_size, config.mamba_head_dim)
+        return StateMatrices(self.layer_kinds.count("linear_attention"), *sizes, chunk=config.chunk_size)
 
 
 class Lfm2(ModelFamily, model_types=["lfm2", "lfm2_moe"]):

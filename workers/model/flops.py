@@ -48,7 +48,7 @@ class Cost:
         per_action = 0 if head is None else 2 * head.weight.numel()
         attention_layers = len(layers) - family.layers_without_attention
         per_pair = 2 * attention_layers * family.heads * (family.head_size + family.value_size)
-        per_token = 2 * weights + 2 * family.state_size * sum(kind.PRODUCTS for kind in family.scans)
+        per_token = 2 * weights + 2 * family.state_matrices.numbers * sum(kind.PRODUCTS for kind in family.scans)
         return cls(per_token, per_pair, per_action)
 
     def forward(self, work: Work) -> float:
