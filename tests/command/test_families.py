@@ -7,7 +7,6 @@ from torch import nn
 from tests.support import plain
 from tests.support.command import read_lines, read_metrics, read_tensors, run_warm, toy_settings
 from tests.support.models import PLAIN, load_plain
-from tests.support.trees import tree_size
 
 HYBRIDS = ["qwen3_next", "qwen3_5", "qwen3_5_moe", "nemotron_h", "lfm2", "lfm2_moe"]
 FAMILIES = [*HYBRIDS, "gpt_oss", "gemma2", "deepseek_v3", "glm4_moe", "jamba"]
@@ -77,6 +76,8 @@ def test_log_probs_and_gradients_are_the_models_own_and_prefixes_are_shared(name
         assert_gradients(step, "actor", run, actor, -log_probs * advantages, mask)
 
         inputs = [line["prompt_ids"] + line["response_ids"][:-1] for line in lines]
-        by_group = [[each for each, own in zip(inputs, groups, strict=True) if own == group] for group in set(groups)]
-        saved = 0 if name in PLAIN else 1 - sum(map(tree_size, by_group)) / sum(map(len, inputs))
+        prefixes = set()
+        for group, tokens in zip(groups, inputs, strict=True):
+            prefixes |= {(group, *tokens[: last + 1]) for last in range(len(tokens))}
+        saved = 0 if name in PLAIN else 1 - len(prefixes) / sum(map(len, inputs))
         assert read_metrics(run)[step]["perf/shared_token_ratio"] == pytest.approx(saved)

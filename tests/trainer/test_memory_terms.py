@@ -21,6 +21,10 @@ from workers.tokens.batch import TokenBatch
 
 GPUS = Hardware("cuda", "bfloat16", 80 * GIB, PoolShape(1, 8, "trainer"))
 GRPO = {"algorithm.adv_estimator": "grpo"}
+REAL_HEADS = {
+    "qwen3_5": {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    "nemotron_h": {"mamba_head_dim": 64, "ssm_state_size": 128, "n_groups": 1, "chunk_size": 128},
+}
 
 
 @pytest.fixture(scope="module")
@@ -42,19 +46,33 @@ def allocated_at_peak(run):
     return np.cumsum([event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())]).max()
 
 
-@pytest.mark.parametrize("recomputes", [True, False])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_eager_attentions_scores_are_counted_as_torch_allocates_them(dtype, recomputes, tiny_model, device):
-    settings = {"model.path": tiny_model("gemma2"), "model.enable_gradient_checkpointing": recomputes}
-    settings |= {"model.use_remove_padding": False, "actor.ppo_micro_batch_size_per_gpu": 1}
+def assert_an_update_is_estimated(model_config, settings, device, dtype):
+    """Of one sequence of 1,000 tokens."""
+    settings = settings | {"actor.ppo_micro_batch_size_per_gpu": 1}
     config = config_with(settings)
     actor = build_actor(dataclasses.replace(device, dtype=getattr(torch, dtype)), config, 1000)
     batch, ones = TokenBatch.of([[5] * 990], [[6] * 10], [[1] * 10], [0]), np.ones(10)
     prepared = policy_sum(batch, config.actor_rollout_ref.actor, ones)
     measured = allocated_at_peak(lambda: update_in_one_pass(actor, prepared, 0.0))
     hardware = Hardware("cpu", dtype, 8 * GIB, PoolShape(1, 1, "trainer"))
-    estimated = phases(ModelShape.of(tiny_config("gemma2"), False), hardware, settings, 990, 10)
+    estimated = phases(ModelShape.of(model_config, False), hardware, settings, 990, 10)
     assert estimated["actor update"] - estimated["loading"] == pytest.approx(measured, rel=0.2)
+
+
+@pytest.mark.parametrize("recomputes", [True, False])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_eager_attentions_scores_are_counted_as_torch_allocates_them(dtype, recomputes, tiny_model, device):
+    settings = {"model.path": tiny_model("gemma2"), "model.enable_gradient_checkpointing": recomputes}
+    settings |= {"model.use_remove_padding": False}
+    assert_an_update_is_estimated(tiny_config("gemma2"), settings, device, dtype)
+
+
+@pytest.mark.parametrize("recomputes", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", REAL_HEADS)
+def test_a_scans_activations_are_counted_as_torch_allocates_them(name, recomputes, device, tmp_path):
+    transformers.AutoModelForCausalLM.from_config(tiny_config(name, **REAL_HEADS[name])).save_pretrained(tmp_path)
+    settings = {"model.path": tmp_path, "model.enable_gradient_checkpointing": recomputes}
+    assert_an_update_is_estimated(tiny_config(name, **REAL_HEADS[name]), settings, device, "float32")
 
 
 def test_a_model_with_sinks_holds_scores_only_on_the_plain_path():

@@ -78,9 +78,9 @@ class ModelShape:
 
     @property
     def scanned_per_token(self) -> float:
-        """Numbers in fp32 that a recurrent layer saves for its backward pass, with the torch code of transformers."""
+        """Numbers in fp32 that a recurrent layer saves for its backward pass, fitted to transformers' torch code."""
         _, heads, keys, values, chunk = self.states
-        return heads * (8 * keys + 8 * values + 4 * chunk + keys * values / chunk)
+        return heads * (10 * (keys + values) + 3 * chunk + keys * values / chunk)
 
     @property
     def cached_per_token(self) -> int:
