@@ -47,7 +47,7 @@ _OFFLOADING = [
 ]
 _MODELS: dict[str, dict[str, Any]] = {
     "qwen2": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},  # In the second layer.
-    "gemma2": {"head_dim": 16},
+    "gemma2": {"head_dim": 16, "tie_word_embeddings": False},  # A move to meta would untie them.
     "gpt_oss": {"head_dim": 16, "num_local_experts": 4},
     "deepseek_v3": {"num_key_value_heads": 4},  # Its first layers have no experts.
     "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32},
