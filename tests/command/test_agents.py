@@ -83,10 +83,19 @@ def agent_settings(folder, model, rows):
     }
 
 
-@pytest.mark.parametrize("estimator", [pytest.param("gae", marks=pytest.mark.slow), "grpo"])
-def test_a_step_on_turns_and_outputs_equals_the_plain_unshared_computation(estimator, tiny_model, tmp_path):
+@pytest.mark.parametrize(
+    ("estimator", "architecture"),
+    [
+        pytest.param("gae", "llama", marks=pytest.mark.slow),
+        ("grpo", "qwen2"),  # It has spare ids.
+        pytest.param("grpo", "qwen3_5", marks=pytest.mark.slow),  # It keeps states between turns.
+    ],
+)
+def test_a_step_on_turns_and_outputs_equals_the_plain_unshared_computation(
+    estimator, architecture, tiny_model, tmp_path
+):
     names = ["summariser", "tool_agent", "chatter", None, "tool_agent"]
-    model, is_ppo = tiny_model("qwen2" if estimator == "grpo" else "llama"), estimator == "gae"  # qwen2 has spare ids.
+    model, is_ppo = tiny_model(architecture), estimator == "gae"
     settings = agent_settings(tmp_path, model, [{"agent_name": name} for name in names])
     settings |= {
         "rollout.multi_turn": "{function_tool_path:agents.py,format:anything,max_assistant_turns:3}",

@@ -235,6 +235,10 @@ def test_a_gradient_that_a_plan_leaves_in_parts_stops_the_run(pool, tmp_path):
         ("llama", (2, 1, 3), (1, 8), "fsdp_size=3 does not divide DP = 8 / 2 = 4. Use 1, 2, 4 or -1"),
         ("llama", (2, 1), (2, 3), "groups of 2 would span nodes of 3"),
         ("gpt2", (2, 2), (1, 4), "no tensor-parallel plan for gpt2; .* no pipeline plan.*would: TP 1 x PP 1 x DP 4.$"),
+        ("gpt_oss", (2, 1), (1, 2), "plan for gpt_oss.*would: TP 1 x PP "),
+        ("deepseek_v3", (2, 1), (1, 2), "plan for deepseek_v3.*would: TP 1 x PP "),
+        ("nemotron_h", (1, 2), (1, 2), "no pipeline plan for nemotron_h"),
+        ("lfm2", (1, 2), (1, 2), "no pipeline plan for lfm2"),
     ],
 )
 def test_a_layout_that_cannot_work_is_refused_with_the_nearest_that_would(name, layout, pool_shape, message):
