@@ -185,7 +185,8 @@ def test_a_step_on_turns_and_outputs_equals_the_plain_unshared_computation(
     replay.step(
         plain.aggregate(plain.policy_losses(log_probs, log_probs.detach(), advantages) - 0.02 * entropy, batch.mask)
     )
-    replay.assert_matches(metrics[1], type(load_plain(model)))
+    # AdamW's first step is the gradient's sign, which rounding decides for an entry near zero. One moves a tensor 5%.
+    replay.assert_matches(metrics[1], type(load_plain(model)), 0.1 if architecture == "qwen3_5" else 5e-3)
 
 
 def faulty_settings(folder, model, faults):

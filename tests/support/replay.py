@@ -40,7 +40,7 @@ class Replay:
         self.norms.append(torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0).item())
         self.optimizer.step()
 
-    def assert_matches(self, metrics, kind):
+    def assert_matches(self, metrics, kind, move_tolerance=5e-3):
         updates, parameters = len(self.losses), dict(self.model.named_parameters())
         assert metrics[f"{self.role}/loss"] == pytest.approx(sum(self.losses) / updates, rel=1e-4, abs=2e-6)
         assert metrics[f"{self.role}/grad_norm"] == pytest.approx(sum(self.norms) / updates, rel=1e-4)
@@ -57,7 +57,7 @@ class Replay:
             return {name: tensor.detach() - self.weights_before[name] for name, tensor in weights.items()}
 
         exported = dict(load_plain(self.after / "huggingface", kind).named_parameters())
-        plain.assert_tensors_agree(moves(exported), moves(parameters), 5e-3)
+        plain.assert_tensors_agree(moves(exported), moves(parameters), move_tolerance)
 
 
 def models_before(step, run_folder, initial, with_critic):

@@ -120,8 +120,9 @@ def test_the_actor_and_the_reference(name, layout, pool, tmp_path):
     trained = plain.log_probs_and_entropy(exported, PADDED)[0][PADDED.mask > 0].detach()
     np.testing.assert_allclose(roles.actor.output(LOG_PROBS, BATCH, limits), trained, atol=1e-4)
     assert (trained - log_probs).abs().max() > 0.1
+    stored_buffers = {name: buffer for name, buffer in exported.named_buffers() if name in exported.state_dict()}
     for weights in roles.actor.shards.call(ranks.weights):
-        torch.testing.assert_close(weights, dict(exported.named_parameters()), atol=0, rtol=0)
+        torch.testing.assert_close(weights, dict(exported.named_parameters()) | stored_buffers, atol=0, rtol=0)
 
 
 @pytest.mark.slow
