@@ -104,7 +104,7 @@ def without_kernels(graph: torch.fx.GraphModule, example_inputs: list[Tensor]) -
         return graph.forward
     names = [node.name.lower() for node in graph.graph.find_nodes(op="placeholder")]
 
-    gives_lse = len(graph.graph.output_node().args[0]) == 2
+    gives_lse = len(graph.graph.output_node().all_input_nodes) == 2
 
     def stand_in(*inputs: Any) -> list[Tensor]:
         query, key, value = (inputs[names.index(f"l_{name}_")] for name in ("query", "key", "value"))

@@ -196,6 +196,13 @@ def test_the_run_folder_has_the_last_logged_step_after_an_error(tmp_path):
     assert read_summary(tmp_path / "no run") is None
 
 
+def test_the_summary_shows_no_ground_truth_for_a_row_without_one(tmp_path):
+    ledger = ledger_of([dataclasses.replace(row, ground_truth=None) for row in rows_of("a")], [(0, [0, 0])])
+    LedgerFiles(ledger, TrainerConfig(default_local_dir=str(tmp_path)), last_step=1)
+    [source] = read_summary(tmp_path)["sources"]
+    assert [each["ground_truth"] for each in source["examples"]["never"]] == [""]
+
+
 def test_a_ledger_and_a_steps_metrics_take_under_100_bytes_a_prompt():
     rows = rows_of(range(20_000))
     tracemalloc.start()

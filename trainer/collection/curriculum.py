@@ -81,7 +81,7 @@ class _Choosing:
     def _others(self, file: int | None, count: int) -> list[int]:
         """Rows of that file, or of any, that this step does not have yet."""
         size = self.epoch_size if file is None else len(self.places_in(file))
-        candidates = self._random.choice(size, min(size, _CANDIDATES_PER_TURN * count), replace=False)
+        candidates: Ints = self._random.choice(size, min(size, _CANDIDATES_PER_TURN * count), replace=False)
         if file is not None:
             candidates = self.places_in(file)[candidates]
         candidates = candidates[~np.isin(candidates, self._chosen)]

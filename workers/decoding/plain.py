@@ -62,7 +62,7 @@ class PlainDecoder:
     def start(self, prompts: Sequence[Sequence[int]], counts: Sequence[int], pasts: Sequence[Past | None]) -> Tensor:
         known = sum(len(batch.responses) for batch in self._batches)
         prompt_of_response = np.repeat(np.arange(len(prompts)), counts)
-        logits = {}
+        logits: dict[int, Tensor] = {}
         for together in of_like_length([len(prompt) for prompt in prompts], None if self._pads else 1):
             batch = self._padded([prompts[index] for index in together])
             logits.update(zip(together, self._next_logits(batch), strict=True))

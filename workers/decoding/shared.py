@@ -168,7 +168,7 @@ class _Resume:
         spans = [np.arange(known, len(prompt)) for prompt, (_, known) in zip(pasts, self._pasts, strict=True)]
         tokens = np.concatenate([np.array(prompt)[span] for prompt, span in zip(pasts, spans, strict=True)])
         self._offsets = offsets_of([len(span) for span in spans])
-        paths = np.split(np.arange(len(tokens)), self._offsets[1:-1])
+        paths: list[Ints] = np.split(np.arange(len(tokens)), self._offsets[1:-1])
         ends = np.repeat(self._offsets[1:], np.diff(self._offsets))
         self.tree = PrefixTree(tokens, np.concatenate(spans), ends, paths)  # Of the new tokens, with nothing shared.
 
