@@ -75,7 +75,7 @@ class PlainDecoder:
                 for response in own:
                     batch.responses = [known + response]
                     self._batches.append(copy.deepcopy(batch))
-        return torch.stack([logits[index] for index in prompt_of_response])
+        return torch.stack([logits[index] for index in prompt_of_response.tolist()])
 
     def advance(self, tokens: Tensor) -> Tensor:
         logits = []
