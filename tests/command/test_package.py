@@ -1,5 +1,6 @@
 """The wheel, installed outside the checkout."""
 
+import os
 import shutil
 import site
 import subprocess
@@ -30,9 +31,8 @@ def test_the_wheel_has_every_file_and_runs_a_recipe_from_any_folder(tiny_model, 
     )
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
     python, [installed] = tmp_path / "env/bin/python", tmp_path.glob("env/lib/*/site-packages")
-    subprocess.run(
-        [*pip, "--python", python, "install", "--no-deps", "--no-index", *tmp_path.glob("*.whl")], check=True
-    )
+    install = [*pip, "--python", python, "install", "--no-deps", "--no-index", *tmp_path.glob("*.whl")]
+    subprocess.run(install, env=os.environ | {"PYTHONPATH": ""}, check=True)  # pip would take the checkout for it.
     (installed / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
     assert not [path for path in files if not (installed / path).exists()]
     assert list(installed.glob("lockstep_rl-*/licenses/LICENSE"))

@@ -64,6 +64,8 @@ class ReportPage:
         plot = self.browser.find_elements("css selector", f"{section} .plot")[place]
         self.browser.execute_script("arguments[0].scrollIntoView({block: arguments[1]})", plot, block)
         self.wait_until(lambda: self.texts(".main-svg", plot))
+        gap = "return arguments[0].querySelector('.main-svg').clientWidth - arguments[0].clientWidth"
+        self.wait_until(lambda: abs(self.browser.execute_script(gap, plot)) <= 1)  # plotly follows a resize late.
         return plot
 
     def traces(self, plot):

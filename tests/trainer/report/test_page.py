@@ -109,6 +109,8 @@ def test_any_metric_is_found_by_name_and_read_by_keys_or_pointer(show, page, tmp
     assert page.texts("#tooltip h3, #tooltip b") == ["Step 14", "3.5"]
     ActionChains(page.browser).send_keys(Keys.HOME, Keys.ARROW_RIGHT).perform()
     assert page.texts("#tooltip h3, #tooltip b") == ["Step 2", "0.5"] and not page.texts("body img")
+    ActionChains(page.browser).send_keys(Keys.ESCAPE).perform()
+    assert not page.browser.find_element("id", "tooltip").is_displayed()
 
     page.resize(380, 500)
     plot = page.plot("Stop reasons", block="end")
