@@ -54,7 +54,7 @@ def tree_kernels(
     inputs = [torch.empty(shape, dtype=dtype, device="meta", requires_grad=True) for shape in shapes]
     query, key, value = inputs
     value = value[..., : variant.value_size or None]
-    backend = aot_autograd(fw_compiler=_lower, bw_compiler=_lower, decompositions=select_decomp_table())
+    backend = aot_autograd(fw_compiler=_lower, bw_compiler=_lower_backward, decompositions=select_decomp_table())
     with compiled_by(backend), _posing_as(capability), _collecting() as kernels:
         attention = flex_tree.FlexTreeAttention(tree, torch.device("meta"))
         attention.attend(query, key, value, variant.softmax(query, window)).sum().backward()
@@ -69,6 +69,13 @@ def _lower(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]
     with V.set_graph_handler(lowering), V.set_fake_mode(fake_mode):
         lowering.run(*inputs)
     return make_boxed_func(graph.forward)
+
+
+def _lower_backward(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    """Nothing reads the gradients, and torch's stand-in for the kernel would go through a cap score by score."""
+    _lower(graph, inputs)
+    outputs: Any = graph.graph.output_node().args[0]
+    return make_boxed_func(lambda *_: [None] * len(outputs))
 
 
 @contextlib.contextmanager

@@ -71,7 +71,7 @@ FAULTS = {
         from workers.model.attention import flex_tree
         flex_tree.kernel_options = lambda *_: None
         """,
-        [r"sm_86, heads of 256, .* backward 112 KiB, limit 99 KiB"],
+        [r"sm_86, heads of 256, .* backward 133 KiB, limit 99 KiB"],
     ),
     "interpreter": (
         """
