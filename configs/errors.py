@@ -26,6 +26,12 @@ def summarize_with_ending(error: BaseException) -> str:
     return " | ".join([summarize(error), *(line[:300] for line in lines[-3:])])
 
 
+def first_few(names: Sequence[str], limit: int) -> str:
+    """For a message. It counts the names that it leaves out."""
+    more = f"; and {len(names) - limit:,} more" if len(names) > limit else ""
+    return "; ".join(names[:limit]) + more
+
+
 class Problems(LockstepError):
     def __init__(self, messages: Sequence[str]) -> None:
         super().__init__(list(messages))

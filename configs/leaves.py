@@ -2,7 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
 from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
@@ -31,6 +32,10 @@ def leaves_of(tree: Mapping[Any, Any], parents: tuple[Any, ...] = ()) -> Leaves:
             key.parts = (*parents, name)
             leaves[key] = value
     return leaves
+
+
+def matches(key: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
 
 
 def renamed(key: str, new: str) -> str:

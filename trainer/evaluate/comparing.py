@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from configs.errors import LockstepError
+from configs.errors import LockstepError, first_few
 from trainer.collection.metrics.estimates import Series, paired_difference
 from trainer.durable import write_atomically
 from trainer.evaluate.results import Result
@@ -104,5 +104,4 @@ def _notes(before: Side, after: Side) -> Iterator[str]:
             yield f"{len(alone)} of the {len(prompts)} prompts of {side.name} are only there, and are left out."
     changed = differences(before.settings, after.settings) if before.settings and after.settings else []
     if changed:
-        more = f"; and {len(changed) - _SETTINGS_NAMED} more" if len(changed) > _SETTINGS_NAMED else ""
-        yield f"They were played or scored with different settings: {'; '.join(changed[:_SETTINGS_NAMED])}{more}."
+        yield f"They were played or scored with different settings: {first_few(changed, _SETTINGS_NAMED)}."

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from unittest import mock
 
-from configs.errors import LockstepError
+from configs.errors import LockstepError, first_few
 from configs.roles import roles_of
 from configs.schema import Config
 from configs.sections import MODEL
@@ -124,10 +124,9 @@ def warn_of_trained_rows(target: Weights, rows: Sequence[Row]) -> None:
     saved.verify(folder, [TABLE])
     drawn = drawn_among(rows, folder / TABLE)
     if drawn:
-        more = f"; and {len(drawn) - _ROWS_NAMED:,} more" if len(drawn) > _ROWS_NAMED else ""
         logger.warning(
             f"{target.name} had trained on {len(drawn):,} of these {len(rows):,} rows by step {step}, so their scores "
-            f"may be too high: {'; '.join(row.origin for row in drawn[:_ROWS_NAMED])}{more}."
+            f"may be too high: {first_few([row.origin for row in drawn], _ROWS_NAMED)}."
         )
 
 

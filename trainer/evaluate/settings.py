@@ -2,8 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from configs.checks import check_config
 from configs.checks.reward import reward_problems
 from configs.compose import compose_tree, to_plain
 from configs.errors import LockstepError, Problems
-from configs.leaves import Leaves, leaves_of
+from configs.leaves import Leaves, leaves_of, matches
 from configs.replicas import known_shape
 from configs.schema import Config
 from configs.schema.data import INHERITED
@@ -128,17 +127,13 @@ def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str
 def _shaping_the_scores(settings: Mapping[str, Any]) -> Leaves:
     """With the own settings of the files that the rows came from."""
     leaves = leaves_of(settings)
-    found = {key: value for key, value in leaves.items() if _matches(key, _SHAPING_THE_SCORES)}
+    found = {key: value for key, value in leaves.items() if matches(key, _SHAPING_THE_SCORES)}
     for entry in leaves.get("data.val_files") or leaves.get("data.train_files") or []:
         for name, value in entry.items() if isinstance(entry, dict) else ():
-            if value != INHERITED and _matches(name, _SHAPING_A_FILES_SCORES):
+            if value != INHERITED and matches(name, _SHAPING_A_FILES_SCORES):
                 is_switched_off = value is None and name != "scorer"
                 found[f"{name} of {entry['path']}"] = "off" if is_switched_off else value
     return found
-
-
-def _matches(key: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatchcase(key, pattern) for pattern in patterns)
 
 
 def _taken_from(settings: Mapping[str, Any] | None) -> Leaves:

@@ -85,9 +85,9 @@ class SharedPromptDecoder:
     def past(self, response: int, tokens: Sequence[int]) -> Past | None:
         slot = int(self.prompt_slots[response])
         own = len(tokens) - 1 - int(self.prompt_lengths[slot])  # A burst may have gone past its last token.
-        states = [each[response].clone() for each in self._response_states.scans]
-        if states and own != self.response_lengths[response]:
+        if self._response_states.scans and own != self.response_lengths[response]:
             return None
+        states = [each[response].clone() for each in self._response_states.scans]
         parts = [self.prompts.entries(slot, int(self.prompt_lengths[slot]))]
         if own:
             parts.append(self.responses.entries(response, own))

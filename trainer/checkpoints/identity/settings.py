@@ -1,11 +1,10 @@
 """Which settings shape what a run learns. A key that is not listed here does."""
 
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from typing import Any
 
 from configs.keys import KEYS
-from configs.leaves import leaves_of
+from configs.leaves import leaves_of, matches
 from configs.sections import CRITIC, MODEL, ROLLOUT
 from trainer.checkpoints.manifest import Manifest
 
@@ -80,4 +79,4 @@ def _shapes_training(key: str) -> bool:
         return key in _OF_THE_TRAINER
     if key not in KEYS:  # It is in a mapping of the user's own, whatever its name.
         return True
-    return not any(fnmatchcase(key, pattern) for pattern in _WITHOUT_EFFECT)
+    return not matches(key, _WITHOUT_EFFECT)
