@@ -26,7 +26,7 @@ GRPO["trainer.save_freq"] = None
 
 # It prints what a call has left changed, of all that belongs to the caller's process.
 CALLER = """
-import asyncio, logging, os, signal, sys
+import asyncio, contextlib, logging, os, signal, sys
 import hydra, psutil, ray
 import trainer
 
@@ -44,8 +44,12 @@ def state():
     }
 
 def busy():
-    ours = [each for each in psutil.Process().children(recursive=True) if each.status() != psutil.STATUS_ZOMBIE]
-    return sorted(" ".join(each.cmdline())[:200] for each in ours)
+    lines = []
+    for each in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):  # It may end at any moment.
+            if each.status() != psutil.STATUS_ZOMBIE:
+                lines.append(" ".join(each.cmdline())[:200])
+    return sorted(lines)
 
 def call(*more, **code):
     before = state()

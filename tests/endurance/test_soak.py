@@ -9,18 +9,22 @@ from tests.support.faults import stateful_settings
 
 # An estimator runs in the driver, once in each step.
 MEASURES = """
-import json, psutil, ray
+import contextlib, json, psutil, ray
 from ray._private import internal_api
 from trainer.learning.advantages import gae
 
 def measured(episodes, config):
-    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    processes = [each for each in processes if each.status() != psutil.STATUS_ZOMBIE]
+    held = []
+    for each in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        with contextlib.suppress(psutil.NoSuchProcess):  # It may end at any moment.
+            if each.status() != psutil.STATUS_ZOMBIE:
+                held.append((each.memory_info().rss / 2**20, each.num_fds(), each.num_threads()))
+    memory, files, threads = map(sum, zip(*held))
     state = internal_api.get_state_from_address(ray.get_runtime_context().gcs_address)
     sample = {
-        "memory": sum(each.memory_info().rss for each in processes) / 2**20,
-        "files": sum(each.num_fds() for each in processes),
-        "threads": sum(each.num_threads() for each in processes),
+        "memory": memory,
+        "files": files,
+        "threads": threads,
         "objects": internal_api.get_memory_info_reply(state).store_stats.num_local_objects,
     }
     state.disconnect()

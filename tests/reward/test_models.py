@@ -1,5 +1,6 @@
 """Reward models on real replicas, against plain transformers."""
 
+import contextlib
 from pathlib import Path
 
 import psutil
@@ -9,6 +10,7 @@ import transformers
 
 from configs.errors import LockstepError
 from tests.support.models import load_plain, plain_logits
+from tests.support.processes import descendants_with_argument
 from tests.support.rewards import checked_config, row, scorers
 
 RESPONSES = ["good", "", "a much longer answer than the others " * 3, "good", "12"]
@@ -102,9 +104,9 @@ def test_a_killed_server_is_restarted_and_scores_the_same(
     folder = reward_model("decoder")
     config = checked_config(model_settings(folder, **engine_settings(engine, server_python)))
     with scorers(config, cpu_pool(1), tmp_path) as running:
-        described = [each.as_dict(["pid", "cmdline"]) for each in psutil.Process().children(recursive=True)]
-        for pid in [each["pid"] for each in described if str(folder) in (each["cmdline"] or ())]:
-            psutil.Process(pid).kill()
+        for process in descendants_with_argument(str(folder)):
+            with contextlib.suppress(psutil.NoSuchProcess):  # It went with its parent.
+                process.kill()
         assert_scores_like_transformers(running, folder)
     assert "Restarting that server" in caplog.text
 

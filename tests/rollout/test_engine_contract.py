@@ -23,6 +23,7 @@ from tests.support.command import toy_settings
 from tests.support.engines import start_models
 from tests.support.inputs import inputs_with
 from tests.support.models import EOS_IDS, load_plain, tiny_config, tiny_tokenizer
+from tests.support.processes import descendants_with_argument
 from tests.support.sessions import config_with
 from workers.cluster.pools import Pools
 from workers.cluster.waiting import plain_errors
@@ -242,10 +243,8 @@ def test_a_reply_of_another_weight_version_and_a_bad_request_are_errors(served, 
 def server_processes(served):
     [top] = [
         each
-        for each in psutil.Process().children(recursive=True)
-        if str(served.folder / "model") in (each.as_dict(["cmdline"])["cmdline"] or ())  # None for a zombie.
-        and each.name() != "sh"
-        and each.parent().name().startswith("ray::")
+        for each in descendants_with_argument(str(served.folder / "model"))
+        if each.name() != "sh" and each.parent().name().startswith("ray::")
     ]
     return [top, *top.children(recursive=True)]
 
