@@ -13,13 +13,14 @@ import torch
 
 from configs.errors import LockstepError
 from scripts.benchmarking import curriculum, curves, ledger, servers, steps
+from scripts.benchmarking.models import DENSE, FAMILIES, save_random_model
 from scripts.benchmarking.running import RunFailed
-from scripts.benchmarking.workloads import SMOLLM2, Bench, save_random_model
+from scripts.benchmarking.workloads import SMOLLM2, Bench
 from workers.cluster.devices.device import has_fast_bf16
 from workers.cluster.processes.cores import usable_cores
 
 _DEFAULT = ["short", "long", "ppo", "agent"]
-_OTHERS = ["scale", "vllm", "sglang", "curves", "curriculum", "ledger"]
+_OTHERS = [*FAMILIES, "scale", "vllm", "sglang", "curves", "curriculum", "ledger"]
 
 
 def describe_machine(device: str) -> str:
@@ -42,6 +43,9 @@ def _parse_options() -> argparse.Namespace:
     parser.add_argument("--prompts", type=int, default=1, help="multiplies the prompts per step")
     parser.add_argument("--no-trl", action="store_true", help="time Lockstep alone")
     parser.add_argument("--trl-settings", type=json.loads, metavar="JSON", help="of GRPOConfig; default: search")
+    parser.add_argument(
+        "--baseline", type=Path, metavar="CHECKOUT", help="whose plain path is timed; default: this one"
+    )
     parser.add_argument("--vllm-python", help="for the vllm part, and for trying TRL's vLLM mode")
     parser.add_argument("--sglang-python", help="for the sglang part")
     parser.add_argument("--folder", type=Path, help="for the runs and their logs; default: a temporary one")
@@ -49,6 +53,8 @@ def _parse_options() -> argparse.Namespace:
     unknown = set(options.parts) - {*_DEFAULT, *_OTHERS}
     if unknown:
         parser.error(f"No part is called {', '.join(unknown)}.")
+    if options.baseline and not (options.baseline / "trainer/main_ppo_sync.py").exists():
+        parser.error(f"--baseline: {options.baseline} is no checkout of Lockstep.")
     if min(options.rounds, options.steps, options.prompts) < 1:
         parser.error("--rounds, --steps and --prompts must be at least 1.")
     return options
@@ -65,7 +71,7 @@ def _model(asked: str | None, device: str, folder: Path) -> str:
     if asked:
         model = asked
     elif device == "cuda":
-        model = save_random_model(folder / "model")
+        model = save_random_model(folder / "model", DENSE)
     else:
         model = SMOLLM2
     return str(Path(model).absolute()) if Path(model).exists() else model

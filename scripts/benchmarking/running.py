@@ -38,10 +38,14 @@ def as_overrides(settings: Mapping[str, Any]) -> list[str]:
     return [f"{key}={'null' if value is None else value}" for key, value in settings.items()]
 
 
-def run_lockstep(bench: Bench, name: str, settings: Mapping[str, Any], *flags: str) -> Run:
+def run_lockstep(
+    bench: Bench, name: str, settings: Mapping[str, Any], *flags: str, checkout: Path | None = None
+) -> Run:
+    """`checkout` holds another version to run."""
     folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=bench.folder))
     overrides = as_overrides({**settings, "trainer.default_local_dir": folder, "trainer.save_freq": -1})
-    return _run([sys.executable, "-m", "trainer.main_ppo_sync", *flags, *overrides], bench, folder)
+    variables = {"PYTHONPATH": str(checkout.absolute())} if checkout else {}
+    return _run([sys.executable, "-m", "trainer.main_ppo_sync", *flags, *overrides], bench, folder, **variables)
 
 
 def run_trl(bench: Bench, name: str, job: Mapping[str, Any]) -> Run:
@@ -68,8 +72,9 @@ def with_trl(python: str) -> str:
     return own
 
 
-def _run(command: Sequence[str], bench: Bench, folder: Path) -> Run:
+def _run(command: Sequence[str], bench: Bench, folder: Path, **variables: str) -> Run:
     environment = {**os.environ, "RAY_ADDRESS": "local", "HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1"}
+    environment |= variables
     log = folder / "output.log"
     metrics = folder / "metrics.jsonl"
     started = time.time()

@@ -1,5 +1,6 @@
 """Seconds per step, beside TRL's and beside the machine's limit."""
 
+import dataclasses
 import json
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from configs.sections import CRITIC, MODEL, ROLLOUT
+from scripts.benchmarking.models import FAMILIES, save_random_model
 from scripts.benchmarking.peer import Peer
 from scripts.benchmarking.running import Run, run_lockstep
 from scripts.benchmarking.workloads import SAMPLES, Bench
@@ -28,6 +30,8 @@ def agent_settings(name: str) -> dict[str, Any]:
 
 
 def compare(bench: Bench, part: str) -> None:
+    if part in FAMILIES:
+        bench = dataclasses.replace(bench, model=save_random_model(bench.folder / part, FAMILIES[part]))
     sides = _sides(bench, part)
     rates = [_product_rate(bench)]
     results: dict[str, list[Run]] = {name: [] for name in sides}
@@ -73,13 +77,17 @@ def _sides(bench: Bench, part: str) -> dict[str, Callable[[], Run]]:
             f"{MODEL}.share_prefixes": False,
         }
         return {"Lockstep": partial(ours, settings), "No sharing or cache reuse": partial(ours, settings | off)}
-    settings = bench.settings(*PROMPTS_AND_EXAMPLES[part])
+    settings = bench.settings(*PROMPTS_AND_EXAMPLES["long" if part in FAMILIES else part])
+    sides: dict[str, Callable[[], Run]] = {"Lockstep": partial(ours, settings)}
+    if part in FAMILIES:
+        plain = settings | {f"{MODEL}.use_remove_padding": False}
+        sides["The plain path"] = partial(ours, plain, checkout=bench.options.baseline)
     if bench.options.no_trl:
-        return {"Lockstep": partial(ours, settings)}
+        return sides
     peer = Peer(bench, part, settings["data.train_files"], settings["data.train_batch_size"] * SAMPLES)
     best = bench.options.trl_settings or peer.fastest_settings()
     print(f"{part}: TRL runs with {json.dumps(best)}", flush=True)
-    return {"Lockstep": partial(ours, settings), "TRL": partial(peer.train, best)}
+    return sides | {"TRL": partial(peer.train, best)}
 
 
 def _product_rate(bench: Bench) -> float:

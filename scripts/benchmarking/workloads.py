@@ -1,4 +1,4 @@
-"""The work that is timed: prompts, the reward, the scripted agent, and a model that needs no download."""
+"""The work that is timed: its prompts and its settings."""
 
 import argparse
 import itertools
@@ -6,10 +6,6 @@ import random
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import torch
-import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from configs.sections import ACTOR, MODEL, ROLLOUT
 from trainer.data.reading.files import read_records
@@ -20,7 +16,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLES = 8
 NEW_TOKENS = 128
 USER_CODE = "pkg://scripts.benchmarking.user_code"
-_WORDS = "the a of and to in is it for on with as at by how many each more than cost day week buys sells has".split()  # noqa: SIM905
+WORDS = "the a of and to in is it for on with as at by how many each more than cost day week buys sells has".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)
@@ -78,30 +74,5 @@ def _problems(gsm8k: str | None) -> "itertools.cycle[tuple[str, str]]":
         )
     draws = random.Random(0)
     return itertools.cycle(
-        (" ".join(draws.choices(_WORDS, k=62)), " ".join(draws.choices(_WORDS, k=85))) for _ in range(5000)
+        (" ".join(draws.choices(WORDS, k=62)), " ".join(draws.choices(WORDS, k=85))) for _ in range(5000)
     )
-
-
-def save_random_model(folder: Path, **sizes: int) -> str:
-    """Qwen2.5-1.5B's shape. Its tokenizer has one token per word, and half of its made-up words are numbers."""
-    shape: dict[str, Any] = {
-        "hidden_size": 1536,
-        "intermediate_size": 8960,
-        "num_hidden_layers": 28,
-        "vocab_size": 151936,
-        "num_attention_heads": 12,
-        "num_key_value_heads": 2,
-        **sizes,
-    }
-    words = ["<end>", "<unknown>", *_WORDS]
-    words += [str(index) if index % 2 else f"word{index}" for index in range(len(words), shape["vocab_size"])]
-    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<unknown>"))
-    backend.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", pad_token="<end>")
-    tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
-    tokenizer.save_pretrained(folder)
-    torch.manual_seed(0)
-    # As a Llama, which differs only by three biases per layer: a Qwen2 config would bring Qwen2's tokenizer class.
-    config = transformers.LlamaConfig(**shape, max_position_embeddings=8192, tie_word_embeddings=True, eos_token_id=0)
-    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    return str(folder)
