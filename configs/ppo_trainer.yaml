@@ -95,6 +95,8 @@ actor_rollout_ref:
     lora_init: "kaiming"
     # A peft adapter to go on training, with its own rank and layers
     lora_adapter_path: null
+    # Keep the weights of the experts' routers as they are
+    freeze_moe_router: false
     # Hugging Face id or folder of the tokenizer
     tokenizer_path: ${actor_rollout_ref.model.path}
     # Jinja text that replaces the tokenizer's template
@@ -106,6 +108,8 @@ actor_rollout_ref:
     tensor_model_parallel_size: 1
     # Stages; the pool's size over both is the data-parallel size
     pipeline_model_parallel_size: 1
+    # Devices of a stage that divide each layer's experts
+    expert_model_parallel_size: 1
     # Prompts per optimizer step; the last may have fewer
     ppo_mini_batch_size: 256
     # Passes over each step's batch
@@ -125,6 +129,10 @@ actor_rollout_ref:
     loss_agg_mode: "token-mean"
     # Divisor of seq-mean-token-sum-norm
     loss_scale_factor: ${actor_rollout_ref.rollout.response_length}
+    # Weight of each router's balance loss, as in Megatron
+    moe_aux_loss_coeff: 0.0
+    # Weight of each router's z-loss
+    moe_z_loss_coeff: 0.0
 
     optim:
       _target_: configs.schema.OptimizerConfig
@@ -190,6 +198,11 @@ actor_rollout_ref:
       # vanilla is PPO's clipped loss; or file.py:function [vanilla, gspo, cispo, sapo, geo_mean, gpg, dppo_tv, dppo_kl]
       loss_mode: "vanilla"
 
+    router_replay:
+      _target_: configs.schema.RouterReplayConfig
+      # Each token goes to the experts that it went to before the step (R2), or in the engine (R3) [disabled, R2, R3]
+      mode: "disabled"
+
     fsdp_config:
       _target_: configs.schema.ShardingConfig
       # Park the weights in host memory between phases
@@ -211,6 +224,8 @@ actor_rollout_ref:
     tensor_model_parallel_size: ${actor_rollout_ref.actor.tensor_model_parallel_size}
     # Stages; the pool's size over both is the data-parallel size
     pipeline_model_parallel_size: ${actor_rollout_ref.actor.pipeline_model_parallel_size}
+    # Devices of a stage that divide each layer's experts
+    expert_model_parallel_size: ${actor_rollout_ref.actor.expert_model_parallel_size}
     # Devices of its own; false: it shares the trainer's
     enable_resource_pool: false
     # Devices per node of its own pool
@@ -271,7 +286,7 @@ actor_rollout_ref:
     scheduling_policy: "fcfs"
     # false: the server keeps statistics, in its log or at /metrics
     disable_log_stats: true
-    # Has no effect: a server splits experts by tensor_model_parallel_size
+    # Devices that each hold whole experts; 1: TP splits every expert
     expert_parallel_size: 1
     # Has no effect: weights always move in buckets
     layered_summon: false
@@ -431,6 +446,8 @@ critic:
   tensor_model_parallel_size: 1
   # Stages; the pool's size over both is the data-parallel size
   pipeline_model_parallel_size: 1
+  # Devices of a stage that divide each layer's experts
+  expert_model_parallel_size: 1
   # Prompts per optimizer step; the last may have fewer
   ppo_mini_batch_size: ${actor_rollout_ref.actor.ppo_mini_batch_size}
   # Passes over each step's batch
@@ -450,6 +467,10 @@ critic:
   loss_agg_mode: ${actor_rollout_ref.actor.loss_agg_mode}
   # Divisor of seq-mean-token-sum-norm
   loss_scale_factor: ${actor_rollout_ref.actor.loss_scale_factor}
+  # Weight of each router's balance loss, as in Megatron
+  moe_aux_loss_coeff: 0.0
+  # Weight of each router's z-loss
+  moe_z_loss_coeff: 0.0
 
   optim:
     _target_: configs.schema.OptimizerConfig
@@ -519,6 +540,8 @@ critic:
     lora_init: "kaiming"
     # A peft adapter to go on training, with its own rank and layers
     lora_adapter_path: null
+    # Keep the weights of the experts' routers as they are
+    freeze_moe_router: false
 
   fsdp:
     _target_: configs.schema.ShardingConfig
@@ -714,7 +737,7 @@ reward:
       scheduling_policy: "fcfs"
       # false: the server keeps statistics, in its log or at /metrics
       disable_log_stats: true
-      # Has no effect: a server splits experts by tensor_model_parallel_size
+      # Devices that each hold whole experts; 1: TP splits every expert
       expert_parallel_size: 1
       # Has no effect: weights always move in buckets
       layered_summon: false

@@ -17,6 +17,7 @@ from configs.schema import (
     PassLimits,
     RolloutConfig,
 )
+from configs.schema.models import ReplayMode
 from configs.sections import ACTOR, CRITIC, MODEL, REFERENCE, ROLLOUT
 
 
@@ -27,6 +28,7 @@ class EngineSpec:
     section: str  # Where `config` was set.
     config: RolloutConfig
     pool: PoolShape | None  # None if it shares the trainer's.
+    records_routes: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +53,7 @@ class RoleSpec:
     budget_key: str = ""  # Where `limits.tokens` was set.
     update: ActorConfig | CriticConfig | None = None  # None if it is frozen.
     seed: int = 0  # Of a new adapter.
+    routing_replay: ReplayMode = "disabled"
 
     @property
     def trains(self) -> bool:
@@ -101,12 +104,13 @@ def own_pools(roles: Sequence[RoleSpec]) -> list[PoolShape]:
 def _actor(config: Config) -> Iterator[RoleSpec]:
     actor = config.actor_rollout_ref.actor
     rollout = config.actor_rollout_ref.rollout
+    replay: ReplayMode = "disabled" if config.trainer.val_only else actor.router_replay.mode
     yield RoleSpec(
         name="actor",
         section=ACTOR,
         model=config.actor_rollout_ref.model,
         path_key=f"{MODEL}.path",
-        engine=EngineSpec(ROLLOUT, rollout, own_pool(rollout, ROLLOUT)),
+        engine=EngineSpec(ROLLOUT, rollout, own_pool(rollout, ROLLOUT), records_routes=replay == "R3"),
         layout=actor.layout,
         sharding=actor.fsdp_config,
         temperature=rollout.log_prob_temperature,
@@ -114,6 +118,7 @@ def _actor(config: Config) -> Iterator[RoleSpec]:
         budget_key=f"{ACTOR}.ppo_max_token_len_per_gpu",
         update=actor,
         seed=config.trainer.seed,
+        routing_replay=replay,
     )
 
 

@@ -72,6 +72,11 @@ class Trajectory:
             by_place.update(enumerate(sets, start=end - len(sets)))
         return [by_place.get(place) if is_trained else None for place, is_trained in enumerate(self.loss_mask)]
 
+    def tokens_read(self, column: Column[Any]) -> int:
+        """How far its spans have filled a column of input tokens."""
+        ends = [end for end, _ in self._pieces(column) if end <= len(self.response_ids)]
+        return len(self.prompt_ids) + max(ends) - 1 if ends else 0
+
     def columns(self) -> Columns:
         """All that the engine recorded, with an entry for each action, or for each token of prompt and response."""
         is_action = np.asarray(self.loss_mask, np.bool_)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from configs.errors import LockstepError
 from configs.replicas import PoolShape, replicas_per_node
 from configs.schema import RolloutConfig, SamplingConfig
+from configs.sections import ACTOR
 
 
 def engine_problems(rollout: RolloutConfig, path: str, pool: PoolShape | None) -> Iterator[str]:
@@ -24,6 +25,7 @@ def engine_problems(rollout: RolloutConfig, path: str, pool: PoolShape | None) -
         yield f"{path}.quantization is for vllm and sglang. Remove it, or set {path}.name."
     if rollout.name == "sglang" and rollout.repetition_penalty > 2:
         yield f"{path}.repetition_penalty must be at most 2 on sglang."
+    yield from _expert_problems(rollout, path)
     yield from _sampling_problems(rollout, path, rollout.name)
 
 
@@ -36,6 +38,41 @@ def policy_engine_problems(rollout: RolloutConfig, path: str, pool: PoolShape | 
         yield f"{path}.replay_top_p needs a {path}.top_k from 1 to 4096 on sglang, which returns no larger sets."
     if rollout.name == "sglang" and rollout.quantization:
         yield f"{path}.quantization is not supported on sglang, whose quantized layers cannot take new weights."
+
+
+def route_problems(rollout: RolloutConfig, path: str, device_type: str) -> Iterator[str]:
+    """For an engine that must record routes."""
+    key = f"{ACTOR}.router_replay.mode"
+    if rollout.name != "embedded" and device_type == "cpu":
+        yield (
+            f"{key}=R3 needs the engine's routes, and {rollout.name} records none on a CPU. "
+            f"Set {path}.name=embedded, or {key}=R2."
+        )
+    if rollout.name == "vllm" and rollout.pipeline_model_parallel_size > 1:
+        devices = rollout.tensor_model_parallel_size * rollout.pipeline_model_parallel_size
+        yield (
+            f"{key}=R3 needs the engine's routes, and vllm records none with pipeline stages. "
+            f"Under {path}, set pipeline_model_parallel_size=1 tensor_model_parallel_size={devices}."
+        )
+    if rollout.name == "vllm" and not rollout.enable_prefix_caching:
+        yield f"{key}=R3 needs the engine's routes, and vllm records them only with {path}.enable_prefix_caching=true."
+
+
+def _expert_problems(rollout: RolloutConfig, path: str) -> Iterator[str]:
+    size = rollout.expert_parallel_size
+    tensor = rollout.tensor_model_parallel_size
+    if rollout.name == "vllm" and size not in (1, tensor * rollout.data_parallel_size):
+        yield (
+            f"{path}.expert_parallel_size={size}, but vllm divides the experts among all of a stage's devices, "
+            f"tensor_model_parallel_size x data_parallel_size. Set it to {tensor * rollout.data_parallel_size}, or "
+            f"set tensor_model_parallel_size={size} data_parallel_size=1."
+        )
+    if rollout.name == "sglang" and tensor % size:
+        yield (
+            f"{path}.expert_parallel_size={size} must divide tensor_model_parallel_size={tensor} on sglang, where "
+            f"each data-parallel rank is a server of its own. Set it to {tensor}, or "
+            f"set tensor_model_parallel_size={size} data_parallel_size=1."
+        )
 
 
 def _sampling_problems(sampling: SamplingConfig, path: str, engine: str) -> Iterator[str]:

@@ -10,6 +10,7 @@ from configs.sections import ACTOR, CRITIC, MODEL, REFERENCE, ROLLOUT
 
 _LORA_KEYS = ("lora_alpha", "lora_init", "target_modules", "exclude_modules")
 _CRITIC_KEYS = ("optim.", "cliprange_value", "model.lora_rank", "enable_resource_pool", "tensor_", "pipeline_")
+_CRITIC_KEYS_OF_EXPERTS = ("expert_", "moe_", "model.freeze_moe_router")
 
 
 def pool_sections(config: Config) -> list[tuple[str, PoolConfig]]:
@@ -42,7 +43,8 @@ def switches(config: Config) -> Iterator[Switch]:
     yield from _lora_switches(config)
     yield Switch(rollout.name != "embedded", "the servers batch requests as they come", ["trainer.deterministic"])
     yield Switch(not config.trainer.keep_best.metric, "it has no metric", ["trainer.keep_best."])
-    yield Switch(not config.uses_critic, "there is no critic", [f"{CRITIC}.{name}" for name in _CRITIC_KEYS])
+    of_the_critic = [f"{CRITIC}.{name}" for name in (*_CRITIC_KEYS, *_CRITIC_KEYS_OF_EXPERTS)]
+    yield Switch(not config.uses_critic, "there is no critic", of_the_critic)
     yield Switch(
         not rollout.narrows_sampling, "neither top_p nor top_k narrows the sampling", [f"{ROLLOUT}.replay_top_p"]
     )

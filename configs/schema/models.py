@@ -14,6 +14,7 @@ KLEstimator = Literal[
     "kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3", "kl+", "k1+", "abs+", "mse+", "k2+", "low_var_kl+", "k3+"
 ]
 LossMode = Literal["vanilla", "gspo", "cispo", "sapo", "geo_mean", "gpg", "dppo_tv", "dppo_kl"]
+ReplayMode = Literal["disabled", "R2", "R3"]
 CheckpointContent = Literal["model", "optimizer", "extra", "hf_model"]
 
 
@@ -29,6 +30,7 @@ class Layout(NamedTuple):
     tensor: int = 1
     pipeline: int = 1
     fsdp_size: int = -1
+    expert: int = 1
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,15 @@ class ParallelConfig:
     pipeline_model_parallel_size: int = setting(
         1, "Stages; the pool's size over both is the data-parallel size", at_least=1
     )
+    expert_model_parallel_size: int = setting(1, "Devices of a stage that divide each layer's experts", at_least=1)
 
     def layout_with(self, sharding: "FrozenShardingConfig") -> Layout:
-        return Layout(self.tensor_model_parallel_size, self.pipeline_model_parallel_size, sharding.fsdp_size)
+        return Layout(
+            tensor=self.tensor_model_parallel_size,
+            pipeline=self.pipeline_model_parallel_size,
+            fsdp_size=sharding.fsdp_size,
+            expert=self.expert_model_parallel_size,
+        )
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,7 @@ class ModelConfig:
     exclude_modules: str | tuple[str, ...] | None = setting(None, "Likewise, for those to leave out")
     lora_init: Literal["kaiming", "xavier"] = setting("kaiming", "How the adapter's first matrix is drawn")
     lora_adapter_path: str | None = setting(None, "A peft adapter to go on training, with its own rank and layers")
+    freeze_moe_router: bool = setting(False, "Keep the weights of the experts' routers as they are")
 
     @property
     def location(self) -> str:
@@ -128,6 +137,8 @@ class UpdateConfig(ParallelConfig):
     ppo_micro_batch_size_per_gpu: int | None = setting(None, "Limit on the sequences in a micro-batch", at_least=1)
     loss_agg_mode: AggregationMode = setting("token-mean", "How token losses add up over a mini-batch")
     loss_scale_factor: int = setting(512, "Divisor of seq-mean-token-sum-norm", at_least=1)
+    moe_aux_loss_coeff: float = setting(0.0, "Weight of each router's balance loss, as in Megatron", at_least=0)
+    moe_z_loss_coeff: float = setting(0.0, "Weight of each router's z-loss", at_least=0)
     optim: OptimizerConfig = OptimizerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
 
@@ -157,6 +168,13 @@ class PolicyLossConfig:
 
 
 @dataclass(frozen=True)
+class RouterReplayConfig:
+    mode: ReplayMode = setting(
+        "disabled", "Each token goes to the experts that it went to before the step (R2), or in the engine (R3)"
+    )
+
+
+@dataclass(frozen=True)
 class ActorConfig(UpdateConfig):
     clip_ratio: float = setting(0.2, "Both clip ranges at once", at_least=0)
     clip_ratio_low: float = setting(0.2, "The ratio is clipped below at 1 - this", at_least=0)
@@ -172,6 +190,7 @@ class ActorConfig(UpdateConfig):
     extra_terms: tuple[FunctionPath, ...] = setting((), "LossTerm classes to add to the loss, as file.py:Class")
     loss_kwargs: Mapping[str, Any] = setting({}, "Values for the parameters of your own loss and extra_terms")
     policy_loss: PolicyLossConfig = PolicyLossConfig()
+    router_replay: RouterReplayConfig = RouterReplayConfig()
     fsdp_config: ShardingConfig = ShardingConfig()
 
     @property

@@ -114,7 +114,9 @@ class ServerConfig:
     cudagraph_capture_sizes: tuple[int, ...] | None = setting(None, "Batch sizes that get a CUDA graph", at_least=1)
     scheduling_policy: str = setting("fcfs", "The engine's name for the order in which it serves requests")
     disable_log_stats: bool = setting(True, "false: the server keeps statistics, in its log or at /metrics")
-    expert_parallel_size: int = setting(1, "Has no effect: a server splits experts by tensor_model_parallel_size")
+    expert_parallel_size: int = setting(
+        1, "Devices that each hold whole experts; 1: TP splits every expert", at_least=1
+    )
     layered_summon: bool = setting(False, "Has no effect: weights always move in buckets")
     multi_stage_wake_up: bool = setting(False, "Has no effect: weights always wake before the cache")
     limit_images: int | None = setting(None, "Images are not supported; a value is refused")

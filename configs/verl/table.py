@@ -142,9 +142,25 @@ _SPELLINGS: list[Answer] = [
         ]
     ),
     Acts(
-        f"{_ROLES}.megatron.{{tensor,pipeline}}_model_parallel_size",
-        f"{_ROLES}.{{tensor,pipeline}}_model_parallel_size",
+        f"{_ROLES}.megatron.{{tensor,pipeline,expert}}_model_parallel_size",
+        f"{_ROLES}.{{tensor,pipeline,expert}}_model_parallel_size",
     ),
+    Acts(f"{_ROLES}.veomni.expert_parallel_size", f"{_ROLES}.expert_model_parallel_size"),
+    Acts(f"{_FSDP}.turbo_config.distributed.expert_parallel_size", f"{_ROLES}.expert_model_parallel_size"),
+    Acts(f"{_ROLES}.engine.ep", f"{_ROLES}.expert_model_parallel_size"),
+    NoEffect("actor.{megatron,veomni}.router_replay.mode", "that is the default", only=("disabled",)),
+    Acts("actor.{megatron,veomni}.router_replay.mode", "actor.router_replay.mode"),
+    Acts(
+        f"{_TRAINED}.megatron.override_transformer_config.moe_{{aux,z}}_loss_coeff",
+        f"{_TRAINED}.moe_{{aux,z}}_loss_coeff",
+    ),
+    Acts(
+        f"{_TRAINED}.megatron.override_transformer_config.moe_router_load_balancing_type",
+        f"{_TRAINED}.moe_aux_loss_coeff",
+        only=("none",),
+        values={"none": 0.0},
+    ),
+    Acts(f"{_MODELS}.override_config.moe_config.freeze_moe_router", f"{_MODELS}.freeze_moe_router"),
     Acts(f"{_ROLES}.megatron.{{param,optimizer}}_offload", f"{_FSDP}.{{param,optimizer}}_offload"),
     Acts(
         _COMPUTE_DTYPES,
@@ -215,7 +231,6 @@ _NOT_BUILT: list[Answer] = [
     NotBuilt(f"{_MODELS}.lora.type", "only plain LoRA is built", off=("lora",)),
     NotBuilt(f"{_MODELS}.lora.dropout", "dropout would change the importance ratio", off=(0,)),
     NotBuilt(f"{_MODELS}.lora.lora_B_init_method", "an adapter starts as no change", off=("zero",)),
-    NotBuilt(f"{_MODELS}.override_config.moe_config.freeze_moe_router", "routers train with the rest", off=(False,)),
     NotBuilt(f"{_TRAINED}.optim.optimizer", "the optimizer is AdamW", off=("adamw", "adam")),
     NotBuilt(f"{_TRAINED}.optim.optimizer_impl", "the optimizer is torch's AdamW", off=("torch.optim",)),
     NotBuilt(f"{_TRAINED}.optim.weight_decay_incr_style", "weight decay is constant", off=("constant",)),
@@ -227,17 +242,23 @@ _NOT_BUILT: list[Answer] = [
     NotBuilt(f"{_TRAINED}.optim.override_optimizer_config.*", "AdamW takes lr, betas and weight_decay"),
     NotBuilt(_COMPUTE_DTYPES, "compute is bf16 or fp32", only=("float16", "fp16")),
     NotBuilt(
-        f"{_ROLES}.megatron.override_transformer_config.{{moe_aux_loss_coeff,moe_z_loss_coeff,mtp_num_layers,fp8}}",
-        "there are no auxiliary losses and no fp8 training",
+        f"{_ROLES}.megatron.override_transformer_config.{{mtp_num_layers,fp8}}",
+        "there is no multi-token prediction and no fp8 training",
         off=(0, False),
+    ),
+    NotBuilt(
+        f"{_TRAINED}.megatron.override_transformer_config.moe_router_load_balancing_type",
+        "the balance loss is over the whole mini-batch",
+        off=("aux_loss", "global_aux_loss"),
+    ),
+    NotBuilt(
+        f"{_TRAINED}.megatron.override_transformer_config.moe_router_bias_update_rate",
+        "a router's bias for balance stays as it is",
+        off=(0,),
     ),
     NotBuilt(f"{_ROLES}.megatron.use_dist_checkpointing", "models start from Hugging Face weights", off=(False,)),
     NotBuilt("{actor,ref,critic,reward_model}.load_weight", "models start from their weights", off=(True,)),
-    NotBuilt(
-        "{actor,ref}.{,megatron.}router_replay.mode rollout.enable_rollout_routing_replay",
-        "the trainer routes tokens to experts by itself",
-        off=("disabled", False),
-    ),
+    NotBuilt("ref.{,megatron.,veomni.}router_replay.mode", "the reference routes by itself", off=("disabled",)),
     NotBuilt(f"{_ENGINES}.name", "the engines are embedded, vllm and sglang", only=("trtllm",)),
     NotBuilt("rollout.logprobs_mode", "log-probs are those of the sampled distribution", off=("processed_logprobs",)),
     NotBuilt(f"{_ENGINES}.quantization_config_file", "use quantization and engine_kwargs"),
@@ -270,9 +291,22 @@ _NO_EFFECT: list[Answer] = [
         f"a sequence is never split. {_BUDGET} or raise tensor_model_parallel_size",
     ),
     NoEffect(
-        f"{_ROLES}.megatron.expert_{{model,tensor}}_parallel_size {_ENGINES}.{{expert,moe_tensor}}_parallel_size",
-        "FSDP shards the experts, and a server splits them by tensor_model_parallel_size. "
-        "To save memory here, use more devices or raise pipeline_model_parallel_size",
+        f"{_ROLES}.{{megatron.expert_tensor_parallel_size,engine.etp}}",
+        "a device computes whole experts. To save memory here, raise expert_model_parallel_size",
+    ),
+    NoEffect(f"{_ENGINES}.moe_tensor_parallel_size", "it follows from the server's other sizes"),
+    NoEffect(
+        "rollout.enable_rollout_routing_replay", "the engine records routes exactly when actor.router_replay.mode is R3"
+    ),
+    NoEffect("rollout.moe_load_balance_metrics_interval", "every step logs the load of its updates, as actor/moe/*"),
+    NoEffect(
+        f"{_ROLES}.megatron.override_transformer_config.moe_router_enable_expert_bias",
+        "a router has the bias that the model's own code gives it",
+    ),
+    NoEffect(
+        "ref.megatron.override_transformer_config."
+        "moe_{aux_loss_coeff,z_loss_coeff,router_load_balancing_type,router_bias_update_rate}",
+        "the reference has no loss",
     ),
     NoEffect(
         f"{_MODELS}.{{enable_activation_offload,tiled_mlp.*}} "
@@ -297,7 +331,7 @@ _NO_EFFECT: list[Answer] = [
         f"{_ROLES}.use_torch_compile actor.{{use_remove_padding,use_prefix_grouper}} "
         f"{_MODELS}.{{use_liger,lora.a2a_experimental}} {_MODELS}.override_config.{{,_}}attn_implementation "
         f"{_FSDP}.{{use_torch_compile,forward_prefetch,use_orig_params,reshard_after_forward,wrap_policy.*}} "
-        f"{_FSDP}.forward_only "
+        f"{_FSDP}.{{forward_only,turbo_config.distributed.ep_plan.*}} {_ROLES}.veomni.moe_implementation "
         f"{_ROLES}.megatron.{{virtual_pipeline_model_parallel_size,use_mbridge,vanilla_mbridge,use_distributed_optimizer,"
         "use_remove_padding,forward_only,dist_checkpointing_path,dist_checkpointing_prefix} "
         f"{_ROLES}.megatron.override_{{ddp,mcore_model}}_config.* "
@@ -322,7 +356,8 @@ _NO_EFFECT: list[Answer] = [
         "actor.policy_loss.{clip_cov_ratio,clip_cov_lb,clip_cov_ub,kl_cov_ratio,ppo_kl_coef,dro_beta} "
         f"{_MODELS}.lora.{{dropout_position,freeze_vision_model,freeze_vision_projection,freeze_language_model}} "
         f"{_MODELS}.mtp.* {_ENGINES}.{{mtp,engine_kwargs.trtllm}}.* {_TRAINED}.optim.lr_wsd_decay_{{style,steps}} "
-        "{actor,ref}.{,megatron.}router_replay.* trainer.v1.* data.{image_patch_size,return_multi_modal_inputs} "
+        "{actor,ref}.{,megatron.,veomni.}router_replay.{record,replay}_file "
+        "trainer.v1.* data.{image_patch_size,return_multi_modal_inputs} "
         "rollout.skip_dump_dir reward.reward_manager.module.name",
         "it tunes something that is not built",
     ),

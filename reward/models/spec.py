@@ -15,6 +15,7 @@ from rollout.markers import defused, turn_markers, with_texts_changed
 from rollout.prompts import special_tokens_of
 from workers.model import files
 from workers.model.family import family_of
+from workers.parallel.layout_check import check_split_experts
 
 _read_tokenizer = functools.cache(files.read_tokenizer)
 
@@ -43,7 +44,8 @@ class RewardModelSpec:
         model = files.load_model_config(config.model, path_key)
         if rollout.name == "embedded":  # It casts every weight to one dtype. A server has the kernels for such weights.
             advice = f"Set {key}.rollout.name to vllm or sglang, or give the unquantized model."
-            files.refuse_quantized(model, config.model.path, path_key, advice)
+            files.refuse_quantized(config.model.path, path_key, advice)
+        check_split_experts(rollout, f"{key}.rollout", model)
         tokenizer = _tokenizer(section)
         family = family_of(model)
         architecture = family.architecture

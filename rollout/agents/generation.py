@@ -15,6 +15,7 @@ from rollout.engines.protocol import EngineClient
 from rollout.long_text import describe_length
 from rollout.trajectory import SessionId, Trajectory
 from workers.decoding.requests import Generation, Request, Sampling
+from workers.tokens.routes import ROUTES
 
 # Engines get no tokenizer, so stop strings are looked for here, after each piece of this many tokens.
 _PIECE_TOKENS = 64
@@ -113,7 +114,8 @@ class Generator:
         self._growing.add(id(trajectory))
         try:
             budget = min(in_budget, in_context, max_tokens or in_budget, self._max_turn_tokens or in_budget)
-            generation = await self._sample(ids, budget, stop, sampling or plan.sampling)
+            routes_from = trajectory.tokens_read(ROUTES)
+            generation = await self._sample(ids, budget, stop, sampling or plan.sampling, routes_from)
         finally:
             self._growing.discard(id(trajectory))
         trajectory.append_response_tokens(added, trainable=False)
@@ -139,14 +141,19 @@ class Generator:
             with contextlib.suppress(RuntimeError):  # Its loop has closed.
                 task.get_loop().call_soon_threadsafe(task.cancel)
 
-    async def _sample(self, ids: list[int], budget: int, stop: Sequence[str], sampling: Sampling) -> Generation:
+    async def _sample(
+        self, ids: list[int], budget: int, stop: Sequence[str], sampling: Sampling, routes_from: int
+    ) -> Generation:
         if not stop:
-            return await self._request(ids, budget, sampling)
+            return await self._request(ids, budget, sampling, routes_from)
         whole = Generation([], [], "length")
         while whole.finish_reason == "length" and len(whole.token_ids) < budget:
             known = len(whole.token_ids)
-            piece = await self._request(ids + whole.token_ids, min(_PIECE_TOKENS, budget - known), sampling)
+            piece = await self._request(
+                ids + whole.token_ids, min(_PIECE_TOKENS, budget - known), sampling, routes_from
+            )
             whole = whole.followed_by(piece)
+            routes_from = len(ids) + len(whole.token_ids) - 1
             length = self._length_at_stop(whole.token_ids, known, stop)
             if length is not None:
                 return whole.stopped_after(length)
@@ -162,12 +169,12 @@ class Generator:
         length = bisect.bisect_left(range(len(tokens) + 1), True, lo=known + 1, key=has_stop)
         return length if length <= len(tokens) else None
 
-    async def _request(self, ids: list[int], max_tokens: int, sampling: Sampling) -> Generation:
+    async def _request(self, ids: list[int], max_tokens: int, sampling: Sampling, routes_from: int) -> Generation:
         if self.closed:
             raise RuntimeError("The session has ended.")
         seed = request_seed(self.plan.seed, self._session, next(self._numbers))
         sample = self._session.session_id
-        request = Request(tuple(ids), sampling, max_tokens, seed, self._group, sample, self._cache_key)
+        request = Request(tuple(ids), sampling, max_tokens, seed, self._group, sample, self._cache_key, routes_from)
         self._in_flight.add(task := asyncio.create_task(self._engine.generate(request)))
         try:
             return await task

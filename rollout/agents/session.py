@@ -21,6 +21,7 @@ from rollout.json_values import to_json_value
 from rollout.metadata import raw_stop_reason, reward_extras_of
 from rollout.trajectory import Session, SessionId, Trajectory
 from workers.tokens.columns import KEPT_SETS
+from workers.tokens.routes import ROUTES
 
 CLEANUP_SECONDS = 5.0
 
@@ -252,4 +253,6 @@ def _check(trajectory: Any, episode: Episode) -> None:
         raise ValueError(f"a trajectory has sampled tokens beyond the context of {plan.context_length}")
     if plan.sampling.records_sets and any(mask) and KEPT_SETS not in trajectory.recorded:
         raise ValueError("replay_top_p is on, but a trajectory has no top-p sets. Grow it with append_generation")
+    if plan.sampling.records_routes and any(mask) and ROUTES not in trajectory.recorded:
+        raise ValueError("router_replay.mode is R3, but a trajectory has no routes. Grow it with append_generation")
     trajectory.check_top_p_sets()

@@ -49,11 +49,11 @@ def _answer_probes(replica: Replica, requests: Sequence[Request]) -> list[Genera
 
 
 class _EmbeddedEngine(ABC):
-    def __init__(
-        self, pool: Pool, replicas: Hosted[PolicyReplica], startup: StartupChecks, check: LogProbCheck
-    ) -> None:
+    def __init__(self, pool: Pool, replicas: Hosted[PolicyReplica], roles: Roles, check: LogProbCheck) -> None:
+        if roles.actor.spec.routing_replay == "R3":
+            replicas.call(Replica.record_routes)
         self._pool = pool
-        self._startup = startup
+        self._startup = roles.checks
         self._replicas = replicas
         self._check = check
         self._syncs = 0
@@ -103,7 +103,7 @@ class ColocatedEngine(_EmbeddedEngine):
     def __init__(self, roles: Roles, config: RolloutConfig, check: LogProbCheck) -> None:
         actor = roles.actor
         replicas = actor.pool.host("engine", ActorReplica, actor.shards.resident, config)
-        super().__init__(actor.pool, replicas, roles.checks, check)
+        super().__init__(actor.pool, replicas, roles, check)
         self._asleep = True
 
     def _load_weights(self) -> None:
@@ -124,7 +124,7 @@ class OwnPoolEngine(_EmbeddedEngine):
         actor = roles.actor
         skeleton = actor.shards.call_on(0, lambda shard: shard.skeleton)
         replicas = pool.host("engine", PolicyReplica, skeleton, actor.fast_paths, config)
-        super().__init__(pool, replicas, roles.checks, check)
+        super().__init__(pool, replicas, roles, check)
         self._actor = actor
         size = config.checkpoint_engine.update_weights_bucket_megabytes * 2**20
         self._stream = actor.pool.host(

@@ -13,7 +13,8 @@ from rollout.engines.protocol import Engine
 from workers.decoding.requests import Generation, Request, Sampling
 from workers.roles.handles import TrainedRole
 from workers.tokens.batch import TokenBatch
-from workers.tokens.columns import LOG_PROBS
+from workers.tokens.columns import LOG_PROBS, blank
+from workers.tokens.routes import ROUTES
 
 logger = logging.getLogger("lockstep")
 
@@ -32,7 +33,7 @@ class LogProbCheck:
         self._prompt = tuple(prompt[: max(1, context_length - _PROBE_TOKENS)])
         length = min(_PROBE_TOKENS, context_length - len(self._prompt))
         # Without top-k or top-p, all engines' log-probs mean what the actor's do.
-        sampling = Sampling(config.log_prob_temperature)
+        sampling = Sampling(config.log_prob_temperature, records_routes=actor.spec.routing_replay == "R3")
         self.requests = [Request(self._prompt, sampling, length, seed, sample=seed) for seed in range(_PROBES)]
 
     def verify(self, engine: Engine, sync: int, replies: Mapping[str, Sequence[Generation]], advice: str) -> None:
@@ -56,6 +57,10 @@ class LogProbCheck:
         responses = [reply.token_ids for reply in replies]
         masks = [[1] * len(ids) for ids in responses]
         batch = TokenBatch.of([self._prompt] * len(replies), responses, masks, [0] * len(replies))
+        if self.requests[0].sampling.records_routes:  # Wrong routes then show as a gap too.
+            routes = [reply.columns[ROUTES] for reply in replies]
+            with_last_token = [np.concatenate([own, blank(own, 1)]) for own in routes]
+            batch = batch.with_columns({ROUTES: np.concatenate(with_last_token)})
         actors = self._actor.output(LOG_PROBS, batch, self._config.pass_limits)
         differences = np.abs(actors - np.concatenate([reply.log_probs for reply in replies]))
         return [float(part.mean()) for part in np.split(differences, batch.action_offsets[_PROBES:-1:_PROBES])]

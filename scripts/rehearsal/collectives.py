@@ -23,6 +23,7 @@ _KINDS = {
     "reducescatter": "reduce-scatter",
     "allreduce": "all-reduce",
     "broadcast": "broadcast",
+    "alltoall": "all-to-all",
 }
 
 
@@ -33,7 +34,7 @@ class Call(NamedTuple):
     group: str
     ranks: tuple[int, ...]  # Of a send: the sender and the receiver.
     dtype: torch.dtype
-    size: int  # In bytes, of the whole tensor: after gathering, or before scattering.
+    size: int  # In bytes, of the whole tensor: after gathering, or before scattering. An all-to-all's varies, so is 0.
 
     def __str__(self) -> str:
         return f"{self.kind} of {self.size:,} bytes in {self.dtype} among {len(self.ranks)} ranks (group {self.group})"
@@ -56,7 +57,8 @@ class _Recording(Watching):
             tensors = [each for each in tree_leaves((args, result)) if isinstance(each, Tensor)]
             whole = max(tensors, key=Tensor.numel)
             ranks = tuple(dist.get_process_group_ranks(group))
-            self.waits.append((Call(kind, group.group_name, ranks, whole.dtype, whole.nbytes),))
+            size = 0 if kind == "all-to-all" else whole.nbytes
+            self.waits.append((Call(kind, group.group_name, ranks, whole.dtype, size),))
         return result
 
     def exchange(self, operations: list[Any]) -> list[dist.Work]:
@@ -122,6 +124,7 @@ def bytes_into_node(waits: Sequence[Wait], rank: int, node_size: int) -> float:
             "reduce-scatter": around_ring,
             "all-reduce": 2 * around_ring,
             "broadcast": 1,  # At most: nothing comes into the sender's node.
+            "all-to-all": around_ring,
             "send": 1 if call.ranks[1] == rank else 0,
         }[call.kind]
         total += call.size * share * node_size / on_node

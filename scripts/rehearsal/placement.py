@@ -49,6 +49,7 @@ _MODELS: dict[str, dict[str, Any]] = {
     "qwen2": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},  # In the second layer.
     "gemma2": {"head_dim": 16, "tie_word_embeddings": False},  # A move to meta would untie them.
     "gpt_oss": {"head_dim": 16, "num_local_experts": 4},
+    "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "deepseek_v3": {"num_key_value_heads": 4},  # Its first layers have no experts.
     "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32},
     "nemotron_h": {"layers_block_type": ["linear_attention", "full_attention"], "head_dim": 16},
@@ -73,6 +74,8 @@ QUICK = [Case("TP 2 with offloading", _OFFLOADING, Layout(tensor=2))]
 WHOLE = [
     *QUICK,
     Case("PP 2 with an adapter", [f"{MODEL}.lora_rank=4"], Layout(pipeline=2)),
+    Case("TP 2 with EP 4", _OFFLOADING, Layout(tensor=2, expert=4), model_type="qwen3_moe"),
+    Case("PP 2 and EP 2 with an adapter", [f"{MODEL}.lora_rank=4"], Layout(pipeline=2, expert=2), model_type="gpt_oss"),
     Case("the fall-backs", fast_paths=dataclasses.replace(FAST_PATHS, tree_kernel=False, fused_head=False)),
     Case("the plain path", fast_paths=dataclasses.replace(FAST_PATHS, packing=False, chunked_head=False)),
     *(Case(model_type, model_type=model_type) for model_type in _MODELS if model_type != "qwen2"),
@@ -149,6 +152,8 @@ def _decode(rank: Rank) -> None:
     replica.load_weights()
     replica.capture = lambda run: run
     replica.burst = 8
+    if rank.actor.expert_sizes:
+        replica.record_routes()
     for samplings in [[each] * 3 for each in _SAMPLINGS] + [_SAMPLINGS]:
         for prompt in [(1, 2, 3), (1, 2, 3, 0, 4, 5)]:
             requests = [

@@ -23,10 +23,13 @@ from workers.model.networks import Network, PolicyNetwork, ValueNetwork
 from workers.parallel.dims import ParallelDims
 from workers.tokens.batch import TokenBatch
 from workers.tokens.columns import IMPORTANCE_WEIGHTS, KEPT_SETS, TokenSets
+from workers.tokens.routes import ROUTES
 from workers.training.building import shard_network
 from workers.training.losses import ValueLoss
 from workers.training.objective import Objective
 from workers.training.policy_losses import LOSSES
+from workers.training.router_losses import BalanceLoss, ZLoss
+from workers.training.router_passes import RouterTask
 from workers.training.shard import ModelShard, TrainedShard
 
 FAST_PATHS = FastPaths(packing=True, chunked_head=True, own_attention="sdpa")
@@ -64,7 +67,11 @@ def update(shard: TrainedShard, objective: Objective, passes: list[TokenBatch]) 
     for batch in passes:
         ones = dict.fromkeys(columns, np.ones(batch.num_actions))
         prepared.append(objective.prepare(batch.with_columns(ones)))
-    shard.update(prepared, objective, objective.config.optim.lr)
+    if shard.expert_sizes:  # All that can be asked of its routers.
+        blank_routes = shard.expert_sizes.blank_routes
+        prepared = [batch.with_columns({ROUTES: blank_routes(len(batch.tokens))}) for batch in prepared]
+    task = RouterTask(records_routes=True, terms=[BalanceLoss(0.01), ZLoss(0.001)])
+    shard.update(prepared, objective, objective.config.optim.lr, task)
 
 
 @dataclass(frozen=True)

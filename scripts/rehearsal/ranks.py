@@ -23,6 +23,7 @@ from workers.training.planning import plan_passes
 
 WORLD_SIZE, NODE_SIZE = 64, 8
 _WIDTHS = {"hidden_size": 5120, "intermediate_size": 27648, "num_attention_heads": 40, "num_key_value_heads": 8}
+_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "head_dim": 128}
 _LIMITS = PassLimits(tokens=16384, sequences=None)
 _BYTES_A_PARAMETER = 8  # In a micro-batch of an update: two gathers in bf16, and one reduction in fp32.
 
@@ -41,6 +42,8 @@ class Case:
     @property
     def shape(self) -> transformers.PreTrainedConfig:
         sizes = {"vocab_size": 152064, "num_hidden_layers": self.layers, **_WIDTHS}
+        if self.layout.expert > 1:
+            return transformers.AutoConfig.for_model("qwen3_moe", **sizes, **_EXPERTS)
         return transformers.AutoConfig.for_model("qwen2", tie_word_embeddings=self.is_tied, **sizes)
 
     def __str__(self) -> str:
@@ -52,6 +55,7 @@ WHOLE = [
     Case(Layout(tensor=4), ranks=(0, 60)),
     # With two copies of each shard and tied embeddings. Some two of these ranks meet in each kind of group.
     Case(Layout(tensor=2, pipeline=4, fsdp_size=4), ranks=(0, 16, 32, 48, 49, 56, 62), layers=8, is_tied=True),
+    Case(Layout(tensor=2, pipeline=2, expert=8), ranks=(0, 7, 24, 32, 63), layers=4),
 ]
 
 

@@ -61,6 +61,7 @@ ARCHITECTURES = {
     ),
     "granite": ("granite", {**_SIZES, "logits_scaling": 4.0, "attention_multiplier": 0.2}),
     "mixtral": ("mixtral", {**_SIZES, "num_local_experts": 4, "router_jitter_noise": 0.3}),
+    "qwen3_moe": ("qwen3_moe", {**_SIZES, **_EXPERTS, "head_dim": 16, "num_experts": 6}),
     # The servers' attention kernels need heads of 32 or more.
     "served": ("llama", {**_SIZES, "hidden_size": 128, "max_position_embeddings": 4096, "tie_word_embeddings": True}),
     # The cap is small enough to matter.

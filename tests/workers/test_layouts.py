@@ -29,7 +29,7 @@ PROMPTS = [[2, *range(9, 12 + row // 3 * 2)] for row in range(9)]
 RESPONSES = [RNG.integers(5, 40, size).tolist() for size in (9, 3, 1, 5, 7, 2, 12, 4, 6)]
 BATCH = TokenBatch.of(PROMPTS, RESPONSES, [[1] * len(each) for each in RESPONSES], [row // 3 for row in range(9)])
 PADDED, ROWS, TARGETS = plain.Padded.of(PROMPTS, RESPONSES), np.arange(9), np.linspace(-1, 2, BATCH.num_actions)
-# TP, PP and fsdp_size.
+# TP, PP, fsdp_size and EP.
 CASES = [
     ("llama", (2, 1, -1)),
     ("llama", (1, 2, -1)),
@@ -53,8 +53,22 @@ CASES = [
     ("qwen3_5_moe", (2, 2, -1)),
     ("nemotron_h", (2, 1, -1)),
     ("lfm2", (2, 1, -1)),
+    ("mixtral", (1, 1, -1, 2)),
+    ("mixtral", (1, 1, -1, 4)),
+    ("mixtral", (1, 1, 1, 2)),
+    ("mixtral", (1, 1, 2, 4)),
+    ("mixtral", (2, 1, -1, 2)),
+    ("gpt_oss", (1, 2, -1, 2)),
+    ("deepseek_v3", (1, 2, -1, 2)),
+    ("glm4_moe", (2, 2, -1, 2)),
+    ("qwen3_moe", (2, 2, -1, 2)),
+    ("qwen3_moe", (1, 1, -1, 2)),  # Each rank has three of its six experts, which two shards do not divide.
+    ("qwen3_next", (2, 2, -1, 2)),
+    ("qwen3_5_moe", (2, 2, -1, 2)),
+    ("nemotron_h", (2, 1, -1, 4)),
+    ("lfm2_moe", (1, 1, -1, 2)),
 ]
-QUICK = [("llama", (2, 2, -1)), ("llama", (1, 1, 2)), ("qwen3", (2, 2, -1))]
+QUICK = [("llama", (2, 2, -1)), ("llama", (1, 1, 2)), ("qwen3", (2, 2, -1)), ("qwen3_moe", (1, 1, -1, 2))]
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +97,8 @@ def saved_model(name, folder, kind=transformers.AutoModelForCausalLM, **changes)
 def start(pool, folder, layout, **settings):
     for role, sharding in [("actor", "fsdp_config"), ("critic", "fsdp")]:
         names = ["tensor_model_parallel_size", "pipeline_model_parallel_size", f"{sharding}.fsdp_size"]
-        settings |= {f"{role}.{name}": size for name, size in zip(names, layout, strict=True)}
+        names.append("expert_model_parallel_size")
+        settings |= {f"{role}.{name}": size for name, size in zip(names, Layout(*layout), strict=True)}
         settings |= {f"{role}.ppo_max_token_len_per_gpu": 18, f"{role}.optim.clip_grad": 1e9}
     config = config_with({"model.path": folder, "algorithm.adv_estimator": "grpo", **settings})
     return config, start_roles(config, pool)
@@ -156,6 +171,8 @@ def test_the_critic(layout, pool, tmp_path):
         ("qwen3", (1, 2, -1), r"'.*\.4\..*_proj'"),
         ("mixtral", (2, 2, -1), "all-linear"),
         ("mixtral", (1, 1, -1), "all-linear"),
+        ("mixtral", (1, 1, -1, 2), "all-linear"),
+        ("mixtral", (2, 2, -1, 2), "all-linear"),
     ],
     ids=str,
 )
@@ -193,14 +210,21 @@ def test_an_adapter(name, layout, layers, pool, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_checkpoint_goes_on_in_any_other_layout(pool, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "layouts"),
+    [
+        ("llama", [(2, 2, -1), (1, 4, -1), (2, 1, -1), (1, 2, 1), (1, 1, -1)]),
+        ("qwen3_moe", [(1, 1, -1, 2), (2, 2, -1, 2), (2, 1, -1), (2, 1, 1, 2), (1, 1, -1, 2)]),
+    ],
+)
+def test_a_checkpoint_goes_on_in_any_other_layout(name, layouts, pool, tmp_path):
     """Steps of one row have fewer micro-batches than stages, and leave data-parallel ranks without work."""
-    folder, steps = saved_model("llama", tmp_path / "model"), [ROWS, ROWS[:1], ROWS[3:], ROWS[6:7], ROWS[:5]]
+    folder, steps = saved_model(name, tmp_path / "model"), [ROWS, ROWS[:1], ROWS[3:], ROWS[6:7], ROWS[:5]]
     config, roles = start(pool, folder, (1, 1, -1))
     for rows in steps:
         update_actor(config, roles, rows)
     roles.actor.save(tmp_path / "straight", export_weights=False)
-    for step, layout in enumerate([(2, 2, -1), (1, 4, -1), (2, 1, -1), (1, 2, 1), (1, 1, -1)]):
+    for step, layout in enumerate(layouts):
         config, roles = start(pool, folder, layout)
         if step:
             roles.actor.load(tmp_path / str(step - 1), ["model", "optimizer"])
@@ -239,6 +263,8 @@ def test_a_gradient_that_a_plan_leaves_in_parts_stops_the_run(pool, tmp_path):
         ("gpt_oss", (2, 1), (1, 2), "plan for gpt_oss.*would: TP 1 x PP "),
         ("deepseek_v3", (2, 1), (1, 2), "plan for deepseek_v3.*would: TP 1 x PP "),
         ("nemotron_h", (1, 2), (1, 2), "no pipeline plan for nemotron_h"),
+        ("qwen3_moe", (1, 1, -1, 4), (1, 4), "6 experts do not divide by 4.*would: TP 1 x PP 1 x DP 4 with EP 2"),
+        ("mixtral", (1, 2, -1, 4), (1, 4), "4 does not divide the 2 device.s. of a stage.*would: .* DP 4 with EP 4"),
         ("lfm2", (1, 2), (1, 2), "no pipeline plan for lfm2"),
     ],
 )

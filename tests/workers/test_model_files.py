@@ -15,7 +15,7 @@ from tests.support.models import tiny_config, tiny_tokenizer
 from tests.support.sessions import config_with
 from workers.model.files import changes_for_servers
 
-FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+AWQ = {"quant_method": "awq", "bits": 4}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 
 
@@ -52,25 +52,25 @@ def test_changes_to_a_multimodal_model_go_to_its_text_config(tmp_path):
 @pytest.mark.parametrize("role", ["model", "critic.model"])
 @pytest.mark.parametrize("is_nested", [False, True])
 def test_a_quantized_model_is_refused_from_its_config_alone(role, is_nested, tiny_model, tmp_path):
-    config = tiny_config("llama", quantization_config=FP8)
+    config = tiny_config("llama", quantization_config=AWQ)
     if is_nested:
         config = transformers.LlavaConfig(text_config=config.to_dict())
-    config.save_pretrained(tmp_path / "fp8")
-    tiny_tokenizer().save_pretrained(tmp_path / "fp8")
-    settings = {**toy_settings(tmp_path, tiny_model()), f"{role}.path": tmp_path / "fp8"}
-    with pytest.raises(LockstepError, match=f"{role}.path: .*fp8 is quantized .* Give the unquantized model"):
+    config.save_pretrained(tmp_path / "awq")
+    tiny_tokenizer().save_pretrained(tmp_path / "awq")
+    settings = {**toy_settings(tmp_path, tiny_model()), f"{role}.path": tmp_path / "awq"}
+    with pytest.raises(LockstepError, match=f"{role}.path: .*awq is quantized .* Give the unquantized model"):
         inputs_with(config_with(settings))
 
 
 @pytest.mark.slow
 def test_the_dry_run_refuses_a_quantized_policy(tmp_path):
-    tiny_config("llama", quantization_config=FP8).save_pretrained(tmp_path / "fp8")
-    settings = {**toy_settings(tmp_path, tmp_path / "fp8"), "trainer.dry_run": True}
+    tiny_config("llama", quantization_config=AWQ).save_pretrained(tmp_path / "awq")
+    settings = {**toy_settings(tmp_path, tmp_path / "awq"), "trainer.dry_run": True}
     run_command(tmp_path, settings, check=False).assert_refused("actor_rollout_ref.model.path", "is quantized")
 
 
 def test_a_quantized_reward_model_needs_a_server(tmp_path):
-    tiny_config("llama", quantization_config=FP8).save_pretrained(tmp_path)
+    tiny_config("llama", quantization_config=AWQ).save_pretrained(tmp_path)
     tiny_tokenizer().save_pretrained(tmp_path)
 
     def read(engine):

@@ -151,7 +151,9 @@ class RolloutSource:
 
     def _with_greedy_scores(self, groups: list[Group], log: StepLog) -> list[Group]:
         plan = self.training.plan
-        greedy = dataclasses.replace(plan.sampling, temperature=0.0, top_k=-1, top_p=1.0, records_sets=False)
+        greedy = dataclasses.replace(
+            plan.sampling, temperature=0.0, top_k=-1, top_p=1.0, records_sets=False, records_routes=False
+        )
         prompts = [Prompt(GREEDY + group[0].session.id.uid, group[0].row) for group in groups]
         answers = Groups(self.collector)
         answers.launch(prompts, dataclasses.replace(plan, samples=1, sampling=greedy, step=log.step))

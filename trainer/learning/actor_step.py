@@ -10,6 +10,7 @@ from trainer.learning.mismatch import correct
 from trainer.learning.optimizing import means, optimize
 from trainer.learning.plan import UpdatePlan
 from trainer.learning.policy_metrics import policy_metrics
+from trainer.learning.router_metrics import replay_metrics
 from trainer.step_log import Metrics, StepLog
 from workers.roles.handles import PassResult, TrainedRole
 from workers.tokens.arrays import Bools, Floats, Ints
@@ -24,12 +25,14 @@ from workers.tokens.columns import (
     ROLLOUT_LOG_PROBS,
     Column,
 )
+from workers.tokens.routes import ROUTES, with_agreed_routes
 
 # The actor's outputs before this step's updates. They are NaN until a pass fills them in.
 START_LOG_PROBS: Column[Floats] = Column("start_log_probs")
 START_ENTROPY: Column[Floats] = Column("start_entropy")
-# In a mini-batch: where each action is in the step's batch.
+# In a mini-batch: where each action and each sequence is in the step's batch.
 _PLACES: Column[Ints] = Column("places")
+_SEQUENCES: Column[Ints] = Column("sequences", per_sequence=True)
 
 
 def with_start_columns(batch: TokenBatch) -> TokenBatch:
@@ -53,6 +56,15 @@ class ActorStep:
         self._bypass_metrics: list[Metrics] = []
         self.updated_sequences: Ints = np.empty(0, np.int64)
         self.packed_tokens = 0.0  # In one epoch of its updates.
+
+    def with_routes(self, batch: TokenBatch) -> TokenBatch:
+        """Those to replay: the engine's, or blank ones that are filled along with the start columns."""
+        if self._plan.records_routes and self._actor.expert_sizes:
+            return batch.with_columns({ROUTES: self._actor.expert_sizes.blank_routes(len(batch.tokens))})
+        if ROUTES in batch.columns:
+            batch = with_agreed_routes(batch)
+            self._log.add(replay_metrics(batch))
+        return batch
 
     def old_log_probs(self, batch: TokenBatch) -> Floats:
         return batch.columns[ROLLOUT_LOG_PROBS if self._plan.correction.bypass_mode else START_LOG_PROBS]
@@ -128,10 +140,12 @@ class ActorStep:
         elif plan.correction.bypass_mode:
             mini_batch = mini_batch.with_columns({OLD_LOG_PROBS: self.old_log_probs(mini_batch)})
 
-        result = self._actor.update(mini_batch, np.flatnonzero(needs_pass[sequences]), plan.actor_objective, rate)
+        running = np.flatnonzero(needs_pass[sequences])
+        records_routes = pass_gives_start and plan.records_routes
+        result = self._actor.update(mini_batch, running, plan.actor_objective, rate, records_routes)
         self._has_updated = True
         if pass_gives_start:
-            _record_start(batch, mini_batch.columns[_PLACES][result.actions], result)
+            _record_start_of_part(batch, mini_batch, result)
         # Sequences of zero advantage have zero loss, so the loss is known even if none ran.
         result.metrics.setdefault("pg_loss", 0.0)
         result.metrics.setdefault("loss", 0.0)
@@ -139,7 +153,8 @@ class ActorStep:
 
     def _mini_batch(self, batch: TokenBatch, sequences: Ints) -> TokenBatch:
         wanted = [*self._plan.actor_objective.columns, START_LOG_PROBS, START_ENTROPY, ROLLOUT_LOG_PROBS]
-        return batch.only(wanted).select(sequences).with_columns({_PLACES: batch.actions_of(sequences)})
+        places = {_PLACES: batch.actions_of(sequences), _SEQUENCES: sequences}
+        return batch.only(wanted).select(sequences).with_columns(places)
 
     def _with_what_follows_from_start(self, mini_batch: TokenBatch) -> TokenBatch:
         """The old outputs, and the importance weights unless they were found ahead or follow the current policy."""
@@ -150,9 +165,10 @@ class ActorStep:
         return self.with_old_outputs(mini_batch)
 
     def _corrected_by_current_policy(self, batch: TokenBatch, mini_batch: TokenBatch) -> TokenBatch:
-        result = self._actor.forward(mini_batch, np.arange(len(mini_batch)), self._plan.log_prob_limits)
+        records_routes = self._plan.records_routes and not self._has_updated
+        result = self._actor.forward(mini_batch, np.arange(len(mini_batch)), self._plan.log_prob_limits, records_routes)
         if not self._has_updated:
-            _record_start(batch, mini_batch.columns[_PLACES][result.actions], result)
+            _record_start_of_part(batch, mini_batch, result)
         current = np.empty(mini_batch.num_actions)
         current[result.actions] = result.outputs[LOG_PROBS]
         gaps = current - mini_batch.columns[ROLLOUT_LOG_PROBS]
@@ -163,11 +179,20 @@ class ActorStep:
     def _fill_start(self, batch: TokenBatch, sequences: Ints) -> None:
         if len(sequences):
             with self._log.timed("old_log_prob"):
-                result = self._actor.forward(batch, sequences, self._plan.log_prob_limits)
-                _record_start(batch, result.actions, result)
+                result = self._actor.forward(batch, sequences, self._plan.log_prob_limits, self._plan.records_routes)
+                _record_start(batch, result.sequences, result.actions, result)
 
 
-def _record_start(batch: TokenBatch, places: Ints, result: PassResult) -> None:
+def _record_start_of_part(batch: TokenBatch, mini_batch: TokenBatch, result: PassResult) -> None:
+    sequences = mini_batch.columns[_SEQUENCES][result.sequences]
+    _record_start(batch, sequences, mini_batch.columns[_PLACES][result.actions], result)
+
+
+def _record_start(batch: TokenBatch, sequences: Ints, places: Ints, result: PassResult) -> None:
+    if ROUTES in result.outputs:
+        tokens = batch.tokens_of(sequences)
+        known = batch.columns[ROUTES][tokens]
+        batch.columns[ROUTES][tokens] = np.where(known < 0, result.outputs[ROUTES], known)
     if len(places):
         batch.columns[START_LOG_PROBS][places] = result.outputs[LOG_PROBS]
         batch.columns[START_ENTROPY][places] = result.outputs[ENTROPY]

@@ -92,7 +92,7 @@ class Learner:
             experience.require_rollout_log_probs("algorithm.rollout_correction")
         actor = ActorStep(plan, self._roles.actor, log)
         batch = with_start_columns(experience.batch).with_columns(experience.described(plan.reads, step))
-        batch = self._after_forward_passes(batch, actor, log)
+        batch = self._after_forward_passes(actor.with_routes(batch), actor, log)
 
         rewards = experience.rewards_before_kl()
         if self._algorithm.use_kl_in_reward:

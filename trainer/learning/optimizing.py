@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from configs.schema import UpdateConfig
+from trainer.learning.router_metrics import load_metrics
 from trainer.step_log import Metrics, StepLog
 from workers.roles.handles import PassResult, TrainedRole
 from workers.tokens.arrays import Ints
@@ -48,6 +49,9 @@ def optimize(
         )
     log.add({**means(applied), "lr": rate, "skipped_updates": len(updates) - len(applied)}, prefix=f"{name}/")
     log.add(role.peak_memory(), prefix=f"{name}/perf/")
+    loads = [result.loads for result in results if result.loads is not None]
+    if loads and role.expert_sizes:
+        log.add(load_metrics(np.sum(loads, axis=0), role.expert_sizes.chosen), prefix=f"{name}/moe/")
     return results
 
 

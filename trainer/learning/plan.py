@@ -19,6 +19,7 @@ from workers.tokens.columns import LOG_PROBS, OLD_ENTROPY, OLD_LOG_PROBS, OLD_VA
 from workers.training.losses import EntropyBonus, KLLoss, PolicyLoss, ValueLoss
 from workers.training.objective import LossTerm, Objective
 from workers.training.policy_losses import LOSSES, Loss, LossByName, gpg
+from workers.training.router_losses import router_terms
 from workers.training.users.parameters import check_all_are_taken
 from workers.training.users.policy_loss import KWARGS_KEY, UserPolicyLoss
 from workers.training.users.terms import UserTerm
@@ -54,6 +55,7 @@ class UpdatePlan:
     actor_objective: Objective
     critic_objective: Objective | None
     skips_zero_advantage: bool
+    records_routes: bool  # Whether the passes that give the start log-probs give the routes to replay too.
 
 
 def actor_terms(config: ActorConfig, correction: CorrectionConfig, policy_loss: Loss) -> list[LossTerm]:
@@ -83,7 +85,8 @@ def actor_terms(config: ActorConfig, correction: CorrectionConfig, policy_loss: 
 
 
 def actor_objective_of(config: ActorConfig, correction: CorrectionConfig) -> Objective:
-    return Objective(actor_terms(config, correction, LossByName(config.policy_loss.loss_mode)), config)
+    terms = actor_terms(config, correction, LossByName(config.policy_loss.loss_mode))
+    return Objective(terms, config, router_terms(config))
 
 
 def plan_update(algorithm: AlgorithmConfig, policy: ActorRolloutRefConfig, critic: CriticConfig | None) -> UpdatePlan:
@@ -97,10 +100,12 @@ def plan_update(algorithm: AlgorithmConfig, policy: ActorRolloutRefConfig, criti
         forward_passes.append(ForwardPass("ref", "reference", LOG_PROBS, REF_LOG_PROBS, policy.ref.pass_limits))
     if critic:
         forward_passes.append(ForwardPass("values", "critic", VALUES, OLD_VALUES, critic.pass_limits))
-        critic_objective = Objective([ValueLoss(critic.cliprange_value)], critic)
+        critic_objective = Objective([ValueLoss(critic.cliprange_value)], critic, router_terms(critic))
+    records_routes = policy.actor.router_replay.mode == "R2"
+    needs_start = OLD_ENTROPY in reads or records_routes
     return UpdatePlan(
         forward_passes=forward_passes,
-        start_from=_start_source(algorithm, reads, ahead={*for_advantages, *actor_objective.ahead}),
+        start_from=_start_source(algorithm, needs_start, ahead={*for_advantages, *actor_objective.ahead}),
         reads=reads,
         log_prob_limits=policy.rollout.pass_limits,
         correction=algorithm.rollout_correction,
@@ -108,16 +113,17 @@ def plan_update(algorithm: AlgorithmConfig, policy: ActorRolloutRefConfig, criti
         actor_objective=actor_objective,
         critic_objective=critic_objective,
         skips_zero_advantage=policy.actor.skip_zero_advantage and actor_objective.zero_advantage_has_no_gradient,
+        records_routes=records_routes,
     )
 
 
-def _start_source(algorithm: AlgorithmConfig, reads: set[Column[Any]], ahead: set[Column[Any]]) -> StartSource:
-    """`ahead` are the columns that are read before any training pass."""
+def _start_source(algorithm: AlgorithmConfig, needs_start: bool, ahead: set[Column[Any]]) -> StartSource:
+    """`needs_start` is for more than its log-probs. `ahead` are the columns that are read before any training pass."""
     correction = algorithm.rollout_correction
     if OLD_ENTROPY in ahead:
         return "own pass"
     if correction.bypass_mode:  # The old log-probs are the engine's.
-        return "first update" if OLD_ENTROPY in reads else "metrics only"
+        return "first update" if needs_start else "metrics only"
     if OLD_LOG_PROBS in ahead or algorithm.use_kl_in_reward or _correction_ahead(correction) == "step":
         return "own pass"
     return "first update"

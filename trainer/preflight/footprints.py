@@ -84,7 +84,8 @@ class ShardFootprint:
 
     def update(self, tokens: float) -> float:
         state = self._weights + 3 * _FP32 * self._trained  # With gradients and two moments.
-        return state + self._gathered + self._outer_gradients + self._saved_activations(tokens) + self._logits(tokens)
+        gradients = self._outer_gradients + self._expert_gradients
+        return state + self._gathered + gradients + self._saved_activations(tokens) + self._logits(tokens)
 
     def _saved_activations(self, tokens: float) -> float:
         # The first of several stages holds one micro-batch for each, and so as many layers as the model has.
@@ -126,6 +127,14 @@ class ShardFootprint:
         return (in_layers / self._dims.pipeline + outer) / (self._dims.tensor * self._dims.shards)
 
     @property
+    def _own_parameters(self) -> float:
+        """TP does not split the experts."""
+        shape = self._shape
+        dims = self._dims
+        experts = shape.in_experts / (dims.pipeline * dims.expert * dims.expert_shards)
+        return self._own_share(shape.in_layers - shape.in_experts, self._outer) + experts
+
+    @property
     def _trained(self) -> float:
         """Parameters."""
         model = self.role.model
@@ -133,11 +142,11 @@ class ShardFootprint:
             return 0
         if model.uses_lora:
             return self._own_share(self._shape.per_lora_rank * max(model.lora_rank, 1), 0)
-        return self._own_share(self._shape.in_layers, self._outer)
+        return self._own_parameters
 
     @property
     def _weights(self) -> float:
-        parameters = self._own_share(self._shape.in_layers, self._outer)
+        parameters = self._own_parameters
         if not self.role.trains:
             return parameters * self._size
         if not self.role.model.uses_lora:
@@ -148,14 +157,31 @@ class ShardFootprint:
     @property
     def _gathered(self) -> float:
         """The embeddings and the head, the layer that runs, and the next."""
-        return (self._outer + 2 * self._shape.per_layer / self._dims.tensor) * self._size
+        return (self._outer + 2 * self._per_layer) * self._size
+
+    @property
+    def _per_layer(self) -> float:
+        """The parameters that a rank computes with."""
+        experts = self._shape.experts_per_layer
+        return (self._shape.per_layer - experts) / self._dims.tensor + experts / self._dims.expert
+
+    @property
+    def _expert_gradients(self) -> float:
+        """One layer's, whole and as FSDP reduces them. With an adapter, its changed weights and their gradients."""
+        return self._shape.experts_per_layer / self._dims.expert * (self._size + _FP32)
 
     @property
     def _layer_activations(self) -> float:
         """Per token: what a layer saves for its backward pass. Its norms compute in fp32."""
         shape = self._shape
-        split = 3 * shape.query_width + 3 * shape.key_width + 4 * shape.mlp_width
-        return (4 * shape.width + split / self._dims.tensor) * self._size + 2 * shape.width * _FP32
+        dims = self._dims
+        attention = (3 * shape.query_width + 3 * shape.key_width) / dims.tensor
+        # A token is copied for each of its experts, and so is its output. With EP each arrives as another copy.
+        copies = shape.chosen_experts * (3 if dims.expert > 1 else 2)
+        mlp: float = 4 * shape.mlp_width + copies * shape.width
+        if not shape.chosen_experts or dims.expert > 1:
+            mlp /= dims.tensor
+        return (4 * shape.width + attention + mlp) * self._size + 2 * shape.width * _FP32
 
     def _attention_scores(self, tokens: float) -> float:
         return 0 if self._packs else self._shape.attention_scores(tokens, self._longest) / self._dims.tensor
@@ -197,7 +223,7 @@ class EngineFootprint:
         responses = min(math.ceil(min(batch.prompts, 1e9) / self.pool.size) * batch.samples, config.max_num_seqs)
         prompts = math.ceil(responses / batch.samples)
         prefilled = min(prompts * batch.prompt_length, max(config.max_num_batched_tokens, longest_prompt))
-        activations = prefilled * (4 * shape.width + 3 * shape.mlp_width) * self._size
+        activations = prefilled * ((4 + 2 * shape.chosen_experts) * shape.width + 3 * shape.mlp_width) * self._size
         activations += prefilled * shape.scanned_per_token * _FP32
         if not self._packs:
             activations += shape.attention_scores(prefilled, longest_prompt) * (self._size + 2 * _FP32)
@@ -238,7 +264,11 @@ class EngineFootprint:
         copies = 0 if self._shares_weights else 1
         if self._is_embedded and not self._is_on_gpu and self._size == _FP32:
             copies += 1  # Prepacked for the CPU's matrix products.
-        return copies * self._shape.parameters * self._size / self._split
+        experts = self._shape.in_experts
+        # vLLM divides the experts among its data-parallel ranks too.
+        data_ranks = self.config.data_parallel_size if self.config.name == "vllm" else 1
+        held = self._shape.parameters - experts + experts / data_ranks
+        return copies * held * self._size / self._split
 
     def _server(self, tokens: float) -> float:
         """It takes its share of a GPU, and needs at least the weights and one sequence."""

@@ -11,7 +11,7 @@ from typing import Any
 from configs.errors import Findings, LockstepError
 from configs.replicas import known_shape
 from configs.roles import sharded_roles
-from configs.schema import Config, DataConfig, RolloutConfig, TrainerConfig
+from configs.schema import Config, DataConfig, TrainerConfig
 from configs.sections import MODEL, ROLLOUT
 from configs.user_code import UserCode
 from reward.models.sizing import size_models
@@ -24,12 +24,14 @@ from trainer.data.rows import Split, fit_to_length, load_rows, load_with_holdout
 from trainer.preflight.agents import check_template, load_catalog
 from trainer.preflight.algorithm import check_algorithm
 from trainer.preflight.cluster import check_sizes
+from trainer.preflight.experts import check_experts
 from trainer.preflight.user_code import check_given_functions, code_digests
 from trainer.verl_adapter.custom_rows import read_custom_records
 from workers.decoding.requests import Sampling
 from workers.model import files
 from workers.model.family import family_of
 from workers.model.lora.targets import check_targets
+from workers.parallel.layout_check import check_split_experts
 from workers.tokens.arrays import Ints
 
 logger = logging.getLogger("lockstep")
@@ -114,8 +116,8 @@ def read_inputs(
         renderer=renderer,
         train_rows=rows.get("train", []),
         val_rows=rows["val"],
-        train_plan=_generation_plan(rollout, renderer, context, stop_ids, validating=False),
-        val_plan=_generation_plan(rollout, renderer, context, stop_ids, validating=True),
+        train_plan=_generation_plan(config, renderer, context, stop_ids, validating=False),
+        val_plan=_generation_plan(config, renderer, context, stop_ids, validating=True),
         reward=task.reward,
         catalog=task.catalog,
         model_configs=models.configs,
@@ -174,9 +176,24 @@ def _read_models(config: Config, findings: Findings) -> _Models | None:
         if found is not None:
             configs[role.name] = found
             findings.attempt(check_targets, role.model, found, role.model_section)
+            findings.attempt(check_experts, role, found)
+    findings.attempt(check_split_experts, config.actor_rollout_ref.rollout, ROLLOUT, policy)
+    findings.attempt(_check_servers_can_start, config)
     findings.attempt(check_sizes, config, configs, known_shape(config.trainer))
     context_length = findings.attempt(_context_length, config, list(configs.values()))
     return _Models(tokenizer, configs, context_length) if context_length else None
+
+
+def _check_servers_can_start(config: Config) -> None:
+    """The policy's servers are sent plain weights, so they must not build their layers for quantized files."""
+    policy = config.actor_rollout_ref
+    rollout = policy.rollout
+    reads_files = rollout.name != "embedded" and (rollout.quantization or rollout.load_format not in ("auto", "dummy"))
+    if reads_files and files.without_stored_quantization(policy.model, _MODEL_KEY):
+        raise LockstepError(
+            f"{_MODEL_KEY}: {policy.model.path} is stored quantized, so {rollout.name} cannot start from its files. "
+            f"Remove {ROLLOUT}.quantization and load_format, or give a copy of the model in bf16."
+        )
 
 
 def _fit_rows(
@@ -237,13 +254,15 @@ def _renderer(config: Config, models: _Models) -> PromptRenderer:
 
 
 def _generation_plan(
-    rollout: RolloutConfig, renderer: PromptRenderer, context: int, stop_ids: tuple[int, ...], validating: bool
+    config: Config, renderer: PromptRenderer, context: int, stop_ids: tuple[int, ...], validating: bool
 ) -> GenerationPlan:
+    rollout = config.actor_rollout_ref.rollout
     options = rollout.val_kwargs if validating else rollout
     temperature = options.sampling_temperature
     penalty = rollout.repetition_penalty
     replays = rollout.replay_top_p and rollout.narrows_sampling and not validating
-    sampling = Sampling(temperature, options.top_k, options.top_p, penalty, stop_ids, replays)
+    records_routes = config.actor_rollout_ref.actor.router_replay.mode == "R3" and not validating
+    sampling = Sampling(temperature, options.top_k, options.top_p, penalty, stop_ids, replays, records_routes)
     return GenerationPlan(
         options.n, sampling, rollout.response_length, context, rollout.seed, validating, renderer.format.vocabulary_size
     )

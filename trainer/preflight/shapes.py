@@ -29,6 +29,9 @@ class ModelShape:
     latent_width: int
     attention_layers: int
     states: StateMatrices
+    in_experts: int  # Those of `in_layers` that tokens are routed to.
+    expert_layers: int
+    chosen_experts: int  # By a token, in a layer.
 
     @classmethod
     def of(cls, config: Any, trust_remote_code: bool) -> "ModelShape":
@@ -42,6 +45,8 @@ class ModelShape:
         for name in family.fused_experts(model):
             count, rows, columns = model.get_parameter(name).shape
             per_lora_rank += count * (rows + columns)
+        experts = {name: each.numel() for name, each in model.named_parameters() if family.is_of_experts(name)}
+        sizes = family.expert_sizes
         is_eager = family.needs_eager_attention or model.config._attn_implementation == "eager"
         takes_our_attention = model.is_backend_compatible() or not is_eager
         return cls(
@@ -62,6 +67,9 @@ class ModelShape:
             family.latent_width,
             len(layers) - family.layers_without_attention,
             family.state_matrices,
+            sum(experts.values()),
+            len({name.partition(".experts")[0] for name in experts}),
+            sizes.chosen if sizes else 0,
         )
 
     @property
@@ -70,7 +78,12 @@ class ModelShape:
 
     @property
     def per_layer(self) -> float:
-        return self.in_layers / self.layers
+        """In one that has experts, if any has."""
+        return (self.in_layers - self.in_experts) / self.layers + self.experts_per_layer
+
+    @property
+    def experts_per_layer(self) -> float:
+        return self.in_experts / max(self.expert_layers, 1)
 
     def attention_scores(self, tokens: float, length: float) -> float:
         """How many a layer holds at once for padded rows of this length. Only eager attention holds any."""

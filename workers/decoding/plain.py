@@ -5,6 +5,7 @@ response is a batch of its own.
 """
 
 import copy
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from workers.decoding.cache import Past
+from workers.decoding.routes import RouteRecorder
 from workers.model.family import family_of
 from workers.tokens.padding import of_like_length
 from workers.tokens.upload import upload
@@ -31,6 +33,7 @@ class _Batch:
     padding: list[int]  # For each row.
     cached: int = 0  # Columns.
     cache: dict[str, Any] = field(default_factory=dict)
+    routes: Tensor | None = None  # Of the columns that its latest pass read, if they are recorded.
 
     def select(self, rows: list[int]) -> None:
         """A row may be taken several times."""
@@ -52,7 +55,10 @@ class _Batch:
 
 
 class PlainDecoder:
-    def __init__(self, model: PreTrainedModel, device: torch.device, pads: bool) -> None:
+    def __init__(
+        self, model: PreTrainedModel, device: torch.device, pads: bool, recorder: RouteRecorder | None = None
+    ) -> None:
+        self._recorder = recorder
         self._model = model
         self._device = device
         self._pads = pads
@@ -63,9 +69,12 @@ class PlainDecoder:
         known = sum(len(batch.responses) for batch in self._batches)
         prompt_of_response = np.repeat(np.arange(len(prompts)), counts)
         logits: dict[int, Tensor] = {}
+        routes: dict[int, Tensor] = {}
         for together in of_like_length([len(prompt) for prompt in prompts], None if self._pads else 1):
             batch = self._padded([prompts[index] for index in together])
             logits.update(zip(together, self._next_logits(batch), strict=True))
+            if batch.routes is not None:
+                routes.update(zip(together, batch.routes, strict=True))
             own = np.flatnonzero(np.isin(prompt_of_response, together)).tolist()
             if self._pads:
                 batch.select([together.index(prompt_of_response[response]) for response in own])
@@ -75,6 +84,9 @@ class PlainDecoder:
                 for response in own:
                     batch.responses = [known + response]
                     self._batches.append(copy.deepcopy(batch))
+        if self._recorder:
+            unpadded = [routes[index][-len(prompt) :] for index, prompt in enumerate(prompts)]
+            self._recorder.of_prompts = list(map(self._recorder.on_host, unpadded))
         return torch.stack([logits[index] for index in prompt_of_response.tolist()])
 
     def advance(self, tokens: Tensor) -> Tensor:
@@ -86,7 +98,10 @@ class PlainDecoder:
                 batch.drop_common_padding()
             logits.append(self._next_logits(batch))
             responses += batch.responses
-        return torch.cat(logits)[upload(np.argsort(responses), self._device)]
+        order = upload(np.argsort(responses), self._device)
+        if self._recorder:
+            self._recorder.of_step = torch.cat([cast(Tensor, batch.routes)[:, -1] for batch in self._batches])[order]
+        return torch.cat(logits)[order]
 
     def keep(self, order: Sequence[int]) -> None:
         new_places = {old: new for new, old in enumerate(order)}
@@ -109,6 +124,13 @@ class PlainDecoder:
         return _Batch([], upload(rows, self._device), [width - len(prompt) for prompt in prompts])
 
     def _next_logits(self, batch: _Batch) -> Tensor:
+        if not self._recorder:
+            return self._forward(batch)
+        unread = batch.tokens[:, batch.cached :]
+        logits, batch.routes = self._recorder.run(functools.partial(self._forward, batch), unread)
+        return logits
+
+    def _forward(self, batch: _Batch) -> Tensor:
         width = batch.tokens.shape[1]
         positions = torch.arange(width, device=self._device) - upload(batch.padding, self._device)[:, None]
         mask = {"attention_mask": (positions >= 0).long()} if any(batch.padding) else {}

@@ -1,6 +1,7 @@
 """One replica of the embedded engine: a continuous-batching loop on one device."""
 
 import contextlib
+import dataclasses
 import itertools
 import logging
 import math
@@ -10,8 +11,9 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -23,13 +25,15 @@ from workers.decoding.cache import Past, compacted
 from workers.decoding.graphs import Capture, CudaCapture
 from workers.decoding.plain import PlainDecoder
 from workers.decoding.requests import FinishReason, Generation, Request, Sampling
+from workers.decoding.routes import RouteRecorder
 from workers.decoding.sampler import penalize_repeats, sample
 from workers.decoding.shared import SharedPromptDecoder
 from workers.model.attention.interface import using_attention
 from workers.model.fast_paths import FastPaths
 from workers.model.products import PrepackedLayers
 from workers.tokens.arrays import Ints
-from workers.tokens.columns import KEPT_SETS, Columns, TokenSets
+from workers.tokens.columns import KEPT_SETS, Column, Columns, TokenSets
+from workers.tokens.routes import ROUTES
 from workers.tokens.upload import upload
 
 logger = logging.getLogger("lockstep")
@@ -62,6 +66,7 @@ class _Response:
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     kept_sets: list[Ints] = field(default_factory=list)
+    routes: list[Ints] = field(default_factory=list)  # Of its prompt, and of each token that has been read since.
 
     @property
     def position(self) -> int:
@@ -81,10 +86,17 @@ class _Response:
             reason = "abort"
         else:
             return False
-        recorded = {KEPT_SETS: TokenSets.of(self.kept_sets)} if self.request.sampling.records_sets else {}
         with contextlib.suppress(InvalidStateError):  # Its caller may cancel it at any time.
-            self.future.set_result(Generation(self.token_ids, self.log_probs, reason, Columns(recorded)))
+            self.future.set_result(Generation(self.token_ids, self.log_probs, reason, self._recorded()))
         return True
+
+    def _recorded(self) -> Columns:
+        recorded: dict[Column[Any], Any] = {}
+        if self.request.sampling.records_sets:
+            recorded[KEPT_SETS] = TokenSets.of(self.kept_sets)
+        if self.request.sampling.records_routes and self.routes:
+            recorded[ROUTES] = np.concatenate(self.routes)[self.request.routes_from :]
+        return Columns(recorded)
 
 
 class Replica:
@@ -102,6 +114,11 @@ class Replica:
         self._singly = False
         self._pasts: dict[str, Past] = {}  # By session, the oldest first.
         self._prepacked: PrepackedLayers | None = None
+        self._recorder: RouteRecorder | None = None
+
+    def record_routes(self) -> None:
+        """Call it once, before any request that asks for them."""
+        self._recorder = RouteRecorder(self.model)
 
     def expect(self, requests: int) -> None:
         """Holds decoding until this many requests have come.
@@ -148,10 +165,10 @@ class Replica:
             stack.enter_context(self._prepacked.in_use())
             decoder: Decoder
             if self.fast_paths.packing:
-                decoder = SharedPromptDecoder(model, device, self.fast_paths, capture)
+                decoder = SharedPromptDecoder(model, device, self.fast_paths, capture, self._recorder)
             else:
                 stack.enter_context(using_attention(model, self.fast_paths.own_attention))
-                decoder = PlainDecoder(model, device, self.fast_paths.pads_decoding)
+                decoder = PlainDecoder(model, device, self.fast_paths.pads_decoding, self._recorder)
             yield stack.enter_context(contextlib.closing(decoder))
 
     def _capture_if_possible(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
@@ -196,6 +213,10 @@ class Replica:
         pasts = [self._pasts.pop(group[0].request.session or "", None) for group in groups]
         responses = list(itertools.chain(*groups))
         _extend(responses, decoder.start(prompts, [len(group) for group in groups], pasts))
+        if self._recorder:
+            for group, routes in zip(groups, self._recorder.of_prompts, strict=True):
+                for response in group:
+                    response.routes.append(routes)
         return responses
 
     def _without_finished(self, decoder: Decoder, running: list[_Response]) -> list[_Response]:
@@ -212,7 +233,9 @@ class Replica:
         tokens = upload([response.token_ids[-1] for response in running], self.device.torch_device)
         sampling, *others = {response.request.sampling for response in running}
         if others or sampling.records_sets or sampling.repetition_penalty != 1:
-            _extend(running, decoder.advance(tokens))
+            logits = decoder.advance(tokens)
+            self._note_routes(running, self._step_routes)
+            _extend(running, logits)
             return
         room = min(response.request.max_new_tokens - len(response.token_ids) for response in running)
         seeds = [response.request.seed for response in running]
@@ -220,9 +243,20 @@ class Replica:
         for ahead in range(min(self._burst_for(running), room)):
             positions = [response.position + ahead for response in running]
             tokens, log_probs, _ = sample(decoder.advance(tokens), sampling, seeds, positions)
-            drawn.append((tokens, log_probs))
-        for tokens, log_probs in drawn:
+            drawn.append((tokens, log_probs, self._step_routes))
+        for tokens, log_probs, routes in drawn:
+            self._note_routes(running, routes)
             _append(running, tokens, log_probs)
+
+    @property
+    def _step_routes(self) -> Tensor | None:
+        return self._recorder.of_step if self._recorder else None
+
+    def _note_routes(self, running: list[_Response], routes: Tensor | None) -> None:
+        if self._recorder and routes is not None:
+            for response, own in zip(running, self._recorder.on_host(routes), strict=True):
+                if not response.has_stopped:
+                    response.routes.append(own[None].copy())  # A view would keep the whole step's alive.
 
     def _burst_for(self, running: list[_Response]) -> int:
         """A recurrent state that has gone past the end of a turn would be of no use to the next."""
@@ -239,7 +273,8 @@ class Replica:
             return
         past = decoder.past(index, [*request.prompt_ids, *response.token_ids])
         if past:
-            self._pasts[request.session] = past
+            routes = np.concatenate(response.routes) if response.routes else None
+            self._pasts[request.session] = dataclasses.replace(past, routes=routes)
         if len(self._pasts) > self._config.max_num_seqs:
             del self._pasts[next(iter(self._pasts))]
 

@@ -18,6 +18,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     stop_ids: tuple[int, ...] = ()
     records_sets: bool = False  # Return the tokens that top-k and top-p kept at each position.
+    records_routes: bool = False  # Return the experts that each token went to.
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Request:
     group: int = 0  # The prompt's place in its batch. It picks the replica, and with `sample` the order of admission.
     sample: int = 0
     session: str | None = None  # Set if a later request may extend this one, so that its cache is worth keeping.
+    routes_from: int = 0  # The tokens of the prompt whose routes its sender has already. Never the last one.
 
 
 @dataclass(frozen=True)

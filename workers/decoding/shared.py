@@ -1,7 +1,9 @@
 """Decoding that computes and stores each prompt once, however many responses it has."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -10,6 +12,7 @@ from transformers import PreTrainedModel
 
 from workers.decoding.cache import Past, SlotCache, compacted
 from workers.decoding.graphs import Capture, ReplayedStep
+from workers.decoding.routes import RouteRecorder
 from workers.decoding.states import PrefillRecurrence, SlotStates, StepRecurrence
 from workers.decoding.step import Step, StepAttention, StepShape
 from workers.model.attention.blocks import attend_along_path, widened
@@ -19,15 +22,27 @@ from workers.model.family import family_of
 from workers.model.fast_paths import FastPaths
 from workers.model.head import OutputHead
 from workers.model.packing import tree_attention
+from workers.model.recurrence.interface import PackedRecurrence
 from workers.model.recurrence.tree import TreeRecurrence
 from workers.tokens.arrays import Ints, offsets_of
 from workers.tokens.prefix_tree import PrefixTree, build_tree
 from workers.tokens.upload import upload
 
 
+class _Prefilled(NamedTuple):
+    prompt: tuple[int, ...]
+    logits: Tensor
+    routes: Ints | None
+
+
 class SharedPromptDecoder:
     def __init__(
-        self, model: PreTrainedModel, device: torch.device, fast_paths: FastPaths, capture: Capture | None
+        self,
+        model: PreTrainedModel,
+        device: torch.device,
+        fast_paths: FastPaths,
+        capture: Capture | None,
+        recorder: RouteRecorder | None = None,
     ) -> None:
         family = family_of(model.config)
         self._backbone = family.backbone(model)
@@ -42,7 +57,9 @@ class SharedPromptDecoder:
         self.prompt_lengths: Ints = np.empty(0, np.int64)  # Per prompt slot.
         self.prompt_slots: Ints = np.empty(0, np.int64)  # Per response.
         self.response_lengths: Ints = np.empty(0, np.int64)
-        self._in_slots: list[tuple[tuple[int, ...], Tensor]] = []  # Per prompt slot: the prompt and its logits.
+        self._in_slots: list[_Prefilled] = []  # Per prompt slot.
+        self._recorder = recorder
+        self._step_routes: Tensor | None = None  # A graph's replay writes them to the same place.
 
     def start(self, prompts: Sequence[Sequence[int]], counts: Sequence[int], pasts: Sequence[Past | None]) -> Tensor:
         """A prompt that is in a slot already is joined, and one with a past runs only from where that ends."""
@@ -62,10 +79,12 @@ class SharedPromptDecoder:
         self._response_states.copy_from(self._prompt_states, own_slots, len(self.prompt_slots))
         self.prompt_slots = np.concatenate([self.prompt_slots, own_slots])
         self.response_lengths = np.concatenate([self.response_lengths, np.zeros(sum(counts), np.int64)])
-        return torch.stack([self._in_slots[slot][1] for slot in own_slots])
+        if self._recorder:
+            self._recorder.of_prompts = [cast(Ints, self._in_slots[slots[tuple(prompt)]].routes) for prompt in prompts]
+        return torch.stack([self._in_slots[slot].logits for slot in own_slots])
 
     def _slots_by_prompt(self) -> dict[tuple[int, ...], int]:
-        return {prompt: slot for slot, (prompt, _) in enumerate(self._in_slots)}
+        return {prefilled.prompt: slot for slot, prefilled in enumerate(self._in_slots)}
 
     def _prefill(
         self, prompts: list[tuple[int, ...]], tree: PrefixTree, attention: PackedAttention, pasts: Sequence[Past] = ()
@@ -78,9 +97,29 @@ class SharedPromptDecoder:
         recurrence = PrefillRecurrence(over_tree, self._prompt_states, len(self._in_slots), past_states)
         tokens = upload(tree.tokens, self.device)
         positions = upload(tree.positions, self.device)
-        hidden = packed_hidden_states(self._backbone, tokens, positions, attention, recurrence)
+        hidden, routes = self._hidden_states(tokens, positions, attention, recurrence)
         logits = self._head.logits(hidden[upload([path[-1] for path in tree.paths], self.device)])
-        self._in_slots += zip(prompts, logits, strict=True)
+        self._in_slots += map(_Prefilled, prompts, logits, self._by_prompt(routes, prompts, tree, pasts))
+
+    def _hidden_states(
+        self, tokens: Tensor, positions: Tensor, attention: PackedAttention, recurrence: PackedRecurrence
+    ) -> tuple[Tensor, Tensor | None]:
+        """With the tokens' routes, if they are recorded."""
+        forward = functools.partial(packed_hidden_states, self._backbone, tokens, positions, attention, recurrence)
+        return self._recorder.run(forward, tokens) if self._recorder else (forward(), None)
+
+    def _by_prompt(
+        self, routes: Tensor | None, prompts: list[tuple[int, ...]], tree: PrefixTree, pasts: Sequence[Past]
+    ) -> list[Ints | None]:
+        """The routes of a prefill, whose tree has only the tokens that no past spared."""
+        if not self._recorder or routes is None:
+            return [None] * len(prompts)
+        in_tree = self._recorder.on_host(routes)
+        by_prompt: list[Ints | None] = []
+        for index, (prompt, path) in enumerate(zip(prompts, tree.paths, strict=True)):
+            spared = cast(Ints, pasts[index].routes)[: len(prompt) - len(path)] if pasts else in_tree[:0]
+            by_prompt.append(np.concatenate([spared, in_tree[path]]))
+        return by_prompt
 
     def past(self, response: int, tokens: Sequence[int]) -> Past | None:
         slot = int(self.prompt_slots[response])
@@ -104,13 +143,17 @@ class SharedPromptDecoder:
         self.response_lengths = self.response_lengths + 1
         if self._replayed:
             storage = (self.prompts.size, self.responses.size, self._response_states.size)
-            return self._replayed.run(self._step, shape, tokens, indices, storage)
-        return self._step(shape, tokens, indices)
+            logits = self._replayed.run(self._step, shape, tokens, indices, storage)
+        else:
+            logits = self._step(shape, tokens, indices)
+        if self._recorder and self._step_routes is not None:
+            self._recorder.of_step = self._step_routes[: len(tokens)].clone()
+        return logits
 
     def _step(self, shape: StepShape, tokens: Tensor, indices: Tensor) -> Tensor:
         attention = StepAttention(shape, indices, self.prompts, self.responses)
         recurrence = StepRecurrence(self._response_states, attention.advances, self.fast_paths.fused_scans)
-        hidden = packed_hidden_states(self._backbone, tokens, attention.positions, attention, recurrence)
+        hidden, self._step_routes = self._hidden_states(tokens, attention.positions, attention, recurrence)
         return self._head.logits(hidden)
 
     def close(self) -> None:

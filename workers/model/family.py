@@ -19,7 +19,9 @@ from typing import Any, NamedTuple, cast
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from workers.model.experts.blocks import ExpertBlock
 from workers.model.recurrence.scans import Convolution, GatedDelta, Mamba2, Scan
+from workers.tokens.routes import ExpertSizes
 
 _FAMILIES: dict[str, type["ModelFamily"]] = {}
 
@@ -65,6 +67,10 @@ class ModelFamily:
 
     def _field(self, name: str) -> Any:
         return getattr(self.text_config, name, None)
+
+    def _first_field(self, *names: str) -> int:
+        """The first of these that is a positive number, or 0."""
+        return next((value for value in map(self._field, names) if isinstance(value, int) and value > 0), 0)
 
     # The kind of model, and its sizes.
 
@@ -245,10 +251,32 @@ class ModelFamily:
     # Its experts.
 
     @property
+    def expert_sizes(self) -> ExpertSizes | None:
+        """None for a dense model."""
+        experts = self._first_field("num_local_experts", "num_experts", "n_routed_experts")
+        chosen = self._first_field("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+        return ExpertSizes(self.depth, experts, chosen) if experts > 1 and chosen else None
+
+    @property
     def visited_share(self) -> float:
         """Of a layer's experts, by one token."""
-        experts = self._field("num_local_experts") or self._field("num_experts") or 1
-        return (self._field("num_experts_per_tok") or experts) / experts
+        sizes = self.expert_sizes
+        return sizes.chosen / sizes.experts if sizes else 1
+
+    def expert_blocks(self, model: nn.Module) -> list[ExpertBlock]:
+        """Those whose experts follow the experts interface of `transformers`, and have a router beside them."""
+        sizes = self.expert_sizes
+        towers = self.towers(model)
+        blocks = []
+        for name, module in model.named_modules():
+            children = dict(module.named_children())
+            router = children.get("gate") or children.get("router")
+            layer = re.search(r"\.(\d+)\b", name)
+            if sizes and router and layer and "experts" in children and not name.startswith(towers):
+                block = ExpertBlock(int(layer[1]), router, children["experts"])
+                if hasattr(block.stacked, "has_gate") and block.stacked.num_experts == sizes.experts:
+                    blocks.append(block)
+        return blocks
 
     def is_of_experts(self, name: str) -> bool:
         """Whether a module or a weight is one that tokens are routed to, or lies within one."""
@@ -289,7 +317,7 @@ class ModelFamily:
 
     @property
     def tensor_plan(self) -> dict[str, str]:
-        """Styles by the names of the layers' modules, with * for the number. Experts stay whole on each TP rank."""
+        """Styles by the names of the layers' modules, with * for the number. TP never splits an expert."""
         plan = self.text_config.base_model_tp_plan or {}
         return {name: style for name, style in plan.items() if ".*." in name and not self.is_of_experts(name)}
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
 
+import torch
 from transformers import (
     MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
     AutoConfig,
@@ -19,8 +20,9 @@ from configs.errors import LockstepError, summarize
 from configs.schema import CriticConfig, ModelConfig, PolicyModelConfig
 from configs.sections import MODEL
 from workers.model.family import family_of
+from workers.model.weights.quantized import Quantization, can_dequantize
 
-_NOT_TRAINABLE = "Such weights cannot be trained. Give the unquantized model, or a copy of this one in bf16."
+_NOT_TRAINABLE = "Give the unquantized model, or a copy of this one in bf16."
 
 
 @contextlib.contextmanager
@@ -40,11 +42,12 @@ def reading(key: str, path: str, what: str) -> Iterator[str]:
 
 
 def load_model_config(settings: ModelConfig, key: str) -> PreTrainedConfig:
+    """Of a model that is dequantized as it loads, it describes the result."""
     section = key.rpartition(".")[0]
     with reading(key, settings.path, "the config") as path:
         config = AutoConfig.from_pretrained(path, trust_remote_code=settings.trust_remote_code)
         if isinstance(settings, PolicyModelConfig):
-            refuse_quantized(config, settings.path, key, _NOT_TRAINABLE)
+            refuse_quantized(settings.path, key, _NOT_TRAINABLE)
         if settings.override_config:
             # Built anew from the edited file, since a config derives some fields from others as it is built.
             stored = PreTrainedConfig.get_config_dict(path)[0]
@@ -53,13 +56,36 @@ def load_model_config(settings: ModelConfig, key: str) -> PreTrainedConfig:
                 config = type(config).from_dict(edited)
             except Exception as error:
                 raise LockstepError(f"{section}.override_config gives no valid config. {summarize(error)}") from None
+    for part in (config, family_of(config).text_config):
+        quantization = getattr(part, "quantization_config", None)
+        if quantization and can_dequantize(quantization):
+            del part.quantization_config
+            if quantization["quant_method"] == "fp8":  # Only fp32 holds a value times its scale.
+                config.dtype = torch.float32
     return cast(PreTrainedConfig, config)
 
 
-def refuse_quantized(config: PreTrainedConfig, path: str, key: str, advice: str) -> None:
-    for part in (config, family_of(config).text_config):
-        if getattr(part, "quantization_config", None):
-            raise LockstepError(f"{key}: {path} is quantized (its config.json has a quantization_config). {advice}")
+def stored_quantization(path: str) -> Quantization | None:
+    """What config.json says of the files, whatever a run overrides. `path` is one that `reading` gave."""
+    stored = PreTrainedConfig.get_config_dict(path)[0]
+    return stored.get("quantization_config") or (stored.get("text_config") or {}).get("quantization_config")
+
+
+def refuse_quantized(location: str, key: str, advice: str) -> None:
+    """Unless it is in a form that is dequantized as it loads."""
+    with reading(key, location, "the config") as path:
+        quantization = stored_quantization(path)
+    if quantization and not can_dequantize(quantization):
+        raise LockstepError(
+            f"{key}: {location} is quantized by {quantization.get('quant_method')}, and only MXFP4 and FP8 in blocks "
+            f"with dynamic activations can be read. {advice}"
+        )
+
+
+def without_stored_quantization(settings: ModelConfig, key: str) -> dict[str, Any]:
+    """The further changes for a server that is sent the weights, which are then plain ones."""
+    with reading(key, settings.path, "the config") as path:
+        return {"quantization_config": None} if stored_quantization(path) else {}
 
 
 def changes_for_servers(settings: ModelConfig, key: str) -> dict[str, Any]:
@@ -161,7 +187,7 @@ def load_critic_config(
     """Also checks that the critic can read the actor's token ids, and can be exported if that is asked for."""
     config = load_model_config(critic.model, "critic.model.path")
     path = critic.model.path
-    refuse_quantized(config, path, "critic.model.path", _NOT_TRAINABLE)
+    refuse_quantized(path, "critic.model.path", _NOT_TRAINABLE)
     if "hf_model" in critic.checkpoint.save_contents and type(config) not in MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:
         raise LockstepError(
             f"critic.checkpoint.save_contents: transformers has no token classifier for {config.model_type} "

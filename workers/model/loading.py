@@ -17,10 +17,11 @@ from configs.sections import CRITIC, MODEL
 from workers.model.attention.interface import PACKED_ATTENTION
 from workers.model.family import family_of
 from workers.model.fast_paths import FastPaths
-from workers.model.files import load_model_config, reading, refuse_quantized
+from workers.model.files import load_model_config, reading, refuse_quantized, stored_quantization
 from workers.model.networks import PolicyNetwork, ValueNetwork
-from workers.model.origin import ModelOrigin
-from workers.model.stored import StoredWeight, StoredWeights, read_files
+from workers.model.weights.origin import ModelOrigin
+from workers.model.weights.reading import read_files, weights_by_key
+from workers.model.weights.stored import StoredWeight, StoredWeights
 
 POLICY_KEY = f"{MODEL}.path"
 CRITIC_KEY = f"{CRITIC}.model.path"
@@ -126,7 +127,6 @@ def _choose_attention(model: PreTrainedModel, fast_paths: FastPaths) -> None:
 
 
 def _open(loader: Any, settings: ModelConfig, config: PreTrainedConfig, key: str) -> OpenModel:
-    refuse_quantized(config, settings.path, key, "Give the unquantized model.")  # Its scales would go unread.
     model = _from_pretrained(loader, settings, config, key, dtype=torch.float32, device_map="meta")
     with reading(key, settings.path, "the weights") as path:
         by_name = read_files(model, path).weights
@@ -142,9 +142,18 @@ def _from_pretrained(
     loader: Any, settings: ModelConfig, config: PreTrainedConfig, key: str, **placement: Any
 ) -> PreTrainedModel:
     transformers.logging.disable_progress_bar()
+    refuse_quantized(settings.path, key, "Give the unquantized model.")  # Its scales would go unread.
     with reading(key, settings.path, "the weights") as path:
+        source: str | None = path
+        if stored_quantization(path):  # transformers is shown the weights that the files stand for.
+            with torch.device("meta"):
+                blank = loader.from_config(copy.deepcopy(config), trust_remote_code=settings.trust_remote_code)
+            is_on_meta = placement.get("device_map") == "meta"
+            weights = weights_by_key(blank, path).items()
+            placement["state_dict"] = {name: each.blank() if is_on_meta else each.read() for name, each in weights}
+            loader, source, config = type(blank), None, blank.config
         model, report = loader.from_pretrained(
-            path,
+            source,
             config=config,
             attn_implementation="eager" if family_of(config).needs_eager_attention else None,
             trust_remote_code=settings.trust_remote_code,

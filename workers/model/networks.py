@@ -11,9 +11,9 @@ from workers.model.family import family_of
 from workers.model.fast_paths import FastPaths
 from workers.model.head import OutputHead, fuses_on, restrict
 from workers.model.lora.adapter import Adapter
-from workers.model.origin import ModelOrigin
 from workers.model.packing import PackedBatch
-from workers.model.stored import StoredWeight, StoredWeights
+from workers.model.weights.origin import ModelOrigin
+from workers.model.weights.stored import PlainWeight, StoredWeight, StoredWeights
 from workers.tokens.columns import ENTROPY, LOG_PROBS, VALUES, Column
 
 Outputs = dict[Column[Any], Tensor]  # Each has an entry per action.
@@ -49,7 +49,7 @@ class Network(nn.Module):
 
     def source_of(self, parameter: Tensor) -> StoredWeight:
         """An adapter and a critic's head are not in the model's files, and have their values already."""
-        return self.stored.get(parameter) or StoredWeight(parameter.detach())
+        return self.stored.get(parameter) or PlainWeight(parameter.detach())
 
     def outputs(self, batch: PackedBatch) -> Outputs:
         raise NotImplementedError

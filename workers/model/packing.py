@@ -13,6 +13,7 @@ from workers.model.attention.tiled_tree import TiledTreeAttention
 from workers.model.fast_paths import FastPaths
 from workers.model.recurrence.interface import PackedRecurrence
 from workers.model.recurrence.tree import TreeRecurrence
+from workers.tokens.arrays import Ints
 from workers.tokens.batch import TokenBatch
 from workers.tokens.columns import KEPT_SETS, TokenSets
 from workers.tokens.prefix_tree import PrefixTree, build_tree
@@ -29,6 +30,7 @@ class PackedBatch:
     sources: Tensor  # For each action, the packed token whose hidden state predicts it.
     targets: Tensor  # For each action, its id.
     kept: TokenSets | None
+    places: Ints  # For each token of the batch, its packed token or -1. It orders the columns of input tokens.
 
     @property
     def token_rows(self) -> Tensor:
@@ -59,4 +61,5 @@ def pack(batch: TokenBatch, pad_id: int, device: torch.device, fast_paths: FastP
         sources=upload(np.concatenate([np.empty(0, np.int64), *sources]), device),
         targets=upload(batch.tokens[batch.is_action], device),
         kept=batch.columns.get(KEPT_SETS),
+        places=batch.places_in(dict(zip(with_actions, tree.paths, strict=False))),
     )

@@ -1,9 +1,11 @@
 """A layout on a pool: its sizes, its meshes, and all that follows from them.
 
-Ranks run through TP first, so that its groups stay in a node, then through DP, and then through PP.
+Ranks run through TP first, so that its groups stay in a node, then through DP, and then through PP. EP takes no
+ranks of its own: it groups those of a stage anew, neighbours first.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self, TypeVar
@@ -31,6 +33,8 @@ class Meshes:
     outer: DeviceMesh
     tensor: DeviceMesh | None = None
     pipeline: DeviceMesh | None = None
+    expert: DeviceMesh | None = None
+    same_experts: DeviceMesh | None = None  # With EP, what `layers` is for the experts.
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,8 @@ class ParallelDims:
     _meshes: Meshes | None = field(default=None, compare=False, repr=False, kw_only=True)
 
     def __str__(self) -> str:
-        return f"TP {self.tensor} x PP {self.pipeline} x DP {self.data}"
+        experts = f" with EP {self.expert}" if self.expert > 1 else ""
+        return f"TP {self.tensor} x PP {self.pipeline} x DP {self.data}{experts}"
 
     # Sizes
 
@@ -53,6 +58,10 @@ class ParallelDims:
     @property
     def pipeline(self) -> int:
         return self.layout.pipeline
+
+    @property
+    def expert(self) -> int:
+        return self.layout.expert
 
     @property
     def devices_per_pass(self) -> int:
@@ -79,6 +88,13 @@ class ParallelDims:
         return self.layout.fsdp_size if self.layout.fsdp_size > 0 else self.fsdp_ranks
 
     @property
+    def expert_shards(self) -> int:
+        """Into which FSDP cuts a rank's experts. With EP, a copy of them spans the ranks that one of a layer does."""
+        if self.expert == 1:
+            return self.shards
+        return math.lcm(self.shards * self.tensor, self.expert) // self.expert
+
+    @property
     def fills_pool(self) -> bool:
         return self.devices % self.devices_per_pass == 0
 
@@ -86,6 +102,11 @@ class ParallelDims:
     def loss_scale(self) -> int:
         """FSDP averages gradients over the data-parallel ranks, but a loss already holds its whole divisor."""
         return self.data
+
+    @property
+    def expert_gradient_scale(self) -> float:
+        """With EP, FSDP averages the experts' gradients over another number of ranks than `loss_scale` undoes."""
+        return self.devices_per_stage / self.expert / self.loss_scale
 
     # Work and reports
 
@@ -107,7 +128,7 @@ class ParallelDims:
 
     def on(self, device: Device) -> Self:
         """Every rank of the pool must call it."""
-        return dataclasses.replace(self, _meshes=self._make_meshes(device))
+        return dataclasses.replace(self, _meshes=self._with_experts(self._make_meshes(device), device))
 
     @property
     def meshes(self) -> Meshes:
@@ -140,10 +161,24 @@ class ParallelDims:
         widened = _mesh(device, pipeline=self.pipeline, replicate=copies, wide=self.shards * self.tensor)
         return Meshes(device.mesh, layers, widened[*across_copies, "wide"], whole["tensor"], pipeline)
 
-    # The sums of gradients that FSDP does not make. Each is in place.
+    def _with_experts(self, meshes: Meshes, device: Device) -> Meshes:
+        if self.expert == 1:
+            return meshes
+        shards = self.expert_shards
+        copies = self.devices_per_stage // self.expert // shards
+        whole = _mesh(device, pipeline=self.pipeline, expert_copy=copies, expert_shard=shards, expert=self.expert)
+        same_experts = whole["expert_copy", "expert_shard"] if copies > 1 else whole["expert_shard"]
+        return dataclasses.replace(meshes, expert=whole["expert"], same_experts=same_experts)
+
+    # The sums that FSDP does not make. Each is in place.
+
+    def reduce_over_stages(self, tensor: Tensor, operation: dist.ReduceOp.RedOpType) -> None:
+        """For what each stage knows of its own layers."""
+        if self.pipeline > 1:
+            dist.all_reduce(tensor, operation, self.pipeline_group)
 
     def sum_over_tensor_ranks(self, gradient: Tensor) -> None:
-        """For a parameter that is whole on each of them, but sees only that rank's heads."""
+        """For a parameter that is whole on each of them, but sees only that rank's heads or experts."""
         assert self.meshes.tensor, "there is no TP"
         dist.all_reduce(gradient, group=self.meshes.tensor.get_group())
 

@@ -1,11 +1,12 @@
 """Whether a layout suits a model and a pool, from the model's config alone."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from configs.errors import LockstepError
 from configs.replicas import PoolShape
-from configs.schema import Layout
+from configs.schema import Layout, RolloutConfig
 from workers.model.family import ModelFamily, family_of
 from workers.parallel.dims import ParallelDims
 from workers.parallel.tensor import STYLES
@@ -18,16 +19,36 @@ def check_layout(layout: Layout, section: str, model_config: Any, pool: PoolShap
     problems = _problems(layout, model_config, pool)
     if problems:
         suggested = [_described(each, pool) for each in _nearest_that_work(layout, model_config, pool)]
+        experts = f" with expert_model_parallel_size={layout.expert}" if layout.expert > 1 else ""
         raise LockstepError(
-            f"{section}: tensor_model_parallel_size={layout.tensor} and pipeline_model_parallel_size={layout.pipeline} "
-            f"cannot work: {'; '.join(problems)}.\nThe nearest layouts that would: {', '.join(suggested)}."
+            f"{section}: tensor_model_parallel_size={layout.tensor} and pipeline_model_parallel_size={layout.pipeline}"
+            f"{experts} cannot work: {'; '.join(problems)}.\nThe nearest layouts that would: {', '.join(suggested)}."
         )
     if pool:
         _check_shards(ParallelDims(layout, pool.size), section)
 
 
+def check_split_experts(rollout: RolloutConfig, section: str, model_config: Any) -> None:
+    """The same for the servers of a `rollout` section."""
+    size = rollout.expert_parallel_size
+    family = family_of(model_config)
+    problems = list(_expert_problems(size, family)) if size > 1 and rollout.name != "embedded" else []
+    if problems:
+        experts = family.expert_sizes.experts if family.expert_sizes else 1
+        nearest = max(each for each in _divisors(experts) if each < size)
+        devices = f" tensor_model_parallel_size={nearest} data_parallel_size=1" if nearest > 1 else ""
+        raise LockstepError(
+            f"{section}: expert_parallel_size={size} cannot work: {problems[0]}. "
+            f"This would: expert_parallel_size={nearest}{devices}."
+        )
+
+
+def _divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
+
+
 def _check_shards(dims: ParallelDims, section: str) -> None:
-    divisors = [size for size in range(1, dims.fsdp_ranks + 1) if dims.fsdp_ranks % size == 0]
+    divisors = _divisors(dims.fsdp_ranks)
     if dims.shards not in divisors:
         raise LockstepError(
             f"{section}: fsdp_size={dims.shards} does not divide DP = {dims.devices} / {dims.devices_per_pass} = "
@@ -39,18 +60,22 @@ def _nearest_that_work(asked: Layout, model_config: Any, pool: PoolShape | None)
     def distance(layout: Layout) -> tuple[int, int]:
         """Of two that are equally near, the one that splits the model more comes first."""
         steps = abs(layout.tensor - asked.tensor) + abs(layout.pipeline - asked.pipeline)
-        return steps, -layout.tensor * layout.pipeline
+        return steps + abs(layout.expert - asked.expert), -layout.tensor * layout.pipeline * layout.expert
 
     most_devices = pool.size if pool else 2 * asked.tensor * asked.pipeline
+    sizes = family_of(model_config).expert_sizes
+    experts = sizes.experts if sizes and asked.expert > 1 else 1
     candidates = []
-    for tensor in range(1, most_devices + 1):
-        candidates += [Layout(tensor, pipeline) for pipeline in range(1, most_devices // tensor + 1)]
+    for tensor, expert in itertools.product(range(1, most_devices + 1), _divisors(experts)):
+        candidates += [Layout(tensor, pipeline, expert=expert) for pipeline in range(1, most_devices // tensor + 1)]
     working = [layout for layout in candidates if not _problems(layout, model_config, pool)]
     return sorted(working, key=distance)[:_SUGGESTIONS]
 
 
 def _described(layout: Layout, pool: PoolShape | None) -> str:
-    return str(ParallelDims(layout, pool.size)) if pool else f"TP {layout.tensor} x PP {layout.pipeline}"
+    if pool:
+        return str(ParallelDims(layout, pool.size))
+    return f"TP {layout.tensor} x PP {layout.pipeline}" + (f" with EP {layout.expert}" if layout.expert > 1 else "")
 
 
 def _problems(layout: Layout, model_config: Any, pool: PoolShape | None) -> list[str]:
@@ -60,6 +85,8 @@ def _problems(layout: Layout, model_config: Any, pool: PoolShape | None) -> list
         problems += _tensor_problems(layout.tensor, family)
     if layout.pipeline > 1:
         problems += _pipeline_problems(layout.pipeline, family)
+    if layout.expert > 1:
+        problems += _expert_problems(layout.expert, family)
     if pool:
         problems += _pool_problems(ParallelDims(layout, pool.size), pool)
     return problems
@@ -83,6 +110,14 @@ def _pipeline_problems(stages: int, family: ModelFamily) -> Iterator[str]:
         yield f"{stages} stages are more than the model's {family.depth} layers"
 
 
+def _expert_problems(size: int, family: ModelFamily) -> Iterator[str]:
+    sizes = family.expert_sizes
+    if not sizes:
+        yield "the model has no experts"
+    elif sizes.experts % size:
+        yield f"the model's {sizes.experts} experts do not divide by {size}"
+
+
 def _pool_problems(dims: ParallelDims, pool: PoolShape) -> Iterator[str]:
     if not dims.fills_pool:
         yield (
@@ -91,3 +126,5 @@ def _pool_problems(dims: ParallelDims, pool: PoolShape) -> Iterator[str]:
         )
     elif dims.tensor < pool.devices_per_node and pool.devices_per_node % dims.tensor:
         yield f"groups of {dims.tensor} would span nodes of {pool.devices_per_node} devices"
+    if dims.fills_pool and dims.devices_per_stage % dims.expert:
+        yield f"{dims.expert} does not divide the {dims.devices_per_stage} device(s) of a stage"

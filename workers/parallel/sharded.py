@@ -1,8 +1,9 @@
 """A network as one rank holds it. It is laid out without weights, and then reads its own slices of them."""
 
+import functools
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import cast
 
@@ -15,9 +16,10 @@ from torch.distributed.tensor import DTensor, Shard
 from workers.cluster.devices.device import Device
 from workers.model.loading import replace_parameters
 from workers.model.networks import Network
-from workers.model.stored import StoredWeight
+from workers.model.weights.stored import StoredWeight
 from workers.parallel import stages
 from workers.parallel.dims import ParallelDims
+from workers.parallel.experts import fsdp_placement, split_experts
 from workers.parallel.tensor import require_equal_copies, split_tensors
 
 # It warns that gathering over two mesh dimensions in turn is slower, and may round sums differently. We sum nothing.
@@ -47,6 +49,11 @@ class ShardedNetwork:
         self._partial_modules: list[nn.Module] = []
         if self.dims.meshes.tensor:
             self._partial_modules = split_tensors(network.family, network.model, self.dims.meshes.tensor)
+        self._split_experts: list[nn.Module] = []
+        if self.dims.meshes.expert:
+            for block in network.family.expert_blocks(network.model):
+                self._partial_modules += split_experts(block, self.dims.meshes.expert, self.dims.meshes.tensor)
+                self._split_experts.append(block.stacked)
         layers = network.family.layers(network.model)
         self.layers = [layer for layer in layers if list(layer.parameters())]  # This stage's.
         if self._uses_fsdp:
@@ -85,14 +92,17 @@ class ShardedNetwork:
                 dist.broadcast(tensor, dims.rank_of_stage(source_stage), dims.pipeline_group)
             yield weight, tensor
 
-    def finish_gradients(self) -> float:
+    def finish_gradients(self, zeroed: Collection[str] = ()) -> float:
         """Adds up the gradients that several ranks hold parts of, and returns the norm of the whole network's."""
         parameters = self.trained_parameters()
         if not self._uses_fsdp:
             self._move_gradients_to_shards()
-        for parameter in parameters.values():
-            if parameter.grad is None:  # AdamW would skip it, and its momentum and weight decay with it.
+        for name, parameter in parameters.items():
+            if parameter.grad is None or name in zeroed:  # Without one, AdamW would skip its momentum and decay too.
                 parameter.grad = torch.zeros_like(parameter)
+        for parameter in nn.ModuleList(self._split_experts).parameters():
+            if parameter.requires_grad:
+                local(parameter.grad).mul_(self.dims.expert_gradient_scale)
         gradients = {name: cast(DTensor, parameter.grad) for name, parameter in parameters.items()}
         weights = [weight for weight in self.weights if weight.names[0] in gradients]
         self._sum_over_tensor_ranks(gradients)
@@ -142,6 +152,9 @@ class ShardedNetwork:
 
     def _apply_fsdp(self) -> None:
         policy = MixedPrecisionPolicy(self._device.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        placement = functools.partial(fsdp_placement, shards=self.dims.expert_shards)
+        for experts in self._split_experts:
+            fully_shard(experts, mesh=self.dims.meshes.same_experts, mp_policy=policy, shard_placement_fn=placement)
         for layer in self.layers:
             fully_shard(layer, mesh=self.dims.meshes.layers, mp_policy=policy)
         # Embeddings and head stay together in the root's group, which keeps tied weights one parameter.

@@ -23,10 +23,13 @@ from workers.tokens.arrays import Floats, Ints
 from workers.tokens.batch import TokenBatch
 from workers.tokens.columns import Column, Columns
 from workers.tokens.prefix_tree import build_tree
+from workers.tokens.routes import ROUTES, ExpertSizes, loads_of
 from workers.training import storage
 from workers.training.export import export_adapter, export_model
 from workers.training.objective import Objective
 from workers.training.planning import plan_padded_passes, plan_passes
+from workers.training.router_losses import RouterTerm
+from workers.training.router_passes import RouterTask
 from workers.training.shard import ModelShard, RankReport, TrainedShard
 
 logger = logging.getLogger("lockstep")
@@ -36,14 +39,16 @@ Shard = TypeVar("Shard", bound=ModelShard)
 
 @dataclass(frozen=True)
 class PassResult:
-    actions: Ints  # The batch's actions that ran, in the order of `outputs`.
+    sequences: Ints  # The batch's sequences that ran, in the order of `outputs`.
+    actions: Ints  # Likewise.
     outputs: Columns  # Empty if nothing ran.
     tokens_per_rank: Ints
     metrics: dict[str, float]
+    loads: Ints | None = None  # Of a mixture of experts, [layers, experts]: the tokens that went to each.
 
     def summary(self) -> "PassResult":
         """Without its numbers per action, which a step would otherwise gather from all its updates."""
-        return PassResult(np.empty(0, np.int64), Columns(), self.tokens_per_rank, self.metrics)
+        return dataclasses.replace(self, actions=np.empty(0, np.int64), outputs=Columns())
 
 
 class PassTooLarge(OutOfMemory):
@@ -65,17 +70,22 @@ class Role(Generic[Shard]):
         self.dims = dims
         self.fast_paths = shards.call(ModelShard.fast_paths)[0]
         self.cost = shards.call(lambda shard: shard.cost)[0]
-        if dims.devices_per_pass > 1:
+        self.expert_sizes: ExpertSizes | None = shards.call(lambda shard: shard.expert_sizes)[0]
+        self.expert_layers: list[int] = shards.call(lambda shard: shard.expert_layers)[0]
+        if dims.devices_per_pass > 1 or dims.expert > 1:
             logger.info("The %s runs as %s.", spec.name, dims)
         if not self.fast_paths.packing:
             paths = self.fast_paths
             logger.info("The %s takes the plain path, %s: %s.", spec.name, paths.plain_batches, paths.why_not)
 
-    def forward(self, batch: TokenBatch, sequences: Ints, limits: PassLimits) -> PassResult:
+    def forward(
+        self, batch: TokenBatch, sequences: Ints, limits: PassLimits, records_routes: bool = False
+    ) -> PassResult:
         """The network's outputs, without gradients."""
         plan, tokens_per_rank = self._plan(batch, sequences, limits)
+        work = _micro_batches(self._with_own_routes(batch).only(), plan)
         with self._naming_the_budget(batch, plan):
-            reports = self._on_data_ranks(self._forward, _micro_batches(batch.only(), plan))
+            reports = self._on_data_ranks(self._forward, work, RouterTask(records_routes))
         return _gather(batch, plan, tokens_per_rank, reports)
 
     def output(self, output: Column[Floats], batch: TokenBatch, limits: PassLimits) -> Floats:
@@ -90,6 +100,10 @@ class Role(Generic[Shard]):
 
     def rest(self) -> None:
         self.shards.call(lambda shard: shard.rest())
+
+    def _with_own_routes(self, batch: TokenBatch) -> TokenBatch:
+        """A step's routes are the policy's. Any other role chooses its own."""
+        return batch.without(ROUTES) if self.spec.routing_replay == "disabled" else batch
 
     @contextlib.contextmanager
     def _naming_the_budget(self, batch: TokenBatch, plan: list[list[Ints]]) -> Iterator[None]:
@@ -142,15 +156,43 @@ class TrainedRole(Role[TrainedShard]):
         assert spec.update
         self.config = spec.update
 
-    def update(self, batch: TokenBatch, sequences: Ints, objective: Objective, learning_rate: float) -> PassResult:
+    def update(
+        self,
+        batch: TokenBatch,
+        sequences: Ints,
+        objective: Objective,
+        learning_rate: float,
+        records_routes: bool = False,
+    ) -> PassResult:
         """One optimizer step on a mini-batch. Only `sequences` run, but all of it counts in the divisor."""
+        batch = self._with_own_routes(batch)
+        terms = objective.router_terms
+        loads = self._loads_ahead(batch) if any(term.reads_loads for term in terms) else None
+        task = RouterTask(records_routes, terms, int(batch.order.lengths.sum()), loads)
         plan, tokens_per_rank = self._plan(batch, sequences, self.config.pass_limits)
         work = _micro_batches(objective.prepare(batch), plan)
         with self._naming_the_budget(batch, plan):
-            reports = self._on_data_ranks(TrainedShard.update, work, objective, learning_rate)
+            reports = self._on_data_ranks(TrainedShard.update, work, objective, learning_rate, task)
         result = _gather(batch, plan, tokens_per_rank, reports)
         result.metrics["grad_norm"] = reports[0].grad_norm
+        self._add_router_losses(result.metrics, terms, reports)
         return result
+
+    def _loads_ahead(self, batch: TokenBatch) -> Ints | None:
+        """Those that an update will have. They take a pass of their own, unless every route is replayed."""
+        if self.expert_sizes and ROUTES in batch.columns:
+            loads = loads_of(batch, self.expert_sizes)
+            if (loads[self.expert_layers].sum(axis=1) == self.expert_sizes.chosen * batch.order.lengths.sum()).all():
+                return loads
+        return self.forward(batch, np.arange(len(batch)), self.config.pass_limits).loads
+
+    def _add_router_losses(
+        self, metrics: dict[str, float], terms: Sequence[RouterTerm], reports: list[RankReport]
+    ) -> None:
+        for term in terms:
+            total = sum(report.routers.losses[term.name] for report in reports if report.routers)
+            metrics[term.name] = total / len(self.expert_layers)
+            metrics["loss"] += term.coefficient * total
 
     def peak_memory(self) -> dict[str, float]:
         peaks = self.shards.call(TrainedShard.peak_memory)
@@ -185,4 +227,10 @@ def _gather(batch: TokenBatch, plan: list[list[Ints]], tokens_per_rank: Ints, re
     # A rank without actions does not run a user's loss, and so lacks its diagnostics.
     for name in dict.fromkeys(itertools.chain.from_iterable(report.plain_sums for report in reports)):
         metrics[name] = sum(report.plain_sums.get(name, 0.0) for report in reports) / len(actions)
-    return PassResult(actions, Columns.joined([report.outputs for report in reports]), tokens_per_rank, metrics)
+    outputs = Columns.joined([report.outputs for report in reports])
+    routers = [report.routers for report in reports if report.routers]
+    routes = [each.routes for each in routers if each.routes is not None]
+    if routes:
+        outputs = Columns({**outputs, ROUTES: np.concatenate(routes)})
+    loads = np.sum([each.loads for each in routers], axis=0) if routers else None
+    return PassResult(sequences, actions, outputs, tokens_per_rank, metrics, loads)

@@ -86,6 +86,23 @@ class TokenBatch:
         """Where these sequences' entries are in a column per action."""
         return ranges(self.action_offsets[sequences], self.action_offsets[sequences + 1])
 
+    def tokens_of(self, sequences: Ints) -> Ints:
+        """Likewise in a column per token."""
+        return ranges(self.offsets[sequences], self.offsets[sequences + 1])
+
+    def input_tokens(self) -> Ints:
+        """Where the tokens are that the model must read."""
+        return ranges(self.offsets[:-1], self.offsets[:-1] + self.order.lengths)
+
+    def places_in(self, paths: Mapping[int, Ints]) -> Ints:
+        """For each token, its place in a tree, or -1 if it is not read. `paths` are the tree's, by sequence."""
+        places = np.full(len(self.tokens), -1)
+        for sequence, path in paths.items():
+            start = self.offsets[sequence]
+            length = self.order.lengths[sequence]
+            places[start : start + length] = path[:length]
+        return places
+
     def sum_per_sequence(self, per_action: Floats) -> Floats:
         return segment_sums(per_action, self.action_offsets)
 
@@ -105,6 +122,10 @@ class TokenBatch:
     def only(self, wanted: Collection[Column[Any]] = ()) -> "TokenBatch":
         """Without the columns that are neither wanted nor read by the model."""
         left = {column: entries for column, entries in self.columns.items() if column in wanted or column.read_by_model}
+        return dataclasses.replace(self, columns=Columns(left))
+
+    def without(self, unwanted: Column[Any]) -> "TokenBatch":
+        left = {column: entries for column, entries in self.columns.items() if column != unwanted}
         return dataclasses.replace(self, columns=Columns(left))
 
     def select(self, sequences: Ints) -> "TokenBatch":

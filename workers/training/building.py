@@ -23,8 +23,7 @@ def shard_network(device: Device, network: Network, spec: RoleSpec, dims: Parall
         head = network.score if isinstance(network, ValueNetwork) else None
         network.adapter = add_adapter(network.model, spec.model, spec.model_section, spec.seed, head)
     assert isinstance(spec.sharding, ShardingConfig), "a role that trains says where its optimizer's state rests"
-    recomputes = spec.model.enable_gradient_checkpointing
-    return TrainedShard(device, network, dims, spec.sharding, pad_id, spec.update.optim, recomputes)
+    return TrainedShard(device, network, dims, spec.sharding, pad_id, spec.update.optim, spec.model)
 
 
 def _load_network(spec: RoleSpec, fast_paths: FastPaths) -> Network:

@@ -21,7 +21,7 @@ from configs.errors import LockstepError, summarize
 from workers.model.family import family_of
 from workers.model.lora.peft_format import write_adapter
 from workers.model.networks import ValueNetwork
-from workers.model.origin import ModelOrigin, Tensors
+from workers.model.weights.origin import ModelOrigin, Tensors
 from workers.training.buckets import NamedTensors, in_buckets
 from workers.training.shard import ModelShard
 
@@ -74,7 +74,8 @@ def write_policy(
     own: Tensors = ((name.removeprefix("model."), tensor) for name, tensor in tensors)
     if not is_adapted:
         own = origin.with_unused_as_stored(own)
-    in_files = itertools.chain(origin.in_file_form(model, own), origin.unread.items())
+    unread = ((key, weight.read()) for key, weight in origin.unread.items())
+    in_files = itertools.chain(origin.in_file_form(model, own), unread)
     _write(model, origin.config_of(model), in_files, dtype, folder)
 
 
@@ -90,7 +91,7 @@ def write_critic(origin: ModelOrigin, tensors: Tensors, is_adapted: bool, dtype:
 
     own = renamed() if is_adapted else origin.with_unused_as_stored(renamed())
     needed = classifier.state_dict().keys()
-    towers = [(key, tensor) for key, tensor in origin.unread.items() if origin.wraps and key in needed]
+    towers = ((key, weight.read()) for key, weight in origin.unread.items() if origin.wraps and key in needed)
     as_classifier = ModelOrigin(classifier.config)
     in_files = itertools.chain(as_classifier.in_file_form(classifier, own), towers)
     _write(classifier, as_classifier.config_of(classifier), in_files, dtype, folder)

@@ -21,6 +21,7 @@ from workers.tokens.arrays import Floats
 from workers.tokens.batch import TokenBatch
 from workers.tokens.columns import ENTROPY, IMPORTANCE_WEIGHTS, LOG_PROBS, OLD_ENTROPY, OLD_LOG_PROBS, Column
 from workers.tokens.upload import upload
+from workers.training.router_losses import RouterTerm
 
 # Each action's share in its mini-batch's loss, by `loss_agg_mode`.
 LOSS_WEIGHTS: Column[Floats] = Column("loss_weights")
@@ -128,6 +129,7 @@ class Objective:
 
     terms: Sequence[LossTerm]
     config: UpdateConfig
+    router_terms: Sequence[RouterTerm] = ()  # They arise inside the layers, on whichever stage holds each.
 
     @property
     def columns(self) -> list[Column[Any]]:
@@ -149,7 +151,7 @@ class Objective:
 
     @property
     def zero_advantage_has_no_gradient(self) -> bool:
-        return all(term.needs.zero_advantage_has_no_gradient for term in self.terms)
+        return not self.router_terms and all(term.needs.zero_advantage_has_no_gradient for term in self.terms)
 
     def prepare(self, mini_batch: TokenBatch) -> TokenBatch:
         """With the columns that the ranks need, and no others."""

@@ -1,5 +1,6 @@
 """One rank's part of a model in its layout: forward passes, and updates if it is trained."""
 
+import contextlib
 import copy
 import functools
 import math
@@ -15,12 +16,13 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo.exc import TorchDynamoException
 from torch.distributed.tensor import DTensor
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, noop_context_fn
 from transformers import PreTrainedModel
 
 from configs.errors import LockstepError, summarize
-from configs.schema import FrozenShardingConfig, OptimizerConfig, ShardingConfig
+from configs.schema import FrozenShardingConfig, ModelConfig, OptimizerConfig, ShardingConfig
 from workers.cluster.devices.device import Device
+from workers.model.experts.routing import Routers
 from workers.model.fast_paths import FastPaths
 from workers.model.flops import Cost
 from workers.model.lora.injection import switched_off, without_adapter
@@ -32,9 +34,11 @@ from workers.parallel.sharded import ShardedNetwork, local
 from workers.tokens.batch import TokenBatch
 from workers.tokens.columns import Columns
 from workers.training.objective import Objective
+from workers.training.router_passes import RouterPasses, RouterReport, RouterTask
 
 # How torch's operators refuse their inputs' types. A compiler's error can quote any source, so it never counts.
 _DTYPE_MISMATCH = re.compile(r"same (d|data )?type|scalar type|mixed dtype|dtypes (must )?match|not implemented for '")
+_NO_TASK = RouterTask()
 
 
 @dataclass
@@ -43,6 +47,7 @@ class RankReport:
     weighted_sums: dict[str, float] = field(default_factory=dict)
     plain_sums: dict[str, float] = field(default_factory=dict)
     grad_norm: float = math.nan
+    routers: RouterReport | None = None  # None for a dense model.
 
 
 class ModelShard:
@@ -58,7 +63,10 @@ class ModelShard:
         self._offload = sharding.param_offload
         self.skeleton = _without_weights(network.model)
         self.cost = Cost.of(network.model)
+        self.expert_layers = [block.layer for block in network.family.expert_blocks(network.model)]
+        self.expert_sizes = network.family.expert_sizes if self.expert_layers else None
         self.sharded = ShardedNetwork(network, dims, device)
+        self.routers = Routers(network.model, self.expert_sizes) if self.expert_sizes else None
         self._parked = False
         if device.dtype != torch.float32:
             self._check_precision()
@@ -78,7 +86,7 @@ class ModelShard:
         return self.network.fast_paths
 
     @torch.no_grad()
-    def forward(self, micro_batches: list[TokenBatch]) -> RankReport:
+    def forward(self, micro_batches: list[TokenBatch], task: RouterTask = _NO_TASK) -> RankReport:
         self.wake()
         outputs: list[Outputs] = []
 
@@ -86,13 +94,13 @@ class ModelShard:
             outputs.append(own)
             return next(iter(own.values()))  # The last stage sends nothing on, so any tensor will do.
 
-        self._run(schedule.forward_only, micro_batches, keep)
+        routers = self._run(schedule.forward_only, micro_batches, keep, task)
         self.sharded.reshard()
-        return _report(outputs)
+        return _report(outputs, routers)
 
-    def forward_without_adapter(self, micro_batches: list[TokenBatch]) -> RankReport:
+    def forward_without_adapter(self, micro_batches: list[TokenBatch], task: RouterTask = _NO_TASK) -> RankReport:
         with switched_off(self.network):
-            return self.forward(micro_batches)
+            return self.forward(micro_batches, task)
 
     def whole_weights(
         self, dtype: torch.dtype, repeat_tied: bool = False, part: str = "model"
@@ -135,10 +143,12 @@ class ModelShard:
         run_schedule: Callable[[ParallelDims, int, schedule.MakeBuffer, schedule.Forward], None],
         micro_batches: list[TokenBatch],
         finish: Callable[[int, Outputs], Tensor],
-    ) -> None:
+        task: RouterTask,
+    ) -> RouterReport | None:
         """`finish` gets each micro-batch's outputs, on the last stage."""
         device = self.device
         dims = self.sharded.dims
+        routers = RouterPasses(self.routers, dims, device.torch_device, task) if self.routers else None
 
         @functools.lru_cache(dims.pipeline + 1)
         def packed(index: int) -> PackedBatch:
@@ -149,10 +159,12 @@ class ModelShard:
             return torch.empty(shape, dtype=device.dtype, device=device.torch_device)
 
         def forward(index: int, received: Tensor | None) -> Tensor:
-            result = self.network(packed(index), received)
+            with routers.forward(micro_batches[index], packed(index)) if routers else contextlib.nullcontext():
+                result = self.network(packed(index), received)
             return result.to(device.dtype) if isinstance(result, Tensor) else finish(index, result)
 
         run_schedule(dims, len(micro_batches), make_buffer, forward)
+        return routers.report() if routers else None
 
 
 class TrainedShard(ModelShard):
@@ -164,20 +176,23 @@ class TrainedShard(ModelShard):
         sharding: ShardingConfig,
         pad_id: int,
         optim: OptimizerConfig,
-        recompute_layers: bool,
+        model: ModelConfig,
     ) -> None:
+        # Frozen routers step at a rate of 0. So they keep their master weights and their place in checkpoints.
+        self._frozen = _names_of_routers(network) if model.freeze_moe_router else set()
         super().__init__(device, network, dims, sharding, pad_id)
-        if recompute_layers:
+        if model.enable_gradient_checkpointing:
+            contexts = self.routers.checkpoint_contexts if self.routers else noop_context_fn
             # transformers' own switch works only in training mode, which would turn dropout on.
             for layer in self.sharded.layers:
-                layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+                layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, context_fn=contexts)
         self._clip_grad = optim.clip_grad
         self._offload_optimizer = sharding.optimizer_offload
-        by_mesh = defaultdict(list)  # One fused step takes tensors of one mesh.
-        for parameter in self.sharded.trained_parameters().values():
-            by_mesh[cast(DTensor, parameter).device_mesh].append(parameter)
+        groups = defaultdict(list)  # One fused step takes tensors of one mesh.
+        for name, parameter in self.sharded.trained_parameters().items():
+            groups[cast(DTensor, parameter).device_mesh, name in self._frozen].append(parameter)
         self.optimizer = torch.optim.AdamW(
-            [{"params": own} for own in by_mesh.values() or [[]]],
+            [{"params": own, "is_frozen": is_frozen} for (_, is_frozen), own in groups.items()] or [{"params": []}],
             optim.lr,
             optim.betas,
             eps=1e-8,
@@ -185,7 +200,9 @@ class TrainedShard(ModelShard):
             fused=True,
         )
 
-    def update(self, micro_batches: list[TokenBatch], objective: Objective, learning_rate: float) -> RankReport:
+    def update(
+        self, micro_batches: list[TokenBatch], objective: Objective, learning_rate: float, task: RouterTask = _NO_TASK
+    ) -> RankReport:
         """One optimizer step. It is skipped if the gradient's norm is not finite."""
         self.wake()
         all_outputs: list[Outputs] = []
@@ -201,8 +218,8 @@ class TrainedShard(ModelShard):
             all_outputs.append({column: tensor.detach() for column, tensor in outputs.items()})
             return loss.total * self.sharded.dims.loss_scale
 
-        self._run(schedule.forward_and_backward, micro_batches, loss_of)
-        report = _report(all_outputs)
+        routers = self._run(schedule.forward_and_backward, micro_batches, loss_of, task)
+        report = _report(all_outputs, routers)
         report.grad_norm = self._step(learning_rate)
         report.weighted_sums = {name: float(total) for name, total in weighted_sums.items()}
         report.plain_sums = {name: float(total) for name, total in plain_sums.items()}
@@ -227,7 +244,7 @@ class TrainedShard(ModelShard):
         return {name: size / 2**30 for name, size in peaks.items()}
 
     def _step(self, learning_rate: float) -> float:
-        norm = self.sharded.finish_gradients()
+        norm = self.sharded.finish_gradients(zeroed=self._frozen)
         if math.isfinite(norm):
             gradients = [local(parameter.grad) for parameter in self.sharded.trained_parameters().values()]
             shrink = self._clip_grad / (norm + 1e-6)
@@ -236,17 +253,23 @@ class TrainedShard(ModelShard):
             if self._offload_optimizer:
                 self.move_optimizer(self.device.torch_device)
             for group in self.optimizer.param_groups:
-                group["lr"] = learning_rate
+                group["lr"] = 0.0 if group.get("is_frozen") else learning_rate
             self.optimizer.step()
         self.optimizer.zero_grad()
         return norm
 
 
-def _report(outputs: list[Outputs]) -> RankReport:
+def _names_of_routers(network: Network) -> set[str]:
+    routers = nn.ModuleList(block.router for block in network.family.expert_blocks(network.model))
+    of_routers = set(routers.parameters())
+    return {name for name, parameter in network.named_parameters() if parameter in of_routers}
+
+
+def _report(outputs: list[Outputs], routers: RouterReport | None) -> RankReport:
     joined = {}
     for column in outputs[0] if outputs else ():
         joined[column] = torch.cat([own[column] for own in outputs]).cpu().numpy()
-    return RankReport(Columns(joined))
+    return RankReport(Columns(joined), routers=routers)
 
 
 def _without_weights(model: PreTrainedModel) -> PreTrainedModel:

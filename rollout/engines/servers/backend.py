@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from configs.errors import Findings
+from configs.checks.engine import route_problems
+from configs.errors import Findings, Problems
 from configs.roles import EngineSpec
 from rollout.engines.backend import Connect, ServedModel
 from rollout.engines.log_prob_check import LogProbCheck
@@ -14,6 +15,8 @@ from rollout.engines.servers.dialect import ServerSpec
 from rollout.engines.servers.engine import ServerClient, ServerEngine
 from rollout.engines.servers.fleet import Fleet, choose_transport
 from workers.cluster.pool import Pool
+from workers.model.family import family_of
+from workers.model.files import load_model_config
 from workers.roles.roster import Roles
 
 
@@ -23,6 +26,7 @@ class ServerBackend:
     ) -> None:
         findings.attempt(users_flags, engine.config, engine.section)
         findings.attempt(choose_transport, engine.config.checkpoint_engine.backend, device_type, devices_per_node)
+        findings.attempt(_require_routes, engine, device_type)
         if is_here:
             findings.attempt(require_engine, engine.config, engine.section)
 
@@ -45,8 +49,16 @@ class ServerBackend:
         )
 
 
+def _require_routes(engine: EngineSpec, device_type: str) -> None:
+    problems = list(route_problems(engine.config, engine.section, device_type))
+    if engine.records_routes and problems:
+        raise Problems(problems)
+
+
 def _start_fleet(model: ServedModel, pool: Pool, logs: Path, stack: contextlib.ExitStack) -> Fleet:
     config = model.engine.config
+    _require_routes(model.engine, pool.device_type)
+    family = family_of(load_model_config(model.role.model, model.role.path_key))
     spec = ServerSpec(
         config,
         model.role.model,
@@ -56,6 +68,7 @@ def _start_fleet(model: ServedModel, pool: Pool, logs: Path, stack: contextlib.E
         pool.device_type,
         model.task,
         model.engine.section,
+        routes=family.expert_sizes if model.engine.records_routes else None,
     )
     fleet = Fleet(pool, spec, logs)
     stack.callback(fleet.close)

@@ -12,9 +12,11 @@ import aiohttp
 import numpy as np
 
 from rollout.engines.servers.dialect import Call, Dialect, ServerSpec
+from rollout.engines.servers.routes import routes_in_reply
 from workers.decoding.requests import FinishReason, Generation, Request
 from workers.tokens.arrays import Ints
-from workers.tokens.columns import KEPT_SETS, Columns, TokenSets
+from workers.tokens.columns import KEPT_SETS, Column, Columns, TokenSets
+from workers.tokens.routes import ROUTES
 
 T = TypeVar("T")
 
@@ -39,13 +41,15 @@ class Connection:
     def __init__(self, url: str, key: str, dialect: Dialect, spec: ServerSpec) -> None:
         self._dialect = dialect
         self._spec = spec
+        # A request's routes come in one line, with up to 6 characters for each number.
+        route_numbers = spec.context_length * spec.routes.depth * spec.routes.chosen if spec.routes else 0
         self._session = aiohttp.ClientSession(
             url,
             headers={"Authorization": f"Bearer {key}"},
             # The router bounds concurrency. Idle connections close before the server's 5 s would race a request.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
             timeout=aiohttp.ClientTimeout(total=None),
-            read_bufsize=2**22,
+            read_bufsize=2**22 + 6 * route_numbers,
         )
         self._last_progress = time.monotonic()
 
@@ -150,6 +154,7 @@ class Connection:
         versions = set()
         finish_reason = None
         sets: list[Ints] = []
+        routes = None
         async with self._session.post(call.route, json=call.body, headers=call.headers) as response:
             await _require_accepted(response)
             async for line in response.content:
@@ -163,12 +168,26 @@ class Connection:
                 token_ids += chunk.token_ids
                 log_probs += chunk.log_probs
                 sets += [np.array(kept, np.int32) for kept in chunk.kept_sets]
+                routes = routes if chunk.routes is None else chunk.routes
                 versions |= chunk.weight_versions
                 finish_reason = chunk.finish_reason or finish_reason
         if finish_reason is None:
             raise _Transient("the reply ended early")
-        recorded = {KEPT_SETS: TokenSets.of(sets)} if request.sampling.records_sets else {}
+        recorded: dict[Column[Any], Any] = {KEPT_SETS: TokenSets.of(sets)} if request.sampling.records_sets else {}
+        if request.sampling.records_routes and token_ids:
+            recorded[ROUTES] = self._checked_routes(routes, request, len(token_ids), finish_reason == "abort")
         return Generation(token_ids, log_probs, cast(FinishReason, finish_reason), Columns(recorded)), versions
+
+    def _checked_routes(self, sent: Ints | None, request: Request, sampled: int, is_aborted: bool) -> Ints:
+        sizes = self._spec.routes
+        assert sizes, "the server was started to record routes"
+        tokens = len(request.prompt_ids) + sampled - 1 - request.routes_from
+        try:
+            return routes_in_reply(sent, tokens, sizes)
+        except ValueError as error:
+            if is_aborted:  # Neither server promises the routes of a request that did not finish.
+                return sizes.blank_routes(tokens)
+            raise ServerFault(f"gave a reply that cannot be trained on: {error}") from None
 
 
 async def _require_accepted(response: aiohttp.ClientResponse) -> None:

@@ -10,6 +10,8 @@ from configs.sections import ROLLOUT
 from rollout.engines.protocol import Task
 from rollout.engines.servers.plugins.lockstep_transport import Ticket
 from workers.decoding.requests import Request
+from workers.tokens.arrays import Ints
+from workers.tokens.routes import ExpertSizes
 
 PLUGINS = Path(__file__).with_name("plugins")
 
@@ -28,6 +30,7 @@ class ServerSpec:
     task: Task = "policy"
     section: str = ROLLOUT  # Where `config` was set.
     config_changes: Mapping[str, Any] = field(default_factory=dict)  # To the model's config.json. The fleet sets them.
+    routes: ExpertSizes | None = None  # Set if it must record the experts that tokens go to.
 
     @property
     def load_format(self) -> str:
@@ -65,6 +68,7 @@ class Chunk:
     finish_reason: str | None
     weight_versions: set[str]
     kept_sets: Sequence[Sequence[int]] = ()
+    routes: Ints | None = None  # The whole request's, in its last chunk.
 
 
 class Dialect(Protocol):

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from configs.schema import RolloutConfig
@@ -42,7 +43,7 @@ class SGLang:
     key_variable = "SGLANG_ADMIN_API_KEY"
     reserved_flags = frozenset(
         [*_FIXED_FLAGS, "port", "api-key", "admin-api-key", "model-path", "speculative-algorithm"]
-        + ["is-embedding", "disaggregation-mode", "tp-size", "dp-size", "pp-size"]
+        + ["is-embedding", "disaggregation-mode", "tp-size", "dp-size", "pp-size", "enable-return-routed-experts"]
         + [f"{kind}-parallel-size" for kind in ("tensor", "data", "pipeline")]
     )
     negation_prefix: str | None = None
@@ -65,6 +66,8 @@ class SGLang:
             "json-model-override-args": {**spec.config_changes, **untied} or None,
             "tp-size": config.tensor_model_parallel_size,
             "pp-size": config.pipeline_model_parallel_size,
+            "ep-size": config.expert_parallel_size if config.expert_parallel_size > 1 else None,
+            "enable-return-routed-experts": bool(spec.routes),
             "mem-fraction-static": config.gpu_memory_utilization,
             "enable-memory-saver": config.free_cache_engine,
             "disable-decode-cuda-graph": config.enforce_eager,
@@ -108,6 +111,8 @@ class SGLang:
             "stream_interval": STREAM_INTERVAL,
         }
         body = {"input_ids": request.prompt_ids, "sampling_params": parameters, "return_logprob": True, "stream": True}
+        if sampling.records_routes:
+            body |= {"return_routed_experts": True, "routed_experts_start_len": request.routes_from}
         return Call("/generate", body | {"return_sampling_mask": sampling.records_sets})
 
     def read_chunk(self, event: dict[str, Any]) -> Chunk:
@@ -116,7 +121,9 @@ class SGLang:
         if sets := meta.get("output_token_sampling_mask") or ():
             log_probs = meta["output_token_sampling_logprobs"]  # Normalised over each set.
         versions = {meta["weight_version"], *(span["version"] for span in meta.get("weight_versions") or ())}
-        return Chunk(event["output_ids"], log_probs, (meta["finish_reason"] or {}).get("type"), versions, sets)
+        encoded = meta.get("routed_experts")
+        routes = np.frombuffer(base64.b64decode(encoded), np.int32) if encoded else None
+        return Chunk(event["output_ids"], log_probs, (meta["finish_reason"] or {}).get("type"), versions, sets, routes)
 
     def abort(self) -> list[Call]:
         return [Call("/abort_request", {"abort_all": True})]

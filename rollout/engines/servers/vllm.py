@@ -1,8 +1,12 @@
 """vLLM 0.32."""
 
+import base64
+import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from configs.schema import RolloutConfig
 from rollout.engines.servers.dialect import STREAM_INTERVAL, Call, Chunk, Launch, ServerSpec
@@ -24,6 +28,7 @@ class VLLM:
     key_variable = "LOCKSTEP_SERVER_KEY"
     reserved_flags = frozenset(
         [*_FIXED_FLAGS, "port", "runner", "uds", "api-key", "model", "speculative-config", "kv-transfer-config"]
+        + ["enable-return-routed-experts"]
         + [f"{kind}-parallel-size" for kind in ("tensor", "data", "pipeline")]
     )
     negation_prefix: str | None = "no-"
@@ -47,6 +52,8 @@ class VLLM:
             "data-parallel-size": config.data_parallel_size,
             "api-server-count": 1,  # An abort reaches only the requests of the one that it is sent to.
             "pipeline-parallel-size": config.pipeline_model_parallel_size,
+            "enable-expert-parallel": config.expert_parallel_size > 1 or None,
+            "enable-return-routed-experts": bool(spec.routes) or None,
             "gpu-memory-utilization": config.gpu_memory_utilization,
             "enable-sleep-mode": config.free_cache_engine,
             "enforce-eager": config.enforce_eager,
@@ -68,6 +75,8 @@ class VLLM:
             # Its pooling routes do not start without a tokenizer, though they are sent ids.
             flags |= {"runner": "pooling", "skip-tokenizer-init": None, **dict.fromkeys(optional)}
         environment = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+        if spec.routes:
+            environment["VLLM_USE_V2_MODEL_RUNNER"] = "1"  # No other runner records them.
         return Launch(["-m", "lockstep_guard", "serve", spec.model.location], flags, environment)
 
     def generate(self, request: Request, config: RolloutConfig) -> Call:
@@ -85,6 +94,8 @@ class VLLM:
             "detokenize": False,
             "stream_interval": STREAM_INTERVAL,
         }
+        if sampling.records_routes:
+            parameters["routed_experts_prompt_start"] = request.routes_from
         body = {"token_ids": request.prompt_ids, "sampling_params": parameters, "stream": True}
         # Each data-parallel rank has its own prefix cache, and vLLM's balancer would scatter a group over them.
         rank = request.group % config.data_parallel_size
@@ -94,7 +105,9 @@ class VLLM:
         [choice] = event["choices"]
         log_probs = [entry["logprob"] for entry in (choice["logprobs"] or {}).get("content") or ()]
         versions = {span["version"] for span in choice.get("weight_versions") or ()}
-        return Chunk(choice["token_ids"] or [], log_probs, choice["finish_reason"], versions)
+        encoded = choice.get("routed_experts")
+        routes = np.load(io.BytesIO(base64.b64decode(encoded))) if encoded else None
+        return Chunk(choice["token_ids"] or [], log_probs, choice["finish_reason"], versions, routes=routes)
 
     def abort(self) -> list[Call]:
         return [Call("/abort_requests", {})]

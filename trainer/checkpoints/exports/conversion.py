@@ -27,7 +27,7 @@ from workers.model.files import load_model_config, reading
 from workers.model.loading import load_critic, load_policy
 from workers.model.lora.peft_format import AdapterFiles
 from workers.model.networks import Network
-from workers.model.origin import ModelOrigin
+from workers.model.weights.origin import ModelOrigin
 from workers.training.export import BASE_FILE, has_token_classifier, write_critic, write_policy
 from workers.training.safe_reading import stored_tensors
 from workers.training.storage import BUFFER_PREFIX

@@ -48,6 +48,14 @@ CHARTS = [
     Chart("learning", "KL between engine and trainer", r"rollout_corr/(?P<line>k3_kl)"),
     Chart("learning", "Gradient norm", r"(?P<line>actor|critic)/grad_norm"),
     Chart("learning", "Learning rate", r"(?P<line>actor|critic)/lr"),
+    Chart(
+        "learning",
+        "Concentration of the experts' load",
+        r"actor/moe/concentration/(?P<line>max|avg)",
+        note="Over the layers. It is 0 for an even load, and 1 if every token goes to the same experts.",
+        main="max",
+    ),
+    Chart("learning", "Router losses", r"actor/(?P<line>moe_aux_loss|moe_z_loss)"),
     Chart("learning", "Value loss", r"critic/(?P<line>vf_loss)"),
     Chart("learning", "Variance that the critic explains", r"critic/(?P<line>vf_explained_var)", floor=-1),
     Chart(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from configs.sections import ACTOR, CRITIC, ROLLOUT
+from configs.sections import ACTOR, CRITIC, MODEL, ROLLOUT
 
 Steps = Sequence[Mapping[str, Any]]  # The metrics of training steps, in order.
 
@@ -65,6 +65,15 @@ def _mismatch(latest: Steps, first: Steps) -> Evidence | None:
     return Evidence(f"Their KL is {kl:.3g} per token.", kl) if kl > 0.02 else None
 
 
+def _collapsing_routers(latest: Steps, first: Steps) -> Evidence | None:
+    """A model may be published with a layer whose load is uneven, so all but an extreme figure must have risen."""
+    now = _mean(latest, "actor/moe/concentration/max")
+    before = _mean(first, "actor/moe/concentration/max")
+    if now > min(before + 0.2, 0.9):
+        return Evidence(f"In one layer the load's concentration is {now:.2f} of 1, after {before:.2f} at first.", now)
+    return None
+
+
 def _blind_critic(latest: Steps, first: Steps) -> Evidence | None:
     share = _mean(latest, "critic/vf_explained_var")
     varies = _mean(latest, "critic/returns/max") > _mean(latest, "critic/returns/min")
@@ -104,6 +113,13 @@ SYMPTOMS = [
         [f"{ROLLOUT}.top_p", f"{ROLLOUT}.top_k", f"{ROLLOUT}.replay_top_p", "trainer.precision"],
         2,
         _mismatch,
+    ),
+    Symptom(
+        "The routers are collapsing",
+        f"Look at {ACTOR}.moe_aux_loss_coeff and optim.lr, or set {MODEL}.freeze_moe_router=true.",
+        [f"{ACTOR}.moe_aux_loss_coeff", f"{ACTOR}.optim.lr", f"{MODEL}.freeze_moe_router"],
+        3,
+        _collapsing_routers,
     ),
     Symptom(
         "The critic explains nothing",

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from workers.model.lora.adapter import changed_experts
 
@@ -19,6 +19,7 @@ class AdaptedExperts(nn.Module):
         self.lora_B = nn.ModuleDict()
         self.base_layer = base_layer
         self._transposed = transposed
+        self._rank = rank
         self._full_scale = alpha / rank
         self._scale = self._full_scale
         for name, is_transposed in transposed.items():
@@ -31,12 +32,17 @@ class AdaptedExperts(nn.Module):
     def set_scale(self, adapter_name: str, factor: float) -> None:
         self._scale = self._full_scale * factor
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def changed(self, weights: Mapping[str, Tensor], experts: slice = slice(None)) -> dict[str, Tensor]:
+        """Those of the weights that it adapts. They may be of only some of the experts."""
         if not self._scale:
-            return self.base_layer(*args, **kwargs)
+            return {}
         changed = {}
         for name, is_transposed in self._transposed.items():
-            first = self.lora_A[name].get_parameter("weight")
-            second = self.lora_B[name].get_parameter("weight")
-            changed[name] = changed_experts(getattr(self.base_layer, name), first, second, self._scale, is_transposed)
+            first = self.lora_A[name].get_parameter("weight").unflatten(0, (-1, self._rank))[experts].flatten(0, 1)
+            second = self.lora_B[name].get_parameter("weight").unflatten(1, (self._rank, -1))[..., experts].flatten(1)
+            changed[name] = changed_experts(weights[name], first, second, self._scale, is_transposed)
+        return changed
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        changed = self.changed(dict(self.base_layer.named_parameters()))
         return torch.func.functional_call(self.base_layer, changed, args, kwargs)

@@ -1,4 +1,4 @@
-"""A model's weights as they lie in its files, from which any region can be read without the rest.
+"""Finds a model's weights in its files.
 
 Which stored tensors make a weight, and how, is what `transformers` itself would do.
 """
@@ -7,7 +7,6 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, cast
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -21,25 +20,9 @@ from transformers.core_model_loading import (
 )
 from transformers.modeling_utils import _get_resolved_checkpoint_files, load_state_dict
 
-Region = tuple[slice, ...]
-
-
-class StoredWeight:
-    """One tensor of the files, or any other that is already there."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor
-        self.dtype = tensor.dtype
-
-    def read(self) -> Tensor:
-        """In its stored dtype. It may be a view of a file."""
-        return self._tensor
-
-    def copy_region(self, region: Region, target: Tensor) -> None:
-        target.copy_(self.read()[region])
-
-
-StoredWeights = dict[Tensor, StoredWeight]  # By the parameter on meta that stands for each.
+from workers.model.files import stored_quantization
+from workers.model.weights.quantized import plain_weights
+from workers.model.weights.stored import Region, StoredWeight
 
 
 @dataclass(frozen=True)
@@ -49,7 +32,7 @@ class _Conversion:
     model: PreTrainedModel
     converter: WeightConverter
     first_name: str  # Of those weights.
-    sources: dict[str, list[Tensor]]  # By the converter's patterns.
+    sources: dict[str, list[StoredWeight]]  # By the converter's patterns.
 
     @property
     def stacks_experts(self) -> bool:
@@ -58,20 +41,22 @@ class _Conversion:
         stacks = isinstance(first, MergeModulelist) and first.dim == 0
         return stacks and all(isinstance(each, Concatenate) and each.dim > 0 for each in others)
 
-    def run(self, chosen: slice = slice(None), device: str = "cpu") -> dict[str, Tensor]:
+    def run(self, chosen: slice = slice(None), is_blank: bool = False) -> dict[str, Tensor]:
         """On the chosen tensors of each pattern."""
-        for pattern, tensors in self.sources.items():
-            for tensor in tensors[chosen]:
-                self.converter.add_tensor(self.first_name, pattern, pattern, cast(Any, tensor.to(device)))
+        for pattern, weights in self.sources.items():
+            for weight in weights[chosen]:
+                tensor = weight.blank() if is_blank else weight.read()
+                self.converter.add_tensor(self.first_name, pattern, pattern, cast(Any, tensor))
         results = self.converter.convert(self.first_name, model=self.model, config=self.model.config)
         return {name: result[0] if isinstance(result, list) else result for name, result in results.items()}
 
 
 class _ConvertedWeight(StoredWeight):
-    def __init__(self, conversion: _Conversion, name: str, dtype: torch.dtype) -> None:
+    def __init__(self, conversion: _Conversion, name: str, blank: Tensor) -> None:
         self._conversion = conversion
         self._name = name
-        self.dtype = dtype
+        self.shape = blank.shape
+        self.dtype = blank.dtype
 
     def read(self) -> Tensor:
         return self._conversion.run()[self._name]
@@ -90,7 +75,7 @@ class _ConvertedWeight(StoredWeight):
 class StoredFiles:
     weights: dict[str, StoredWeight]  # By their names in the model's state.
     keys: dict[str, str]  # In the files, of those that are stored as they are.
-    unread: dict[str, Tensor]  # By key: those for which the model has no place.
+    unread: dict[str, StoredWeight]  # By key: those for which the model has no place.
 
 
 def read_files(model: PreTrainedModel, path: str) -> StoredFiles:
@@ -102,7 +87,7 @@ def read_files(model: PreTrainedModel, path: str) -> StoredFiles:
     converter_of = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     files = StoredFiles({}, {}, {})
     conversions: dict[str, _Conversion] = {}
-    tensors = _views_of_files(model, path)
+    tensors = weights_by_key(model, path)
     for key in sorted(tensors, key=dot_natural_key):  # Expert 2 comes before expert 10.
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
         if name not in state and key in state:
@@ -111,19 +96,19 @@ def read_files(model: PreTrainedModel, path: str) -> StoredFiles:
             files.unread[key] = tensors[key]
             continue
         if pattern is None:
-            files.weights[name] = StoredWeight(tensors[key])
+            files.weights[name] = tensors[key]
             files.keys[name] = key
             continue
         if name not in conversions:
             conversions[name] = _Conversion(model, converter_of[pattern], name, defaultdict(list))
         conversions[name].sources[pattern].append(tensors[key])
     for conversion in conversions.values():
-        for name, blank in conversion.run(device="meta").items():
-            files.weights[name] = _ConvertedWeight(conversion, name, blank.dtype)
+        for name, blank in conversion.run(is_blank=True).items():
+            files.weights[name] = _ConvertedWeight(conversion, name, blank)
     return files
 
 
-def _views_of_files(model: PreTrainedModel, path: str) -> dict[str, Tensor]:
+def weights_by_key(model: PreTrainedModel, path: str) -> dict[str, StoredWeight]:
     files, _ = _get_resolved_checkpoint_files(
         path,
         variant=None,
@@ -136,4 +121,4 @@ def _views_of_files(model: PreTrainedModel, path: str) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for file in files or ():
         tensors |= load_state_dict(file)
-    return tensors
+    return plain_weights(tensors, stored_quantization(path))

@@ -14,7 +14,8 @@ from transformers.core_model_loading import revert_weight_conversion
 from configs.schema import ModelConfig
 from workers.model.family import family_of
 from workers.model.files import load_model_config, reading
-from workers.model.stored import StoredWeight, read_files
+from workers.model.weights.reading import read_files
+from workers.model.weights.stored import StoredWeight
 
 Tensors = Iterable[tuple[str, Tensor]]
 
@@ -28,7 +29,7 @@ class ModelOrigin:
     path: str = ""
     wraps: bool = False  # Whether transformers loads only the language model that is inside it.
     keys: Mapping[str, str] = field(default_factory=dict)  # In the files, by the model's names for the same tensors.
-    unread: Mapping[str, Tensor] = field(default_factory=dict)  # By key. They are no part of the loaded model.
+    unread: Mapping[str, StoredWeight] = field(default_factory=dict)  # By key. They are no part of the loaded model.
     unused: Mapping[str, StoredWeight] = field(default_factory=dict)  # By name. They are loaded, and never run.
 
     @classmethod
@@ -38,12 +39,12 @@ class ModelOrigin:
         family = family_of(config)
         with reading(key, settings.path, "the weights") as path:
             files = read_files(model, path)
-        unread = {each: tensor for each, tensor in files.unread.items() if not each.endswith(_OLD_BUFFERS)}
+        unread = {each: weight for each, weight in files.unread.items() if not each.endswith(_OLD_BUFFERS)}
         stored_config = load_model_config(dataclasses.replace(settings, override_config={}), key)
         if family.depth != family_of(stored_config).depth:
             # The layers that were cut off go, and with them any for multi-token prediction, which follow them.
             layer_lists = {_layer_list_of(each) for each in files.keys.values()}
-            unread = {each: tensor for each, tensor in unread.items() if _layer_list_of(each) not in layer_lists}
+            unread = {each: weight for each, weight in unread.items() if _layer_list_of(each) not in layer_lists}
             family.drop_prediction_layers()
         if family.classifies:
             unread = {}  # The head of another kind of model has no place in an export.

@@ -1,0 +1,1 @@
+"""Mixtures of experts: where their parts are, and what a pass does with their routers."""
