@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from configs.errors import LockstepError
 from configs.replicas import PoolShape, replicas_per_node
+from configs.roles import EngineSpec
 from configs.schema import RolloutConfig, SamplingConfig
 from configs.sections import ACTOR
 
@@ -40,10 +41,20 @@ def policy_engine_problems(rollout: RolloutConfig, path: str, pool: PoolShape | 
         yield f"{path}.quantization is not supported on sglang, whose quantized layers cannot take new weights."
 
 
-def route_problems(rollout: RolloutConfig, path: str, device_type: str) -> Iterator[str]:
-    """For an engine that must record routes."""
+def server_problems(engine: EngineSpec, device_type: str) -> Iterator[str]:
+    """Those that show once the kind of device is known."""
+    if engine.config.expert_parallel_size > 1 and device_type == "cpu":
+        yield (
+            f"{engine.section}.expert_parallel_size must be 1 on a CPU, where {engine.config.name} has no kernel for "
+            "it. tensor_model_parallel_size still splits each expert."
+        )
+    if engine.records_routes:
+        yield from _route_problems(engine.config, engine.section, device_type)
+
+
+def _route_problems(rollout: RolloutConfig, path: str, device_type: str) -> Iterator[str]:
     key = f"{ACTOR}.router_replay.mode"
-    if rollout.name != "embedded" and device_type == "cpu":
+    if device_type == "cpu":
         yield (
             f"{key}=R3 needs the engine's routes, and {rollout.name} records none on a CPU. "
             f"Set {path}.name=embedded, or {key}=R2."

@@ -100,7 +100,7 @@ def test_r2_holds_later_updates_to_the_routes_of_the_old_weights(old_pass, tiny_
 def test_r3_follows_sessions_through_stop_strings_and_turns(own_pool, tiny_model, tmp_path):
     """In fp32 the engine's routes are the actor's own, so one in the wrong place would show as a gap."""
     (tmp_path / "agent.py").write_text(TURNS)
-    (tmp_path / "agents.yaml").write_text(f"- name: turns\n  _target_: {tmp_path}/agent.py:agent\n")
+    (tmp_path / "agents.yaml").write_text(f"- name: turns\n  _target_: {tmp_path}/agent.agent\n")
     settings = {"rollout.agent.agent_loop_config_path": tmp_path / "agents.yaml", "data.max_response_length": 120}
     settings |= {"rollout.agent.default_agent_loop": "turns", "rollout.ignore_eos": True}
     settings |= {"actor.router_replay.mode": "R3", "rollout.enable_resource_pool": own_pool}
@@ -195,6 +195,17 @@ VLLM, SGLANG = ({"rollout.name": name} for name in ("vllm", "sglang"))
             ["router_replay.mode is set, but", "freeze_moe_router is set, but", "critic.moe_z_loss_coeff is set, but"],
         ),
         ("mixtral", R3 | VLLM, ["vllm records none on a CPU", "rollout.name=embedded"]),
+        (
+            "mixtral",
+            VLLM
+            | {
+                "trainer.n_gpus_per_node": 2,
+                "rollout.tensor_model_parallel_size": 2,
+                "rollout.expert_parallel_size": 2,
+                "trainer.dry_run": True,
+            },
+            ["expert_parallel_size must be 1 on a CPU"],
+        ),
         ("mixtral", R3 | SGLANG | {"trainer.dry_run": True}, ["sglang records none on a CPU", "mode=R2"]),
         (
             "mixtral",

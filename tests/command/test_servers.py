@@ -8,7 +8,8 @@ import torch
 import transformers
 
 from tests.support.command import REWARD, read_metrics, run_command, run_warm, toy_settings
-from tests.support.models import tiny_config, tiny_tokenizer
+from tests.support.models import bring_out_hidden_parts, tiny_config, tiny_tokenizer
+from tests.support.quantizing import FP8, MXFP4, save_quantized
 
 ENGINES = ["vllm", "sglang"]
 GRPO = {"algorithm.adv_estimator": "grpo", "trainer.total_training_steps": 3}
@@ -75,11 +76,11 @@ def train(folder, model, engine, python, settings, **options):
     ).output
 
 
-def assert_servers_followed(folder, steps):
+def assert_servers_followed(folder, steps, gap=1e-3):
     metrics = read_metrics(folder / "run")
     assert list(metrics) == list(range(1, steps + 1))
     for step in metrics.values():
-        assert step["rollout_corr/log_ppl_abs_diff"] < 1e-3 and step["training/rollout_probs_diff_max"] < 1e-3
+        assert step["rollout_corr/log_ppl_abs_diff"] < gap and step["training/rollout_probs_diff_max"] < gap
     assert metrics[steps]["actor/kl_loss"] > 0.01, "the model should have moved far enough for stale weights to show"
 
 
@@ -111,6 +112,61 @@ def test_layouts_on_two_devices(parallel, engine, server_python, tiny_model, tmp
     assert_servers_followed(tmp_path, 3)
     servers = 2 if parallel == "replicas" or (engine, parallel) == ("sglang", "data") else 1
     assert len(list(tmp_path.glob("run/servers/*.log"))) == servers
+
+
+_EXPERTS = {"moe_intermediate_size": 64, "num_experts": 4}
+_GATED_DELTA = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 128}
+_YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 2048, "beta_fast": 32.0}
+# Sizes that the servers' kernels take.
+SERVED_SIZES = {
+    "qwen3_moe": {**_EXPERTS, "head_dim": 32},
+    "qwen3_next": {**_EXPERTS, **_GATED_DELTA, "shared_expert_intermediate_size": 64},
+    "lfm2": {"intermediate_size": 192, "block_multiple_of": 64},
+    "gpt_oss": {"head_dim": 64, "sliding_window": 128, "rope_parameters": {**_YARN, "beta_slow": 1.0}},
+}
+
+
+def save_served(name, folder):
+    sizes = {"hidden_size": 128, "intermediate_size": 64, "max_position_embeddings": 4096, **SERVED_SIZES[name]}
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config(name, initializer_range=0.05, **sizes))
+    bring_out_hidden_parts(model)
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.engine
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("engine", "name", "quantization"),
+    [("vllm", "qwen3_moe", FP8), ("sglang", "qwen3_moe", FP8), ("vllm", "gpt_oss", MXFP4)],
+    ids=["vllm-fp8", "sglang-fp8", "vllm-mxfp4"],
+)
+def test_experts_that_are_stored_quantized(engine, name, quantization, server_python, tmp_path):
+    """The actor's experts are split, and the server's pool is its own."""
+    model, _ = save_quantized(save_served(name, tmp_path / "source"), tmp_path, quantization)
+    layout = {"trainer.n_gpus_per_node": 2, "actor.expert_model_parallel_size": 2, "rollout.enable_resource_pool": True}
+    train(tmp_path, model, engine, server_python(engine), TINY | layout)
+    assert_servers_followed(tmp_path, 3)
+
+
+@pytest.mark.engine
+@pytest.mark.slow
+def test_vllm_serves_gated_delta_layers(server_python, tmp_path):
+    """Its CPU kernel for them takes only bf16. Experts that a sync garbles give a gap of 0.4."""
+    model = save_served("qwen3_next", tmp_path / "model")
+    train(tmp_path, model, "vllm", server_python("vllm"), TINY | {"rollout.dtype": "bfloat16"})
+    assert_servers_followed(tmp_path, 3, gap=0.03)
+
+
+@pytest.mark.engine
+@pytest.mark.slow
+def test_sglang_serves_convolution_layers(server_python, tmp_path):
+    """On a CPU it can only interpret their kernel, which is Triton's."""
+    model, settings = save_served("lfm2", tmp_path / "model"), TINY | {"rollout.enable_prefix_caching": False}
+    train(tmp_path, model, "sglang", server_python("sglang"), settings, TRITON_INTERPRET="1")
+    assert_servers_followed(tmp_path, 3, gap=3e-3)
 
 
 @pytest.mark.engine

@@ -29,6 +29,7 @@ from rollout.engines.servers.process import reserve_port
 from rollout.engines.servers.sync import sender_of
 from tests.support.in_process import build_actor
 from tests.support.sessions import config_with
+from workers.tokens.routes import ExpertSizes
 from workers.training.buckets import BucketStream
 
 
@@ -39,9 +40,10 @@ def roles_config(**rollout):
     return config.actor_rollout_ref
 
 
-def gpu_command(scratch, **rollout):
+def gpu_command(scratch, routes=None, **rollout):
     roles = roles_config(**rollout)
-    return server_command(ServerSpec(roles.rollout, roles.model, 700, 50, "bfloat16", "cuda"), 8123, scratch, 1)
+    spec = ServerSpec(roles.rollout, roles.model, 700, 50, "bfloat16", "cuda", routes=routes)
+    return server_command(spec, 8123, scratch, 1)
 
 
 def test_as_many_replicas_as_the_pool_holds(caplog):
@@ -207,6 +209,7 @@ PARSED = {
         "tensor_parallel_size": (1, 2),
         "pipeline_parallel_size": (1, 3),
         "data_parallel_size": (1, 4),
+        "enable_expert_parallel": (False, True),
     },
     "sglang": {
         "mem_fraction_static": (0.5, 0.7),
@@ -222,12 +225,14 @@ PARSED = {
         "enable_metrics": (False, True),
         "tp_size": (1, 2),
         "pp_size": (1, 3),
+        "ep_size": (1, 2),
     },
 }
 COMMON = {
     "dtype": ("bfloat16", "bfloat16"),
     "load_format": ("dummy", "safetensors"),
     "kv_cache_dtype": ("auto", "fp8_e4m3"),
+    "enable_return_routed_experts": (False, True),
     "host": ("127.0.0.1", "127.0.0.1"),
 }
 
@@ -237,6 +242,7 @@ COMMON = {
 def test_the_engines_own_parser_reads_our_gpu_command_lines(engine, server_python, tmp_path):
     python, expected = server_python(engine), PARSED[engine] | COMMON
     changed = CHANGED | ({"quantization": "fp8"} if engine == "vllm" else {"scheduling_policy": "lpm"})
+    changed |= {"expert_parallel_size": 8 if engine == "vllm" else 2, "routes": ExpertSizes(2, 8, 2)}
     commands = [gpu_command(tmp_path, name=engine, **settings)[0] for settings in ({}, changed)]
     program = f"""import argparse, json, sys
 {PARSERS[engine]}

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from configs.checks.engine import route_problems
+from configs.checks.engine import server_problems
 from configs.errors import Findings, Problems
 from configs.roles import EngineSpec
 from rollout.engines.backend import Connect, ServedModel
@@ -26,7 +26,7 @@ class ServerBackend:
     ) -> None:
         findings.attempt(users_flags, engine.config, engine.section)
         findings.attempt(choose_transport, engine.config.checkpoint_engine.backend, device_type, devices_per_node)
-        findings.attempt(_require_routes, engine, device_type)
+        findings.attempt(_require_support, engine, device_type)
         if is_here:
             findings.attempt(require_engine, engine.config, engine.section)
 
@@ -49,15 +49,15 @@ class ServerBackend:
         )
 
 
-def _require_routes(engine: EngineSpec, device_type: str) -> None:
-    problems = list(route_problems(engine.config, engine.section, device_type))
-    if engine.records_routes and problems:
+def _require_support(engine: EngineSpec, device_type: str) -> None:
+    problems = list(server_problems(engine, device_type))
+    if problems:
         raise Problems(problems)
 
 
 def _start_fleet(model: ServedModel, pool: Pool, logs: Path, stack: contextlib.ExitStack) -> Fleet:
     config = model.engine.config
-    _require_routes(model.engine, pool.device_type)
+    _require_support(model.engine, pool.device_type)
     family = family_of(load_model_config(model.role.model, model.role.path_key))
     spec = ServerSpec(
         config,

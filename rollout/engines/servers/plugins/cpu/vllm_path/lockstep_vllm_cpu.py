@@ -4,6 +4,7 @@ from typing import Any
 
 from lockstep_vllm import BucketReceiver
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
@@ -35,5 +36,16 @@ def _warm_up(worker: Any, original: Any = CPUWorker.compile_or_warm_up_model) ->
     return original(worker)
 
 
+def _set_up_experts(
+    method: Any, layer: Any, w13: Any, w2: Any, original: Any = UnquantizedFusedMoEMethod._setup_kernel
+) -> None:
+    """The CPU's kernel reads experts in a layout of its own, which vLLM makes only for the first weights."""
+    is_update = method.moe_kernel is not None
+    original(method, layer, w13, w2)
+    if is_update:
+        method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+
+
 CPUWorker.compile_or_warm_up_model = _warm_up
+UnquantizedFusedMoEMethod._setup_kernel = _set_up_experts
 WeightTransferEngineFactory.register_engine("lockstep_cpu", CpuBucketReceiver)
