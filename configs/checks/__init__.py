@@ -7,12 +7,13 @@ from pathlib import Path
 
 from configs.checks.algorithm import algorithm_problems, algorithm_warnings
 from configs.checks.data import data_problems, data_warnings
-from configs.checks.engine import policy_engine_problems
+from configs.checks.engine import engine_warnings, policy_engine_problems
 from configs.checks.idle import is_idle, pass_limits_by_prefix, pool_sections, switches
 from configs.checks.reward import idle_reward_keys, reward_problems
 from configs.errors import Problems
 from configs.keys import KEYS
 from configs.replicas import known_shape, own_pool
+from configs.roles import engines_of
 from configs.schema import Config, TrainerConfig, UpdateConfig
 from configs.sections import ACTOR, CRITIC, MODEL, ROLLOUT
 
@@ -87,6 +88,8 @@ def _warnings(config: Config) -> Iterator[str]:
     trainer = config.trainer
     yield from _idle_warnings(config)
     yield from data_warnings(config.data)
+    for engine in engines_of(config):
+        yield from engine_warnings(engine.config, engine.section)
     if rollout.val_kwargs.n > 1 and rollout.val_kwargs.sampling_temperature == 0:
         yield f"Validation is greedy, so its n responses are all the same. Set {ROLLOUT}.val_kwargs.temperature."
     for path, sampling in [(ROLLOUT, rollout), (f"{ROLLOUT}.val_kwargs", rollout.val_kwargs)]:

@@ -43,7 +43,7 @@ def policy_engine_problems(rollout: RolloutConfig, path: str, pool: PoolShape | 
 
 def server_problems(engine: EngineSpec, device_type: str) -> Iterator[str]:
     """Those that show once the kind of device is known."""
-    if engine.config.expert_parallel_size > 1 and device_type == "cpu":
+    if engine.config.expert_ranks > 1 and device_type == "cpu":
         yield (
             f"{engine.section}.expert_parallel_size must be 1 on a CPU, where {engine.config.name} has no kernel for "
             "it. tensor_model_parallel_size still splits each expert."
@@ -71,18 +71,19 @@ def _route_problems(rollout: RolloutConfig, path: str, device_type: str) -> Iter
 
 def _expert_problems(rollout: RolloutConfig, path: str) -> Iterator[str]:
     size = rollout.expert_parallel_size
-    tensor = rollout.tensor_model_parallel_size
-    if rollout.name == "vllm" and size not in (1, tensor * rollout.data_parallel_size):
+    devices = rollout.tensor_model_parallel_size * rollout.data_parallel_size
+    if rollout.name != "embedded" and devices % size:
         yield (
-            f"{path}.expert_parallel_size={size}, but vllm divides the experts among all of a stage's devices, "
-            f"tensor_model_parallel_size x data_parallel_size. Set it to {tensor * rollout.data_parallel_size}, or "
-            f"set tensor_model_parallel_size={size} data_parallel_size=1."
+            f"{path}.expert_parallel_size={size} does not divide tensor_model_parallel_size x data_parallel_size = "
+            f"{devices}. Set it to {devices}, or set tensor_model_parallel_size={size} data_parallel_size=1."
         )
-    if rollout.name == "sglang" and tensor % size:
+
+
+def engine_warnings(rollout: RolloutConfig, path: str) -> Iterator[str]:
+    if rollout.name != "embedded" and rollout.expert_ranks != rollout.expert_parallel_size:
         yield (
-            f"{path}.expert_parallel_size={size} must divide tensor_model_parallel_size={tensor} on sglang, where "
-            f"each data-parallel rank is a server of its own. Set it to {tensor}, or "
-            f"set tensor_model_parallel_size={size} data_parallel_size=1."
+            f"{path}.expert_parallel_size={rollout.expert_parallel_size} acts as {rollout.expert_ranks}: "
+            f"{rollout.name} divides the experts among the devices of one server."
         )
 
 

@@ -1,5 +1,6 @@
 """The `actor_rollout_ref.rollout` section."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -160,6 +161,13 @@ class RolloutConfig(ServerConfig, PoolConfig, LogProbPassConfig, SamplingConfig)
     @property
     def devices_per_replica(self) -> int:
         return self.tensor_model_parallel_size * self.data_parallel_size * self.pipeline_model_parallel_size
+
+    @property
+    def expert_ranks(self) -> int:
+        """`expert_parallel_size`, as near as the engine comes. Each data-parallel rank of SGLang is a server apart."""
+        if self.name == "vllm" and self.expert_parallel_size > 1:
+            return self.tensor_model_parallel_size * self.data_parallel_size
+        return math.gcd(self.expert_parallel_size, self.tensor_model_parallel_size)
 
     @property
     def narrows_sampling(self) -> bool:

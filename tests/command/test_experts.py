@@ -218,11 +218,6 @@ VLLM, SGLANG = ({"rollout.name": name} for name in ("vllm", "sglang"))
             ["4 experts do not divide by 8", "expert_parallel_size=4 tensor_model_parallel_size=4"],
         ),
         ("mixtral", VLLM | ON_GPUS | {"rollout.expert_parallel_size": 2}, ["Set it to 1, or set tensor_model"]),
-        (
-            "mixtral",
-            SGLANG | ON_GPUS | {"rollout.expert_parallel_size": 2, "rollout.data_parallel_size": 2},
-            ["must divide tensor_model_parallel_size=1 on sglang"],
-        ),
     ],
 )
 def test_what_cannot_work_is_refused_before_any_weights_load(name, settings, messages, tmp_path):

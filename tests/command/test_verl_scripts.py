@@ -24,7 +24,13 @@ LACKING = {
 def test_it_trains_a_step_or_is_refused_for_what_it_needs(script, tiny_model, reward_model, tmp_path):
     name, keys = script["script"], [line.partition("=")[0].lstrip("+") for line in script["overrides"]]
     rows = write_rows(tmp_path / "rows.jsonl", 4, source="math_dapo")
-    small = {"model.path": tiny_model(), "data.train_files": rows, "data.val_files": rows, "data.train_batch_size": 2}
+    has_experts = any("expert" in key for key in keys)
+    small = {
+        "model.path": tiny_model("mixtral" if has_experts else "llama"),
+        "data.train_files": rows,
+        "data.val_files": rows,
+        "data.train_batch_size": 2,
+    }
     small |= {"data.max_prompt_length": 40, "data.max_response_length": 8, "trainer.total_training_steps": 1}
     small |= {
         "trainer.nnodes": 1,
@@ -35,6 +41,7 @@ def test_it_trains_a_step_or_is_refused_for_what_it_needs(script, tiny_model, re
     by_ending = {
         "tensor_model_parallel_size": 1,
         "pipeline_model_parallel_size": 1,
+        "expert_model_parallel_size": 1,
         "rollout.prompt_length": 40,
         "rollout.response_length": 8,
         "rollout.name": "embedded",

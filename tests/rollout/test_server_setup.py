@@ -333,3 +333,12 @@ def test_a_stage_that_reads_late_still_gets_its_own_bucket(tmp_path):
         sender.release()
     assert [receive(ticket, torch.device("cpu"))[0][1].item() for ticket in tickets] == [1.0, 2.0]
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("engine", "size", "flag", "actual"), [("vllm", 2, "--enable-expert-parallel", 4), ("sglang", 4, "--ep-size 2", 2)]
+)
+def test_a_size_for_the_experts_that_an_engine_cannot_follow_is_named(engine, size, flag, actual, tmp_path, caplog):
+    sizes = {"tensor_model_parallel_size": 2, "data_parallel_size": 2, "expert_parallel_size": size}
+    assert flag in " ".join(gpu_command(tmp_path, name=engine, **sizes)[0])
+    assert f"expert_parallel_size={size} acts as {actual}" in caplog.text

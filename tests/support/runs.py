@@ -23,6 +23,7 @@ def metrics_at(step, **changes):
     metrics |= {"critic/score/mean": draws.random(), "critic/score/max": 1, "critic/score/min": 0}
     metrics |= {"critic/returns/max": 1, "critic/returns/min": 0, "critic/vf_explained_var": 0.3}
     metrics |= {"response_length/mean": 50, "response_length/clip_ratio": 0.1, "rollout_corr/k3_kl": 1e-3}
+    metrics |= {"actor/moe/concentration/max": 0.4}
     metrics |= {"rollout/stop_reason/completed/ratio": 0.9, "rollout/stop_reason/finish_length/ratio": 0.1}
     return metrics | {f"reward_extra/{HOSTILE}/mean": draws.random(), "rollout/num_turn/p50": 2} | changes
 

@@ -131,3 +131,26 @@ def test_a_hybrid_caches_keys_for_its_attention_layers_and_a_state_for_the_other
     stateless = dataclasses.replace(shape, states=shape.states._replace(layers=0))
     added = phases(shape, GPUS, {})["generation"] - phases(stateless, GPUS, {})["generation"]
     assert added > 256 * shape.states.numbers * 4
+
+
+@pytest.mark.parametrize("recomputes", [True, False])
+def test_the_experts_activations_and_gradients_are_counted_as_torch_allocates_them(recomputes, device, tmp_path):
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 32, "num_experts": 10, "num_experts_per_tok": 8}
+    config = tiny_config("qwen3_moe", num_hidden_layers=4, **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    settings = {"model.path": tmp_path, "model.enable_gradient_checkpointing": recomputes}
+    assert_an_update_is_estimated(transformers.AutoConfig.from_pretrained(tmp_path), settings, device, "float32")
+
+
+def test_ep_divides_the_experts_that_a_rank_computes_with_and_tp_does_not():
+    config = transformers.Qwen3MoeConfig(num_hidden_layers=4)
+    shape, experts = ModelShape.of(config, False), 128 * 3 * 2048 * 768
+    assert (shape.in_experts, shape.expert_layers) == (4 * experts, 4)
+    short = {"actor.ppo_max_token_len_per_gpu": 16}
+    whole, by_tp, by_ep = (
+        phases(shape, GPUS, short | {f"actor.{kind}_model_parallel_size": size}, 8, 8)
+        for kind, size in [("expert", 1), ("tensor", 2), ("expert", 8)]
+    )
+    assert by_ep["loading"] == whole["loading"] == pytest.approx(by_tp["loading"] - 4 * 4 * experts / 8)
+    # Two gathered layers in bf16, and one's gradient in both precisions.
+    assert whole["actor update"] - by_ep["actor update"] == pytest.approx(10 * experts * 7 / 8, rel=0.01)

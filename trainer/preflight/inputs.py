@@ -189,7 +189,7 @@ def _check_servers_can_start(config: Config) -> None:
     policy = config.actor_rollout_ref
     rollout = policy.rollout
     reads_files = rollout.name != "embedded" and (rollout.quantization or rollout.load_format not in ("auto", "dummy"))
-    if reads_files and files.without_stored_quantization(policy.model, _MODEL_KEY):
+    if reads_files and files.is_stored_quantized(policy.model, _MODEL_KEY):
         raise LockstepError(
             f"{_MODEL_KEY}: {policy.model.path} is stored quantized, so {rollout.name} cannot start from its files. "
             f"Remove {ROLLOUT}.quantization and load_format, or give a copy of the model in bf16."

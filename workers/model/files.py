@@ -2,10 +2,14 @@
 
 import contextlib
 import dataclasses
+import fnmatch
+import json
+import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
 
+import huggingface_hub
 import torch
 from transformers import (
     MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
@@ -15,12 +19,15 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedTokenizerBase,
 )
+from transformers.utils import cached_file
 
 from configs.errors import LockstepError, summarize
 from configs.schema import CriticConfig, ModelConfig, PolicyModelConfig
 from configs.sections import MODEL
 from workers.model.family import family_of
 from workers.model.weights.quantized import Quantization, can_dequantize
+
+logger = logging.getLogger("lockstep")
 
 _NOT_TRAINABLE = "Give the unquantized model, or a copy of this one in bf16."
 
@@ -82,10 +89,34 @@ def refuse_quantized(location: str, key: str, advice: str) -> None:
         )
 
 
-def without_stored_quantization(settings: ModelConfig, key: str) -> dict[str, Any]:
-    """The further changes for a server that is sent the weights, which are then plain ones."""
+def is_stored_quantized(settings: ModelConfig, key: str) -> bool:
     with reading(key, settings.path, "the config") as path:
-        return {"quantization_config": None} if stored_quantization(path) else {}
+        return bool(stored_quantization(path))
+
+
+def write_unquantized_config(settings: ModelConfig, key: str, folder: Path) -> None:
+    """With the model's other settings and its code, but no weights: all that a server needs if it is sent those."""
+    with reading(key, settings.location, "the config") as path:
+        files = read_small_files(path, ["*config.json", "*.py"])
+    config = json.loads(files["config.json"])
+    for part in (config, config.get("text_config") or {}):
+        part.pop("quantization_config", None)
+    folder.mkdir(exist_ok=True)
+    for name, content in (files | {"config.json": json.dumps(config).encode()}).items():
+        (folder / name).write_bytes(content)
+
+
+def read_small_files(path: str, patterns: list[str]) -> dict[str, bytes]:
+    if not Path(path).is_dir():
+        try:
+            huggingface_hub.snapshot_download(path, allow_patterns=patterns, ignore_patterns="*/*")
+        except OSError as error:
+            logger.warning("Only those small files of %s that are in the cache can be read. %s", path, summarize(error))
+    files = {}
+    for file in Path(str(cached_file(path, "config.json"))).parent.iterdir():
+        if file.is_file() and any(fnmatch.fnmatchcase(file.name, pattern) for pattern in patterns):
+            files[file.name] = file.read_bytes()
+    return files
 
 
 def changes_for_servers(settings: ModelConfig, key: str) -> dict[str, Any]:

@@ -58,9 +58,8 @@ class _SplitExperts:
         for tensor in (hidden_states, chosen, weights):
             parts.append(DTensor.from_local(tensor, mesh, [Replicate()]).redistribute(mesh, [Shard(0)]).to_local())
         shape = hidden_states.shape
-        return DTensor.from_local(
-            self._mixed(*parts), mesh, [Shard(0)], shape=shape, stride=(shape[1], 1)
-        ).full_tensor()
+        mixed = DTensor.from_local(self._mixed(*parts), mesh, [Shard(0)], shape=shape, stride=(shape[1], 1))
+        return mixed.full_tensor().clone()  # A model may add to it in place, which on a view would lose FSDP's hook.
 
     def _mixed(self, hidden_states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """Each token's sum over its experts, wherever they are."""

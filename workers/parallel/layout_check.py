@@ -30,15 +30,15 @@ def check_layout(layout: Layout, section: str, model_config: Any, pool: PoolShap
 
 def check_split_experts(rollout: RolloutConfig, section: str, model_config: Any) -> None:
     """The same for the servers of a `rollout` section."""
-    size = rollout.expert_parallel_size
+    size = rollout.expert_ranks
     family = family_of(model_config)
-    problems = list(_expert_problems(size, family)) if size > 1 and rollout.name != "embedded" else []
+    problems = list(_expert_problems(size, family)) if size > 1 else []
     if problems:
         experts = family.expert_sizes.experts if family.expert_sizes else 1
         nearest = max(each for each in _divisors(experts) if each < size)
         devices = f" tensor_model_parallel_size={nearest} data_parallel_size=1" if nearest > 1 else ""
         raise LockstepError(
-            f"{section}: expert_parallel_size={size} cannot work: {problems[0]}. "
+            f"{section}: expert_parallel_size={rollout.expert_parallel_size} cannot work: {problems[0]}. "
             f"This would: expert_parallel_size={nearest}{devices}."
         )
 

@@ -16,7 +16,7 @@ from rollout.engines.servers.engine import ServerClient, ServerEngine
 from rollout.engines.servers.fleet import Fleet, choose_transport
 from workers.cluster.pool import Pool
 from workers.model.family import family_of
-from workers.model.files import load_model_config
+from workers.model.files import is_stored_quantized, load_model_config
 from workers.roles.roster import Roles
 
 
@@ -69,6 +69,7 @@ def _start_fleet(model: ServedModel, pool: Pool, logs: Path, stack: contextlib.E
         model.task,
         model.engine.section,
         routes=family.expert_sizes if model.engine.records_routes else None,
+        is_dequantized=model.task == "policy" and is_stored_quantized(model.role.model, model.role.path_key),
     )
     fleet = Fleet(pool, spec, logs)
     stack.callback(fleet.close)

@@ -1,5 +1,6 @@
 """Turns the settings into a server's command line and environment."""
 
+import dataclasses
 import json
 import os
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from rollout.engines.servers.interpreter import inherited_python_path, output_of
 from rollout.engines.servers.sglang import SGLang
 from rollout.engines.servers.vllm import VLLM
 from workers.cluster.devices.device import LOOPBACK_INTERFACE
+from workers.model.files import write_unquantized_config
 
 DIALECTS: dict[str, Dialect] = {"vllm": VLLM(), "sglang": SGLang()}
 
@@ -51,6 +53,9 @@ def server_command(spec: ServerSpec, port: int, scratch: Path, threads: int) -> 
     """The environment holds only what is added to the launching process's."""
     dialect = DIALECTS[spec.config.name]
     python = server_python(spec.config)
+    if spec.is_dequantized:  # No override will do: some of the servers' models only ask whether the field is there.
+        write_unquantized_config(spec.model, spec.section, scratch / "model")
+        spec = dataclasses.replace(spec, model=dataclasses.replace(spec.model, path=str(scratch / "model")))
     launch = dialect.launch(spec, port, scratch)
     if spec.device_type == "cpu":
         adapt_to_cpu(launch, spec, threads)

@@ -31,6 +31,7 @@ class ServerSpec:
     section: str = ROLLOUT  # Where `config` was set.
     config_changes: Mapping[str, Any] = field(default_factory=dict)  # To the model's config.json. The fleet sets them.
     routes: ExpertSizes | None = None  # Set if it must record the experts that tokens go to.
+    is_dequantized: bool = False  # Whether its files are quantized, and the weights that it will be sent are not.
 
     @property
     def load_format(self) -> str:

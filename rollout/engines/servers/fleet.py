@@ -26,7 +26,7 @@ from workers.cluster.actors import start_actor
 from workers.cluster.devices.device import Device
 from workers.cluster.pool import UNBOUNDED_CALLS, Pool
 from workers.cluster.waiting import wait_all
-from workers.model.files import changes_for_servers, without_stored_quantization
+from workers.model.files import changes_for_servers
 
 logger = logging.getLogger("lockstep")
 
@@ -75,10 +75,7 @@ def _whereabouts(device: Device) -> _Whereabouts:
 class Fleet:
     def __init__(self, pool: Pool, spec: ServerSpec, logs: Path) -> None:
         self.pool = pool
-        changes = changes_for_servers(spec.model, spec.section)
-        if spec.task == "policy":
-            changes |= without_stored_quantization(spec.model, spec.section)
-        self.spec = dataclasses.replace(spec, config_changes=changes)
+        self.spec = dataclasses.replace(spec, config_changes=changes_for_servers(spec.model, spec.section))
         self.dialect = DIALECTS[spec.config.name]
         self.logs = logs
         self.ranks = place_servers(spec.config, spec.section, pool.shape)

@@ -66,7 +66,7 @@ class SGLang:
             "json-model-override-args": {**spec.config_changes, **untied} or None,
             "tp-size": config.tensor_model_parallel_size,
             "pp-size": config.pipeline_model_parallel_size,
-            "ep-size": config.expert_parallel_size if config.expert_parallel_size > 1 else None,
+            "ep-size": config.expert_ranks if config.expert_ranks > 1 else None,
             "enable-return-routed-experts": bool(spec.routes),
             "mem-fraction-static": config.gpu_memory_utilization,
             "enable-memory-saver": config.free_cache_engine,

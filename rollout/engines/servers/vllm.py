@@ -52,7 +52,7 @@ class VLLM:
             "data-parallel-size": config.data_parallel_size,
             "api-server-count": 1,  # An abort reaches only the requests of the one that it is sent to.
             "pipeline-parallel-size": config.pipeline_model_parallel_size,
-            "enable-expert-parallel": config.expert_parallel_size > 1 or None,
+            "enable-expert-parallel": config.expert_ranks > 1 or None,
             "enable-return-routed-experts": bool(spec.routes) or None,
             "gpu-memory-utilization": config.gpu_memory_utilization,
             "enable-sleep-mode": config.free_cache_engine,

@@ -31,6 +31,8 @@ def data_of(folder):
         ({"response_length/clip_ratio": 0.6}, "Most responses are truncated"),
         ({"actor/entropy": 0.05}, "Entropy is collapsing"),
         ({"rollout_corr/k3_kl": 0.1}, "The engine and the trainer disagree"),
+        ({"actor/moe/concentration/max": 0.55}, None),
+        ({"actor/moe/concentration/max": 0.65}, "The routers are collapsing"),
         ({"critic/vf_explained_var": -0.1}, "The critic explains nothing"),
     ],
 )

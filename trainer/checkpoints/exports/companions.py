@@ -1,21 +1,14 @@
 """The small files that go with a role's weights, so that an export is served as the run validated it."""
 
-import fnmatch
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 from transformers import GenerationConfig
-from transformers.utils import cached_file
 
-from configs.errors import summarize
 from configs.schema import PolicyModelConfig, RolloutConfig
-from workers.model.files import eos_ids, load_model_config, reading
+from workers.model.files import eos_ids, load_model_config, read_small_files, reading
 from workers.model.loading import POLICY_KEY
-
-logger = logging.getLogger("lockstep")
 
 # The processors' settings, and the code that comes with a model.
 _OF_THE_MODEL = ["*processor*.json", "audio_tokenizer_config.json", "*.py"]
@@ -42,7 +35,7 @@ class Companions:
             if model.custom_chat_template is None and not template_kwargs:
                 patterns.append(_PROCESSORS_TEMPLATE)
         with reading(POLICY_KEY, model.path, "the small files") as path:
-            self._of_the_base = _read_files(path, patterns)
+            self._of_the_base = read_small_files(path, patterns)
 
     def write(self, folder: Path, role: str) -> None:
         if role == "actor":
@@ -93,16 +86,3 @@ def _as_in_validation(model: PolicyModelConfig, rollout: RolloutConfig, tokenize
         top_k = max(sampling.top_k, 0)  # Left out, it would be 50.
         settings.update(do_sample=True, temperature=sampling.sampling_temperature, top_k=top_k, top_p=sampling.top_p)
     return GenerationConfig(**settings)
-
-
-def _read_files(path: str, patterns: list[str]) -> dict[str, bytes]:
-    if not Path(path).is_dir():
-        try:
-            huggingface_hub.snapshot_download(path, allow_patterns=patterns, ignore_patterns="*/*")
-        except OSError as error:
-            logger.warning("Exports get only those small files of %s that are in the cache. %s", path, summarize(error))
-    files = {}
-    for file in Path(str(cached_file(path, "config.json"))).parent.iterdir():
-        if file.is_file() and any(fnmatch.fnmatchcase(file.name, pattern) for pattern in patterns):
-            files[file.name] = file.read_bytes()
-    return files
