@@ -83,7 +83,8 @@ def main() -> None:
     precision = _precision(options.precision, device)
     model = _model(options.model, device, folder)
     bench = Bench(folder.absolute(), model, device, precision, options)
-    print(f"{describe_machine(device)}; {precision}; {model}. The runs are in {folder}.", flush=True)
+    models = "random models" if options.parts and FAMILIES.keys() >= set(options.parts) else model
+    print(f"{describe_machine(device)}; {precision}; {models}. The runs are in {folder}.", flush=True)
     for part in options.parts or _DEFAULT:
         try:
             if part == "curves":

@@ -74,6 +74,7 @@ def save_random_model(folder: Path, shape: dict[str, Any]) -> str:
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", pad_token="<end>")
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
     tokenizer.save_pretrained(folder)
+    transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**shape, tie_word_embeddings=True, eos_token_id=0)
     config.max_position_embeddings = max(config.max_position_embeddings, 8192)

@@ -152,7 +152,8 @@ class SharedPromptDecoder:
 
     def _step(self, shape: StepShape, tokens: Tensor, indices: Tensor) -> Tensor:
         attention = StepAttention(shape, indices, self.prompts, self.responses)
-        recurrence = StepRecurrence(self._response_states, attention.advances, self.fast_paths.fused_scans)
+        advances = attention.advances if self._replayed else None
+        recurrence = StepRecurrence(self._response_states, advances, self.fast_paths.fused_scans)
         hidden, self._step_routes = self._hidden_states(tokens, attention.positions, attention, recurrence)
         return self._head.logits(hidden)
 

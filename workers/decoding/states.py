@@ -69,9 +69,9 @@ class PrefillRecurrence:
 
 
 class StepRecurrence:
-    """One new token for every response. The states move on only if `advances`, a number on the device, is not 0."""
+    """One new token for every response. In a graph, states move on only if `advances`, on the device, is not 0."""
 
-    def __init__(self, slots: SlotStates, advances: Tensor, may_fuse: bool) -> None:
+    def __init__(self, slots: SlotStates, advances: Tensor | None, may_fuse: bool) -> None:
         self._states = iter(slots.scans)
         self._advances = advances
         self._may_fuse = may_fuse
@@ -79,5 +79,8 @@ class StepRecurrence:
     def recur(self, scan: Scan) -> Tensor:
         states = next(self._states)[: len(scan.inputs[0])]
         outputs, advanced = replace(scan, may_fuse=self._may_fuse).step(states)
-        torch.where(self._advances.bool(), advanced, states, out=states)
+        if self._advances is None:
+            states.copy_(advanced)
+        else:
+            torch.where(self._advances.bool(), advanced, states, out=states)
         return outputs

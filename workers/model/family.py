@@ -125,7 +125,7 @@ class ModelFamily:
     @property
     def layers_with_one_input(self) -> list[tuple[str, ...]]:
         """Linear layers of one module that are usually given the same tensor."""
-        return [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]
+        return [("q_proj", "k_proj", "v_proj"), ("q_a_proj", "kv_a_proj_with_mqa"), ("gate_proj", "up_proj")]
 
     def towers(self, model: nn.Module) -> tuple[str, ...]:
         """How the names start of the parts that no text passes through, such as a vision tower and its projector."""
@@ -356,6 +356,11 @@ class ModelFamily:
 
 
 class GatedDeltaHybrid(ModelFamily, model_types=["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"]):
+    @property
+    def layers_with_one_input(self) -> list[tuple[str, ...]]:
+        of_gated_delta = [("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"), ("in_proj_qkvz", "in_proj_ba")]
+        return [*super().layers_with_one_input, *of_gated_delta]
+
     @property
     def kinds_without_attention(self) -> set[str]:
         return {"linear_attention"}
