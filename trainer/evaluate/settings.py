@@ -31,7 +31,7 @@ _OF_THE_TRAINER = (
     *("placement_timeout", "max_restarts", "stall_seconds", "deterministic", "dump_token_ids"),
 )
 _OF_THE_ACTOR = (
-    *("tensor_model_parallel_size", "pipeline_model_parallel_size", "fsdp_config"),
+    *("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size", "fsdp_config"),
     *("use_dynamic_bsz", "ppo_max_token_len_per_gpu", "ppo_micro_batch_size_per_gpu"),
 )
 _TAKEN_FROM_A_RUN = (

@@ -28,7 +28,7 @@ def enter_task_folder(job: Job) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     os.chdir(folder)
     transformers.logging.disable_progress_bar()
-    _write_model()
+    _write_model(has_experts=f"{ACTOR}.expert_model_parallel_size" in job.check.settings)
     with Path("rows.jsonl").open("w") as file:
         for repeats in (4, 10, 16, 22):
             row = {"prompt": "Write. " * repeats, "data_source": "doctor", "reward_model": {"ground_truth": None}}
@@ -77,7 +77,7 @@ def read_metrics() -> list[dict[str, Any]]:
         return [json.loads(line)["data"] for line in file]
 
 
-def _write_model() -> None:
+def _write_model(has_experts: bool) -> None:
     alphabet = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<end>"]
     backend = Tokenizer(models.BPE({token: index for index, token in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -85,6 +85,8 @@ def _write_model() -> None:
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>").save_pretrained(MODEL_FOLDER)
     sizes: dict[str, Any] = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 257}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": True, "eos_token_id": 256}
+    if has_experts:  # Each token takes them all, so that bf16 cannot route it otherwise than the plain code does.
+        sizes |= {"num_local_experts": 4, "num_experts_per_tok": 4}
+    config = transformers.AutoConfig.for_model("mixtral" if has_experts else "llama", **sizes, initializer_range=0.04)
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, initializer_range=0.04))
-    model.save_pretrained(MODEL_FOLDER)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(MODEL_FOLDER)
