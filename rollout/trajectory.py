@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 from array import array
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -13,6 +14,7 @@ import numpy as np
 
 from rollout.messages import Message
 from rollout.metadata import dialogue_turns_of, raw_stop_reason
+from rollout.readings import Reading, holding_for
 from workers.decoding.requests import Generation
 from workers.tokens.arrays import Ints
 from workers.tokens.columns import KEPT_SETS, ROLLOUT_LOG_PROBS, Column, Columns, Entries, TokenSets, laid_out
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Span:
-    """One generation's columns, and where it lies in its trajectory."""
+    """One generation's columns of actions, and where it lies in its trajectory."""
 
     end: int  # The place in the response after its last token.
     columns: Columns
@@ -34,7 +36,8 @@ class Trajectory:
     """A prompt and the tokens that followed it. It grows only through its two `append` methods.
 
     A response that came from elsewhere may have no mask, which means all ones, and no recorded log-probs. An agent
-    may edit these lists. All else that the engine recorded is in `spans`, which follow any change to the mask.
+    may edit these lists. All else that the engine recorded is in `spans`, which follow any change to the mask, and in
+    `readings`, which count only as far as the tokens are still those that the engine read.
     """
 
     prompt_ids: list[int]
@@ -45,6 +48,7 @@ class Trajectory:
     spans: tuple[Span, ...] = ()  # One for each generation that has columns.
     turn_rewards: dict[int, float] = field(default_factory=dict)  # By the place of the turn's last token.
     messages: list[Message] = field(default_factory=list)  # The response's, once the session has ended.
+    readings: tuple[Reading, ...] = ()
 
     def __post_init__(self) -> None:
         self.check_lengths()
@@ -59,8 +63,9 @@ class Trajectory:
 
     @property
     def recorded(self) -> list[Column[Any]]:
-        """The columns that any span has."""
-        return list(dict.fromkeys(column for span in self.spans for column in span.columns))
+        """The columns that any span or reading has."""
+        of_spans = [column for span in self.spans for column in span.columns]
+        return list(dict.fromkeys([*of_spans, *(reading.column for reading in self.readings)]))
 
     @property
     def top_p_sets(self) -> list[Ints | None] | None:
@@ -72,11 +77,6 @@ class Trajectory:
             by_place.update(enumerate(sets, start=end - len(sets)))
         return [by_place.get(place) if is_trained else None for place, is_trained in enumerate(self.loss_mask)]
 
-    def tokens_read(self, column: Column[Any]) -> int:
-        """How far its spans have filled a column of input tokens."""
-        ends = [end for end, _ in self._pieces(column) if end <= len(self.response_ids)]
-        return len(self.prompt_ids) + max(ends) - 1 if ends else 0
-
     def columns(self) -> Columns:
         """All that the engine recorded, with an entry for each action, or for each token of prompt and response."""
         is_action = np.asarray(self.loss_mask, np.bool_)
@@ -84,14 +84,18 @@ class Trajectory:
         if self.rollout_log_probs:
             arrays[ROLLOUT_LOG_PROBS] = np.asarray(self.rollout_log_probs, np.float32)[is_action]
         for column in self.recorded:
-            pieces = self._pieces(column)
-            if column.per_token:
-                # The engine did not read a generation's last token. Of two readings of a token, the first counts.
-                pieces = [(len(self.prompt_ids) + end - 1, entries) for end, entries in reversed(pieces)]
-                arrays[column] = laid_out(pieces, len(self.prompt_ids) + len(self.response_ids))
-            else:
-                arrays[column] = laid_out(pieces, len(self.response_ids))[is_action]
+            if not column.per_token:
+                arrays[column] = laid_out(self._pieces(column), len(self.response_ids))[is_action]
+        read = defaultdict(list)
+        for reading in reversed(self._holding):  # Of two readings of a token, the first counts.
+            read[reading.column].append((reading.end, reading.entries))
+        for column, pieces in read.items():
+            arrays[column] = laid_out(pieces, len(self.prompt_ids) + len(self.response_ids))
         return Columns(arrays)
+
+    @property
+    def _holding(self) -> list[Reading]:
+        return holding_for(self.readings, self.ids) if self.readings else []
 
     def _pieces(self, column: Column[Any]) -> list[tuple[int, Any]]:
         return [(span.end, span.columns[column]) for span in self.spans if column in span.columns]
@@ -142,8 +146,12 @@ class Trajectory:
         if records_log_probs:
             added = [0.0] * len(tokens) if log_probs is None else log_probs
             self.rollout_log_probs = [*(self.rollout_log_probs or ()), *added]
-        if columns:
-            self.spans = (*self.spans, Span(len(self.response_ids), columns))
+        of_actions = Columns({column: entries for column, entries in columns.items() if not column.per_token})
+        if of_actions:
+            self.spans = (*self.spans, Span(len(self.response_ids), of_actions))
+        for column, entries in columns.items():
+            if column.per_token:  # The engine did not read the last token that it sampled.
+                self.readings = (*self.readings, Reading.of(column, entries, self.ids[:-1]))
 
     def add_turn_reward(self, reward: float) -> None:
         """For the turn that was sampled last."""
@@ -173,6 +181,7 @@ class Trajectory:
             response_ids=cast(list[int], array("i", self.response_ids)),
             response_mask=cast(list[int], array("b", map(int, mask))),
             rollout_log_probs=log_probs,
+            readings=tuple(self._holding),
         )
 
     def check_top_p_sets(self) -> None:

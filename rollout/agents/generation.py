@@ -13,6 +13,7 @@ import numpy as np
 
 from rollout.engines.protocol import EngineClient
 from rollout.long_text import describe_length
+from rollout.readings import tokens_covered
 from rollout.trajectory import SessionId, Trajectory
 from workers.decoding.requests import Generation, Request, Sampling
 from workers.tokens.routes import ROUTES
@@ -114,7 +115,7 @@ class Generator:
         self._growing.add(id(trajectory))
         try:
             budget = min(in_budget, in_context, max_tokens or in_budget, self._max_turn_tokens or in_budget)
-            routes_from = trajectory.tokens_read(ROUTES)
+            routes_from = tokens_covered(trajectory.readings, ROUTES, ids[:-1]) if trajectory.readings else 0
             generation = await self._sample(ids, budget, stop, sampling or plan.sampling, routes_from)
         finally:
             self._growing.discard(id(trajectory))

@@ -8,7 +8,7 @@ import numpy as np
 
 from configs.errors import LockstepError
 from configs.schema import RolloutConfig
-from configs.sections import ROLLOUT
+from configs.sections import ACTOR, ROLLOUT
 from rollout.engines.protocol import Engine
 from workers.decoding.requests import Generation, Request, Sampling
 from workers.roles.handles import TrainedRole
@@ -38,6 +38,8 @@ class LogProbCheck:
 
     def verify(self, engine: Engine, sync: int, replies: Mapping[str, Sequence[Generation]], advice: str) -> None:
         """`replies` are by the replica's name, and `advice` is for the user if one differs."""
+        if self.requests[0].sampling.records_routes:
+            self._require_routes(replies)
         if self._actor_offloads:  # Such an actor may not fit beside the engine.
             engine.sleep()
         gaps = self._mean_gaps(list(replies.values()))
@@ -51,6 +53,17 @@ class LogProbCheck:
             )
         engine.wake()
         logger.info("After weight sync %d, engine and actor log-probs differ by %.2g.", sync, gaps[worst])
+
+    def _require_routes(self, replies: Mapping[str, Sequence[Generation]]) -> None:
+        """A server's kernel may pass its recorder by. The actor would then route that layer by itself."""
+        for name, own in replies.items():
+            highest = np.concatenate([reply.columns[ROUTES] for reply in own]).max(axis=(0, 2))
+            missing = [layer for layer in self._actor.expert_layers if highest[layer] < 0]
+            if missing:
+                raise LockstepError(
+                    f"The {name} records no routes for layer {missing[0]} of this model. Choose another of its "
+                    f"kernels for experts in {ROLLOUT}.engine_kwargs, or set {ACTOR}.router_replay.mode=R2."
+                )
 
     def _mean_gaps(self, by_replica: Sequence[Sequence[Generation]]) -> list[float]:
         replies = list(itertools.chain.from_iterable(by_replica))

@@ -63,3 +63,29 @@ def test_the_first_two_syncs_catch_a_replica_that_computes_wrongly_or_stays_stal
 
     engine.sync_weights()  # The third is not checked.
     assert engine.occupancy.seconds == 0
+
+
+def spoil_routes(replica, layer_without):
+    """All become those of the next expert, or one layer's are lost."""
+
+    def on_host(routes, on_host=replica._recorder.on_host):
+        routes = on_host(routes)
+        if layer_without is None:
+            return (routes + 1) % 4
+        routes[..., layer_without, :] = -1
+        return routes
+
+    replica._recorder.on_host = on_host
+
+
+@pytest.mark.parametrize(("layer", "message"), [(None, "differ from the actor's"), (1, "no routes for layer 1")])
+def test_it_catches_routes_that_are_wrong_or_missing(layer, message, local_ray, tiny_model, tmp_path):
+    config = config_with(toy_settings(tmp_path, tiny_model("mixtral")) | {"actor.router_replay.mode": "R3"})
+    with contextlib.ExitStack() as stack:
+        pools = Pools(config.trainer, roles_of(config), config.actor_rollout_ref.nccl_timeout, stack, local_ray)
+        pools.connect()
+        _, engine = start_models(config, inputs_with(config), pools, stack)
+        engine.sync_weights()
+        engine._replicas.call(spoil_routes, layer)
+        with pytest.raises(LockstepError, match=message):
+            engine.check_log_probs()

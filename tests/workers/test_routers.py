@@ -23,6 +23,7 @@ from trainer.learning.plan import actor_objective_of
 from trainer.learning.router_metrics import load_metrics, replay_metrics
 from workers.decoding.requests import Request, Sampling
 from workers.decoding.weights import ActorReplica
+from workers.model.experts.routing import Routers, Routing
 from workers.model.family import family_of
 from workers.tokens.batch import TokenBatch
 from workers.tokens.columns import ADVANTAGES, LOG_PROBS
@@ -126,6 +127,19 @@ def test_replayed_routes_and_router_losses_give_the_plain_gradients(name, tiny_m
     np.testing.assert_allclose(report.outputs[LOG_PROBS], log_probs, atol=1e-4)
     plain.assert_tensors_agree(ranks.gradients(actor), model.gradients())
     assert report.routers.loads.tolist() == loads.tolist()
+
+
+def test_a_router_that_returns_its_probabilities_has_its_losses_taken_on_its_logits():
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 50, "head_dim": 8}
+    sizes |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 8}
+    config = transformers.AutoConfig.for_model("gemma4_text", hidden_size_per_layer_input=0, **sizes)
+    model, seen, logits = transformers.AutoModelForCausalLM.from_config(config).eval(), [], []
+    for layer in model.model.layers:
+        layer.router.proj.register_forward_hook(lambda _, __, output: logits.append(output))
+    routing = Routing(loss_at=lambda scores: seen.append(scores) or scores.logits.sum())
+    with Routers(model, family_of(config).expert_sizes).during(routing):
+        model(torch.tensor([PROMPTS[0]]), use_cache=False)
+    torch.testing.assert_close([(each.logits, each.are_sigmoids) for each in seen], [(each, False) for each in logits])
 
 
 def test_a_route_outside_the_groups_that_a_router_would_pick_keeps_its_weight(device, tmp_path):
@@ -276,7 +290,7 @@ def test_a_shared_token_gets_the_route_of_the_first_sequence_that_has_one(rows):
     assert agreed.columns[ROUTES].ravel().tolist() == expected
     assert loads_of(agreed, ExpertSizes(1, 6, 1)).tolist() == [[expected.count(expert) for expert in range(6)]]
     known = sum(each >= 0 for each in expected) / (len(expected) - len(rows))
-    assert replay_metrics(agreed) == {"actor/moe/replayed_ratio": pytest.approx(known)}
+    assert replay_metrics(agreed, [0]) == {"actor/moe/replayed_ratio": pytest.approx(known)}
 
 
 @pytest.mark.parametrize(("experts", "size"), [(128, 1), (129, 2), (512, 2)])

@@ -59,11 +59,15 @@ class ActorStep:
 
     def with_routes(self, batch: TokenBatch) -> TokenBatch:
         """Those to replay: the engine's, or blank ones that are filled along with the start columns."""
-        if self._plan.records_routes and self._actor.expert_sizes:
-            return batch.with_columns({ROUTES: self._actor.expert_sizes.blank_routes(len(batch.tokens))})
+        actor = self._actor
+        if actor.spec.routing_replay == "disabled" or not actor.expert_sizes:
+            return batch
         if ROUTES in batch.columns:
             batch = with_agreed_routes(batch)
-            self._log.add(replay_metrics(batch))
+        else:
+            batch = batch.with_columns({ROUTES: actor.expert_sizes.blank_routes(len(batch.tokens))})
+        if not self._plan.records_routes:
+            self._log.add(replay_metrics(batch, actor.expert_layers))
         return batch
 
     def old_log_probs(self, batch: TokenBatch) -> Floats:

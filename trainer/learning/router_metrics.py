@@ -31,7 +31,7 @@ def load_metrics(loads: Ints, chosen: int) -> Metrics:
     return metrics
 
 
-def replay_metrics(batch: TokenBatch) -> Metrics:
+def replay_metrics(batch: TokenBatch, expert_layers: list[int]) -> Metrics:
     """An agent may train on tokens whose routes the engine never saw."""
-    is_known = batch.columns[ROUTES].max(axis=(1, 2))[batch.input_tokens()] >= 0
+    is_known = batch.columns[ROUTES][:, expert_layers, 0][batch.input_tokens()] >= 0
     return {"actor/moe/replayed_ratio": is_known.mean()} if len(is_known) else {}

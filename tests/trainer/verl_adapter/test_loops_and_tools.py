@@ -24,6 +24,7 @@ from trainer.verl_adapter.tools.parsers import ToolParser
 from trainer.verl_adapter.tools.schemas import OpenAIFunctionToolSchema
 from workers.decoding.requests import Sampling
 from workers.tokens.columns import KEPT_SETS, Columns, TokenSets
+from workers.tokens.routes import ROUTES
 
 USERS_FILE = '''
 import asyncio, json
@@ -174,6 +175,9 @@ TO_USER = "<|im_start|>user\nmore<|im_end|>\n<|im_start|>assistant\n"
 class Narrowed(Puppet):
     async def generate(self, request):
         generation = await super().generate(request)
+        if request.sampling.records_routes:  # Each token's is its id.
+            read = np.array([*request.prompt_ids, *generation.token_ids[:-1]])
+            return dataclasses.replace(generation, columns=Columns({ROUTES: read[request.routes_from :]}))
         if not request.sampling.records_sets:
             return generation
         sets = TokenSets.of([[token] for token in generation.token_ids])
@@ -266,6 +270,13 @@ def test_top_p_sets_are_found_for_the_tokens_that_a_loop_returns(loop, run):
         [token] if trained else None for token, trained in zip(final.response_ids, final.loss_mask, strict=True)
     ]
     assert [None if each is None else list(each) for each in final.top_p_sets] == expected
+
+
+def test_each_output_of_a_loop_has_its_routes_once(run):
+    plan = {"sampling": Sampling(stop_ids=(run.tokenizer.eos_token_id,), records_routes=True)}
+    for output in run("each_turn", "a", "b", "c", columns={"turns": 3}, plan=plan).trajectories:
+        assert output.columns()[ROUTES].tolist()[:-1] == output.ids[:-1]
+        assert sum(len(reading.entries) for reading in output.readings) <= len(output.ids)
 
 
 def test_changed_sampling_parameters_reach_the_engine(run):

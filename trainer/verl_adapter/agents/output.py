@@ -9,7 +9,7 @@ from configs.errors import LockstepError
 from configs.sections import AGENT
 from rollout.agents.episode import AgentResult, Episode
 from rollout.trajectory import Span, Trajectory
-from trainer.verl_adapter.agents.server import Exchange
+from trainer.verl_adapter.agents.server import Exchange, readings_of
 from trainer.verl_adapter.media import refuse_media
 
 
@@ -94,6 +94,7 @@ def _trajectory(output: AgentLoopOutput, exchanges: Sequence[Exchange], episode:
             "sampled after the tokens before them. Keep the ids that server_manager.generate returns."
         )
     trajectory.spans = tuple(_spans(turns, trajectory))
+    trajectory.readings = readings_of(exchanges)
     return trajectory
 
 

@@ -1,6 +1,7 @@
 """verl's `server_manager`, on one session's generator."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from pydantic import BaseModel, Field
 
 from configs.errors import LockstepError
 from rollout.agents.episode import Episode
+from rollout.readings import Reading
 from rollout.trajectory import Trajectory
 from trainer.verl_adapter.media import refuse_media
 from workers.decoding.requests import Sampling
@@ -73,11 +75,13 @@ class AsyncLLMServerManager:
         departure = self._departure(sampling)
         if departure:
             sampling = dataclasses.replace(sampling, records_sets=False)
-        trajectory = Trajectory([int(token) for token in prompt_ids], rollout_log_probs=[])
+        earlier = readings_of(self.exchanges)  # The engine need not send them again.
+        trajectory = Trajectory([int(token) for token in prompt_ids], rollout_log_probs=[], readings=earlier)
         max_tokens = given.get("max_tokens", given.get("max_new_tokens"))
         stops = [stop] if isinstance(stop, str) else list(stop)
         generation = await self._episode.generator.extend(trajectory, [], max_tokens, stops, sampling)
         self._episode.transcript.note_reply(generation.token_ids)
+        trajectory.readings = trajectory.readings[len(earlier) :]
         self.exchanges.append(Exchange(trajectory, departure))
         return TokenOutput(
             token_ids=list(generation.token_ids),
@@ -98,6 +102,10 @@ class AsyncLLMServerManager:
             if asked != ours:
                 return f"{name}={asked:g}, but the update assumes actor_rollout_ref.rollout.{name}={ours:g}"
         return None
+
+
+def readings_of(exchanges: Sequence[Exchange]) -> tuple[Reading, ...]:
+    return tuple(itertools.chain.from_iterable(exchange.trajectory.readings for exchange in exchanges))
 
 
 def default_sampling_params(sampling: Sampling) -> dict[str, Any]:

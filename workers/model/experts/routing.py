@@ -21,6 +21,7 @@ from workers.tokens.routes import ExpertSizes
 
 _TOP_K = (torch.topk, Tensor.topk)
 _SIGMOID = (torch.sigmoid, Tensor.sigmoid, nn.functional.sigmoid)
+_SOFTMAX = (torch.softmax, Tensor.softmax, nn.functional.softmax)
 _MASKED_FILL = (torch.masked_fill, Tensor.masked_fill)
 
 
@@ -86,7 +87,8 @@ class Routers:
                 "Set actor_rollout_ref.actor.router_replay.mode=disabled."
             )
         if routing.loss_at:
-            logits = output[0] if isinstance(output, tuple) else output
+            returned = output[0] if isinstance(output, tuple) else output
+            logits = returned if watched.logits is None else watched.logits
             if logits.shape[-1] != self.sizes.experts or not logits.is_floating_point():
                 raise LockstepError(
                     "This model's routers do not return their logits. Set moe_aux_loss_coeff and moe_z_loss_coeff to 0."
@@ -113,24 +115,33 @@ class _WatchedRouter(TorchFunctionMode):
         super().__init__()
         self.choices = 0
         self.has_sigmoid = False
+        self.logits: Tensor | None = None  # What it turned into scores for all experts. Some return only the scores.
+        self._has_chosen = False
         self._sizes = sizes
         self._replayed = replayed
         self._unmasked: dict[Tensor, Tensor] = {}  # Some routers first mask all but a few groups of experts.
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        if function in _SIGMOID:
-            self.has_sigmoid = True
+        if function in _SIGMOID + _SOFTMAX and not self._has_chosen:
+            self.has_sigmoid = function in _SIGMOID
+            if args[0].shape[-1] == self._sizes.experts:
+                self.logits = args[0]
         elif function in _MASKED_FILL:
             self._unmasked[result] = args[0]
-        elif function in _TOP_K and self._replayed is not None:
-            scores = self._unmasked.get(args[0], args[0])
-            is_of_experts = scores.shape == (len(self._replayed), self._sizes.experts)
-            if is_of_experts and result.indices.shape == self._replayed.shape:
-                self.choices += 1
-                indices = torch.where(self._replayed < 0, result.indices, self._replayed)
-                return torch.return_types.topk((scores.gather(1, indices), indices))
+        elif function in _TOP_K:
+            self._has_chosen = True
+            return self._with_replayed(result, self._unmasked.get(args[0], args[0]))
         return result
+
+    def _with_replayed(self, chosen: torch.return_types.topk, scores: Tensor) -> torch.return_types.topk:
+        """Any top-k but that of a token's experts, such as one of their groups, stays as it is."""
+        replayed = self._replayed
+        if replayed is None or chosen.indices.shape != replayed.shape or scores.shape[-1] != self._sizes.experts:
+            return chosen
+        self.choices += 1
+        indices = torch.where(replayed < 0, chosen.indices, replayed)
+        return torch.return_types.topk((scores.gather(1, indices), indices))
 
 
 class _WithLoss(torch.autograd.Function):
