@@ -38,6 +38,6 @@ def replicas_per_node(config: RolloutConfig, section: str, pool: PoolShape) -> i
             f"One {config.name} replica needs {config.devices_per_replica} devices (tensor_model_parallel_size x "
             f"data_parallel_size x pipeline_model_parallel_size under {section}), but the pool has "
             f"{pool.devices_per_node} on each of {pool.nodes} node(s) ({pool.section}.n_gpus_per_node, "
-            f"{pool.section}.nnodes). Lower those sizes, or use more devices."
+            f"{pool.section}.nnodes). A replica must fit in one node. Lower those sizes, or use more devices."
         )
     return replicas

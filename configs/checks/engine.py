@@ -75,7 +75,7 @@ def _expert_problems(rollout: RolloutConfig, path: str) -> Iterator[str]:
     if rollout.name != "embedded" and devices % size:
         yield (
             f"{path}.expert_parallel_size={size} does not divide tensor_model_parallel_size x data_parallel_size = "
-            f"{devices}. Set it to {devices}, or set tensor_model_parallel_size={size} data_parallel_size=1."
+            f"{devices}. Set it to {devices}."
         )
 
 

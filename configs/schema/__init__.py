@@ -18,6 +18,7 @@ from configs.schema.models import (
     PolicyModelConfig,
     PoolConfig,
     ReferenceConfig,
+    RouterReplayConfig,
     ShardingConfig,
     UpdateConfig,
 )
@@ -157,6 +158,7 @@ __all__ = [
     "RewardManagerKwargsConfig",
     "RewardModelConfig",
     "RolloutConfig",
+    "RouterReplayConfig",
     "SamplingConfig",
     "SandboxFusionConfig",
     "ServerConfig",

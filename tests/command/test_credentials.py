@@ -136,8 +136,9 @@ def test_no_credential_is_stored_shown_or_sent(tiny_model, judge, tmp_path):
     assert [place for place, text in places.items() if PLANTED in text or str(NUMBER) in text] == []
 
     # Each entry was reached.
-    assert all(text in output for text in ("imported with ***", "in the driver ***", "scoring with", "agent ***"))
-    assert any(b"scoring with" in content for content in written.values()) and "val/generations" in records
+    assert "imported with ***" in output and "in the driver ***" in output and "val/generations" in records
+    for printed in (b"scoring with", b"agent ***"):  # On a busy machine a run may end before Ray has passed them on.
+        assert any(printed in content for content in written.values())
     assert {line["stop_reason"] for line in lines} == {"env_error:RuntimeError: bad key *** ***", "used ***"}
     assert any("cannot connect" in (line["reward_error"] or "") for line in lines)
     assert any(b"found with" in body and b"oak" in body for body in sent)

@@ -25,6 +25,13 @@ async def agent(episode):
 """
 
 
+def train_fast(folder, settings):
+    """A fall-back would give the same results, from other code."""
+    finished = run_warm(folder, settings)
+    assert "The start-up check" not in finished.output and "plain path" not in finished.output
+    return finished
+
+
 def rollouts_of(folder, step=1):
     lines = read_lines(folder / "rollouts" / f"{step}.jsonl")
     advantages = plain.grpo([line["score"] for line in lines], [line["uid"].rsplit("_", 2)[0] for line in lines])
@@ -47,7 +54,7 @@ def test_a_script_in_verls_spelling_makes_the_plain_update(tiny_model, tmp_path)
         f"+{MEGATRON}.override_transformer_config.moe_z_loss_coeff": 0.01,
     }
     settings = {key.replace("+", "+actor_rollout_ref."): value for key, value in settings.items()}
-    output = run_warm(tmp_path, toy_settings(tmp_path, tiny_model("deepseek_v3")) | GRPO | settings).output
+    output = train_fast(tmp_path, toy_settings(tmp_path, tiny_model("deepseek_v3")) | GRPO | settings).output
     assert "The actor runs as TP 1 x PP 1 x DP 2 with EP 2." in output
 
     model, rollouts = PlainExperts(tiny_model("deepseek_v3")), rollouts_of(tmp_path)
@@ -72,7 +79,7 @@ def test_r2_holds_later_updates_to_the_routes_of_the_old_weights(old_pass, tiny_
     """The first update is large enough to change routes. The second has other prompts, and a second epoch follows."""
     settings = {"actor.router_replay.mode": "R2", "actor.ppo_mini_batch_size": 3, "actor.ppo_epochs": 2}
     settings |= {"actor.optim.lr": 0.02, "actor.skip_zero_advantage": False}
-    run_warm(tmp_path, toy_settings(tmp_path, tiny_model("mixtral")) | GRPO | settings | old_pass)
+    train_fast(tmp_path, toy_settings(tmp_path, tiny_model("mixtral")) | GRPO | settings | old_pass)
 
     def momentum(replays):
         model, rollouts = PlainExperts(tiny_model("mixtral")), rollouts_of(tmp_path)
@@ -104,7 +111,7 @@ def test_r3_follows_sessions_through_stop_strings_and_turns(own_pool, tiny_model
     settings = {"rollout.agent.agent_loop_config_path": tmp_path / "agents.yaml", "data.max_response_length": 120}
     settings |= {"rollout.agent.default_agent_loop": "turns", "rollout.ignore_eos": True}
     settings |= {"actor.router_replay.mode": "R3", "rollout.enable_resource_pool": own_pool}
-    run_warm(tmp_path, toy_settings(tmp_path, tiny_model("qwen3_5_moe")) | GRPO | settings)
+    train_fast(tmp_path, toy_settings(tmp_path, tiny_model("qwen3_5_moe")) | GRPO | settings)
     metrics = read_metrics(tmp_path / "run")[1]
     assert metrics["actor/moe/replayed_ratio"] == 1 and metrics["training/rollout_probs_diff_max"] < 1e-4
 
@@ -121,7 +128,7 @@ def test_r3_narrows_the_gap_between_engine_and_trainer_in_bf16(tmp_path):
         (folder := tmp_path / mode).mkdir()
         settings = {"trainer.precision": "bf16", "actor.router_replay.mode": mode, "actor.skip_zero_advantage": False}
         settings |= {"data.max_response_length": 128, "rollout.ignore_eos": True, "rollout.n": 8}
-        run_warm(folder, toy_settings(folder, tmp_path / "model") | GRPO | settings)
+        train_fast(folder, toy_settings(folder, tmp_path / "model") | GRPO | settings)
         metrics = read_metrics(folder / "run")[1]
         gaps[mode] = {name: value for name, value in metrics.items() if "k3_kl" in name or "probs_diff" in name}
     print(json.dumps(gaps, indent=1))
@@ -137,7 +144,7 @@ def test_ppo_resumes_under_other_layouts_as_one_device_would_go_on(tiny_model, t
         settings |= {"critic.model.freeze_moe_router": True, "actor.router_replay.mode": "R3"}
         for role in ("actor", "critic"):
             settings |= {f"{role}.{kind}_model_parallel_size": size for kind, size in sizes.items()}
-        run_warm(folder, toy_settings(folder, tiny_model("mixtral")) | settings)
+        train_fast(folder, toy_settings(folder, tiny_model("mixtral")) | settings)
 
     train(tmp_path / "one", 3)
     train(tmp_path / "many", 1, 4, expert=4)
@@ -165,7 +172,7 @@ def test_a_model_as_published_trains_and_exports_as_its_plain_copy_does(name, qu
     for source in save_quantized(tmp_path / "source", tmp_path, quantization):
         (folder := tmp_path / f"of_{source.name}").mkdir()
         settings = {"trainer.n_gpus_per_node": 2, "actor.expert_model_parallel_size": 2, **lora}
-        run_warm(folder, toy_settings(folder, source) | GRPO | settings)
+        train_fast(folder, toy_settings(folder, source) | GRPO | settings)
         convert(folder / "run", "actor", folder / "export", "bfloat16", None, False)
         config = json.loads((folder / "export/config.json").read_text())
         assert "quantization_config" not in config and config["dtype"] == "bfloat16"
@@ -217,7 +224,7 @@ VLLM, SGLANG = ({"rollout.name": name} for name in ("vllm", "sglang"))
             VLLM | ON_GPUS | {"rollout.expert_parallel_size": 8, "rollout.tensor_model_parallel_size": 8},
             ["4 experts do not divide by 8", "expert_parallel_size=4 tensor_model_parallel_size=4"],
         ),
-        ("mixtral", VLLM | ON_GPUS | {"rollout.expert_parallel_size": 2}, ["Set it to 1, or set tensor_model"]),
+        ("mixtral", VLLM | ON_GPUS | {"rollout.expert_parallel_size": 2}, ["Set it to 1"]),
     ],
 )
 def test_what_cannot_work_is_refused_before_any_weights_load(name, settings, messages, tmp_path):

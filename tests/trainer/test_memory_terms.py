@@ -134,8 +134,9 @@ def test_a_hybrid_caches_keys_for_its_attention_layers_and_a_state_for_the_other
 
 
 @pytest.mark.parametrize("recomputes", [True, False])
-def test_the_experts_activations_and_gradients_are_counted_as_torch_allocates_them(recomputes, device, tmp_path):
-    sizes = {"hidden_size": 256, "moe_intermediate_size": 32, "num_experts": 10, "num_experts_per_tok": 8}
+def test_the_experts_activations_are_counted_as_torch_allocates_them(recomputes, device, tmp_path):
+    """The weights are few, since AdamW makes its moments only after the first update's activations are freed."""
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 8, "num_experts": 10, "num_experts_per_tok": 8}
     config = tiny_config("qwen3_moe", num_hidden_layers=4, **sizes)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     settings = {"model.path": tmp_path, "model.enable_gradient_checkpointing": recomputes}
@@ -154,3 +155,11 @@ def test_ep_divides_the_experts_that_a_rank_computes_with_and_tp_does_not():
     assert by_ep["loading"] == whole["loading"] == pytest.approx(by_tp["loading"] - 4 * 4 * experts / 8)
     # Two gathered layers in bf16, and one's gradient in both precisions.
     assert whole["actor update"] - by_ep["actor update"] == pytest.approx(10 * experts * 7 / 8, rel=0.01)
+
+
+def test_the_advice_for_experts_that_tp_does_not_split_is_ep():
+    shape = ModelShape.of(transformers.Qwen3MoeConfig(num_hidden_layers=48), False)
+    settings = {"actor.tensor_model_parallel_size": 4, "rollout.name": "vllm", "rollout.tensor_model_parallel_size": 4}
+    two_nodes = dataclasses.replace(GPUS, pool=PoolShape(2, 8, "trainer"))
+    *_, advice = shortfalls(config_with(GRPO | settings), Workload({"actor": shape}, 512, 512, 1024), two_nodes)
+    assert "It would take" in advice and "actor_rollout_ref.actor.expert_model_parallel_size=" in advice

@@ -21,6 +21,7 @@ from tests.support.sessions import config_with
 from tests.support.tracing import Recording, decode_as_on_cuda
 from trainer.learning.plan import actor_objective_of
 from trainer.learning.router_metrics import load_metrics, replay_metrics
+from workers.checks.decoder import check_decoder
 from workers.decoding.requests import Request, Sampling
 from workers.decoding.weights import ActorReplica
 from workers.model.experts.routing import Routers, Routing
@@ -254,6 +255,7 @@ def test_the_engine_records_the_routes_of_the_models_own_forward(name, way, tiny
     replica.load_weights()
     if way == "graphs":
         decode_as_on_cuda(replica)
+    assert not any(verdict.problem for verdict in check_decoder(replica))
     sampling = Sampling(stop_ids=(1, 5, 6, 7), records_routes=True)
     requests = [
         Request(tuple(PROMPTS[row]), sampling, 3 + 2 * row, row, row // 3, row, str(row)) for row in ROWS.tolist()

@@ -31,6 +31,7 @@ class ModelShape:
     states: StateMatrices
     in_experts: int  # Those of `in_layers` that tokens are routed to.
     expert_layers: int
+    experts: int  # In a layer. 0 for a dense model, like the next.
     chosen_experts: int  # By a token, in a layer.
 
     @classmethod
@@ -69,6 +70,7 @@ class ModelShape:
             family.state_matrices,
             sum(experts.values()),
             len({name.partition(".experts")[0] for name in experts}),
+            sizes.experts if sizes else 0,
             sizes.chosen if sizes else 0,
         )
 

@@ -65,6 +65,8 @@ def _advice(changes: dict[str, Any], needed: float, hardware: Hardware) -> str:
     overrides = " ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
     if needed <= hardware.memory:
         return f"It would take {_gib(needed)} with: {overrides}"
+    if math.isinf(needed):
+        return "A server's replica must fit in one node. Raise its share and its TP together, or use larger nodes."
     advice = "Use more devices (trainer.nnodes, trainer.n_gpus_per_node), shorter sequences, or LoRA."
     if changes:
         advice += f" It would still take {_gib(needed)} with: {overrides}"
@@ -76,7 +78,7 @@ def _try_remedies(config: Config, workload: Workload, hardware: Hardware, phase:
     changed = config
     changes: dict[str, Any] = {}
     needed = phase.bytes
-    for key, values in _remedies(config, phase):
+    for key, values in _remedies(config, phase, workload):
         for value in values:
             trial = _with(changed, key, value)
             if not _is_usable(trial, hardware):
@@ -91,7 +93,7 @@ def _try_remedies(config: Config, workload: Workload, hardware: Hardware, phase:
     return changes, needed
 
 
-def _remedies(config: Config, phase: Phase) -> Iterator[tuple[str, Sequence[Any]]]:
+def _remedies(config: Config, phase: Phase, workload: Workload) -> Iterator[tuple[str, Sequence[Any]]]:
     """The cheapest first."""
 
     def halves(key: str) -> tuple[str, list[int]]:
@@ -106,6 +108,8 @@ def _remedies(config: Config, phase: Phase) -> Iterator[tuple[str, Sequence[Any]
     elif phase.kind == "pass":
         yield f"{phase.role.model_section}.enable_gradient_checkpointing", [True]
         yield f"{ROLLOUT}.free_cache_engine", [True]
+        if phase.role.held_by == "shards":
+            yield f"{phase.role.section}.expert_model_parallel_size", _larger_expert_sizes(phase, workload)
         yield halves(phase.role.budget_key)
         yield halves(phase.role.budget_key.replace("max_token_len", "micro_batch_size"))
     elif phase.kind == "generation":
@@ -114,6 +118,14 @@ def _remedies(config: Config, phase: Phase) -> Iterator[tuple[str, Sequence[Any]
             yield f"{ROLLOUT}.tensor_model_parallel_size", [2, 4, 8]
         yield f"{ROLLOUT}.gpu_memory_utilization", [0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3]
     yield from ((key, [True]) for key in _OFFLOADS)
+
+
+def _larger_expert_sizes(phase: Phase, workload: Workload) -> list[int]:
+    """Those that divide the experts, and whose groups stay within a node."""
+    layout = phase.role.layout
+    experts = workload.shapes[phase.role.name].experts or 1
+    common = math.gcd(experts, phase.pool.size // layout.pipeline, phase.pool.devices_per_node)
+    return [size for size in range(layout.expert + 1, common + 1) if common % size == 0]
 
 
 def _is_usable(config: Config, hardware: Hardware) -> bool:

@@ -19,7 +19,7 @@ class Past:
     tokens: Ints
     layers: list[Tensor]  # Each [key or value, heads, length, head size].
     states: list[Tensor]  # After the last token. Unlike keys and values, they cannot be cut back.
-    routes: Ints | None = None  # Of its tokens, if the replica records them.
+    routes: Ints | None = None  # Of its tokens, if a replica has added them.
 
     def usable_for(self, prompt: Sequence[int]) -> int:
         """How many tokens it spares. The last one must run in any case, for its logits."""

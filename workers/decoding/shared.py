@@ -25,6 +25,7 @@ from workers.model.packing import tree_attention
 from workers.model.recurrence.interface import PackedRecurrence
 from workers.model.recurrence.tree import TreeRecurrence
 from workers.tokens.arrays import Ints, offsets_of
+from workers.tokens.columns import blank
 from workers.tokens.prefix_tree import PrefixTree, build_tree
 from workers.tokens.upload import upload
 
@@ -117,8 +118,10 @@ class SharedPromptDecoder:
         in_tree = self._recorder.on_host(routes)
         by_prompt: list[Ints | None] = []
         for index, (prompt, path) in enumerate(zip(prompts, tree.paths, strict=True)):
-            spared = cast(Ints, pasts[index].routes)[: len(prompt) - len(path)] if pasts else in_tree[:0]
-            by_prompt.append(np.concatenate([spared, in_tree[path]]))
+            spared = len(prompt) - len(path)
+            known = pasts[index].routes if pasts else None
+            earlier = blank(in_tree, spared) if known is None else known[:spared]
+            by_prompt.append(np.concatenate([earlier, in_tree[path]]))
         return by_prompt
 
     def past(self, response: int, tokens: Sequence[int]) -> Past | None:
