@@ -120,7 +120,7 @@ def test_replayed_routes_and_router_losses_give_the_plain_gradients(name, tiny_m
 
     loads = np.zeros(actor.expert_sizes[:2], np.int64)
     for layer, own in model.loads().items():
-        loads[layer] = own
+        loads[layer] = own.numpy()
     task = RouterTask(terms=[BalanceLoss(3.0), ZLoss(0.5)], tokens=len(BATCH.tokens) - 9, loads=loads)
     batch = BATCH.with_columns({ROUTES: np.concatenate(routes)})
     prepared, objective = policy_sum(batch, config.actor_rollout_ref.actor, TARGETS)

@@ -29,7 +29,7 @@ from workers.model.weights.quantized import Quantization, can_dequantize
 
 logger = logging.getLogger("lockstep")
 
-_NOT_TRAINABLE = "Give the unquantized model, or a copy of this one in bf16."
+_GIVE_PLAIN_WEIGHTS = "Give the unquantized model, or a copy of this one in bf16."
 
 
 @contextlib.contextmanager
@@ -54,7 +54,7 @@ def load_model_config(settings: ModelConfig, key: str) -> PreTrainedConfig:
     with reading(key, settings.path, "the config") as path:
         config = AutoConfig.from_pretrained(path, trust_remote_code=settings.trust_remote_code)
         if isinstance(settings, PolicyModelConfig):
-            refuse_quantized(settings.path, key, _NOT_TRAINABLE)
+            refuse_quantized(settings.path, key, _GIVE_PLAIN_WEIGHTS)
         if settings.override_config:
             # Built anew from the edited file, since a config derives some fields from others as it is built.
             stored = PreTrainedConfig.get_config_dict(path)[0]
@@ -218,7 +218,7 @@ def load_critic_config(
     """Also checks that the critic can read the actor's token ids, and can be exported if that is asked for."""
     config = load_model_config(critic.model, "critic.model.path")
     path = critic.model.path
-    refuse_quantized(path, "critic.model.path", _NOT_TRAINABLE)
+    refuse_quantized(path, "critic.model.path", _GIVE_PLAIN_WEIGHTS)
     if "hf_model" in critic.checkpoint.save_contents and type(config) not in MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:
         raise LockstepError(
             f"critic.checkpoint.save_contents: transformers has no token classifier for {config.model_type} "
