@@ -46,6 +46,7 @@ def _layout_checks() -> Iterator[Check]:
         subject = f"GRPO, TP {tensor} x PP {pipeline} x DP {data}"
         yield _training(f"layouts/{name}", subject, _STEP, tensor * pipeline * data, _layout(tensor, pipeline, ACTOR))
     experts = {f"{ACTOR}.expert_model_parallel_size": 2, f"{ACTOR}.router_replay.mode": "R3"}
+    experts[f"{ACTOR}.optim.lr"] = 6e-3  # At the usual rate, this model moves too little to show a stale engine.
     yield _training("layouts/ep2", "GRPO on experts, EP 2 with replayed routes", _STEP, 2, experts)
     subject = "GRPO on every device of every node"
     yield _training("layouts/cluster", subject, _STEP, 2, {}, takes_all_devices=True, needs_cluster=True)

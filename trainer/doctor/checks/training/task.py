@@ -65,8 +65,8 @@ def overrides(job: Job, extra: Mapping[str, Any]) -> list[str]:
         "trainer.dump_token_ids": True,
         "trainer.default_local_dir": str(RUN_FOLDER),
         "trainer.rollout_data_dir": str(DUMP_FOLDER),
-        **check.settings,
         **extra,
+        **check.settings,
     }
     return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()]
 
