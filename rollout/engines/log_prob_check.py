@@ -32,13 +32,14 @@ class LogProbCheck:
         self._config = config
         self._prompt = tuple(prompt[: max(1, context_length - _PROBE_TOKENS)])
         length = min(_PROBE_TOKENS, context_length - len(self._prompt))
+        self._records_routes = actor.spec.routing_replay == "R3"
         # Without top-k or top-p, all engines' log-probs mean what the actor's do.
-        sampling = Sampling(config.log_prob_temperature, records_routes=actor.spec.routing_replay == "R3")
+        sampling = Sampling(config.log_prob_temperature, records_routes=self._records_routes)
         self.requests = [Request(self._prompt, sampling, length, seed, sample=seed) for seed in range(_PROBES)]
 
     def verify(self, engine: Engine, sync: int, replies: Mapping[str, Sequence[Generation]], advice: str) -> None:
         """`replies` are by the replica's name, and `advice` is for the user if one differs."""
-        if self.requests[0].sampling.records_routes:
+        if self._records_routes:
             self._require_routes(replies)
         if self._actor_offloads:  # Such an actor may not fit beside the engine.
             engine.sleep()
@@ -70,7 +71,7 @@ class LogProbCheck:
         responses = [reply.token_ids for reply in replies]
         masks = [[1] * len(ids) for ids in responses]
         batch = TokenBatch.of([self._prompt] * len(replies), responses, masks, [0] * len(replies))
-        if self.requests[0].sampling.records_routes:  # Wrong routes then show as a gap too.
+        if self._records_routes:  # Wrong routes then show as a gap too.
             routes = [reply.columns[ROUTES] for reply in replies]
             with_last_token = [np.concatenate([own, blank(own, 1)]) for own in routes]
             batch = batch.with_columns({ROUTES: np.concatenate(with_last_token)})

@@ -58,7 +58,9 @@ def _require_support(engine: EngineSpec, device_type: str) -> None:
 def _start_fleet(model: ServedModel, pool: Pool, logs: Path, stack: contextlib.ExitStack) -> Fleet:
     config = model.engine.config
     _require_support(model.engine, pool.device_type)
-    family = family_of(load_model_config(model.role.model, model.role.path_key))
+    routes = None
+    if model.engine.records_routes:
+        routes = family_of(load_model_config(model.role.model, model.role.path_key)).expert_sizes
     spec = ServerSpec(
         config,
         model.role.model,
@@ -68,7 +70,7 @@ def _start_fleet(model: ServedModel, pool: Pool, logs: Path, stack: contextlib.E
         pool.device_type,
         model.task,
         model.engine.section,
-        routes=family.expert_sizes if model.engine.records_routes else None,
+        routes=routes,
         is_dequantized=model.task == "policy" and is_stored_quantized(model.role.model, model.role.path_key),
     )
     fleet = Fleet(pool, spec, logs)
