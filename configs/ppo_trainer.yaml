@@ -79,6 +79,8 @@ actor_rollout_ref:
     override_config: {}
     # Recompute each layer in the backward pass, to save memory
     enable_gradient_checkpointing: true
+    # Keep what layers save for the backward pass in host memory
+    enable_activation_offload: false
     # Pack sequences in a prefix tree; false runs them in padded batches
     use_remove_padding: true
     # false packs every row whole, to measure what sharing saves
@@ -106,8 +108,10 @@ actor_rollout_ref:
     _target_: configs.schema.ActorConfig
     # Devices that share each layer
     tensor_model_parallel_size: 1
-    # Stages; the pool's size over both is the data-parallel size
+    # Stages. The data-parallel size is the pool's over TP x PP x CP
     pipeline_model_parallel_size: 1
+    # CP: devices that divide a micro-batch's tokens. Its token budget multiplies by this
+    ulysses_sequence_parallel_size: 1
     # Devices of a stage that divide each layer's experts
     expert_model_parallel_size: 1
     # Prompts per optimizer step; the last may have fewer
@@ -207,10 +211,16 @@ actor_rollout_ref:
       _target_: configs.schema.ShardingConfig
       # Park the weights in host memory between phases
       param_offload: false
-      # Data-parallel ranks that share one copy of the weights; -1 or 0: all
+      # DP and CP ranks that share one copy of the weights; -1 or 0: all
       fsdp_size: -1
+      # Gather the weights once for all micro-batches; null: if they fit
+      keep_gathered: null
       # Park the optimizer's state in host memory between phases
       optimizer_offload: false
+      # Reduce the gradients once for all micro-batches; null: if they fit
+      reduce_once: null
+      # Gradients add up in this. bf16 halves their traffic [fp32, bf16]
+      reduce_dtype: "fp32"
 
   ref:
     _target_: configs.schema.ReferenceConfig
@@ -222,8 +232,10 @@ actor_rollout_ref:
     log_prob_micro_batch_size_per_gpu: ${actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu}
     # Devices that share each layer
     tensor_model_parallel_size: ${actor_rollout_ref.actor.tensor_model_parallel_size}
-    # Stages; the pool's size over both is the data-parallel size
+    # Stages. The data-parallel size is the pool's over TP x PP x CP
     pipeline_model_parallel_size: ${actor_rollout_ref.actor.pipeline_model_parallel_size}
+    # CP: devices that divide a micro-batch's tokens. Its token budget multiplies by this
+    ulysses_sequence_parallel_size: ${actor_rollout_ref.actor.ulysses_sequence_parallel_size}
     # Devices of a stage that divide each layer's experts
     expert_model_parallel_size: ${actor_rollout_ref.actor.expert_model_parallel_size}
     # Devices of its own; false: it shares the trainer's
@@ -237,8 +249,10 @@ actor_rollout_ref:
       _target_: configs.schema.FrozenShardingConfig
       # Park the weights in host memory between phases
       param_offload: false
-      # Data-parallel ranks that share one copy of the weights; -1 or 0: all
+      # DP and CP ranks that share one copy of the weights; -1 or 0: all
       fsdp_size: -1
+      # Gather the weights once for all micro-batches; null: if they fit
+      keep_gathered: null
 
   rollout:
     _target_: configs.schema.RolloutConfig
@@ -444,8 +458,10 @@ critic:
   _target_: configs.schema.CriticConfig
   # Devices that share each layer
   tensor_model_parallel_size: 1
-  # Stages; the pool's size over both is the data-parallel size
+  # Stages. The data-parallel size is the pool's over TP x PP x CP
   pipeline_model_parallel_size: 1
+  # CP: devices that divide a micro-batch's tokens. Its token budget multiplies by this
+  ulysses_sequence_parallel_size: 1
   # Devices of a stage that divide each layer's experts
   expert_model_parallel_size: 1
   # Prompts per optimizer step; the last may have fewer
@@ -524,6 +540,8 @@ critic:
     override_config: {}
     # Recompute each layer in the backward pass, to save memory
     enable_gradient_checkpointing: true
+    # Keep what layers save for the backward pass in host memory
+    enable_activation_offload: false
     # Pack sequences in a prefix tree; false runs them in padded batches
     use_remove_padding: true
     # false packs every row whole, to measure what sharing saves
@@ -547,10 +565,16 @@ critic:
     _target_: configs.schema.ShardingConfig
     # Park the weights in host memory between phases
     param_offload: false
-    # Data-parallel ranks that share one copy of the weights; -1 or 0: all
+    # DP and CP ranks that share one copy of the weights; -1 or 0: all
     fsdp_size: -1
+    # Gather the weights once for all micro-batches; null: if they fit
+    keep_gathered: null
     # Park the optimizer's state in host memory between phases
     optimizer_offload: false
+    # Reduce the gradients once for all micro-batches; null: if they fit
+    reduce_once: null
+    # Gradients add up in this. bf16 halves their traffic [fp32, bf16]
+    reduce_dtype: "fp32"
 
 algorithm:
   _target_: configs.schema.AlgorithmConfig

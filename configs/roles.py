@@ -63,6 +63,10 @@ class RoleSpec:
     def model_section(self) -> str:
         return self.path_key.rpartition(".")[0]
 
+    @property
+    def sharding_section(self) -> str:
+        return f"{self.section}.fsdp" if self.section == CRITIC else f"{self.section}.fsdp_config"
+
 
 class _ConfigWithReference(Config):
     @property

@@ -13,7 +13,7 @@ from configs.checks.reward import idle_reward_keys, reward_problems
 from configs.errors import Problems
 from configs.keys import KEYS
 from configs.replicas import known_shape, own_pool
-from configs.roles import engines_of
+from configs.roles import engines_of, sharded_roles
 from configs.schema import Config, TrainerConfig, UpdateConfig
 from configs.sections import ACTOR, CRITIC, MODEL, ROLLOUT
 
@@ -65,6 +65,12 @@ def _update_problems(config: Config) -> Iterator[str]:
         has_devices = pool.nnodes and pool.n_gpus_per_node
         if pool.enable_resource_pool and not has_devices and not is_idle(config, f"{path}.nnodes"):
             yield f"{path}.enable_resource_pool needs {path}.nnodes and n_gpus_per_node of at least 1."
+    for role in sharded_roles(config):
+        if role.layout.context > 1 and not role.model.use_remove_padding:
+            yield (
+                f"{role.section}.ulysses_sequence_parallel_size needs packed sequences. "
+                f"Set it to 1, or set {role.model_section}.use_remove_padding=true."
+            )
     for prefix, limits in pass_limits_by_prefix(config).items():
         if limits.tokens is None and limits.sequences is None and not is_idle(config, prefix):
             yield f"{prefix}_micro_batch_size_per_gpu must be set when its use_dynamic_bsz is false."

@@ -18,6 +18,9 @@ actor_rollout_ref:
   model:
     path: Qwen/Qwen2.5-32B
   actor:
+    # With an eighth of the layers' weights on each GPU, they stay gathered, and gradients are reduced once.
+    tensor_model_parallel_size: 4
+    pipeline_model_parallel_size: 2
     ppo_mini_batch_size: 32
     clip_ratio_high: 0.28
     clip_ratio_c: 10

@@ -90,6 +90,7 @@ _LEADERS = {
     f"{REFERENCE}.tensor_model_parallel_size": f"{ACTOR}.tensor_model_parallel_size",
     f"{REFERENCE}.pipeline_model_parallel_size": f"{ACTOR}.pipeline_model_parallel_size",
     f"{REFERENCE}.expert_model_parallel_size": f"{ACTOR}.expert_model_parallel_size",
+    f"{REFERENCE}.ulysses_sequence_parallel_size": f"{ACTOR}.ulysses_sequence_parallel_size",
     f"{ROLLOUT}.seed": "trainer.seed",
     "reward.reward_kwargs.max_resp_len": f"{ROLLOUT}.response_length",
     f"{ROLLOUT}.prompt_length": "data.max_prompt_length",

@@ -31,6 +31,7 @@ class Layout(NamedTuple):
     pipeline: int = 1
     fsdp_size: int = -1
     expert: int = 1
+    context: int = 1
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,10 @@ class PoolConfig:
 class ParallelConfig:
     tensor_model_parallel_size: int = setting(1, "Devices that share each layer", at_least=1)
     pipeline_model_parallel_size: int = setting(
-        1, "Stages; the pool's size over both is the data-parallel size", at_least=1
+        1, "Stages. The data-parallel size is the pool's over TP x PP x CP", at_least=1
+    )
+    ulysses_sequence_parallel_size: int = setting(
+        1, "CP: devices that divide a micro-batch's tokens. Its token budget multiplies by this", at_least=1
     )
     expert_model_parallel_size: int = setting(1, "Devices of a stage that divide each layer's experts", at_least=1)
 
@@ -54,6 +58,7 @@ class ParallelConfig:
             pipeline=self.pipeline_model_parallel_size,
             fsdp_size=sharding.fsdp_size,
             expert=self.expert_model_parallel_size,
+            context=self.ulysses_sequence_parallel_size,
         )
 
 
@@ -63,6 +68,7 @@ class ModelConfig:
     trust_remote_code: bool = setting(False, "Run code that comes with the model or its tokenizer")
     override_config: Mapping[str, Any] = setting({}, "Values that replace those of the model's config.json")
     enable_gradient_checkpointing: bool = setting(True, "Recompute each layer in the backward pass, to save memory")
+    enable_activation_offload: bool = setting(False, "Keep what layers save for the backward pass in host memory")
     use_remove_padding: bool = setting(True, "Pack sequences in a prefix tree; false runs them in padded batches")
     share_prefixes: bool = setting(True, "false packs every row whole, to measure what sharing saves")
     lora_rank: int = setting(0, "If positive, only a LoRA adapter of this rank trains", at_least=0)
@@ -116,12 +122,15 @@ class CheckpointConfig:
 @dataclass(frozen=True)
 class FrozenShardingConfig:
     param_offload: bool = setting(False, "Park the weights in host memory between phases")
-    fsdp_size: int = setting(-1, "Data-parallel ranks that share one copy of the weights; -1 or 0: all", at_least=-1)
+    fsdp_size: int = setting(-1, "DP and CP ranks that share one copy of the weights; -1 or 0: all", at_least=-1)
+    keep_gathered: bool | None = setting(None, "Gather the weights once for all micro-batches; null: if they fit")
 
 
 @dataclass(frozen=True)
 class ShardingConfig(FrozenShardingConfig):
     optimizer_offload: bool = setting(False, "Park the optimizer's state in host memory between phases")
+    reduce_once: bool | None = setting(None, "Reduce the gradients once for all micro-batches; null: if they fit")
+    reduce_dtype: Literal["fp32", "bf16"] = setting("fp32", "Gradients add up in this. bf16 halves their traffic")
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,14 @@ _ROLES = "{actor,ref,critic}"
 _TRAINED = "{actor,critic}"
 _MODELS = "{model,critic.model}"
 _FSDP = "{actor.fsdp_config,ref.fsdp_config,critic.fsdp}"
+_TRAINED_FSDP = "{actor.fsdp_config,critic.fsdp}"
+_CONTEXT_SIZES = (
+    f"{_FSDP}.ulysses_sequence_parallel_size",
+    f"{_FSDP}.turbo_config.distributed.ulysses_parallel_size",
+    f"{_ROLES}.megatron.context_parallel_size",
+    f"{_ROLES}.veomni.ulysses_parallel_size",
+    f"{_ROLES}.engine.cp",
+)
 _COMPUTE_DTYPES = f"{_FSDP}.{{dtype,mixed_precision.param_dtype}} {_ROLES}.megatron.dtype"
 _ENGINES = "{rollout,reward.reward_model.rollout,reward.components.NAME.reward_model.rollout}"
 _ENTROPY = "{checkpointing,from_logits_with_chunking,from_logits_with_chunking_chunk_size}"
@@ -40,6 +48,7 @@ def _per_device(role: str) -> Callable[[Any, Lookup], int]:
     def convert(total: Any, lookup: Lookup) -> int:
         devices = lookup("trainer.nnodes") * (lookup("trainer.n_gpus_per_node") or 1)
         sharing = lookup(f"{role}.tensor_model_parallel_size") * lookup(f"{role}.pipeline_model_parallel_size")
+        sharing *= lookup(f"{role}.ulysses_sequence_parallel_size")
         data_parallel_size = max(devices // sharing, 1)
         return int(-(-total // data_parallel_size))  # Rounded up.
 
@@ -148,6 +157,14 @@ _SPELLINGS: list[Answer] = [
     Acts(f"{_ROLES}.veomni.expert_parallel_size", f"{_ROLES}.expert_model_parallel_size"),
     Acts(f"{_FSDP}.turbo_config.distributed.expert_parallel_size", f"{_ROLES}.expert_model_parallel_size"),
     Acts(f"{_ROLES}.engine.ep", f"{_ROLES}.expert_model_parallel_size"),
+    *(Acts(spelling, f"{_ROLES}.ulysses_sequence_parallel_size") for spelling in _CONTEXT_SIZES),
+    Acts(
+        f"{_TRAINED_FSDP}.mixed_precision.reduce_dtype",
+        f"{_TRAINED_FSDP}.reduce_dtype",
+        only=("bf16", "fp32", "bfloat16", "float32"),
+        values={"bfloat16": "bf16", "float32": "fp32"},
+    ),
+    Acts(f"{_FSDP}.reshard_after_forward", f"{_FSDP}.keep_gathered", only=(False,), values={False: True}),
     NoEffect("actor.{megatron,veomni}.router_replay.mode", "that is the default", only=("disabled",)),
     Acts("actor.{megatron,veomni}.router_replay.mode", "actor.router_replay.mode"),
     Acts(
@@ -285,11 +302,9 @@ _NO_EFFECT: list[Answer] = [
         f"model_engine {_ROLES}.strategy {_FSDP}.strategy reward_model.strategy",
         "one backend runs every layout: FSDP2, with tensor_model_parallel_size and pipeline_model_parallel_size",
     ),
-    NoEffect(
-        f"{_ROLES}.ulysses_sequence_parallel_size {_FSDP}.ulysses_sequence_parallel_size "
-        f"reward_model.ulysses_sequence_parallel_size {_ROLES}.megatron.{{context_parallel_size,sequence_parallel}}",
-        f"a sequence is never split. {_BUDGET} or raise tensor_model_parallel_size",
-    ),
+    NoEffect("reward_model.ulysses_sequence_parallel_size", "a reward model runs in an engine, with that one's layout"),
+    NoEffect(f"{_ROLES}.megatron.sequence_parallel", "tensor-parallel ranks divide the tokens of every packed model"),
+    NoEffect(f"{_FSDP}.reshard_after_forward", "the plan keeps weights gathered where they fit. See keep_gathered"),
     NoEffect(
         f"{_ROLES}.{{megatron.expert_tensor_parallel_size,engine.etp}}",
         "a device computes whole experts. To save memory here, raise expert_model_parallel_size",
@@ -309,9 +324,9 @@ _NO_EFFECT: list[Answer] = [
         "the reference has no loss",
     ),
     NoEffect(
-        f"{_MODELS}.{{enable_activation_offload,tiled_mlp.*}} "
+        f"{_MODELS}.tiled_mlp.* "
         f"{_ROLES}.megatron.override_transformer_config.recompute_{{granularity,method,num_layers,modules}}",
-        f"activations stay on the device. {_BUDGET}, and keep enable_gradient_checkpointing on",
+        f"whole layers are recomputed. {_BUDGET}, or set enable_activation_offload",
     ),
     NoEffect(
         f"{_FSDP}.offload_policy ref.fsdp_config.optimizer_offload {_ROLES}.megatron.grad_offload",
@@ -324,13 +339,13 @@ _NO_EFFECT: list[Answer] = [
     ),
     NoEffect(
         f"{_FSDP}.{{model_dtype,dtype,mixed_precision.*}} {_ROLES}.megatron.dtype {_MODELS}.lora.dtype",
-        "master weights and gradient sums are fp32, and trainer.precision sets the compute. "
+        "master weights are fp32, and trainer.precision sets the compute. "
         "To save memory here, use more devices, optimizer_offload or LoRA",
     ),
     NoEffect(
         f"{_ROLES}.use_torch_compile actor.{{use_remove_padding,use_prefix_grouper}} "
         f"{_MODELS}.{{use_liger,lora.a2a_experimental}} {_MODELS}.override_config.{{,_}}attn_implementation "
-        f"{_FSDP}.{{use_torch_compile,forward_prefetch,use_orig_params,reshard_after_forward,wrap_policy.*}} "
+        f"{_FSDP}.{{use_torch_compile,forward_prefetch,use_orig_params,wrap_policy.*}} "
         f"{_FSDP}.{{forward_only,turbo_config.distributed.ep_plan.*}} {_ROLES}.veomni.moe_implementation "
         f"{_ROLES}.megatron.{{virtual_pipeline_model_parallel_size,use_mbridge,vanilla_mbridge,use_distributed_optimizer,"
         "use_remove_padding,forward_only,dist_checkpointing_path,dist_checkpointing_prefix} "

@@ -45,6 +45,7 @@ _OFFLOADING = [
     for section in (f"{ACTOR}.fsdp_config", f"{CRITIC}.fsdp")
     for kind in ("param", "optimizer")
 ]
+_OFFLOADING += [f"{MODEL}.enable_activation_offload=true", f"{CRITIC}.model.enable_activation_offload=true"]
 _MODELS: dict[str, dict[str, Any]] = {
     "qwen2": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},  # In the second layer.
     "gemma2": {"head_dim": 16, "tie_word_embeddings": False},  # A move to meta would untie them.
@@ -70,12 +71,13 @@ class Case:
     model_type: str = "qwen2"
 
 
-QUICK = [Case("TP 2 with offloading", _OFFLOADING, Layout(tensor=2))]
+QUICK = [Case("TP 2 and CP 2 with offloading", _OFFLOADING, Layout(tensor=2, context=2))]
 WHOLE = [
     *QUICK,
     Case("PP 2 with an adapter", [f"{MODEL}.lora_rank=4"], Layout(pipeline=2)),
     Case("TP 2 with EP 4", _OFFLOADING, Layout(tensor=2, expert=4), model_type="qwen3_moe"),
     Case("PP 2 and EP 2 with an adapter", [f"{MODEL}.lora_rank=4"], Layout(pipeline=2, expert=2), model_type="gpt_oss"),
+    Case("CP 2 of a hybrid", layout=Layout(context=2), model_type="qwen3_5_text"),
     Case("the fall-backs", fast_paths=dataclasses.replace(FAST_PATHS, tree_kernel=False, fused_head=False)),
     Case("the plain path", fast_paths=dataclasses.replace(FAST_PATHS, packing=False, chunked_head=False)),
     *(Case(model_type, model_type=model_type) for model_type in _MODELS if model_type != "qwen2"),

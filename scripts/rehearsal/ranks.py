@@ -1,73 +1,106 @@
-"""A PPO step of a model of Qwen2.5-32B's shape on 64 ranks, of which several are run, one after another."""
+"""A PPO step of large models on a cluster's ranks, of which several are run, one after another."""
 
 import itertools
 import multiprocessing
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import transformers
 
 from configs.compose import load_config
+from configs.replicas import PoolShape
+from configs.roles import roles_of
 from configs.schema import Config, Layout, PassLimits
 from configs.sections import ACTOR
 from scripts.rehearsal.collectives import Wait, bytes_into_node, mismatch, recording
 from scripts.rehearsal.compiling import compiled_by
 from scripts.rehearsal.findings import Finding
 from scripts.rehearsal.meta_device import meta_device, without_kernels
-from scripts.rehearsal.ppo import Rank, batch_of, blank_model
+from scripts.rehearsal.ppo import Rank, batch_of
+from trainer.preflight.choices import described, with_choices, with_setting
+from trainer.preflight.hardware import GIB, Hardware
+from trainer.preflight.memory import Workload
+from trainer.preflight.shapes import ModelShape
+from trainer.preflight.traffic import Passes
 from workers.parallel.dims import ParallelDims
 from workers.tokens.batch import TokenBatch
 from workers.training.planning import plan_passes
 
-WORLD_SIZE, NODE_SIZE = 64, 8
-_WIDTHS = {"hidden_size": 5120, "intermediate_size": 27648, "num_attention_heads": 40, "num_key_value_heads": 8}
-_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "head_dim": 128}
+NODE_SIZE = 8
+_DENSE = {"model_type": "qwen2", "vocab_size": 152064, "hidden_size": 5120, "intermediate_size": 27648}
+_DENSE |= {"num_attention_heads": 40, "num_key_value_heads": 8}
+QWEN2_32B: dict[str, Any] = {**_DENSE, "num_hidden_layers": 64}
+QWEN3_235B = {"model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 4096, "num_hidden_layers": 94}
+QWEN3_235B |= {"num_attention_heads": 64, "num_key_value_heads": 4, "head_dim": 128, "intermediate_size": 12288}
+QWEN3_235B |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1536}
 _LIMITS = PassLimits(tokens=16384, sequences=None)
 _BYTES_A_PARAMETER = 8  # In a micro-batch of an update: two gathers in bf16, and one reduction in fp32.
+_ESTIMATES_ERROR = 0.1
 
 
 @dataclass(frozen=True)
 class Case:
+    sizes: Mapping[str, Any]
     layout: Layout
     ranks: tuple[int, ...]  # Those that run.
-    layers: int = 64
-    is_tied: bool = False
+    devices: int = 64
+    keeps: bool = False  # Whether the actor gathers and reduces once per update, which must halve its traffic.
 
     @property
     def dims(self) -> ParallelDims:
-        return ParallelDims(self.layout, WORLD_SIZE)
+        return ParallelDims(self.layout, self.devices)
 
     @property
     def shape(self) -> transformers.PreTrainedConfig:
-        sizes = {"vocab_size": 152064, "num_hidden_layers": self.layers, **_WIDTHS}
-        if self.layout.expert > 1:
-            return transformers.AutoConfig.for_model("qwen3_moe", **sizes, **_EXPERTS)
-        return transformers.AutoConfig.for_model("qwen2", tie_word_embeddings=self.is_tied, **sizes)
+        return transformers.AutoConfig.for_model(**self.sizes)
+
+    @property
+    def config(self) -> Config:
+        config = load_config([f"{ACTOR}.use_kl_loss=true"])
+        for key in ("keep_gathered", "reduce_once"):
+            config = with_setting(config, f"{ACTOR}.fsdp_config.{key}", self.keeps)
+        return config
 
     def __str__(self) -> str:
-        return f"{self.layers} layers, {self.dims}"
+        return f"{self.sizes['num_hidden_layers']} layers of {self.sizes['model_type']}, {self.dims}"
 
 
-QUICK = [Case(Layout(tensor=4, pipeline=2), ranks=(0, 32, 61), layers=2)]
+QUICK = [Case({**_DENSE, "num_hidden_layers": 2}, Layout(tensor=4, pipeline=2, context=2), ranks=(0, 32, 61))]
 WHOLE = [
-    Case(Layout(tensor=4), ranks=(0, 60)),
+    Case(QWEN2_32B, Layout(), ranks=(0, 60)),
     # With two copies of each shard and tied embeddings. Some two of these ranks meet in each kind of group.
-    Case(Layout(tensor=2, pipeline=4, fsdp_size=4), ranks=(0, 16, 32, 48, 49, 56, 62), layers=8, is_tied=True),
-    Case(Layout(tensor=2, pipeline=2, expert=8), ranks=(0, 7, 24, 32, 63), layers=4),
+    Case(
+        {**_DENSE, "num_hidden_layers": 8, "tie_word_embeddings": True},
+        Layout(tensor=2, pipeline=4, fsdp_size=4, context=2),
+        ranks=(0, 16, 32, 48, 49, 50, 56, 62),
+    ),
+    Case(QWEN3_235B, Layout(tensor=2, pipeline=8, expert=8), ranks=(0, 31, 32, 224), devices=256, keeps=True),
 ]
 
 
 def rehearse(quick: bool) -> Iterator[Finding]:
-    for case in QUICK if quick else WHOLE:
+    for case in QUICK if quick else [_recipe(), *WHOLE]:
         yield from check(case)
 
 
+def _recipe() -> Case:
+    """The 32B recipe's layout, and what its plan chooses on GPUs of 80 GB."""
+    config = load_config(config_name="recipes/math_dapo_32b")
+    prompt = config.data.max_prompt_length
+    shapes = {"actor": ModelShape.of(transformers.AutoConfig.for_model(**QWEN2_32B), False)}
+    workload = Workload(shapes, prompt, prompt, prompt + config.data.max_response_length)
+    pool = PoolShape(config.trainer.nnodes, NODE_SIZE, "trainer")
+    actor = with_choices(config, workload, Hardware("cuda", "bfloat16", 80 * GIB, pool)).actor_rollout_ref.actor
+    assert actor.fsdp_config.keep_gathered and actor.fsdp_config.reduce_once, "the recipe leaves no room for them"
+    return Case(QWEN2_32B, actor.layout, ranks=(0, 32, 61), devices=pool.size, keeps=True)
+
+
 def check(case: Case) -> Iterator[Finding]:
-    config = load_config([f"{ACTOR}.use_kl_loss=true"])
+    config = case.config
     plan = _plan(case)
-    parameters = blank_model(case.shape).num_parameters()
     records = {}
     for rank in case.ranks:
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
@@ -81,13 +114,20 @@ def check(case: Case) -> Iterator[Finding]:
     def busiest(phase: str) -> float:
         return max(bytes_into_node(phases[phase], rank, NODE_SIZE) for rank, phases in records.items())
 
-    passes = len(plan[0])
-    moved = busiest("actor's update") / passes
-    limit = _BYTES_A_PARAMETER * parameters
-    figure = f"{moved / 1e9:.1f} GB a micro-batch, limit {limit / 1e9:.1f} GB"
-    yield Finding(f"{case}, into a node in the actor's update", figure, not 0 < moved <= limit)
+    actor = roles_of(config)[0]
+    shape = ModelShape.of(case.shape, False)
+    count = len(plan[0])
+    moved = busiest("actor's update")
+    limit = _BYTES_A_PARAMETER * shape.parameters / (2 if case.keeps else 1)
+    figure = f"{moved / count / 1e9:.1f} GB a micro-batch, limit {limit / 1e9:.1f} GB. It {described(actor)}"
+    yield Finding(f"{case}, into a node in the actor's update", figure, not 0 < moved / count <= limit)
+
+    tokens = sum(len(batch.tokens) for batch in plan[0]) / count / case.dims.context
+    estimated = Passes(actor, shape, case.dims, NODE_SIZE, 2, count, tokens).traffic.between_nodes
+    figure = f"{estimated / 1e9:.1f} GB, against {moved / 1e9:.1f} GB"
+    yield Finding(f"{case}, the plan's estimate of that update", figure, abs(estimated / moved - 1) > _ESTIMATES_ERROR)
     by_phase = [f"{phase} {busiest(phase) / 1e9:.1f}" for phase in records[case.ranks[0]]]
-    yield Finding(f"{case}, GB into a node in a step of {passes} micro-batches", ", ".join(by_phase), False)
+    yield Finding(f"{case}, GB into a node in a step of {count} micro-batches", ", ".join(by_phase), False)
 
 
 def _plan(case: Case) -> list[list[TokenBatch]]:
@@ -103,7 +143,7 @@ def _plan(case: Case) -> list[list[TokenBatch]]:
 
 def _record(case: Case, config: Config, plan: list[list[TokenBatch]], rank: int) -> dict[str, list[Wait]]:
     record = {}
-    with meta_device(rank, WORLD_SIZE) as device, compiled_by(without_kernels):
+    with meta_device(rank, case.devices) as device, compiled_by(without_kernels):
         with recording() as record["start-up"]:
             roles = Rank.build(device, config, case.shape, case.shape, case.layout)
         passes = case.dims.work_by_rank(plan)[rank]

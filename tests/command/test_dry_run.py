@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import shutil
 
 import pytest
@@ -73,6 +74,25 @@ def test_a_cluster_that_is_not_there_and_advice_that_works(dry_run, tmp_path):
     [advice] = [line for line in output.splitlines() if "The generation needs about" in line]
     changes = dict(word.replace("actor_rollout_ref.", "").split("=") for word in advice.split("with: ")[1].split())
     assert "It should fit." in dry_run(job | changes)[1]
+
+
+def test_three_layouts_that_fit_are_printed_to_paste(dry_run, tmp_path):
+    shape = transformers.Qwen2Config(**LARGEST, dtype="bfloat16", max_position_embeddings=131072)
+    shape.save_pretrained(tmp_path / "model")
+    job = {"trainer.device": "cuda", "trainer.precision": "auto", "trainer.nnodes": 8, "trainer.n_gpus_per_node": 8}
+    job |= {"rollout.name": "vllm", "rollout.tensor_model_parallel_size": 4, "reward.trial_rows": 0, "rollout.n": 64}
+    job |= {"data.max_response_length": 128000, "algorithm.use_kl_in_reward": True}
+    output = dry_run(job)[1]
+    assert "The actor update needs about" in output and "The critic update needs about" in output
+    lines = output.partition("These layouts fit")[2].splitlines()[1:7]
+    assert len(set(lines)) == 6
+    for title, pasted in zip(lines[::2], lines[1::2], strict=True):
+        changes = dict(word.replace("actor_rollout_ref.", "").split("=") for word in pasted.split())
+        code, output = dry_run(job | changes)
+        layout, traffic = re.search(r"(TP .*): .*; (.*) in the actor's update", title).groups()
+        assert code == 0 and "It should fit." in output and output.count(layout) == 3, output
+        assert f"actor update: {traffic}" in output
+    assert "No layout fits on these devices." in dry_run(job | {"trainer.device_memory_gb": 16})[1]
 
 
 def test_all_problems_are_reported_at_once(dry_run, tmp_path):

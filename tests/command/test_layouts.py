@@ -12,10 +12,11 @@ from tests.support.models import tiny_config, tiny_tokenizer
 from tests.support.sessions import config_with
 
 
-def layout(tensor=1, pipeline=1, data=1):
+def layout(tensor=1, pipeline=1, data=1, context=1):
     sizes = {"tensor_model_parallel_size": tensor, "pipeline_model_parallel_size": pipeline}
+    sizes["ulysses_sequence_parallel_size"] = context
     by_role = {f"{role}.{name}": size for role in ("actor", "critic") for name, size in sizes.items()}
-    return {**by_role, "trainer.n_gpus_per_node": tensor * pipeline * data}
+    return {**by_role, "trainer.n_gpus_per_node": tensor * pipeline * data * context}
 
 
 LAYOUTS = {
@@ -25,6 +26,10 @@ LAYOUTS = {
     "pp2": layout(pipeline=2),
     "tp2-pp2": layout(2, 2),
     "tp2-pp2-dp2": layout(2, 2, 2),
+    "cp2": layout(context=2),
+    "cp2-dp2": layout(data=2, context=2),
+    "tp2-cp2": layout(tensor=2, context=2),
+    "pp2-cp2": layout(pipeline=2, context=2),
     "own-pools": {
         "trainer.n_gpus_per_node": 2,
         "actor.pipeline_model_parallel_size": 2,
@@ -74,16 +79,37 @@ def gradients(folder, role, step):
         ("llama", "own-pools"),
         *((model, name) for model in ("llama", "qwen3") for name in ("dp2", "tp2", "pp2", "tp2-pp2")),
         ("qwen3", "tp2-pp2-dp2"),
+        ("llama", "cp2-dp2"),
+        ("qwen3", "pp2-cp2"),
+        ("qwen3_5", "tp2-cp2"),
+        ("gpt_oss", "cp2"),
     ],
 )
 def test_ppo_is_the_same_as_on_one_device(model, name, finished):
-    ours, theirs = finished(model, name), finished(model, "one")
+    assert_same_steps(finished(model, name), finished(model, "one"))
+
+
+@pytest.mark.slow
+def test_a_run_resumes_across_context_and_tensor_parallelism(tiny_model, tmp_path):
+    """With a sequence-level loss and replayed top-p sets, which a rank needs whole and in part."""
+    settings = {**toy_settings(tmp_path, tiny_model("qwen3")), **PPO, "actor.policy_loss.loss_mode": "gspo"}
+    settings |= {"rollout.top_p": 0.9, "rollout.replay_top_p": True, "actor.entropy_coeff": 0.01}
+    run_warm(tmp_path, settings | LAYOUTS["cp2-dp2"] | {"trainer.total_training_steps": 1})
+    assert "TP 2 x PP 1 x CP 2 x DP 1" in run_warm(tmp_path, settings | LAYOUTS["tp2-cp2"]).output
+    (alone := tmp_path / "alone").mkdir()
+    run_warm(alone, settings | toy_settings(alone, tiny_model("qwen3")) | PPO | LAYOUTS["one"])
+    assert_same_steps(tmp_path, alone)
+
+
+def assert_same_steps(ours, theirs):
     for step in (1, 2):
         samples = [
             [line["response_ids"] for line in read_lines(each / f"rollouts/{step}.jsonl")] for each in (ours, theirs)
         ]
         assert samples[0] == samples[1]
         our_metrics, their_metrics = (read_metrics(each / "run")[step] for each in (ours, theirs))
+        for metric in ("actor/entropy", "actor/pg_loss", "actor/reward_kl_penalty", "critic/vpred_mean"):
+            assert our_metrics[metric] == pytest.approx(their_metrics[metric], rel=1e-4, abs=1e-6)
         for role in ("actor", "critic"):
             for metric in (f"{role}/loss", f"{role}/grad_norm"):
                 assert our_metrics[metric] == pytest.approx(their_metrics[metric], rel=1e-4, abs=1e-6)

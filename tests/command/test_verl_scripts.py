@@ -42,6 +42,8 @@ def test_it_trains_a_step_or_is_refused_for_what_it_needs(script, tiny_model, re
         "tensor_model_parallel_size": 1,
         "pipeline_model_parallel_size": 1,
         "expert_model_parallel_size": 1,
+        "ulysses_sequence_parallel_size": 1,
+        "context_parallel_size": 1,
         "rollout.prompt_length": 40,
         "rollout.response_length": 8,
         "rollout.name": "embedded",

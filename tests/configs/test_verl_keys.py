@@ -88,7 +88,7 @@ def test_two_spellings_that_disagree_are_an_error_even_if_one_is_the_default(wri
 def test_keys_without_effect_are_listed_once_with_what_saves_memory_here(caplog):
     caplog.set_level(logging.INFO)
     idle = {
-        "actor.ulysses_sequence_parallel_size": 4,
+        "model.tiled_mlp.enabled": True,
         "reward_model.rollout.layered_summon": True,
         "model.override_config.attn_implementation": "sdpa",
         "ray_kwargs.ray_init.runtime_env.py_executable": "'uv -v run --frozen --all-packages --extra vllm'",
@@ -99,6 +99,29 @@ def test_keys_without_effect_are_listed_once_with_what_saves_memory_here(caplog)
     assert "To save memory here, lower ppo_max_token_len_per_gpu" in caplog.text
     own = config_with({"ray_kwargs.ray_init.runtime_env.py_executable": "uv run"})
     assert own.ray_kwargs.ray_init["runtime_env"] == {"py_executable": "uv run"}
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "ulysses_sequence_parallel_size",
+        "fsdp_config.ulysses_sequence_parallel_size",
+        "fsdp_config.turbo_config.distributed.ulysses_parallel_size",
+        "megatron.context_parallel_size",
+        "veomni.ulysses_parallel_size",
+        "engine.cp",
+    ],
+)
+def test_every_spelling_of_context_parallelism_acts(spelling):
+    config = config_with({f"actor.{spelling}": 4, f"critic.{spelling}": 2})
+    roles = config.actor_rollout_ref
+    assert [each.layout.context for each in (roles.actor, roles.ref, config.critic)] == [4, 4, 2]
+
+
+def test_verls_keys_for_less_traffic_act():
+    keys = {"mixed_precision.reduce_dtype": "bf16", "reshard_after_forward": False}
+    sharding = config_with({f"actor.fsdp_config.{key}": keys[key] for key in keys}).actor_rollout_ref.actor.fsdp_config
+    assert (sharding.reduce_dtype, sharding.keep_gathered) == ("bf16", True)
 
 
 def test_all_that_is_wrong_is_named_at_once_and_off_values_are_fine():

@@ -29,7 +29,7 @@ PROMPTS = [[2, *range(9, 12 + row // 3 * 2)] for row in range(9)]
 RESPONSES = [RNG.integers(5, 40, size).tolist() for size in (9, 3, 1, 5, 7, 2, 12, 4, 6)]
 BATCH = TokenBatch.of(PROMPTS, RESPONSES, [[1] * len(each) for each in RESPONSES], [row // 3 for row in range(9)])
 PADDED, ROWS, TARGETS = plain.Padded.of(PROMPTS, RESPONSES), np.arange(9), np.linspace(-1, 2, BATCH.num_actions)
-# TP, PP, fsdp_size and EP.
+# TP, PP, fsdp_size, EP and CP.
 CASES = [
     ("llama", (2, 1, -1)),
     ("llama", (1, 2, -1)),
@@ -67,8 +67,29 @@ CASES = [
     ("qwen3_5_moe", (2, 2, -1, 2)),
     ("nemotron_h", (2, 1, -1, 4)),
     ("lfm2_moe", (1, 1, -1, 2)),
+    ("phi3", (2, 1, -1)),
+    ("olmo2", (2, 1, -1, 1, 2)),
+    ("llama", (1, 1, -1, 1, 2)),
+    ("llama", (1, 1, 2, 1, 4)),  # Two ranks read each key head.
+    ("llama", (1, 2, -1, 1, 2)),
+    ("qwen2", (2, 1, -1, 1, 2)),
+    ("gpt2", (1, 1, -1, 1, 2)),
+    ("gemma2", (1, 1, -1, 1, 4)),
+    ("gpt_oss", (1, 1, -1, 2, 4)),
+    ("gpt_oss", (1, 2, -1, 2, 2)),
+    ("deepseek_v3", (1, 1, -1, 4, 2)),
+    ("qwen3_moe", (2, 1, -1, 2, 2)),
+    ("qwen3_5", (1, 1, -1, 1, 4)),
+    ("qwen3_next", (2, 1, -1, 2, 2)),
+    ("nemotron_h", (1, 1, -1, 1, 4)),
+    ("nemotron_h", (2, 1, -1, 1, 2)),
+    ("lfm2", (2, 1, -1, 1, 2)),
 ]
-QUICK = [("llama", (2, 2, -1)), ("llama", (1, 1, 2)), ("qwen3", (2, 2, -1)), ("qwen3_moe", (1, 1, -1, 2))]
+QUICK = [("llama", (1, 1, 2)), ("qwen3", (2, 2, -1)), ("qwen3_moe", (1, 1, -1, 2)), ("qwen3_next", (2, 1, -1, 2, 2))]
+QUICK += [("llama", (2, 2, -1))]
+
+# Phi's plan leaves out the norms of its heads. The other two gather whole projections.
+OTHERS = {"phi": {"qk_layernorm": True}, "phi3": {}, "olmo2": {"attention_bias": True}}
 
 
 @pytest.fixture(scope="module")
@@ -78,13 +99,14 @@ def pool(cpu_pool):
 
 def saved_model(name, folder, kind=transformers.AutoModelForCausalLM, **changes):
     """Five layers, so that stages differ in size, and stored in bf16, as most models are."""
-    tiny = "qwen2" if name == "phi" else name
+    tiny = "qwen2" if name in OTHERS else name
     if kinds := ARCHITECTURES[tiny][1].get("layer_types"):
         changes["layer_types"] = (kinds * 3)[:5]
     config = tiny_config(tiny, num_hidden_layers=5, **changes)
-    if name == "phi":  # Its plan leaves out the norms of its heads.
+    if name in OTHERS:
         sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-        config = transformers.PhiConfig(qk_layernorm=True, **{size: getattr(config, size) for size in sizes})
+        sizes = {size: getattr(config, size) for size in (*sizes, "pad_token_id", "eos_token_id")}
+        config = transformers.AutoConfig.for_model(name, **sizes, **OTHERS[name])
     torch.manual_seed(0)
     model = kind.from_config(config)
     for parameter in model.parameters():  # Biases and norms start out flat.
@@ -97,9 +119,9 @@ def saved_model(name, folder, kind=transformers.AutoModelForCausalLM, **changes)
 def start(pool, folder, layout, **settings):
     for role, sharding in [("actor", "fsdp_config"), ("critic", "fsdp")]:
         names = ["tensor_model_parallel_size", "pipeline_model_parallel_size", f"{sharding}.fsdp_size"]
-        names.append("expert_model_parallel_size")
+        names += ["expert_model_parallel_size", "ulysses_sequence_parallel_size"]
         settings |= {f"{role}.{name}": size for name, size in zip(names, Layout(*layout), strict=True)}
-        settings |= {f"{role}.ppo_max_token_len_per_gpu": 18, f"{role}.optim.clip_grad": 1e9}
+        settings |= {f"{role}.ppo_max_token_len_per_gpu": 18 // Layout(*layout).context, f"{role}.optim.clip_grad": 1e9}
     config = config_with({"model.path": folder, "algorithm.adv_estimator": "grpo", **settings})
     return config, start_roles(config, pool)
 
@@ -150,7 +172,11 @@ def test_padded_batches_pass_through_stages_and_split_layers(pool, tmp_path):
     assert_gradients(roles.actor, update_actor(config, roles), model, "model.", tmp_path / "saved")
 
 
-@pytest.mark.parametrize("layout", [(2, 2, -1), pytest.param((1, 4, -1), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize(
+    "layout",
+    [(2, 2, -1), *(pytest.param(each, marks=pytest.mark.slow) for each in [(1, 4, -1), (2, 1, -1, 1, 2)])],
+    ids=str,
+)
 def test_the_critic(layout, pool, tmp_path):
     kind = transformers.AutoModelForTokenClassification
     folder = saved_model("qwen3", tmp_path / "critic", kind, num_labels=1)
@@ -173,6 +199,7 @@ def test_the_critic(layout, pool, tmp_path):
         ("mixtral", (1, 1, -1), "all-linear"),
         ("mixtral", (1, 1, -1, 2), "all-linear"),
         ("mixtral", (2, 2, -1, 2), "all-linear"),
+        ("qwen3_5", (2, 1, -1, 1, 2), "all-linear"),
     ],
     ids=str,
 )
@@ -213,7 +240,7 @@ def test_an_adapter(name, layout, layers, pool, tmp_path):
 @pytest.mark.parametrize(
     ("name", "layouts"),
     [
-        ("llama", [(2, 2, -1), (1, 4, -1), (2, 1, -1), (1, 2, 1), (1, 1, -1)]),
+        ("llama", [(2, 2, -1), (1, 4, -1), (2, 1, -1, 1, 2), (1, 2, 1), (1, 1, -1, 1, 4)]),
         ("qwen3_moe", [(1, 1, -1, 2), (2, 2, -1, 2), (2, 1, -1), (2, 1, 1, 2), (1, 1, -1, 2)]),
     ],
 )
@@ -243,12 +270,48 @@ def test_no_rank_queues_a_gather_while_rank_0_writes_an_export(pool, tmp_path):
     assert len(ahead) > 3 and set(ahead) == {0}
 
 
-def test_a_gradient_that_a_plan_leaves_in_parts_stops_the_run(pool, tmp_path):
-    """Last on this pool, some of whose ranks may be left waiting."""
-    config, roles = start(pool, saved_model("qwen3", tmp_path), (2, 1, -1))
-    roles.actor.shards.call(lambda shard: shard.sharded._partial_modules.clear())
-    with pytest.raises(LockstepError, match=r"[qk]_norm.weight differs between tensor-parallel ranks"):
-        update_actor(config, roles)
+@pytest.mark.parametrize(
+    ("name", "layout", "settings", "tolerance"),
+    [
+        ("qwen3", (2, 1, -1), {"keep_gathered": True, "reduce_once": True}, 1e-4),
+        pytest.param("llama", (1, 2, -1), {"keep_gathered": True, "reduce_once": True}, 1e-4, marks=pytest.mark.slow),
+        pytest.param("llama", (1, 1, 2), {"reduce_once": True}, 1e-4, marks=pytest.mark.slow),
+        pytest.param("mixtral", (1, 1, -1, 2, 2), {"keep_gathered": True}, 1e-4, marks=pytest.mark.slow),
+        pytest.param("mixtral", (1, 1, -1, 2, 2), {"reduce_once": True}, 1e-4, marks=pytest.mark.slow),
+        pytest.param("llama", (2, 1, -1), {"reduce_dtype": "bf16"}, 1e-2, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_less_traffic_gives_the_same_gradients_and_leaves_no_stale_weights(
+    name, layout, settings, tolerance, pool, tmp_path
+):
+    folder = saved_model(name, tmp_path / "model")
+    config, roles = start(pool, folder, layout, **{f"actor.fsdp_config.{key}": settings[key] for key in settings})
+    model, limits = load_plain(folder), config.actor_rollout_ref.actor.pass_limits
+    (-plain.log_probs_and_entropy(model, PADDED)[0][PADDED.mask > 0] * torch.tensor(TARGETS)).sum().backward()
+    roles.actor.output(LOG_PROBS, BATCH, limits)
+    update_actor(config, roles)
+    roles.actor.save(tmp_path / "saved", export_weights=True)
+    expected = {name: each.grad for name, each in model.named_parameters()}
+    saved = read_tensors(tmp_path / "saved/optimizer")
+    plain.assert_tensors_agree({name: saved[f"model.{name}.exp_avg"] * 10 for name in expected}, expected, tolerance)
+    trained = plain.log_probs_and_entropy(load_plain(tmp_path / "saved/huggingface"), PADDED)[0][PADDED.mask > 0]
+    np.testing.assert_allclose(roles.actor.output(LOG_PROBS, BATCH, limits), trained.detach(), atol=1e-4)
+
+
+@pytest.mark.parametrize("layout", [(1, 1, -1, 1, 4), pytest.param((2, 1, -1, 1, 2), marks=pytest.mark.slow)], ids=str)
+def test_an_odd_length_and_ranks_that_hold_no_action(layout, pool, tmp_path):
+    """Of 13 tokens, the first two ranks hold only the prompt. The last has mostly filler, and none of 3 actions."""
+    prompts, responses = [list(range(5, 16))], [[20, 21, 22]]
+    folder = saved_model("llama", tmp_path / "model")
+    config, roles = start(pool, folder, layout)
+    model, padded = load_plain(folder), plain.Padded.of(prompts, responses)
+    (-plain.log_probs_and_entropy(model, padded)[0][padded.mask > 0] * torch.tensor(TARGETS[:3])).sum().backward()
+    one = TokenBatch.of(prompts, responses, [[1, 1, 1]], [0])
+    batch, objective = policy_sum(one, config.actor_rollout_ref.actor, TARGETS[:3])
+    assert_gradients(
+        roles.actor, roles.actor.update(batch, ROWS[:1], objective, 0), model, "model.", tmp_path / "saved"
+    )
 
 
 @pytest.mark.parametrize(
@@ -266,6 +329,11 @@ def test_a_gradient_that_a_plan_leaves_in_parts_stops_the_run(pool, tmp_path):
         ("qwen3_moe", (1, 1, -1, 4), (1, 4), "6 experts do not divide by 4.*would: TP 1 x PP 1 x DP 4 with EP 2"),
         ("mixtral", (1, 2, -1, 4), (1, 4), "4 does not divide the 2 device.s. of a stage.*would: .* DP 4 with EP 4"),
         ("lfm2", (1, 2), (1, 2), "no pipeline plan for lfm2"),
+        ("llama", (1, 1, -1, 1, 3), (1, 6), "4 attention heads do not divide by 3.*would: TP 1 x PP 1 x CP 2 x DP 3"),
+        ("llama", (2, 1, -1, 1, 4), (1, 8), "4 attention heads do not divide by TP x CP = 8"),
+        ("llama", (1, 1, -1, 1, 4), (1, 2), "1 x 1 x 4 = 4 does not divide the pool's 2 device"),
+        ("qwen3_5", (1, 1, -1, 1, 8), (1, 8), "4 recurrent heads do not divide by 8"),
+        ("jamba", (1, 1, -1, 1, 2), (1, 2), "layers need a whole sequence on one device"),
     ],
 )
 def test_a_layout_that_cannot_work_is_refused_with_the_nearest_that_would(name, layout, pool_shape, message):

@@ -184,18 +184,21 @@ def test_the_balance_loss_needs_no_pass_ahead_if_every_route_is_known(
 
 
 @pytest.mark.parametrize(
-    ("name", "tensor", "pipeline", "expert", "replays"),
+    ("name", "tensor", "pipeline", "expert", "replays", "others"),
     [
-        ("glm4_moe", 2, 2, 2, True),
-        pytest.param("mixtral", 1, 1, 4, True, marks=pytest.mark.slow),  # The last rank's expert gets no token.
-        pytest.param("mixtral", 2, 1, 4, False, marks=pytest.mark.slow),
-        pytest.param("gpt_oss", 1, 2, 2, True, marks=pytest.mark.slow),
-        pytest.param("qwen3_5_moe", 2, 2, 1, False, marks=pytest.mark.slow),
+        ("glm4_moe", 2, 2, 2, True, {}),
+        pytest.param("mixtral", 1, 1, 4, True, {}, marks=pytest.mark.slow),  # The last rank's expert gets no token.
+        pytest.param("mixtral", 2, 1, 4, False, {}, marks=pytest.mark.slow),
+        pytest.param("gpt_oss", 1, 2, 2, True, {}, marks=pytest.mark.slow),
+        pytest.param("qwen3_5_moe", 2, 2, 1, False, {}, marks=pytest.mark.slow),
+        pytest.param("glm4_moe", 2, 1, 2, True, {"actor.ulysses_sequence_parallel_size": 2}, marks=pytest.mark.slow),
+        pytest.param("gpt_oss", 1, 2, 1, False, {"actor.ulysses_sequence_parallel_size": 2}, marks=pytest.mark.slow),
+        pytest.param("mixtral", 2, 1, 2, True, {"model.use_remove_padding": False}, marks=pytest.mark.slow),
     ],
 )
-def test_no_layout_changes_them(name, tensor, pipeline, expert, replays, cpu_pool, tiny_model, tmp_path):
+def test_no_layout_changes_them(name, tensor, pipeline, expert, replays, others, cpu_pool, tiny_model, tmp_path):
     sizes = {"tensor": tensor, "pipeline": pipeline, "expert": expert}
-    settings = {f"actor.{kind}_model_parallel_size": size for kind, size in sizes.items()}
+    settings = {f"actor.{kind}_model_parallel_size": size for kind, size in sizes.items()} | others
     config, roles = start(cpu_pool(4), tiny_model(name), LOSSES | settings | {"actor.router_replay.mode": "R3"})
     routes = made_up_routes(roles.actor.expert_sizes) if replays else None
     assert_update_is_plain(config, roles, tiny_model(name), routes, tmp_path)

@@ -45,6 +45,7 @@ def _layout_checks() -> Iterator[Check]:
     ]:
         subject = f"GRPO, TP {tensor} x PP {pipeline} x DP {data}"
         yield _training(f"layouts/{name}", subject, _STEP, tensor * pipeline * data, _layout(tensor, pipeline, ACTOR))
+    yield _training("layouts/cp2", "GRPO, CP 2", _STEP, 2, {f"{ACTOR}.ulysses_sequence_parallel_size": 2})
     experts = {f"{ACTOR}.expert_model_parallel_size": 2, f"{ACTOR}.router_replay.mode": "R3"}
     experts[f"{ACTOR}.optim.lr"] = 6e-3  # At the usual rate, this model moves too little to show a stale engine.
     yield _training("layouts/ep2", "GRPO on experts, EP 2 with replayed routes", _STEP, 2, experts)

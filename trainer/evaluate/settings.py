@@ -32,7 +32,7 @@ _OF_THE_TRAINER = (
 )
 _OF_THE_ACTOR = (
     *("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size", "fsdp_config"),
-    *("use_dynamic_bsz", "ppo_max_token_len_per_gpu", "ppo_micro_batch_size_per_gpu"),
+    *("ulysses_sequence_parallel_size", "use_dynamic_bsz", "ppo_max_token_len_per_gpu", "ppo_micro_batch_size_per_gpu"),
 )
 _TAKEN_FROM_A_RUN = (
     *("data", "reward", "ray_kwargs", MODEL, ROLLOUT, "actor_rollout_ref.nccl_timeout"),

@@ -9,6 +9,7 @@ from configs.roles import EngineSpec, RoleSpec
 from configs.schema import PassLimits, ShardingConfig
 from trainer.preflight.hardware import GIB, Hardware
 from trainer.preflight.shapes import ModelShape
+from trainer.preflight.traffic import Passes
 from workers.decoding.graphs import rounded_for_graphs
 from workers.decoding.step import StepShape
 from workers.model.fast_paths import COSTLY_PASS_TOKENS
@@ -42,6 +43,8 @@ class ShardFootprint:
         self._size = _bytes_of(hardware.dtype)
         self._has_head = role.outputs == "log_probs"
         self._packs = role.model.use_remove_padding and shape.packs
+        # The TP ranks that divide the tokens between a layer's blocks.
+        self._sequence_ranks = self._dims.tensor if self._packs and shape.splits_attention else 1
 
     @property
     def at_rest(self) -> float:
@@ -65,16 +68,27 @@ class ShardFootprint:
         checked = (self._shape.embedding + self._shape.head + self._shape.per_layer) * _FP32
         return max(self._weights, checked) if self._device_type == "cpu" else self._weights
 
-    def tokens(self, batch: Responses, limits: PassLimits) -> float:
-        """In the largest micro-batch. A sequence over the budget runs all the same."""
-        sequences = min(math.ceil(batch.prompts * batch.samples / self._dims.data), limits.sequences or math.inf)
+    def passes(self, batch: Responses, limits: PassLimits) -> Passes:
+        dims = self._dims
+        sequences = math.ceil(batch.prompts * batch.samples / dims.data)
+        tokens = self._largest_pass(batch, min(sequences, limits.sequences or math.inf), limits.tokens)
+        count = math.ceil(round(self._tokens_of(batch, sequences) / tokens, 3))
+        node_size = self.pool.devices_per_node
+        return Passes(self.role, self._shape, dims, node_size, self._size, count, tokens / dims.context)
+
+    def _largest_pass(self, batch: Responses, sequences: float, budget: int | None) -> float:
+        """A sequence over the budget runs all the same."""
+        tokens = self._tokens_of(batch, sequences)
         if not self._packs:
-            budget = min(limits.tokens or math.inf, COSTLY_PASS_TOKENS if self._shape.is_eager else math.inf)
-            return max(min(sequences * self._longest, budget), self._longest)
-        packed = math.ceil(sequences / batch.samples) * batch.prompt_length + sequences * batch.response_length
-        if limits.tokens:  # Micro-batches are made equally large.
-            packed /= math.ceil(packed / limits.tokens)
-        return max(packed, self._longest)
+            tokens = min(tokens, budget or math.inf, COSTLY_PASS_TOKENS if self._shape.is_eager else math.inf)
+        elif budget:  # Micro-batches are made equally large.
+            tokens /= math.ceil(tokens / (budget * self._dims.context))
+        return max(tokens, self._longest)
+
+    def _tokens_of(self, batch: Responses, sequences: float) -> float:
+        if not self._packs:
+            return sequences * self._longest
+        return math.ceil(sequences / batch.samples) * batch.prompt_length + sequences * batch.response_length
 
     def forward(self, tokens: float) -> float:
         # Without gradients, eager attention holds its scores and their softmax in fp32.
@@ -84,20 +98,22 @@ class ShardFootprint:
 
     def update(self, tokens: float) -> float:
         state = self._weights + 3 * _FP32 * self._trained  # With gradients and two moments.
-        gradients = self._outer_gradients + self._expert_gradients
+        gradients = self._outer_gradients + self._expert_gradients + self._unreduced_gradients
         return state + self._gathered + gradients + self._saved_activations(tokens) + self._logits(tokens)
 
     def _saved_activations(self, tokens: float) -> float:
         # The first of several stages holds one micro-batch for each, and so as many layers as the model has.
         layers = math.ceil(self._shape.layers / self._dims.pipeline) * self._dims.pipeline
         if self.role.model.enable_gradient_checkpointing:
-            per_layer: float = self._shape.width * self._size
+            per_layer: float = self._shape.width * self._size / self._sequence_ranks
             layers_with_scores = 1
             layers_with_scans = 1
         else:
             per_layer = self._layer_activations
             layers_with_scores = layers
             layers_with_scans = self._shape.states.layers
+        if self._offloads and self.role.model.enable_activation_offload:
+            layers = layers_with_scores = layers_with_scans = 1
         # A layer saves its capped scores and their softmax, and the one in its backward pass has two gradients too.
         per_score = layers_with_scores * (self._size + self._in_both_precisions) + 2 * _FP32
         per_token = layers * per_layer + 2 * self._layer_activations
@@ -113,15 +129,22 @@ class ShardFootprint:
         return self._outer * self._size + head * self._in_both_precisions
 
     @property
+    def _unreduced_gradients(self) -> float:
+        """Those that wait for the last micro-batch."""
+        sharding = self.role.sharding
+        if not isinstance(sharding, ShardingConfig) or not sharding.reduce_once:
+            return 0
+        parameters = self._trained * self._dims.shards if self.role.model.uses_lora else self._outer + self._in_stage
+        return parameters * (_FP32 if sharding.reduce_dtype == "fp32" else self._size)
+
+    @property
     def _in_both_precisions(self) -> int:
         """The bytes of a number that is computed in fp32, and cast if the compute precision is lower."""
         return _FP32 + self._size if self._size < _FP32 else _FP32
 
     @property
     def _outer(self) -> int:
-        """The parameters beside the layers, on the stage that has most."""
-        parts = (self._shape.embedding, self._shape.head if self._has_head else 0)
-        return sum(parts) if self._dims.pipeline == 1 else max(parts)
+        return self._shape.beside_layers(self._dims.pipeline, self._has_head)
 
     def _own_share(self, in_layers: float, outer: float) -> float:
         return (in_layers / self._dims.pipeline + outer) / (self._dims.tensor * self._dims.shards)
@@ -156,8 +179,16 @@ class ShardFootprint:
 
     @property
     def _gathered(self) -> float:
-        """The embeddings and the head, the layer that runs, and the next."""
-        return (self._outer + 2 * self._per_layer) * self._size
+        """The embeddings and the head, and either all layers or the one that runs and the next."""
+        in_layers = self._in_stage + self._per_layer if self.role.sharding.keep_gathered else 2 * self._per_layer
+        return (self._outer + in_layers) * self._size
+
+    @property
+    def _in_stage(self) -> float:
+        """The parameters of all the layers that a rank computes with."""
+        shape = self._shape
+        dims = self._dims
+        return ((shape.in_layers - shape.in_experts) / dims.tensor + shape.in_experts / dims.expert) / dims.pipeline
 
     @property
     def _per_layer(self) -> float:
@@ -175,13 +206,13 @@ class ShardFootprint:
         """Per token: what a layer saves for its backward pass. Its norms compute in fp32."""
         shape = self._shape
         dims = self._dims
-        attention = (3 * shape.query_width + 3 * shape.key_width) / dims.tensor
+        # With CP, queries, keys and values are there in a second form.
+        attention = (4 if dims.context > 1 else 3) * (shape.query_width + shape.key_width) / dims.tensor
         # A token is copied for each of its experts, and so is its output. With EP each arrives as another copy.
         copies = shape.chosen_experts * (3 if dims.expert > 1 else 2)
-        mlp: float = 4 * shape.mlp_width + copies * shape.width
-        if not shape.chosen_experts or dims.expert > 1:
-            mlp /= dims.tensor
-        return (4 * shape.width + attention + mlp) * self._size + 2 * shape.width * _FP32
+        mlp = (4 * shape.mlp_width + copies * shape.width) / (self._sequence_ranks if copies else dims.tensor)
+        between_blocks = 2 * shape.width * (self._size + _FP32) / self._sequence_ranks
+        return (2 * shape.width + attention + mlp) * self._size + between_blocks
 
     def _attention_scores(self, tokens: float) -> float:
         return 0 if self._packs else self._shape.attention_scores(tokens, self._longest) / self._dims.tensor
@@ -189,7 +220,7 @@ class ShardFootprint:
     def _logits(self, tokens: float) -> float:
         if not self._has_head:
             return 0
-        return 4 * _FP32 * min(CHUNK_LOGITS[self._device_type], tokens * self._shape.vocabulary)
+        return 4 * _FP32 * min(CHUNK_LOGITS[self._device_type], tokens / self._dims.tensor * self._shape.vocabulary)
 
 
 class EngineFootprint:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from configs.replicas import PoolShape
@@ -11,6 +11,7 @@ from configs.schema import Config
 from trainer.preflight.footprints import EngineFootprint, Responses, ShardFootprint
 from trainer.preflight.hardware import GIB, Hardware
 from trainer.preflight.shapes import ModelShape
+from trainer.preflight.traffic import Passes
 
 # Before any tensor: the interpreter with torch and Ray, or CUDA's context with NCCL's buffers.
 _IDLE = {"cpu": 0.6 * GIB, "cuda": 1.5 * GIB}
@@ -34,6 +35,12 @@ class Phase:
     role: RoleSpec  # Whose model works in it.
     pool: PoolShape
     bytes: float
+    passes: Passes | None = None  # Of an update, or of a frozen role.
+
+    @property
+    def cost(self) -> float:
+        """Of its traffic."""
+        return self.passes.traffic.cost if self.passes else 0
 
 
 def estimate(config: Config, workload: Workload, hardware: Hardware) -> list[Phase]:
@@ -94,15 +101,17 @@ class _Step:
 
     def _frozen_pass(self, role: RoleSpec) -> Phase:
         shard = self._shards["actor" if role.held_by == "actor" else role.name]
-        tokens = shard.tokens(self._batch, role.limits)
-        return self._phase(f"{role.name} pass", "pass", role, shard, shard.forward(tokens))
+        passes = replace(shard.passes(self._batch, role.limits), role=role)
+        phase = self._phase(f"{role.name} pass", "pass", role, shard, shard.forward(passes.tokens))
+        return replace(phase, passes=passes)
 
     def _update(self, role: RoleSpec) -> Phase:
         assert role.update
         shard = self._shards[role.name]
         mini_batch = self._batch._replace(prompts=min(self._batch.prompts, role.update.ppo_mini_batch_size))
-        tokens = shard.tokens(mini_batch, role.limits)
-        return self._phase(f"{role.name} update", "pass", role, shard, shard.update(tokens))
+        passes = shard.passes(mini_batch, role.limits)
+        phase = self._phase(f"{role.name} update", "pass", role, shard, shard.update(passes.tokens))
+        return replace(phase, passes=passes)
 
     def _phase(self, name: str, kind: PhaseKind, role: RoleSpec, worker: _Footprint, working: float) -> Phase:
         """All else on the worker's pool is at rest."""

@@ -1,5 +1,6 @@
 """The plan of a run, as text."""
 
+import functools
 import math
 import textwrap
 from collections import defaultdict
@@ -14,9 +15,11 @@ from configs.schema import Config
 from configs.schema.data import DataFile
 from rollout.prompts import Row
 from trainer.data.rows import Split
+from trainer.preflight.choices import described, pass_of, with_choices
 from trainer.preflight.hardware import GIB, Hardware
 from trainer.preflight.inputs import Inputs
-from trainer.preflight.memory import Workload, estimate
+from trainer.preflight.layouts import layout_advice
+from trainer.preflight.memory import Phase, Workload, estimate
 from trainer.preflight.reward_trial import Tried
 from trainer.preflight.shortfalls import shortfalls
 from trainer.schedule import Schedule
@@ -43,6 +46,7 @@ class Plan:
             "Files": self._files(),
             "The first prompt, as the model sees it": self._first_prompts(),
             "Reward functions, on made-up responses": self._rewards(),
+            "Estimated traffic": self._traffic(),
             "Estimated peak memory per device": self._memory(),
         }
         bodies = {title: textwrap.indent("\n".join(lines), "  ") for title, lines in sections.items()}
@@ -158,12 +162,27 @@ class Plan:
             verdict = "does not apply to" if score is None else f"gives {score:g} for"
             yield f"{row.origin}: {component.title} {verdict} {response!r:.60}"
 
+    @functools.cached_property
+    def _phases(self) -> list[Phase]:
+        if not self.workload:
+            return []
+        return estimate(with_choices(self.config, self.workload, self.hardware), self.workload, self.hardware)
+
+    def _traffic(self) -> Iterator[str]:
+        for role in sharded_roles(self.config):
+            phase = pass_of(role, self._phases)
+            if phase and phase.passes and phase.pool.size > 1:
+                yield f"{phase.name}: {phase.passes.traffic}, over {phase.passes.count:,} micro-batch(es)"
+                if phase.passes.dims.fsdp_ranks > 1:
+                    yield f"  The {role.name} {described(phase.role)}."
+
     def _memory(self) -> Iterator[str]:
         if not self.workload:
             return
-        phases = estimate(self.config, self.workload, self.hardware)
-        width = max(len(phase.name) for phase in phases)
-        for phase in phases:
+        width = max(len(phase.name) for phase in self._phases)
+        for phase in self._phases:
             yield f"{phase.name:<{width}}  {phase.bytes / GIB:7.2f} GiB  on {phase.pool.section}"
         warnings = list(shortfalls(self.config, self.workload, self.hardware))
         yield from warnings or ["It should fit."]
+        if warnings and self.hardware.pool.size > 1 and not self.config.trainer.val_only:
+            yield from layout_advice(self.config, self.workload, self.hardware, self.inputs.model_configs)

@@ -26,6 +26,7 @@ class ModelShape:
     heads: int
     is_eager: bool  # Whether its own attention, which the plain path uses, keeps a logit for each pair of tokens.
     packs: bool  # As far as can be told before the start-up check.
+    splits_attention: bool  # Whether its plan for TP does, which sequence parallelism needs.
     latent_width: int
     attention_layers: int
     states: StateMatrices
@@ -65,6 +66,7 @@ class ModelShape:
             heads,
             is_eager,
             takes_our_attention and not family.unpackable_layer_kinds,
+            family.tensor_plan_splits_attention,
             family.latent_width,
             len(layers) - family.layers_without_attention,
             family.state_matrices,
@@ -78,10 +80,21 @@ class ModelShape:
     def parameters(self) -> int:
         return self.in_layers + self.embedding + self.head
 
+    def beside_layers(self, stages: int, has_head: bool) -> int:
+        """The other parameters, on the stage that has most."""
+        parts = (self.embedding, self.head if has_head else 0)
+        return sum(parts) if stages == 1 else max(parts)
+
     @property
     def per_layer(self) -> float:
         """In one that has experts, if any has."""
         return (self.in_layers - self.in_experts) / self.layers + self.experts_per_layer
+
+    @property
+    def visited_per_layer(self) -> float:
+        """By one token, on average."""
+        unvisited = self.in_experts * (1 - self.chosen_experts / self.experts) if self.experts else 0
+        return (self.in_layers - unvisited) / self.layers
 
     @property
     def experts_per_layer(self) -> float:

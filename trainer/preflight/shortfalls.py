@@ -1,6 +1,5 @@
 """What to change when a phase will not fit. Each change is tried on the estimate, and none alters the update."""
 
-import dataclasses
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -13,6 +12,7 @@ from configs.errors import summarize
 from configs.roles import engines_of, roles_of
 from configs.schema import Config
 from configs.sections import ACTOR, CRITIC, REFERENCE, ROLLOUT
+from trainer.preflight.choices import with_setting
 from trainer.preflight.hardware import GIB, Hardware
 from trainer.preflight.inputs import Inputs
 from trainer.preflight.memory import Phase, Workload, estimate
@@ -57,12 +57,16 @@ def shortfalls(config: Config, workload: Workload, hardware: Hardware) -> Iterat
             problem = "has a server whose gpu_memory_utilization does not hold its weights and one sequence"
         else:
             problem = f"needs about {_gib(phase.bytes)}, and a device has {_gib(hardware.memory)}"
-        changes, needed = _try_remedies(config, workload, hardware, phase)
+        changes, needed = try_remedies(config, workload, hardware, phase)
         yield f"The {phase.name} {problem}. {_advice(changes, needed, hardware)}"
 
 
+def as_overrides(changes: dict[str, Any]) -> str:
+    return " ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
+
+
 def _advice(changes: dict[str, Any], needed: float, hardware: Hardware) -> str:
-    overrides = " ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
+    overrides = as_overrides(changes)
     if needed <= hardware.memory:
         return f"It would take {_gib(needed)} with: {overrides}"
     if math.isinf(needed):
@@ -73,14 +77,14 @@ def _advice(changes: dict[str, Any], needed: float, hardware: Hardware) -> str:
     return advice
 
 
-def _try_remedies(config: Config, workload: Workload, hardware: Hardware, phase: Phase) -> tuple[dict[str, Any], float]:
+def try_remedies(config: Config, workload: Workload, hardware: Hardware, phase: Phase) -> tuple[dict[str, Any], float]:
     """The changes that help, until the phase fits, and the bytes that it needs with them."""
     changed = config
     changes: dict[str, Any] = {}
     needed = phase.bytes
     for key, values in _remedies(config, phase, workload):
         for value in values:
-            trial = _with(changed, key, value)
+            trial = with_setting(changed, key, value)
             if not _is_usable(trial, hardware):
                 continue
             [now] = [each.bytes for each in estimate(trial, workload, hardware) if each.name == phase.name]
@@ -109,6 +113,9 @@ def _remedies(config: Config, phase: Phase, workload: Workload) -> Iterator[tupl
         yield f"{phase.role.model_section}.enable_gradient_checkpointing", [True]
         yield f"{ROLLOUT}.free_cache_engine", [True]
         if phase.role.held_by == "shards":
+            yield f"{phase.role.sharding_section}.keep_gathered", [False]
+            if phase.role.trains:
+                yield f"{phase.role.sharding_section}.reduce_once", [False]
             yield f"{phase.role.section}.expert_model_parallel_size", _larger_expert_sizes(phase, workload)
         yield halves(phase.role.budget_key)
         yield halves(phase.role.budget_key.replace("max_token_len", "micro_batch_size"))
@@ -118,6 +125,8 @@ def _remedies(config: Config, phase: Phase, workload: Workload) -> Iterator[tupl
             yield f"{ROLLOUT}.tensor_model_parallel_size", [2, 4, 8]
         yield f"{ROLLOUT}.gpu_memory_utilization", [0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3]
     yield from ((key, [True]) for key in _OFFLOADS)
+    if phase.kind == "pass" and phase.role.trains:
+        yield f"{phase.role.model_section}.enable_activation_offload", [True]
 
 
 def _larger_expert_sizes(phase: Phase, workload: Workload) -> list[int]:
@@ -131,13 +140,6 @@ def _larger_expert_sizes(phase: Phase, workload: Workload) -> list[int]:
 def _is_usable(config: Config, hardware: Hardware) -> bool:
     engines = engines_of(config)
     return all(each.config.devices_per_replica <= hardware.pool_of(each).devices_per_node for each in engines)
-
-
-def _with(section: Any, key: str, value: Any) -> Any:
-    name, _, rest = key.partition(".")
-    if rest:
-        value = _with(getattr(section, name), rest, value)
-    return dataclasses.replace(section, **{name: value})
 
 
 def _gib(size: float) -> str:

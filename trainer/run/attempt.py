@@ -1,17 +1,20 @@
 """What a run has before any model loads: that which outlasts a restart, and that of one attempt."""
 
 import contextlib
+import functools
 import logging
 from dataclasses import dataclass
 
-from configs.roles import roles_of
+from configs.roles import RoleSpec, roles_of
 from configs.schema import Config
 from trainer.checkpoints.folders.aside import Clearing
 from trainer.checkpoints.resume import Identity, Start
 from trainer.data.stream import PromptStream
+from trainer.preflight.choices import described, with_choices
 from trainer.preflight.cluster import check_same_source, check_shared_folder
 from trainer.preflight.hardware import Hardware
 from trainer.preflight.inputs import Inputs
+from trainer.preflight.memory import Workload
 from trainer.preflight.shortfalls import shortfalls, workload_of
 from trainer.run.restarts import Restarts
 from trainer.run.shipping import install_code
@@ -36,6 +39,10 @@ class Run:
     clearing: Clearing
     nodes: int = 0  # Of the cluster, when the run began.
     has_begun: bool = False  # An attempt has passed all the checks.
+
+    @functools.cached_property
+    def workload(self) -> Workload | None:
+        return workload_of(self.config, self.inputs)
 
 
 @dataclass(frozen=True)
@@ -68,15 +75,30 @@ class Attempt:
         """With the weights of the checkpoint, if there is one."""
         inputs = self.run.inputs
         pad_id = pad_id_of(inputs.renderer.tokenizer)
-        roles = Roles.start(roles_of(self.run.config), self.pools.of, inputs.train_plan.context_length, pad_id)
+        roles = Roles.start(self._chosen_roles(), self.pools.of, inputs.train_plan.context_length, pad_id)
         self.start.restore(roles)
         for role in roles.all:
             role.token_cap = self.run.restarts.token_caps.get(role.spec.name)
         return roles
 
+    @functools.cached_property
+    def _hardware(self) -> Hardware:
+        return Hardware.of_pool(self.run.config.trainer, self.pools.trainer)
+
     def _warn_of_shortfalls(self) -> None:
-        config = self.run.config
-        workload = workload_of(config, self.run.inputs)
-        if workload:
-            for shortfall in shortfalls(config, workload, Hardware.of_pool(config.trainer, self.pools.trainer)):
+        if self.run.workload:
+            for shortfall in shortfalls(self.run.config, self.run.workload, self._hardware):
                 logger.warning(shortfall)
+
+    def _chosen_roles(self) -> list[RoleSpec]:
+        """With the plan's choices, unless memory has run out with them."""
+        run = self.run
+        asked = roles_of(run.config)
+        if not run.workload or run.restarts.has_run_out_of_memory:
+            return asked
+        chosen = roles_of(with_choices(run.config, run.workload, self._hardware))
+        run.restarts.spends_memory_on_traffic = chosen != asked
+        for role in chosen:
+            if role not in asked and role.held_by == "shards":
+                logger.info("The %s %s.", role.name, described(role))
+        return chosen

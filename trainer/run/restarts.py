@@ -15,9 +15,19 @@ class Restarts:
     limit: int
     count: int = 0  # Those for memory are not among them: halving ends by itself.
     token_caps: dict[str, int] = field(default_factory=dict)  # By role.
+    spends_memory_on_traffic: bool = False  # By the plan's choice.
+    has_run_out_of_memory: bool = False  # With that choice.
 
     def allow(self, fault: WorkerLost) -> None:
         """Raises if the run has to end."""
+        if isinstance(fault, PassTooLarge) and self.spends_memory_on_traffic and not self.has_run_out_of_memory:
+            self.has_run_out_of_memory = True
+            section = fault.role.sharding_section
+            logger.warning(
+                f"{fault}\nGoing on from the last checkpoint, and gathering and reducing for each micro-batch. The "
+                f"update stays the same. To start so next time, turn off keep_gathered and reduce_once in {section}."
+            )
+            return
         if isinstance(fault, PassTooLarge) and fault.tokens > 1:
             role = fault.role
             self.token_caps[role.name] = cap = fault.tokens // 2

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Iterator, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -44,7 +44,7 @@ def _errors(device: Device, shapes: Sequence[ScanShape], may_fuse: bool, trains:
     paths = [upload(path, device.torch_device) for path in tree.paths]
     for shape in shapes:
         scan = replace(drawn_scan(device, shape, len(tree.tokens)), may_fuse=may_fuse)
-        leaves = [each.requires_grad_(trains) for each in (*scan.inputs, *_weights(scan).values())]
+        leaves = [each.requires_grad_(trains) for each in (*scan.inputs, *scan.weights.values())]
         outputs, states = recurrence.recur_to_ends(scan)
         ours = outputs[torch.cat(paths)]
         exact = torch.cat([_alone(scan, path) for path in paths])
@@ -66,14 +66,9 @@ def _step_error(scan: Scan, paths: list[Tensor], states: Tensor) -> float:
     return relative_error(outputs, torch.stack(exact))
 
 
-def _weights(scan: Scan) -> dict[str, Tensor]:
-    values = {field.name: getattr(scan, field.name) for field in fields(scan)}
-    return {name: value for name, value in values.items() if isinstance(value, Tensor)}
-
-
 def _alone(scan: Scan, path: Tensor) -> Tensor:
-    weights = {name: weight.float() for name, weight in _weights(scan).items()}
-    plain = replace(scan, may_fuse=False, **weights)  # type: ignore[arg-type]
+    weights = {name: weight.float() for name, weight in scan.weights.items()}
+    plain = replace(scan.with_tensors(scan.inputs, weights), may_fuse=False)
     inputs = [each.float()[path][None] for each in scan.inputs]
     outputs, _ = plain.run(inputs, scan.zero_state().float(), path.new_full((1,), len(path)))
     return outputs[0]

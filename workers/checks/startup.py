@@ -1,6 +1,7 @@
 """The driver's side of the checks. Each runs once for a model and a kind of device, and all ranks follow it."""
 
 import logging
+import math
 from collections.abc import Callable, Hashable
 
 from configs.schema import ModelConfig
@@ -34,11 +35,11 @@ class StartupChecks:
             self._models[subject] = pool.devices.call_on(0, _check_architecture, open_model, settings, key, max_length)
         return self._models[subject]
 
-    def for_training(self, pool: Pool, allowed: FastPaths, tensor_size: int, temperature: float) -> FastPaths:
+    def for_training(self, pool: Pool, allowed: FastPaths, head_ranks: int, temperature: float) -> FastPaths:
         """Those of the allowed paths whose kernels give right outputs and gradients on the pool's devices."""
         verdicts = []
         if allowed.packing:
-            shapes = tuple(_split(shape, tensor_size) for shape in allowed.attention_shapes)
+            shapes = tuple(_split(shape, head_ranks) for shape in allowed.attention_shapes)
             verdicts += self._on_each_kind(pool, check_tree_attention, shapes)
         if allowed.packing and allowed.scan_shapes:
             verdicts += self._on_each_kind(pool, check_recurrence, allowed.scan_shapes)
@@ -79,8 +80,8 @@ def _check_architecture(
     return choose_fast_paths(open_model(settings, key), settings.use_remove_padding, max_length)
 
 
-def _split(shape: AttentionShape, tensor_size: int) -> AttentionShape:
-    """What one tensor-parallel rank attends with."""
-    if shape.key_heads % tensor_size:
-        return shape
-    return shape._replace(heads=shape.heads // tensor_size, key_heads=shape.key_heads // tensor_size)
+def _split(shape: AttentionShape, head_ranks: int) -> AttentionShape:
+    """What one of the ranks that divide the heads attends with."""
+    return shape._replace(
+        heads=shape.heads // head_ranks, key_heads=shape.key_heads // math.gcd(shape.key_heads, head_ranks)
+    )

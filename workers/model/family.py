@@ -322,15 +322,9 @@ class ModelFamily:
         return {name: style for name, style in plan.items() if ".*." in name and not self.is_of_experts(name)}
 
     @property
-    def left_out_of_tensor_plans(self) -> dict[str, str]:
-        """Modules with weights that some plans do not name, each with the projection whose output it takes."""
-        return {
-            "q_norm": "q_proj",
-            "q_layernorm": "q_proj",
-            "k_norm": "k_proj",
-            "k_layernorm": "k_proj",
-            "act_fn": "up_proj",
-        }
+    def tensor_plan_splits_attention(self) -> bool:
+        """Sequence parallelism needs it: a plan for the MLP alone would leave attention without the others' tokens."""
+        return any(re.search(r"\.(q|qkv|q_b)_proj$", name) for name in self.tensor_plan)
 
     @property
     def split_sizes(self) -> dict[str, int]:

@@ -55,15 +55,17 @@ class Network(nn.Module):
         raise NotImplementedError
 
     def _for_next_stage(self, batch: PackedBatch) -> Tensor:
-        self.source_states(batch)
+        self._hidden_states(batch)
         return cast(Tensor, self.boundary.produced)
 
     def source_states(self, batch: PackedBatch) -> Tensor:
+        return batch.sources.among(self._hidden_states(batch))
+
+    def _hidden_states(self, batch: PackedBatch) -> Tensor:
         backbone = self.family.backbone(self.model)
         if self.fast_paths.packing:
-            states = packed_hidden_states(backbone, batch.tokens, batch.positions, batch.attention, batch.recurrence)
-            return states[batch.sources]
-        return cast(Tensor, backbone(input_ids=batch.token_rows, use_cache=False)[0].flatten(0, 1)[batch.sources])
+            return packed_hidden_states(backbone, batch.tokens, batch.positions, batch.attention, batch.recurrence)
+        return cast(Tensor, backbone(input_ids=batch.token_rows, use_cache=False)[0].flatten(0, 1))
 
 
 class PolicyNetwork(Network):
@@ -85,7 +87,7 @@ class PolicyNetwork(Network):
             head = OutputHead.of(self.model, self.fast_paths.fused_head and fuses_on(states.device))
             log_probs, entropy = head.log_probs(states, batch.targets, self.temperature, self.with_entropy, batch.kept)
         else:
-            logits = self.model(input_ids=batch.token_rows, use_cache=False).logits.flatten(0, 1)[batch.sources]
+            logits = batch.sources.among(self.model(input_ids=batch.token_rows, use_cache=False).logits.flatten(0, 1))
             every = restrict(logits.float() / self.temperature, batch.kept).log_softmax(-1)
             log_probs = every.gather(1, batch.targets[:, None]).sum(1)
             entropy = -(every.exp() * every).sum(-1)

@@ -21,13 +21,21 @@ from workers.tokens.upload import upload
 
 
 @dataclass(frozen=True)
+class Sources:
+    places: Ints  # For each action, the packed token whose hidden state predicts it.
+
+    def among(self, states: Tensor) -> Tensor:
+        return states[upload(self.places, states.device)]
+
+
+@dataclass(frozen=True)
 class PackedBatch:
     tokens: Tensor
     rows: int  # More than one only on the plain path, where the tokens are padded rows of one length.
     positions: Tensor
     attention: PackedAttention
     recurrence: PackedRecurrence
-    sources: Tensor  # For each action, the packed token whose hidden state predicts it.
+    sources: Sources
     targets: Tensor  # For each action, its id.
     kept: TokenSets | None
     places: Ints  # For each token of the batch, its packed token or -1. It orders the columns of input tokens.
@@ -58,7 +66,7 @@ def pack(batch: TokenBatch, pad_id: int, device: torch.device, fast_paths: FastP
         positions=upload(tree.positions, device),
         attention=tree_attention(tree, device, fast_paths.tree_kernel),
         recurrence=TreeRecurrence(tree.paths, device, fast_paths.fused_scans),
-        sources=upload(np.concatenate([np.empty(0, np.int64), *sources]), device),
+        sources=Sources(np.concatenate([np.empty(0, np.int64), *sources])),
         targets=upload(batch.tokens[batch.is_action], device),
         kept=batch.columns.get(KEPT_SETS),
         places=batch.places_in(dict(zip(with_actions, tree.paths, strict=False))),

@@ -1,7 +1,7 @@
 """A layout on a pool: its sizes, its meshes, and all that follows from them.
 
-Ranks run through TP first, so that its groups stay in a node, then through DP, and then through PP. EP takes no
-ranks of its own: it groups those of a stage anew, neighbours first.
+Ranks run through TP first, so that its groups stay in a node, and then through CP, DP and PP. EP takes no ranks
+of its own: it groups those of a stage anew, neighbours first.
 """
 
 import dataclasses
@@ -33,6 +33,8 @@ class Meshes:
     outer: DeviceMesh
     tensor: DeviceMesh | None = None
     pipeline: DeviceMesh | None = None
+    context: DeviceMesh | None = None
+    of_pass: DeviceMesh | None = None  # The CP and TP ranks that share a micro-batch in a stage.
     expert: DeviceMesh | None = None
     same_experts: DeviceMesh | None = None  # With EP, what `layers` is for the experts.
 
@@ -47,7 +49,8 @@ class ParallelDims:
 
     def __str__(self) -> str:
         experts = f" with EP {self.expert}" if self.expert > 1 else ""
-        return f"TP {self.tensor} x PP {self.pipeline} x DP {self.data}{experts}"
+        context = f" x CP {self.context}" if self.context > 1 else ""
+        return f"TP {self.tensor} x PP {self.pipeline}{context} x DP {self.data}{experts}"
 
     # Sizes
 
@@ -64,9 +67,13 @@ class ParallelDims:
         return self.layout.expert
 
     @property
+    def context(self) -> int:
+        return self.layout.context
+
+    @property
     def devices_per_pass(self) -> int:
         """Those that work on one micro-batch."""
-        return self.tensor * self.pipeline
+        return self.tensor * self.context * self.pipeline
 
     @property
     def devices_per_stage(self) -> int:
@@ -100,8 +107,8 @@ class ParallelDims:
 
     @property
     def loss_scale(self) -> int:
-        """FSDP averages gradients over the data-parallel ranks, but a loss already holds its whole divisor."""
-        return self.data
+        """FSDP averages gradients over its ranks, but a loss already holds its whole divisor."""
+        return self.fsdp_ranks
 
     @property
     def expert_gradient_scale(self) -> float:
@@ -111,7 +118,7 @@ class ParallelDims:
     # Work and reports
 
     def data_rank_of(self, rank: int) -> int:
-        return rank // self.tensor % self.data
+        return rank // (self.tensor * self.context) % self.data
 
     def work_by_rank(self, by_data_rank: Sequence[T]) -> list[T]:
         """All the ranks of one data-parallel copy hold its work."""
@@ -128,7 +135,8 @@ class ParallelDims:
 
     def on(self, device: Device) -> Self:
         """Every rank of the pool must call it."""
-        return dataclasses.replace(self, _meshes=self._with_experts(self._make_meshes(device), device))
+        meshes = self._with_pass(self._make_meshes(device), device)
+        return dataclasses.replace(self, _meshes=self._with_experts(meshes, device))
 
     @property
     def meshes(self) -> Meshes:
@@ -161,6 +169,16 @@ class ParallelDims:
         widened = _mesh(device, pipeline=self.pipeline, replicate=copies, wide=self.shards * self.tensor)
         return Meshes(device.mesh, layers, widened[*across_copies, "wide"], whole["tensor"], pipeline)
 
+    def _with_pass(self, meshes: Meshes, device: Device) -> Meshes:
+        if self.context == 1:
+            return dataclasses.replace(meshes, of_pass=meshes.tensor)
+        others = self.pipeline * self.data
+        context = _mesh(device, others=others, context=self.context, tensor=self.tensor)["context"]
+        if self.tensor == 1:
+            return dataclasses.replace(meshes, context=context, of_pass=context)
+        of_pass = _mesh(device, others=others, of_pass=self.context * self.tensor)["of_pass"]
+        return dataclasses.replace(meshes, context=context, of_pass=of_pass)
+
     def _with_experts(self, meshes: Meshes, device: Device) -> Meshes:
         if self.expert == 1:
             return meshes
@@ -172,13 +190,14 @@ class ParallelDims:
 
     # The sums that FSDP does not make. Each is in place.
 
-    def reduce_over_stages(self, tensor: Tensor, operation: dist.ReduceOp.RedOpType) -> None:
-        """For what each stage knows of its own layers."""
-        if self.pipeline > 1:
-            dist.all_reduce(tensor, operation, self.pipeline_group)
+    def reduce_over_pass(self, tensor: Tensor, operation: dist.ReduceOp.RedOpType) -> None:
+        """For what each rank of a pass knows of its own layers and tokens."""
+        for mesh in (self.meshes.of_pass, self.meshes.pipeline):
+            if mesh:
+                dist.all_reduce(tensor, operation, mesh.get_group())
 
     def sum_over_tensor_ranks(self, gradient: Tensor) -> None:
-        """For a parameter that is whole on each of them, but sees only that rank's heads or experts."""
+        """For a parameter that is whole on each of them, and so sees only that rank's tokens or heads."""
         assert self.meshes.tensor, "there is no TP"
         dist.all_reduce(gradient, group=self.meshes.tensor.get_group())
 

@@ -1,6 +1,6 @@
 """Expert parallelism: each rank holds some of a layer's experts, and tokens travel to them and back.
 
-Its groups run through all the ranks of a stage. Tensor-parallel ranks hold the same tokens, so each sends a part.
+Its groups run through all the ranks of a stage, each of which sends the tokens that it holds.
 """
 
 import copy
@@ -10,24 +10,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from workers.model.experts.blocks import ExpertBlock
 from workers.model.lora.experts import AdaptedExperts
+from workers.parallel.collectives import exchanged_rows
 
 
-def split_experts(block: ExpertBlock, mesh: DeviceMesh, tensor_mesh: DeviceMesh | None) -> list[nn.Module]:
-    """Returns the modules that stay whole but see only this rank's experts: an adapter's matrices."""
+def split_experts(block: ExpertBlock, mesh: DeviceMesh) -> None:
     stacked = block.stacked
     adapter = block.experts if isinstance(block.experts, AdaptedExperts) else None
-    stacked.forward = _SplitExperts(stacked, adapter, mesh, tensor_mesh).forward
+    stacked.forward = _SplitExperts(stacked, adapter, mesh).forward
     for name, whole in list(stacked.named_parameters()):
         split = distribute_tensor(whole.detach(), mesh, [Shard(0)], src_data_rank=None)
         stacked.register_parameter(name, nn.Parameter(split, whole.requires_grad))
-    if adapter is None:
-        return []
-    adapter.forward = stacked.__call__  # type: ignore[method-assign]  # Its change is made to this rank's experts alone.
-    return [adapter.lora_A, adapter.lora_B]
+    if adapter:  # Its change is made to this rank's experts alone.
+        adapter.forward = stacked.__call__  # type: ignore[method-assign]
 
 
 def fsdp_placement(weight: nn.Parameter, shards: int) -> Shard:
@@ -37,13 +35,10 @@ def fsdp_placement(weight: nn.Parameter, shards: int) -> Shard:
 
 
 class _SplitExperts:
-    def __init__(
-        self, stacked: nn.Module, adapter: AdaptedExperts | None, mesh: DeviceMesh, tensor_mesh: DeviceMesh | None
-    ) -> None:
+    def __init__(self, stacked: nn.Module, adapter: AdaptedExperts | None, mesh: DeviceMesh) -> None:
         self._stacked = stacked
         self._adapter = adapter
         self._mesh = mesh
-        self._tensor_mesh = tensor_mesh
         self._count = cast(int, stacked.num_experts)
         self._own_count = self._count // mesh.size()
         # The model's own code, which multiplies by groups, on as many experts as this rank has.
@@ -51,35 +46,23 @@ class _SplitExperts:
         self._own.num_experts = self._own_count
 
     def forward(self, hidden_states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        mesh = self._tensor_mesh
-        if mesh is None:
-            return self._mixed(hidden_states, chosen, weights)
-        parts = []
-        for tensor in (hidden_states, chosen, weights):
-            parts.append(DTensor.from_local(tensor, mesh, [Replicate()]).redistribute(mesh, [Shard(0)]).to_local())
-        shape = hidden_states.shape
-        mixed = DTensor.from_local(self._mixed(*parts), mesh, [Shard(0)], shape=shape, stride=(shape[1], 1))
-        return mixed.full_tensor().clone()  # A model may add to it in place, which on a view would lose FSDP's hook.
-
-    def _mixed(self, hidden_states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """Each token's sum over its experts, wherever they are."""
-        group = self._mesh.get_group()
         ranks = self._mesh.size()
         experts = chosen.flatten()
         order = experts.argsort(stable=True)
         sent = experts.new_zeros(self._count).index_add_(0, experts, torch.ones_like(experts))
         received = torch.empty_like(sent)  # From each rank in turn, for each of this rank's experts.
-        dist.all_to_all_single(received, sent, group=group)
+        dist.all_to_all_single(received, sent, group=self._mesh.get_group())
         # The one time in a layer that the host waits for the device.
         to_ranks, from_ranks = torch.stack([sent, received]).view(2, ranks, -1).sum(-1).tolist()
 
         rows = hidden_states.repeat_interleave(chosen.shape[1], dim=0)[order]
-        rows = _Exchange.apply(rows, sum(from_ranks), to_ranks, from_ranks, group)
+        rows = exchanged_rows(rows, to_ranks, from_ranks, self._mesh)
         own_experts = torch.arange(self._own_count, device=rows.device).repeat(ranks)
         rows = self._through_own(rows, own_experts.repeat_interleave(received, output_size=len(rows)))
-        rows = _Exchange.apply(rows, len(order), from_ranks, to_ranks, group)
+        rows = exchanged_rows(rows, from_ranks, to_ranks, self._mesh)
         by_token = rows[order.argsort()].unflatten(0, chosen.shape)
-        return cast(Tensor, (by_token * weights[..., None]).sum(1).to(hidden_states.dtype))
+        return (by_token * weights[..., None]).sum(1).to(hidden_states.dtype)
 
     def _through_own(self, rows: Tensor, experts: Tensor) -> Tensor:
         weights = {name: cast(DTensor, weight).to_local() for name, weight in self._stacked.named_parameters()}
@@ -91,24 +74,3 @@ class _SplitExperts:
         experts = nn.functional.pad(experts, (0, 1))[:, None]
         outputs = torch.func.functional_call(self._own, weights, (rows, experts, rows.new_ones(len(rows), 1)))
         return cast(Tensor, outputs[:-1])
-
-
-class _Exchange(torch.autograd.Function):
-    """An all-to-all of rows. Their gradients go back the way that they came."""
-
-    @staticmethod
-    def forward(
-        context: Any, rows: Tensor, count: int, sent: list[int], received: list[int], group: dist.ProcessGroup
-    ) -> Tensor:
-        context.way_back = (len(rows), received, sent, group)
-        return _exchanged(rows, count, sent, received, group)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return _exchanged(gradient, *context.way_back), None, None, None, None
-
-
-def _exchanged(rows: Tensor, count: int, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
-    result = rows.new_empty(count, rows.shape[1])
-    dist.all_to_all_single(result, rows.contiguous(), received, sent, group=group)
-    return result

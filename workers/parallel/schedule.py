@@ -24,21 +24,27 @@ def forward_only(dims: ParallelDims, count: int, make_buffer: MakeBuffer, forwar
         link.to_next(forward(index, link.to_previous(None, expect=index)))
 
 
-def forward_and_backward(dims: ParallelDims, count: int, make_buffer: MakeBuffer, forward: Forward) -> None:
-    """A stage holds the activations of at most one micro-batch for itself and for each later stage."""
+def forward_and_backward(
+    dims: ParallelDims, count: int, make_buffer: MakeBuffer, forward: Forward, before_backward: Callable[[bool], None]
+) -> None:
+    """A stage holds the activations of at most one micro-batch for itself and for each later stage.
+
+    `before_backward` is told whether the pass is the last.
+    """
     link = _Link(dims, count, make_buffer)
     warm_up = min(dims.pipeline - dims.stage - 1, count)
-    in_flight: deque[tuple[Tensor | None, Tensor]] = deque()
+    in_flight: deque[tuple[int, Tensor | None, Tensor]] = deque()
 
     def run_forward(index: int, received: Tensor | None) -> Tensor:
         if received is not None:
             received.requires_grad_()
         output = forward(index, received)
-        in_flight.append((received, output))
+        in_flight.append((index, received, output))
         return output
 
     def run_backward(gradient: Tensor | None) -> Tensor | None:
-        received, output = in_flight.popleft()
+        index, received, output = in_flight.popleft()
+        before_backward(index == count - 1)
         if output.requires_grad:  # A first stage may have no adapter.
             output.backward(gradient)
         return None if received is None else received.grad

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
+from configs.schema import FrozenShardingConfig, ShardingConfig
 from workers.cluster.devices.device import Device
 from workers.model.loading import replace_parameters
 from workers.model.networks import Network
@@ -20,7 +21,7 @@ from workers.model.weights.stored import StoredWeight
 from workers.parallel import stages
 from workers.parallel.dims import ParallelDims
 from workers.parallel.experts import fsdp_placement, split_experts
-from workers.parallel.tensor import require_equal_copies, split_tensors
+from workers.parallel.tensor import split_tensors
 
 # It warns that gathering over two mesh dimensions in turn is slower, and may round sums differently. We sum nothing.
 logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
@@ -37,24 +38,26 @@ class Weight:
 
 
 class ShardedNetwork:
-    def __init__(self, network: Network, dims: ParallelDims, device: Device) -> None:
+    def __init__(self, network: Network, dims: ParallelDims, device: Device, config: FrozenShardingConfig) -> None:
         self.network = network
         self.dims = dims.on(device)
         self._device = device
+        self._config = config
         # On one fp32 CPU, FSDP would shard nothing and cast nothing, and yet copy each weight and gradient in a pass.
         self._uses_fsdp = dims.devices > 1 or device.dtype != torch.float32 or device.torch_device.type != "cpu"
 
         sources = _take_sources(network, device.dtype, "meta" if self._uses_fsdp else "cpu")
         self.weights = self._cut_into_stages()
-        self._partial_modules: list[nn.Module] = []
+        family = network.family
+        self.is_sequence_parallel = network.fast_paths.packing and family.tensor_plan_splits_attention
         if self.dims.meshes.tensor:
-            self._partial_modules = split_tensors(network.family, network.model, self.dims.meshes.tensor)
+            split_tensors(family, network.model, self.dims.meshes.tensor, self.is_sequence_parallel)
         self._split_experts: list[nn.Module] = []
         if self.dims.meshes.expert:
-            for block in network.family.expert_blocks(network.model):
-                self._partial_modules += split_experts(block, self.dims.meshes.expert, self.dims.meshes.tensor)
+            for block in family.expert_blocks(network.model):
+                split_experts(block, self.dims.meshes.expert)
                 self._split_experts.append(block.stacked)
-        layers = network.family.layers(network.model)
+        layers = family.layers(network.model)
         self.layers = [layer for layer in layers if list(layer.parameters())]  # This stage's.
         if self._uses_fsdp:
             self._apply_fsdp()
@@ -73,10 +76,18 @@ class ShardedNetwork:
     def trained_parameters(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.parameters().items() if parameter.requires_grad}
 
+    def before_backward(self, is_last: bool) -> None:
+        """Of each micro-batch of an update. Copies of a shard always wait for the last to add up their gradients."""
+        if isinstance(self.network, FSDPModule) and isinstance(self._config, ShardingConfig):
+            self.network.set_reshard_after_backward(is_last or not self._config.keep_gathered)
+            self.network.set_requires_gradient_sync(is_last or not self._config.reduce_once)
+            self.network.set_requires_all_reduce(is_last)
+
     def reshard(self) -> None:
-        """After a pass without gradients. Otherwise only a backward pass frees the root's group."""
-        if isinstance(self.network, FSDPModule):
-            self.network.reshard()
+        """After the last micro-batch. Without a backward pass, nothing else frees what is still gathered."""
+        for module in self.network.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
 
     def whole_weights(self, dtype: torch.dtype, weights: Iterable[Weight]) -> Iterator[tuple[Weight, Tensor]]:
         """One at a time. Every rank must take them all."""
@@ -119,14 +130,11 @@ class ShardedNetwork:
 
     def _sum_over_tensor_ranks(self, gradients: dict[str, DTensor]) -> None:
         meshes = self.dims.meshes
-        if not meshes.tensor:
-            return
-        for module in self._partial_modules:
-            for parameter in module.parameters():
-                if parameter.requires_grad:
-                    self.dims.sum_over_tensor_ranks(local(parameter.grad))
-        not_split = {name: local(each) for name, each in gradients.items() if each.device_mesh == meshes.layers}
-        require_equal_copies(not_split, meshes.tensor)
+        for gradient in gradients.values() if meshes.tensor else ():
+            if gradient.device_mesh == meshes.layers:
+                self.dims.sum_over_tensor_ranks(local(gradient))
+            elif gradient.device_mesh == meshes.outer:  # FSDP has averaged over those ranks too.
+                local(gradient).mul_(self.dims.tensor)
 
     def _norm(self, weights: list[Weight], gradients: dict[str, DTensor]) -> float:
         squares = [torch.zeros((), dtype=torch.float64, device=self._device.torch_device)]
@@ -151,12 +159,15 @@ class ShardedNetwork:
         return weights
 
     def _apply_fsdp(self) -> None:
-        policy = MixedPrecisionPolicy(self._device.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        reduces_in_bf16 = isinstance(self._config, ShardingConfig) and self._config.reduce_dtype == "bf16"
+        reduce_dtype = torch.bfloat16 if reduces_in_bf16 else torch.float32
+        policy = MixedPrecisionPolicy(self._device.dtype, reduce_dtype, cast_forward_inputs=False)
+        shard = functools.partial(fully_shard, mp_policy=policy, reshard_after_forward=not self._config.keep_gathered)
         placement = functools.partial(fsdp_placement, shards=self.dims.expert_shards)
         for experts in self._split_experts:
-            fully_shard(experts, mesh=self.dims.meshes.same_experts, mp_policy=policy, shard_placement_fn=placement)
+            shard(experts, mesh=self.dims.meshes.same_experts, shard_placement_fn=placement)
         for layer in self.layers:
-            fully_shard(layer, mesh=self.dims.meshes.layers, mp_policy=policy)
+            shard(layer, mesh=self.dims.meshes.layers)
         # Embeddings and head stay together in the root's group, which keeps tied weights one parameter.
         fully_shard(self.network, mesh=self.dims.meshes.outer, mp_policy=policy)
 

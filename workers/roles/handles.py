@@ -52,7 +52,7 @@ class PassResult:
 
 
 class PassTooLarge(OutOfMemory):
-    """`tokens` is the size of the largest micro-batch that could have been split, or 0."""
+    """`tokens` is a device's share of the largest micro-batch that could have been split, or 0."""
 
     def __init__(self, message: str, role: RoleSpec, tokens: int) -> None:
         super().__init__(message)
@@ -114,7 +114,7 @@ class Role(Generic[Shard]):
             if not isinstance(error, OutOfMemory) and kills_for_memory() == kills:
                 raise
             divisible = [part for part in chain.from_iterable(plan) if len(part) > 1]
-            largest = max((self._packed_size(batch, part) for part in divisible), default=0)
+            largest = max((self._packed_size(batch, part) for part in divisible), default=0) // self.dims.context
             raise PassTooLarge(str(error), self.spec, min(largest, self.token_cap or largest)) from None
 
     def _packed_size(self, batch: TokenBatch, sequences: Ints) -> int:
@@ -130,7 +130,8 @@ class Role(Generic[Shard]):
     def _plan(self, batch: TokenBatch, sequences: Ints, limits: PassLimits) -> tuple[list[list[Ints]], Ints]:
         paths = self.fast_paths
         caps = [limits.tokens, self.token_cap, COSTLY_PASS_TOKENS if paths.has_costly_passes else None]
-        limits = dataclasses.replace(limits, tokens=min(filter(None, caps), default=None))
+        per_device = min(filter(None, caps), default=None)
+        limits = dataclasses.replace(limits, tokens=per_device and per_device * self.dims.context)
         if paths.packing:
             plan = plan_passes(batch, sequences, limits, self.dims.data, paths.sharing)
         else:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+from configs.errors import LockstepError
 from configs.replicas import PoolShape
 from configs.roles import RoleSpec
 from workers.checks.startup import StartupChecks
@@ -77,4 +78,10 @@ def allowed_fast_paths(spec: RoleSpec, pool: Pool, checks: StartupChecks, max_le
 
 def _usable_fast_paths(spec: RoleSpec, pool: Pool, checks: StartupChecks, max_length: int) -> FastPaths:
     allowed = allowed_fast_paths(spec, pool, checks, max_length)
-    return checks.for_training(pool, allowed, spec.layout.tensor, spec.temperature)
+    paths = checks.for_training(pool, allowed, spec.layout.tensor * spec.layout.context, spec.temperature)
+    if spec.layout.context > 1 and not paths.packing:
+        raise LockstepError(
+            f"{spec.section}.ulysses_sequence_parallel_size needs packed sequences, but the {spec.name} takes the "
+            f"plain path: {paths.why_not}. Set it to 1."
+        )
+    return paths

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from workers.model.experts.routing import Routers, RouterScores, Routing
-from workers.model.packing import PackedBatch
 from workers.parallel.dims import ParallelDims
+from workers.parallel.share import Share
 from workers.tokens.arrays import Ints
 from workers.tokens.batch import TokenBatch
 from workers.tokens.routes import ROUTES, in_batch_order, in_packed_order
@@ -31,7 +31,7 @@ class RouterTask:
 
 @dataclass(frozen=True)
 class RouterReport:
-    """Of one data-parallel rank, over all its stages. A shared token counts once for each of its sequences."""
+    """Of one data-parallel copy, over all its ranks. A shared token counts once for each of its sequences."""
 
     loads: Ints  # [layers, experts]: the tokens that went to each.
     losses: dict[str, float]  # By term: its part of the sum over the layers.
@@ -52,9 +52,10 @@ class RouterPasses:
         self._recorded: list[tuple[Tensor, Ints]] = []
 
     @contextlib.contextmanager
-    def forward(self, batch: TokenBatch, packed: PackedBatch) -> Iterator[None]:
-        size = len(packed.tokens)
-        sequences = upload(np.bincount(packed.places[packed.places >= 0], minlength=size), self._device)
+    def forward(self, batch: TokenBatch, share: Share) -> Iterator[None]:
+        places = share.packed.places
+        counts = np.bincount(places[places >= 0], minlength=share.size)[share.tokens]
+        sequences = upload(counts * share.counts_tokens, self._device)
         losses_by_layer: dict[int, Tensor] = {}
 
         def loss_at(scores: RouterScores) -> Tensor:
@@ -66,24 +67,26 @@ class RouterPasses:
 
         routing = Routing(loss_at=loss_at if self._task.terms else None)
         if ROUTES in batch.columns:
-            replayed = in_packed_order(batch.columns[ROUTES], packed.places, size)
+            replayed = in_packed_order(batch.columns[ROUTES], places, share.size)[share.tokens]
             routing.replayed = upload(replayed, self._device, torch.int32)
         with self._routers.during(routing):
             yield
-        routes = self._routers.routes_of(routing, size, self._device)
+        routes = self._routers.routes_of(routing, len(sequences), self._device)
         routing.chosen.clear()  # A recomputed layer keeps its routing until the backward pass.
         by_layer = routes.transpose(0, 1)
         self._loads.scatter_add_(1, by_layer.flatten(1).long() + 1, sequences[:, None].expand_as(by_layer).flatten(1))
         for losses in losses_by_layer.values():
             self._losses += losses
         if self._task.records_routes:
-            self._recorded.append((routes, packed.places))
+            of_all_tokens = routes.new_full((share.size, *routes.shape[1:]), -1)
+            of_all_tokens[share.tokens] = routes
+            self._recorded.append((of_all_tokens, places))
 
     def report(self) -> RouterReport:
         """Every rank must call it."""
-        self._dims.reduce_over_stages(self._loads, dist.ReduceOp.SUM)
+        self._dims.reduce_over_pass(self._loads, dist.ReduceOp.SUM)
         if self._task.terms:
-            self._dims.reduce_over_stages(self._losses, dist.ReduceOp.SUM)
+            self._dims.reduce_over_pass(self._losses, dist.ReduceOp.SUM)
         losses = {term.name: total for term, total in zip(self._task.terms, self._losses.tolist(), strict=True)}
         routes = self._routes() if self._task.records_routes else None
         return RouterReport(self._loads[:, 1:].cpu().numpy(), losses, routes)
@@ -92,6 +95,6 @@ class RouterPasses:
         sizes = self._routers.sizes
         parts = [sizes.blank_routes(0)]
         for routes, places in self._recorded:
-            self._dims.reduce_over_stages(routes, dist.ReduceOp.MAX)
+            self._dims.reduce_over_pass(routes, dist.ReduceOp.MAX)
             parts.append(in_batch_order(routes.cpu().numpy().astype(sizes.route_dtype), places))
         return np.concatenate(parts)

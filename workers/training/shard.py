@@ -27,12 +27,14 @@ from workers.model.fast_paths import FastPaths
 from workers.model.flops import Cost
 from workers.model.lora.injection import switched_off, without_adapter
 from workers.model.networks import Network, Outputs
-from workers.model.packing import PackedBatch, pack
+from workers.model.packing import pack
 from workers.parallel import schedule
 from workers.parallel.dims import ParallelDims
 from workers.parallel.sharded import ShardedNetwork, local
+from workers.parallel.share import Share
 from workers.tokens.batch import TokenBatch
 from workers.tokens.columns import Columns
+from workers.training.activations import offloading
 from workers.training.objective import Objective
 from workers.training.router_passes import RouterPasses, RouterReport, RouterTask
 
@@ -65,7 +67,7 @@ class ModelShard:
         self.cost = Cost.of(network.model)
         self.expert_layers = [block.layer for block in network.family.expert_blocks(network.model)]
         self.expert_sizes = network.family.expert_sizes if self.expert_layers else None
-        self.sharded = ShardedNetwork(network, dims, device)
+        self.sharded = ShardedNetwork(network, dims, device, sharding)
         self.routers = Routers(network.model, self.expert_sizes) if self.expert_sizes else None
         self._parked = False
         if device.dtype != torch.float32:
@@ -95,7 +97,6 @@ class ModelShard:
             return next(iter(own.values()))  # The last stage sends nothing on, so any tensor will do.
 
         routers = self._run(schedule.forward_only, micro_batches, keep, task)
-        self.sharded.reshard()
         return _report(outputs, routers)
 
     def forward_without_adapter(self, micro_batches: list[TokenBatch], task: RouterTask = _NO_TASK) -> RankReport:
@@ -151,19 +152,22 @@ class ModelShard:
         routers = RouterPasses(self.routers, dims, device.torch_device, task) if self.routers else None
 
         @functools.lru_cache(dims.pipeline + 1)
-        def packed(index: int) -> PackedBatch:
-            return pack(micro_batches[index], self._pad_id, device.torch_device, self.fast_paths())
+        def share_of(index: int) -> Share:
+            whole = pack(micro_batches[index], self._pad_id, device.torch_device, self.fast_paths())
+            return Share(whole, dims, self.sharded.is_sequence_parallel)
 
         def make_buffer(index: int) -> Tensor:
-            shape = (*packed(index).token_rows.shape, self.network.family.width)
+            shape = (*share_of(index).packed.token_rows.shape, self.network.family.width)
             return torch.empty(shape, dtype=device.dtype, device=device.torch_device)
 
         def forward(index: int, received: Tensor | None) -> Tensor:
-            with routers.forward(micro_batches[index], packed(index)) if routers else contextlib.nullcontext():
-                result = self.network(packed(index), received)
-            return result.to(device.dtype) if isinstance(result, Tensor) else finish(index, result)
+            share = share_of(index)
+            with routers.forward(micro_batches[index], share) if routers else contextlib.nullcontext():
+                result = self.network(share.packed, received)
+            return result.to(device.dtype) if isinstance(result, Tensor) else finish(index, share.whole_outputs(result))
 
         run_schedule(dims, len(micro_batches), make_buffer, forward)
+        self.sharded.reshard()
         return routers.report() if routers else None
 
 
@@ -186,6 +190,9 @@ class TrainedShard(ModelShard):
             # transformers' own switch works only in training mode, which would turn dropout on.
             for layer in self.sharded.layers:
                 layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, context_fn=contexts)
+        if model.enable_activation_offload:
+            for layer in self.sharded.layers:
+                layer.forward = offloading(layer)
         self._clip_grad = optim.clip_grad
         self._offload_optimizer = sharding.optimizer_offload
         groups = defaultdict(list)  # One fused step takes tensors of one mesh.
@@ -218,7 +225,8 @@ class TrainedShard(ModelShard):
             all_outputs.append({column: tensor.detach() for column, tensor in outputs.items()})
             return loss.total * self.sharded.dims.loss_scale
 
-        routers = self._run(schedule.forward_and_backward, micro_batches, loss_of, task)
+        run_schedule = functools.partial(schedule.forward_and_backward, before_backward=self.sharded.before_backward)
+        routers = self._run(run_schedule, micro_batches, loss_of, task)
         report = _report(all_outputs, routers)
         report.grad_norm = self._step(learning_rate)
         report.weighted_sums = {name: float(total) for name, total in weighted_sums.items()}

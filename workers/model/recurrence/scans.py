@@ -6,10 +6,10 @@ Rows of tokens go in with the states before them, and outputs come out with the 
 import inspect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from types import ModuleType
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch import Tensor
@@ -31,8 +31,17 @@ class Scan(ABC):
     PRODUCTS: ClassVar[int] = 0  # Of a vector with the state matrix, for one token.
 
     code: ModuleType  # The layer's modeling file.
-    inputs: tuple[Tensor, ...]  # Each is [tokens, ...].
+    inputs: tuple[Tensor, ...]  # Each is [tokens, heads or channels, ...].
     may_fuse: bool = field(default=True, kw_only=True)
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """Each is [heads or channels, ...]."""
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+
+    def with_tensors(self, inputs: Iterable[Tensor], weights: Mapping[str, Any]) -> Self:
+        return replace(self, inputs=tuple(inputs), **weights)
 
     def function(self, name: str) -> Function:
         function: Function = getattr(self.code, name)

@@ -1,0 +1,77 @@
+"""What the plan chooses to save traffic, and what becomes of the choice when memory runs out."""
+
+import dataclasses
+
+import pytest
+import transformers
+
+from configs.replicas import PoolShape
+from configs.roles import roles_of
+from scripts.rehearsal.ranks import QWEN2_32B
+from tests.support.sessions import config_with
+from trainer.preflight.choices import with_choices
+from trainer.preflight.hardware import GIB, Hardware
+from trainer.preflight.memory import Workload, estimate
+from trainer.preflight.shapes import ModelShape
+from trainer.run.restarts import Restarts
+from workers.roles.handles import PassTooLarge
+
+CLUSTER = Hardware("cuda", "bfloat16", 80 * GIB, PoolShape(8, 8, "trainer"))
+JOB = {"algorithm.adv_estimator": "grpo", "data.max_response_length": 8000, "rollout.n": 8, "rollout.name": "vllm"}
+JOB |= {"rollout.tensor_model_parallel_size": 4, "data.train_batch_size": 64}
+
+
+@pytest.fixture(scope="module")
+def workload():
+    return Workload({"actor": ModelShape.of(transformers.AutoConfig.for_model(**QWEN2_32B), False)}, 0, 0, 8000)
+
+
+def update_of(settings, workload, hardware=CLUSTER):
+    return estimate(with_choices(config_with(JOB | settings), workload, hardware), workload, hardware)[-1]
+
+
+@pytest.mark.parametrize(
+    ("tensor", "asked", "chosen"),
+    [
+        (1, {}, (None, None)),
+        (4, {}, (True, None)),
+        (8, {}, (True, True)),
+        (8, {"keep_gathered": False}, (False, True)),
+        (8, {"reduce_dtype": "bf16"}, (True, None)),
+        (1, {"reduce_once": True}, (None, True)),
+    ],
+)
+def test_the_plan_spends_the_memory_that_is_free_and_changes_nothing_that_was_set(tensor, asked, chosen, workload):
+    settings = {f"actor.fsdp_config.{key}": value for key, value in asked.items()}
+    sharding = update_of(settings | {"actor.tensor_model_parallel_size": tensor}, workload).role.sharding
+    assert (sharding.keep_gathered, sharding.reduce_once) == chosen
+
+
+@pytest.mark.parametrize(
+    ("asked", "bytes_per_parameter"),
+    [
+        ({}, 4 * (2 + 2 + 4)),
+        ({"reduce_dtype": "bf16"}, 4 * (2 + 2 + 2)),
+        ({"keep_gathered": True}, 2 + 4 * 4),
+        ({"keep_gathered": True, "reduce_once": True}, 2 + 4),
+    ],
+)
+def test_the_traffic_of_four_micro_batches_by_hand(asked, bytes_per_parameter, workload):
+    passes = update_of({f"actor.fsdp_config.{key}": value for key, value in asked.items()}, workload).passes
+    assert passes.count == 4
+    assert passes.traffic.between_nodes == pytest.approx(32.76e9 * bytes_per_parameter * 63 / 64, rel=0.02)
+
+
+def test_one_device_has_nothing_to_choose(workload):
+    alone = dataclasses.replace(CLUSTER, memory=10**4 * GIB, pool=PoolShape(1, 1, "trainer"))
+    config = config_with(JOB | {"rollout.tensor_model_parallel_size": 1})
+    assert with_choices(config, workload, alone) == config
+
+
+def test_the_choice_goes_before_the_token_budget_when_memory_runs_out():
+    restarts = Restarts(limit=0, spends_memory_on_traffic=True)
+    fault = PassTooLarge("Out of memory.", roles_of(config_with({}))[0], tokens=60)
+    restarts.allow(fault)
+    assert restarts.has_run_out_of_memory and not restarts.token_caps
+    restarts.allow(fault)
+    assert restarts.token_caps == {"actor": 30}
