@@ -1003,6 +1003,8 @@ trainer:
   save_freq: null
   # Also save this long after the last save; auto: 30, keeping only the newest; null: never [auto]
   save_interval_minutes: "auto"
+  # Seconds that writing a checkpoint may take, or the run ends
+  save_timeout: 3600.0
   # Stop when every update was skipped in this many steps in a row
   max_skipped_steps: 3
   # auto: the folder's latest checkpoint [auto, disable, resume_path]

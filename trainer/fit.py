@@ -24,6 +24,7 @@ class Trainer:
         self.conclude(self.schedule.first_log(), self.schedule.validates_first)
         for step in self.schedule.steps:
             self.conclude(self.train(step), self.schedule.validates(step))
+        self.checkpoints.wait_until_written()
 
     def train(self, step: int) -> StepLog:
         log = StepLog(step)
@@ -32,7 +33,7 @@ class Trainer:
             log.merge(batch.log)
             self.learn(batch, log)  # Advantages, then the critic's and the actor's updates.
             self.recorder.dump("train", batch.sessions, log)
-            self.checkpoints.save_if_due(log)
+            self.checkpoints.save_if_due(log)  # It is written while the run goes on.
             log.merge(self.source.follow_actor(step))  # The weight sync.
         self.recorder.add_speed(batch.sessions, log)
         return log

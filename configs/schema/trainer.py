@@ -45,6 +45,7 @@ class TrainerConfig:
     save_interval_minutes: float | Literal["auto"] | None = setting(
         "auto", "Also save this long after the last save; auto: 30, keeping only the newest; null: never", above=0
     )
+    save_timeout: float = setting(3600.0, "Seconds that writing a checkpoint may take, or the run ends", above=0)
     max_skipped_steps: int = setting(3, "Stop when every update was skipped in this many steps in a row", at_least=1)
     resume_mode: Literal["auto", "disable", "resume_path"] = setting("auto", "auto: the folder's latest checkpoint")
     resume_from_path: str | None = setting(None, "A global_step_N folder, for resume_mode=resume_path")

@@ -408,9 +408,13 @@ _NO_EFFECT: list[Answer] = [
         "it tunes a part of verl that has no counterpart",
     ),
     NoEffect(
-        f"{_TRAINED}.{{checkpoint.async_save,optim.use_checkpoint_opt_param_scheduler}} "
-        "trainer.{esi_redundant_time,del_local_ckpt_after_load}",
-        "saves are synchronous, and SIGTERM makes one. See also trainer.save_interval_minutes",
+        f"{_TRAINED}.checkpoint.async_save",
+        "every checkpoint is written in the background, if the host has room for a copy of the state",
+    ),
+    NoEffect(
+        f"{_TRAINED}.optim.use_checkpoint_opt_param_scheduler trainer.{{esi_redundant_time,del_local_ckpt_after_load}}",
+        "a resume takes its schedule from the config and removes nothing, and SIGTERM makes a save. "
+        "See also trainer.save_interval_minutes",
     ),
     NoEffect(
         "global_profiler.* {actor,ref,critic,rollout,reward_model}.profiler.* rollout.{trace,prometheus}.* "

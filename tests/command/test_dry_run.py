@@ -133,3 +133,16 @@ def test_a_gpu_recipe_passes_and_fits(recipe, data, shape, dry_run, tmp_path):
     prepare(data, tmp_path / "data" / data, train="raw.jsonl", test="other.jsonl")
     code, output = dry_run(settings, f"--config-name=recipes/{recipe}", base={})
     assert code == 0 and "Warning" not in output and "not fit" not in output, output
+
+
+def test_the_plan_counts_the_host_memory_of_a_checkpoint(dry_run, tmp_path):
+    config = json.loads((tmp_path / "model/config.json").read_text())
+    config |= LARGE | {"head_dim": 128}
+    (tmp_path / "model/config.json").write_text(json.dumps(config))
+    cluster = {"trainer.device": "cuda", "trainer.nnodes": 2, "trainer.n_gpus_per_node": 8}
+    cluster |= {"algorithm.adv_estimator": "grpo"}
+    assert "host memory per node" not in dry_run(cluster)[1]
+    for copies in ({}, {"actor.fsdp_config.fsdp_size": 8}):
+        output = dry_run(cluster | copies | {"trainer.save_freq": 1})[1]
+        size = float(re.search(r"takes ([\d.]+) GiB of host memory per node", output)[1])
+        assert size == pytest.approx(7.6e9 * 12 / 2 / 2**30, rel=0.01)

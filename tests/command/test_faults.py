@@ -23,7 +23,7 @@ from tests.support.command import (
     toy_settings,
     wandb_history,
 )
-from tests.support.faults import NEVER, hold_at, signal_group, stateful_settings, wait_until_held
+from tests.support.faults import NEVER, hold_at, saved_step, signal_group, stateful_settings, wait_until_held
 
 GREEDY_LOSS = """
 import torch
@@ -63,10 +63,6 @@ def undisturbed(tiny_model, tmp_path_factory):
     return folder
 
 
-def saved_step(folder):
-    return int((folder / "run/latest_checkpointed_iteration.txt").read_text())
-
-
 @pytest.mark.extended
 def test_sigterm_sigkill_damage_and_a_dead_rank_change_no_bit(undisturbed, tiny_model, tmp_path):
     settings = stateful_settings(tmp_path, tiny_model()) | {"trainer.stall_seconds": 2, "reward.trial_rows": 0}
@@ -82,6 +78,7 @@ def test_sigterm_sigkill_damage_and_a_dead_rank_change_no_bit(undisturbed, tiny_
     hold_at(tmp_path, 6)
     with start_command(tmp_path, settings) as second:
         wait_until_held(second, tmp_path)
+        second.wait_for(lambda: saved_step(tmp_path) == 4)
         second.process.kill()
         second.finish(check=False)
     assert saved_step(tmp_path) == 4 and 5 in read_metrics(tmp_path / "run")
@@ -135,11 +132,13 @@ def test_a_stuck_rank_is_named_and_restarts_are_limited(tiny_model, tmp_path):
     with start_command(tmp_path, settings) as running:
         wait_until_held(running, tmp_path)
         running.wait_for("Waiting for scoring")
+        running.wait_for(lambda: saved_step(tmp_path) == 1)
         (rank := running.processes("ray::DeviceHost")[0]).suspend()
         hold_at(tmp_path, 4)
         running.wait_for(r"Waiting for the \w+'s \w+, for \d+ s so far, on .*rank \d \(no answer\)")
         rank.kill()
         wait_until_held(running, tmp_path)
+        running.wait_for(lambda: saved_step(tmp_path) == 3)
         running.processes("ray::DeviceHost")[1].kill()
         hold_at(tmp_path, NEVER)
         finished = running.finish(check=False)

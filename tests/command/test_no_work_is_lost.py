@@ -256,7 +256,7 @@ def test_weights_that_are_half_way_through_a_step_are_not_saved(tmp_path):
 
 @pytest.mark.slow
 def test_a_failed_rescue_does_not_hide_the_first_error(tmp_path):
-    launcher = ("-c", LAUNCHER.format(fault="fail(TrainedRole, 'save', 1, RuntimeError('the second error'))"))
+    launcher = ("-c", LAUNCHER.format(fault="fail(TrainedRole, 'start_writing', 1, RuntimeError('the second error'))"))
     output = run_command(
         tmp_path, with_a_faulty_reward(copy_run(tmp_path)), *FLAGS, check=False, launcher=launcher
     ).output

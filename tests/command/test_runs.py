@@ -56,7 +56,7 @@ import sys
 from trainer.main_ppo_sync import main
 from workers.roles.handles import TrainedRole
 
-save, saves = TrainedRole.save, []
+save, saves = TrainedRole.start_writing, []
 
 def failing_save(role, *args, **kwargs):
     saves.append(role)
@@ -64,7 +64,7 @@ def failing_save(role, *args, **kwargs):
         raise OSError(28, "No space left on device")
     return save(role, *args, **kwargs)
 
-TrainedRole.save = failing_save
+TrainedRole.start_writing = failing_save
 sys.exit(main())
 """
 

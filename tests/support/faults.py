@@ -17,6 +17,40 @@ def gated(folder, **arguments):
 """
 NEVER = 10**6
 
+# The ranks stop in the middle of their files, in the step that `hold-write` names, for as long as that file exists.
+_HOLDS_WRITES = """
+import contextlib, pathlib, sys, time
+from trainer.checkpoints.saving import Saver
+from trainer.main_ppo_sync import main
+from workers.training.snapshot import Snapshot
+
+hold, save = pathlib.Path({folder!r}, "hold-write"), Saver.save
+
+def is_held(step):
+    with contextlib.suppress(FileNotFoundError):
+        return hold.read_text() == str(step)
+
+def write_slowly(step):
+    def write(snapshot):
+        optimizer = snapshot._parts[-1]
+        real = optimizer.write
+        def held():
+            while is_held(step):
+                hold.with_name("held-write").touch()
+                time.sleep(0.05)
+            return real()
+        optimizer.write = held
+        return snapshot.write()
+    return write
+
+def save_slowly(saver, progress, *args, **options):
+    Snapshot.write = write_slowly(progress.step)  # Only here. The ranks' class stays as it is.
+    save(saver, progress, *args, **options)
+
+Saver.save = save_slowly
+sys.exit(main())
+"""
+
 
 def stateful_settings(folder, model, steps=6):
     """PPO with a schedule, an adaptive KL coefficient and validation, over several epochs."""
@@ -55,6 +89,22 @@ def wait_until_held(running, folder):
     running.wait_for(is_due)
     (folder / "held").unlink(missing_ok=True)
     running.wait_for((folder / "held").exists)
+
+
+def holding_the_write_of(folder, step):
+    """A launcher. `release_write` ends the hold."""
+    (folder / "hold-write").write_text(str(step))
+    (folder / "held-write").unlink(missing_ok=True)
+    return "-c", _HOLDS_WRITES.format(folder=str(folder))
+
+
+def release_write(folder):
+    (folder / "hold-write").unlink()
+
+
+def saved_step(folder):
+    marker = folder / "run/latest_checkpointed_iteration.txt"
+    return int(marker.read_text()) if marker.exists() else None
 
 
 def signal_group(running, number=signal.SIGINT):

@@ -3,6 +3,7 @@
 from configs.replicas import PoolShape
 from configs.roles import roles_of
 from workers.checks.startup import StartupChecks
+from workers.cluster.processes.threads import in_thread
 from workers.parallel.dims import ParallelDims
 from workers.roles.roster import Roles, allowed_fast_paths
 from workers.training.building import build_shard
@@ -12,13 +13,16 @@ class Held:
     size = 1
 
     def __init__(self, name, shard):
-        self.name, self.shard = name, shard
+        self.name, self.shard, self.resident = name, shard, shard
 
     def call(self, function, *args):
         return [function(self.shard, *args)]
 
     def call_on(self, rank, function, *args):
         return self.call(function, *args)[rank]
+
+    def start_aside(self, function):
+        return [in_thread(lambda: function(self.shard))]
 
 
 class InProcess:

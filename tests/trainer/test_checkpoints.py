@@ -9,7 +9,6 @@ import subprocess
 import sys
 import threading
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -17,51 +16,19 @@ import transformers
 from configs.errors import LockstepError
 from configs.roles import roles_of
 from tests.support.command import read_tensors
-from tests.support.in_process import InProcess, build_actor, start_roles
-from tests.support.models import load_plain, tiny_tokenizer
-from tests.support.objectives import policy_sum, update_in_one_pass, value_sum
-from tests.support.saving import identity_with, saver_with
+from tests.support.in_process import build_actor
+from tests.support.models import load_plain
+from tests.support.saving import Run, identity_with, save_shard
 from tests.support.sessions import config_with
 from trainer.checkpoints.exports.conversion import convert
 from trainer.checkpoints.folders import lock
 from trainer.checkpoints.folders.evaluation import apart_from_training
 from trainer.checkpoints.identity.architectures import architectures_of
-from trainer.checkpoints.manifest import MANIFEST, MARKER, Progress
-from trainer.data.stream import DataPosition
+from trainer.checkpoints.keeping import Validated
+from trainer.checkpoints.manifest import MANIFEST, MARKER
 from trainer.learning.learner import LearnerState
 from trainer.preflight.start import start_of
-from workers.tokens.batch import TokenBatch
 from workers.training import storage
-
-BATCH = TokenBatch.of([[2, 7]], [[5, 6, 9]], [[1, 1, 1]], [0])
-
-
-class Run:
-    def __init__(self, root, model, device, settings):
-        self.root, self.settings = root, {"model.path": model, "trainer.default_local_dir": root, **settings}
-        self.config = config_with(self.settings)
-        self.roles = start_roles(self.config, InProcess(device))
-        own = transformers.AutoConfig.from_pretrained(model)
-        self.architectures = architectures_of(roles_of(self.config), dict.fromkeys(self.roles.trained, own))
-        self.saver = saver_with(self.config, tiny_tokenizer(), self.architectures)
-
-    def save(self, *steps, **options):
-        for step in steps:
-            prepared = {
-                "actor": policy_sum(BATCH, self.config.actor_rollout_ref.actor, np.ones(3)),
-                "critic": value_sum(BATCH, self.config.critic, np.ones(3), -np.ones(3) * 4),
-            }
-            for name, role in self.roles.trained.items():
-                update_in_one_pass(role.shards.shard, prepared[name], 0.01)
-            state = LearnerState(0.7, {"actor": step - 1, "critic": step})
-            self.saver.save(Progress(step, DataPosition(1, 6), state, {"a": 1.5}), self.roles, True, **options)
-        return self.root / f"global_step_{steps[-1]}"
-
-    def start(self, **changes):
-        return start_of(config_with(self.settings | changes))
-
-    def steps_with(self, role):
-        return sorted(int(path.parent.name[12:]) for path in self.root.glob(f"global_step_*/{role}"))
 
 
 @pytest.fixture
@@ -220,7 +187,7 @@ def test_the_state_of_another_model_is_refused(tiny_model, device, tmp_path):
     def actor(name):
         return build_actor(device, config_with({"model.path": tiny_model(name)}))
 
-    storage.save_state(actor("mistral"), tmp_path, ["model"])
+    save_shard(actor("mistral"), tmp_path, ["model"])
     with pytest.raises(LockstepError, match=r"of another model.*lm_head.weight"):
         storage.load_state(actor("llama"), tmp_path, ["model"])
 
@@ -254,7 +221,7 @@ def test_a_step_that_nothing_asked_for_gives_way_to_the_next_unless_it_is_the_be
     own = run(**{"trainer.keep_best.metric": "val-core/x"})
     own.save(1)
     own.save(2, is_provisional=True)
-    own.saver.keeper.record(2, {"val-core/x": 1.0}, only_if_best=False)
+    own.saver.record(2, Validated({"val-core/x": 1.0}, only_if_best=False))
     own.save(3, 4, is_provisional=True)
     assert own.steps_with("actor") == own.steps_with("critic") == [1, 2, 4]
     own.save(5)
@@ -266,9 +233,9 @@ def test_the_best_checkpoints_outlast_the_limits_and_a_resume(mode, limit, left,
     rule = {"trainer.keep_best.metric": "val-core/x", "trainer.keep_best.count": 2, "trainer.keep_best.mode": mode}
     for step, value in enumerate([0.2, 0.5, 0.4, 0.6, 0.1, 0.5], 1):
         own, metrics = run(**rule, **{"trainer.max_actor_ckpt_to_keep": limit}), {"val-core/x": value}
-        if step % 3 == 0 or own.saver.keeper.is_among_best(step, metrics):
+        if step % 3 == 0 or own.saver.is_among_best(step, metrics):
             own.save(step)
-            own.saver.keeper.record(step, metrics, only_if_best=step % 3 > 0)
+            own.saver.record(step, Validated(metrics, only_if_best=step % 3 > 0))
     assert own.steps_with("actor") == left
     assert (own.root / "best_checkpointed_iteration.txt").read_text() == str(best)
 

@@ -114,6 +114,7 @@ class Run:
     def save(self, step=1, exports=True):
         progress = Progress(step, DataPosition(1, 6), LearnerState(0.7, {}), {})
         self.saver.save(progress, self.roles, exports_actor=exports)
+        self.saver.wait()
         return self.config.trainer.run_folder / f"global_step_{step}"
 
 

@@ -14,7 +14,7 @@ from configs.user_code import UserCode
 from tests.support.command import read_lines, run_warm
 from tests.support.format_1 import FLAGS, contents, copy_run, write_other_model
 from tests.support.sessions import overrides
-from trainer.checkpoints.keeping import Keeper
+from trainer.checkpoints.keeping import Keeper, Validated
 from trainer.checkpoints.manifest import MARKER, Manifest
 from trainer.preflight.inputs import load_inputs
 from trainer.preflight.start import identity_of, start_of
@@ -144,7 +144,7 @@ def test_insisting_on_another_models_step_spares_it_and_records_the_descent():
     rewrite(later, run_id=start.run_id, settings=run.identity.settings, origin=run.identity.origin.digests())
     Path("run", MARKER).write_text("3")
     keeper = Keeper(run.config.trainer, start.run_id)
-    keeper.record(2, {"val-core/acc": 1.0}, only_if_best=False)
+    keeper.record(2, Validated({"val-core/acc": 1.0}, only_if_best=False))
     keeper.prune(3)
     assert contents(STEP) == before
     evaluation = config_of({"model.path": "other", "trainer.val_only": True})

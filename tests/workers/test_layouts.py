@@ -17,6 +17,7 @@ from tests.support.command import read_tensors
 from tests.support.in_process import build_actor, start_roles
 from tests.support.models import ARCHITECTURES, bring_out_hidden_parts, load_plain, tiny_config
 from tests.support.objectives import policy_sum, value_sum
+from tests.support.saving import save_role
 from tests.support.sessions import config_with
 from workers.cluster.pools import at_once
 from workers.parallel.layout_check import check_layout
@@ -132,7 +133,7 @@ def update_actor(config, roles, rows=ROWS):
 
 
 def assert_gradients(role, result, model, prefix, folder):
-    role.save(folder, export_weights=True)
+    save_role(role, folder, export_weights=True)
     saved, expected = read_tensors(folder / "optimizer"), {name: each.grad for name, each in model.named_parameters()}
     plain.assert_tensors_agree({name: saved[f"{prefix}{name}.exp_avg"] * 10 for name in expected}, expected)
     assert result.metrics["grad_norm"] == pytest.approx(
@@ -209,7 +210,7 @@ def test_an_adapter(name, layout, layers, pool, tmp_path):
     folder, lora = saved_model(name, tmp_path / "model"), {"model.lora_rank": 4, "model.target_modules": layers}
     config, roles = start(pool, folder, layout, **lora, **{"algorithm.use_kl_in_reward": True})
     update_actor(config, roles)  # Only after it does the first matrix have a gradient.
-    roles.actor.save(tmp_path / "first", export_weights=True)
+    save_role(roles.actor, tmp_path / "first", export_weights=True)
     model = PeftModel.from_pretrained(load_plain(folder), tmp_path / "first/lora_adapter", is_trainable=True).eval()
     log_probs = plain.log_probs_and_entropy(model, PADDED)[0][PADDED.mask > 0]
     (-log_probs * torch.tensor(TARGETS)).sum().backward()
@@ -224,7 +225,7 @@ def test_an_adapter(name, layout, layers, pool, tmp_path):
         np.testing.assert_allclose(each, log_probs.detach(), atol=1e-4)
 
     update_actor(config, roles)
-    roles.actor.save(tmp_path / "second", export_weights=False)
+    save_role(roles.actor, tmp_path / "second", export_weights=False)
     first, second = (read_tensors(tmp_path / each / "optimizer") for each in ("first", "second"))
     expected = {}
     for key, parameter in model.named_parameters():
@@ -250,13 +251,13 @@ def test_a_checkpoint_goes_on_in_any_other_layout(name, layouts, pool, tmp_path)
     config, roles = start(pool, folder, (1, 1, -1))
     for rows in steps:
         update_actor(config, roles, rows)
-    roles.actor.save(tmp_path / "straight", export_weights=False)
+    save_role(roles.actor, tmp_path / "straight", export_weights=False)
     for step, layout in enumerate(layouts):
         config, roles = start(pool, folder, layout)
         if step:
             roles.actor.load(tmp_path / str(step - 1), ["model", "optimizer"])
         update_actor(config, roles, steps[step])
-        roles.actor.save(tmp_path / str(step), export_weights=False)
+        save_role(roles.actor, tmp_path / str(step), export_weights=False)
     for content in ("model", "optimizer"):
         plain.assert_tensors_agree(
             read_tensors(tmp_path / "4" / content), read_tensors(tmp_path / "straight" / content), 2e-3
@@ -291,7 +292,7 @@ def test_less_traffic_gives_the_same_gradients_and_leaves_no_stale_weights(
     (-plain.log_probs_and_entropy(model, PADDED)[0][PADDED.mask > 0] * torch.tensor(TARGETS)).sum().backward()
     roles.actor.output(LOG_PROBS, BATCH, limits)
     update_actor(config, roles)
-    roles.actor.save(tmp_path / "saved", export_weights=True)
+    save_role(roles.actor, tmp_path / "saved", export_weights=True)
     expected = {name: each.grad for name, each in model.named_parameters()}
     saved = read_tensors(tmp_path / "saved/optimizer")
     plain.assert_tensors_agree({name: saved[f"model.{name}.exp_avg"] * 10 for name in expected}, expected, tolerance)

@@ -16,6 +16,7 @@ from tests.support.in_process import build_actor, build_critic
 from tests.support.inputs import inputs_with
 from tests.support.models import load_plain, tiny_config
 from tests.support.objectives import policy_sum, update_in_one_pass, value_sum
+from tests.support.saving import save_shard
 from tests.support.sessions import config_with
 from workers.cluster.devices.device import Device
 from workers.tokens.batch import TokenBatch
@@ -183,7 +184,7 @@ def test_a_state_without_the_experts_matrices_resumes(tiny_model, device, tmp_pa
     config = config_of(tiny_model("mixtral"), **{"model.lora_rank": 2, "model.exclude_modules": "[experts]"})
     before = build_actor(device, config)
     train(before, config)
-    storage.save_state(before, tmp_path, ["model", "optimizer"])
+    save_shard(before, tmp_path, ["model", "optimizer"])
     after = build_actor(device, config_of(tiny_model("mixtral"), **{"model.lora_rank": 2}))
     storage.load_state(after, tmp_path, ["model", "optimizer"])
     assert after.network.adapter.experts and not before.network.adapter.experts
@@ -191,7 +192,7 @@ def test_a_state_without_the_experts_matrices_resumes(tiny_model, device, tmp_pa
         after.forward([BATCH]).outputs[LOG_PROBS], before.forward([BATCH]).outputs[LOG_PROBS], atol=1e-6
     )
     train(after, config)
-    storage.save_state(after, tmp_path / "later", ["model"])
+    save_shard(after, tmp_path / "later", ["model"])
     resumed = build_actor(device, config_of(tiny_model("mixtral"), **{"model.lora_rank": 2}))
     storage.load_state(resumed, tmp_path / "later", ["model"])
     np.testing.assert_array_equal(

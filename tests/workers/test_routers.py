@@ -17,6 +17,7 @@ from tests.support.experts import PlainExperts
 from tests.support.in_process import build_actor, start_roles
 from tests.support.models import tiny_config
 from tests.support.objectives import policy_sum, update_in_one_pass
+from tests.support.saving import save_role
 from tests.support.sessions import config_with
 from tests.support.tracing import Recording, decode_as_on_cuda
 from trainer.learning.plan import actor_objective_of
@@ -86,7 +87,7 @@ def start(pool, folder, settings):
 
 
 def saved_gradients(actor, folder):
-    actor.save(folder, export_weights=False)
+    save_role(actor, folder, export_weights=False)
     saved = read_tensors(folder / "optimizer")
     return {name[6:-8]: tensor * 10 for name, tensor in saved.items() if name.endswith(".exp_avg")}
 

@@ -22,10 +22,14 @@ BEST_MARKER = "best_checkpointed_iteration.txt"
 
 
 @dataclass(frozen=True)
-class _Record:
-    run_id: str
+class Validated:
     metrics: Metrics
     only_if_best: bool  # No other rule asked for this checkpoint.
+
+
+@dataclass(frozen=True)
+class _Record(Validated):
+    run_id: str
 
 
 class Keeper:
@@ -46,25 +50,32 @@ class Keeper:
             )
 
     def is_among_best(self, step: int, metrics: Metrics) -> bool:
-        records = {**self._records(step), step: _Record(self._run_id, metrics, False)}
+        records = {**self._records(step), step: _Record(metrics, False, self._run_id)}
         return step in self._best(records)
 
-    def record(self, step: int, metrics: Metrics, only_if_best: bool) -> None:
+    def record(self, step: int, validated: Validated) -> None:
         if step not in self._own_steps(step):  # The run began at another's step, whose record stays.
             return
+        self.write_record(step_folder(self._root, step), validated)
+        self.mark_best(step)
+        self.prune(step)
+
+    def write_record(self, folder: Path, validated: Validated) -> None:
         own = {}
-        for name, value in metrics.items():
+        for name, value in validated.metrics.items():
             is_of_validation = name.startswith(("val-", "eval/")) or name == self._rule.metric
             if is_of_validation and math.isfinite(value):
                 own[name] = value
-        stored = {"run_id": self._run_id, "metrics": own, "only_if_best": only_if_best}
-        write_atomically(step_folder(self._root, step) / RECORD, [json.dumps(stored, indent=2), "\n"])
+        stored = {"run_id": self._run_id, "metrics": own, "only_if_best": validated.only_if_best}
+        write_atomically(folder / RECORD, [json.dumps(stored, indent=2), "\n"])
+
+    def mark_best(self, step: int) -> None:
+        """`step` is the latest."""
         best = self._best(self._records(step))
         if best:
             write_atomically(self._root / BEST_MARKER, [str(best[0])])
             if step in best:
                 logger.info("Keeping step %d, number %d by %s.", step, best.index(step) + 1, self._rule.metric)
-        self.prune(step)
 
     def prune(self, latest: int) -> None:
         """The best steps do not count towards the limits. Another run's steps stay as they are."""

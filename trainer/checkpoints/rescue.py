@@ -49,11 +49,14 @@ class Rescue:
         try:
             yield
         except KeyboardInterrupt:
+            self.saver.wait()
             if progress := self._unsaved:
                 self._save(progress)
             self.saver.say_how_to_go_on()
             raise
         except Exception as error:
+            with _only_warning(self.saver.last_begun):
+                self.saver.wait()
             if progress := self._unsaved:
                 self._save_after(error, progress)
             if not isinstance(error, WorkerLost | Futile):  # A restart may follow a lost worker.
@@ -62,19 +65,16 @@ class Rescue:
 
     @property
     def _unsaved(self) -> Progress | None:
-        """A step whose own save has failed is not tried again."""
-        if self._progress and self._progress.step != self.saver.last_tried:
+        """After a save has failed, no other is tried."""
+        if self._progress and self._progress.step != self.saver.last_begun and not self.saver.has_failed:
             return self._progress
         return None
 
     def _save_after(self, error: Exception, progress: Progress) -> None:
-        """Raises nothing, so that the first error is the one that is reported."""
         logger.info("Saving step %d, after this error: %s", progress.step, summarize(error))
-        try:
+        with _only_warning(progress.step):
             self._wait_for_devices()
             self._save(progress)
-        except Exception as second:
-            logger.warning("Step %d could not be saved. %s", progress.step, summarize(second))
 
     def _wait_for_devices(self) -> None:
         """After an error, one may be gone, or be stuck in a collective. A save would then never end."""
@@ -101,6 +101,17 @@ class Rescue:
                 is_provisional=not self._is_final,
                 ledger=self.source.state.ledger,
             )
+        self.saver.wait()
+
+
+@contextlib.contextmanager
+def _only_warning(step: int | None) -> Iterator[None]:
+    """So that the first error is the one that is reported."""
+    try:
+        yield
+    except Exception as second:
+        cause = str(second) if isinstance(second, LockstepError) else summarize(second)
+        logger.warning("Step %s could not be saved. %s", step, cause)
 
 
 def _holds_master_weights(shard: TrainedShard, rank: int) -> bool:

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from trainer.checkpoints.keeping import Validated
 from trainer.checkpoints.manifest import Progress
 from trainer.checkpoints.saving import Saver
 from trainer.collection.source import BatchSource
@@ -43,12 +44,15 @@ class Checkpoints:
         if not log.step or self.val_only:
             return
         saver = self.saver
-        was_saved = saver.latest == log.step
-        if not was_saved and saver.keeper.is_among_best(log.step, validation):
+        was_saved = saver.last_begun == log.step
+        if not was_saved and saver.is_among_best(log.step, validation):
             self.source.free_devices()
             self._save(log, exports_actor=True, is_provisional=False)
-        if saver.latest == log.step:
-            saver.keeper.record(log.step, validation, only_if_best=not was_saved)
+        if saver.last_begun == log.step:
+            saver.record(log.step, Validated(dict(validation), only_if_best=not was_saved))
+
+    def wait_until_written(self) -> None:
+        self.saver.wait()
 
     def _save(self, log: StepLog, exports_actor: bool, is_provisional: bool) -> None:
         with log.timed("save_checkpoint"):

@@ -63,6 +63,13 @@ class ShardFootprint:
         return self.at_rest + self.parked
 
     @property
+    def snapshot(self) -> float:
+        """In host memory, while a checkpoint is written. Ranks that hold the same slice share it out."""
+        contents = self.role.update.checkpoint.save_contents if self.role.update else ()
+        numbers = ("model" in contents) + 2 * ("optimizer" in contents)
+        return numbers * _FP32 * self._trained * self._dims.shards / self._dims.fsdp_ranks
+
+    @property
     def loading(self) -> float:
         """A rank reads only its own slices. Before that, one rank checks a layer at a time, in host memory."""
         checked = (self._shape.embedding + self._shape.head + self._shape.per_layer) * _FP32

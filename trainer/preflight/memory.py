@@ -47,6 +47,16 @@ def estimate(config: Config, workload: Workload, hardware: Hardware) -> list[Pha
     return list(_Step(config, workload, hardware).phases())
 
 
+def snapshots(config: Config, workload: Workload, hardware: Hardware) -> dict[PoolShape, float]:
+    """By pool: the bytes of a node's host memory that hold a checkpoint while it is written."""
+    sizes: dict[PoolShape, float] = {}
+    for role in roles_of(config):
+        if role.trains and config.trainer.saves:
+            shard = ShardFootprint(role, workload.shapes[role.name], hardware, True, workload.context)
+            sizes[shard.pool] = sizes.get(shard.pool, 0) + shard.snapshot * shard.pool.devices_per_node
+    return sizes
+
+
 class _Step:
     def __init__(self, config: Config, workload: Workload, hardware: Hardware) -> None:
         self._config = config

@@ -19,7 +19,7 @@ from trainer.preflight.choices import described, pass_of, with_choices
 from trainer.preflight.hardware import GIB, Hardware
 from trainer.preflight.inputs import Inputs
 from trainer.preflight.layouts import layout_advice
-from trainer.preflight.memory import Phase, Workload, estimate
+from trainer.preflight.memory import Phase, Workload, estimate, snapshots
 from trainer.preflight.reward_trial import Tried
 from trainer.preflight.shortfalls import shortfalls
 from trainer.schedule import Schedule
@@ -182,6 +182,8 @@ class Plan:
         width = max(len(phase.name) for phase in self._phases)
         for phase in self._phases:
             yield f"{phase.name:<{width}}  {phase.bytes / GIB:7.2f} GiB  on {phase.pool.section}"
+        for pool, size in snapshots(self.config, self.workload, self.hardware).items():
+            yield f"A checkpoint being written takes {size / GIB:.2f} GiB of host memory per node of {pool.section}."
         warnings = list(shortfalls(self.config, self.workload, self.hardware))
         yield from warnings or ["It should fit."]
         if warnings and self.hardware.pool.size > 1 and not self.config.trainer.val_only:

@@ -31,6 +31,7 @@ class Guarded(Trainer):
 
     def before_updates(self) -> None:
         self.stop.check()
+        self.checkpoints.saver.check()
         self.rescue.weights_will_change()
 
     def learn(self, batch: Batch, log: StepLog) -> None:
@@ -40,6 +41,7 @@ class Guarded(Trainer):
 
     def conclude(self, log: StepLog, validates: bool) -> None:
         super().conclude(log, validates)
+        self.checkpoints.saver.check()
         if validates and not self.config.val_only:
             self.checkpoints.saver.keeper.check_metric(log.metrics)
         if not self.checkpoints.is_final(log.step):  # Then the run is complete, whatever signal has come.

@@ -72,6 +72,10 @@ class Hosted(Generic[T]):
         pairs = zip(self.hosts, per_rank, strict=True)
         return [host.run.remote(function, self.resident, own, *args) for host, own in pairs]
 
+    def start_aside(self, function: Callable[[T], R]) -> list[Future[R]]:
+        """On a thread of its own, so the devices go on computing. It must use no collective."""
+        return [host.run_aside.remote(function, self.resident).future() for host in self.hosts]
+
     def interrupt(self, function: Callable[[T], None]) -> None:
         """Runs a thread-safe function at once, beside whatever the devices are computing."""
         wait_all([host.run_now.remote(function, self.resident) for host in self.hosts], self._describe(function))

@@ -19,6 +19,7 @@ from workers.cluster.faults import OutOfMemory, WorkerLost, kills_for_memory
 from workers.cluster.pool import Hosted, Pool
 from workers.model.fast_paths import COSTLY_PASS_TOKENS
 from workers.parallel.dims import ParallelDims
+from workers.roles.state_write import StateWrite
 from workers.tokens.arrays import Floats, Ints
 from workers.tokens.batch import TokenBatch
 from workers.tokens.columns import Column, Columns
@@ -31,6 +32,7 @@ from workers.training.planning import plan_padded_passes, plan_passes
 from workers.training.router_losses import RouterTerm
 from workers.training.router_passes import RouterTask
 from workers.training.shard import ModelShard, RankReport, TrainedShard
+from workers.training.snapshot import Snapshot
 
 logger = logging.getLogger("lockstep")
 
@@ -199,13 +201,19 @@ class TrainedRole(Role[TrainedShard]):
         peaks = self.shards.call(TrainedShard.peak_memory)
         return {name: max(rank[name] for rank in peaks) for name in peaks[0]}
 
-    def save(self, folder: Path, export_weights: bool) -> dict[Path, str]:
-        """Returns the fingerprints of the files that a resume reads."""
-        written = self.shards.call(storage.save_state, folder, self.config.checkpoint.save_contents)
-        self.shards.call(export_model, folder / "huggingface", export_weights)
+    def export(self, folder: Path, with_weights: bool) -> None:
+        self.shards.call(export_model, folder / "huggingface", with_weights)
         self.shards.call(export_adapter, folder / "lora_adapter")
         self.rest()
-        return {path: fingerprint for rank in written for path, fingerprint in rank.items()}
+
+    def start_writing(self, folder: Path) -> StateWrite:
+        """The state that a resume reads, as it is now. It leaves the role awake."""
+        contents = self.config.checkpoint.save_contents
+        on_node = self.pool.shape.devices_per_node
+        name = f"{self.spec.name}'s snapshot"
+        snapshots = self.pool.host(name, Snapshot, self.shards.resident, folder, contents, on_node)
+        is_a_copy = all(snapshots.call(lambda snapshot: snapshot.is_a_copy))
+        return StateWrite(self.spec.name, snapshots.start_aside(Snapshot.write), is_a_copy)
 
     def load(self, folder: Path, contents: Collection[str]) -> None:
         self.shards.call(storage.load_state, folder, contents)

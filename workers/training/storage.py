@@ -1,4 +1,4 @@
-"""Saves and restores one model's state. Every rank makes each call, and writes or reads only its own part."""
+"""One model's state, and its restoring. Every rank makes each call, and reads only its own part."""
 
 import itertools
 from collections.abc import Collection
@@ -11,44 +11,21 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from configs.errors import LockstepError, summarize
 from workers.model.lora.adapter import ADAPTER_NAME
-from workers.training.safe_reading import StateReader, fingerprint
+from workers.training.safe_reading import StateReader
 from workers.training.shard import TrainedShard
 
-_STATES = ("model", "optimizer")
+STATES = ("model", "optimizer")
 BUFFER_PREFIX = "buffer."
 
 
-def save_state(shard: TrainedShard, folder: Path, contents: Collection[str]) -> dict[Path, str]:
-    """Returns the fingerprints of the files that this rank wrote."""
-    written: list[Path] = []
-    for content in _STATES:
-        if content in contents:
-            written += _save(shard, content, folder / content)
-    return {path: fingerprint(path) for path in written}
-
-
 def load_state(shard: TrainedShard, folder: Path, contents: Collection[str]) -> None:
-    for content in _STATES:
+    for content in STATES:
         if content in contents:
             _load(shard, content, folder / content)
 
 
-def _save(shard: TrainedShard, content: str, folder: Path) -> list[Path]:
-    state = _state(shard, content)
-    if content == "model":  # Buffers never change, but an export needs them.
-        state |= {BUFFER_PREFIX + name: buffer for name, buffer in shard.stored_buffers()}
-    try:
-        dcp.save(state, checkpoint_id=folder)
-    except CheckpointException as error:
-        raise LockstepError(f"Cannot write {folder}. {_first_cause(error)}") from None
-    written = list(folder.glob(f"__{shard.device.rank}_*"))
-    if shard.device.rank == 0:
-        written.append(folder / ".metadata")
-    return written
-
-
 def _load(shard: TrainedShard, content: str, folder: Path) -> None:
-    state = _state(shard, content)
+    state = live_state(shard, content)
     expected = _all_keys(shard, content)
     reader = StateReader(folder)
     try:
@@ -61,7 +38,7 @@ def _load(shard: TrainedShard, content: str, folder: Path) -> None:
         dcp.load({name: tensor for name, tensor in state.items() if name not in new}, storage_reader=reader)
     except (Exception, CheckpointException) as error:
         raise LockstepError(
-            f"Cannot load {folder}: it is damaged, or is of another model. {_first_cause(error)}\n"
+            f"Cannot load {folder}: it is damaged, or is of another model. {first_cause(error)}\n"
             "Give the model and LoRA settings that it was trained with. "
             "To start afresh, change trainer.experiment_name or set trainer.resume_mode=disable."
         ) from None
@@ -79,7 +56,7 @@ def _all_keys(shard: TrainedShard, content: str) -> set[str]:
     return {f"{name}.{kind}" for name, kind in itertools.product(names, ("step", "exp_avg", "exp_avg_sq"))}
 
 
-def _state(shard: TrainedShard, content: str) -> dict[str, Tensor]:
+def live_state(shard: TrainedShard, content: str) -> dict[str, Tensor]:
     """The live tensors by name, so loading into them is all it takes. Settings such as the rate are not state."""
     shard.wake()
     parameters = shard.sharded.trained_parameters()
@@ -97,7 +74,7 @@ def _state(shard: TrainedShard, content: str) -> dict[str, Tensor]:
     return state
 
 
-def _first_cause(error: BaseException) -> str:
+def first_cause(error: BaseException) -> str:
     cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
     # torch's writer reports a full disk as a wrong position, with the real error behind it.
     return summarize(cause.__context__ if isinstance(cause.__context__, OSError) else cause)

@@ -25,6 +25,7 @@ from workers.cluster.devices.allocator import prefer_expandable_segments
 from workers.cluster.devices.device import Device, agree_on_dtype, join_group, use_interface_of
 from workers.cluster.devices.ray_store import RayStore, start_rendezvous
 from workers.cluster.processes.cores import usable_cores
+from workers.cluster.processes.threads import in_thread
 from workers.cluster.runtime import scratch_folder
 
 Rendezvous: TypeAlias = "Path | ActorHandle[Any]"
@@ -78,6 +79,9 @@ class DeviceHost:
 
     async def run_now(self, function: Callable[..., None], *args: Any) -> None:
         function(*self._resolved(args))
+
+    async def run_aside(self, function: Callable[..., Any], *args: Any) -> Any:
+        return await asyncio.wrap_future(in_thread(functools.partial(function, *self._resolved(args))))
 
     async def whereabouts(self) -> str:
         """What the compute thread is running."""
