@@ -20,7 +20,8 @@ from workers.decoding.replica import Replica
 from workers.decoding.requests import Generation, Request
 from workers.decoding.weights import ActorReplica, PolicyReplica
 from workers.roles.roster import Roles, allowed_fast_paths
-from workers.training.buckets import BucketStream, stored_buckets
+from workers.training.bridge import Bridge
+from workers.training.buckets import BucketStream
 
 
 @dataclass(frozen=True)
@@ -127,13 +128,12 @@ class OwnPoolEngine(_EmbeddedEngine):
         super().__init__(pool, replicas, roles, check)
         self._actor = actor
         size = config.checkpoint_engine.update_weights_bucket_megabytes * 2**20
-        self._stream = actor.pool.host(
-            "weight stream", BucketStream, actor.shards.resident, pool.dtype, size, False, False
-        )
+        stream = actor.pool.host("weight stream", BucketStream, actor.shards.resident, pool.dtype, size, False, False)
+        self._bridge = Bridge(actor.pool, stream, pool)
 
     def _load_weights(self) -> None:
-        for bucket in stored_buckets(self._stream):
-            self._replicas.call(PolicyReplica.load_bucket, bucket)
+        for _ in self._bridge.crossings():
+            self._replicas.call(PolicyReplica.load_bucket, self._bridge.inlets.resident)
         self._actor.rest()
 
     def wake(self) -> None:

@@ -36,17 +36,22 @@ class Lodging:
 
     @contextlib.contextmanager
     def pool(
-        self, config: TrainerConfig, collective_timeout: float, section: str = "trainer", taken: int = 0
+        self,
+        config: TrainerConfig,
+        collective_timeout: float,
+        section: str = "trainer",
+        taken: int = 0,
+        is_bridged: bool = False,
     ) -> Iterator[Pool]:
         """After an error its ranks may be stuck in a collective, so it is never used again."""
         per_node = config.n_gpus_per_node or (1 if config.device == "cpu" else None)
         size = (section, config.nnodes, per_node)
-        kind = (size, config.device, config.precision, config.deterministic, collective_timeout)
+        kind = (size, config.device, config.precision, config.deterministic, collective_timeout, is_bridged)
         pool = self._idle.pop(kind, None)
         if pool is None:
             if not self._has_room(config, taken):
                 self._close_idle_pools()
-            pool = Pool(config, collective_timeout, section, taken)
+            pool = Pool(config, collective_timeout, section, taken, is_bridged)
         with contextlib.ExitStack() as closing:
             closing.callback(pool.close)
             yield pool

@@ -110,7 +110,12 @@ class Pool:
     """
 
     def __init__(
-        self, config: TrainerConfig, collective_timeout: float, section: str = "trainer", taken: int = 0
+        self,
+        config: TrainerConfig,
+        collective_timeout: float,
+        section: str = "trainer",
+        taken: int = 0,
+        is_bridged: bool = False,
     ) -> None:
         self.device_type, self.devices_per_node = _choose_devices(config)
         self.shape = PoolShape(config.nnodes, self.devices_per_node, section)
@@ -122,7 +127,13 @@ class Pool:
         self._group = _place(self.shape, resource, taken, config.placement_timeout)
         timeout = timedelta(seconds=collective_timeout)
         spec = GroupSpec(
-            self.size, self.devices_per_node, self.device_type, config.precision, timeout, config.deterministic
+            self.size,
+            self.devices_per_node,
+            self.device_type,
+            config.precision,
+            timeout,
+            config.deterministic,
+            is_bridged,
         )
         actor: Any = ray.remote(DeviceHost)
         hosts = [

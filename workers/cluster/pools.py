@@ -11,7 +11,7 @@ from configs.replicas import PoolShape
 from configs.roles import RoleSpec, own_pools
 from configs.schema import TrainerConfig
 from workers.cluster.lodging import Lodging
-from workers.cluster.pool import Pool
+from workers.cluster.pool import Pool, count_nodes
 from workers.cluster.processes.threads import in_thread
 
 
@@ -26,12 +26,15 @@ class Pools:
         stack: contextlib.ExitStack,
         lodging: Lodging,
     ) -> None:
-        self.trainer = stack.enter_context(lodging.pool(config, collective_timeout))
+        # Weights go by collectives to an engine on its own pool, which on a cluster may be on other nodes.
+        sent_to = {role.engine.pool for role in roles if role.trains and role.engine and count_nodes() > 1} - {None}
+        self.trainer = stack.enter_context(lodging.pool(config, collective_timeout, is_bridged=bool(sent_to)))
         self._own: dict[PoolShape, Pool] = {}
         for shape in own_pools(roles):
             sized = dataclasses.replace(config, nnodes=shape.nodes, n_gpus_per_node=shape.devices_per_node)
             taken = sum(pool.size for pool in self.all)
-            self._own[shape] = stack.enter_context(lodging.pool(sized, collective_timeout, shape.section, taken))
+            pool = lodging.pool(sized, collective_timeout, shape.section, taken, is_bridged=shape in sent_to)
+            self._own[shape] = stack.enter_context(pool)
 
     @property
     def all(self) -> list[Pool]:

@@ -9,7 +9,7 @@ from configs.schema import RolloutConfig
 from workers.cluster.devices.device import Device
 from workers.decoding.replica import Replica
 from workers.model.fast_paths import FastPaths
-from workers.training.buckets import StoredBucket, restore
+from workers.training.bridge import Inlet
 from workers.training.shard import ModelShard
 
 
@@ -19,8 +19,8 @@ class PolicyReplica(Replica):
     def __init__(self, device: Device, skeleton: PreTrainedModel, fast_paths: FastPaths, config: RolloutConfig) -> None:
         super().__init__(device, torch.nn.Module.to(skeleton, device.torch_device), fast_paths, config)
 
-    def load_bucket(self, bucket: StoredBucket) -> None:
-        self._take(restore(bucket, self.device.torch_device))
+    def load_bucket(self, inlet: Inlet) -> None:
+        self._take(inlet.next() or ())
 
     def _take(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         self._pasts.clear()

@@ -11,7 +11,8 @@ from workers.cluster.devices.allocator import without_expandable_segments
 from workers.cluster.devices.device import Device
 from workers.cluster.runtime import scratch_folder
 from workers.roles.handles import TrainedRole
-from workers.training.buckets import BucketStream, NamedTensors, StoredBucket, restore, stored_buckets
+from workers.training.bridge import Bridge, Inlet
+from workers.training.buckets import BucketStream, NamedTensors
 
 
 def sender_of(rank: int, transport: str, devices_per_node: int) -> int:
@@ -36,14 +37,10 @@ class _Feeder:
         if self._device.rank in senders:
             self._sender = Sender(self._transport, scratch_folder() / f"weights-{uuid.uuid4().hex}", self._timeout)
 
-    def offer_next(self, stream: BucketStream, senders: set[int]) -> Ticket | None:
+    def offer_next(self, stream: BucketStream | Inlet, senders: set[int]) -> Ticket | None:
         self.release()
         bucket = stream.next()
         return self._offer(bucket) if bucket and self._device.rank in senders else None
-
-    def offer_stored(self, bucket: StoredBucket, senders: set[int]) -> Ticket | None:
-        self.release()
-        return self._offer(restore(bucket, self._device.torch_device)) if self._device.rank in senders else None
 
     def release(self) -> None:
         if self._sender:
@@ -71,6 +68,7 @@ class WeightSync:
         self._stream = actor.pool.host(
             "weight stream", BucketStream, actor.shards.resident, spec.dtype, size, True, spec.unties_head
         )
+        self._bridge = None if pool is actor.pool else Bridge(actor.pool, self._stream, pool)
 
     def run(self, version: str) -> None:
         self._fleet.wait_until_usable()
@@ -99,12 +97,12 @@ class WeightSync:
         fleet.tell(dict.fromkeys(servers, dialect.finish_update(version, fleet.asleep)))
 
     def _offers(self, senders: set[int]) -> Iterator[list[Ticket | None]]:
-        if self._fleet.pool is self._actor.pool:
+        if self._bridge is None:
             while True:
                 offers = self._feeders.call(_Feeder.offer_next, self._stream.resident, senders)
                 if not any(offers):
                     return
                 yield offers
-        for bucket in stored_buckets(self._stream):
-            yield self._feeders.call(_Feeder.offer_stored, bucket, senders)
-        self._feeders.call(_Feeder.release)
+        for _ in self._bridge.crossings():
+            yield self._feeders.call(_Feeder.offer_next, self._bridge.inlets.resident, senders)
+            self._feeders.call(_Feeder.release)  # Before the next bucket takes memory.

@@ -39,6 +39,7 @@ class GroupSpec:
     precision: Precision
     timeout: timedelta
     deterministic: bool
+    is_bridged: bool = False  # Whether it joins a pool that may be on other nodes.
 
 
 @dataclass(frozen=True)
@@ -105,10 +106,11 @@ class DeviceHost:
         spec = self._spec
         torch.set_num_threads(max(1, usable_cores() // spec.devices_per_node))
         store: dist.Store
+        if spec.is_bridged or not isinstance(rendezvous, Path):  # NCCL picks its interface once in a process.
+            use_interface_of(ray.util.get_node_ip_address())
         if isinstance(rendezvous, Path):
             store = dist.FileStore(str(rendezvous), spec.world_size)
         else:
-            use_interface_of(ray.util.get_node_ip_address())
             self._store = RayStore(rendezvous, spec.timeout)
             store = self._store
         mesh = join_group(store, self._rank, spec.world_size, spec.device_type, spec.timeout)
