@@ -30,14 +30,38 @@ def known_shape(trainer: TrainerConfig) -> PoolShape | None:
     return None
 
 
-def replicas_per_node(config: RolloutConfig, section: str, pool: PoolShape) -> int:
-    """A replica stays within a node."""
-    replicas = pool.devices_per_node // config.devices_per_replica
-    if replicas == 0 or pool.nodes == 0:
+def count_replicas(config: RolloutConfig, section: str, pool: PoolShape) -> int:
+    """A replica stays within a node, or else takes whole nodes."""
+    size = config.devices_per_replica
+    if problem := misfit(config, pool):
         raise LockstepError(
-            f"One {config.name} replica needs {config.devices_per_replica} devices (tensor_model_parallel_size x "
-            f"data_parallel_size x pipeline_model_parallel_size under {section}), but the pool has "
-            f"{pool.devices_per_node} on each of {pool.nodes} node(s) ({pool.section}.n_gpus_per_node, "
-            f"{pool.section}.nnodes). A replica must fit in one node. Lower those sizes, or use more devices."
+            f"One {config.name} replica needs {size} devices (tensor_model_parallel_size x data_parallel_size x "
+            f"pipeline_model_parallel_size under {section}), but the pool has {pool.devices_per_node} on each of "
+            f"{pool.nodes} node(s) ({pool.section}.n_gpus_per_node, {pool.section}.nnodes). {problem}"
         )
-    return replicas
+    return pool.nodes * (pool.devices_per_node // size) or pool.size // size
+
+
+def misfit(config: RolloutConfig, pool: PoolShape) -> str | None:
+    """What to change, if the pool cannot hold such replicas."""
+    size = config.devices_per_replica
+    per_node = pool.devices_per_node
+    if size > pool.size:
+        return "Lower those sizes, or use more devices."
+    if size <= per_node:
+        return None
+    if size % per_node:
+        return f"A replica that spans nodes takes them whole, so make that product a multiple of {per_node}."
+    if pool.size % size:
+        return f"It takes {size // per_node} nodes, so make {pool.section}.nnodes a multiple of that."
+    tensor = config.tensor_model_parallel_size
+    groups = {
+        "tensor_model_parallel_size": tensor,
+        "tensor_model_parallel_size x pipeline_model_parallel_size": tensor * config.pipeline_model_parallel_size,
+    }
+    for name, group in groups.items():
+        if per_node % group and group % per_node:
+            return (
+                f"Groups of {group} would lie unevenly on them, so make {name} a divisor or a multiple of {per_node}."
+            )
+    return None

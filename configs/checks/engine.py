@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from configs.errors import LockstepError
-from configs.replicas import PoolShape, replicas_per_node
+from configs.replicas import PoolShape, count_replicas
 from configs.roles import EngineSpec
 from configs.schema import RolloutConfig, SamplingConfig
 from configs.sections import ACTOR
@@ -19,7 +19,7 @@ def engine_problems(rollout: RolloutConfig, path: str, pool: PoolShape | None) -
         )
     elif pool:
         try:
-            replicas_per_node(rollout, path, pool)
+            count_replicas(rollout, path, pool)
         except LockstepError as error:
             yield str(error)
     if rollout.name == "embedded" and rollout.quantization:

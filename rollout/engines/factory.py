@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 
 from configs.errors import Findings
-from configs.replicas import replicas_per_node
+from configs.replicas import count_replicas
 from configs.roles import EngineSpec
 from rollout.engines.backend import Backend, Connect, ServedModel
 from rollout.engines.embedded import EmbeddedBackend
@@ -37,7 +37,7 @@ def start_frozen_engine(model: ServedModel, pool: Pool, run_folder: Path, stack:
         engine.sleep()
     else:
         engine.wake()
-    count = pool.shape.nodes * replicas_per_node(config, model.engine.section, pool.shape)
+    count = count_replicas(config, model.engine.section, pool.shape)
     place = "the trainer's devices" if model.is_colocated else "its own pool"
     logger.info("%s: %d %s replica(s) on %s.", model.role.name, count, config.name, place)
     return engine

@@ -20,7 +20,7 @@ from configs.errors import LockstepError
 from configs.replicas import PoolShape
 from configs.schema import ModelConfig, RolloutConfig
 from configs.schema.rollout import EngineKwargsConfig
-from rollout.engines.servers import interpreter, server
+from rollout.engines.servers import interpreter, part, server
 from rollout.engines.servers.command import DIALECTS, server_command
 from rollout.engines.servers.dialect import ServerSpec
 from rollout.engines.servers.fleet import choose_transport, place_servers
@@ -263,15 +263,15 @@ print(json.dumps({{name: [getattr(each, name) for each in parsed] for name in sy
 def test_a_servers_log_holds_no_credential(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "planted-in-env-1")
     script = 'echo "with $HF_TOKEN"; printf plant; echo ed-in-flag-2; printf "last $LOCKSTEP_SERVER_KEY" >&2; exit 3'
-    monkeypatch.setattr(server, "require_engine", lambda *_: None)
-    monkeypatch.setattr(server, "scratch_folder", lambda: tmp_path)
-    monkeypatch.setattr(server, "server_command", lambda *_: (["sh", "-c", script], {}))
+    monkeypatch.setattr(part, "require_engine", lambda *_: None)
+    monkeypatch.setattr(part, "scratch_folder", lambda: tmp_path)
+    monkeypatch.setattr(part, "server_command", lambda *_: (["sh", "-c", script], {}))
     config = RolloutConfig(name="vllm", engine_kwargs=EngineKwargsConfig(vllm={"hf_token": "planted-in-flag-2"}))
     spec = ServerSpec(config, ModelConfig("model"), 64, 64, "float32", "cpu")
 
     async def start():
         owner = server.Server()
-        await owner.launch(spec, tmp_path / "log", "planted-as-key-3", [], 1)
+        await owner.launch(spec, part.Site("127.0.0.1", [], 1, tmp_path / "log"), "planted-as-key-3")
         try:
             while True:
                 await owner.startup_status()

@@ -62,7 +62,8 @@ class Cluster:
             self._run(0, "ip", "link", "set", link, "master", "eth0", "up")
             self._run(node, "mount", "-t", "tmpfs", "empty", self.work)
         self._run(node, "sh", "-c", f"ip link set lo up && ip address add {address}/24 dev eth0 && ip link set eth0 up")
-        self._run(node, "mount", "-t", "tmpfs", "own", self._ray_folder)
+        for folder in (self._ray_folder, "/dev/shm"):  # The servers take ranks that share memory for one node's.
+            self._run(node, "mount", "-t", "tmpfs", "own", folder)
         sizes = [f"--num-cpus={self._cpus[node]}", "--num-gpus=0", "--object-store-memory=200000000"]
         self._run(node, Path(sys.executable).with_name("ray"), "start", f"--node-ip-address={address}", *role, *sizes)
 

@@ -10,7 +10,7 @@ from typing import Any
 import ray
 
 from configs.errors import Findings, LockstepError
-from configs.replicas import PoolShape, replicas_per_node
+from configs.replicas import PoolShape, count_replicas
 from configs.roles import engines_of, sharded_roles
 from configs.schema import Config
 from workers.cluster import installation
@@ -31,7 +31,7 @@ def check_sizes(config: Config, model_configs: Mapping[str, Any], trainers_pool:
     for engine in engines_of(config):
         pool = engine.pool or trainers_pool
         if pool:
-            findings.attempt(replicas_per_node, engine.config, engine.section, pool)
+            findings.attempt(count_replicas, engine.config, engine.section, pool)
     findings.raise_any()
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from configs.replicas import PoolShape, replicas_per_node
+from configs.replicas import PoolShape, count_replicas
 from configs.roles import engines_of, own_pools, roles_of, sharded_roles
 from configs.schema import Config
 from configs.schema.data import DataFile
@@ -73,8 +73,9 @@ class Plan:
         for engine in engines_of(self.config):
             if self.hardware.pool_of(engine) == pool:
                 own = engine.config
-                count = pool.nodes * replicas_per_node(own, engine.section, pool)
-                yield f"{engine.section}: {count} {own.name} replica(s) of {own.devices_per_replica} device(s)"
+                count = count_replicas(own, engine.section, pool)
+                nodes = f", each on {pool.nodes // count} nodes" if count < pool.nodes else ""
+                yield f"{engine.section}: {count} {own.name} replica(s) of {own.devices_per_replica} device(s){nodes}"
 
     def _steps(self) -> Iterator[str]:
         config = self.config

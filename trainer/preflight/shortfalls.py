@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from configs.errors import summarize
+from configs.replicas import misfit
 from configs.roles import engines_of, roles_of
 from configs.schema import Config
 from configs.sections import ACTOR, CRITIC, REFERENCE, ROLLOUT
@@ -70,7 +71,7 @@ def _advice(changes: dict[str, Any], needed: float, hardware: Hardware) -> str:
     if needed <= hardware.memory:
         return f"It would take {_gib(needed)} with: {overrides}"
     if math.isinf(needed):
-        return "A server's replica must fit in one node. Raise its share and its TP together, or use larger nodes."
+        return "Raise the server's share together with its TP or its PP. A replica may take several whole nodes."
     advice = "Use more devices (trainer.nnodes, trainer.n_gpus_per_node), shorter sequences, or LoRA."
     if changes:
         advice += f" It would still take {_gib(needed)} with: {overrides}"
@@ -104,11 +105,12 @@ def _remedies(config: Config, phase: Phase, workload: Workload) -> Iterator[tupl
         value = attrgetter(key)(config) or 1
         return key, [value >> times for times in range(1, value.bit_length())]
 
+    server_sizes = [size for size in (2, 4, 8, 16, 32, 64) if workload.shapes["actor"].heads % size == 0]
     if phase.kind == "sync":
         yield f"{ROLLOUT}.free_cache_engine", [True]
         yield f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes", [1024, 512, 256, 128]
         if config.actor_rollout_ref.rollout.name != "embedded":
-            yield f"{ROLLOUT}.tensor_model_parallel_size", [2, 4, 8]
+            yield f"{ROLLOUT}.tensor_model_parallel_size", server_sizes
     elif phase.kind == "pass":
         yield f"{phase.role.model_section}.enable_gradient_checkpointing", [True]
         yield f"{ROLLOUT}.free_cache_engine", [True]
@@ -122,7 +124,7 @@ def _remedies(config: Config, phase: Phase, workload: Workload) -> Iterator[tupl
     elif phase.kind == "generation":
         yield halves(f"{ROLLOUT}.max_num_seqs")
         if math.isinf(phase.bytes):
-            yield f"{ROLLOUT}.tensor_model_parallel_size", [2, 4, 8]
+            yield f"{ROLLOUT}.tensor_model_parallel_size", server_sizes
         yield f"{ROLLOUT}.gpu_memory_utilization", [0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3]
     yield from ((key, [True]) for key in _OFFLOADS)
     if phase.kind == "pass" and phase.role.trains:
@@ -139,7 +141,7 @@ def _larger_expert_sizes(phase: Phase, workload: Workload) -> list[int]:
 
 def _is_usable(config: Config, hardware: Hardware) -> bool:
     engines = engines_of(config)
-    return all(each.config.devices_per_replica <= hardware.pool_of(each).devices_per_node for each in engines)
+    return not any(misfit(each.config, hardware.pool_of(each)) for each in engines)
 
 
 def _gib(size: float) -> str:

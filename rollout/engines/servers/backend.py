@@ -1,12 +1,14 @@
 """Starts vLLM's or SGLang's servers, for the policy or for a frozen model."""
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
 from configs.checks.engine import server_problems
 from configs.errors import Findings, Problems
 from configs.roles import EngineSpec
+from configs.schema import RolloutConfig
 from rollout.engines.backend import Connect, ServedModel
 from rollout.engines.log_prob_check import LogProbCheck
 from rollout.engines.protocol import Engine, FrozenEngine
@@ -55,8 +57,21 @@ def _require_support(engine: EngineSpec, device_type: str) -> None:
         raise Problems(problems)
 
 
-def _start_fleet(model: ServedModel, pool: Pool, logs: Path, stack: contextlib.ExitStack) -> Fleet:
+def _as_served(model: ServedModel, pool: Pool) -> RolloutConfig:
+    """Without experts, vLLM's data-parallel ranks share nothing, and those that span nodes would all meet at one port.
+
+    So each becomes a server of its own.
+    """
     config = model.engine.config
+    rank_spans_nodes = config.devices_per_replica // config.data_parallel_size > pool.devices_per_node
+    if config.name != "vllm" or not rank_spans_nodes:
+        return config
+    has_experts = family_of(load_model_config(model.role.model, model.role.path_key)).expert_sizes
+    return config if has_experts else dataclasses.replace(config, data_parallel_size=1)
+
+
+def _start_fleet(model: ServedModel, pool: Pool, logs: Path, stack: contextlib.ExitStack) -> Fleet:
+    config = _as_served(model, pool)
     _require_support(model.engine, pool.device_type)
     routes = None
     if model.engine.records_routes:

@@ -15,7 +15,7 @@ from rollout.engines.servers.dialect import Dialect, Launch, ServerSpec
 from rollout.engines.servers.interpreter import inherited_python_path, output_of, server_python
 from rollout.engines.servers.sglang import SGLang
 from rollout.engines.servers.vllm import VLLM
-from workers.cluster.devices.device import LOOPBACK_INTERFACE
+from workers.cluster.devices.device import LOOPBACK_INTERFACE, interface_of
 from workers.model.files import write_unquantized_config
 
 DIALECTS: dict[str, Dialect] = {"vllm": VLLM(), "sglang": SGLang()}
@@ -63,10 +63,10 @@ def server_command(spec: ServerSpec, port: int, scratch: Path, threads: int) -> 
     command = [python, *launch.program]
     for name, value in flags.items():
         command += _words(name, value, dialect.negation_prefix)
-    return command, _environment(launch, spec.config, python)
+    return command, _environment(launch, spec, python)
 
 
-def _environment(launch: Launch, config: RolloutConfig, python: str) -> dict[str, str]:
+def _environment(launch: Launch, spec: ServerSpec, python: str) -> dict[str, str]:
     inherited = inherited_python_path(python).split(os.pathsep)
     environment = {
         **launch.environment,
@@ -76,14 +76,17 @@ def _environment(launch: Launch, config: RolloutConfig, python: str) -> dict[str
         "PATH": os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", os.defpath)]),
         "DO_NOT_TRACK": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
-        "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
-        "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
     }
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        if not spec.span:
+            environment[name] = LOOPBACK_INTERFACE
+        elif interface := os.environ.get(name) or interface_of(spec.address):
+            environment[name] = interface
     for name in {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"} & os.environ.keys():
         # The allocators that let a server release its memory refuse this option.
         options = os.environ[name].split(",")
         environment[name] = ",".join(option for option in options if "expandable_segments" not in option)
-    if config.checkpoint_engine.backend == "nccl":
+    if spec.config.checkpoint_engine.backend == "nccl":
         # Both ends of a group must agree on it, and SGLang turns it off unless it is set.
         environment["NCCL_CUMEM_ENABLE"] = os.environ.get("NCCL_CUMEM_ENABLE", "1")
     return environment

@@ -20,6 +20,16 @@ STREAM_INTERVAL = 16
 
 
 @dataclass(frozen=True)
+class Span:
+    """One node's place in a server that spans several. The ports are on the first."""
+
+    addresses: tuple[str, ...]
+    node: int
+    rendezvous_port: int
+    handshake_port: int  # For vLLM's data-parallel ranks.
+
+
+@dataclass(frozen=True)
 class ServerSpec:
     config: RolloutConfig
     model: ModelConfig
@@ -32,6 +42,12 @@ class ServerSpec:
     config_changes: Mapping[str, Any] = field(default_factory=dict)  # To the model's config.json. The fleet sets them.
     routes: ExpertSizes | None = None  # Set if it must record the experts that tokens go to.
     is_dequantized: bool = False  # Whether its files are quantized, and the weights that it will be sent are not.
+    span: Span | None = None  # None for a server on one node.
+
+    @property
+    def address(self) -> str:
+        """Where this node's workers listen for the server's others. Its HTTP routes stay on loopback."""
+        return self.span.addresses[self.span.node] if self.span else "127.0.0.1"
 
     @property
     def load_format(self) -> str:

@@ -16,11 +16,13 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from configs.errors import LockstepError
-from configs.replicas import PoolShape, replicas_per_node
+from configs.replicas import PoolShape, count_replicas
 from configs.schema import RolloutConfig
 from configs.sections import ROLLOUT
 from rollout.engines.servers.command import DIALECTS, users_flags
 from rollout.engines.servers.dialect import Call, ServerSpec
+from rollout.engines.servers.followers import Follower
+from rollout.engines.servers.part import ServerPart, Site
 from rollout.engines.servers.server import Server
 from workers.cluster.actors import start_actor
 from workers.cluster.devices.device import Device
@@ -37,17 +39,14 @@ def place_servers(config: RolloutConfig, section: str, pool: PoolShape) -> list[
     """The pool's ranks whose devices each server shares."""
     per_server = DIALECTS[config.name].devices_per_server(config)
     per_node = pool.devices_per_node
-    used = replicas_per_node(config, section, pool) * config.devices_per_replica
+    used = count_replicas(config, section, pool) * config.devices_per_replica // pool.nodes
     if used < per_node:
         logger.warning(
             f"Replicas of {config.devices_per_replica} devices ({section}) leave {per_node - used} per node idle, "
             f"of {per_node} ({pool.section}.n_gpus_per_node)."
         )
-    placed = []
-    for first_of_node in range(0, pool.size, per_node):
-        firsts = range(first_of_node, first_of_node + used, per_server)
-        placed += [range(first, first + per_server) for first in firsts]
-    return placed
+    firsts = [rank for rank in range(pool.size) if rank % per_node < used][::per_server]
+    return [range(first, first + per_server) for first in firsts]
 
 
 def choose_transport(backend: str, device_type: str, devices_per_node: int) -> str:
@@ -64,12 +63,18 @@ def choose_transport(backend: str, device_type: str, devices_per_node: int) -> s
 
 class _Whereabouts(NamedTuple):
     node: str
+    address: str
     gpus: list[str]
 
 
 def _whereabouts(device: Device) -> _Whereabouts:
     context = ray.get_runtime_context()
-    return _Whereabouts(context.get_node_id(), context.get_accelerator_ids()["GPU"])
+    return _Whereabouts(context.get_node_id(), ray.util.get_node_ip_address(), context.get_accelerator_ids()["GPU"])
+
+
+def _start_on(node: str, actor_class: type) -> Any:
+    beside = NodeAffinitySchedulingStrategy(node, soft=False)
+    return start_actor(actor_class, num_cpus=0, max_concurrency=UNBOUNDED_CALLS, scheduling_strategy=beside)
 
 
 class Fleet:
@@ -106,12 +111,10 @@ class Fleet:
         launches = []
         logger.info("Starting %d %s server(s). Their logs are in %s.", len(self.ranks), name, self.logs)
         for index, ranks in enumerate(self.ranks):
-            beside = NodeAffinitySchedulingStrategy(places[ranks[0]].node, soft=False)
-            server = start_actor(Server, num_cpus=0, max_concurrency=UNBOUNDED_CALLS, scheduling_strategy=beside)
-            self.servers.append(server)
-            gpus = list(itertools.chain.from_iterable(places[rank].gpus for rank in ranks))
-            log = self.logs / f"{name}-{index}.log"
-            launches.append(server.launch.remote(self.spec, log, key, gpus, self.pool.devices_per_node))
+            (node, site), *others = self._sites(f"{name}-{index}", [places[rank] for rank in ranks])
+            followers = [Follower(_start_on(other, ServerPart), own) for other, own in others]
+            self.servers.append(_start_on(node, Server))
+            launches.append(self.servers[index].launch.remote(self.spec, site, key, followers))
         wait_all(launches, "the servers' launch")
         self._wait_until_ready(self.servers)
         self._watcher.start()
@@ -153,6 +156,15 @@ class Fleet:
     @property
     def _sleep_calls(self) -> list[Call]:
         return self.dialect.sleep(keep_weights=self.spec.task != "policy")
+
+    def _sites(self, name: str, places: Sequence[_Whereabouts]) -> list[tuple[str, Site]]:
+        """Of one server's parts, each with the id of its node."""
+        sites: list[tuple[str, Site]] = []
+        for (node, address), own in itertools.groupby(places, key=lambda place: (place.node, place.address)):
+            gpus = [gpu for place in own for gpu in place.gpus]
+            log = self.logs / (f"{name}-node{len(sites)}.log" if sites else f"{name}.log")
+            sites.append((node, Site(address, gpus, self.pool.devices_per_node, log)))
+        return sites
 
     def _revive_lost_servers(self) -> None:
         """On a thread of its own, while the driver waits for the requests that the server holds."""

@@ -27,14 +27,14 @@ _LAST_WORDS_SECONDS = 2.0  # A dead server's children may keep its output open.
 _CONTROL_CHARACTERS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f]")
 
 
-def reserve_port() -> socket.socket:
+def reserve_port(address: str = "127.0.0.1") -> socket.socket:
     """While this socket is open, the kernel gives its port to nobody who asks for a free one.
 
     A server binds it minutes later. On Linux it can, as both sockets allow reuse and this one does not listen.
     """
     reservation = socket.socket()
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    reservation.bind(("127.0.0.1", 0))
+    reservation.bind((address, 0))
     return reservation
 
 

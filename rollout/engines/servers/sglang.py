@@ -44,6 +44,7 @@ class SGLang:
     reserved_flags = frozenset(
         [*_FIXED_FLAGS, "port", "api-key", "admin-api-key", "model-path", "speculative-algorithm"]
         + ["is-embedding", "disaggregation-mode", "tp-size", "dp-size", "pp-size", "enable-return-routed-experts"]
+        + ["nnodes", "node-rank", "dist-init-addr", "nccl-init-addr"]
         + [f"{kind}-parallel-size" for kind in ("tensor", "data", "pipeline")]
     )
     negation_prefix: str | None = None
@@ -86,13 +87,16 @@ class SGLang:
             "log-level-http": "warning",
         }
         environment = {
-            "SGLANG_HOST_IP": "127.0.0.1",
+            "SGLANG_HOST_IP": spec.address,
             "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
             "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
             "SGLANG_RETURN_ORIGINAL_LOGPROB": "0",
-            # Its workers' usual rendezvous listens on every interface.
-            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/workers",
         }
+        if span := spec.span:
+            rendezvous = f"{span.addresses[0]}:{span.rendezvous_port}"
+            flags |= {"nnodes": len(span.addresses), "node-rank": span.node, "dist-init-addr": rendezvous}
+        else:  # Its workers' usual rendezvous listens on every interface.
+            environment["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{scratch}/workers"
         if spec.device_type == "cuda" and config.free_cache_engine:
             environment |= _memory_saver_environment(spec)
         return Launch(["-m", "sglang.launch_server"], flags, environment)

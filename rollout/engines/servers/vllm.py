@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from configs.schema import RolloutConfig
-from rollout.engines.servers.dialect import STREAM_INTERVAL, Call, Chunk, Launch, ServerSpec
+from rollout.engines.servers.dialect import STREAM_INTERVAL, Call, Chunk, Launch, ServerSpec, Span
 from rollout.engines.servers.plugins.lockstep_transport import Ticket
 from workers.decoding.requests import Request
 
@@ -24,11 +24,24 @@ _FIXED_FLAGS = {
 }
 
 
+def _span_flags(span: Span) -> dict[str, Any]:
+    """vLLM works out from these which tensor, pipeline and data-parallel ranks a node has."""
+    flags = {
+        "nnodes": len(span.addresses),
+        "node-rank": span.node,
+        "master-addr": span.addresses[0],
+        "master-port": span.rendezvous_port,
+        "data-parallel-rpc-port": span.handshake_port,
+    }
+    return flags | {"headless": True, "api-server-count": None} if span.node else flags
+
+
 class VLLM:
     key_variable = "LOCKSTEP_SERVER_KEY"
     reserved_flags = frozenset(
         [*_FIXED_FLAGS, "port", "runner", "uds", "api-key", "model", "speculative-config", "kv-transfer-config"]
-        + ["enable-return-routed-experts"]
+        + ["enable-return-routed-experts", "nnodes", "node-rank", "master-addr", "master-port", "headless"]
+        + [f"data-parallel-{name}" for name in ("address", "rpc-port", "size-local", "start-rank")]
         + [f"{kind}-parallel-size" for kind in ("tensor", "data", "pipeline")]
     )
     negation_prefix: str | None = "no-"
@@ -67,6 +80,8 @@ class VLLM:
             "disable-log-stats": config.disable_log_stats or None,
             "disable-uvicorn-access-log": True,
         }
+        if spec.span:
+            flags |= _span_flags(spec.span)
         if spec.task != "policy":
             flags["weight-transfer-config"] = None
         if spec.task == "classifier":
@@ -74,7 +89,7 @@ class VLLM:
             optional = [name for name in ("enable-chunked-prefill", "enable-prefix-caching") if flags[name]]
             # Its pooling routes do not start without a tokenizer, though they are sent ids.
             flags |= {"runner": "pooling", "skip-tokenizer-init": None, **dict.fromkeys(optional)}
-        environment = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+        environment = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": spec.address}
         if spec.routes:
             environment["VLLM_USE_V2_MODEL_RUNNER"] = "1"  # No other runner records them.
         return Launch(["-m", "lockstep_guard", "serve", spec.model.location], flags, environment)

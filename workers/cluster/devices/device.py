@@ -45,12 +45,16 @@ class Device:
             torch.cuda.empty_cache()
 
 
+def interface_of(address: str) -> str | None:
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, addresses in interfaces if any(each.address == address for each in addresses)), None)
+
+
 def use_interface_of(address: str) -> None:
     """gloo would take the address of the host's name, which is often a loopback one."""
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(each.address == address for each in addresses):
-            for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-                os.environ.setdefault(variable, name)
+    if name := interface_of(address):
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, name)
 
 
 def join_group(store: dist.Store, rank: int, world_size: int, device_type: str, timeout: timedelta) -> DeviceMesh:
