@@ -11,6 +11,7 @@ from configs.components import ModelSection
 from configs.errors import LockstepError, summarize
 from configs.schema import RewardModelConfig
 from reward.score import CannotScore
+from rollout.engines.servers.sizes import check_split_heads
 from rollout.markers import defused, turn_markers, with_texts_changed
 from rollout.prompts import special_tokens_of
 from workers.model import files
@@ -46,6 +47,7 @@ class RewardModelSpec:
             advice = f"Set {key}.rollout.name to vllm or sglang, or give the unquantized model."
             files.refuse_quantized(config.model.path, path_key, advice)
         check_split_experts(rollout, f"{key}.rollout", model)
+        check_split_heads(rollout, f"{key}.rollout", model)
         tokenizer = _tokenizer(section)
         family = family_of(model)
         architecture = family.architecture

@@ -146,3 +146,11 @@ def test_the_plan_counts_the_host_memory_of_a_checkpoint(dry_run, tmp_path):
         output = dry_run(cluster | copies | {"trainer.save_freq": 1})[1]
         size = float(re.search(r"takes ([\d.]+) GiB of host memory per node", output)[1])
         assert size == pytest.approx(7.6e9 * 12 / 2 / 2**30, rel=0.01)
+
+
+def test_a_replica_that_spans_nodes_is_planned_and_one_that_splits_a_head_is_refused(dry_run):
+    cluster = {"trainer.device": "cuda", "trainer.nnodes": 8, "trainer.n_gpus_per_node": 2, "rollout.name": "vllm"}
+    code, output = dry_run(cluster | {"rollout.tensor_model_parallel_size": 4})
+    assert code == 0 and "4 vllm replica(s) of 4 device(s), each on 2 nodes" in output, output
+    code, output = dry_run(cluster | {"rollout.tensor_model_parallel_size": 8})
+    assert code == 1 and "rollout.tensor_model_parallel_size=8 cannot split the model's 4 attention heads" in output

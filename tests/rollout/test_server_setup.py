@@ -22,7 +22,7 @@ from configs.schema import ModelConfig, RolloutConfig
 from configs.schema.rollout import EngineKwargsConfig
 from rollout.engines.servers import interpreter, part, server
 from rollout.engines.servers.command import DIALECTS, server_command
-from rollout.engines.servers.dialect import ServerSpec
+from rollout.engines.servers.dialect import ServerSpec, Span
 from rollout.engines.servers.fleet import choose_transport, place_servers
 from rollout.engines.servers.plugins.lockstep_transport import Sender, receive
 from rollout.engines.servers.process import reserve_port
@@ -40,9 +40,9 @@ def roles_config(**rollout):
     return config.actor_rollout_ref
 
 
-def gpu_command(scratch, routes=None, **rollout):
+def gpu_command(scratch, routes=None, span=None, **rollout):
     roles = roles_config(**rollout)
-    spec = ServerSpec(roles.rollout, roles.model, 700, 50, "bfloat16", "cuda", routes=routes)
+    spec = ServerSpec(roles.rollout, roles.model, 700, 50, "bfloat16", "cuda", routes=routes, span=span)
     return server_command(spec, 8123, scratch, 1)
 
 
@@ -187,6 +187,7 @@ CHANGED = {
     "tensor_model_parallel_size": 2,
     "pipeline_model_parallel_size": 3,
     "data_parallel_size": 4,
+    "span": Span(("10.77.0.1", "10.77.0.2"), 1, 7001, 7002),
     "engine_kwargs.vllm.kv_cache_dtype": "fp8_e4m3",
     "engine_kwargs.sglang.kv_cache_dtype": "fp8_e4m3",
 }
@@ -210,6 +211,10 @@ PARSED = {
         "pipeline_parallel_size": (1, 3),
         "data_parallel_size": (1, 4),
         "enable_expert_parallel": (False, True),
+        "master_addr": ("127.0.0.1", "10.77.0.1"),
+        "master_port": (29501, 7001),
+        "headless": (False, True),
+        "api_server_count": (1, None),
     },
     "sglang": {
         "mem_fraction_static": (0.5, 0.7),
@@ -226,6 +231,7 @@ PARSED = {
         "tp_size": (1, 2),
         "pp_size": (1, 3),
         "ep_size": (1, 2),
+        "dist_init_addr": (None, "10.77.0.1:7001"),
     },
 }
 COMMON = {
@@ -234,6 +240,8 @@ COMMON = {
     "kv_cache_dtype": ("auto", "fp8_e4m3"),
     "enable_return_routed_experts": (False, True),
     "host": ("127.0.0.1", "127.0.0.1"),
+    "nnodes": (1, 2),
+    "node_rank": (0, 1),
 }
 
 

@@ -100,6 +100,20 @@ def test_a_sync_holds_the_servers_weights_and_three_buckets_and_smaller_ones_are
     assert {"weight sync (sending)", "weight sync (receiving)"} < apart.keys()
 
 
+def test_a_server_that_no_node_can_hold_is_advised_to_span_nodes():
+    sizes = {"hidden_size": 16384, "intermediate_size": 53248, "num_attention_heads": 128, "num_key_value_heads": 8}
+    shape = ModelShape.of(transformers.LlamaConfig(vocab_size=128256, num_hidden_layers=126, **sizes), False)
+    config = config_with(GRPO | {"rollout.name": "vllm", "rollout.gpu_memory_utilization": 0.7})
+
+    def advice(nodes):
+        cluster = dataclasses.replace(GPUS, pool=PoolShape(nodes, 8, "trainer"))
+        found = shortfalls(config, Workload({"actor": shape}, 9, 9, 600), cluster)
+        return next(each for each in found if each.startswith("The generation"))
+
+    assert "with: actor_rollout_ref.rollout.tensor_model_parallel_size=16" in advice(64)
+    assert "tensor_model_parallel_size=16" not in advice(63)
+
+
 def test_graphs_round_rows_and_lengths_up_by_half_each(seven_billion):
     def cache(settings):
         sizes = {"rollout.max_num_seqs": 129, "rollout.n": 129, **settings}

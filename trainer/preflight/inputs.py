@@ -18,6 +18,7 @@ from reward.models.sizing import size_models
 from reward.plan import RewardPlan
 from rollout.agents.catalog import Catalog
 from rollout.agents.generation import GenerationPlan
+from rollout.engines.servers.sizes import check_split_heads
 from rollout.prompts import PromptFormat, PromptRenderer, Row, Schemas
 from trainer.data.holdout import Overlap
 from trainer.data.rows import Split, fit_to_length, load_rows, load_with_holdout
@@ -178,6 +179,7 @@ def _read_models(config: Config, findings: Findings) -> _Models | None:
             findings.attempt(check_targets, role.model, found, role.model_section)
             findings.attempt(check_experts, role, found)
     findings.attempt(check_split_experts, config.actor_rollout_ref.rollout, ROLLOUT, policy)
+    findings.attempt(check_split_heads, config.actor_rollout_ref.rollout, ROLLOUT, policy)
     findings.attempt(_check_servers_can_start, config)
     findings.attempt(check_sizes, config, configs, known_shape(config.trainer))
     context_length = findings.attempt(_context_length, config, list(configs.values()))

@@ -69,7 +69,7 @@ class Outlet(_End):
         self._part = self._bytes(0)
 
     def gather_next(self) -> list[Slot] | None:
-        """Keeps only this rank's part of the bucket. The slots are the same on every rank, so only rank 0 tells."""
+        """Packs this rank's part of the bucket. The slots are the same on every rank, so only rank 0 tells."""
         bucket = self._stream.next()
         if not bucket:
             return None

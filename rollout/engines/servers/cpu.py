@@ -19,6 +19,8 @@ def adapt_to_cpu(launch: Launch, spec: ServerSpec, threads: int) -> None:
             "weight-transfer-config": {"backend": "lockstep_cpu"} if spec.task == "policy" else None,
         }
         launch.environment |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCH_COMPILE_DISABLE": "1"}
+        if spec.span:
+            launch.environment["LOCKSTEP_NODE_DEVICES"] = str(config.devices_per_replica // len(spec.span.addresses))
         return
     launch.flags |= {
         "device": "cpu",

@@ -57,7 +57,7 @@ class Server:
 
     async def until_usable(self) -> None:
         has_died = self._first.process.exit_code is not None
-        fault = self._followers.loss or (ServerFault("has died") if has_died else None)
+        fault = ServerFault("has died") if has_died else self._followers.loss
         if fault and not self._given_up:
             await self._lose(fault)
         await self._usable.wait()

@@ -1,10 +1,12 @@
 """What vLLM's CPU build needs on top of the weight receiver."""
 
+import os
 from typing import Any
 
 from lockstep_vllm import BucketReceiver
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
@@ -46,6 +48,8 @@ def _set_up_experts(
         method.moe_kernel.fused_experts.process_weights_after_loading(layer)
 
 
+# Across nodes, vLLM tells by this count which workers share one. Its CPU build always counts 1.
+CpuPlatform.device_count = staticmethod(lambda: int(os.environ.get("LOCKSTEP_NODE_DEVICES", "1")))
 CPUWorker.compile_or_warm_up_model = _warm_up
 UnquantizedFusedMoEMethod._setup_kernel = _set_up_experts
 WeightTransferEngineFactory.register_engine("lockstep_cpu", CpuBucketReceiver)
