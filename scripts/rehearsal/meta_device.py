@@ -51,6 +51,8 @@ class _MetaDevice(Watching):
             return torch.zeros((), dtype=args[0].dtype).item()
         if function is aten._to_copy.default and args[0].is_meta and kwargs.get("device") == torch.device("cpu"):
             return torch.zeros(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
+        if function is aten.copy_.default and args[0].is_cpu and args[1].is_meta:
+            return args[0].zero_()
         if function is aten.nonzero.default and args[0].is_meta:
             return args[0].new_empty((0, args[0].dim()), dtype=torch.int64)
         if function.namespace != "aten" or function.is_view or function._schema.is_mutable:

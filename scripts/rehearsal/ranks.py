@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 import transformers
 
 from configs.compose import load_config
@@ -38,6 +39,7 @@ QWEN3_235B |= {"num_attention_heads": 64, "num_key_value_heads": 4, "head_dim": 
 QWEN3_235B |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1536}
 _LIMITS = PassLimits(tokens=16384, sequences=None)
 _BYTES_A_PARAMETER = 8  # In a micro-batch of an update: two gathers in bf16, and one reduction in fp32.
+_REDUCTIONS_OF_A_LAYER = 6  # Attention's and the MLP's: forward, recomputed and backward.
 _ESTIMATES_ERROR = 0.1
 
 
@@ -122,12 +124,24 @@ def check(case: Case) -> Iterator[Finding]:
     figure = f"{moved / count / 1e9:.1f} GB a micro-batch, limit {limit / 1e9:.1f} GB. It {described(actor)}"
     yield Finding(f"{case}, into a node in the actor's update", figure, not 0 < moved / count <= limit)
 
+    if case.dims.tensor > 1:
+        yield _reductions_of_tokens(case, records[case.ranks[0]]["actor's update"], count)
+
     tokens = sum(len(batch.tokens) for batch in plan[0]) / count / case.dims.context
     estimated = Passes(actor, shape, case.dims, NODE_SIZE, 2, count, tokens).traffic.between_nodes
     figure = f"{estimated / 1e9:.1f} GB, against {moved / 1e9:.1f} GB"
     yield Finding(f"{case}, the plan's estimate of that update", figure, abs(estimated / moved - 1) > _ESTIMATES_ERROR)
     by_phase = [f"{phase} {busiest(phase) / 1e9:.1f}" for phase in records[case.ranks[0]]]
     yield Finding(f"{case}, GB into a node in a step of {count} micro-batches", ", ".join(by_phase), False)
+
+
+def _reductions_of_tokens(case: Case, update: list[Wait], passes: int) -> Finding:
+    """FSDP's are in fp32."""
+    calls = itertools.chain.from_iterable(update)
+    reductions = sum("reduce" in call.kind and call.dtype == torch.bfloat16 for call in calls)
+    each = reductions / passes / (case.sizes["num_hidden_layers"] // case.dims.pipeline)
+    figure = f"{each:g} a layer and micro-batch, limit {_REDUCTIONS_OF_A_LAYER}"
+    return Finding(f"{case}, TP's reductions", figure, not 0 < each <= _REDUCTIONS_OF_A_LAYER)
 
 
 def _plan(case: Case) -> list[list[TokenBatch]]:

@@ -50,3 +50,12 @@ def add_noise(shard, pattern, size):
         if re.search(pattern, name):
             local = parameter.detach().to_local()
             local += size * torch.randn(local.shape, generator=generator)
+
+
+def note_work(shard):
+    """Each pass leaves in `shard.work` how many tokens leave this rank's first layer, and its head's actions."""
+    sizes = []
+    shard.sharded.layers[0].register_forward_hook(lambda _, inputs, output: sizes.append(output.shape[1]))
+    shard.network.register_forward_hook(
+        lambda _, inputs, outputs: setattr(shard, "work", (sizes[0], len(next(iter(outputs.values())))))
+    )

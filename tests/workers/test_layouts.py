@@ -308,11 +308,13 @@ def test_an_odd_length_and_ranks_that_hold_no_action(layout, pool, tmp_path):
     config, roles = start(pool, folder, layout)
     model, padded = load_plain(folder), plain.Padded.of(prompts, responses)
     (-plain.log_probs_and_entropy(model, padded)[0][padded.mask > 0] * torch.tensor(TARGETS[:3])).sum().backward()
+    roles.actor.shards.call(ranks.note_work)
     one = TokenBatch.of(prompts, responses, [[1, 1, 1]], [0])
     batch, objective = policy_sum(one, config.actor_rollout_ref.actor, TARGETS[:3])
     assert_gradients(
         roles.actor, roles.actor.update(batch, ROWS[:1], objective, 0), model, "model.", tmp_path / "saved"
     )
+    assert roles.actor.shards.call(lambda shard: shard.work) == [(4, 1), (4, 1), (4, 1), (4, 0)]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ class ModelShape:
     layers: int
     in_layers: int  # Parameters, like the next two.
     embedding: int
-    head: int  # 0 if it is the embedding.
+    head: int  # With the last norm, and only that if it is tied.
     per_lora_rank: int  # The parameters that an adapter on all linear layers and experts has for each unit of rank.
     width: int
     mlp_width: int  # Of all the experts that one token visits.
@@ -79,6 +79,10 @@ class ModelShape:
     @property
     def parameters(self) -> int:
         return self.in_layers + self.embedding + self.head
+
+    @property
+    def is_tied(self) -> bool:
+        return self.head < self.embedding
 
     def beside_layers(self, stages: int, has_head: bool) -> int:
         """The other parameters, on the stage that has most."""

@@ -83,6 +83,9 @@ class Passes:
                 yield self._around_ring(gradients * (1 if sharding.reduce_once else self.count), shards, stride)
                 copies = dims.devices_per_stage // (shards * stride)
                 yield self._around_ring(2 * gradients / shards, copies, shards * stride)
+        if self._reduces and dims.pipeline > 1 and self.role.outputs == "log_probs" and shape.is_tied:
+            # The two ends add up their gradients of the embeddings.
+            yield self._between_stages(4 * shape.embedding / (dims.shards * dims.tensor))
 
     def _of_tokens(self) -> Iterator[Traffic]:
         shape = self.shape
@@ -99,8 +102,12 @@ class Passes:
         routed = 2 * shape.chosen_experts * shape.width / dims.tensor
         yield self._all_to_all(in_each_layer * shape.expert_layers * routed, dims.expert, 1)
         if dims.pipeline > 1:
-            sent = directions * per_number * shape.width / dims.tensor * self.node_size
-            yield Traffic(sent, 0) if dims.devices > self.node_size else Traffic(0, sent)
+            yield self._between_stages(directions * per_number * shape.width / dims.tensor)
+
+    def _between_stages(self, size: float) -> Traffic:
+        """Each rank gets that many bytes."""
+        received = size * self.node_size
+        return Traffic(received, 0) if self.dims.devices > self.node_size else Traffic(0, received)
 
     def _around_ring(self, size: float, ranks: int, stride: int) -> Traffic:
         """A gather or a scatter of that many bytes in all. Each ring enters a node once."""

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.nn import functional
 
 _Move = Callable[[Tensor], Tensor]
 # torch 2.13 renamed them, and warns of the old names.
@@ -33,11 +34,17 @@ def own_rows_of_sum(rows: Tensor, mesh: DeviceMesh) -> Tensor:
     return _moved(rows, functools.partial(_reduce_scatter, mesh=mesh), functools.partial(_all_gather, mesh=mesh))
 
 
-def exchanged_rows(rows: Tensor, sent: list[int], received: list[int], mesh: DeviceMesh) -> Tensor:
-    """The counts are of the rows to each rank, and from each."""
-    there = functools.partial(_all_to_all, sent=sent, received=received, mesh=mesh)
-    back = functools.partial(_all_to_all, sent=received, received=sent, mesh=mesh)
+def exchanged_rows(rows: Tensor, count: int, sent: list[int], received: list[int], mesh: DeviceMesh) -> Tensor:
+    """For `count` others. The lists say how many go to each rank, and how many come from each."""
+    there = functools.partial(_all_to_all, count=count, sent=sent, received=received, mesh=mesh)
+    back = functools.partial(_all_to_all, count=len(rows), sent=received, received=sent, mesh=mesh)
     return _moved(rows, there, back)
+
+
+def resized(tensor: Tensor, dimension: int, size: int) -> Tensor:
+    """With zeros at the end, since most collectives need equal parts."""
+    missing = size - tensor.shape[dimension]
+    return functional.pad(tensor, (0, 0) * (tensor.dim() - 1 - dimension) + (0, missing)) if missing else tensor
 
 
 def _moved(tensor: Tensor, there: _Move, back: _Move) -> Tensor:
@@ -73,7 +80,7 @@ def _reduce_scatter(rows: Tensor, mesh: DeviceMesh) -> Tensor:
     return result
 
 
-def _all_to_all(rows: Tensor, sent: list[int], received: list[int], mesh: DeviceMesh) -> Tensor:
-    result = rows.new_empty(sum(received), *rows.shape[1:])
+def _all_to_all(rows: Tensor, count: int, sent: list[int], received: list[int], mesh: DeviceMesh) -> Tensor:
+    result = rows.new_empty(count, *rows.shape[1:])
     dist.all_to_all_single(result, rows, received, sent, group=mesh.get_group())
     return result

@@ -9,13 +9,12 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.nn import functional
 
 from workers.model.attention.interface import PackedAttention
 from workers.model.attention.softmax import Softmax
 from workers.model.recurrence.interface import PackedRecurrence
 from workers.model.recurrence.scans import Convolution, Scan
-from workers.parallel.collectives import exchanged_rows
+from workers.parallel.collectives import exchanged_rows, resized
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class HeadTrade:
         return per_head.chunk(self.ranks)[self.mesh.get_local_rank()] if self.mesh else per_head
 
     def _traded(self, by_rank: Tensor, mesh: DeviceMesh) -> Tensor:
-        return exchanged_rows(by_rank, [1] * self.ranks, [1] * self.ranks, mesh)
+        return exchanged_rows(by_rank, self.ranks, [1] * self.ranks, [1] * self.ranks, mesh)
 
 
 @dataclass(frozen=True)
@@ -88,9 +87,3 @@ class SplitRecurrence:
     def _traded(self, scan: Scan, trade: HeadTrade) -> Tensor:
         weights = {name: trade.own_weights(weight) for name, weight in scan.weights.items()}
         return trade.own_tokens(self.whole.recur(scan.with_tensors(map(trade.own_heads, scan.inputs), weights)))
-
-
-def resized(tensor: Tensor, dimension: int, size: int) -> Tensor:
-    """With zeros at the end."""
-    missing = size - tensor.shape[dimension]
-    return functional.pad(tensor, (0, 0) * (tensor.dim() - 1 - dimension) + (0, missing)) if missing else tensor

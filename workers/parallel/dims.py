@@ -33,6 +33,7 @@ class Meshes:
     outer: DeviceMesh
     tensor: DeviceMesh | None = None
     pipeline: DeviceMesh | None = None
+    stage: DeviceMesh | None = None  # With PP, all the ranks of this one's.
     context: DeviceMesh | None = None
     of_pass: DeviceMesh | None = None  # The CP and TP ranks that share a micro-batch in a stage.
     expert: DeviceMesh | None = None
@@ -163,11 +164,14 @@ class ParallelDims:
         across_copies = ("replicate",) if copies > 1 else ()
         whole = _mesh(device, pipeline=self.pipeline, replicate=copies, shard=self.shards, tensor=self.tensor)
         layers = whole[*across_copies, "shard"]
-        pipeline = whole["pipeline"] if self.pipeline > 1 else None
+        pipeline = stage = None
+        if self.pipeline > 1:
+            pipeline = whole["pipeline"]
+            stage = _mesh(device, pipeline=self.pipeline, stage=self.devices_per_stage)["stage"]
         if self.tensor == 1:
-            return Meshes(device.mesh, layers, layers, None, pipeline)
+            return Meshes(device.mesh, layers, layers, None, pipeline, stage)
         widened = _mesh(device, pipeline=self.pipeline, replicate=copies, wide=self.shards * self.tensor)
-        return Meshes(device.mesh, layers, widened[*across_copies, "wide"], whole["tensor"], pipeline)
+        return Meshes(device.mesh, layers, widened[*across_copies, "wide"], whole["tensor"], pipeline, stage)
 
     def _with_pass(self, meshes: Meshes, device: Device) -> Meshes:
         if self.context == 1:

@@ -57,10 +57,10 @@ class _SplitExperts:
         to_ranks, from_ranks = torch.stack([sent, received]).view(2, ranks, -1).sum(-1).tolist()
 
         rows = hidden_states.repeat_interleave(chosen.shape[1], dim=0)[order]
-        rows = exchanged_rows(rows, to_ranks, from_ranks, self._mesh)
+        rows = exchanged_rows(rows, sum(from_ranks), to_ranks, from_ranks, self._mesh)
         own_experts = torch.arange(self._own_count, device=rows.device).repeat(ranks)
         rows = self._through_own(rows, own_experts.repeat_interleave(received, output_size=len(rows)))
-        rows = exchanged_rows(rows, from_ranks, to_ranks, self._mesh)
+        rows = exchanged_rows(rows, len(order), from_ranks, to_ranks, self._mesh)
         by_token = rows[order.argsort()].unflatten(0, chosen.shape)
         return (by_token * weights[..., None]).sum(1).to(hidden_states.dtype)
 

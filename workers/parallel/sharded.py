@@ -19,6 +19,7 @@ from workers.model.loading import replace_parameters
 from workers.model.networks import Network
 from workers.model.weights.stored import StoredWeight
 from workers.parallel import stages
+from workers.parallel.collectives import gathered_rows, resized
 from workers.parallel.dims import ParallelDims
 from workers.parallel.experts import fsdp_placement, split_experts
 from workers.parallel.tensor import split_tensors
@@ -92,16 +93,24 @@ class ShardedNetwork:
     def whole_weights(self, dtype: torch.dtype, weights: Iterable[Weight]) -> Iterator[tuple[Weight, Tensor]]:
         """One at a time. Every rank must take them all."""
         parameters = self.parameters()
-        dims = self.dims
         for weight in weights:
-            source_stage = weight.stages[0]
-            if dims.stage == source_stage:
-                tensor = whole(parameters[weight.names[0]].detach().to(dtype)).contiguous()
-            else:
-                tensor = torch.empty(weight.shape, dtype=dtype, device=self._device.torch_device)
-            if dims.pipeline > 1:
-                dist.broadcast(tensor, dims.rank_of_stage(source_stage), dims.pipeline_group)
-            yield weight, tensor
+            is_ours = self.dims.stage == weight.stages[0]
+            tensor = whole(parameters[weight.names[0]].detach().to(dtype)).contiguous() if is_ours else None
+            yield weight, self._on_all_stages(weight, tensor, dtype)
+
+    def _on_all_stages(self, weight: Weight, held: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """Each rank passes on only a part, and the other stages gather those. So a node receives the weight once."""
+        dims = self.dims
+        stage = dims.meshes.stage
+        if stage is None:
+            return cast(Tensor, held)
+        each = -(-weight.shape.numel() // stage.size())
+        if held is None:
+            part = torch.empty(each, dtype=dtype, device=self._device.torch_device)
+        else:
+            part = resized(held.flatten()[stage.get_local_rank() * each :][:each], 0, each)
+        dist.broadcast(part, dims.rank_of_stage(weight.stages[0]), dims.pipeline_group)
+        return gathered_rows(part, stage)[: weight.shape.numel()].view(weight.shape) if held is None else held
 
     def finish_gradients(self, zeroed: Collection[str] = ()) -> float:
         """Adds up the gradients that several ranks hold parts of, and returns the norm of the whole network's."""

@@ -14,8 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from workers.model.networks import Outputs
 from workers.model.packing import PackedBatch, Sources
-from workers.parallel.collectives import exchanged_rows, gathered_rows
-from workers.parallel.context import HeadTrade, SplitAttention, SplitRecurrence, resized
+from workers.parallel.collectives import exchanged_rows, gathered_rows, resized
+from workers.parallel.context import HeadTrade, SplitAttention, SplitRecurrence
 from workers.parallel.dims import ParallelDims
 from workers.tokens.arrays import Ints
 from workers.tokens.upload import upload
@@ -91,7 +91,7 @@ class _ScatteredSources(Sources):
         holders = self.places // len(states)
         received = np.bincount(holders, minlength=self.mesh.size()).tolist()
         rows = states[upload(np.concatenate(sent), states.device)]
-        rows = exchanged_rows(rows, [len(each) for each in sent], received, self.mesh)
+        rows = exchanged_rows(rows, len(holders), [len(each) for each in sent], received, self.mesh)
         return rows[upload(holders.argsort(stable=True).argsort(), states.device)]
 
 

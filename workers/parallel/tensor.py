@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 from configs.errors import LockstepError
 from workers.model.family import ModelFamily
 from workers.model.lora.injection import parts_to_split
-from workers.parallel.collectives import gathered_rows, own_rows_of_sum, summed
+from workers.parallel.collectives import gathered_rows, own_rows_of_sum, resized, summed
 
 _BY_OUTPUT = ("colwise", "colwise_gather_output")
 _BY_INPUT = ("rowwise", "rowwise_split_input")
@@ -92,8 +92,7 @@ def _own_part(tensor: Tensor, dimension: int, mesh: DeviceMesh) -> Tensor:
 
 def _gathered_features(own: Tensor, features: int, mesh: DeviceMesh) -> Tensor:
     each = -(-features // mesh.size())  # The last ranks may have fewer.
-    padded = functional.pad(own, (0, each - own.shape[-1]))
-    return gathered_rows(padded.movedim(-1, 0), mesh)[:features].movedim(0, -1).contiguous()
+    return gathered_rows(resized(own.movedim(-1, 0), 0, each), mesh)[:features].movedim(0, -1).contiguous()
 
 
 def _gather_tokens(
