@@ -3,7 +3,9 @@
 import os
 from typing import Any
 
+import torch
 from lockstep_vllm import BucketReceiver
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.platforms.cpu import CpuPlatform
@@ -48,6 +50,24 @@ def _set_up_experts(
         method.moe_kernel.fused_experts.process_weights_after_loading(layer)
 
 
+def _gather_rows(group: Any, own: Any, dim: int, sizes: list[int]) -> Any:
+    """With this and the next, data-parallel ranks share their experts. The CPU build has neither."""
+    if isinstance(own, list):
+        return [_gather_rows(group, each, dim, sizes) for each in own]
+    rows = own.new_zeros(sum(sizes), *own.shape[1:])
+    rows.split(sizes)[group.rank_in_group].copy_(own)
+    torch.distributed.all_reduce(rows, group=group.device_group)
+    return rows
+
+
+def _scatter_sums(group: Any, rows: torch.Tensor, dim: int, sizes: list[int]) -> Any:
+    sums = rows.clone()
+    torch.distributed.all_reduce(sums, group=group.device_group)
+    return torch.split(sums, sizes)[group.rank_in_group]
+
+
+CpuCommunicator.all_gatherv = _gather_rows
+CpuCommunicator.reduce_scatterv = _scatter_sums
 # Across nodes, vLLM tells by this count which workers share one. Its CPU build always counts 1.
 CpuPlatform.device_count = staticmethod(lambda: int(os.environ.get("LOCKSTEP_NODE_DEVICES", "1")))
 CPUWorker.compile_or_warm_up_model = _warm_up
