@@ -981,6 +981,8 @@ trainer:
   device_memory_gb: null
   # Seconds to wait for devices that are in use
   placement_timeout: 60.0
+  # Seconds to wait for a node in place of one that was lost
+  node_timeout: 1800.0
   # Times that lost workers are rebuilt from the last checkpoint
   max_restarts: 3
   # After each such time of a wait, the log says what it is for

@@ -32,6 +32,7 @@ class TrainerConfig:
     n_gpus_per_node: int | None = setting(None, "Devices per node; null: all GPUs, or one CPU process", at_least=1)
     device_memory_gb: float | None = setting(None, "For the memory estimate; null: as found, or 80 for a GPU", above=0)
     placement_timeout: float = setting(60.0, "Seconds to wait for devices that are in use", above=0)
+    node_timeout: float = setting(1800.0, "Seconds to wait for a node in place of one that was lost", above=0)
     max_restarts: int = setting(3, "Times that lost workers are rebuilt from the last checkpoint", at_least=0)
     stall_seconds: float = setting(300.0, "After each such time of a wait, the log says what it is for", above=0)
     deterministic: bool = setting(False, "Same bits for multi-turn agents too: the embedded engine decodes them singly")

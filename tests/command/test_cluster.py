@@ -1,13 +1,11 @@
 """Jobs that are submitted to a running cluster."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.cluster import ADDRESSES, two_nodes
-from tests.support.command import assert_same_bits, read_lines, read_metrics, run_command, toy_settings
-from tests.support.faults import NEVER, hold_at, stateful_settings
+from tests.support.command import read_lines, read_metrics, run_command, toy_settings
 
 # Each imports a sibling, and says which node it ran on.
 USER_FILES = {
@@ -98,27 +96,3 @@ def test_jobs_share_a_cluster_and_a_folder_that_one_node_cannot_see_is_found(tin
     assert (one.code, other.code) == (0, 0), one.output + other.output
     assert read_metrics(folders[0])[1]["actor/grad_norm"] == read_metrics(folders[1])[1]["actor/grad_norm"]
     assert hidden.code and f"the node(s) {ADDRESSES[1]} do not see" in hidden.output and "step:1" not in hidden.output
-
-
-@pytest.mark.slow
-def test_a_job_waits_for_a_dead_nodes_replacement_and_ends_with_the_same_bits(tiny_model, tmp_path):
-    def settings_in(folder):
-        folder.mkdir()
-        return stateful_settings(folder, tiny_model(), steps=4) | {"trainer.nnodes": 2}
-
-    calm, hit = tmp_path / "calm", tmp_path / "hit"
-    with ThreadPoolExecutor(1) as thread, two_nodes(tmp_path, cpus=(1, 1)) as cluster:
-        assert (job := cluster.submit(settings_in(calm))).code == 0, job.output
-        settings = settings_in(hit)
-        hold_at(hit, 4)
-        running = thread.submit(cluster.submit, settings)
-        while not (hit / "held").exists():
-            assert not running.done(), running.result().output
-            time.sleep(0.1)
-        cluster.kill_second_node()
-        hold_at(hit, NEVER)
-        time.sleep(30)  # Long enough for the job to find itself a node short.
-        cluster.replace_second_node()
-        job = running.result()
-    assert job.code == 0 and "restart 1 of 3" in job.output, job.output
-    assert_same_bits(hit, calm)

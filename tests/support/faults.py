@@ -95,7 +95,8 @@ def holding_the_write_of(folder, step):
     """A launcher. `release_write` ends the hold."""
     (folder / "hold-write").write_text(str(step))
     (folder / "held-write").unlink(missing_ok=True)
-    return "-c", _HOLDS_WRITES.format(folder=str(folder))
+    (folder / "holds_writes.py").write_text(_HOLDS_WRITES.format(folder=str(folder)))
+    return (str(folder / "holds_writes.py"),)
 
 
 def release_write(folder):

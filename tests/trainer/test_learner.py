@@ -11,6 +11,7 @@ import ray
 import torch
 
 from configs.errors import LockstepError
+from configs.replicas import PoolShape
 from configs.schema import TrainerConfig
 from configs.schema.models import AggregationMode, LossMode
 from tests.support import plain
@@ -19,6 +20,7 @@ from tests.support.models import load_plain
 from tests.support.ranks import gradients, weights
 from tests.support.sessions import config_with, scored
 from trainer.learning.learner import Learner, LearnerState
+from workers.cluster.nodes import wait_for_room
 from workers.cluster.pool import Pool
 
 RESPONSES = [[5], [6, 7], [6, 7, 8, 9, 10], list(range(11, 20)), []]
@@ -287,3 +289,12 @@ def test_a_pool_that_cannot_be_placed_says_what_it_needs_and_what_there_is(pools
     ]:
         with pytest.raises(LockstepError, match=message):
             Pool(dataclasses.replace(TrainerConfig(device="cpu"), **changes), 120)
+
+
+def test_the_wait_for_a_node_ends_when_there_is_room_or_at_its_limit_and_holds_nothing_afterwards(pools):
+    before = ray.util.placement_group_table().keys()
+    wait_for_room([PoolShape(1, 1, "trainer")], "cpu", ["a.node"], 600)
+    with pytest.raises(LockstepError, match=r"node_timeout=1 s for a node in place of a.node.* 2 node.*has 1 node"):
+        wait_for_room([PoolShape(1, 1, "trainer"), PoolShape(2, 1, "critic")], "cpu", ["a.node"], 1)
+    asked = [group["state"] for name, group in ray.util.placement_group_table().items() if name not in before]
+    assert asked == ["REMOVED"] * 3

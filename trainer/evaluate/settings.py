@@ -28,7 +28,7 @@ DUMP_FOLDER = "dumps"  # In an evaluation's.
 _SAMPLING = f"{ROLLOUT}.val_kwargs"
 _OF_THE_TRAINER = (
     *("project_name", "experiment_name", "seed", "device", "precision", "nnodes", "n_gpus_per_node"),
-    *("placement_timeout", "max_restarts", "stall_seconds", "deterministic", "dump_token_ids"),
+    *("placement_timeout", "node_timeout", "max_restarts", "stall_seconds", "deterministic", "dump_token_ids"),
 )
 _OF_THE_ACTOR = (
     *("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size", "fsdp_config"),

@@ -2,9 +2,10 @@
 
 import contextlib
 import copy
+import dataclasses
 from collections.abc import Callable, Iterator
 
-from configs.roles import engines_of, roles_of
+from configs.roles import engines_of, own_pools, roles_of
 from configs.schema import Config
 from trainer.checkpoints.rescue import Rescue
 from trainer.checkpoints.resume import Start
@@ -25,7 +26,7 @@ from trainer.tracking.ledger_files import LedgerFiles
 from trainer.tracking.trackers import Tracker
 from workers.cluster.actors import actors_of_a_run
 from workers.cluster.lodging import Lodging
-from workers.cluster.pool import count_nodes, wait_for_nodes
+from workers.cluster.nodes import noticing_loss, wait_for_room
 from workers.cluster.pools import Pools
 from workers.cluster.runtime import is_private, is_the_callers, worker_variables
 from workers.roles.roster import Roles
@@ -84,9 +85,17 @@ def start_ray(config: Config, stop: Stop, lodging: Lodging, stack: contextlib.Ex
 def _start_pools(run: Run, stack: contextlib.ExitStack) -> Pools:
     config = run.config
     start_ray(config, run.stop, run.lodging, stack)
-    wait_for_nodes(run.nodes, config.trainer.placement_timeout)
-    run.nodes = run.nodes or count_nodes()
-    pools = Pools(config.trainer, roles_of(config), config.actor_rollout_ref.nccl_timeout, stack, run.lodging)
+    settings = config.trainer
+    roles = roles_of(config)
+    if run.first_devices:
+        # Where the config leaves them open, what is left of the cluster would give others, or the CPU.
+        device_type, shape = run.first_devices
+        settings = dataclasses.replace(settings, device=device_type, n_gpus_per_node=shape.devices_per_node)
+        if run.restarts.lost_nodes:
+            wait_for_room([shape, *own_pools(roles)], device_type, run.restarts.lost_nodes, settings.node_timeout)
+    pools = Pools(settings, roles, config.actor_rollout_ref.nccl_timeout, stack, run.lodging)
+    run.first_devices = (pools.trainer.device_type, pools.trainer.shape)
+    stack.enter_context(noticing_loss(pools.nodes))
     check_sizes(config, run.inputs.model_configs, pools.trainer.shape)
     return pools
 

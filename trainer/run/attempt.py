@@ -5,6 +5,7 @@ import functools
 import logging
 from dataclasses import dataclass
 
+from configs.replicas import PoolShape
 from configs.roles import RoleSpec, roles_of
 from configs.schema import Config
 from trainer.checkpoints.folders.aside import Clearing
@@ -20,6 +21,7 @@ from trainer.run.restarts import Restarts
 from trainer.run.shipping import install_code
 from trainer.run.stopping import Stop
 from workers.cluster.lodging import Lodging
+from workers.cluster.pool import DeviceType
 from workers.cluster.pools import Pools
 from workers.cluster.runtime import is_private
 from workers.model.files import pad_id_of
@@ -37,7 +39,7 @@ class Run:
     lodging: Lodging
     restarts: Restarts
     clearing: Clearing
-    nodes: int = 0  # Of the cluster, when the run began.
+    first_devices: tuple[DeviceType, PoolShape] | None = None  # The trainer's pool, as the first attempt got it.
     has_begun: bool = False  # An attempt has passed all the checks.
 
     @functools.cached_property

@@ -27,7 +27,7 @@ from trainer.run.restarts import Restarts
 from trainer.run.rollouts import start_rollouts
 from trainer.run.skipped_updates import SkipWatch
 from trainer.run.stopping import Stop
-from workers.cluster.faults import WorkerLost
+from workers.cluster.faults import NodeLost, WorkerLost
 from workers.cluster.lodging import Lodging
 from workers.cluster.runtime import editing_worker_output
 from workers.cluster.waiting import patience, reporting
@@ -102,6 +102,8 @@ def _train_with_restarts(run: Run, start: Start, start_source: StartSource, driv
                 drive(trainer)
         except WorkerLost as fault:
             run.stop.check()
+            if isinstance(fault, NodeLost):  # Pools that an earlier run left warm may have been on it.
+                run.lodging.close()
             run.restarts.allow(fault)
         else:
             if schedule.steps and saver.latest != schedule.last_step:

@@ -1,10 +1,11 @@
 """Decides whether a run goes on after a fault of its machinery, and with what."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from configs.errors import LockstepError
-from workers.cluster.faults import WorkerLost
+from workers.cluster.faults import NodeLost, WorkerLost
 from workers.roles.handles import PassTooLarge
 
 logger = logging.getLogger("lockstep")
@@ -17,6 +18,7 @@ class Restarts:
     token_caps: dict[str, int] = field(default_factory=dict)  # By role.
     spends_memory_on_traffic: bool = False  # By the plan's choice.
     has_run_out_of_memory: bool = False  # With that choice.
+    lost_nodes: Sequence[str] = ()  # The addresses of the latest.
 
     def allow(self, fault: WorkerLost) -> None:
         """Raises if the run has to end."""
@@ -44,6 +46,8 @@ class Restarts:
         if self.count >= self.limit:
             raise LockstepError(f"{fault}\nThe run has used up trainer.max_restarts={self.limit}.")
         self.count += 1
+        if isinstance(fault, NodeLost):
+            self.lost_nodes = fault.addresses
         logger.warning(
             f"{fault}\nRebuilding the workers from the last checkpoint: restart {self.count} of {self.limit}."
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from configs.errors import LockstepError, summarize, summarize_with_ending
@@ -17,6 +18,12 @@ class WorkerLost(LockstepError):
 
 class OutOfMemory(WorkerLost):
     pass
+
+
+class NodeLost(WorkerLost):
+    def __init__(self, addresses: Sequence[str], first_sign: BaseException) -> None:
+        super().__init__(f"Ray has lost the node(s) {', '.join(addresses)}. The first sign: {summarize(first_sign)}")
+        self.addresses = addresses
 
 
 def is_out_of_memory(error: BaseException) -> bool:

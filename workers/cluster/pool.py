@@ -1,14 +1,13 @@
 """A placement group of devices, and typed handles on the objects that live on them."""
 
 import logging
-import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypeVar
 
 import ray
 from ray.util.placement_group import PlacementGroup
@@ -29,6 +28,7 @@ P = ParamSpec("P")
 A = TypeVar("A")
 R = TypeVar("R")
 T = TypeVar("T", covariant=True)
+DeviceType = Literal["cpu", "cuda"]
 
 # Every request of a step is an open call, and the engine starts only when all have come.
 UNBOUNDED_CALLS = 10_000_000
@@ -123,8 +123,8 @@ class Pool:
         self.dtype = ""
         self.peak_rate = 0.0
         self.first_rank_by_kind: dict[str, int] = {}
-        resource = "GPU" if self.device_type == "cuda" else "CPU"
-        self._group = _place(self.shape, resource, taken, config.placement_timeout)
+        resource = _resource_of(self.device_type)
+        self._group = _place(self.shape, self.device_type, taken, config.placement_timeout)
         timeout = timedelta(seconds=collective_timeout)
         spec = GroupSpec(
             self.size,
@@ -192,37 +192,46 @@ def count_nodes() -> int:
     return len(_per_node("CPU"))
 
 
-def wait_for_nodes(count: int, timeout: float) -> None:
-    """Gives a cluster that has lost a node the time to get one back. The rest may be enough even so."""
-    deadline = time.monotonic() + timeout
-    if count_nodes() < count:
-        logger.info("Waiting up to %g s (trainer.placement_timeout) for a lost node to be replaced.", timeout)
-    while count_nodes() < count and time.monotonic() < deadline:
-        time.sleep(1)
-
-
-def _choose_devices(config: TrainerConfig) -> tuple[str, int]:
+def _choose_devices(config: TrainerConfig) -> tuple[DeviceType, int]:
     gpus = [count for count in _per_node("GPU")[: config.nnodes] if count]
     if config.device == "cpu" or (config.device == "auto" and not gpus):
         return "cpu", config.n_gpus_per_node or 1
     return "cuda", config.n_gpus_per_node or min(gpus, default=1)
 
 
-def _place(shape: PoolShape, resource: str, taken: int, timeout: float) -> PlacementGroup:
+def _resource_of(device_type: str) -> str:
+    return "GPU" if device_type == "cuda" else "CPU"
+
+
+def describe_pool(shape: PoolShape, device_type: str) -> str:
     nodes, per_node, section = shape
-    needed = (
-        f"The pool needs {nodes} node(s) with {per_node} {resource}(s) each "
-        f"({section}.nnodes, {section}.n_gpus_per_node)"
-    )
+    keys = f"{section}.nnodes, {section}.n_gpus_per_node"
+    return f"{nodes} node(s) with {per_node} {_resource_of(device_type)}(s) each ({keys})"
+
+
+def describe_nodes(device_type: str) -> str:
+    resource = _resource_of(device_type)
+    available = _per_node(resource)
+    return f"{len(available)} node(s) with {', '.join(map(str, available))} {resource}(s)"
+
+
+def request_devices(shape: PoolShape, device_type: str) -> PlacementGroup:
+    bundle: dict[str, float] = {_resource_of(device_type): shape.devices_per_node}
+    return ray.util.placement_group([bundle] * shape.nodes, strategy="STRICT_SPREAD")
+
+
+def _place(shape: PoolShape, device_type: str, taken: int, timeout: float) -> PlacementGroup:
+    nodes, per_node, _ = shape
+    resource = _resource_of(device_type)
+    needed = f"The pool needs {describe_pool(shape, device_type)}"
     available = _per_node(resource)
     if sum(count >= per_node for count in available) < nodes or nodes * per_node + taken > sum(available):
         others = f", and the run's other pools take {taken} (trainer.n_gpus_per_node)" if taken else ""
         other_fix = "set trainer.device=cpu" if resource == "GPU" else "raise ray_kwargs.ray_init.num_cpus"
         raise LockstepError(
-            f"{needed}, but Ray has {len(available)} node(s) with {', '.join(map(str, available))} {resource}(s)"
-            f"{others}. Ask for fewer, or {other_fix}."
+            f"{needed}, but Ray has {describe_nodes(device_type)}{others}. Ask for fewer, or {other_fix}."
         )
-    group = ray.util.placement_group([{resource: per_node}] * nodes, strategy="STRICT_SPREAD")
+    group = request_devices(shape, device_type)
     if not group.wait(timeout):
         ray.util.remove_placement_group(group)
         free = ray.available_resources().get(resource, 0)
