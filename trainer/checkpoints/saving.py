@@ -128,13 +128,13 @@ class Saver:
             if validated := writing.seal():  # The metrics show that validation, so no resume would make up for it.
                 self.keeper.write_record(partial, validated)
             writing.publish()
+            if validated:
+                self.keeper.mark_best(progress.step)
             write_atomically(self._root / MARKER, [str(progress.step)])
             self.latest = progress.step
             self.has_saved = True
             logger.info("Saved %s, which took %.1f s to write.", writing.folder, writing.age)
             writing.remove_leftovers()
-            if validated:
-                self.keeper.mark_best(progress.step)
             self.keeper.prune(progress.step)
 
     @contextlib.contextmanager
