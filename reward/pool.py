@@ -117,7 +117,9 @@ class ScorerPool:
         limit = max(self._timeout, _RELOAD_SECONDS)
         try:
             with plain_errors(_LOADING):
-                await asyncio.wait_for(asyncio.gather(*calls), limit)
+                async with asyncio.timeout(limit):
+                    for call in calls:  # A gather that the end of a run cancels would print a traceback.
+                        await call
         except TimeoutError:
             raise LockstepError(f"A new scoring process did not get through {_LOADING} in {limit:g} s.") from None
         return worker

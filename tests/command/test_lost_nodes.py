@@ -1,7 +1,5 @@
 """A job on two nodes loses one: all the processes of its namespaces end."""
 
-import re
-
 import pytest
 
 from tests.support.cluster import ADDRESSES, two_nodes
@@ -19,12 +17,24 @@ from tests.support.faults import (
 pytestmark = pytest.mark.slow
 
 LOST = f"Ray has lost the node(s) {ADDRESSES[1]}."
-MAY_FAIL = """
-def may_fail(folder, **arguments):
-    score = gated(folder, **arguments)
-    if pathlib.Path(folder, "fail").exists():
-        raise ConnectionError("the grader on that node does not answer")
-    return score
+FAILS_TO_DUMP_ONCE = """
+import pathlib, sys, time
+from configs.errors import LockstepError
+from trainer.main_ppo_sync import main
+from trainer.recording import Recorder
+
+dump, here = Recorder.dump, pathlib.Path(__file__).parent
+
+def failing(recorder, split, sessions, log):
+    if log.step == 3 and not (here / "held").exists():
+        (here / "held").touch()
+        while not (here / "fail").exists():
+            time.sleep(0.05)
+        raise LockstepError("That node's disk does not answer.")
+    dump(recorder, split, sessions, log)
+
+Recorder.dump = failing
+sys.exit(main())
 """
 
 
@@ -62,22 +72,18 @@ def test_a_spare_node_takes_over_from_one_that_goes_silent_during_a_write(settin
 
 
 def test_a_run_waits_for_a_node_that_joins_later(settings_in, undisturbed, tmp_path):
-    """The loss first shows as an error of the reward's, which would end any other run."""
-    settings = settings_in(tmp_path) | {"reward.custom_reward_function.name": "may_fail"}
-    with (tmp_path / "my_reward.py").open("a") as file:
-        file.write(MAY_FAIL)
+    """The loss first shows as an error that would end any other run."""
+    (tmp_path / "launcher.py").write_text(FAILS_TO_DUMP_ONCE)
     with two_nodes(tmp_path, cpus=(1, 1)) as cluster:
-        hold_at(tmp_path, 3)
-        running = cluster.start(settings)
-        wait_until_held(running, tmp_path)
+        running = cluster.start(settings_in(tmp_path), [tmp_path / "launcher.py"])
+        running.wait_for((tmp_path / "held").exists)
         running.wait_for(lambda: saved_step(tmp_path) == 2)
         cluster.kill_node(1)
-        (tmp_path / "fail").touch(), hold_at(tmp_path, NEVER)
+        (tmp_path / "fail").touch()
         running.wait_for(rf"Waiting for a node in place of {ADDRESSES[1]}, .* needs 2 node.* Ray has 1 node")
-        (tmp_path / "fail").unlink()
         cluster.add_node()
         output = running.finish().output
-    assert re.search("The first sign: .*the grader on that node", output), output
+    assert "The first sign: LockstepError: That node's disk" in output, output
     assert_one_restart_from_step_2(output, tmp_path)
     assert_same_bits(tmp_path, undisturbed)
 
