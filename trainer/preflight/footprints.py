@@ -244,6 +244,8 @@ class EngineFootprint:
         self._split = config.tensor_model_parallel_size * config.pipeline_model_parallel_size
         self._is_in_the_actor = self._is_embedded and role.trains and self.pool == hardware.pool_of(role)
         is_whole = self.pool.size == 1 and hardware.dtype == "float32" and not role.model.uses_lora
+        # Of a bucket, what each of the actor's ranks packs for another pool.
+        self._sent_share = 0 if self.pool == hardware.pool_of(role) else 1 / hardware.pool_of(role).size
         self._shares_weights = self._is_in_the_actor and is_whole
 
     @property
@@ -280,7 +282,9 @@ class EngineFootprint:
         if self._shares_weights:
             return 0
         gathered = 2 * max(self._shape.per_layer, self._shape.embedding) * self._size
-        return gathered if self._is_in_the_actor else gathered + self._bucket
+        if self._is_in_the_actor:
+            return gathered
+        return gathered + self._bucket + self._bucket * self._sent_share
 
     @property
     def receiving(self) -> float:

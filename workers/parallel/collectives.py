@@ -16,7 +16,7 @@ from torch.nn import functional
 
 _Move = Callable[[Tensor], Tensor]
 # torch 2.13 renamed them, and warns of the old names.
-_all_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+all_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter_into = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
@@ -70,7 +70,7 @@ def _all_reduce(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
 
 def _all_gather(rows: Tensor, mesh: DeviceMesh) -> Tensor:
     result = rows.new_empty(len(rows) * mesh.size(), *rows.shape[1:])
-    _all_gather_into(result, rows, group=mesh.get_group())
+    all_gather_into(result, rows, group=mesh.get_group())
     return result
 
 

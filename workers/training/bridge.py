@@ -16,6 +16,7 @@ from workers.cluster.devices.device import Device
 from workers.cluster.devices.ray_store import RayStore, start_rendezvous
 from workers.cluster.pool import Hosted, Pool
 from workers.cluster.waiting import wait_all
+from workers.parallel.collectives import all_gather_into
 from workers.training.buckets import BucketStream, NamedTensors
 
 _ALIGNMENT = 512  # As in torch's GPU allocator, since an embedded replica computes with these very bytes.
@@ -104,7 +105,7 @@ class Inlet(_End):
         part = whole[own.start : own.stop]
         self._exchange(part, from_senders + [0] * receivers, self._bytes(0), [0] * (senders + receivers))
         if receivers > 1:
-            dist.all_gather_into_tensor(whole, part)
+            all_gather_into(whole, part)
         self._bucket = [
             (name, whole[span.start : span.stop].view(dtype).view(shape)) for name, dtype, shape, span in slots
         ]
