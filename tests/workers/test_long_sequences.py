@@ -46,7 +46,7 @@ def added_megabytes(pool, folder):
 
 @pytest.mark.slow
 def test_four_context_parallel_ranks_each_need_about_a_quarter(cpu_pool, tmp_path):
-    """One layer attends to the whole sequence, and one to a window. `-s` prints the figures."""
+    """One layer attends to the whole sequence, and one to a window. `-rP` prints the figures."""
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "head_dim": 8, "max_position_embeddings": LENGTH}
     transformers.AutoModelForCausalLM.from_config(tiny_config("gemma3", **sizes)).save_pretrained(tmp_path)
     (of_one, alone), (of_four, split) = (added_megabytes(cpu_pool(size), tmp_path) for size in (1, 4))
