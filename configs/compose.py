@@ -6,6 +6,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -43,20 +44,30 @@ _RECIPES = DEFAULTS_FILE.with_name("recipes")
 _LONGEST_KEY = 250  # Hydra looks for a folder of that name.
 
 
+@dataclass(frozen=True)
+class Composition:
+    tree: DictConfig
+    spellings: Mapping[str, str]  # By key: the other spelling that it was set in. Advice must use that, or clash.
+
+    def config(self) -> Config:
+        """It names every bad value."""
+        return build_config(to_plain(self.tree, resolve=True))
+
+
 def load_config(
     overrides: Sequence[str] = (), config_path: str | None = None, config_name: str = DEFAULT_NAME
 ) -> Config:
-    return build_config(to_plain(compose_tree(overrides, config_path, config_name), resolve=True))
+    return compose(overrides, config_path, config_name).config()
 
 
-def compose_tree(
+def compose(
     overrides: Sequence[str],
     config_path: str | None,
     config_name: str,
     values: Leaves | None = None,
     implied: Mapping[str, object] | None = None,
     ground: Leaves | None = None,
-) -> DictConfig:
+) -> Composition:
     """`values` win over the overrides, and both over what is `implied`. Every bad key is reported at once.
 
     `ground` takes the place of the defaults, so that any spelling of a key replaces it.
@@ -84,7 +95,7 @@ def compose_tree(
         raise LockstepError("\n".join(problems))
     for notice in translation.notices:
         logger.info("%s", notice)
-    return tree
+    return Composition(tree, translation.spellings)
 
 
 def _with_lone_items_listed(leaves: Leaves) -> Leaves:

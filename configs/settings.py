@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from omegaconf import DictConfig, OmegaConf
 
-from configs.build import build_config
-from configs.compose import DEFAULT_NAME, compose_tree, to_plain
+from configs.compose import DEFAULT_NAME, Composition, compose, to_plain
 from configs.errors import LockstepError
 from configs.keys import is_free_form
 from configs.leaves import leaves_of
@@ -19,11 +18,11 @@ Base = str | os.PathLike[str]  # A YAML file, or the name of one of ours, such a
 Settings = Sequence[str] | Mapping[str, Any] | Base
 
 
-def config_from(settings: Settings, base: Base | None, implied: Mapping[str, object] | None = None) -> Config:
-    return build_config(to_plain(tree_from(settings, base, implied), resolve=True))
+def config_from(settings: Settings, base: Base | None) -> Config:
+    return composition_from(settings, base).config()
 
 
-def tree_from(settings: Settings, base: Base | None, implied: Mapping[str, object] | None = None) -> DictConfig:
+def composition_from(settings: Settings, base: Base | None, implied: Mapping[str, object] | None = None) -> Composition:
     if not isinstance(base, str | os.PathLike | None):
         raise LockstepError(f"base= must name a YAML file or a recipe, but is a {type(base).__name__}.")
     if not isinstance(settings, str | os.PathLike | Mapping | Sequence):
@@ -31,14 +30,14 @@ def tree_from(settings: Settings, base: Base | None, implied: Mapping[str, objec
     if isinstance(settings, str | os.PathLike):
         if base is not None:
             raise LockstepError(f"{settings} is a file, and so is base={base}. Name the base in that file's defaults.")
-        return compose_tree([], *_located(settings), implied=implied)
+        return compose([], *_located(settings), implied=implied)
     if isinstance(settings, Mapping):
         values = to_plain(settings, resolve=True) if isinstance(settings, DictConfig) else settings
-        return compose_tree([], *_located(base), leaves_of(_nested(values, "")), implied)
+        return compose([], *_located(base), leaves_of(_nested(values, "")), implied)
     for override in settings:
         if not isinstance(override, str):
             raise LockstepError(f"An override must be text, such as 'trainer.seed=1', but one is {override!r:.100}.")
-    return compose_tree(list(settings), *_located(base), implied=implied)
+    return compose(list(settings), *_located(base), implied=implied)
 
 
 def _located(base: Base | None) -> tuple[str | None, str]:

@@ -17,11 +17,10 @@ import psutil
 from omegaconf import OmegaConf
 
 import trainer
-from configs.build import build_config
-from configs.compose import DEFAULT_NAME, to_plain
+from configs.compose import DEFAULT_NAME
 from configs.errors import LockstepError
 from configs.generate import DEFAULTS_FILE
-from configs.settings import ConfigFile, tree_from
+from configs.settings import ConfigFile, composition_from
 from trainer.command_log import log_to_stderr
 from trainer.run.import_guard import collect_garbage_less_often
 from trainer.run.multirun import multirun
@@ -58,9 +57,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _print_config(overrides: Sequence[str], base: ConfigFile, resolve: bool) -> None:
-    tree = tree_from(overrides, base)
-    build_config(to_plain(tree, resolve=True))  # It names every bad value.
-    print(OmegaConf.to_yaml(tree, resolve=resolve), end="")
+    composition = composition_from(overrides, base)
+    composition.config()
+    print(OmegaConf.to_yaml(composition.tree, resolve=resolve), end="")
 
 
 def parse_arguments(argv: Sequence[str] | None = None) -> argparse.Namespace:

@@ -20,6 +20,7 @@ class Translation:
     leaves: Leaves = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    spellings: dict[str, str] = field(default_factory=dict)  # The user's for a key, where it takes the same values.
 
 
 def answer_for(key: str, value: Any) -> Answer | None:
@@ -146,6 +147,7 @@ class _Translator:
             self._note(f"{origin}={value}", f"{target}={spelled}", answer)
         else:
             self._note(origin, target, answer)
+            self._result.spellings[target] = origin
 
     def _convert(self, origin: str, answer: Acts, key: str, value: Any) -> None:
         assert answer.convert

@@ -76,23 +76,44 @@ def test_a_cluster_that_is_not_there_and_advice_that_works(dry_run, tmp_path):
     assert "It should fit." in dry_run(job | changes)[1]
 
 
-def test_three_layouts_that_fit_are_printed_to_paste(dry_run, tmp_path):
+OWN_POOL = {"ref.enable_resource_pool": True, "ref.nnodes": 1, "ref.n_gpus_per_node": 3}
+OWN_POOL |= {"ref.ulysses_sequence_parallel_size": 1}
+AS_IN_VERL = {"actor.megatron.pipeline_model_parallel_size": 1, "actor.fsdp_config.ulysses_sequence_parallel_size": 2}
+
+
+@pytest.mark.parametrize(
+    ("given", "roles"),
+    [({}, 3), (AS_IN_VERL | OWN_POOL | {"actor.fsdp_config.fsdp_size": 4}, 2)],
+    ids=["plain", "verl's spellings, a pool of three, and too few shards"],
+)
+def test_three_layouts_that_fit_are_printed_to_paste(given, roles, dry_run, tmp_path):
     shape = transformers.Qwen2Config(**LARGEST, dtype="bfloat16", max_position_embeddings=131072)
     shape.save_pretrained(tmp_path / "model")
     job = {"trainer.device": "cuda", "trainer.precision": "auto", "trainer.nnodes": 8, "trainer.n_gpus_per_node": 8}
     job |= {"rollout.name": "vllm", "rollout.tensor_model_parallel_size": 4, "reward.trial_rows": 0, "rollout.n": 64}
-    job |= {"data.max_response_length": 128000, "algorithm.use_kl_in_reward": True}
+    job |= {"data.max_response_length": 128000, "algorithm.use_kl_in_reward": True} | given
     output = dry_run(job)[1]
     assert "The actor update needs about" in output and "The critic update needs about" in output
     lines = output.partition("These layouts fit")[2].splitlines()[1:7]
-    assert len(set(lines)) == 6
+    assert len(set(lines)) == 6 and not re.search("offload|gpu_memory", "".join(lines)), lines
     for title, pasted in zip(lines[::2], lines[1::2], strict=True):
         changes = dict(word.replace("actor_rollout_ref.", "").split("=") for word in pasted.split())
         code, output = dry_run(job | changes)
         layout, traffic = re.search(r"(TP .*): .*; (.*) in the actor's update", title).groups()
-        assert code == 0 and "It should fit." in output and output.count(layout) == 3, output
+        assert code == 0 and "It should fit." in output and output.count(layout) == roles, output
         assert f"actor update: {traffic}" in output
     assert "No layout fits on these devices." in dry_run(job | {"trainer.device_memory_gb": 16})[1]
+
+
+def test_offloaded_activations_are_counted_on_the_host(dry_run, tmp_path):
+    transformers.Qwen2Config(**LARGE, dtype="bfloat16").save_pretrained(tmp_path / "model")
+    job = {"trainer.device": "cuda", "trainer.precision": "bf16", "trainer.n_gpus_per_node": 8, "reward.trial_rows": 0}
+    job |= {"data.max_response_length": 20000, "algorithm.adv_estimator": "grpo"}
+    outputs = [dry_run(job | {"model.enable_activation_offload": offloads})[1] for offloads in (False, True)]
+    kept, left = (float(re.search(r"actor update +([\d.]+) GiB", output)[1]) for output in outputs)
+    on_host = float(re.search(r"activations take ([\d.]+) GiB of pinned", outputs[1])[1])
+    inputs_of_layers = 27 * 20000 * 3584 * 2 / 2**30
+    assert [kept - left, on_host / 8] == pytest.approx([inputs_of_layers] * 2, rel=0.01) and "pinned" not in outputs[0]
 
 
 def test_all_problems_are_reported_at_once(dry_run, tmp_path):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from configs.checks import check_config
-from configs.compose import compose_tree, load_config
+from configs.compose import compose, load_config
 from configs.errors import LockstepError
 from configs.generate import generated_files
 from configs.keys import KEYS
@@ -33,7 +33,7 @@ def test_the_yaml_and_the_pages_of_keys_are_what_the_schema_generates():
 
 
 def test_every_section_instantiates_alone_and_is_frozen():
-    tree = compose_tree([], None, "ppo_trainer")
+    tree = compose([], None, "ppo_trainer").tree
     for key in KEYS.values():
         if key.is_section:
             section = hydra.utils.instantiate(OmegaConf.select(tree, key.path))

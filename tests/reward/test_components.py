@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from configs.components import components_of
-from configs.compose import compose_tree, load_config
+from configs.compose import compose, load_config
 from configs.errors import LockstepError
 from configs.schema import AlgorithmConfig
 from reward.combine import combine
@@ -78,7 +78,7 @@ def test_settings_that_cannot_work(settings, message):
 
 
 def test_every_engine_key_loads_and_n_survives_a_round_trip(tmp_path):
-    tree = compose_tree([], str(Path(__file__).parent), "every_engine_key")
+    tree = compose([], str(Path(__file__).parent), "every_engine_key").tree
     OmegaConf.save(tree, tmp_path / "saved.yaml")
     config = load_config([], str(tmp_path), "saved")
     assert config.reward.reward_model.rollout.n == 3

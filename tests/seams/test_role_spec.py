@@ -50,7 +50,7 @@ def config(tiny_model, tmp_path):
 
 def plan(config):
     with UserCode.given().in_use() as code:
-        dry_run(config, code, Findings())
+        dry_run(config, {}, code, Findings())
 
 
 def test_a_teacher_starts_frozen_and_gives_its_own_models_log_probs(add_teacher, config, tiny_model, device):

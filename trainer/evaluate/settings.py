@@ -9,7 +9,7 @@ from typing import Any
 from configs.build import build_config
 from configs.checks import check_config
 from configs.checks.reward import reward_problems
-from configs.compose import compose_tree, to_plain
+from configs.compose import compose, to_plain
 from configs.errors import LockstepError, Problems
 from configs.leaves import Leaves, leaves_of, matches
 from configs.replicas import known_shape
@@ -145,7 +145,7 @@ def _composed(ground: Leaves, values: Leaves, arguments: Arguments) -> Config:
     overrides = arguments.overrides
     ground = without(ground, cleared_by(overrides))
     literal = {key: as_literal(value) for key, value in ground.items()}
-    tree = compose_tree(overrides, arguments.config_path, arguments.config_name, values, ground=literal)
+    tree = compose(overrides, arguments.config_path, arguments.config_name, values, ground=literal).tree
     config = build_config(to_plain(tree, resolve=True))
     watch(secret_values(config))
     refuse_masked(ground, config, overrides)

@@ -1,6 +1,7 @@
 """`trainer.dry_run`: every check that needs neither Ray nor weights, and then the plan. It writes nothing."""
 
 import logging
+from collections.abc import Mapping
 
 from configs.errors import Findings
 from configs.roles import engines_of
@@ -23,7 +24,7 @@ from trainer.preflight.start import check_start, identity_of, schedule_of, start
 logger = logging.getLogger("lockstep")
 
 
-def dry_run(config: Config, code: UserCode, findings: Findings) -> None:
+def dry_run(config: Config, spellings: Mapping[str, str], code: UserCode, findings: Findings) -> None:
     """`findings` has the config's own problems."""
     hardware = Hardware.assumed(config)
     tried: list[Tried] = []
@@ -47,7 +48,7 @@ def dry_run(config: Config, code: UserCode, findings: Findings) -> None:
     assert inputs and identity and start and prompts is not None
     start.report_changes(identity, config.trainer.val_only)
     schedule = schedule_of(config, start, prompts, is_new_start=bool(start.changes(identity)))
-    plan = Plan(config, inputs, schedule, hardware, workload_of(config, inputs), tried)
+    plan = Plan(config, inputs, schedule, hardware, workload_of(config, inputs), tried, spellings)
     print(printable(str(plan)), flush=True)
     logger.info("The dry run found no problem in the settings or the data.")
 

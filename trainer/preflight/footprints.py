@@ -106,9 +106,15 @@ class ShardFootprint:
     def update(self, tokens: float) -> float:
         state = self._weights + 3 * _FP32 * self._trained  # With gradients and two moments.
         gradients = self._outer_gradients + self._expert_gradients + self._unreduced_gradients
-        return state + self._gathered + gradients + self._saved_activations(tokens) + self._logits(tokens)
+        activations = self._saved_activations(tokens) - self.offloaded_activations(tokens)
+        return state + self._gathered + gradients + activations + self._logits(tokens)
 
-    def _saved_activations(self, tokens: float) -> float:
+    def offloaded_activations(self, tokens: float) -> float:
+        if not (self._offloads and self.role.model.enable_activation_offload):
+            return 0
+        return self._saved_activations(tokens) - self._saved_activations(tokens, of_one_layer=True)
+
+    def _saved_activations(self, tokens: float, of_one_layer: bool = False) -> float:
         # The first of several stages holds one micro-batch for each, and so as many layers as the model has.
         layers = math.ceil(self._shape.layers / self._dims.pipeline) * self._dims.pipeline
         if self.role.model.enable_gradient_checkpointing:
@@ -119,7 +125,7 @@ class ShardFootprint:
             per_layer = self._layer_activations
             layers_with_scores = layers
             layers_with_scans = self._shape.states.layers
-        if self._offloads and self.role.model.enable_activation_offload:
+        if of_one_layer:
             layers = layers_with_scores = layers_with_scans = 1
         # A layer saves its capped scores and their softmax, and the one in its backward pass has two gradients too.
         per_score = layers_with_scores * (self._size + self._in_both_precisions) + 2 * _FP32

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
-from configs.roles import roles_of, sharded_roles
+from configs.replicas import PoolShape
+from configs.roles import RoleSpec, roles_of, sharded_roles
 from configs.schema import Config, Layout
 from trainer.preflight.choices import with_choices, with_setting
 from trainer.preflight.hardware import GIB, Hardware
@@ -24,98 +25,109 @@ _KEYS = {
     "expert": "expert_model_parallel_size",
 }
 
-Changes = dict[str, Any]
+Settings = dict[str, Any]  # By key.
 
 
 @dataclass(frozen=True)
-class Suggestion:
-    changes: Changes
-    phases: list[Phase]
+class LayoutSearch:
+    config: Config
+    workload: Workload
+    hardware: Hardware
+    model_configs: Mapping[str, Any]  # By the role's name.
 
-    @property
-    def order(self) -> tuple[bool, float]:
-        idle = max((phase.passes.idle_share for phase in self.phases if phase.passes), default=0)
-        return idle > _MOST_IDLE, sum(phase.cost for phase in self.phases)
+    def advice(self, spellings: Mapping[str, str]) -> Iterator[str]:
+        found = self._fitting()
+        if not found:
+            yield "No layout fits on these devices."
+            return
+        yield "These layouts fit, with the least traffic first. Add one's overrides to the command:"
+        for settings in found:
+            phases = self._chosen_phases(settings)
+            peak = max(phase.bytes for phase in phases)
+            passes = phases[-1].passes  # The actor's update.
+            assert passes
+            idle = f", idle for {passes.idle_share:.0%} of it" if passes.dims.pipeline > 1 else ""
+            yield f"{passes.dims}: {peak / GIB:.1f} GiB; {passes.traffic} in the actor's update{idle}"
+            yield f"  {as_overrides(self._changes(settings), spellings)}"
 
+    def _fitting(self) -> list[Settings]:
+        """They differ on the trainer's pool. Each other pool gets its best."""
+        pools = dict.fromkeys(self.hardware.pool_of(role) for role in sharded_roles(self.config))
+        remedies = self._engines_remedies()
+        common = dict(remedies)
+        for pool in pools.keys() - {self.hardware.pool}:
+            common |= next(iter(self._best_on(pool, remedies)), {})
+        found = [each for each in self._best_on(self.hardware.pool, common) if self._fits(each)]
+        return sorted((self._without_needless(each, remedies) for each in found), key=self._order)
 
-def layout_advice(
-    config: Config, workload: Workload, hardware: Hardware, model_configs: Mapping[str, Any]
-) -> Iterator[str]:
-    suggestions = suggest_layouts(config, workload, hardware, model_configs)
-    if not suggestions:
-        yield "No layout fits on these devices."
-        return
-    yield "These layouts fit, with the least traffic first. Add one's overrides to the command:"
-    for suggestion in suggestions:
-        peak = max(phase.bytes for phase in suggestion.phases)
-        passes = suggestion.phases[-1].passes  # The actor's update.
-        assert passes
-        idle = f", idle for {passes.idle_share:.0%} of it" if passes.dims.pipeline > 1 else ""
-        yield f"{passes.dims}: {peak / GIB:.1f} GiB; {passes.traffic} in the actor's update{idle}"
-        yield f"  {as_overrides(suggestion.changes)}"
+    def _best_on(self, pool: PoolShape, given: Settings) -> list[Settings]:
+        """Its roles get one layout. Offloading is slow, so it comes only where too few fit without it."""
+        roles = [role for role in roles_of(self.config) if self.hardware.pool_of(role) == pool]
+        sharded = [role for role in roles if role.held_by == "shards"]
+        layouts = sorted(set.intersection(*(self._layouts_of(role, pool) for role in sharded)))
+        found: dict[Layout, Settings] = {}
+        for offloads in _offloads(sharded):
+            fitting = {}
+            for layout in layouts:
+                tried = [given | _layout_settings(sharded, layout) | offloads | each for each in _budgets(roles)]
+                if best := min((each for each in tried if self._fits(each, pool)), key=self._order, default=None):
+                    fitting[layout] = best
+            for layout in sorted(fitting, key=lambda layout: self._order(fitting[layout])):
+                found.setdefault(layout, fitting[layout])
+            if len(found) >= _SHOWN:
+                break
+        return list(found.values())[:_SHOWN]
 
+    def _layouts_of(self, role: RoleSpec, pool: PoolShape) -> set[Layout]:
+        working = working_layouts(self.model_configs[role.name], pool, pool.size)
+        return {layout for layout in working if layout.context == 1 or role.model.use_remove_padding}
 
-def suggest_layouts(
-    config: Config, workload: Workload, hardware: Hardware, model_configs: Mapping[str, Any]
-) -> list[Suggestion]:
-    """All roles get the same layout. Offloading is slow, so it comes only where too few fit without it."""
-    for_engines = _engines_remedies(config, workload, hardware)
-    layouts = _common_layouts(config, hardware, model_configs)
-    found: dict[Layout, Suggestion] = {}
-    for offloads in _offloads(config):
-        fitting = {}
-        for layout in layouts:
-            settings = for_engines | _layout_settings(config, layout) | offloads
-            tried = (_tried(config, settings | budgets, workload, hardware) for budgets in _budgets(config))
-            if best := min(filter(None, tried), key=attrgetter("order"), default=None):
-                fitting[layout] = best
-        for layout in sorted(fitting, key=lambda layout: fitting[layout].order):
-            found.setdefault(layout, fitting[layout])
-        if len(found) >= _SHOWN:
-            break
-    return sorted(list(found.values())[:_SHOWN], key=attrgetter("order"))
+    def _engines_remedies(self) -> Settings:
+        """For the phases that are too large even with the roles sharded over all ranks."""
+        settings: Settings = {f"{role.sharding_section}.fsdp_size": -1 for role in sharded_roles(self.config)}
+        remedies: Settings = {}
+        for kind in ("generation", "scoring", "sync"):
+            config = self._with(settings | remedies)
+            for phase in estimate(config, self.workload, self.hardware):
+                if phase.kind == kind and phase.bytes > self.hardware.memory:
+                    remedies |= try_remedies(config, self.workload, self.hardware, phase)[0]
+        return remedies
 
+    def _without_needless(self, settings: Settings, remedies: Settings) -> Settings:
+        for key in remedies:
+            without = {other: value for other, value in settings.items() if other != key}
+            if self._fits(without):
+                settings = without
+        return settings
 
-def _tried(config: Config, settings: Changes, workload: Workload, hardware: Hardware) -> Suggestion | None:
-    changed = _with_all(config, settings)
-    if any(phase.bytes > hardware.memory for phase in estimate(changed, workload, hardware)):
-        return None
-    # One role's key may follow another's, so where one changes they are all given.
-    changing = {_kind(key) for key, value in settings.items() if attrgetter(key)(config) != value}
-    changes = {key: value for key, value in settings.items() if _kind(key) in changing}
-    return Suggestion(changes, estimate(with_choices(changed, workload, hardware), workload, hardware))
+    def _changes(self, settings: Settings) -> Settings:
+        """One role's key may follow another's, so where one changes they are all given."""
+        changing = {_kind(key) for key, value in settings.items() if attrgetter(key)(self.config) != value}
+        return {key: settings[key] for key in sorted(settings) if _kind(key) in changing}
+
+    def _fits(self, settings: Settings, pool: PoolShape | None = None) -> bool:
+        phases = estimate(self._with(settings), self.workload, self.hardware)
+        return all(phase.bytes <= self.hardware.memory for phase in phases if pool in (None, phase.pool))
+
+    def _order(self, settings: Settings) -> tuple[int, float]:
+        phases = self._chosen_phases(settings)
+        idle = sum(phase.passes.idle_share > _MOST_IDLE for phase in phases if phase.passes)
+        return idle, sum(phase.cost for phase in phases)
+
+    def _chosen_phases(self, settings: Settings) -> list[Phase]:
+        return estimate(with_choices(self._with(settings), self.workload, self.hardware), self.workload, self.hardware)
+
+    def _with(self, settings: Settings) -> Config:
+        return functools.reduce(lambda config, item: with_setting(config, *item), settings.items(), self.config)
 
 
 def _kind(key: str) -> str:
     return key.rpartition(".")[2].removeprefix("ppo_").removeprefix("log_prob_")
 
 
-def _with_all(config: Config, settings: Changes) -> Config:
-    return functools.reduce(lambda changed, item: with_setting(changed, *item), settings.items(), config)
-
-
-def _engines_remedies(config: Config, workload: Workload, hardware: Hardware) -> Changes:
-    """For the phases that no layout of the trainer helps."""
-    changes: Changes = {}
-    for kind in ("generation", "scoring", "sync"):
-        for phase in estimate(_with_all(config, changes), workload, hardware):
-            if phase.kind == kind and phase.bytes > hardware.memory:
-                changes |= try_remedies(_with_all(config, changes), workload, hardware, phase)[0]
-    return changes
-
-
-def _common_layouts(config: Config, hardware: Hardware, model_configs: Mapping[str, Any]) -> list[Layout]:
-    by_role = []
-    for role in sharded_roles(config):
-        pool = hardware.pool_of(role)
-        working = working_layouts(model_configs[role.name], pool, pool.size)
-        by_role.append({each for each in working if each.context == 1 or role.model.use_remove_padding})
-    return sorted(set.intersection(*by_role))
-
-
-def _layout_settings(config: Config, layout: Layout) -> Changes:
-    settings: Changes = {}
-    for role in sharded_roles(config):
+def _layout_settings(roles: list[RoleSpec], layout: Layout) -> Settings:
+    settings: Settings = {}
+    for role in roles:
         settings |= {f"{role.section}.{key}": getattr(layout, size) for size, key in _KEYS.items()}
         settings[f"{role.sharding_section}.fsdp_size"] = -1
         if role.trains:
@@ -123,17 +135,16 @@ def _layout_settings(config: Config, layout: Layout) -> Changes:
     return settings
 
 
-def _budgets(config: Config) -> Iterator[Changes]:
+def _budgets(roles: list[RoleSpec]) -> Iterator[Settings]:
     """As they are, and then with the largest halved again and again."""
-    budgets = {role.budget_key: role.limits.tokens for role in roles_of(config) if role.limits.tokens}
+    budgets = {role.budget_key: role.limits.tokens for role in roles if role.limits.tokens}
     most = max(budgets.values(), default=0)
     yield dict(budgets)
     while (most := most // 2) >= _LEAST_BUDGET:
         yield {key: min(budget, most) for key, budget in budgets.items()}
 
 
-def _offloads(config: Config) -> Iterator[Changes]:
-    roles = sharded_roles(config)
+def _offloads(roles: list[RoleSpec]) -> Iterator[Settings]:
     trained = [role for role in roles if role.trains]
     yield {}
     of_state = {f"{role.sharding_section}.param_offload": True for role in roles}

@@ -36,6 +36,7 @@ class Phase:
     pool: PoolShape
     bytes: float
     passes: Passes | None = None  # Of an update, or of a frozen role.
+    on_host: float = 0  # The bytes of one device's offloaded activations.
 
     @property
     def cost(self) -> float:
@@ -121,7 +122,7 @@ class _Step:
         mini_batch = self._batch._replace(prompts=min(self._batch.prompts, role.update.ppo_mini_batch_size))
         passes = shard.passes(mini_batch, role.limits)
         phase = self._phase(f"{role.name} update", "pass", role, shard, shard.update(passes.tokens))
-        return replace(phase, passes=passes)
+        return replace(phase, passes=passes, on_host=shard.offloaded_activations(passes.tokens))
 
     def _phase(self, name: str, kind: PhaseKind, role: RoleSpec, worker: _Footprint, working: float) -> Phase:
         """All else on the worker's pool is at rest."""

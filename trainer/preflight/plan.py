@@ -4,7 +4,7 @@ import functools
 import math
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +18,7 @@ from trainer.data.rows import Split
 from trainer.preflight.choices import described, pass_of, with_choices
 from trainer.preflight.hardware import GIB, Hardware
 from trainer.preflight.inputs import Inputs
-from trainer.preflight.layouts import layout_advice
+from trainer.preflight.layouts import LayoutSearch
 from trainer.preflight.memory import Phase, Workload, estimate, snapshots
 from trainer.preflight.reward_trial import Tried
 from trainer.preflight.shortfalls import shortfalls
@@ -37,6 +37,7 @@ class Plan:
     hardware: Hardware
     workload: Workload | None
     tried: Sequence[Tried]
+    spellings: Mapping[str, str]  # Of the keys that the user has spelled otherwise.
 
     def __str__(self) -> str:
         sections = {
@@ -183,9 +184,14 @@ class Plan:
         width = max(len(phase.name) for phase in self._phases)
         for phase in self._phases:
             yield f"{phase.name:<{width}}  {phase.bytes / GIB:7.2f} GiB  on {phase.pool.section}"
+        for phase in self._phases:
+            if phase.on_host:
+                size = phase.on_host * phase.pool.devices_per_node
+                yield f"The {phase.name}'s activations take {size / GIB:.2f} GiB of pinned host memory per node."
         for pool, size in snapshots(self.config, self.workload, self.hardware).items():
             yield f"A checkpoint being written takes {size / GIB:.2f} GiB of host memory per node of {pool.section}."
-        warnings = list(shortfalls(self.config, self.workload, self.hardware))
+        warnings = list(shortfalls(self.config, self.workload, self.hardware, self.spellings))
         yield from warnings or ["It should fit."]
         if warnings and self.hardware.pool.size > 1 and not self.config.trainer.val_only:
-            yield from layout_advice(self.config, self.workload, self.hardware, self.inputs.model_configs)
+            search = LayoutSearch(self.config, self.workload, self.hardware, self.inputs.model_configs)
+            yield from search.advice(self.spellings)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -50,7 +50,9 @@ def workload_of(config: Config, inputs: Inputs) -> Workload | None:
     return Workload(shapes, float(lengths.mean()), int(lengths.max()), inputs.train_plan.context_length)
 
 
-def shortfalls(config: Config, workload: Workload, hardware: Hardware) -> Iterator[str]:
+def shortfalls(
+    config: Config, workload: Workload, hardware: Hardware, spellings: Mapping[str, str] = {}
+) -> Iterator[str]:
     for phase in estimate(config, workload, hardware):
         if phase.bytes <= hardware.memory:
             continue
@@ -59,21 +61,20 @@ def shortfalls(config: Config, workload: Workload, hardware: Hardware) -> Iterat
         else:
             problem = f"needs about {_gib(phase.bytes)}, and a device has {_gib(hardware.memory)}"
         changes, needed = try_remedies(config, workload, hardware, phase)
-        yield f"The {phase.name} {problem}. {_advice(changes, needed, hardware)}"
+        yield f"The {phase.name} {problem}. {_advice(as_overrides(changes, spellings), needed, hardware)}"
 
 
-def as_overrides(changes: dict[str, Any]) -> str:
-    return " ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
+def as_overrides(changes: dict[str, Any], spellings: Mapping[str, str]) -> str:
+    return " ".join(f"{spellings.get(key, key)}={str(value).lower()}" for key, value in changes.items())
 
 
-def _advice(changes: dict[str, Any], needed: float, hardware: Hardware) -> str:
-    overrides = as_overrides(changes)
+def _advice(overrides: str, needed: float, hardware: Hardware) -> str:
     if needed <= hardware.memory:
         return f"It would take {_gib(needed)} with: {overrides}"
     if math.isinf(needed):
         return "Raise the server's share together with its TP or its PP. A replica may take several whole nodes."
     advice = "Use more devices (trainer.nnodes, trainer.n_gpus_per_node), shorter sequences, or LoRA."
-    if changes:
+    if overrides:
         advice += f" It would still take {_gib(needed)} with: {overrides}"
     return advice
 

@@ -19,9 +19,12 @@ class Traffic(NamedTuple):
     within_node: float = 0  # What all of the node's devices receive from one another.
 
     def __str__(self) -> str:
-        if self.between_nodes:
-            return f"{self.between_nodes / 1e9:,.1f} GB into a node"
-        return f"{self.within_node / 1e9:,.1f} GB within the node"
+        within = f"{self.within_node / 1e9:,.1f} GB within"
+        return (
+            f"{self.between_nodes / 1e9:,.1f} GB into a node and {within} it"
+            if self.between_nodes
+            else f"{within} the node"
+        )
 
     @property
     def cost(self) -> float:

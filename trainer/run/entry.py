@@ -12,7 +12,7 @@ from configs.checks import check_config
 from configs.errors import Findings, LockstepError
 from configs.schema import Config
 from configs.secrets import forget_watched, secret_values, watch
-from configs.settings import Base, Settings, config_from
+from configs.settings import Base, Settings, composition_from
 from configs.user_code import UserCode
 from configs.user_text import printable
 from trainer.prepare import prepare_if_missing
@@ -35,10 +35,11 @@ def train(settings: Settings, base: Base | None, objects: Mapping[str, Any]) -> 
         forget_watched()
         try:
             code = UserCode.given(**objects)
-            config = config_from(settings, base, code.settings())
+            composition = composition_from(settings, base, code.settings())
+            config = composition.config()
             watch(secret_values(config))
             with code.in_use():
-                return _check_and_run(config, code, stop)
+                return _check_and_run(config, composition.spellings, code, stop)
         except LockstepError as error:
             message = printable(str(error))
         raise LockstepError(message)  # Out here it has no context, which would hold the message unmasked.
@@ -76,7 +77,7 @@ def warm_lodging() -> Iterator["Lodging"]:
         _warm.pop().close()
 
 
-def _check_and_run(config: Config, code: UserCode, stop: Stop) -> Result:
+def _check_and_run(config: Config, spellings: Mapping[str, str], code: UserCode, stop: Stop) -> Result:
     """Importing torch and Ray takes seconds. A bad key does not wait for that, but a signal does.
 
     A process whose import of torch was interrupted can never import it again.
@@ -93,7 +94,7 @@ def _check_and_run(config: Config, code: UserCode, stop: Stop) -> Result:
         with stop.held_back():
             from trainer.preflight.dry_run import dry_run
 
-        dry_run(config, code, findings)
+        dry_run(config, spellings, code, findings)
         return Result(config.trainer.run_folder, [])
     findings.raise_any()
     prepare_if_missing(config.data, is_dry_run=False)

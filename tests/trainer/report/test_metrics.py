@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from configs.compose import DEFAULT_NAME, compose_tree, to_plain
+from configs.compose import DEFAULT_NAME, compose, to_plain
 from configs.leaves import leaves_of
 from tests.support.runs import metrics_at, page_data, write_metrics, write_run
 from trainer.report.metrics.charts import chart_data
@@ -102,5 +102,5 @@ def test_a_warning_names_the_steps_at_which_it_held(bad_steps, words):
 
 
 def test_the_keys_that_warnings_quote_exist():
-    settings = leaves_of(to_plain(compose_tree([], None, DEFAULT_NAME), resolve=True))
+    settings = leaves_of(to_plain(compose([], None, DEFAULT_NAME).tree, resolve=True))
     assert {key for symptom in SYMPTOMS for key in symptom.keys} <= settings.keys()

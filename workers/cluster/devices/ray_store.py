@@ -61,4 +61,5 @@ class RayStore(dist.Store):
         return values
 
     def _call(self, method: str, *arguments: Any) -> Any:
-        return ray.get(getattr(self._actor, method).remote(*arguments), timeout=2 * self._timeout.total_seconds())
+        # Not ray.get, which warns in every async actor, even on a thread of its own.
+        return getattr(self._actor, method).remote(*arguments).future().result(2 * self._timeout.total_seconds())
