@@ -14,17 +14,18 @@ import transformers
 from configs.compose import load_config
 from configs.replicas import PoolShape
 from configs.roles import roles_of
-from configs.schema import Config, Layout, PassLimits
+from configs.schema import Config, Layout, PassLimits, ShardingConfig
 from configs.sections import ACTOR
 from scripts.rehearsal.collectives import Wait, bytes_into_node, mismatch, recording
 from scripts.rehearsal.compiling import compiled_by
 from scripts.rehearsal.findings import Finding
 from scripts.rehearsal.meta_device import meta_device, without_kernels
 from scripts.rehearsal.ppo import Rank, batch_of
-from trainer.preflight.choices import described, with_choices, with_setting
+from trainer.preflight.choices import chosen_roles, described
 from trainer.preflight.hardware import GIB, Hardware
 from trainer.preflight.memory import Workload
 from trainer.preflight.shapes import ModelShape
+from trainer.preflight.shortfalls import with_setting
 from trainer.preflight.traffic import Passes
 from workers.parallel.dims import ParallelDims
 from workers.tokens.batch import TokenBatch
@@ -95,8 +96,8 @@ def _recipe() -> Case:
     shapes = {"actor": ModelShape.of(transformers.AutoConfig.for_model(**QWEN2_32B), False)}
     workload = Workload(shapes, prompt, prompt, prompt + config.data.max_response_length)
     pool = PoolShape(config.trainer.nnodes, NODE_SIZE, "trainer")
-    actor = with_choices(config, workload, Hardware("cuda", "bfloat16", 80 * GIB, pool)).actor_rollout_ref.actor
-    assert actor.fsdp_config.keep_gathered and actor.fsdp_config.reduce_once, "the recipe leaves no room for them"
+    [actor] = chosen_roles(config, workload, Hardware("cuda", "bfloat16", 80 * GIB, pool))
+    assert actor.sharding == ShardingConfig(keep_gathered=True, reduce_once=True), "the recipe leaves no room for them"
     return Case(QWEN2_32B, actor.layout, ranks=(0, 32, 61), devices=pool.size, keeps=True)
 
 

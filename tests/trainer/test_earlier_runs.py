@@ -16,7 +16,7 @@ from tests.support.sessions import overrides
 from trainer.checkpoints.folders.aside import Clearing
 from trainer.checkpoints.folders.evaluation import apart_from_training
 from trainer.checkpoints.folders.lock import folders_locked
-from trainer.checkpoints.keeping import Keeper
+from trainer.checkpoints.keeping import Keeper, Validated
 from trainer.preflight.start import start_of
 from trainer.step_log import StepLog
 from trainer.tracking.metrics_file import MetricsFile
@@ -192,8 +192,8 @@ def test_a_mistyped_metric_does_not_cost_the_best_step():
     right = keeper_by("val-core/acc")
     mistyped = keeper_by("val-core/ac")
     shutil.copytree("run/global_step_2", "run/global_step_3")
-    right.record(2, {"val-core/acc": 0.5}, only_if_best=True)
+    right.record(2, Validated({"val-core/acc": 0.5}, only_if_best=True))
     mistyped.prune(3)
     assert Path("run/global_step_2/actor").is_dir()
-    right.record(3, {"val-core/acc": 0.6}, only_if_best=True)
+    right.record(3, Validated({"val-core/acc": 0.6}, only_if_best=True))
     assert not Path("run/global_step_2").exists()

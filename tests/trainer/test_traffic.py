@@ -9,9 +9,9 @@ from configs.replicas import PoolShape
 from configs.roles import roles_of
 from scripts.rehearsal.ranks import QWEN2_32B
 from tests.support.sessions import config_with
-from trainer.preflight.choices import with_choices
+from trainer.preflight.choices import chosen_phases, chosen_roles
 from trainer.preflight.hardware import GIB, Hardware
-from trainer.preflight.memory import Workload, estimate
+from trainer.preflight.memory import Workload
 from trainer.preflight.shapes import ModelShape
 from trainer.run.restarts import Restarts
 from workers.roles.handles import PassTooLarge
@@ -27,7 +27,7 @@ def workload():
 
 
 def update_of(settings, workload, hardware=CLUSTER):
-    return estimate(with_choices(config_with(JOB | settings), workload, hardware), workload, hardware)[-1]
+    return chosen_phases(config_with(JOB | settings), workload, hardware)[-1]
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_the_traffic_of_four_micro_batches_by_hand(asked, bytes_per_parameter, w
 def test_one_device_has_nothing_to_choose(workload):
     alone = dataclasses.replace(CLUSTER, memory=10**4 * GIB, pool=PoolShape(1, 1, "trainer"))
     config = config_with(JOB | {"rollout.tensor_model_parallel_size": 1})
-    assert with_choices(config, workload, alone) == config
+    assert chosen_roles(config, workload, alone) == roles_of(config)
 
 
 def test_the_choice_goes_before_the_token_budget_when_memory_runs_out():

@@ -282,7 +282,7 @@ def test_the_check_catches_a_missed_window_that_is_longer_than_its_sample(monkey
 
 def test_a_micro_batch_without_actions_is_one_pad_token_without_loss():
     packed = pack(TokenBatch.of([[5, 6]], [[]], [[]], [0]), 7, torch.device("cpu"), FastPaths(True, True))
-    assert packed.tokens.tolist() == [7] and not len(packed.targets) and not len(packed.sources)
+    assert packed.tokens.tolist() == [7] and not len(packed.targets) and not len(packed.sources.places)
 
 
 def test_gradient_checkpointing_saves_activations(tiny_model, device):

@@ -2,9 +2,8 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
-from configs.roles import RoleSpec, sharded_roles
+from configs.roles import RoleSpec, roles_of, sharded_roles
 from configs.schema import Config, ShardingConfig
 from trainer.preflight.hardware import Hardware
 from trainer.preflight.memory import Phase, Workload, estimate
@@ -12,15 +11,20 @@ from trainer.preflight.memory import Phase, Workload, estimate
 _USABLE_SHARE = 0.85  # Of a device's memory. The rest is for what the estimate misses.
 
 
-def with_choices(config: Config, workload: Workload, hardware: Hardware) -> Config:
+def chosen_roles(config: Config, workload: Workload, hardware: Hardware) -> list[RoleSpec]:
     """Weights come first: they save as much traffic as gradients do, for half the memory."""
+    roles = roles_of(config)
     for role in sharded_roles(config):
         for key in _open_keys(role):
-            trial = with_setting(config, key, True)
-            before, after = (pass_of(role, estimate(each, workload, hardware)) for each in (config, trial))
+            trial = [_turned_on(each, key) if _holder_of(each) == role.name else each for each in roles]
+            before, after = (pass_of(role, estimate(config, workload, hardware, each)) for each in (roles, trial))
             if before and after and after.cost < before.cost and after.bytes <= _USABLE_SHARE * hardware.memory:
-                config = trial
-    return config
+                roles = trial
+    return roles
+
+
+def chosen_phases(config: Config, workload: Workload, hardware: Hardware) -> list[Phase]:
+    return estimate(config, workload, hardware, chosen_roles(config, workload, hardware))
 
 
 def described(role: RoleSpec) -> str:
@@ -38,17 +42,18 @@ def pass_of(role: RoleSpec, phases: list[Phase]) -> Phase | None:
     return next((phase for phase in phases if phase.kind == "pass" and phase.role.name == role.name), None)
 
 
-def with_setting(section: Any, key: str, value: Any) -> Any:
-    name, _, rest = key.partition(".")
-    if rest:
-        value = with_setting(getattr(section, name), rest, value)
-    return dataclasses.replace(section, **{name: value})
+def _holder_of(role: RoleSpec) -> str:
+    return "actor" if role.held_by == "actor" else role.name
+
+
+def _turned_on(role: RoleSpec, key: str) -> RoleSpec:
+    return dataclasses.replace(role, sharding=dataclasses.replace(role.sharding, **{key: True}))
 
 
 def _open_keys(role: RoleSpec) -> Iterator[str]:
     sharding = role.sharding
     if sharding.keep_gathered is None:
-        yield f"{role.sharding_section}.keep_gathered"
+        yield "keep_gathered"
     # In bf16 the micro-batches' gradients would also add up in bf16.
     if isinstance(sharding, ShardingConfig) and sharding.reduce_once is None and sharding.reduce_dtype == "fp32":
-        yield f"{role.sharding_section}.reduce_once"
+        yield "reduce_once"

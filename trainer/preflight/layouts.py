@@ -9,10 +9,10 @@ from typing import Any
 from configs.replicas import PoolShape
 from configs.roles import RoleSpec, roles_of, sharded_roles
 from configs.schema import Config, Layout
-from trainer.preflight.choices import with_choices, with_setting
+from trainer.preflight.choices import chosen_phases
 from trainer.preflight.hardware import GIB, Hardware
 from trainer.preflight.memory import Phase, Workload, estimate
-from trainer.preflight.shortfalls import as_overrides, try_remedies
+from trainer.preflight.shortfalls import as_overrides, try_remedies, with_setting
 from workers.parallel.layout_check import working_layouts
 
 _SHOWN = 3
@@ -115,7 +115,7 @@ class LayoutSearch:
         return idle, sum(phase.cost for phase in phases)
 
     def _chosen_phases(self, settings: Settings) -> list[Phase]:
-        return estimate(with_choices(self._with(settings), self.workload, self.hardware), self.workload, self.hardware)
+        return chosen_phases(self._with(settings), self.workload, self.hardware)
 
     def _with(self, settings: Settings) -> Config:
         return functools.reduce(lambda config, item: with_setting(config, *item), settings.items(), self.config)

@@ -1,7 +1,7 @@
 """Estimates one device's peak memory in each phase of a step, with every response at its limit."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -44,8 +44,9 @@ class Phase:
         return self.passes.traffic.cost if self.passes else 0
 
 
-def estimate(config: Config, workload: Workload, hardware: Hardware) -> list[Phase]:
-    return list(_Step(config, workload, hardware).phases())
+def estimate(config: Config, workload: Workload, hardware: Hardware, roles: Sequence[RoleSpec] = ()) -> list[Phase]:
+    """`roles` take the place of the config's."""
+    return list(_Step(config, workload, hardware, roles or roles_of(config)).phases())
 
 
 def snapshots(config: Config, workload: Workload, hardware: Hardware) -> dict[PoolShape, float]:
@@ -59,11 +60,11 @@ def snapshots(config: Config, workload: Workload, hardware: Hardware) -> dict[Po
 
 
 class _Step:
-    def __init__(self, config: Config, workload: Workload, hardware: Hardware) -> None:
+    def __init__(self, config: Config, workload: Workload, hardware: Hardware, roles: Sequence[RoleSpec]) -> None:
         self._config = config
         self._workload = workload
         self._idle = _IDLE[hardware.device_type]
-        self._roles = roles_of(config)
+        self._roles = roles
         rollout = config.actor_rollout_ref.rollout
         self._longest = min(workload.longest_prompt + rollout.response_length, workload.context)
         self._shards: dict[str, ShardFootprint] = {}

@@ -15,11 +15,11 @@ from configs.schema import Config
 from configs.schema.data import DataFile
 from rollout.prompts import Row
 from trainer.data.rows import Split
-from trainer.preflight.choices import described, pass_of, with_choices
+from trainer.preflight.choices import chosen_phases, described, pass_of
 from trainer.preflight.hardware import GIB, Hardware
 from trainer.preflight.inputs import Inputs
 from trainer.preflight.layouts import LayoutSearch
-from trainer.preflight.memory import Phase, Workload, estimate, snapshots
+from trainer.preflight.memory import Phase, Workload, snapshots
 from trainer.preflight.reward_trial import Tried
 from trainer.preflight.shortfalls import shortfalls
 from trainer.schedule import Schedule
@@ -168,7 +168,7 @@ class Plan:
     def _phases(self) -> list[Phase]:
         if not self.workload:
             return []
-        return estimate(with_choices(self.config, self.workload, self.hardware), self.workload, self.hardware)
+        return chosen_phases(self.config, self.workload, self.hardware)
 
     def _traffic(self) -> Iterator[str]:
         for role in sharded_roles(self.config):

@@ -1,5 +1,6 @@
 """What to change when a phase will not fit. Each change is tried on the estimate, and none alters the update."""
 
+import dataclasses
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +14,6 @@ from configs.replicas import misfit
 from configs.roles import engines_of, roles_of
 from configs.schema import Config
 from configs.sections import ACTOR, CRITIC, REFERENCE, ROLLOUT
-from trainer.preflight.choices import with_setting
 from trainer.preflight.hardware import GIB, Hardware
 from trainer.preflight.inputs import Inputs
 from trainer.preflight.memory import Phase, Workload, estimate
@@ -143,6 +143,13 @@ def _larger_expert_sizes(phase: Phase, workload: Workload) -> list[int]:
 def _is_usable(config: Config, hardware: Hardware) -> bool:
     engines = engines_of(config)
     return not any(misfit(each.config, hardware.pool_of(each)) for each in engines)
+
+
+def with_setting(section: Any, key: str, value: Any) -> Any:
+    name, _, rest = key.partition(".")
+    if rest:
+        value = with_setting(getattr(section, name), rest, value)
+    return dataclasses.replace(section, **{name: value})
 
 
 def _gib(size: float) -> str:

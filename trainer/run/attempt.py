@@ -11,7 +11,7 @@ from configs.schema import Config
 from trainer.checkpoints.folders.aside import Clearing
 from trainer.checkpoints.resume import Identity, Start
 from trainer.data.stream import PromptStream
-from trainer.preflight.choices import described, with_choices
+from trainer.preflight.choices import chosen_roles, described
 from trainer.preflight.cluster import check_same_source, check_shared_folder
 from trainer.preflight.hardware import Hardware
 from trainer.preflight.inputs import Inputs
@@ -98,7 +98,7 @@ class Attempt:
         asked = roles_of(run.config)
         if not run.workload or run.restarts.has_run_out_of_memory:
             return asked
-        chosen = roles_of(with_choices(run.config, run.workload, self._hardware))
+        chosen = chosen_roles(run.config, run.workload, self._hardware)
         run.restarts.spends_memory_on_traffic = chosen != asked
         for role in chosen:
             if role not in asked and role.held_by == "shards":
