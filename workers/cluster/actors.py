@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import ray
 from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
 from ray._private.runtime_env.setup_hook import load_and_execute_setup_hook
+from ray.core.generated.gcs_pb2 import ActorTableData  # type: ignore[attr-defined]
 
 _WORKING_FOLDER = "LOCKSTEP_WORKING_FOLDER"
 _JOBS_HOOK = "LOCKSTEP_JOBS_SETUP_HOOK"
@@ -59,9 +61,10 @@ def end_actors(actors: list[Any]) -> None:
     """It waits for their end, since whatever comes next may need their memory."""
     for actor in actors:
         ray.kill(actor)
-    if actors:
-        failing = [actor.__ray_ready__.remote() for actor in actors]
-        ray.wait(failing, num_returns=len(failing), timeout=_END_SECONDS)
+    # Not by a call that fails: one that reaches an async actor as it exits makes Ray abort, with a long trace.
+    deadline = time.monotonic() + _END_SECONDS
+    while any(actor._get_local_state() == ActorTableData.ALIVE for actor in actors) and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 def enter_folder(folder: str | Path) -> None:
