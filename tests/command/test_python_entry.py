@@ -100,9 +100,13 @@ with runtime.ray_runtime({"runtime_env": {"worker_process_setup_hook": hook}}):
     call("+ray_kwargs.ray_init.runtime_env.env_vars.FROM_THE_KEY=1", "ray_kwargs.ray_init.num_cpus=3", reward=reward)
     deadline = time.monotonic() + 30
     is_an_actor = re.compile("ray::(?!IDLE|.*Agent *$)").match
-    while (actors := list(filter(is_an_actor, busy()))) and time.monotonic() < deadline:
+    while True:  # Ray ends actors and frees their cores a moment after it is asked to.
+        actors = list(filter(is_an_actor, busy()))
+        is_free = ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"]
+        if (is_free and not actors) or time.monotonic() > deadline:
+            break
         time.sleep(0.2)
-    print("actors:", actors, "free:", ray.available_resources()["CPU"] == ray.cluster_resources()["CPU"])
+    print("actors:", actors, "free:", is_free)
     print("still works:", ray.get(ray.remote(lambda: 7).remote()))
 """
 )
