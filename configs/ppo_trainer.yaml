@@ -13,8 +13,8 @@ data:
   val_holdout: 0.0
   # Picks those rows. No other seed moves them
   val_holdout_seed: 0
-  # Make data/<this> first, if the files are in it and it is missing [arithmetic, sentiment, calculator, tables, gsm8k,
-  # math]
+  # Make data/<this> first, if the files are in it and it is missing [arithmetic, sentiment, calculator, tables, shapes,
+  # gsm8k, math, geometry3k]
   prepare: null
   # Prompts per step; an epoch's incomplete last batch is left out
   train_batch_size: 1024
@@ -48,6 +48,14 @@ data:
   reward_fn_key: "data_source"
   # The data source of rows that have none; null: their file's name
   default_data_source: null
+  # The column of a row's images, one for each <image> in its prompt
+  image_key: "images"
+  # A larger image is refused
+  max_image_pixels: 64000000
+  # Download the images that rows name by an http or https URL
+  fetch_image_urls: false
+  # Settings of the model's image processor, such as max_pixels
+  mm_processor_kwargs: {}
   # Reshuffle the training rows every epoch
   shuffle: true
   # Seed of the shuffle and of the row caps
@@ -99,6 +107,10 @@ actor_rollout_ref:
     lora_adapter_path: null
     # Keep the weights of the experts' routers as they are
     freeze_moe_router: false
+    # Run its vision tower; null: if a row has an image, or it always has one
+    use_images: null
+    # Keep the weights of that tower and of its projector as they are
+    freeze_vision_tower: false
     # Hugging Face id or folder of the tokenizer
     tokenizer_path: ${actor_rollout_ref.model.path}
     # Jinja text that replaces the tokenizer's template
@@ -306,8 +318,6 @@ actor_rollout_ref:
     layered_summon: false
     # Has no effect: weights always wake before the cache
     multi_stage_wake_up: false
-    # Images are not supported; a value is refused
-    limit_images: null
     # Has no effect: Lockstep tokenizes, and sends the server ids
     skip_tokenizer_init: false
     # Not supported; a value is refused
@@ -367,6 +377,8 @@ actor_rollout_ref:
     response_length: ${data.max_response_length}
     # Limit on both together; null: the model's position limit
     max_model_len: null
+    # Limit on the images of one dialogue; null: none
+    limit_images: null
     # Responses that one replica decodes at once
     max_num_seqs: 256
     # Prompt tokens that one replica prefills at once
@@ -560,6 +572,10 @@ critic:
     lora_adapter_path: null
     # Keep the weights of the experts' routers as they are
     freeze_moe_router: false
+    # Run its vision tower; null: if a row has an image, or it always has one
+    use_images: null
+    # Keep the weights of that tower and of its projector as they are
+    freeze_vision_tower: ${actor_rollout_ref.model.freeze_vision_tower}
 
   fsdp:
     _target_: configs.schema.ShardingConfig
@@ -767,8 +783,6 @@ reward:
       layered_summon: false
       # Has no effect: weights always wake before the cache
       multi_stage_wake_up: false
-      # Images are not supported; a value is refused
-      limit_images: null
       # Has no effect: Lockstep tokenizes, and sends the server ids
       skip_tokenizer_init: false
       # Not supported; a value is refused
@@ -828,6 +842,8 @@ reward:
       response_length: 2048
       # Limit on both together; null: the model's position limit
       max_model_len: null
+      # Limit on the images of one dialogue; null: none
+      limit_images: null
       # Responses that one replica decodes at once
       max_num_seqs: 256
       # Prompt tokens that one replica prefills at once
@@ -917,7 +933,7 @@ reward:
 
   judge:
     _target_: configs.schema.JudgeConfig
-    # Its prompt, with {response} and any of {prompt}, {ground_truth}, {data_source}, {extra_info.NAME}
+    # Its prompt, with {response} and any of {prompt}, {images}, {ground_truth}, {data_source}, {extra_info.NAME}
     template: null
     # A text file that holds the template
     template_path: null

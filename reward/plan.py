@@ -59,6 +59,7 @@ class RewardPlan:
             sources = ", ".join(sorted(unscored))
             logger.info("No scorer covers %s, so the scores must come from the agent or the environment.", sources)
         plan._warn_of_idle_components([*train_rows, *val_rows])
+        plan._warn_of_blind_models([*train_rows, *val_rows])
         return plan
 
     @property
@@ -179,6 +180,8 @@ class RewardPlan:
                 self.remote_chats[key] = RemoteChat(config.judge, key, config.reward_model.rollout)
             elif spec.labels:
                 raise LockstepError(f"{key} needs a generative model, but {spec.key}.model_path is a classifier.")
+            elif self.judges[key].shows_images:
+                self.models[spec.key] = spec.seeing_images(f"{key}: the template has {{images}}")
 
     def _check(self, row: Row, validating: bool, has_custom_agent: bool) -> None:
         components = self.components_for(row, validating)
@@ -192,8 +195,26 @@ class RewardPlan:
                 raise LockstepError(f"{row.origin}: {row.ground_truth_problem}")
             if component.config.type == "judge":
                 self.judges[component.key("judge")].check_row(row, has_custom_agent)
+                self._check_image_count(component, row)
             elif component.config.type == "builtin":
                 self._add_verifier(component, row)
+
+    def _check_image_count(self, component: Component, row: Row) -> None:
+        model = component.model.config if component.model else component.config.reward_model
+        limit = model.rollout.limit_images
+        if limit is not None and self.judges[component.key("judge")].shows_images and len(row.pictures) > limit:
+            raise LockstepError(
+                f"{row.origin}: there are {len(row.pictures)} images, and the limit_images of {component.title} is "
+                f"{limit}. Raise it, or remove the row."
+            )
+
+    def _warn_of_blind_models(self, rows: Sequence[Row]) -> None:
+        for component in self.components:
+            judge = self.judges.get(component.key("judge"))
+            is_blind = component.config.type == "reward_model" or (judge and not judge.shows_images)
+            if is_blind and any(row.pictures and self.covers(component, row) for row in rows):
+                fix = " Put {images} into its template to show them." if judge else ""
+                logger.warning("Rows have images, and %s reads only their text.%s", component.title, fix)
 
     def _add_verifier(self, component: Component, row: Row) -> None:
         module = self.verifier_of(row)

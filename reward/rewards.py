@@ -18,11 +18,11 @@ from reward.models.generation import RemoteChat, ReplicaChat
 from reward.models.judge import Judge
 from reward.models.replicas import Dispatcher, RewardReplicas
 from reward.models.routes import function_arguments
-from reward.models.spec import text_of
 from reward.plan import RewardPlan
 from reward.pool import ScorerPool
 from reward.score import Call, Outcome, Sample, Score, ScoreFailure
 from reward.scoring import Moment, Scoring
+from rollout.content import text_of
 from rollout.metadata import TURN_REWARD_FIELDS
 from rollout.prompts import Row
 from rollout.trajectory import Session

@@ -6,14 +6,22 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
 
+from rollout.content import Content, image_part, images_in, is_image, joined
 from rollout.messages import for_template
+from workers.media.picture import BadImage
+from workers.media.reading import is_data_url
+from workers.media.refs import PlaceholderError
+
+if TYPE_CHECKING:
+    from workers.model.vision.tokens import PictureTokens
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_NESTING = 100
+MAX_IMAGES = 256
 MAX_ITEMS = {"messages": 10_000, "tools": 1000, "stop": 256}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content", "thinking")
@@ -163,22 +171,34 @@ def _read_token_limit(body: dict[str, Any]) -> int | None:
     return next((limit for limit in limits if limit is not None), None)
 
 
-def read_messages(body: dict[str, Any]) -> list[dict[str, Any]]:
-    """In the form that chat templates take: content as text, and the arguments of tool calls as objects."""
+def read_messages(body: dict[str, Any], pictures: "PictureTokens | None" = None) -> list[dict[str, Any]]:
+    """In the form that chat templates take, with the arguments of tool calls as objects.
+
+    Without `pictures`, the model reads text only.
+    """
     messages = optional(body, "messages", list)
     if not messages:
         raise ApiError("messages must be a non-empty array.", "messages")
-    return for_template([_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)])
+    count = len(images_in(message for message in messages if isinstance(message, dict)))
+    if count > MAX_IMAGES:
+        raise ApiError(f"messages may have at most {MAX_IMAGES} images.", "messages", "array_above_max_length")
+    if pictures:
+        try:
+            pictures.check_count(count)
+        except PlaceholderError as error:
+            raise ApiError(f"In messages, {error}.", "messages") from None
+    read = [_read_message(message, f"messages[{index}]", pictures) for index, message in enumerate(messages)]
+    return for_template(read)
 
 
-def _read_message(given: Any, param: str) -> dict[str, Any]:
+def _read_message(given: Any, param: str, pictures: "PictureTokens | None") -> dict[str, Any]:
     if not isinstance(given, dict) or given.get("role") not in _ROLES:
         raise ApiError(f"{param} needs a role, one of {', '.join(_ROLES)}.", param)
     content = "" if given.get("content") is None else given["content"]
-    if isinstance(content, list) and all(map(_is_text_part, content)):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise ApiError(f"{param}.content must be text.", param)
+    if isinstance(content, list):
+        content = joined(_read_part(part, param, pictures) for part in content)
+    elif not isinstance(content, str):
+        raise ApiError(f"{param}.content must be text, or an array of parts.", param)
     message = {"role": given["role"], "content": content}
     for name in _TEXT_FIELDS:
         if text := optional(given, name, str):
@@ -188,8 +208,21 @@ def _read_message(given: Any, param: str) -> dict[str, Any]:
     return message
 
 
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type", "text") == "text" and isinstance(part.get("text"), str)
+def _read_part(part: Any, param: str, pictures: "PictureTokens | None") -> Content:
+    if isinstance(part, dict) and part.get("type", "text") == "text" and isinstance(part.get("text"), str):
+        return str(part["text"])
+    if not is_image(part):
+        raise ApiError(f"{param}.content may have only text and images. Video and audio are not supported.", param)
+    if pictures is None:
+        raise ApiError(f"{param}.content has an image, but the model is run on text only.", param)
+    url = part.get("image_url")
+    url = url.get("url") if isinstance(url, dict) else url
+    if not is_data_url(url):  # A model may have written it, and must reach neither files nor the network.
+        raise ApiError(f"An image in {param} needs image_url.url to be a data URL. No other is fetched.", param)
+    try:
+        return [image_part(pictures.read(url))]
+    except BadImage as error:
+        raise ApiError(f"An image in {param} {error}", param, "invalid_image") from None
 
 
 def _read_tool_call(call: Any, param: str) -> dict[str, Any]:

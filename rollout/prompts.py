@@ -5,15 +5,21 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from configs.errors import LockstepError, summarize
 from configs.schema.data import Truncation
 from configs.sections import MODEL
+from rollout.content import images_in, parts_of, with_images_changed
 from rollout.json_values import to_json_value
 from rollout.long_text import abridged, describe_length
 from rollout.messages import Message as Message
 from rollout.messages import for_template, with_arguments_as_text
+from workers.media.picture import Picture
+from workers.media.refs import Media, PlaceholderError
+
+if TYPE_CHECKING:  # It imports torch, which scoring processes are spared.
+    from workers.model.vision.tokens import PictureTokens
 
 Schemas = Sequence[dict[str, Any]]  # Of tools, in OpenAI's form.
 GREEDY = "greedy-"  # Before a prompt's uid, it names the session that gives remax that prompt's baseline.
@@ -33,6 +39,15 @@ class Row:
     scorer: str | None = None  # As its entry in the list of files names it.
     ground_truth_problem: str | None = None  # What to say if a scorer needs the ground truth, which the row lacks.
     question: tuple[str, ...] = field(default=(), compare=False)  # Its own text, without what the settings add.
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return images_in(self.messages)
+
+    @property
+    def images(self) -> list[Any]:
+        """As PIL images. Each call decodes them."""
+        return [picture.open() for picture in self.pictures]
 
     @property
     def key(self) -> str:
@@ -72,6 +87,23 @@ class PromptFormat:
     template_kwargs: Mapping[str, Any]
     vocabulary_size: int
     limit_key: str  # The setting that max_length comes from.
+    pictures: "PictureTokens | None" = None  # None if the run uses no images.
+
+    def require_pictures(self) -> "PictureTokens":
+        if self.pictures is None:
+            raise LockstepError(
+                "There is an image, but this run reads text only. "
+                f"With a vision-language model, set {MODEL}.use_images=true."
+            )
+        return self.pictures
+
+    def read_images(self, images: Sequence[Any]) -> list[Picture]:
+        return [self.require_pictures().read(image) for image in images]
+
+    def locate(self, ids: Sequence[int], images: Sequence[Any], read: int | None = None) -> Media:
+        """As `PictureTokens.locate`."""
+        pictures = self.read_images(images)
+        return self.pictures.locate(ids, pictures, read) if self.pictures else ()
 
 
 class PromptRenderer:
@@ -86,8 +118,18 @@ class PromptRenderer:
         merged = {**self.format.template_kwargs, **template_kwargs}
         return PromptRenderer(self.tokenizer, replace(self.format, template_kwargs=merged))
 
+    def with_pictures(self, messages: Sequence[Message]) -> list[Message]:
+        """An agent's messages, whose images may be in any form. Raises `BadImage`."""
+        return with_images_changed(messages, lambda part: self.format.require_pictures().read(part))
+
     def text(self, messages: Sequence[Message], tools: Schemas = ()) -> str:
-        messages = for_template(messages)
+        messages = for_template(self.with_pictures(messages))
+        if self.format.pictures is None:
+            return self._rendered(messages, tools)
+        text = self._rendered(in_parts_if_needed(messages, self.tokenizer), tools)
+        return self.format.pictures.expanded(text, images_in(messages))
+
+    def _rendered(self, messages: list[Message], tools: Schemas) -> str:
         if self.tokenizer.chat_template is None:
             return "\n\n".join(message["content"] for message in messages)
         options: dict[str, Any] = {"add_generation_prompt": True}
@@ -113,9 +155,14 @@ class PromptRenderer:
         try:
             texts = [self.text(row.messages, tools) for row, tools in prompts]
             if abridge:
-                texts = [abridged(text, self.tokenizer, self.format.max_length) for text in texts]
+                texts = [
+                    text if row.pictures else abridged(text, self.tokenizer, self.format.max_length)
+                    for text, (row, _) in zip(texts, prompts, strict=True)
+                ]
             is_plain = self.tokenizer.chat_template is None
             encoded = self.tokenizer(texts, add_special_tokens=is_plain, return_attention_mask=False, verbose=False)
+        except PlaceholderError as error:
+            raise LockstepError(f"{prompts[0][0].origin}: {error}.") from None
         except Exception as error:  # A template is a program, and can raise anything.
             origin = prompts[0][0].origin
             raise LockstepError(f"{origin}: the chat template cannot render it. {summarize(error)}") from None
@@ -137,9 +184,17 @@ class PromptRenderer:
         if len(ids) <= limit:
             return ids
         self.check_length(row, len(ids))
-        head = {"left": 0, "right": limit, "middle": limit // 2}[self.format.truncation]
-        tail = limit - head
-        return ids[:head] + ids[len(ids) - tail :]
+        head_share = {"left": 0, "right": 1, "middle": 0.5}[self.format.truncation]
+        if not row.pictures:
+            head = int(limit * head_share)
+            return ids[:head] + ids[len(ids) - (limit - head) :]
+        try:
+            return self.format.require_pictures().cut(ids, self.format.locate(ids, row.pictures), limit, head_share)
+        except PlaceholderError as error:
+            raise LockstepError(
+                f"{row.origin}: {error}. Raise {self.format.limit_key} (now {limit}), make images smaller with "
+                "data.mm_processor_kwargs, or set data.filter_overlong_prompts=true."
+            ) from None
 
     def check_length(self, row: Row, length: int) -> None:
         """Refuses a prompt that is over the limit and may not be cut."""
@@ -149,6 +204,22 @@ class PromptRenderer:
                 f"{row.origin}: the prompt has {count} tokens, and the limit is {self.format.max_length}. Raise "
                 f"{self.format.limit_key}, set data.filter_overlong_prompts=true, or choose a data.truncation."
             )
+
+
+def in_parts_if_needed(messages: list[Message], tokenizer: Any) -> list[Message]:
+    """Some templates for images take only lists of parts, and leave plain text out without a word."""
+    if _takes_plain_text(tokenizer):
+        return messages
+    return [{**message, "content": parts_of(message["content"])} for message in messages]
+
+
+@functools.lru_cache(maxsize=32)
+def _takes_plain_text(tokenizer: Any) -> bool:
+    words = "What is there to see?"
+    try:
+        return words in tokenizer.apply_chat_template([{"role": "user", "content": words}], tokenize=False)
+    except Exception:  # A template is a program, and can raise anything.
+        return False
 
 
 @functools.lru_cache(maxsize=32)

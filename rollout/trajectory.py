@@ -16,6 +16,7 @@ from rollout.messages import Message
 from rollout.metadata import dialogue_turns_of, raw_stop_reason
 from rollout.readings import Reading, holding_for
 from workers.decoding.requests import Generation
+from workers.media.refs import Media
 from workers.tokens.arrays import Ints
 from workers.tokens.columns import KEPT_SETS, ROLLOUT_LOG_PROBS, Column, Columns, Entries, TokenSets, laid_out
 
@@ -49,6 +50,8 @@ class Trajectory:
     turn_rewards: dict[int, float] = field(default_factory=dict)  # By the place of the turn's last token.
     messages: list[Message] = field(default_factory=list)  # The response's, once the session has ended.
     readings: tuple[Reading, ...] = ()
+    images: list[Any] = field(default_factory=list)  # Those whose placeholders the ids have, in order.
+    media: Media = ()  # Where they lie, once the session has ended.
 
     def __post_init__(self) -> None:
         self.check_lengths()

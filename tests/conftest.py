@@ -15,6 +15,7 @@ from configs import secrets
 from configs.schema import ActorRolloutRefConfig, RayConfig, TrainerConfig
 from configs.user_code import UserCode
 from tests.support.models import save_reward_model, save_tiny_model
+from tests.support.vision import save_tiny_vlm
 from trainer.run import entry
 from trainer.run.import_guard import WORKER_HOOK
 from workers.cluster.actors import actors_of_a_run
@@ -37,6 +38,19 @@ def tiny_model(tmp_path_factory):
     def folder(name="llama"):
         if not (root / name).exists():
             save_tiny_model(name, root / name)
+        return root / name
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_vlm(tmp_path_factory):
+    """The folder of a tiny random vision-language model of the named type, with its processor."""
+    root = tmp_path_factory.mktemp("vlms")
+
+    def folder(name):
+        if not (root / name).exists():
+            save_tiny_vlm(name, root / name)
         return root / name
 
     return folder

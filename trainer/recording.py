@@ -13,7 +13,7 @@ from trainer.report.excerpt import keep_excerpt
 from trainer.report.live import LiveReport
 from trainer.report.picking import Split, excerpt_folder
 from trainer.step_log import StepLog
-from trainer.tracking.dumps import Dumper
+from trainer.tracking.dumps import PICTURES, Dumper, pictures_of
 from trainer.tracking.metrics_file import MetricsFile
 from trainer.tracking.speed_metrics import speed_metrics
 from trainer.tracking.trackers import Tracker, chosen_trackers
@@ -35,7 +35,7 @@ class Recorder:
         with log.timed("dump"):
             if folder:
                 dumper.write(folder, log.step, sessions)
-            brief = dataclasses.replace(dumper, with_row_data=False)
+            brief = dataclasses.replace(dumper, is_excerpt=True)
             keep_excerpt(brief, excerpt_folder(self._config.run_folder, split), log.step, sessions)
         if split == "validation":
             self._shown = self._lines_to_show(log.step, sessions)
@@ -58,7 +58,11 @@ class Recorder:
         """The same samples every time, so that they can be followed through the run."""
         order = np.random.default_rng(self._config.seed).permutation(len(sessions))
         shown = [sessions[index] for index in order[: self._config.log_val_generations]]
-        return [line for line in self._dumper.lines(step, shown) if line["is_final"]]
+        lines = [line for line in self._dumper.lines(step, shown) if line["is_final"]]
+        by_name = {picture.name: picture for picture in pictures_of(shown)}
+        for line in lines:
+            line[PICTURES] = [by_name[name] for name in (*line["prompt_images"], *line["response_images"])]
+        return lines
 
 
 @contextlib.contextmanager

@@ -105,6 +105,7 @@ _LEADERS = {
     f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu": f"{ACTOR}.ppo_micro_batch_size_per_gpu",
     f"{CRITIC}.model.path": f"{MODEL}.path",
     f"{CRITIC}.model.trust_remote_code": f"{MODEL}.trust_remote_code",
+    f"{CRITIC}.model.freeze_vision_tower": f"{MODEL}.freeze_vision_tower",
     f"{CRITIC}.ppo_mini_batch_size": f"{ACTOR}.ppo_mini_batch_size",
     f"{CRITIC}.ppo_epochs": f"{ACTOR}.ppo_epochs",
     f"{CRITIC}.shuffle": f"{ACTOR}.shuffle",

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from configs.schema.setting import setting
 
 Truncation = Literal["error", "left", "right", "middle"]
-PreparedData = Literal["arithmetic", "sentiment", "calculator", "tables", "gsm8k", "math"]
+PreparedData = Literal["arithmetic", "sentiment", "calculator", "tables", "shapes", "gsm8k", "math", "geometry3k"]
 
 INHERITED = "(inherited)"  # null cannot say so, as it switches a template or the ground truth off.
 
@@ -37,6 +37,7 @@ class DataFile(os.PathLike[str]):
     ground_truth_key: str | None = setting(INHERITED, "In place of data.ground_truth_key")
     ground_truth_template: str | None = setting(INHERITED, "In place of data.ground_truth_template")
     reward_fn_key: str = setting(INHERITED, "In place of data.reward_fn_key")
+    image_key: str = setting(INHERITED, "In place of data.image_key")
 
     @classmethod
     def of(cls, entry: "str | DataFile") -> "DataFile":
@@ -79,6 +80,10 @@ class DataConfig:
     ground_truth_template: str | None = setting(None, "Builds the right answer from columns, as in {answer:letter}")
     reward_fn_key: str = setting("data_source", "The column that picks the scorer and names validation metrics")
     default_data_source: str | None = setting(None, "The data source of rows that have none; null: their file's name")
+    image_key: str = setting("images", "The column of a row's images, one for each <image> in its prompt")
+    max_image_pixels: int = setting(64_000_000, "A larger image is refused", at_least=1, at_most=89_000_000)
+    fetch_image_urls: bool = setting(False, "Download the images that rows name by an http or https URL")
+    mm_processor_kwargs: Mapping[str, Any] = setting({}, "Settings of the model's image processor, such as max_pixels")
     shuffle: bool = setting(True, "Reshuffle the training rows every epoch")
     seed: int = setting(42, "Seed of the shuffle and of the row caps", at_least=0)
     apply_chat_template_kwargs: Mapping[str, Any] = setting({}, "Passed to the chat template")

@@ -78,12 +78,18 @@ class ModelConfig:
     lora_init: Literal["kaiming", "xavier"] = setting("kaiming", "How the adapter's first matrix is drawn")
     lora_adapter_path: str | None = setting(None, "A peft adapter to go on training, with its own rank and layers")
     freeze_moe_router: bool = setting(False, "Keep the weights of the experts' routers as they are")
+    use_images: bool | None = setting(None, "Run its vision tower; null: if a row has an image, or it always has one")
+    freeze_vision_tower: bool = setting(False, "Keep the weights of that tower and of its projector as they are")
 
     @property
     def location(self) -> str:
         """`path`, in a form that holds in any working folder."""
         folder = Path(self.path).expanduser()
         return str(folder.absolute()) if folder.is_dir() else self.path
+
+    @property
+    def trains_tower(self) -> bool:
+        return bool(self.use_images) and not self.freeze_vision_tower
 
     @property
     def uses_lora(self) -> bool:

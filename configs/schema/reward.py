@@ -63,7 +63,7 @@ class RewardModelConfig(PoolConfig):
 class JudgeConfig:
     template: str | None = setting(
         None,
-        "Its prompt, with {response} and any of {prompt}, {ground_truth}, {data_source}, {extra_info.NAME}",
+        "Its prompt, with {response} and any of {prompt}, {images}, {ground_truth}, {data_source}, {extra_info.NAME}",
     )
     template_path: str | None = setting(None, "A text file that holds the template")
     pattern: str = setting(

@@ -106,6 +106,7 @@ _SPELLINGS: list[Answer] = [
         only=("grpo_vectorized", "rloo_vectorized"),
         values={"grpo_vectorized": "grpo", "rloo_vectorized": "rloo"},
     ),
+    Acts("{actor,critic}.freeze_vision_tower", "{model,critic.model}.freeze_vision_tower"),
     Acts("data.gen_batch_size", "algorithm.filter_groups.gen_batch_size"),
     Acts("rollout.name", "rollout.name", only=("hf",), values={"hf": "embedded"}),
     Acts("rollout.dtype", "rollout.dtype", only=tuple(_LONG_DTYPES), values=_LONG_DTYPES),
@@ -212,9 +213,7 @@ _SPELLINGS: list[Answer] = [
 ]
 
 _NOT_BUILT: list[Answer] = [
-    NotBuilt("data.image_key", "inputs are text only"),
-    NotBuilt("data.{video,audio}_key", "inputs are text only", off=("videos", "audios")),
-    NotBuilt(f"data.mm_processor_kwargs.* {_ENGINES}.limit_images", "inputs are text only"),
+    NotBuilt("data.{video,audio}_key", "inputs are text and images only", off=("videos", "audios")),
     NotBuilt(
         "data.{sampler.class_path,sampler.class_name,datagen.*}",
         "rows are drawn by data.shuffle and data.train_weights",
@@ -365,14 +364,15 @@ _NO_EFFECT: list[Answer] = [
         "rollout.multi_turn.{use_inference_chat_template,tokenization_sanity_check_mode}",
         "engines always take token ids and return their log-probs, and nothing is tokenized twice",
     ),
+    NoEffect("data.{image_patch_size,return_multi_modal_inputs}", "the model's own image processor sizes the images"),
     NoEffect("actor.calculate_entropy trainer.balance_batch data.return_raw_chat", "it is always done"),
     NoEffect(
-        "actor.{calculate_sum_pi_squared,sum_pi_squared_checkpointing,freeze_vision_tower} algorithm.pf_ppo.* "
+        "actor.{calculate_sum_pi_squared,sum_pi_squared_checkpointing} algorithm.pf_ppo.* "
         "actor.policy_loss.{clip_cov_ratio,clip_cov_lb,clip_cov_ub,kl_cov_ratio,ppo_kl_coef,dro_beta} "
         f"{_MODELS}.lora.{{dropout_position,freeze_vision_model,freeze_vision_projection,freeze_language_model}} "
         f"{_MODELS}.mtp.* {_ENGINES}.{{mtp,engine_kwargs.trtllm}}.* {_TRAINED}.optim.lr_wsd_decay_{{style,steps}} "
         "{actor,ref}.{,megatron.,veomni.}router_replay.{record,replay}_file "
-        "trainer.v1.* data.{image_patch_size,return_multi_modal_inputs} "
+        "trainer.v1.* "
         "rollout.skip_dump_dir reward.reward_manager.module.name",
         "it tunes something that is not built",
     ),

@@ -10,6 +10,7 @@ from reward.calls.signature import BATCH_NAMES, SESSION_NAMES, TRL_NAMES, VERL_N
 from reward.calls.trl_support import TrainerState
 from reward.score import Call
 from reward.scoring import Moment, Scoring
+from rollout.content import images_in, with_pictures_as
 from rollout.messages import Message, for_template
 
 _NOT_FOR_TRL = ("prompt", "completion", *TRL_NAMES)  # Its trainer passes no column of these names.
@@ -57,6 +58,8 @@ class Caller:
             arguments = self._for_trl(scoring) if self.signature.style == "trl" else self._for_verl(scoring)
             arguments |= {name: _session_value(name, group, place) for name in asked}
             arguments |= {name: scoring.row.columns.get(name, arguments.get(name)) for name in self.passed_columns}
+            if scoring.row.pictures or scoring.session.prompt:
+                arguments = with_pictures_as(arguments, lambda picture: picture.opened_on_arrival)
             samples.append(arguments)
         return samples
 
@@ -97,6 +100,7 @@ def _session_value(name: str, group: _Group, place: int) -> Any:
         "prompt": lambda: _prompt(scoring),
         "messages": lambda: _messages(scoring),
         "columns": lambda: dict(scoring.row.columns),
+        "images": lambda: images_in(_prompt(scoring)),
         "step": lambda: scoring.moment.step,
         "split": lambda: "val" if scoring.moment.validating else "train",
         "num_tokens": lambda: len(final.response_ids),

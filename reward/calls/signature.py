@@ -14,6 +14,7 @@ SESSION_NAMES = (
     "prompt",
     "messages",
     "columns",
+    "images",
     "step",
     "split",
     "num_tokens",

@@ -7,8 +7,9 @@ import numpy as np
 
 from configs.errors import LockstepError
 from reward.models.replicas import Dispatcher
-from reward.models.spec import RewardModelSpec, text_of
+from reward.models.spec import RewardModelSpec
 from reward.score import CannotScore, Outcome, Sample, Score, ScoreFailure, overran
+from rollout.content import text_of, without_images
 from rollout.prompts import Row
 
 
@@ -51,7 +52,7 @@ class ClassifierScorer:
 
     async def score(self, row: Row, sample: Sample) -> Outcome:
         spec = self._spec
-        *earlier, last = row.messages
+        *earlier, last = without_images(row.messages)
         response = sample.solution_str
         if self._joins:
             messages = [*earlier, {**last, "content": text_of(last) + response}]
@@ -59,7 +60,7 @@ class ClassifierScorer:
             messages = [*earlier, last, {"role": "assistant", "content": response}]
         try:
             async with self._dispatcher.lease() as replica, self._dispatcher.time_limit(self._timeout):
-                ids, truncated = spec.fit(spec.encode(spec.plain(messages)))
+                ids, truncated, _ = spec.fit(spec.encode(spec.plain(messages)))
                 logits = await replica.classify(ids)
         except CannotScore as error:
             return ScoreFailure(str(error))

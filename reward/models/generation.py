@@ -19,9 +19,11 @@ from configs.secrets import masker
 from reward.models.replicas import Dispatcher
 from reward.models.spec import RewardModelSpec
 from reward.score import CannotScore
+from rollout.content import Content, Part, images_in, is_image
 from rollout.engines.protocol import EngineClient
 from rollout.markers import defused
 from workers.decoding.requests import Generation, Request, Sampling
+from workers.media.refs import Media, keyed
 
 if TYPE_CHECKING:
     from tenacity import RetryCallState
@@ -47,12 +49,14 @@ def configured_sampling(spec: RewardModelSpec) -> Sampling:
 
 
 async def generate(
-    replica: EngineClient, ids: Sequence[int], sampling: Sampling, max_tokens: int, n: int, seed: int
+    replica: EngineClient, ids: Sequence[int], sampling: Sampling, max_tokens: int, n: int, seed: int, media: Media = ()
 ) -> list[Generation]:
     """The draws follow from the seed and the prompt, and not from when or where it is asked."""
-    digest = hashlib.blake2b(repr((seed, list(ids))).encode(), digest_size=7).digest()
+    digest = hashlib.blake2b(repr((seed, keyed(ids, media).tolist())).encode(), digest_size=7).digest()
     group = int.from_bytes(digest)
-    requests = [Request(tuple(ids), sampling, max_tokens, group + sample, group, sample) for sample in range(n)]
+    requests = [
+        Request(tuple(ids), sampling, max_tokens, group + sample, group, sample, media=media) for sample in range(n)
+    ]
     return await asyncio.gather(*map(replica.generate, requests))
 
 
@@ -64,13 +68,14 @@ class ReplicaChat:
     def plain(self, text: str) -> str:
         return str(self._spec.plain(text))
 
-    async def ask(self, prompt: str, timeout: float) -> Replies:
+    async def ask(self, prompt: Content, timeout: float) -> Replies:
         spec = self._spec
         config = spec.config.rollout
         async with self._dispatcher.lease(config.n) as replica, self._dispatcher.time_limit(timeout):
-            ids, truncated = spec.fit(spec.encode([{"role": "user", "content": prompt}]))
+            messages = [{"role": "user", "content": prompt}]
+            ids, truncated, media = spec.fit(spec.encode(messages), images_in(messages))
             budget = min(config.response_length, spec.context_length - len(ids))
-            replies = await generate(replica, ids, configured_sampling(spec), budget, config.n, config.seed)
+            replies = await generate(replica, ids, configured_sampling(spec), budget, config.n, config.seed, media)
         texts = [spec.tokenizer.decode(reply.token_ids, skip_special_tokens=True) for reply in replies]
         cut_off = not config.ignore_eos and any(reply.finish_reason != "stop" for reply in replies)
         return Replies(texts, cut_off, truncated)
@@ -146,7 +151,7 @@ class RemoteChat:
     def plain(self, text: str) -> str:
         return defused(text)
 
-    async def ask(self, prompt: str, timeout: float) -> Replies:
+    async def ask(self, prompt: Content, timeout: float) -> Replies:
         """One request per reply, since many servers ignore `n`."""
         headers = {"Authorization": f"Bearer {self._secret}"} if self._secret else {}
         async with (
@@ -155,14 +160,17 @@ class RemoteChat:
             aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(), trust_env=True) as session,
         ):
             deadline = asyncio.get_running_loop().time() + timeout
-            replies = [await self._complete(session, prompt, deadline) for _ in range(self._count)]
+            content = masker().in_input(prompt) if isinstance(prompt, str) else await asyncio.to_thread(_parts, prompt)
+            replies = [await self._complete(session, content, deadline) for _ in range(self._count)]
         cut_off = not self._options.get("ignore_eos") and any(reason == "length" for _, reason in replies)
         return Replies([text for text, _ in replies], cut_off)
 
-    async def _complete(self, session: aiohttp.ClientSession, prompt: str, deadline: float) -> tuple[str, str | None]:
+    async def _complete(
+        self, session: aiohttp.ClientSession, content: Content, deadline: float
+    ) -> tuple[str, str | None]:
         import tenacity  # Runs without a judge at a URL do not need it.
 
-        body = {**self._options, "messages": [{"role": "user", "content": masker().in_input(prompt)}]}
+        body = {**self._options, "messages": [{"role": "user", "content": content}]}
         pauses = _Pauses(deadline)
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception(lambda error: isinstance(error, _NoAnswer) and error.may_pass),
@@ -202,6 +210,17 @@ class RemoteChat:
             asked_pause=_seconds_to_wait(response.headers.get("Retry-After", "")),
             advice=advice,
         )
+
+
+def _parts(content: list[Part]) -> list[Part]:
+    """In OpenAI's form."""
+    parts: list[Part] = []
+    for part in content:
+        if is_image(part):
+            parts.append({"type": "image_url", "image_url": {"url": part["image"].data_url()}})
+        else:
+            parts.append({"type": "text", "text": masker().in_input(part["text"])})
+    return parts
 
 
 def _seconds_to_wait(retry_after: str) -> float | None:

@@ -11,15 +11,16 @@ from configs.errors import LockstepError
 from configs.schema import JudgeConfig
 from configs.user_text import as_text
 from reward.models.generation import RemoteChat, ReplicaChat, Replies
-from reward.models.spec import text_of
 from reward.models.verdicts import VerdictReader
 from reward.score import CannotScore, Outcome, Sample, Score, ScoreFailure, overran
+from rollout.content import Content, image_part, joined, text_of
 from rollout.json_values import to_json_value
 from rollout.markers import defused, split_markers
 from rollout.prompts import Row
 
 # Any other braces, such as those of \boxed{} or JSON, are text.
 _FIELD = re.compile(r"\{(prompt|response|ground_truth|data_source|extra_info\.\w+)\}")
+_IMAGES = "{images}"
 _ADDED_FIELDS = ("num_turns", "stop_reason", "last_reply", "turn_scores", "tool_rewards", "rollout_turns")
 
 
@@ -47,6 +48,10 @@ class JudgeRule:
         return _FIELD.findall(self._template)
 
     @property
+    def shows_images(self) -> bool:
+        return _IMAGES in self._template
+
+    @property
     def response_copies(self) -> int:
         return sum(name in ("response", "extra_info.last_reply") for name in self.fields)
 
@@ -56,7 +61,7 @@ class JudgeRule:
             if _lacks_field(row, name, has_custom_agent):
                 raise LockstepError(f"{row.origin}: the template of {self._key} needs {{{name}}}, which the row lacks.")
 
-    def prompt(self, row: Row, sample: Sample, plain: Callable[[str], str] = defused) -> str:
+    def prompt(self, row: Row, sample: Sample, plain: Callable[[str], str] = defused) -> Content:
         """One pass, so that a response cannot ask for a field such as the ground truth."""
 
         def fill(field: re.Match[str]) -> str:
@@ -66,12 +71,19 @@ class JudgeRule:
             # Quoted by the judge, the end of a thought would hide the verdict before it.
             return split_markers(plain(text), ["</think>"], " ")
 
-        return _FIELD.sub(fill, self._template)
+        return self._filled(row, fill)
 
-    def prompt_without_response(self, row: Row) -> str:
+    def prompt_without_response(self, row: Row) -> Content:
         """As much of it as is known before the session."""
         sample = Sample(row.data_source, "", row.ground_truth, dict(row.extra_info))
-        return _FIELD.sub(lambda field: _text_of_field(field[1], row, sample) or "", self._template)
+        return self._filled(row, lambda field: _text_of_field(field[1], row, sample) or "")
+
+    def _filled(self, row: Row, fill: Callable[[re.Match[str]], str]) -> Content:
+        first, *others = (_FIELD.sub(fill, piece) for piece in self._template.split(_IMAGES))
+        pieces: list[Content] = [first]
+        for text in others:
+            pieces += [[image_part(picture) for picture in row.pictures], text]
+        return joined(pieces)
 
     def score(self, replies: Replies, response: str) -> float:
         if replies.cut_off and not self._config.accept_cut_off:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +72,9 @@ def _start(
     role: RoleSpec, spec: RewardModelSpec, pool: Pool, run_folder: Path, stack: contextlib.ExitStack
 ) -> RewardReplicas:
     task: Task = "classifier" if spec.labels else "generator"
-    model = ServedModel(role, task, spec.context_length, spec.vocabulary_size)
+    if spec.pictures:
+        role = replace(role, model=replace(role.model, use_images=True))
+    model = ServedModel(role, task, spec.context_length, spec.vocabulary_size, spec.pictures)
     engine = start_frozen_engine(model, pool, run_folder, stack)
     endpoints = Endpoints(spec, engine.clients, engine.capacity, engine.watches_progress)
     return RewardReplicas(endpoints, model.is_colocated, engine.wake, engine.sleep)

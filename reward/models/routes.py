@@ -6,7 +6,7 @@ Each scoring process has its own, on loopback, so it needs no key and works on e
 import asyncio
 import dataclasses
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
 from aiohttp import web
@@ -18,6 +18,8 @@ from reward.models.replicas import Dispatcher, Endpoints
 from reward.score import CannotScore
 from rollout import chat_api
 from rollout.chat_api import ApiError, Options, optional
+from rollout.content import images_in
+from workers.media.picture import Picture
 
 Body = dict[str, Any]
 
@@ -85,7 +87,7 @@ class _Routes:
             async with self._dispatcher.lease() as replica:
                 return list(await replica.classify(ids))
 
-        given: Any = self._encoded_messages(body) if "messages" in body else body.get("input")
+        given: Any = self._encoded(chat_api.read_messages(body), {}) if "messages" in body else body.get("input")
         is_several = isinstance(given, list) and len(given) > 0 and not isinstance(given[0], int)
         inputs = given if is_several else [given]
         all_ids = [self._ids(each, "input") for each in inputs]
@@ -93,8 +95,9 @@ class _Routes:
 
     async def _chat(self, body: Body) -> Body:
         template_options = optional(body, "chat_template_kwargs", dict) or {}
-        ids = self._ids(self._encoded_messages(body, **template_options), "messages")
-        replies = await self._generate(ids, body)
+        messages = chat_api.read_messages(body, self._spec.pictures)
+        ids = self._ids(self._encoded(messages, template_options), "messages")
+        replies = await self._generate(ids, body, images_in(messages))
         choices = [
             {"message": {"role": "assistant", "content": reply.text}, "finish_reason": reply.finish_reason}
             for reply in replies
@@ -118,8 +121,8 @@ class _Routes:
         meta_info = {"finish_reason": {"type": reply.finish_reason}}
         return {"text": reply.text, "output_ids": reply.token_ids, "meta_info": meta_info}
 
-    def _encoded_messages(self, body: Body, /, **template_options: Any) -> list[int]:
-        return self._spec.encode(self._spec.plain(chat_api.read_messages(body)), **template_options)
+    def _encoded(self, messages: list[Body], template_options: Body) -> list[int]:
+        return self._spec.encode(self._spec.plain(messages), **template_options)
 
     def _ids(self, given: Any, param: str) -> list[int]:
         """Nothing is cut here, where it could not be counted."""
@@ -134,7 +137,7 @@ class _Routes:
             raise ApiError(message, param, "context_length_exceeded")
         return ids
 
-    async def _generate(self, ids: list[int], body: Body) -> list[_Reply]:
+    async def _generate(self, ids: list[int], body: Body, pictures: Sequence[Picture] = ()) -> list[_Reply]:
         """What the request leaves open comes from the config."""
         spec = self._spec
         config = self._spec.config.rollout
@@ -150,7 +153,7 @@ class _Routes:
             self._draws += 1
             seed = config.seed + self._draws
         async with self._dispatcher.lease(options.n) as replica:
-            generations = await generate(replica, ids, sampling, budget, options.n, seed)
+            generations = await generate(replica, ids, sampling, budget, options.n, seed, spec.locate(ids, pictures))
         replies = []
         for generation in generations:
             whole = spec.tokenizer.decode(generation.token_ids, skip_special_tokens=True)

@@ -9,7 +9,9 @@ from configs.errors import LockstepError
 from reward.models.spec import RewardModelSpec
 from reward.plan import RewardPlan
 from reward.score import CannotScore
+from rollout.content import without_images
 from rollout.prompts import Message, Row
+from workers.media.picture import BadImage
 
 _MEASURED_ROWS = 32
 # The model's tokenizer may need more tokens for a response than the policy's did.
@@ -49,14 +51,22 @@ def _longest_input(
     def messages_of(row: Row) -> list[Message]:
         if judge:
             return [{"role": "user", "content": judge.prompt_without_response(row)}]
-        return [*row.messages, {"role": "assistant", "content": ""}]
+        return [*without_images(row.messages), {"role": "assistant", "content": ""}]
 
     def bytes_of(row: Row) -> int:
         return len(str(messages_of(row)).encode())
 
-    covered = (row for row in rows if plan.covers(component, row))
+    def image_tokens_of(row: Row) -> int:
+        with contextlib.suppress(BadImage):  # Scoring reports it.
+            return sum(map(spec.pictures.tokens_of, row.pictures)) if spec.pictures else 0
+        return 0
+
+    covered = [row for row in rows if plan.covers(component, row)]
+    longest = heapq.nlargest(_MEASURED_ROWS, covered, key=bytes_of)
+    if spec.pictures:  # A token has about four bytes.
+        longest += heapq.nlargest(_MEASURED_ROWS, covered, key=lambda row: bytes_of(row) + 4 * image_tokens_of(row))
     lengths = [(0, "")]
-    for row in heapq.nlargest(_MEASURED_ROWS, covered, key=bytes_of):
+    for row in longest:
         with contextlib.suppress(CannotScore):  # Scoring reports it, with the real response.
             lengths.append((len(spec.encode(messages_of(row))), row.origin))
     return max(lengths)

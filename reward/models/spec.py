@@ -1,5 +1,6 @@
 """What a reward model is and how it reads text, from its small files alone."""
 
+import copy
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,13 +10,19 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from configs.components import ModelSection
 from configs.errors import LockstepError, summarize
-from configs.schema import RewardModelConfig
+from configs.schema import DataConfig, RewardModelConfig
 from reward.score import CannotScore
+from rollout.content import images_in, text_of
 from rollout.engines.servers.sizes import check_split_heads
 from rollout.markers import defused, turn_markers, with_texts_changed
-from rollout.prompts import special_tokens_of
+from rollout.prompts import in_parts_if_needed, special_tokens_of
+from workers.media.picture import Picture
+from workers.media.refs import Media, PlaceholderError
 from workers.model import files
 from workers.model.family import family_of
+from workers.model.vision.kinds import KINDS
+from workers.model.vision.processor import read_processor
+from workers.model.vision.tokens import PictureTokens
 from workers.parallel.layout_check import check_split_experts
 
 _read_tokenizer = functools.cache(files.read_tokenizer)
@@ -24,6 +31,7 @@ _read_tokenizer = functools.cache(files.read_tokenizer)
 class ModelInput(NamedTuple):
     ids: list[int]
     truncated: bool
+    media: Media = ()
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,7 @@ class RewardModelSpec:
     prompt_length: int
     longest_context: int | None  # What the model, or max_model_len, allows.
     stop_ids: tuple[int, ...]
+    pictures: PictureTokens | None = None  # None if it is shown no images.
 
     @classmethod
     def read(cls, section: ModelSection) -> "RewardModelSpec":
@@ -80,7 +89,7 @@ class RewardModelSpec:
             labels = tuple(str(names[index]) for index in range(len(names)))
         elif not rollout.ignore_eos:
             stop_ids = files.eos_ids(config.model, model, tokenizer, path_key)
-        return cls(
+        spec = cls(
             key=key,
             config=config,
             labels=labels,
@@ -89,6 +98,24 @@ class RewardModelSpec:
             prompt_length=rollout.prompt_length,
             longest_context=rollout.max_model_len or positions,
             stop_ids=stop_ids,
+        )
+        return spec.seeing_images(f"{key}.rollout.limit_images is set") if rollout.limit_images else spec
+
+    def seeing_images(self, why: str) -> "RewardModelSpec":
+        settings = self.config.model
+        key = f"{self.key}.model_path"
+        vision = family_of(files.load_model_config(settings, key)).vision
+        if self.labels or not vision:
+            raise LockstepError(
+                f"{why}, but {settings.path} reads text only here. Images need a generative model of one of the types "
+                f"{', '.join(KINDS)}."
+            )
+        tokenizer = copy.deepcopy(_tokenizer(ModelSection(self.key, self.config)))
+        files.take_processors_template(tokenizer, settings.path, key)
+        limit = (self.config.rollout.limit_images, f"{self.key}.rollout.limit_images")
+        processor = read_processor(settings, key, {})
+        return replace(
+            self, pictures=PictureTokens(vision, processor, {}, tokenizer, DataConfig.max_image_pixels, *limit)
         )
 
     def with_room_for(self, input_tokens: int) -> "RewardModelSpec":
@@ -103,7 +130,7 @@ class RewardModelSpec:
     @property
     def tokenizer(self) -> Any:
         """Read once in each process that needs it."""
-        return _tokenizer(ModelSection(self.key, self.config))
+        return self.pictures.tokenizer if self.pictures else _tokenizer(ModelSection(self.key, self.config))
 
     @property
     def input_limit(self) -> int:
@@ -125,7 +152,10 @@ class RewardModelSpec:
             if tokenizer.chat_template is None:
                 return list(tokenizer.encode("\n\n".join(text_of(message) for message in messages), verbose=False))
             options = {"add_generation_prompt": not self.labels, **template_options}
-            text = tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
+            given = in_parts_if_needed(list(map(dict, messages)), tokenizer) if self.pictures else list(messages)
+            text = tokenizer.apply_chat_template(given, tokenize=False, **options)
+            if self.pictures:
+                text = self.pictures.expanded(text, images_in(messages))
             return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
         except Exception as error:  # A template is a program, and can raise anything.
             raise CannotScore(f"cannot render the conversation with its template. {summarize(error)}") from None
@@ -134,12 +164,19 @@ class RewardModelSpec:
         if not ids or not all(type(token) is int and 0 <= token < self.vocabulary_size for token in ids):
             raise CannotScore(f"got an input with no tokens, or with ids outside 0..{self.vocabulary_size - 1}.")
 
-    def fit(self, ids: list[int]) -> ModelInput:
+    def locate(self, ids: Sequence[int], pictures: Sequence[Picture]) -> Media:
+        try:
+            return self.pictures.locate(ids, pictures) if self.pictures else ()
+        except PlaceholderError as error:
+            raise CannotScore(f"cannot take its input: {error}.") from None
+
+    def fit(self, ids: list[int], pictures: Sequence[Picture] = ()) -> ModelInput:
         self.check(ids)
+        media = self.locate(ids, pictures)
         limit = self.input_limit
         rule = self.config.truncation
         if len(ids) <= limit:
-            return ModelInput(ids, False)
+            return ModelInput(ids, False, media)
         if rule == "error":
             raise CannotScore(
                 f"takes {limit} tokens, but got {len(ids)}. Raise prompt_length, response_length or max_model_len "
@@ -147,6 +184,12 @@ class RewardModelSpec:
             )
         if rule == "auto":
             rule = "left" if self.labels else "middle"
+        if self.pictures and media:
+            try:
+                ids = self.pictures.cut(ids, media, limit, 0.5 if rule == "middle" else 0)
+            except PlaceholderError as error:
+                raise CannotScore(f"takes {limit} tokens, but {error}.") from None
+            return ModelInput(ids, True, self.locate(ids, pictures))
         if rule == "middle":
             head = limit // 2
         elif ids[0] in special_tokens_of(self.tokenizer):  # An encoder reads its score from the first token.
@@ -155,13 +198,6 @@ class RewardModelSpec:
             head = 0
         tail = limit - head
         return ModelInput(ids[:head] + ids[len(ids) - tail :], True)
-
-
-def text_of(message: Mapping[str, Any]) -> str:
-    content = message.get("content") or ""
-    if isinstance(content, str):
-        return content
-    return "".join(str(part.get("text") or "") for part in content)
 
 
 def _tokenizer(section: ModelSection) -> Any:

@@ -4,12 +4,14 @@ import asyncio
 import dataclasses
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 from configs.schema import MultiTurnConfig
 from rollout.agents.conversation import Conversation
 from rollout.agents.episode import AgentResult, Episode
 from rollout.agents.generation import OutOfRoom
 from rollout.agents.transcript import call_id
+from rollout.content import image_part, joined
 from rollout.metadata import STOP_REASON_OF
 from rollout.prompts import Message
 from rollout.tools.base import ToolResult
@@ -81,18 +83,23 @@ def _with_surplus_refused(calls: list[ToolCall], limit: int) -> list[ToolCall]:
 
 def _answers(episode: Episode, chat: Conversation, calls: list[ToolCall], results: list[ToolResult]) -> list[Message]:
     def tokens_of(texts: Sequence[str]) -> int:
-        return len(chat.ids_after_reply(tool_messages(names, texts)))
+        return len(chat.ids_after_reply(tool_messages(names, texts, images)))
 
     names = [call.name for call in calls]
+    images = [result.images for result in results]
     room = episode.generator.room_after(chat.trajectory)
     fitted = episode.tools.fit(names, [result.text for result in results], room, tokens_of)
-    return tool_messages(names, fitted)
+    return tool_messages(names, fitted, images)
 
 
-def tool_messages(names: Sequence[str], texts: Sequence[str]) -> list[Message]:
-    pairs = enumerate(zip(names, texts, strict=True))
-    return [tool_message(ToolCall(name, {}), ToolResult(text), index) for index, (name, text) in pairs]
+def tool_messages(names: Sequence[str], texts: Sequence[str], images: Sequence[Sequence[Any]]) -> list[Message]:
+    answers = enumerate(zip(names, texts, images, strict=True))
+    return [
+        tool_message(ToolCall(name, {}), ToolResult(text, images=own), index) for index, (name, text, own) in answers
+    ]
 
 
 def tool_message(call: ToolCall, result: ToolResult, index: int = 0) -> Message:
-    return {"role": "tool", "content": result.text, "name": call.name, "tool_call_id": call_id(index)}
+    """As in verl, its images come before its text."""
+    content = joined([[image_part(image) for image in result.images], result.text])
+    return {"role": "tool", "content": content, "name": call.name, "tool_call_id": call_id(index)}

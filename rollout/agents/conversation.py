@@ -7,6 +7,7 @@ from rollout.agents.generation import Generator
 from rollout.agents.transcript import Transcript
 from rollout.agents.turns import dialogue_ids, ids_between_turns
 from rollout.chat_api import before_stop
+from rollout.content import images_in
 from rollout.prompts import Message, PromptRenderer, Schemas
 from rollout.trajectory import Trajectory
 from workers.decoding.requests import FinishReason
@@ -40,7 +41,7 @@ class Conversation:
         self._renderer = renderer
         self._opening = list(opening)
         self._tools = tools
-        self.trajectory = Trajectory(ids, rollout_log_probs=[])
+        self.trajectory = Trajectory(ids, rollout_log_probs=[], images=images_in(opening))
 
     def ids_after_reply(self, messages: Sequence[Message], limit: int | None = None) -> list[int]:
         """What these messages would add to the trajectory."""
@@ -54,15 +55,19 @@ class Conversation:
         context_length = self._generator.plan.context_length
         sampled = self.trajectory.response_ids
         added = []
+        added_images = []
+        messages = tuple(self._renderer.with_pictures(messages))
         dialogue = [*self._opening, *messages]
         stop = [stop] if isinstance(stop, str) else stop
         if messages and sampled:
             added = self.ids_after_reply(messages, context_length)
+            added_images = images_in(messages)
         elif messages:
+            self.trajectory.images = images_in(dialogue)
             self.trajectory.prompt_ids = dialogue_ids(self._renderer, dialogue, self._tools, context_length)
         elif sampled and sampled[-1] in stop_ids:
             raise ValueError("The assistant's turn has ended. Add a message, or start another conversation.")
-        generation = await self._generator.extend(self.trajectory, added, max_tokens, stop)
+        generation = await self._generator.extend(self.trajectory, added, max_tokens, stop, added_images=added_images)
         ids = generation.token_ids
         if not sampled:
             self._transcript.note_prompt(self.trajectory.prompt_ids, dialogue)

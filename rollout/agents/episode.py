@@ -90,9 +90,10 @@ class Episode:
         """A new output. The row's own messages, the default, are held to the prompt limit; others to the context."""
         renderer = self.renderer.with_template_kwargs(template_kwargs) if template_kwargs else self.renderer
         if messages is None:
-            messages = self.row.messages
+            messages = renderer.with_pictures(self.row.messages)
             ids = self.opening_ids(renderer, tools)
         else:
+            messages = renderer.with_pictures(messages)
             ids = dialogue_ids(renderer, messages, tools, self.generator.plan.context_length)
         return Conversation(self.generator, self.transcript, renderer, messages, ids, tools)
 

@@ -20,8 +20,9 @@ from rollout.agents.episode import Access, Episode
 from rollout.agents.generation import OutOfRoom
 from rollout.agents.turns import TemplateError
 from rollout.chat_api import ApiError, Options, optional
+from rollout.content import text_of
 from rollout.long_text import is_far_over
-from rollout.prompts import Message, Schemas
+from rollout.prompts import Message, PromptRenderer, Schemas
 from rollout.tools.template_check import check_format
 
 logger = logging.getLogger("lockstep")
@@ -40,15 +41,15 @@ class _Asked:
     with_usage: bool
 
     @classmethod
-    def of(cls, body: dict[str, Any], tokenizer: Any) -> "_Asked":
+    def of(cls, body: dict[str, Any], renderer: PromptRenderer) -> "_Asked":
         options = Options.of(body)
         if options.n > 1:
             raise ApiError(f"n must be 1. Each session is one sample; {ROLLOUT}.n sets their number.", "n")
         return cls(
             model=body.get("model"),
-            messages=chat_api.read_messages(body),
+            messages=chat_api.read_messages(body, renderer.format.pictures),
             tools=_read_tools(body),
-            template_kwargs=_read_template_kwargs(body, tokenizer),
+            template_kwargs=_read_template_kwargs(body, renderer.tokenizer),
             options=options,
             max_calls=_read_max_calls(body),
             with_usage=_wants_usage(body),
@@ -106,7 +107,7 @@ class _Recorder:
     def _refuse_if_huge(self, asked: _Asked, added: list[Message]) -> None:
         """Tokenizing it would hold up every other session's requests."""
         generator = self.episode.generator
-        text = "".join(message["content"] for message in added)
+        text = "".join(map(text_of, added))
         if not added:
             renderer = self.episode.renderer.with_template_kwargs(asked.template_kwargs)
             with contextlib.suppress(Exception):  # A template's fault is reported when the dialogue is built.
@@ -147,7 +148,9 @@ def _as_sent_back(message: Message) -> Message:
 
 def _gist(message: Message) -> Any:
     """Clients trim a reply, and write its calls' ids and JSON in their own way."""
-    content = message["content"].strip() if message["role"] == "assistant" else message["content"]
+    content = message["content"]  # Pictures are equal only if their files are.
+    if message["role"] == "assistant" and isinstance(content, str):
+        content = content.strip()
     return message["role"], content, [call["function"] for call in message.get("tool_calls", ())]
 
 
@@ -192,7 +195,7 @@ class Gateway:
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         recorder = self._recorder(request)
-        asked = _Asked.of(await chat_api.read_body(request), recorder.episode.tokenizer)
+        asked = _Asked.of(await chat_api.read_body(request), recorder.episode.renderer)
         self._note_ignored_sampling(asked.options, recorder.episode)
         return await keep_alive.respond(request, _completion(recorder, asked), asked.options.stream)
 

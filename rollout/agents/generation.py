@@ -6,16 +6,18 @@ import contextlib
 import hashlib
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from rollout.engines.protocol import EngineClient
 from rollout.long_text import describe_length
+from rollout.prompts import PromptFormat
 from rollout.readings import tokens_covered
 from rollout.trajectory import SessionId, Trajectory
 from workers.decoding.requests import Generation, Request, Sampling
+from workers.media.refs import Media
 from workers.tokens.routes import ROUTES
 
 # Engines get no tokenizer, so stop strings are looked for here, after each piece of this many tokens.
@@ -68,7 +70,10 @@ class Generator:
         group: int,
         turns: bool,
         max_turn_tokens: int | None = None,
+        prompt_format: PromptFormat | None = None,
     ) -> None:
+        """Without `prompt_format` it takes no images."""
+        self._format = prompt_format
         self._engine, self._tokenizer, self.plan, self._session, self._group = engine, tokenizer, plan, session, group
         self._cache_key = f"{session.uid}/{session.session_id}" if turns else None
         self._numbers, self.closed = itertools.count(), False
@@ -88,8 +93,9 @@ class Generator:
         max_tokens: int | None,
         stop: Sequence[str],
         sampling: Sampling | None = None,
+        added_images: Sequence[Any] = (),
     ) -> Generation:
-        """Appends `added` with mask 0, and then a sampled turn. If it raises, nothing was appended.
+        """Appends `added` and its images with mask 0, and then a sampled turn. If it raises, nothing was appended.
 
         The update assumes the plan's sampling. A caller that gives another answers for what is trained on.
         """
@@ -112,13 +118,16 @@ class Generator:
         if id(trajectory) in self._growing:
             raise RuntimeError("A trajectory takes one turn at a time. Give each parallel branch its own conversation.")
         check_ids(trajectory.prompt_ids, ids, plan.vocabulary_size)
+        media = self._format.locate(ids, [*trajectory.images, *added_images]) if self._format else ()
         self._growing.add(id(trajectory))
         try:
             budget = min(in_budget, in_context, max_tokens or in_budget, self._max_turn_tokens or in_budget)
             routes_from = tokens_covered(trajectory.readings, ROUTES, ids[:-1]) if trajectory.readings else 0
-            generation = await self._sample(ids, budget, stop, sampling or plan.sampling, routes_from)
+            request = self._request_for(ids, sampling or plan.sampling, budget, routes_from, media)
+            generation = await self._sample(request, stop)
         finally:
             self._growing.discard(id(trajectory))
+        trajectory.images = [ref.picture for ref in media]
         trajectory.append_response_tokens(added, trainable=False)
         trajectory.append_generation(generation)
         self.responses += 1
@@ -142,19 +151,23 @@ class Generator:
             with contextlib.suppress(RuntimeError):  # Its loop has closed.
                 task.get_loop().call_soon_threadsafe(task.cancel)
 
-    async def _sample(
-        self, ids: list[int], budget: int, stop: Sequence[str], sampling: Sampling, routes_from: int
-    ) -> Generation:
+    def _request_for(self, ids: list[int], sampling: Sampling, budget: int, routes_from: int, media: Media) -> Request:
+        """It gets its seed when it is sent."""
+        sample = self._session.session_id
+        return Request(tuple(ids), sampling, budget, 0, self._group, sample, self._cache_key, routes_from, media)
+
+    async def _sample(self, request: Request, stop: Sequence[str]) -> Generation:
         if not stop:
-            return await self._request(ids, budget, sampling, routes_from)
+            return await self._send(request)
         whole = Generation([], [], "length")
-        while whole.finish_reason == "length" and len(whole.token_ids) < budget:
+        routes_from = request.routes_from
+        while whole.finish_reason == "length" and len(whole.token_ids) < request.max_new_tokens:
             known = len(whole.token_ids)
-            piece = await self._request(
-                ids + whole.token_ids, min(_PIECE_TOKENS, budget - known), sampling, routes_from
-            )
+            ids = (*request.prompt_ids, *whole.token_ids)
+            limit = min(_PIECE_TOKENS, request.max_new_tokens - known)
+            piece = await self._send(replace(request, prompt_ids=ids, max_new_tokens=limit, routes_from=routes_from))
             whole = whole.followed_by(piece)
-            routes_from = len(ids) + len(whole.token_ids) - 1
+            routes_from = len(request.prompt_ids) + len(whole.token_ids) - 1
             length = self._length_at_stop(whole.token_ids, known, stop)
             if length is not None:
                 return whole.stopped_after(length)
@@ -170,12 +183,10 @@ class Generator:
         length = bisect.bisect_left(range(len(tokens) + 1), True, lo=known + 1, key=has_stop)
         return length if length <= len(tokens) else None
 
-    async def _request(self, ids: list[int], max_tokens: int, sampling: Sampling, routes_from: int) -> Generation:
+    async def _send(self, request: Request) -> Generation:
         if self.closed:
             raise RuntimeError("The session has ended.")
-        seed = request_seed(self.plan.seed, self._session, next(self._numbers))
-        sample = self._session.session_id
-        request = Request(tuple(ids), sampling, max_tokens, seed, self._group, sample, self._cache_key, routes_from)
+        request = replace(request, seed=request_seed(self.plan.seed, self._session, next(self._numbers)))
         self._in_flight.add(task := asyncio.create_task(self._engine.generate(request)))
         try:
             return await task

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import copy
 import dataclasses
+import itertools
 import math
 import numbers
 from collections.abc import Mapping
@@ -15,7 +16,6 @@ from configs.user_code import user_traceback
 from rollout.agents.catalog import Agent
 from rollout.agents.episode import AgentResult, Episode
 from rollout.agents.generation import OutOfRoom, check_ids
-from rollout.agents.turns import TemplateError
 from rollout.environments.live import EnvironmentFailure, LiveEnvironment
 from rollout.json_values import to_json_value
 from rollout.metadata import raw_stop_reason, reward_extras_of
@@ -73,7 +73,7 @@ async def _run(agent: Agent, episode: Episode, timeout: float | None) -> Session
         return _failed(episode, summarize(release_error), f"could not release a tool:\n{user_traceback(release_error)}")
     try:
         return _session_of(_as_result(outcome), episode)
-    except (TypeError, ValueError, RecursionError) as error:
+    except (TypeError, ValueError, RecursionError, LockstepError) as error:
         return _failed(episode, "bad result", f"returned something that cannot be trained on: {error}.")
 
 
@@ -100,6 +100,7 @@ async def _start_environment(episode: Episode) -> None:
         return
     await environment.start(episode.row)
     if environment.prompt:  # The row is the session's own copy. Every agent starts from its messages.
+        environment.prompt = episode.renderer.with_pictures(environment.prompt)
         episode.row.messages[:] = copy.deepcopy(environment.prompt)
         episode.tools.shared.messages[:] = episode.row.messages
 
@@ -116,7 +117,8 @@ def _failed(episode: Episode, detail: str, error: str) -> Session:
     """What it had generated goes to the dumps."""
     outputs = []
     for usable in _usable(episode):
-        output = Trajectory(list(usable.prompt_ids), list(usable.response_ids), list(usable.loss_mask))
+        ids = (list(usable.prompt_ids), list(usable.response_ids))
+        output = _with_media(Trajectory(*ids, list(usable.loss_mask), images=usable.images), episode)
         output.messages = episode.transcript.turns_of(output)
         outputs.append(output)
     session = failed_session(episode.id, outputs or [_unanswered(episode)], episode.generator.responses, detail, error)
@@ -124,15 +126,15 @@ def _failed(episode: Episode, detail: str, error: str) -> Session:
 
 
 def _unanswered(episode: Episode) -> Trajectory:
-    with contextlib.suppress(LockstepError, TemplateError):  # The agent may have spoilt its row.
-        return episode.conversation().trajectory
+    with contextlib.suppress(LockstepError, ValueError):  # The agent may have spoilt its row.
+        return _with_media(episode.conversation().trajectory, episode)
     return Trajectory([])
 
 
 def _usable(episode: Episode) -> list[Trajectory]:
     usable = []
     for trajectory in episode.trajectories:
-        with contextlib.suppress(TypeError, ValueError):
+        with contextlib.suppress(TypeError, ValueError, LockstepError):
             _check(trajectory, episode)
             usable.append(trajectory)
     return usable
@@ -177,8 +179,17 @@ def _session_of(result: AgentResult, episode: Episode) -> Session:
 
 def _finished(trajectory: Trajectory, episode: Episode) -> Trajectory:
     """A copy, as a thread of the agent's may live on, and its metadata may not survive pickling."""
+    trajectory = _with_media(trajectory, episode)
     messages = episode.transcript.turns_of(trajectory)
     return dataclasses.replace(trajectory.compacted(), metadata=_plain_dict(trajectory.metadata), messages=messages)
+
+
+def _with_media(trajectory: Trajectory, episode: Episode) -> Trajectory:
+    """A copy. An image whose placeholders the agent has cut off, after the last sampled token, is left out."""
+    ends = trajectory.turn_ends
+    read = len(trajectory.prompt_ids) + ends[-1] + 1 if ends else 0
+    media = episode.renderer.format.locate(trajectory.ids, trajectory.images, read)
+    return dataclasses.replace(trajectory, images=[ref.picture for ref in media], media=media)
 
 
 def _checked_trajectories(result: AgentResult, episode: Episode) -> list[Trajectory]:
@@ -256,3 +267,12 @@ def _check(trajectory: Any, episode: Episode) -> None:
     if plan.sampling.records_routes and any(mask) and ROUTES not in trajectory.recorded:
         raise ValueError("router_replay.mode is R3, but a trajectory has no routes. Grow it with append_generation")
     trajectory.check_top_p_sets()
+    if plan.sampling.banned_ids or trajectory.images:
+        _check_images(_with_media(trajectory, episode), plan.sampling.banned_ids)
+
+
+def _check_images(trajectory: Trajectory, banned_ids: tuple[int, ...]) -> None:
+    is_trained = [0] * len(trajectory.prompt_ids) + list(trajectory.loss_mask)
+    in_images = any(any(is_trained[ref.start : ref.stop]) for ref in trajectory.media)
+    if in_images or not set(banned_ids).isdisjoint(itertools.compress(trajectory.ids, is_trained)):
+        raise ValueError("the tokens of an image must have mask 0")

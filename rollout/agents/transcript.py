@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from configs.secrets import masker
+from rollout.content import with_images_changed
 from rollout.json_values import to_json_value
 from rollout.messages import Message, for_template
 from rollout.tools.formats import ParsedReply
@@ -71,7 +72,9 @@ class Transcript:
             else:
                 self._extend_by_unsampled(messages, tokens[start:end])
             start = end
-        return _with_calls_numbered(messages)
+        # Notes of other pictures have the same tokens.
+        names = iter([ref.picture.name for ref in trajectory.media if ref.start >= len(trajectory.prompt_ids)])
+        return _with_calls_numbered(with_images_changed(messages, lambda part: next(names, part.get("image"))))
 
     def dialogue_of(self, final: Trajectory, turns: list[Message]) -> list[Message]:
         """Its turns, after the session's earlier ones that its prompt repeats."""

@@ -40,7 +40,7 @@ def ids_between_turns(
     tokenizer = renderer.tokenizer
     specials = special_tokens_of(tokenizer)
     ends = [specials[index] for index in stop_ids if index in specials]
-    inert = [_inert(message, tokenizer) for message in added]
+    inert = [_inert(message, tokenizer) for message in renderer.with_pictures(added)]
     ids = _encode(renderer, _after_reply(renderer, inert, tools, ends), limit)
     if last_sampled not in stop_ids:
         return ids
@@ -55,7 +55,7 @@ def dialogue_ids(
     renderer: PromptRenderer, messages: Sequence[Message], tools: Schemas, limit: int | None = None
 ) -> list[int]:
     """A whole prompt from messages that an agent made. `limit` acts as in `ids_between_turns`."""
-    inert = [_inert(message, renderer.tokenizer) for message in messages]
+    inert = [_inert(message, renderer.tokenizer) for message in renderer.with_pictures(messages)]
     try:
         text = renderer.text(inert, tools)
         return _encode(renderer, text, limit, starts_plain_text=not renderer.tokenizer.chat_template)

@@ -118,10 +118,14 @@ class SessionRunner:
             row = copy.deepcopy(task.row)  # An agent may well append to its messages.
             timeout = self._config.agent.session_timeout
         specs = self.catalog.tools_for(row)
-        tools = Toolbox(environment.bound(specs) if environment else specs, row, limits, self._slots, self._sandbox)
+        specs = environment.bound(specs) if environment else specs
+        prompt_format = self._renderer.format
+        tools = Toolbox(specs, row, limits, self._slots, self._sandbox, prompt_format)
         tokenizer = self._renderer.tokenizer
         turn_limit = self._config.agent.max_turn_tokens
-        generator = Generator(task.engine, tokenizer, task.plan, task.id, task.group, name != SINGLE_TURN, turn_limit)
+        generator = Generator(
+            task.engine, tokenizer, task.plan, task.id, task.group, name != SINGLE_TURN, turn_limit, prompt_format
+        )
         episode = Episode(row, task.id, tools, limits, self._renderer, generator, self._gateway.open, self._run_config)
         episode.live_environment = environment
         try:

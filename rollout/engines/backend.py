@@ -1,19 +1,21 @@
 """What the factory asks of a kind of engine."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from configs.errors import Findings
 from configs.roles import EngineSpec, RoleSpec
+from rollout.engines.log_prob_check import Probe
 from rollout.engines.protocol import Engine, FrozenEngine, Task
 from workers.cluster.pool import Pool
+from workers.model.vision.tokens import PictureTokens
 from workers.roles.roster import Roles
 
-# Ties the policy's engine to the actor, once the roles have loaded. The ids are a prompt to compare the two on.
-Connect = Callable[[Roles, Sequence[int]], Engine]
+# Ties the policy's engine to the actor, once the roles have loaded. The two are compared on the probe.
+Connect = Callable[[Roles, Probe], Engine]
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class ServedModel:
     task: Task
     context_length: int
     vocabulary_size: int
+    pictures: PictureTokens | None = None  # None if it is given no images.
 
     @property
     def engine(self) -> EngineSpec:

@@ -10,7 +10,7 @@ from configs.errors import Findings
 from configs.roles import EngineSpec
 from configs.schema import RolloutConfig
 from rollout.engines.backend import Connect, ServedModel
-from rollout.engines.log_prob_check import CHECKED_SYNCS, LogProbCheck
+from rollout.engines.log_prob_check import CHECKED_SYNCS, LogProbCheck, Probe
 from rollout.engines.occupancy import Occupancy
 from rollout.engines.protocol import ClassifierClient, Engine, EngineClient, FrozenEngine
 from workers.checks.startup import StartupChecks
@@ -153,8 +153,8 @@ class EmbeddedBackend:
         """Its replicas are made from the actor, so nothing starts before that."""
         config = model.engine.config
 
-        def connect(roles: Roles, prompt: Sequence[int]) -> Engine:
-            check = LogProbCheck(roles.actor, config, prompt, model.context_length)
+        def connect(roles: Roles, probe: Probe) -> Engine:
+            check = LogProbCheck(roles.actor, config, probe, model.context_length)
             if model.is_colocated:
                 return ColocatedEngine(roles, config, check)
             return OwnPoolEngine(pool, roles, config, check)

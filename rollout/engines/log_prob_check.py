@@ -3,6 +3,7 @@
 import itertools
 import logging
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from configs.schema import RolloutConfig
 from configs.sections import ACTOR, ROLLOUT
 from rollout.engines.protocol import Engine
 from workers.decoding.requests import Generation, Request, Sampling
+from workers.media.refs import Media
 from workers.roles.handles import TrainedRole
 from workers.tokens.batch import TokenBatch
 from workers.tokens.columns import LOG_PROBS, blank
@@ -23,19 +25,32 @@ CHECKED_SYNCS = 2
 _PROBES, _PROBE_TOKENS = 8, 16
 
 
+class Probe(NamedTuple):
+    """A prompt of the run's."""
+
+    ids: Sequence[int]
+    media: Media = ()
+    banned_ids: tuple[int, ...] = ()
+
+
 class LogProbCheck:
     """The engine has every replica answer `requests`, and hands the replies to `verify`."""
 
-    def __init__(self, actor: TrainedRole, config: RolloutConfig, prompt: Sequence[int], context_length: int) -> None:
+    def __init__(self, actor: TrainedRole, config: RolloutConfig, probe: Probe, context_length: int) -> None:
         self._actor = actor
         self._actor_offloads = actor.spec.sharding.param_offload
         self._config = config
-        self._prompt = tuple(prompt[: max(1, context_length - _PROBE_TOKENS)])
+        self._media = probe.media
+        self._prompt = tuple(probe.ids if probe.media else probe.ids[: max(1, context_length - _PROBE_TOKENS)])
         length = min(_PROBE_TOKENS, context_length - len(self._prompt))
         self._records_routes = actor.spec.routing_replay == "R3"
         # Without top-k or top-p, all engines' log-probs mean what the actor's do.
-        sampling = Sampling(config.log_prob_temperature, records_routes=self._records_routes)
-        self.requests = [Request(self._prompt, sampling, length, seed, sample=seed) for seed in range(_PROBES)]
+        sampling = Sampling(
+            config.log_prob_temperature, records_routes=self._records_routes, banned_ids=probe.banned_ids
+        )
+        self.requests = [
+            Request(self._prompt, sampling, length, seed, sample=seed, media=self._media) for seed in range(_PROBES)
+        ]
 
     def verify(self, engine: Engine, sync: int, replies: Mapping[str, Sequence[Generation]], advice: str) -> None:
         """`replies` are by the replica's name, and `advice` is for the user if one differs."""
@@ -70,7 +85,8 @@ class LogProbCheck:
         replies = list(itertools.chain.from_iterable(by_replica))
         responses = [reply.token_ids for reply in replies]
         masks = [[1] * len(ids) for ids in responses]
-        batch = TokenBatch.of([self._prompt] * len(replies), responses, masks, [0] * len(replies))
+        count = len(replies)
+        batch = TokenBatch.of([self._prompt] * count, responses, masks, [0] * count, [self._media] * count)
         if self._records_routes:  # Wrong routes then show as a gap too.
             routes = [reply.columns[ROUTES] for reply in replies]
             with_last_token = [np.concatenate([own, blank(own, 1)]) for own in routes]

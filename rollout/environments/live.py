@@ -14,6 +14,7 @@ from configs.schema import EnvironmentConfig
 from configs.secrets import masker
 from configs.sections import ENVIRONMENT
 from configs.user_code import user_traceback
+from rollout.content import Content, image_part, images_in, is_image, joined, parts_of, text_of
 from rollout.environments.instance import CLOSE, Instance
 from rollout.environments.loading import GRADE, RESET, EnvironmentSpec
 from rollout.environments.remote import Lent
@@ -186,7 +187,9 @@ class _Method(Tool):
         if isinstance(returned, ToolResult):
             return returned
         try:
-            return ToolResult(_text_of(returned) if _is_content(returned) else str(returned))
+            content = _content_of(returned) if _is_content(returned) else str(returned)
+            message = {"content": content}
+            return ToolResult(text_of(message), images=images_in([message]))
         except _BadValue as error:
             raise LockstepError(f"The environment's method {self._name} {error}") from None
 
@@ -203,23 +206,29 @@ def _is_part(value: Any) -> bool:
     return kind in ("text", "image", "image_url", "video", "audio") and kind in value
 
 
-def _text_of(parts: list[Mapping[str, Any]]) -> str:
+def _content_of(parts: list[Mapping[str, Any]]) -> Content:
+    pieces: list[Content] = []
     for part in parts:
-        if part["type"] != "text":
-            raise _BadValue(f"returned a part of type {part['type']}, and only text is supported.")
-    return "".join(str(part["text"]) for part in parts)
+        if part["type"] in ("video", "audio"):
+            raise _BadValue(f"returned a part of type {part['type']}, and only text and images are supported.")
+        pieces.append([image_part(part[part["type"]])] if is_image(part) else str(part["text"]))
+    return joined(pieces)
 
 
 def _with_observation(messages: list[Message], observation: Any) -> list[Message] | None:
     """As in TRL, it follows the last message's text with nothing between them."""
     if observation is None:
         return None
-    text = _text_of(observation) if _is_content(observation) else observation
-    if not isinstance(text, str):
-        raise _BadValue(f"returned a {type(observation).__name__}. It must return text or None.")
-    text = masker().in_input(text).encode(errors="replace").decode()  # A lone surrogate cannot be tokenized.
+    if not (_is_content(observation) or isinstance(observation, str)):
+        raise _BadValue(f"returned a {type(observation).__name__}. It must return text, content parts or None.")
+    content = observation if isinstance(observation, str) else _content_of(observation)
+    pieces = [[part] if is_image(part) else _as_input(part["text"]) for part in parts_of(content)]
     *earlier, last = (dict(message) for message in messages)
-    return [*earlier, {**last, "content": last["content"] + text}]
+    return [*earlier, {**last, "content": joined([last["content"], *pieces])}]
+
+
+def _as_input(text: str) -> str:
+    return masker().in_input(text).encode(errors="replace").decode()  # A lone surrogate cannot be tokenized.
 
 
 def _checked_grade(returned: Any) -> float | None:

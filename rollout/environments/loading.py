@@ -16,11 +16,13 @@ from configs.errors import LockstepError
 from configs.schema import EnvironmentConfig
 from configs.sections import ENVIRONMENT
 from configs.user_code import UserCode, given, user_traceback
+from rollout.content import with_pictures_as
 from rollout.environments.instance import CLOSE, Instance
 from rollout.prompts import Row
 from rollout.tools.base import Tool
 from rollout.tools.loading import ToolSpec, checked_schema
 from workers.cluster.processes import threads
+from workers.media.picture import Picture
 
 FACTORY_KEY = f"{ENVIRONMENT}.factory"
 COLUMN = "environment"  # It picks one of several.
@@ -48,6 +50,8 @@ class EnvironmentSpec:
     def reset_arguments(self, row: Row, group_seed: int) -> dict[str, Any]:
         """The row as it was published, or as much of it as `reset` names."""
         offered = {"prompt": row.messages[0]["content"] if row.is_plain_text else row.messages, **row.columns}
+        if row.pictures:
+            offered = with_pictures_as(offered, Picture.open)
         if self.name is not None:
             del offered[COLUMN]
         parameters = self.reset.parameters

@@ -1,6 +1,6 @@
 """What a tool is."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, overload
 
@@ -10,12 +10,13 @@ from workers.sandbox.program import Sandbox
 
 @dataclass(frozen=True)
 class ToolResult:
-    """A tool may also return text, a JSON value, or a tuple of either and a reward."""
+    """A tool may also return text, a JSON value, a PIL image, or a tuple of one of them and a reward."""
 
     text: str
     reward: float = 0.0
     done: bool = False  # Ends the session, as env_done.
     failed: bool = False
+    images: Sequence[Any] = ()  # PIL images, files' bytes, paths or data URLs.
 
 
 @dataclass(eq=False)

@@ -12,12 +12,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jsonschema
+from PIL.Image import Image
 
 from configs.errors import LockstepError, summarize
 from configs.schema import MultiTurnConfig
 from configs.secrets import masker
 from rollout.json_values import to_json_value
-from rollout.prompts import Row, Schemas
+from rollout.prompts import PromptFormat, Row, Schemas
 from rollout.tools.base import SharedState, Tool, ToolResult
 from rollout.tools.cutting import fitted, shortened
 from rollout.tools.faults import is_the_tools_fault
@@ -25,6 +26,8 @@ from rollout.tools.formats import ToolCall
 from rollout.tools.loading import ToolSpec
 from rollout.trajectory import CallRecord, ToolUse
 from workers.cluster.processes import threads
+from workers.media.picture import BadImage
+from workers.media.refs import PlaceholderError
 from workers.sandbox.program import Sandbox, SandboxOutage
 
 MAX_OUTPUT_CHARACTERS = 64_000_000
@@ -40,7 +43,11 @@ class Toolbox:
         config: MultiTurnConfig,
         slots: Mapping[str, asyncio.Semaphore],
         sandbox: Sandbox,
+        prompt_format: PromptFormat | None = None,
     ) -> None:
+        """Without `prompt_format` it takes no images."""
+        self._format = prompt_format
+        self._images_returned = 0
         self._specs = specs
         self._row = row
         self._config = config
@@ -75,11 +82,31 @@ class Toolbox:
         if len(result.text) > MAX_OUTPUT_CHARACTERS:
             refusal = f"Error: the output of {call.name} has more than {MAX_OUTPUT_CHARACTERS:,} characters."
             result = dataclasses.replace(result, text=refusal, failed=True)
+        result = await self.with_pictures(call.name, result)
         self.record(call.name, result.failed, started)
         text = masker().in_input(result.text).encode(errors="replace").decode()  # A lone surrogate cannot be tokenized.
         limit = self._config.max_tool_response_length
         side = self._config.tool_response_truncate_side
         return dataclasses.replace(result, text=self.cut(call.name, text, limit, side))
+
+    async def with_pictures(self, name: str, result: ToolResult) -> ToolResult:
+        """With its images read, or an error in its place if the model cannot be shown them."""
+        if not result.images:
+            return result
+        assert self._format, "the toolbox of a session has its format"
+        tokens = self._format.require_pictures()
+        try:
+            pictures = await threads.call(functools.partial(self._format.read_images, result.images))
+            tokens.check_count(len(self._row.pictures) + self._images_returned + len(pictures))
+        except BadImage as error:
+            problem = f"an image from {name} {error}"
+            self.note(name, ToolUse(faults=1, first_fault=problem))
+        except PlaceholderError:
+            problem = f"a conversation may have only {tokens.limit} image(s), so those from {name} cannot be shown."
+        else:
+            self._images_returned += len(pictures)
+            return dataclasses.replace(result, images=pictures)
+        return dataclasses.replace(result, text=f"Error: {problem}", failed=True, images=())
 
     def cut(self, name: str, text: str, limit: int | None, side: str) -> str:
         if limit is not None and len(text) > limit:
@@ -205,11 +232,15 @@ def _error(text: str) -> ToolResult:
 
 def _as_result(value: Any) -> ToolResult:
     reward = None
-    has_reward = isinstance(value, tuple) and len(value) in (2, 3) and isinstance(value[0], str | dict | ToolResult)
+    has_reward = (
+        isinstance(value, tuple) and len(value) in (2, 3) and isinstance(value[0], str | dict | Image | ToolResult)
+    )
     if has_reward:
         value, reward = value[:2]
     if isinstance(value, str):
         value = ToolResult(value)
+    elif isinstance(value, Image):
+        value = ToolResult("", images=[value])
     elif not isinstance(value, ToolResult):
         value = ToolResult(json.dumps(to_json_value(value), ensure_ascii=False))
     if reward is None:
@@ -217,4 +248,5 @@ def _as_result(value: Any) -> ToolResult:
     if not isinstance(reward, numbers.Real) or not math.isfinite(reward):
         # No ValueError, which would pass for a refusal of the model's arguments.
         raise RuntimeError(f"a tool's reward must be a finite number, but is {reward!r:.80}")
-    return dataclasses.replace(value, text=str(value.text), reward=float(reward))
+    images = value.images if isinstance(value.images, list | tuple) else [value.images]
+    return dataclasses.replace(value, text=str(value.text), reward=float(reward), images=images)

@@ -83,7 +83,7 @@ def decoding_attention(window: int | None, variant: Variant = USUAL) -> Finding:
     for sequence, (slot, path) in enumerate(zip(prompt_slots, tree.paths, strict=True)):
         store(prompts, slot, path[: prompt_lengths[slot]])
         store(responses, sequence, path[prompt_lengths[slot] : -1])
-    step = Step(prompt_slots, own_lengths, prompt_lengths)
+    step = Step(prompt_slots, own_lengths, prompt_lengths, prompt_lengths)
     attention = StepAttention(step.shape, torch.from_numpy(step.indices(step.shape)), prompts, responses)
     newest = [int(path[-1]) for path in tree.paths]
     with decoding_by_products():

@@ -93,7 +93,7 @@ def _recipe() -> Case:
     """The 32B recipe's layout, and what its plan chooses on GPUs of 80 GB."""
     config = load_config(config_name="recipes/math_dapo_32b")
     prompt = config.data.max_prompt_length
-    shapes = {"actor": ModelShape.of(transformers.AutoConfig.for_model(**QWEN2_32B), False)}
+    shapes = {"actor": ModelShape.of(transformers.AutoConfig.for_model(**QWEN2_32B))}
     workload = Workload(shapes, prompt, prompt, prompt + config.data.max_response_length)
     pool = PoolShape(config.trainer.nnodes, NODE_SIZE, "trainer")
     [actor] = chosen_roles(config, workload, Hardware("cuda", "bfloat16", 80 * GIB, pool))
@@ -118,7 +118,7 @@ def check(case: Case) -> Iterator[Finding]:
         return max(bytes_into_node(phases[phase], rank, NODE_SIZE) for rank, phases in records.items())
 
     actor = roles_of(config)[0]
-    shape = ModelShape.of(case.shape, False)
+    shape = ModelShape.of(case.shape)
     count = len(plan[0])
     moved = busiest("actor's update")
     limit = _BYTES_A_PARAMETER * shape.parameters / (2 if case.keeps else 1)

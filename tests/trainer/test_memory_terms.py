@@ -30,7 +30,7 @@ REAL_HEADS = {
 @pytest.fixture(scope="module")
 def seven_billion():
     sizes = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28, "num_key_value_heads": 4}
-    return ModelShape.of(transformers.Qwen2Config(vocab_size=152064, num_hidden_layers=28, **sizes), False)
+    return ModelShape.of(transformers.Qwen2Config(vocab_size=152064, num_hidden_layers=28, **sizes))
 
 
 def phases(shape, hardware, settings, prompt=512, response=512):
@@ -55,7 +55,7 @@ def assert_an_update_is_estimated(model_config, settings, device, dtype):
     prepared = policy_sum(batch, config.actor_rollout_ref.actor, ones)
     measured = allocated_at_peak(lambda: update_in_one_pass(actor, prepared, 0.0))
     hardware = Hardware("cpu", dtype, 8 * GIB, PoolShape(1, 1, "trainer"))
-    estimated = phases(ModelShape.of(model_config, False), hardware, settings, 990, 10)
+    estimated = phases(ModelShape.of(model_config), hardware, settings, 990, 10)
     assert estimated["actor update"] - estimated["loading"] == pytest.approx(measured, rel=0.2)
 
 
@@ -76,14 +76,14 @@ def test_a_scans_activations_are_counted_as_torch_allocates_them(name, recompute
 
 
 def test_a_model_with_sinks_holds_scores_only_on_the_plain_path():
-    sinks = ModelShape.of(transformers.GptOssConfig(num_hidden_layers=2, num_local_experts=4), False)
+    sinks = ModelShape.of(transformers.GptOssConfig(num_hidden_layers=2, num_local_experts=4))
     packed, plain = (phases(sinks, GPUS, {"model.use_remove_padding": packs}, 16000) for packs in (True, False))
     assert plain["actor update"] - packed["actor update"] > 64 * 16000**2 * 4
-    assert not ModelShape.of(tiny_config("llama"), False).is_eager
+    assert not ModelShape.of(tiny_config("llama")).is_eager
 
 
 def test_latent_attention_is_cached_expanded_by_the_embedded_engine_and_not_by_a_server():
-    shape = ModelShape.of(tiny_config("deepseek_v3"), False)
+    shape = ModelShape.of(tiny_config("deepseek_v3"))
     assert (shape.cached_per_token, shape.served_per_token) == (2 * 2 * 4 * 16, 2 * (16 + 8))
 
 
@@ -102,7 +102,7 @@ def test_a_sync_holds_the_servers_weights_and_three_buckets_and_smaller_ones_are
 
 def test_a_server_that_no_node_can_hold_is_advised_to_span_nodes():
     sizes = {"hidden_size": 16384, "intermediate_size": 53248, "num_attention_heads": 128, "num_key_value_heads": 8}
-    shape = ModelShape.of(transformers.LlamaConfig(vocab_size=128256, num_hidden_layers=126, **sizes), False)
+    shape = ModelShape.of(transformers.LlamaConfig(vocab_size=128256, num_hidden_layers=126, **sizes))
     config = config_with(GRPO | {"rollout.name": "vllm", "rollout.gpu_memory_utilization": 0.7})
 
     def advice(nodes):
@@ -140,7 +140,7 @@ def test_a_reference_that_does_not_pack_holds_padded_rows_up_to_its_budget(seven
 
 
 def test_a_hybrid_caches_keys_for_its_attention_layers_and_a_state_for_the_others():
-    shape = ModelShape.of(transformers.Qwen3_5TextConfig(), False)
+    shape = ModelShape.of(transformers.Qwen3_5TextConfig())
     assert (shape.cached_per_token, shape.states.numbers) == (2 * 8 * 4 * 256, 24 * 32 * 128 * 128)
     stateless = dataclasses.replace(shape, states=shape.states._replace(layers=0))
     added = phases(shape, GPUS, {})["generation"] - phases(stateless, GPUS, {})["generation"]
@@ -159,7 +159,7 @@ def test_the_experts_activations_are_counted_as_torch_allocates_them(recomputes,
 
 def test_ep_divides_the_experts_that_a_rank_computes_with_and_tp_does_not():
     config = transformers.Qwen3MoeConfig(num_hidden_layers=4)
-    shape, experts = ModelShape.of(config, False), 128 * 3 * 2048 * 768
+    shape, experts = ModelShape.of(config), 128 * 3 * 2048 * 768
     assert (shape.in_experts, shape.expert_layers) == (4 * experts, 4)
     short = {"actor.ppo_max_token_len_per_gpu": 16}
     whole, by_tp, by_ep = (
@@ -172,7 +172,7 @@ def test_ep_divides_the_experts_that_a_rank_computes_with_and_tp_does_not():
 
 
 def test_the_advice_for_experts_that_tp_does_not_split_is_ep():
-    shape = ModelShape.of(transformers.Qwen3MoeConfig(num_hidden_layers=48), False)
+    shape = ModelShape.of(transformers.Qwen3MoeConfig(num_hidden_layers=48))
     settings = {"actor.tensor_model_parallel_size": 4, "rollout.name": "vllm", "rollout.tensor_model_parallel_size": 4}
     two_nodes = dataclasses.replace(GPUS, pool=PoolShape(2, 8, "trainer"))
     *_, advice = shortfalls(config_with(GRPO | settings), Workload({"actor": shape}, 512, 512, 1024), two_nodes)

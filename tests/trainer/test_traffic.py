@@ -23,7 +23,7 @@ JOB |= {"rollout.tensor_model_parallel_size": 4, "data.train_batch_size": 64}
 
 @pytest.fixture(scope="module")
 def workload():
-    return Workload({"actor": ModelShape.of(transformers.AutoConfig.for_model(**QWEN2_32B), False)}, 0, 0, 8000)
+    return Workload({"actor": ModelShape.of(transformers.AutoConfig.for_model(**QWEN2_32B))}, 0, 0, 8000)
 
 
 def update_of(settings, workload, hardware=CLUSTER):

@@ -7,16 +7,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from configs.schema import DataConfig
+from rollout.content import images_in, text_of
 from rollout.prompts import Message, Row
 from trainer.data import limits, messages
 from trainer.data.cells import ABSENT, decoded, is_blank, is_nan, missing, value_at
 from trainer.data.entries import Entry
+from trainer.data.images import with_pictures
 from trainer.data.limits import BadRow
 from trainer.data.reading.files import Record
+from workers.media.reading import PictureReader
 
 logger = logging.getLogger("lockstep")
 
-_MEDIA_COLUMNS = ("images", "videos", "audios")
+_MEDIA_COLUMNS = ("videos", "audios")
 _OBJECT_COLUMNS = ("reward_model", "extra_info")
 _VERLS_TRUTH = "reward_model.ground_truth"  # The default of data.ground_truth_key.
 _SOURCE_FIX = "Add it, name another column in data.reward_fn_key, or set data.default_data_source."
@@ -27,14 +30,15 @@ def to_row(record: Record, entry: Entry) -> Row:
     """Raises `BadRow`."""
     config = entry.config
     limits.check_size(limits.size_of(record.columns))
-    keys = (config.prompt_key, config.reward_fn_key, config.ground_truth_key)
+    keys = (config.prompt_key, config.reward_fn_key, config.ground_truth_key, config.image_key)
     names = _spelt_as(keys, tuple(record.columns))
     columns = _with_objects(dict(zip(names, record.columns.values(), strict=True)))
     for name in _MEDIA_COLUMNS:
         if name in columns and _has_media(columns[name]):
-            raise BadRow(f"the column {name!r} is not empty, {messages.TEXT_ONLY}")
+            raise BadRow(f"the column {name!r} is not empty, {messages.NO_VIDEO_OR_AUDIO}")
     prompt, question = _prompt(record, columns, entry)
-    is_as_given = not entry.prompt and not config.system_prompt
+    pictures = images_in(prompt)
+    is_as_given = not entry.prompt and not config.system_prompt and not pictures
     is_plain_text = is_as_given and messages.is_plain_text(value_at(columns, config.prompt_key))
     data_source = _data_source(columns, entry)
     truth = truth_problem = None
@@ -47,6 +51,8 @@ def to_row(record: Record, entry: Entry) -> Row:
         truth = _ground_truth(columns, config.ground_truth_key)
     if config.prompt_key == "prompt" and not entry.prompt:
         del columns["prompt"]
+    elif pictures and not entry.prompt and isinstance(columns.get(config.prompt_key), list):
+        columns[config.prompt_key] = prompt  # Its parts may hold whole files.
     return Row(
         origin=record.origin,
         messages=prompt,
@@ -101,8 +107,8 @@ def warn_of_answered_prompts(rows: Sequence[Row]) -> None:
         )
 
 
-def _prompt(record: Record, columns: Mapping[str, Any], entry: Entry) -> tuple[list[Message], tuple[str, ...]]:
-    """Its messages, and the row's own text in them."""
+def _prompt(record: Record, columns: dict[str, Any], entry: Entry) -> tuple[list[Message], tuple[str, ...]]:
+    """Its messages, and the row's own text and pictures in them."""
     config = entry.config
     if entry.prompt:
         filled = entry.prompt.fill(columns, record.labels)
@@ -115,7 +121,10 @@ def _prompt(record: Record, columns: Mapping[str, Any], entry: Entry) -> tuple[l
         if record.has_filler_nulls:
             given = messages.without_filler_nulls(given, record.ids_of_json_values)
         prompt = messages.to_messages(given)
-        question = tuple(message["content"] for message in prompt)
+        question = tuple(map(text_of, prompt))
+    reader = PictureReader(config.max_image_pixels, record.folder, config.fetch_image_urls, entry.spool)
+    prompt = with_pictures(prompt, columns, config.image_key, reader)
+    question += tuple(picture.name for picture in images_in(prompt))
     if config.prompt_suffix:
         messages.add_suffix(prompt, config.prompt_suffix)
     if config.system_prompt:

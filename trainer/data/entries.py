@@ -11,6 +11,7 @@ from configs.schema.setting import keys_of
 from trainer.data.reading.hub import HubDataset
 from trainer.data.reading.shards import FORMATS, expanded, format_of
 from trainer.data.templates import Template
+from workers.media.reading import Spool
 
 logger = logging.getLogger("lockstep")
 
@@ -24,6 +25,7 @@ class Entry:
     name: str  # The data source of last resort.
     prompt: Template | None
     ground_truth: Template | None
+    spool: Spool = dataclasses.field(default_factory=Spool)
 
     @classmethod
     def of(cls, given: str | DataFile, data: DataConfig, key: str) -> "Entry":

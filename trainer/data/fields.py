@@ -139,7 +139,7 @@ def _plain(value: Any, is_inside: bool = False) -> str:
         pairs = [f'"{name}": {_plain(item, is_inside=True)}' for name, item in value.items() if item is not None]
         return f"{{{', '.join(pairs)}}}"
     if isinstance(value, bytes):
-        raise _Unfit("that holds bytes, and inputs are text only.")
+        raise _Unfit("that holds bytes. For an image, write <image>, and name its column in data.image_key.")
     if value is None and not is_inside:
         raise _Unfit("one of its items is null. Mend or remove the row.")
     return "null" if value is None else str(value)

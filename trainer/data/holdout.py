@@ -1,8 +1,9 @@
 """Keeps validation apart from training: holds rows out, and finds the prompts that are in both sets.
 
 Two rows have the same prompt if their own text is the same, whatever template, suffix or system prompt is around it,
-or if their messages are. White space does not count, and nor does the ground truth. Where all rows of an entry have
-one text, an environment or a tool makes the task of a row's columns, and so they count too.
+or if their messages are, and they have the same images. White space does not count, and nor does the ground truth.
+Where all rows of an entry have one text, an environment or a tool makes the task of a row's columns, and so they count
+too.
 """
 
 import hashlib
@@ -12,6 +13,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from configs.errors import LockstepError
+from rollout.content import described
 from rollout.prompts import Row, canonical
 
 logger = logging.getLogger("lockstep")
@@ -36,7 +38,7 @@ class _Identity:
         return self._joined(row.question, row) if row.question else self.text(row)
 
     def text(self, row: Row) -> str:
-        return self._joined((message["content"] for message in row.messages), row)
+        return self._joined((described(message["content"]) for message in row.messages), row)
 
     def _joined(self, texts: Iterable[str], row: Row) -> str:
         joined = "\n".join(" ".join(text.split()) for text in texts)

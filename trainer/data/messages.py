@@ -4,12 +4,13 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from rollout.content import Content, is_image, joined, text_of
 from rollout.messages import Message, for_template
 from trainer.data import limits
 from trainer.data.cells import decoded
 from trainer.data.limits import BadRow
 
-TEXT_ONLY = "but inputs are text only. Remove the row, or describe it in text."
+NO_VIDEO_OR_AUDIO = "but inputs are text and images only, and no video or audio. Remove the row."
 
 _ENCODED_MESSAGES = re.compile(
     r"""\s*\[\s*\{(?:[^{}]{0,200},)?\s*["'](?:role|content|tool_calls|tool_call_id|from)["']\s*:"""
@@ -30,7 +31,7 @@ def to_messages(prompt: Any) -> list[Message]:
         prompt = decoded(prompt, problem)
     if not (isinstance(prompt, list) and prompt and all(map(_is_message, prompt))):
         raise BadRow(f'the prompt must be text or a list of {{"role": ..., "content": ...}}, but is {prompt!r:.120}.')
-    messages = for_template([_with_text_content(message) for message in prompt])
+    messages = for_template([_with_plain_content(message) for message in prompt])
     if any("tool_calls" in message for message in messages):
         limits.check_nesting(messages)  # Arguments that were text have been decoded.
     return messages
@@ -39,7 +40,7 @@ def to_messages(prompt: Any) -> list[Message]:
 def add_system_prompt(messages: list[Message], text: str) -> None:
     """Many chat templates take only one system message."""
     if messages[0]["role"] == "system":
-        messages[0] = {**messages[0], "content": f"{text}\n\n{messages[0]['content']}"}
+        messages[0] = {**messages[0], "content": joined([f"{text}\n\n", messages[0]["content"]])}
     else:
         messages.insert(0, {"role": "system", "content": text})
 
@@ -49,7 +50,7 @@ def add_suffix(messages: list[Message], suffix: str) -> None:
     if not user_places:
         raise BadRow("the prompt has no user message to end with data.prompt_suffix. Add one, or unset the key.")
     last = messages[user_places[-1]]
-    messages[user_places[-1]] = {**last, "content": last["content"] + suffix}
+    messages[user_places[-1]] = {**last, "content": joined([last["content"], suffix])}
 
 
 def _is_message(message: Any) -> bool:
@@ -59,21 +60,24 @@ def _is_message(message: Any) -> bool:
     return isinstance(content, str | list) or (content is None and bool(message.get("tool_calls")))
 
 
-def _with_text_content(message: Message) -> Message:
-    """A template for text would print a list of parts as Python does, or fail on it."""
+def _with_plain_content(message: Message) -> Message:
+    """A list of parts stays only for images. A template for text would print it as Python does, or fail on it."""
     if isinstance(message.get("content"), list):
-        message = {**message, "content": "".join(map(_text_of_part, message["content"]))}
-    if not limits.is_unicode(message.get("content") or ""):
+        message = {**message, "content": joined(map(_content_of_part, message["content"]))}
+    if not limits.is_unicode(text_of(message)):
         raise BadRow(r"the prompt has half of a surrogate pair (\ud800 to \udfff), which is not text. Remove it.")
     return message
 
 
-def _text_of_part(part: Any) -> str:
+def _content_of_part(part: Any) -> Content:
     if isinstance(part, str):
         return part
-    if not isinstance(part, dict) or part.get("type", "text") != "text" or not isinstance(part.get("text"), str):
-        raise BadRow(f"a message has the part {part!r:.80}, {TEXT_ONLY}")
-    return part["text"]
+    if is_image(part):
+        return [dict(part)]
+    is_text = isinstance(part, dict) and part.get("type", "text") in ("text", "input_text")
+    if not is_text or not isinstance(part.get("text"), str):
+        raise BadRow(f"a message has the part {part!r:.80}, {NO_VIDEO_OR_AUDIO}")
+    return str(part["text"])
 
 
 def without_filler_nulls(value: Any, ids_of_json_values: Collection[int]) -> Any:

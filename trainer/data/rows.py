@@ -14,6 +14,7 @@ from rollout.prompts import PromptRenderer, Row, Schemas
 from trainer.data.columns import problem_of_entry, to_row, warn_of_answered_prompts, warn_of_empty_fields
 from trainer.data.entries import Entry
 from trainer.data.holdout import hold_out
+from trainer.data.images import warn_of_unread_images
 from trainer.data.limits import MAX_EXTRA_INFO_FIELDS, BadRow
 from trainer.data.problems import BadRows
 from trainer.data.reading.files import Record, read_entries
@@ -70,6 +71,7 @@ def _read(config: DataConfig, split: Split, source: RecordSource | None) -> list
     for place, own_rows in enumerate(rows_by_entry):
         warn_of_empty_fields(own_rows, entries[place])
         warn_of_answered_prompts(own_rows)
+        warn_of_unread_images(own_rows, entries[place].config.image_key)
         if own_rows and (problem := problem_of_entry(own_rows, entries[place])):
             problems.add(place, problem)
     problems.raise_any()
@@ -133,6 +135,8 @@ def fit_to_length(
         if not drop_overlong:
             try:
                 renderer.check_length(row, length)
+                if row.pictures:  # They may leave no room for any text.
+                    renderer.ids(row, tools_of(row))
             except LockstepError as error:
                 problems.add(row.file, str(error))
     problems.raise_any()

@@ -36,6 +36,7 @@ from trainer.run.launch import in_a_run
 from trainer.run.shipping import pack_files
 from trainer.run.stopping import Stop
 from trainer.step_log import StepLog
+from trainer.tracking import image_files
 from trainer.tracking.dumps import null_extras, read_sessions, rescored
 from trainer.tracking.metrics_file import MetricsFile
 from trainer.tracking.restoring import restore
@@ -86,6 +87,7 @@ def rescore(target: Dumps, config: Config, stop: Stop, lodging: Lodging, on_done
                 sessions = supervisor.run(scorer.score_groups(_groups(dump.sessions), moment))
             failures.check_scores(sessions)
             write_atomically(dumps / f"{step}.jsonl", _lines(target.files[step], sessions))
+            image_files.copy_for(dumps / f"{step}.jsonl", target.files[step].parent)
             log.add(validation_metrics(sessions))
             metrics.log(log, [])
             on_done(step)

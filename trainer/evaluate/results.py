@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from configs.errors import LockstepError, summarize
 from configs.user_text import as_text
 from reward.score import Score
+from rollout.content import described
 from rollout.prompts import canonical
 from rollout.trajectory import parse_output_key
 from trainer.collection.metrics.estimates import Series, series_of
@@ -110,7 +111,7 @@ def _answer(line: Line) -> Answer:
 
 
 def _question(line: Line, place: str) -> Question:
-    asked = [message["content"] for message in line.get("prompt") or [] if message["role"] == "user"]
+    asked = [described(message["content"]) for message in line.get("prompt") or [] if message["role"] == "user"]
     return Question(line.get("row", place), _cut(asked[-1] if asked else line["input"]), _cut(line["gts"]))
 
 

@@ -51,6 +51,7 @@ class Experience:
             [trajectory.response_ids for trajectory in trajectories],
             [trajectory.loss_mask for trajectory in trajectories],
             np.repeat(groups, counts).tolist(),
+            [trajectory.media for trajectory in trajectories],
         )
         action_offsets = batch.action_offsets[offsets_of(counts)]
         return cls(

@@ -38,6 +38,7 @@ def dry_run(config: Config, spellings: Mapping[str, str], code: UserCode, findin
     identity = None
     prompts = None
     if inputs:
+        config = inputs.config
         findings.attempt(check_sizes, config, inputs.model_configs, hardware.pool)
         identity = findings.attempt(identity_of, config, inputs)
     if inputs and identity and start:

@@ -39,7 +39,7 @@ def _problems(role: RoleSpec, model_config: Any) -> Iterator[str]:
         keys.append(splitting)
     if not keys:
         return
-    blocks = family.expert_blocks(blank_model(model_config, role.model.trust_remote_code))
+    blocks = family.expert_blocks(blank_model(model_config, role.model))
     kind = family.text_config.model_type
     if not blocks:
         yield from (

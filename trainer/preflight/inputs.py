@@ -21,17 +21,19 @@ from rollout.agents.generation import GenerationPlan
 from rollout.engines.servers.sizes import check_split_heads
 from rollout.prompts import PromptFormat, PromptRenderer, Row, Schemas
 from trainer.data.holdout import Overlap
-from trainer.data.rows import Split, fit_to_length, load_rows, load_with_holdout
+from trainer.data.rows import Fitted, Split, fit_to_length, load_rows, load_with_holdout
 from trainer.preflight.agents import check_template, load_catalog
 from trainer.preflight.algorithm import check_algorithm
 from trainer.preflight.cluster import check_sizes
 from trainer.preflight.experts import check_experts
+from trainer.preflight.images import check_critics_tower, check_pictures, picture_tokens, with_images_decided
 from trainer.preflight.user_code import check_given_functions, code_digests
 from trainer.verl_adapter.custom_rows import read_custom_records
 from workers.decoding.requests import Sampling
 from workers.model import files
 from workers.model.family import family_of
 from workers.model.lora.targets import check_targets
+from workers.model.vision.tokens import PictureTokens
 from workers.parallel.layout_check import check_split_experts
 from workers.tokens.arrays import Ints
 
@@ -42,6 +44,7 @@ _MODEL_KEY = f"{MODEL}.path"
 
 @dataclass(frozen=True)
 class Inputs:
+    config: Config  # The run's, with what only its rows and its model could decide.
     renderer: PromptRenderer
     train_rows: list[Row]
     val_rows: list[Row]
@@ -67,7 +70,9 @@ class _Task:
 
 @dataclass(frozen=True)
 class _Models:
+    config: Config
     tokenizer: Any
+    pictures: PictureTokens | None
     configs: dict[str, Any]  # Of each role that has shards, by its name.
     context_length: int
 
@@ -97,9 +102,10 @@ def read_inputs(
     if try_rewards and task.reward and task.catalog:
         findings.attempt(try_rewards, task.reward, task.catalog, _joined(task.rows))
 
-    models = _read_models(config, findings)
+    models = _read_models(config, _joined(task.rows), findings)
     if models is None:
         return None
+    config = models.config
     renderer = _renderer(config, models)
     rows, prompt_lengths = _fit_rows(config.data, task, renderer, findings)
     stop_ids = findings.attempt(_stop_ids, config, models)
@@ -114,6 +120,7 @@ def read_inputs(
     if overlap:
         logger.warning("%s", overlap)
     return Inputs(
+        config=config,
         renderer=renderer,
         train_rows=rows.get("train", []),
         val_rows=rows["val"],
@@ -154,15 +161,19 @@ def _read_task(config: Config, code: UserCode, findings: Findings) -> _Task:
     return _Task(rows, catalog, reward)
 
 
-def _read_models(config: Config, findings: Findings) -> _Models | None:
+def _read_models(given: Config, rows: list[Row], findings: Findings) -> _Models | None:
+    if not given.actor_rollout_ref.model.path:
+        return None
+    policy = findings.attempt(files.load_model_config, given.actor_rollout_ref.model, _MODEL_KEY)
+    config = findings.attempt(with_images_decided, given, policy, rows) if policy else None
+    if policy is None or config is None:
+        return None
     model = config.actor_rollout_ref.model
-    if not model.path:
-        return None
-    policy = findings.attempt(files.load_model_config, model, _MODEL_KEY)
-    if policy is None:
-        return None
     tokenizer = findings.attempt(files.load_tokenizer, model)
     if tokenizer is None:
+        return None
+    pictures = findings.attempt(picture_tokens, config, policy, tokenizer) if model.use_images else None
+    if model.use_images and pictures is None:
         return None
 
     configs: dict[str, Any] = {}
@@ -176,6 +187,8 @@ def _read_models(config: Config, findings: Findings) -> _Models | None:
             found = findings.attempt(files.load_model_config, role.model, role.path_key)
         if found is not None:
             configs[role.name] = found
+            if pictures and role.outputs == "values":
+                findings.attempt(check_critics_tower, found, policy)
             findings.attempt(check_targets, role.model, found, role.model_section)
             findings.attempt(check_experts, role, found)
     findings.attempt(check_split_experts, config.actor_rollout_ref.rollout, ROLLOUT, policy)
@@ -183,7 +196,7 @@ def _read_models(config: Config, findings: Findings) -> _Models | None:
     findings.attempt(_check_servers_can_start, config)
     findings.attempt(check_sizes, config, configs, known_shape(config.trainer))
     context_length = findings.attempt(_context_length, config, list(configs.values()))
-    return _Models(tokenizer, configs, context_length) if context_length else None
+    return _Models(config, tokenizer, pictures, configs, context_length) if context_length else None
 
 
 def _check_servers_can_start(config: Config) -> None:
@@ -206,11 +219,16 @@ def _fit_rows(
     def tools_of(row: Row) -> Schemas:
         return task.catalog.schemas_for(row) if task.catalog else ()
 
+    def fit(candidates: list[Row], key: str) -> Fitted:
+        if renderer.format.pictures:
+            check_pictures(candidates, renderer.format.pictures, key)
+        return fit_to_length(candidates, renderer, tools_of, data.filter_overlong_prompts, key)
+
     rows = {}
     lengths = {}
     for split, candidates in task.rows.items():
         key = "data.val_holdout" if split == "val" and data.holds_out else f"data.{split}_files"
-        fitted = findings.attempt(fit_to_length, candidates, renderer, tools_of, data.filter_overlong_prompts, key)
+        fitted = findings.attempt(fit, candidates, key)
         if fitted:
             rows[split] = fitted.rows
             lengths[split] = fitted.lengths
@@ -251,7 +269,9 @@ def _renderer(config: Config, models: _Models) -> PromptRenderer:
     }
     key = min(limits, key=limits.__getitem__)
     vocabulary_size = family_of(models.configs["actor"]).vocabulary_size
-    prompt_format = PromptFormat(limits[key], data.truncation, data.apply_chat_template_kwargs, vocabulary_size, key)
+    prompt_format = PromptFormat(
+        limits[key], data.truncation, data.apply_chat_template_kwargs, vocabulary_size, key, models.pictures
+    )
     return PromptRenderer(models.tokenizer, prompt_format)
 
 
@@ -264,7 +284,8 @@ def _generation_plan(
     penalty = rollout.repetition_penalty
     replays = rollout.replay_top_p and rollout.narrows_sampling and not validating
     records_routes = config.actor_rollout_ref.actor.router_replay.mode == "R3" and not validating
-    sampling = Sampling(temperature, options.top_k, options.top_p, penalty, stop_ids, replays, records_routes)
+    banned = renderer.format.pictures.vision.banned_ids if renderer.format.pictures else ()
+    sampling = Sampling(temperature, options.top_k, options.top_p, penalty, stop_ids, replays, records_routes, banned)
     return GenerationPlan(
         options.n, sampling, rollout.response_length, context, rollout.seed, validating, renderer.format.vocabulary_size
     )

@@ -6,8 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from configs.schema import ModelConfig
 from workers.model.family import StateMatrices, family_of
 from workers.model.loading import blank_model
+
+_DEFAULTS = ModelConfig()
 
 
 @dataclass(frozen=True)
@@ -36,10 +39,11 @@ class ModelShape:
     chosen_experts: int  # By a token, in a layer.
 
     @classmethod
-    def of(cls, config: Any, trust_remote_code: bool) -> "ModelShape":
+    def of(cls, config: Any, settings: ModelConfig = _DEFAULTS) -> "ModelShape":
         family = family_of(config)
-        model: Any = blank_model(config, trust_remote_code)
+        model: Any = blank_model(config, settings)
         layers = nn.ModuleList(family.layers(model))
+        depth = len(family.layers(family.decoder(model)))  # A tower's blocks count only for their weights.
         embedding = family.embeddings(model).weight.numel()
         in_layers = _count(layers)
         heads = family.heads or 1
@@ -52,7 +56,7 @@ class ModelShape:
         is_eager = family.needs_eager_attention or model.config._attn_implementation == "eager"
         takes_our_attention = model.is_backend_compatible() or not is_eager
         return cls(
-            max(len(layers), 1),
+            max(depth, 1),
             in_layers,
             embedding,
             _count(model) - in_layers - embedding,
@@ -68,7 +72,7 @@ class ModelShape:
             takes_our_attention and not family.unpackable_layer_kinds,
             family.tensor_plan_splits_attention,
             family.latent_width,
-            len(layers) - family.layers_without_attention,
+            depth - family.layers_without_attention,
             family.state_matrices,
             sum(experts.values()),
             len({name.partition(".experts")[0] for name in experts}),

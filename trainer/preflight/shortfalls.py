@@ -37,10 +37,10 @@ def workload_of(config: Config, inputs: Inputs) -> Workload | None:
     try:
         for role in roles_of(config):
             if role.held_by == "shards":
-                shapes[role.name] = ModelShape.of(inputs.model_configs[role.name], role.model.trust_remote_code)
+                shapes[role.name] = ModelShape.of(inputs.model_configs[role.name], role.model)
             elif role.held_by == "engine":
                 model_config = load_model_config(role.model, role.path_key)
-                shapes[role.name] = ModelShape.of(model_config, role.model.trust_remote_code)
+                shapes[role.name] = ModelShape.of(model_config, role.model)
     except Exception as error:
         logger.info("There is no memory estimate for this model. %s", summarize(error))
         return None

@@ -6,6 +6,7 @@ import importlib.resources
 import json
 import re
 import time
+from collections import ChainMap
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -137,6 +138,7 @@ def _samples_in(source: Path, logged: Collection[int], dumps: str | None, reader
     steps, count = reader.read(source, logged)
     return {
         "steps": {step: to_json_value(samples.groups) for step, samples in steps.items()},
+        "thumbnails": dict(ChainMap(*(samples.thumbnails for samples in steps.values()))),
         "stored_steps": count,
         "lines": sum(samples.lines for samples in steps.values()),
         "unreadable": sum(samples.unreadable for samples in steps.values()),

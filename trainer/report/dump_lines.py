@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Collection
 from typing import Any
 
+from rollout.content import described
 from rollout.trajectory import parse_output_key
 from trainer.tracking.dumps import FIELDS
 
@@ -13,6 +14,7 @@ Line = dict[str, Any]
 Part = tuple[str, str]  # A text, and its kind.
 SAMPLED = ""
 INSERTED = "inserted"  # The model did not write it.
+IMAGE_FIELDS = ("prompt_images", "response_images")
 _TEXTS = ("uid", "gts", "data_source", "stop_reason", "error", "reward_error")
 _TRACED = ("row", "advantage", "prompt_tokens", "response_tokens", "sampled_tokens", "reward_applies")
 _FIELDS_OF_FORMAT_1 = {
@@ -27,7 +29,9 @@ def shown_line(line: Line, number: int) -> Line:
     # In format 1, a name that came later is a reward extra's.
     fields = FIELDS if line.get("format_version", 1) > 1 else _FIELDS_OF_FORMAT_1
     own = {name: value for name, value in line.items() if name in fields}
+    images = {name: [cut(str(each), 100) for each in own.get(name) or ()] for name in IMAGE_FIELDS}
     return {
+        **images,
         **{name: None if own.get(name) is None else cut(str(own[name]), 1000) for name in _TEXTS},
         **{name: own.get(name) for name in _TRACED},
         "score": None if line.get("score") is None else float(line["score"]),
@@ -35,7 +39,7 @@ def shown_line(line: Line, number: int) -> Line:
         "session": max(session.session_id, 0),
         "index": index,
         "input": line["input"],
-        "prompt": zlib.crc32(line["input"].encode(errors="replace")),
+        "prompt": zlib.crc32("".join([line["input"], *images["prompt_images"]]).encode(errors="replace")),
         "parts": _parts(line["output"], line.get("inserted_spans") or []),
         "messages": _dialogue(own.get("messages") or []) if own.get("is_final") else [],
         "extras": _extras(line, fields),
@@ -62,7 +66,7 @@ def _dialogue(messages: list[dict[str, Any]]) -> list[Part]:
     parts = []
     for message in messages:
         sender = " ".join(str(message[key]) for key in ("role", "name") if message.get(key))
-        texts = [as_text(message.get("content") or ""), *_calls(message.get("tool_calls"))]
+        texts = [as_text(described(message.get("content")) or ""), *_calls(message.get("tool_calls"))]
         parts.append(("\n".join(filter(None, texts)), cut(sender, 100)))
     return parts
 

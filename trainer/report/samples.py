@@ -1,14 +1,16 @@
 """Reads dumps or an excerpt, and shortens the picked samples to what a page can hold."""
 
 import contextlib
+import itertools
 import json
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trainer.report.dump_lines import INSERTED, Line, Part, cut, shown_line
+from trainer.report.dump_lines import IMAGE_FIELDS, INSERTED, Line, Part, cut, shown_line
 from trainer.report.picking import MAX_GROUPS, MAX_SESSIONS, GroupSummary, pick_groups, steps_in, thinned
+from trainer.report.thumbnails import thumbnails_of
 
 _MIN_GROUPS = 3  # Per step, however long they are.
 _MAX_OUTPUTS = 8  # Per session.
@@ -23,6 +25,7 @@ class StepSamples:
     groups: list[list[Line]]
     lines: int  # In the file.
     unreadable: int
+    thumbnails: dict[str, str]
 
 
 @dataclass
@@ -58,7 +61,12 @@ def _read_step(path: Path) -> StepSamples:
             else:
                 if line["session"] < MAX_SESSIONS:
                     groups[line["group"]].append(line)
-    return StepSamples(_chosen(groups), count, unreadable)
+    chosen = _chosen(groups)
+    names = []
+    for field_name in IMAGE_FIELDS:  # Prompts' first.
+        for line in itertools.chain.from_iterable(chosen):
+            names += line[field_name]
+    return StepSamples(chosen, count, unreadable, thumbnails_of(names, path.parent))
 
 
 def _chosen(groups: dict[str, list[Line]]) -> list[list[Line]]:
@@ -78,7 +86,8 @@ def _chosen(groups: dict[str, list[Line]]) -> list[list[Line]]:
 
 def _summary(name: str, lines: list[Line]) -> GroupSummary:
     mean_score = sum(line["score"] or 0 for line in lines) / len(lines)
-    return GroupSummary(name, str(lines[0]["data_source"]), lines[0]["input"], mean_score)
+    prompt = "".join([lines[0]["input"], *lines[0]["prompt_images"]])
+    return GroupSummary(name, str(lines[0]["data_source"]), prompt, mean_score)
 
 
 def _shortened(group: list[Line]) -> list[Line]:

@@ -73,6 +73,7 @@ def _prepare(config: Config, code: UserCode, start: Start, stop: Stop, lodging: 
     """Every check that needs no Ray."""
     with reporting("the reading of the inputs"):
         inputs = load_inputs(config, code)
+    config = inputs.config
     with reporting("the fingerprinting of the models and the rows"):
         identity = identity_of(config, inputs)
         start = check_start(config, start, identity, inputs)
@@ -86,7 +87,8 @@ def _train_with_restarts(run: Run, start: Start, start_source: StartSource, driv
     config = run.config
     policy = config.actor_rollout_ref
     template_kwargs = config.data.apply_chat_template_kwargs
-    companions = Companions(policy.model, policy.rollout, template_kwargs, run.inputs.renderer.tokenizer)
+    renderer = run.inputs.renderer
+    companions = Companions(policy.model, policy.rollout, template_kwargs, renderer.tokenizer, renderer.format.pictures)
     is_new_start = bool(start.changes(run.identity))
     while True:
         prompts = PromptStream.resumed(run.inputs.train_rows, config.data, start.progress.data)

@@ -12,6 +12,7 @@ from rollout.agents.pool import AgentPool, worker_count
 from rollout.agents.worker import WorkerSetup
 from rollout.engines.backend import ServedModel
 from rollout.engines.factory import start_policy_engine
+from rollout.engines.log_prob_check import Probe
 from rollout.engines.protocol import Engine
 from trainer.collection.curriculum import Curriculum
 from trainer.collection.failures import FailureWatch
@@ -119,8 +120,17 @@ def _start_policy(attempt: Attempt) -> tuple[Engine, Roles]:
     config = attempt.run.config
     inputs = attempt.run.inputs
     actor = roles_of(config)[0]
-    model = ServedModel(actor, "policy", inputs.train_plan.context_length, inputs.renderer.format.vocabulary_size)
+    prompt_format = inputs.renderer.format
+    context_length = inputs.train_plan.context_length
+    model = ServedModel(actor, "policy", context_length, prompt_format.vocabulary_size, prompt_format.pictures)
     connect = start_policy_engine(model, attempt.pools.of(model.engine.pool), config.trainer.run_folder, attempt.stack)
     roles = attempt.load_roles()
-    probe_prompt = inputs.renderer.ids((inputs.train_rows or inputs.val_rows)[0])
-    return connect(roles, probe_prompt), roles
+    return connect(roles, _probe(inputs)), roles
+
+
+def _probe(inputs: Inputs) -> Probe:
+    """With an image if any row has one, so that the engine's tower is checked too."""
+    rows = [*inputs.train_rows, *inputs.val_rows]
+    row = next((row for row in rows if row.pictures), rows[0])
+    ids = inputs.renderer.ids(row)
+    return Probe(ids, inputs.renderer.format.locate(ids, row.pictures), inputs.train_plan.sampling.banned_ids)

@@ -14,11 +14,14 @@ import numpy as np
 
 from configs.secrets import Masker, masker
 from reward.score import Score
+from rollout.content import images_in
 from rollout.json_values import to_json_value
 from rollout.prompts import Row
 from rollout.trajectory import Session, SessionId, Trajectory, output_key, parse_output_key
 from trainer.collection.scored import ScoredSession
 from trainer.durable import write_atomically
+from trainer.tracking import image_files
+from workers.media.picture import Picture
 from workers.tokens.arrays import Floats
 
 Line = dict[str, Any]
@@ -33,9 +36,11 @@ _IN_FORMAT_1 = (
 _NEW_IN_FORMAT_2 = (
     *("row", "row_key", "reward_applies", "advantage", "prompt_tokens", "response_tokens", "sampled_tokens"),
     *("prompt", "messages", "last_reply", "session", "row_data", "token_advantages"),
+    *("prompt_images", "response_images"),
 )
 FIELDS = frozenset(_IN_FORMAT_1 + _NEW_IN_FORMAT_2)
 SAMPLE_COLUMNS = ("step", "uid", "input", "output", "gts", "score")  # What trackers show of a line.
+PICTURES = "pictures"  # In the lines that trackers get: those of prompt and response.
 _MAX_FILLED_EXTRAS = 64  # Names may differ in every row. Only the commonest are null where a sample lacks them.
 _DECODING_CONTEXT = 16  # A token's text depends on those just before it.
 
@@ -44,10 +49,11 @@ _DECODING_CONTEXT = 16  # A token's text depends on those just before it.
 class Dumper:
     tokenizer: Any
     with_token_ids: bool
-    with_row_data: bool = True
+    is_excerpt: bool = False  # It lacks the rows' data, and has only thumbnails of the images.
     advantages: Mapping[str, Floats] = field(default_factory=dict)  # As a `StepLog` has them.
 
     def write(self, folder: str | Path, step: int, sessions: Sequence[ScoredSession]) -> None:
+        image_files.store(Path(folder).expanduser(), pictures_of(sessions), as_thumbnails=self.is_excerpt)
         lines = (json.dumps(line, ensure_ascii=False) + "\n" for line in self.lines(step, sessions))
         write_atomically(Path(folder).expanduser() / f"{step}.jsonl", lines)
 
@@ -59,7 +65,7 @@ class Dumper:
             extras = _extra_fields(gaps | scored.score.extras, mask)
             opens_group = scored.session.id.uid != last_group
             last_group = scored.session.id.uid
-            whole = _of_the_session(scored, self.with_row_data and opens_group, mask)
+            whole = _of_the_session(scored, opens_group and not self.is_excerpt, mask)
             for index in range(len(scored.session.trajectories)):
                 line = self._line(step, scored, index, mask)
                 yield line | (whole if line["is_final"] else dict.fromkeys(whole)) | extras
@@ -76,10 +82,13 @@ class Dumper:
             metadata = {**metadata, **(session.metadata or {})}
         key = output_key(session.id, index)
         advantages = self.advantages.get(key)
+        prompt_length = len(trajectory.prompt_ids)
         line = {
             "input": mask.in_record(prompt),
             "output": output,
             "inserted_spans": spans,
+            "prompt_images": [ref.picture.name for ref in trajectory.media if ref.start < prompt_length],
+            "response_images": [ref.picture.name for ref in trajectory.media if ref.start >= prompt_length],
             "messages": _stored(session.messages if is_final else trajectory.messages, mask),
             "gts": _stored(scored.row.ground_truth, mask),
             **_score_fields(scored.score, mask),
@@ -88,7 +97,7 @@ class Dumper:
             "uid": key,
             "row": mask.in_record(scored.row.origin),
             "row_key": scored.row.key,
-            "prompt_tokens": len(trajectory.prompt_ids),
+            "prompt_tokens": prompt_length,
             "response_tokens": len(trajectory.response_ids),
             "sampled_tokens": sum(trajectory.loss_mask),
             "is_final": is_final,
@@ -123,6 +132,15 @@ class Dumper:
             context = edges[max(bisect.bisect(edges, start - _DECODING_CONTEXT) - 1, 0)]
             places.append(places[-1] + len(self._text(ids[context:end])) - len(self._text(ids[context:start])))
         return list(zip(places[1::2], places[2::2], strict=True))
+
+
+def pictures_of(sessions: Sequence[ScoredSession]) -> Iterator[Picture]:
+    """All that their lines name."""
+    for scored in sessions:
+        yield from scored.row.pictures
+        yield from images_in(scored.session.prompt or ())
+        for trajectory in scored.session.trajectories:
+            yield from (ref.picture for ref in trajectory.media)
 
 
 def null_extras(sessions: Sequence[ScoredSession]) -> dict[str, None]:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from configs.errors import LockstepError, summarize
 from configs.schema import TrainerConfig
 from configs.secrets import masker
+from rollout.content import described
 from rollout.json_values import to_json_value
 from rollout.prompts import Row
 from trainer.collection.ledger.entries import Ledger
@@ -141,7 +142,7 @@ def _example(ledger: Ledger, place: int) -> dict[str, Any]:
 
 def _last_request(row: Row) -> Any:
     requests = [message for message in row.messages if message.get("role") == "user"] or row.messages
-    return requests[-1].get("content") if requests else ""
+    return described(requests[-1].get("content")) if requests else ""
 
 
 def _as_text(value: Any) -> str:

@@ -6,10 +6,13 @@ from typing import Any
 
 from configs.errors import LockstepError, summarize
 from reward.score import Score
-from rollout.prompts import Row
+from rollout.content import images_in, with_images_changed
+from rollout.markers import with_texts_changed
+from rollout.prompts import Message, Row
 from rollout.trajectory import CallRecord, Session, SessionId, Trajectory
 from trainer.collection.scored import ScoredSession
 from trainer.tracking.dumps import FIELDS, FORMAT_VERSION, Line, read_sessions
+from trainer.tracking.image_files import stored_picture
 
 _UNKNOWN_ID = -1
 
@@ -34,12 +37,13 @@ def _restore(by_session: dict[SessionId, list[Line]], path: str | Path) -> Resto
         raise LockstepError(f"{path} has no samples.")
     for line in lines:
         _check_version(line.get("format_version", 1), path)
-    rows = {id_.uid: _row(own[-1]) for id_, own in by_session.items() if own[-1]["row_data"]}
+    folder = Path(path).parent
+    rows = {id_.uid: _row(own[-1], folder) for id_, own in by_session.items() if own[-1]["row_data"]}
     sessions = []
     for id_, own in by_session.items():
         if id_.uid not in rows or not own[-1]["is_final"]:
             raise LockstepError(f"{path} lacks a line that {own[-1]['uid']} depends on. Give the whole file.")
-        sessions.append(ScoredSession(rows[id_.uid], _session(id_, own, rows[id_.uid]), _score(own[-1])))
+        sessions.append(ScoredSession(rows[id_.uid], _session(id_, own, rows[id_.uid], folder), _score(own[-1])))
     return RestoredDump(sessions, lines[0]["step"], all(map(_has_ids, lines)))
 
 
@@ -50,16 +54,22 @@ def _check_version(version: int, path: str | Path) -> None:
         raise LockstepError(f"{path} has format {version}, which lacks the rows and the messages. Generate it again.")
 
 
-def _row(line: Line) -> Row:
+def _with_pictures(messages: list[Message], folder: Path) -> list[Message]:
+    return with_images_changed(messages, lambda part: stored_picture(folder, part["image"]))
+
+
+def _row(line: Line, folder: Path) -> Row:
     data = line["row_data"]
+    messages = _with_pictures(data["messages"], folder)
+    by_name = {picture.name: picture for picture in images_in(messages)}
     return Row(
         origin=line["row"],
-        messages=data["messages"],
+        messages=messages,
         data_source=line["data_source"],
         ground_truth=line["gts"],
         extra_info=data["extra_info"],
         agent_name=data["agent_name"],
-        columns=data["columns"],
+        columns=with_texts_changed(data["columns"], lambda text: by_name.get(text, text)),
         is_plain_text=data["is_text"],
         scorer=data["scorer"],
         question=tuple(data["question"]),
@@ -67,9 +77,10 @@ def _row(line: Line) -> Row:
     )
 
 
-def _session(id_: SessionId, lines: list[Line], row: Row) -> Session:
+def _session(id_: SessionId, lines: list[Line], row: Row, folder: Path) -> Session:
     final = lines[-1]
     data = final["session"]
+    prompt = _with_pictures(final["prompt"], folder)
     return Session(
         id=id_,
         trajectories=[_trajectory(*pair) for pair in zip(lines, data["turn_rewards"], strict=True)],
@@ -80,7 +91,7 @@ def _session(id_: SessionId, lines: list[Line], row: Row) -> Session:
         error=final["error"],
         discarded=data["discarded"],
         messages=final["messages"],
-        prompt=None if final["prompt"] == row.messages else final["prompt"],
+        prompt=None if prompt == row.messages else prompt,
         grade=data["grade"],
         tool_calls=[CallRecord(call["name"], call["failed"], 0.0) for call in data["tool_calls"]],
     )

@@ -10,7 +10,8 @@ from typing import Any
 from configs.errors import summarize
 from configs.schema import TrainerConfig
 from trainer.step_log import StepLog
-from trainer.tracking.dumps import SAMPLE_COLUMNS
+from trainer.tracking.dumps import PICTURES, SAMPLE_COLUMNS
+from trainer.tracking.image_files import thumbnail
 from trainer.tracking.metrics_file import logged_metrics
 
 logger = logging.getLogger("lockstep")
@@ -37,8 +38,6 @@ class _Run:
         self._has_logged = False
 
     def log(self, log: StepLog, samples: Sequence[dict[str, Any]]) -> None:
-        import wandb
-
         data: dict[str, Any] = {**log.metrics, _STEP: log.step}
         is_first = not self._has_logged
         self._has_logged = True
@@ -49,7 +48,7 @@ class _Run:
             else:
                 self._chart_against_our_steps(log.step)
         if samples:
-            data["val/generations"] = wandb.Table(columns=list(SAMPLE_COLUMNS), data=[_cells(line) for line in samples])
+            data["val/generations"] = _table(samples)
         wandb_step = max(log.step, self._next_step)
         self._next_step = wandb_step + 1
         self._run.log(data, step=wandb_step, commit=True)
@@ -105,6 +104,18 @@ class _Run:
             settings=wandb.Settings(x_disable_meta=True),
             **continuation,
         )
+
+
+def _table(lines: Sequence[dict[str, Any]]) -> Any:
+    import wandb
+
+    table = wandb.Table(columns=list(SAMPLE_COLUMNS), data=[_cells(line) for line in lines])
+    if any(line.get(PICTURES) for line in lines):
+        cells = []
+        for line in lines:
+            cells.append([wandb.Image(thumbnail(each.open()), caption=each.name) for each in line[PICTURES]] or None)
+        table.add_column("images", cells, optional=True)
+    return table
 
 
 def _cells(line: dict[str, Any]) -> list[Any]:

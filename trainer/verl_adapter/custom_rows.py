@@ -31,11 +31,12 @@ def read_custom_records(
         "max_samples": max_samples,
     }
     origin = name
+    folder = Path(files[0]).expanduser().parent
     try:
         dataset = kind(**arguments)
         for index in range(len(dataset)):
             origin = f"{name}, item {index}"
-            yield Record(origin, _columns(dataset[index], config, origin), has_filler_nulls=True)
+            yield Record(origin, _columns(dataset[index], config, origin), has_filler_nulls=True, folder=folder)
     except LockstepError:
         raise
     except (Exception, SystemExit) as error:

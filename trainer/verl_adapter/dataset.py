@@ -80,7 +80,8 @@ class RLHFDataset:
         return dataframe
 
     def _build_messages(self, example: Item, key: str) -> Any:
-        media = {f"the column {name}": example.pop(name, None) for name in (self.image_key, self.video_key)}
+        """The images stay in their column, from which the trainer puts them into the messages."""
+        media = {f"the column {self.video_key}": example.pop(self.video_key, None)}
         refuse_media("A row of data.custom_cls", **media, audio=example.pop(self.audio_key, None))
         return example[key]
 

@@ -80,7 +80,7 @@ ADVICE = {
     "verl.trainer": "Run python -m trainer.main_ppo_sync.",
     "verl.trainer.ppo.core_algos": _ALGORITHMS,
     "verl.trainer.ppo.reward": _REWARDS,
-    "verl.utils.dataset": "Subclass RLHFDataset, for text only; see docs/verl-files.md.",
+    "verl.utils.dataset": "Subclass RLHFDataset; see docs/verl-files.md.",
     "verl.utils.reward_score": "Use default_compute_score, or a module of reward.verifiers; see docs/verifiers.md.",
     "verl.workers.reward_manager": _REWARDS,
 }

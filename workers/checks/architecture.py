@@ -13,6 +13,8 @@ from configs.errors import summarize
 from workers.checks.recurrence import shape_of
 from workers.cluster.faults import is_out_of_memory
 from workers.decoding.plain import PlainDecoder
+from workers.media.picture import Picture
+from workers.media.refs import Media, MediaRef, PictureLayout, keyed
 from workers.model.attention.interface import PACKED_ATTENTION, packed_hidden_states, using_attention
 from workers.model.attention.sdpa_tree import SdpaTreeAttention
 from workers.model.attention.softmax import Softmax
@@ -22,6 +24,7 @@ from workers.model.head import OutputHead
 from workers.model.loading import OpenModel, replace_parameters
 from workers.model.recurrence.scans import Scan
 from workers.model.recurrence.tree import TreeRecurrence
+from workers.model.vision.packed import with_pictures
 from workers.tokens.prefix_tree import PrefixTree, build_tree
 
 _TOLERANCE = 5e-4
@@ -31,11 +34,15 @@ _PADDED_LENGTH = 190
 _SHORT_PADDED_LENGTH = 7
 
 
-def choose_fast_paths(opened: OpenModel, packing_allowed: bool, max_length: int) -> FastPaths:
+def choose_fast_paths(
+    opened: OpenModel, packing_allowed: bool, max_length: int, with_images: bool = False
+) -> FastPaths:
     """The model is of no further use afterwards."""
     model = opened.model
     _make_runnable(opened)
     paths = _packed_paths(model, packing_allowed, max_length)
+    if with_images and paths.packing and (problem := _problem(lambda: _check_pictures(model))):
+        return replace(paths, packing=False, why_not=problem)
     if paths.packing or family_of(model.config).positions_depend_on_length(max_length):
         return paths
     sequences = _unequal_sequences(model, max_length)
@@ -67,7 +74,7 @@ def _packed_paths(model: PreTrainedModel, packing_allowed: bool, max_length: int
         packing=not problem,
         chunked_head=True,
         why_not=problem,
-        own_attention=model.config._attn_implementation,
+        own_attention=family_of(model.config).attention_config._attn_implementation,
         attention_shapes=tuple(recorder.attention_shapes),
         scan_shapes=tuple(recorder.scan_shapes),
         head_shape=head_shape,
@@ -78,8 +85,9 @@ def _make_runnable(opened: OpenModel) -> None:
     """Only the first two layers and the first of each other kind run, and only one of them is in memory at a time."""
     model = opened.model
     family = family_of(model.config)
-    layers = family.layers(model)
-    in_layers = set(nn.ModuleList(layers).parameters())
+    of_tower = [layer for part in family.tower_parts(model) for layer in family.layers(part)]
+    layers = [layer for layer in family.layers(model) if layer not in of_tower]
+    in_layers = set(nn.ModuleList([*layers, *of_tower]).parameters())
     first_output: Any = None
 
     def read(blank: nn.Parameter) -> nn.Parameter:
@@ -113,6 +121,11 @@ def _make_runnable(opened: OpenModel) -> None:
         else:
             layer.forward = pass_through
         kinds.add(kind)
+    for block in of_tower:
+        if block is not of_tower[0] and type(block) is type(of_tower[0]):
+            block.forward = lambda hidden_states, *args, **kwargs: hidden_states
+        else:
+            read_while_running(block)
 
 
 class _Recorder:
@@ -157,7 +170,10 @@ def _problem(check: Callable[[], None]) -> str:
 
 
 def _sample_sequences(model: PreTrainedModel) -> list[np.ndarray[Any, Any]]:
-    tokens = np.random.default_rng(0).integers(family_of(model.config).vocabulary_size, size=28)
+    family = family_of(model.config)
+    tokens = np.random.default_rng(0).integers(family.vocabulary_size, size=28)
+    if family.vision:
+        tokens[np.isin(tokens, family.vision.banned_ids)] = 0
     return [tokens[:14], np.concatenate([tokens[:6], tokens[14:22]]), tokens[22:]]
 
 
@@ -200,6 +216,35 @@ def _check_packing(model: PreTrainedModel, max_length: int, recorder: _Recorder)
     if {shape.function for shape in recorder.scan_shapes} != {kind.FUNCTION for kind in family.scans}:
         raise NotImplementedError("its recurrent layers do not pass their arguments on, in this version of its code")
     _require_close(ours[np.concatenate(tree.paths)], torch.cat(theirs), "packed hidden states")
+
+
+def _check_pictures(model: PreTrainedModel) -> None:
+    """Two sequences share a picture, and a third has it in another place."""
+    family = family_of(model.config)
+    backbone = family.backbone(model)
+    vision = family.vision
+    assert vision
+    pixels, count = vision.sample()
+    layout = PictureLayout("", count, vision.grid(pixels))
+    picture = Picture("0" * 32, bytes)
+    starts = [3, 3, 2]
+    sequences = []
+    media: list[Media] = []
+    for words, start in zip(_sample_sequences(model), starts, strict=True):
+        sequences.append(np.insert(words, start, [vision.placeholder] * count))
+        media.append((MediaRef(picture, layout, start, start + count),))
+    tree, positions, pictures = with_pictures(build_tree(list(map(keyed, sequences, media))), vision, media)
+    assert pictures
+    pictures = replace(pictures, read_pixels=lambda ref, vision: pixels)
+    recorder = _Recorder(tree)
+    with family.narrowed_window(_NARROW_WINDOW):
+        theirs = []
+        for ids in (torch.from_numpy(each)[None] for each in sequences):
+            theirs.append(backbone(input_ids=ids, use_cache=False, **vision.own_inputs(ids, pixels))[0][0])
+        tokens = torch.from_numpy(tree.tokens)
+        with using_attention(model, PACKED_ATTENTION):
+            ours = packed_hidden_states(backbone, tokens, torch.from_numpy(positions), recorder, recorder, pictures)
+    _require_close(ours[np.concatenate(tree.paths)], torch.cat(theirs), "packed hidden states with an image")
 
 
 def _unequal_sequences(model: PreTrainedModel, max_length: int) -> tuple[Tensor, Tensor]:

@@ -30,7 +30,8 @@ class StartupChecks:
 
     def of_model(self, pool: Pool, open_model: Opener, settings: ModelConfig, key: str, max_length: int) -> FastPaths:
         """What the architecture allows, on any device. `key` is where its path was set."""
-        subject = (open_model, settings.location, str(settings.override_config), settings.use_remove_padding)
+        options = (str(settings.override_config), settings.use_remove_padding, settings.use_images)
+        subject = (open_model, settings.location, options)
         if subject not in self._models:
             self._models[subject] = pool.devices.call_on(0, _check_architecture, open_model, settings, key, max_length)
         return self._models[subject]
@@ -77,7 +78,9 @@ class StartupChecks:
 def _check_architecture(
     device: Device, open_model: Opener, settings: ModelConfig, key: str, max_length: int
 ) -> FastPaths:
-    return choose_fast_paths(open_model(settings, key), settings.use_remove_padding, max_length)
+    return choose_fast_paths(
+        open_model(settings, key), settings.use_remove_padding, max_length, bool(settings.use_images)
+    )
 
 
 def _split(shape: AttentionShape, head_ranks: int) -> AttentionShape:

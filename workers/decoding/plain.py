@@ -16,8 +16,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from configs.errors import LockstepError
 from workers.decoding.cache import Past
 from workers.decoding.routes import RouteRecorder
+from workers.media.refs import Media
 from workers.model.family import family_of
 from workers.tokens.padding import of_like_length
 from workers.tokens.upload import upload
@@ -65,7 +67,15 @@ class PlainDecoder:
         self._max_width = family_of(model.config).position_limit or math.inf
         self._batches: list[_Batch] = []
 
-    def start(self, prompts: Sequence[Sequence[int]], counts: Sequence[int], pasts: Sequence[Past | None]) -> Tensor:
+    def start(
+        self,
+        prompts: Sequence[Sequence[int]],
+        counts: Sequence[int],
+        pasts: Sequence[Past | None],
+        media: Sequence[Media] = (),
+    ) -> Tensor:
+        if any(media):
+            raise LockstepError("The embedded engine reads images only with packed sequences. Use vllm or sglang.")
         known = sum(len(batch.responses) for batch in self._batches)
         prompt_of_response = np.repeat(np.arange(len(prompts)), counts)
         logits: dict[int, Tensor] = {}

@@ -28,6 +28,7 @@ from workers.decoding.requests import FinishReason, Generation, Request, Samplin
 from workers.decoding.routes import RouteRecorder
 from workers.decoding.sampler import penalize_repeats, sample
 from workers.decoding.shared import SharedPromptDecoder
+from workers.media.refs import Media
 from workers.model.attention.interface import using_attention
 from workers.model.fast_paths import FastPaths
 from workers.model.products import PrepackedLayers
@@ -44,8 +45,14 @@ _CUDA_BURST = 8
 class Decoder(Protocol):
     """Holds the caches of a list of responses. Logits are fp32, [responses, vocabulary]."""
 
-    def start(self, prompts: Sequence[Sequence[int]], counts: Sequence[int], pasts: Sequence[Past | None]) -> Tensor:
-        """Appends counts[i] responses to prompts[i], and returns their first logits."""
+    def start(
+        self,
+        prompts: Sequence[Sequence[int]],
+        counts: Sequence[int],
+        pasts: Sequence[Past | None],
+        media: Sequence[Media] = (),
+    ) -> Tensor:
+        """Appends counts[i] responses to prompts[i], and returns their first logits. Prompts are keyed by `media`."""
 
     def advance(self, tokens: Tensor) -> Tensor:
         """Feeds every response its latest token."""
@@ -209,10 +216,11 @@ class Replica:
 
     def _start(self, decoder: Decoder, groups: list[list[_Response]]) -> list[_Response]:
         """Prefills each group's prompt, and draws the first token of each response."""
-        prompts = [group[0].request.prompt_ids for group in groups]
+        prompts = [group[0].request.keyed_ids for group in groups]
+        media = [group[0].request.media for group in groups]
         pasts = [self._pasts.pop(group[0].request.session or "", None) for group in groups]
         responses = list(itertools.chain(*groups))
-        _extend(responses, decoder.start(prompts, [len(group) for group in groups], pasts))
+        _extend(responses, decoder.start(prompts, [len(group) for group in groups], pasts, media))
         if self._recorder:
             for group, routes in zip(groups, self._recorder.of_prompts, strict=True):
                 for response in group:
@@ -271,7 +279,7 @@ class Replica:
         request = response.request
         if request.session is None or not self._keeps_past(request):
             return
-        past = decoder.past(index, [*request.prompt_ids, *response.token_ids])
+        past = decoder.past(index, [*request.keyed_ids, *response.token_ids])
         if past:
             routes = np.concatenate(response.routes) if response.routes else None
             self._pasts[request.session] = dataclasses.replace(past, routes=routes)
@@ -286,7 +294,7 @@ class Replica:
         """Responses to one prompt, in groups that fit the batch."""
         by_prompt = defaultdict(list)
         for response in responses:
-            by_prompt[response.request.prompt_ids].append(response)
+            by_prompt[response.request.keyed_ids].append(response)
         limit = self._capacity
         groups: deque[list[_Response]] = deque()
         for own in by_prompt.values():

@@ -1,8 +1,10 @@
 """What an engine is asked, and what it answers."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Literal
 
+from workers.media.refs import Media, keyed
 from workers.tokens.columns import Columns
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -19,6 +21,7 @@ class Sampling:
     stop_ids: tuple[int, ...] = ()
     records_sets: bool = False  # Return the tokens that top-k and top-p kept at each position.
     records_routes: bool = False  # Return the experts that each token went to.
+    banned_ids: tuple[int, ...] = ()  # They get no probability, before any of the rest applies.
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,12 @@ class Request:
     sample: int = 0
     session: str | None = None  # Set if a later request may extend this one, so that its cache is worth keeping.
     routes_from: int = 0  # The tokens of the prompt whose routes its sender has already. Never the last one.
+    media: Media = ()
+
+    @functools.cached_property
+    def keyed_ids(self) -> tuple[int, ...]:
+        """The prompt, in the form in which it is compared with others."""
+        return tuple(keyed(self.prompt_ids, self.media).tolist()) if self.media else self.prompt_ids
 
 
 @dataclass(frozen=True)

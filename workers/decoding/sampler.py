@@ -42,6 +42,8 @@ def penalize_repeats(logits: Tensor, seen: Sequence[int], penalty: float) -> Non
 
 def sample(logits: Tensor, sampling: Sampling, seeds: Sequence[int], positions: Sequence[int]) -> Draws:
     """A token for each response, from fp32 logits."""
+    if sampling.banned_ids:
+        logits = logits.index_fill(1, upload(sampling.banned_ids, logits.device), -math.inf)
     if sampling.temperature == 0:
         log_probs, tokens = logits.log_softmax(-1).max(-1)
         return Draws(tokens, log_probs, logits)

@@ -15,6 +15,7 @@ from workers.decoding.graphs import Capture, ReplayedStep
 from workers.decoding.routes import RouteRecorder
 from workers.decoding.states import PrefillRecurrence, SlotStates, StepRecurrence
 from workers.decoding.step import Step, StepAttention, StepShape
+from workers.media.refs import Media
 from workers.model.attention.blocks import attend_along_path, widened
 from workers.model.attention.interface import PackedAttention, packed_hidden_states
 from workers.model.attention.softmax import Softmax
@@ -24,6 +25,7 @@ from workers.model.head import OutputHead
 from workers.model.packing import tree_attention
 from workers.model.recurrence.interface import PackedRecurrence
 from workers.model.recurrence.tree import TreeRecurrence
+from workers.model.vision.packed import PackedPictures, PackedTree, with_pictures
 from workers.tokens.arrays import Ints, offsets_of
 from workers.tokens.columns import blank
 from workers.tokens.prefix_tree import PrefixTree, build_tree
@@ -34,6 +36,7 @@ class _Prefilled(NamedTuple):
     prompt: tuple[int, ...]
     logits: Tensor
     routes: Ints | None
+    next_position: int
 
 
 class SharedPromptDecoder:
@@ -47,6 +50,7 @@ class SharedPromptDecoder:
     ) -> None:
         family = family_of(model.config)
         self._backbone = family.backbone(model)
+        self._vision = family.vision
         self._head = dataclasses.replace(OutputHead.of(model), product=family.head(model))
         self._replayed = ReplayedStep(capture) if capture else None
         self.device = device
@@ -62,19 +66,27 @@ class SharedPromptDecoder:
         self._recorder = recorder
         self._step_routes: Tensor | None = None  # A graph's replay writes them to the same place.
 
-    def start(self, prompts: Sequence[Sequence[int]], counts: Sequence[int], pasts: Sequence[Past | None]) -> Tensor:
+    def start(
+        self,
+        prompts: Sequence[Sequence[int]],
+        counts: Sequence[int],
+        pasts: Sequence[Past | None],
+        media: Sequence[Media] = (),
+    ) -> Tensor:
         """A prompt that is in a slot already is joined, and one with a past runs only from where that ends."""
         slots = self._slots_by_prompt()
         given = dict(zip(map(tuple, prompts), pasts, strict=True))
         new = {prompt: past for prompt, past in given.items() if prompt not in slots}
         resumed = {prompt: past for prompt, past in new.items() if past and past.usable_for(prompt)}
         fresh = [prompt for prompt in new if prompt not in resumed]
+        media_of = dict(zip(map(tuple, prompts), media, strict=False))
         if fresh:
-            tree = build_tree([np.array(prompt) for prompt in fresh])
-            self._prefill(fresh, tree, _Prefill(self, tree, len(self._in_slots)))
+            packed = self._packed(build_tree([np.array(prompt) for prompt in fresh]), fresh, media_of)
+            self._prefill(fresh, packed, _Prefill(self, packed.tree, len(self._in_slots)))
         if resumed:
-            resume = _Resume(self.prompts, resumed, len(self._in_slots))
-            self._prefill(list(resumed), resume.tree, resume, list(resumed.values()))
+            packed = self._packed(_tree_after(resumed), list(resumed), media_of)
+            resume = _Resume(self.prompts, packed.tree, list(resumed.values()), len(self._in_slots))
+            self._prefill(list(resumed), packed, resume, list(resumed.values()))
         slots = self._slots_by_prompt()
         own_slots = np.repeat([slots[tuple(prompt)] for prompt in prompts], counts)
         self._response_states.copy_from(self._prompt_states, own_slots, len(self.prompt_slots))
@@ -87,9 +99,16 @@ class SharedPromptDecoder:
     def _slots_by_prompt(self) -> dict[tuple[int, ...], int]:
         return {prefilled.prompt: slot for slot, prefilled in enumerate(self._in_slots)}
 
+    def _packed(
+        self, tree: PrefixTree, prompts: list[tuple[int, ...]], media_of: Mapping[tuple[int, ...], Media]
+    ) -> PackedTree:
+        media = [media_of.get(prompt, ()) for prompt in prompts]
+        return with_pictures(tree, self._vision if any(media) else None, media)
+
     def _prefill(
-        self, prompts: list[tuple[int, ...]], tree: PrefixTree, attention: PackedAttention, pasts: Sequence[Past] = ()
+        self, prompts: list[tuple[int, ...]], packed: PackedTree, attention: PackedAttention, pasts: Sequence[Past] = ()
     ) -> None:
+        tree = packed.tree
         self.prompt_lengths = np.concatenate([self.prompt_lengths, [len(prompt) for prompt in prompts]])
         self.prompts.reserve(len(self.prompt_lengths), int(self.prompt_lengths.max()))
         self._prompt_states.reserve(len(self.prompt_lengths))
@@ -97,16 +116,26 @@ class SharedPromptDecoder:
         past_states = [past.states for past in pasts]
         recurrence = PrefillRecurrence(over_tree, self._prompt_states, len(self._in_slots), past_states)
         tokens = upload(tree.tokens, self.device)
-        positions = upload(tree.positions, self.device)
-        hidden, routes = self._hidden_states(tokens, positions, attention, recurrence)
-        logits = self._head.logits(hidden[upload([path[-1] for path in tree.paths], self.device)])
-        self._in_slots += map(_Prefilled, prompts, logits, self._by_prompt(routes, prompts, tree, pasts))
+        positions = upload(packed.positions, self.device)
+        pictures = packed.pictures if packed.pictures and not packed.pictures.are_none else None
+        hidden, routes = self._hidden_states(tokens, positions, attention, recurrence, pictures)
+        lasts = [path[-1] for path in tree.paths]
+        logits = self._head.logits(hidden[upload(lasts, self.device)])
+        next_positions = np.atleast_2d(packed.positions)[:, lasts].max(axis=0) + 1
+        by_prompt = self._by_prompt(routes, prompts, tree, pasts)
+        self._in_slots += map(_Prefilled, prompts, logits, by_prompt, next_positions.tolist())
 
     def _hidden_states(
-        self, tokens: Tensor, positions: Tensor, attention: PackedAttention, recurrence: PackedRecurrence
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attention: PackedAttention,
+        recurrence: PackedRecurrence,
+        pictures: PackedPictures | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """With the tokens' routes, if they are recorded."""
-        forward = functools.partial(packed_hidden_states, self._backbone, tokens, positions, attention, recurrence)
+        arguments = (self._backbone, tokens, positions, attention, recurrence, pictures)
+        forward = functools.partial(packed_hidden_states, *arguments)
         return self._recorder.run(forward, tokens) if self._recorder else (forward(), None)
 
     def _by_prompt(
@@ -137,7 +166,8 @@ class SharedPromptDecoder:
         return Past(np.array(tokens[: layers[0].shape[2]]), layers, states)
 
     def advance(self, tokens: Tensor) -> Tensor:
-        step = Step(self.prompt_slots, self.response_lengths, self.prompt_lengths)
+        next_positions = np.array([each.next_position for each in self._in_slots])
+        step = Step(self.prompt_slots, self.response_lengths, self.prompt_lengths, next_positions)
         shape = self._replayed.shape_for(step.shape) if self._replayed else step.shape
         self.responses.reserve(shape.responses, shape.own_width)
         self.prompts.reserve(shape.prompts, shape.prompt_width)
@@ -204,30 +234,41 @@ class _Prefill:
         return self._attention.attend(query, key, value, softmax)
 
 
+def _tree_after(pasts: Mapping[tuple[int, ...], Past]) -> PrefixTree:
+    """Of the tokens that each prompt adds to its past, with nothing shared."""
+    spans = [np.arange(past.usable_for(prompt), len(prompt)) for prompt, past in pasts.items()]
+    tokens = np.concatenate([np.array(prompt)[span] for prompt, span in zip(pasts, spans, strict=True)])
+    offsets = offsets_of([len(span) for span in spans])
+    paths: list[Ints] = np.split(np.arange(len(tokens)), offsets[1:-1])
+    return PrefixTree(tokens, np.concatenate(spans), np.repeat(offsets[1:], np.diff(offsets)), paths)
+
+
 class _Resume:
     """Each prompt's new tokens attend to its past and to themselves. Both go into its slot."""
 
-    def __init__(self, cache: SlotCache, pasts: Mapping[tuple[int, ...], Past], first_slot: int) -> None:
+    def __init__(self, cache: SlotCache, tree: PrefixTree, pasts: Sequence[Past], first_slot: int) -> None:
         self._cache = cache
+        self._tree = tree
+        self._pasts = pasts
         self._first_slot = first_slot
         self._layer = 0
-        self._pasts = [(past, past.usable_for(prompt)) for prompt, past in pasts.items()]
-        spans = [np.arange(known, len(prompt)) for prompt, (_, known) in zip(pasts, self._pasts, strict=True)]
-        tokens = np.concatenate([np.array(prompt)[span] for prompt, span in zip(pasts, spans, strict=True)])
-        self._offsets = offsets_of([len(span) for span in spans])
-        paths: list[Ints] = np.split(np.arange(len(tokens)), self._offsets[1:-1])
-        ends = np.repeat(self._offsets[1:], np.diff(self._offsets))
-        self.tree = PrefixTree(tokens, np.concatenate(spans), ends, paths)  # Of the new tokens, with nothing shared.
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
         outputs = []
-        for index, (past, known) in enumerate(self._pasts):
-            own = slice(int(self._offsets[index]), int(self._offsets[index + 1]))
+        for index, (past, path) in enumerate(zip(self._pasts, self._tree.paths, strict=True)):
+            own = slice(int(path[0]), int(path[-1]) + 1)
+            known = int(self._tree.positions[own.start])
             added = torch.cat([key[:, :, own], widened(value[:, :, own], key)])
             keys, values = torch.cat([past.layers[self._layer][:, :, :known], added], dim=2)
             places = torch.arange(keys.shape[1], device=keys.device)
             slots = torch.full_like(places, self._first_slot + index)
             self._cache.write(self._layer, slots, places, keys.transpose(0, 1), values.transpose(0, 1))
-            outputs.append(attend_along_path(query[:, :, own], keys[None], values[None], softmax))
+            for piece, both_ways in self._tree.pieces(range(own.start, own.stop), len(path)):
+                seen = slice(known + piece.stop - own.start)
+                outputs.append(
+                    attend_along_path(
+                        query[:, :, piece], keys[None, :, seen], values[None, :, seen], softmax, both_ways
+                    )
+                )
         self._layer += 1
         return torch.cat(outputs, dim=2)[..., : value.shape[3]]

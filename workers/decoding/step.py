@@ -27,7 +27,8 @@ class StepShape(NamedTuple):
 class Step:
     prompt_slots: Ints  # Per response, like the next.
     own_lengths: Ints
-    prompt_lengths: Ints  # Per prompt slot.
+    prompt_lengths: Ints  # Per prompt slot, like the next.
+    next_positions: Ints  # Of a response's first token. It is less than the length if a picture has axes.
 
     @property
     def shape(self) -> StepShape:
@@ -50,8 +51,9 @@ class Step:
         per_response[2, by_slot] = np.arange(count) - np.searchsorted(slots[by_slot], slots[by_slot])
         seated = np.zeros((shape.prompts, shape.seats), np.int64)  # Spare seats repeat response 0.
         seated[slots, per_response[2, :count]] = np.arange(count)
-        lengths = np.pad(self.prompt_lengths, (0, shape.prompts - len(self.prompt_lengths)))
-        return np.concatenate([per_response.ravel(), seated.ravel(), lengths, [1]])
+        spare = shape.prompts - len(self.prompt_lengths)
+        per_prompt = np.pad([self.prompt_lengths, self.next_positions], [(0, 0), (0, spare)])
+        return np.concatenate([per_response.ravel(), seated.ravel(), per_prompt.ravel(), [1]])
 
 
 def as_trial(indices: Tensor) -> Tensor:
@@ -70,13 +72,13 @@ class StepAttention:
         self._prompts = prompts
         self._responses = responses
         self._layer = 0
-        per_response, seated, self._prompt_lengths, self.advances = indices.split(
-            [3 * shape.responses, shape.prompts * shape.seats, shape.prompts, 1]
+        per_response, seated, self._prompt_lengths, next_positions, self.advances = indices.split(
+            [3 * shape.responses, shape.prompts * shape.seats, shape.prompts, shape.prompts, 1]
         )
         self._slots, self._own_lengths, self._seats = per_response.view(3, -1)
         self._seated = seated.view(shape.prompts, -1)
         self._own_slots = torch.arange(shape.responses, device=indices.device)
-        self.positions = self._prompt_lengths[self._slots] + self._own_lengths
+        self.positions = next_positions[self._slots] + self._own_lengths
         self._biases: dict[tuple[int | None, int], tuple[Tensor, Tensor]] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:

@@ -21,9 +21,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from workers.model.experts.blocks import ExpertBlock
 from workers.model.recurrence.scans import Convolution, GatedDelta, Mamba2, Scan
+from workers.model.vision.kinds import KINDS, Vision
 from workers.tokens.routes import ExpertSizes
 
 _FAMILIES: dict[str, type["ModelFamily"]] = {}
+_USUAL_PARTS = ("embed_tokens", "layers", "norm")  # Qwen3-VL has them, and no plan that says so.
 
 
 def family_of(config: PreTrainedConfig) -> "ModelFamily":
@@ -64,6 +66,7 @@ class ModelFamily:
     def __init__(self, config: PreTrainedConfig) -> None:
         self.config = config
         self.text_config: Any = config.get_text_config()
+        self.vision: Vision | None = KINDS[config.model_type](config) if config.model_type in KINDS else None
 
     def _field(self, name: str) -> Any:
         return getattr(self.text_config, name, None)
@@ -109,6 +112,18 @@ class ModelFamily:
             return next(child for child in model.children() if isinstance(child, PreTrainedModel))
         return cast(PreTrainedModel, model.base_model)
 
+    def decoder_in(self, backbone: PreTrainedModel) -> PreTrainedModel:
+        """The part that reads tokens: all of it, unless it has a tower that Lockstep can run."""
+        return cast(PreTrainedModel, getattr(backbone, self.vision.decoder_name)) if self.vision else backbone
+
+    def decoder(self, model: PreTrainedModel) -> PreTrainedModel:
+        return self.decoder_in(self.backbone(model))
+
+    def tower_parts(self, model: PreTrainedModel) -> list[nn.Module]:
+        """What only pictures pass through, the projector included."""
+        decoder = self.decoder(model)
+        return [part for part in self.backbone(model).children() if part is not decoder] if self.vision else []
+
     def embeddings(self, model: PreTrainedModel) -> nn.Embedding:
         return cast(nn.Embedding, model.get_input_embeddings())
 
@@ -129,10 +144,11 @@ class ModelFamily:
 
     def towers(self, model: nn.Module) -> tuple[str, ...]:
         """How the names start of the parts that no text passes through, such as a vision tower and its projector."""
+        decoder_name = self.vision.decoder_name if self.vision else "language_model"
         for name, module in model.named_modules():
-            if hasattr(module, "language_model"):
+            if hasattr(module, decoder_name):
                 prefix = f"{name}." if name else ""
-                others = [own for own, _ in module.named_children() if own not in ("language_model", "lm_head")]
+                others = [own for own, _ in module.named_children() if own not in (decoder_name, "lm_head")]
                 return tuple(f"{prefix}{own}." for own in others)
         return ()
 
@@ -165,6 +181,11 @@ class ModelFamily:
         return cast(float | None, self._field("final_logit_softcapping"))
 
     # Its attention.
+
+    @property
+    def attention_config(self) -> Any:
+        """Where the attention over tokens is chosen. A tower keeps its own."""
+        return self.text_config if self.vision else self.config
 
     @property
     def heads(self) -> int:
@@ -338,15 +359,15 @@ class ModelFamily:
 
     @property
     def pipeline_plan(self) -> list[str]:
-        """The names of the backbone's modules in order, `layers` among them. Empty if it cannot be cut into stages."""
-        names = list(self.text_config.base_model_pp_plan or ())
+        """The names of the decoder's modules in order, `layers` among them. Empty if it cannot be cut into stages."""
+        names = list(self.text_config.base_model_pp_plan or (_USUAL_PARTS if self.vision else ()))
         return names if "layers" in names else []
 
     def pipeline_parts(self, model: PreTrainedModel) -> PipelineParts:
-        backbone = self.backbone(model)
-        modules = [backbone.get_submodule(name) for name in self.pipeline_plan]
+        decoder = self.decoder(model)
+        modules = [decoder.get_submodule(name) for name in self.pipeline_plan]
         at = self.pipeline_plan.index("layers")
-        return PipelineParts(modules[:at], list(modules[at].children()), modules[at + 1 :])
+        return PipelineParts([*modules[:at], *self.tower_parts(model)], list(modules[at].children()), modules[at + 1 :])
 
 
 class GatedDeltaHybrid(ModelFamily, model_types=["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"]):

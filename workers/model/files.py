@@ -18,6 +18,7 @@ from transformers import (
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedTokenizerBase,
+    ProcessorMixin,
 )
 from transformers.utils import cached_file
 
@@ -188,7 +189,16 @@ def load_tokenizer(settings: PolicyModelConfig) -> PreTrainedTokenizerBase:
     tokenizer = read_tokenizer(settings.tokenizer_path, settings.trust_remote_code, key, fix)
     if settings.custom_chat_template is not None:
         tokenizer.chat_template = settings.custom_chat_template
+    elif settings.use_images:
+        take_processors_template(tokenizer, settings.tokenizer_path, key)
     return tokenizer
+
+
+def take_processors_template(tokenizer: PreTrainedTokenizerBase, location: str, key: str) -> None:
+    """Some tokenizers come with their language model's template, which knows no images."""
+    with reading(key, location, "the processor's settings") as path:
+        template = ProcessorMixin.get_processor_dict(path)[0].get("chat_template")
+    tokenizer.chat_template = template or tokenizer.chat_template
 
 
 def pad_id_of(tokenizer: PreTrainedTokenizerBase) -> int:

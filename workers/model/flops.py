@@ -28,7 +28,7 @@ class Work:
 
 @dataclass(frozen=True)
 class Cost:
-    """Of a model's matrix products. Sliding windows and adapters are left out."""
+    """Of a model's matrix products. Sliding windows, adapters and a vision tower are left out."""
 
     per_token: float
     per_pair: float
@@ -37,7 +37,7 @@ class Cost:
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Cost":
         family = family_of(model.config)
-        layers = family.layers(model)
+        layers = family.layers(family.decoder(model))
         weights: float = 0
         for layer in layers:
             for name, weight in layer.named_parameters():

@@ -33,6 +33,7 @@ class OutputHead:
     cap: float | None = None
     product: Product | None = None  # A quicker way to apply the weight and bias.
     is_fused: bool = False  # Whether `log_probs` compiles its passes over a chunk's logits into one.
+    banned_ids: tuple[int, ...] = ()  # `log_probs` gives them no probability, as the engine does.
 
     @classmethod
     def of(cls, model: PreTrainedModel, is_fused: bool = False) -> "OutputHead":
@@ -54,21 +55,34 @@ class OutputHead:
         # Dividing by the temperature after the cap is the same as dividing both the scale and the cap.
         cap = None if self.cap is None else self.cap / temperature
         hidden = hidden.to(self.weight.dtype)
+        allowed = _Allowed(kept, self.banned_ids)
         outputs = _ChunkedLogProbs.apply(
-            hidden, self.weight, self.bias, self.scale / temperature, cap, targets, with_entropy, kept, self.is_fused
+            hidden, self.weight, self.bias, self.scale / temperature, cap, targets, with_entropy, allowed, self.is_fused
         )
         return cast(tuple[Tensor, Tensor], outputs)
 
 
 def restrict(logits: Tensor, kept: TokenSets | None) -> Tensor:
     """Leaves no probability outside each action's set."""
-    return _without(logits, _excluded(logits, kept, 0))
+    return _without(logits, _Allowed(kept).excluded(logits, 0))
 
 
-def _excluded(logits: Tensor, kept: TokenSets | None, first_action: int) -> Tensor | None:
-    """The logits are those of consecutive actions."""
-    if kept is None:
-        return None
+@dataclass(frozen=True)
+class _Allowed:
+    kept: TokenSets | None
+    banned_ids: tuple[int, ...] = ()
+
+    def excluded(self, logits: Tensor, first_action: int) -> Tensor | None:
+        """The logits are those of consecutive actions."""
+        excluded = None if self.kept is None else _outside(self.kept, logits, first_action)
+        if not self.banned_ids:
+            return excluded
+        if excluded is None:
+            excluded = logits.new_zeros((1, logits.shape[1]), dtype=torch.bool)
+        return excluded.index_fill_(1, upload(self.banned_ids, logits.device), True)
+
+
+def _outside(kept: TokenSets, logits: Tensor, first_action: int) -> Tensor:
     offsets = kept.offsets[first_action : first_action + len(logits) + 1]
     sizes = upload(np.diff(offsets), logits.device)
     ids = upload(kept.ids[offsets[0] : offsets[-1]], logits.device)
@@ -158,7 +172,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
         cap: float | None,
         targets: Tensor,
         with_entropy: bool,
-        kept: TokenSets | None,
+        allowed: _Allowed,
         is_fused: bool,
     ) -> tuple[Tensor, Tensor]:
         ctx.product = None
@@ -170,12 +184,12 @@ class _ChunkedLogProbs(torch.autograd.Function):
         entropy = torch.zeros_like(chosen)
         for chunk in _chunks(hidden, weight):
             products = head.products(hidden[chunk])
-            excluded = _excluded(products, kept, chunk.start)
+            excluded = allowed.excluded(products, chunk.start)
             chosen[chunk], entropy[chunk] = outputs_of(products, scale, cap, excluded, targets[chunk], with_entropy)
         ctx.save_for_backward(hidden, weight, bias, targets, entropy)
         ctx.scale = scale
         ctx.cap = cap
-        ctx.kept = kept
+        ctx.allowed = allowed
         ctx.is_fused = is_fused
         ctx.set_materialize_grads(False)
         return chosen, entropy
@@ -195,7 +209,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
         for chunk in _chunks(hidden, weight):
             products = head.products(hidden[chunk])
             of_entropy = None if grad_entropy is None else grad_entropy[chunk]
-            excluded = _excluded(products, ctx.kept, chunk.start)
+            excluded = ctx.allowed.excluded(products, chunk.start)
             grad = gradient(
                 products, ctx.scale, ctx.cap, excluded, targets[chunk], entropy[chunk], grad_chosen[chunk], of_entropy
             )

@@ -40,7 +40,19 @@ class OpenModel:
 
 
 def open_language_model(settings: ModelConfig, key: str = POLICY_KEY) -> OpenModel:
-    return _open(transformers.AutoModelForCausalLM, settings, load_model_config(settings, key), key)
+    config = load_model_config(settings, key)
+    return _open(language_model_loader(config, settings), settings, config, key)
+
+
+def language_model_loader(config: PreTrainedConfig, settings: ModelConfig) -> Any:
+    """Where `transformers` has a class for the text alone, a run without images takes that."""
+    if family_of(config).vision and (settings.use_images or not has_text_class(config)):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def has_text_class(config: PreTrainedConfig) -> bool:
+    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
 
 
 def open_critic(settings: ModelConfig, key: str = CRITIC_KEY) -> OpenModel:
@@ -50,7 +62,7 @@ def open_critic(settings: ModelConfig, key: str = CRITIC_KEY) -> OpenModel:
     classifier = next((loader for suffix, loader in _CLASSIFIERS.items() if family.architecture.endswith(suffix)), None)
     if classifier and config.num_labels != 1:
         raise LockstepError(f"{key}: {settings.path} has {config.num_labels} labels. A critic needs one.")
-    opened = _open(classifier or transformers.AutoModelForCausalLM, settings, config, key)
+    opened = _open(classifier or language_model_loader(config, settings), settings, config, key)
     model = opened.model
     if classifier:
         own_head = cast(nn.Linear, model.get_submodule(family.classifier_head_name(model)))
@@ -75,6 +87,7 @@ def load_policy(settings: ModelConfig, fast_paths: FastPaths, temperature: float
     fast_paths = replace(fast_paths, sharing=settings.share_prefixes)
     network = PolicyNetwork(opened.model, opened.stored, fast_paths, temperature, with_entropy)
     network.origin = opened.read_origin()
+    network.vision = network.family.vision if settings.use_images else None
     return network
 
 
@@ -84,6 +97,7 @@ def load_critic(settings: ModelConfig, fast_paths: FastPaths) -> ValueNetwork:
     fast_paths = replace(fast_paths, sharing=settings.share_prefixes)
     network = ValueNetwork(opened.model, opened.stored, fast_paths, cast(nn.Linear, opened.score))
     network.origin = opened.read_origin()
+    network.vision = network.family.vision if settings.use_images else None
     return network
 
 
@@ -105,11 +119,12 @@ def load_classifier(settings: ModelConfig, key: str, dtype: torch.dtype) -> PreT
     return model
 
 
-def blank_model(config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
+def blank_model(config: PreTrainedConfig, settings: ModelConfig) -> PreTrainedModel:
     """On meta, from the config alone. Of a classifier, only the backbone."""
-    loader: Any = transformers.AutoModel if family_of(config).classifies else transformers.AutoModelForCausalLM
+    loader: Any = transformers.AutoModel if family_of(config).classifies else language_model_loader(config, settings)
     with torch.device("meta"):
-        return cast(PreTrainedModel, loader.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code))
+        blank = loader.from_config(copy.deepcopy(config), trust_remote_code=settings.trust_remote_code)
+    return cast(PreTrainedModel, blank)
 
 
 def replace_parameters(root: nn.Module, replacement_of: Callable[[nn.Parameter], nn.Parameter]) -> None:
@@ -123,7 +138,7 @@ def replace_parameters(root: nn.Module, replacement_of: Callable[[nn.Parameter],
 
 def _choose_attention(model: PreTrainedModel, fast_paths: FastPaths) -> None:
     if fast_paths.packing:
-        model.config._attn_implementation = PACKED_ATTENTION
+        family_of(model.config).attention_config._attn_implementation = PACKED_ATTENTION
 
 
 def _open(loader: Any, settings: ModelConfig, config: PreTrainedConfig, key: str) -> OpenModel:

@@ -1,6 +1,6 @@
 """The policy and the critic: a `transformers` model, read only at the positions that predict an action."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from torch import Tensor, nn
@@ -12,6 +12,8 @@ from workers.model.fast_paths import FastPaths
 from workers.model.head import OutputHead, fuses_on, restrict
 from workers.model.lora.adapter import Adapter
 from workers.model.packing import PackedBatch
+from workers.model.vision.kinds import Vision
+from workers.model.vision.packed import PackedPictures
 from workers.model.weights.origin import ModelOrigin
 from workers.model.weights.stored import PlainWeight, StoredWeight, StoredWeights
 from workers.tokens.columns import ENTROPY, LOG_PROBS, VALUES, Column
@@ -38,6 +40,8 @@ class Network(nn.Module):
         self.boundary = Boundary()
         self.adapter: Adapter | None = None
         self.origin = ModelOrigin(model.config)
+        self.vision: Vision | None = None  # Set if it is given pictures.
+        self.always_runs_tower = False  # Ranks that share the tower's weights must all gather them in each pass.
 
     def forward(self, batch: PackedBatch, received: Tensor | None = None) -> Outputs | Tensor:
         """On a stage before the last, the hidden states for the next."""
@@ -64,8 +68,17 @@ class Network(nn.Module):
     def _hidden_states(self, batch: PackedBatch) -> Tensor:
         backbone = self.family.backbone(self.model)
         if self.fast_paths.packing:
-            return packed_hidden_states(backbone, batch.tokens, batch.positions, batch.attention, batch.recurrence)
+            pictures = self._pictures_to_read(batch)
+            return packed_hidden_states(
+                backbone, batch.tokens, batch.positions, batch.attention, batch.recurrence, pictures
+            )
         return cast(Tensor, backbone(input_ids=batch.token_rows, use_cache=False)[0].flatten(0, 1))
+
+    def _pictures_to_read(self, batch: PackedBatch) -> PackedPictures | None:
+        """Only the first stage has the tower."""
+        if batch.pictures is None or self.boundary.received is not None:
+            return None
+        return None if batch.pictures.are_none and not self.always_runs_tower else batch.pictures
 
 
 class PolicyNetwork(Network):
@@ -85,6 +98,7 @@ class PolicyNetwork(Network):
         if self.fast_paths.chunked_head:
             states = self.source_states(batch)
             head = OutputHead.of(self.model, self.fast_paths.fused_head and fuses_on(states.device))
+            head = replace(head, banned_ids=self.vision.banned_ids if self.vision else ())
             log_probs, entropy = head.log_probs(states, batch.targets, self.temperature, self.with_entropy, batch.kept)
         else:
             logits = batch.sources.among(self.model(input_ids=batch.token_rows, use_cache=False).logits.flatten(0, 1))

@@ -140,6 +140,8 @@ def _pipeline_problems(stages: int, family: ModelFamily) -> Iterator[str]:
         yield f"transformers has no pipeline plan for {family.text_config.model_type}"
     elif stages > family.depth:
         yield f"{stages} stages are more than the model's {family.depth} layers"
+    elif family.vision and family.depth // stages < family.vision.layers_with_features:
+        yield f"the first {family.vision.layers_with_features} layers take the tower's features, and need one stage"
 
 
 def _expert_problems(size: int, family: ModelFamily) -> Iterator[str]:

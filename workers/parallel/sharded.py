@@ -48,6 +48,7 @@ class ShardedNetwork:
         self._uses_fsdp = dims.devices > 1 or device.dtype != torch.float32 or device.torch_device.type != "cpu"
 
         sources = _take_sources(network, device.dtype, "meta" if self._uses_fsdp else "cpu")
+        network.always_runs_tower = dims.devices > 1
         self.weights = self._cut_into_stages()
         family = network.family
         self.is_sequence_parallel = network.fast_paths.packing and family.tensor_plan_splits_attention

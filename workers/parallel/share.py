@@ -53,10 +53,12 @@ class Share:
     def _with_own_tokens(self, whole: PackedBatch, context: DeviceMesh | None) -> PackedBatch:
         tokens = len(whole.tokens)
         in_blocks = HeadTrade(context, tokens, self.size)
+        positions = resized(whole.positions, whole.positions.dim() - 1, self.size)
         return dataclasses.replace(
             whole,
+            pictures=whole.pictures.among(self.tokens) if whole.pictures else None,
             tokens=resized(whole.tokens, 0, self.size)[self.tokens],
-            positions=resized(whole.positions, 0, self.size)[_own_run(self.size, context)],  # Attention reads them.
+            positions=positions[..., _own_run(self.size, context)],  # Attention reads them.
             attention=SplitAttention(whole.attention, in_blocks),
             recurrence=SplitRecurrence(whole.recurrence, in_blocks, HeadTrade(self._holders, tokens, self.size)),
         )

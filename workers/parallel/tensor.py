@@ -26,10 +26,10 @@ STYLES = {*_BY_OUTPUT, *_BY_INPUT, "replicated_with_grad_allreduce"}
 
 
 def split_tensors(family: ModelFamily, model: PreTrainedModel, mesh: DeviceMesh, splits_tokens: bool) -> None:
-    backbone = family.backbone(model)
+    decoder = family.decoder(model)
     plan = family.tensor_plan
     ends_in_a_sum: dict[nn.Module, bool] = {}  # By block.
-    for name, module in list(backbone.named_modules()):
+    for name, module in list(decoder.named_modules()):
         style = plan.get(re.sub(r"\.\d+\.", ".*.", name))
         if style in _BY_OUTPUT:
             _split_by_output(module, mesh, gathers_output=style == "colwise_gather_output")
@@ -37,7 +37,7 @@ def split_tensors(family: ModelFamily, model: PreTrainedModel, mesh: DeviceMesh,
             _split_by_input(module, mesh, splits_tokens, splits_input=style == "rowwise_split_input")
         else:
             continue
-        block = backbone.get_submodule(name.rpartition(".")[0])
+        block = decoder.get_submodule(name.rpartition(".")[0])
         ends_in_a_sum[block] = ends_in_a_sum.get(block, False) or style in _BY_INPUT
     if not ends_in_a_sum:
         raise LockstepError(

@@ -73,7 +73,12 @@ def start_role(spec: RoleSpec, pool: Pool, dims: ParallelDims, fast_paths: FastP
 def allowed_fast_paths(spec: RoleSpec, pool: Pool, checks: StartupChecks, max_length: int) -> FastPaths:
     """By the model's architecture, on any device."""
     open_model = open_critic if spec.outputs == "values" else open_language_model
-    return checks.of_model(pool, open_model, spec.model, spec.path_key, max_length)
+    paths = checks.of_model(pool, open_model, spec.model, spec.path_key, max_length)
+    if spec.model.use_images and not paths.packing:
+        raise LockstepError(
+            f"{spec.path_key}: images need packed sequences, but the {spec.name} takes the plain path: {paths.why_not}."
+        )
+    return paths
 
 
 def _usable_fast_paths(spec: RoleSpec, pool: Pool, checks: StartupChecks, max_length: int) -> FastPaths:

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from workers.media.refs import Media, keyed
 from workers.tokens.arrays import Bools, Floats, Ints, offsets_of, ranges, segment_sums
-from workers.tokens.columns import Column, Columns
+from workers.tokens.columns import MEDIA, Column, Columns
 from workers.tokens.prefix_tree import PrefixOrder
 
 
@@ -37,6 +38,7 @@ class TokenBatch:
         responses: Sequence[Sequence[int]],
         masks: Sequence[Sequence[int]],
         groups: Sequence[int],
+        media: Sequence[Media] = (),
     ) -> "TokenBatch":
         offsets = offsets_of([len(prompt) + len(response) for prompt, response in zip(prompts, responses, strict=True)])
         tokens = np.empty(offsets[-1], np.int32)
@@ -48,18 +50,19 @@ class TokenBatch:
             tokens[start:middle] = prompt
             tokens[middle:end] = response
             is_action[middle:end] = mask
-        return cls._indexed(tokens, is_action, offsets, np.asarray(groups, np.int64), Columns())
+        columns = Columns({MEDIA: np.fromiter(media, object, len(prompts))} if any(media) else {})
+        return cls._indexed(tokens, is_action, offsets, np.asarray(groups, np.int64), columns)
 
     @classmethod
     def _indexed(cls, tokens: Ints, is_action: Bools, offsets: Ints, groups: Ints, columns: Columns) -> "TokenBatch":
         """Works out what follows from the mask."""
         action_counts = []
         inputs = []
-        for start, end in pairwise(offsets):
+        for sequence, (start, end) in enumerate(pairwise(offsets)):
             positions = np.flatnonzero(is_action[start:end])
             last_action = positions[-1] if len(positions) else 0
             action_counts.append(len(positions))
-            inputs.append(tokens[start : start + last_action])
+            inputs.append(_keyed(tokens[start : start + last_action], columns, sequence))
         order = PrefixOrder.of(inputs, groups)
         return cls(tokens, is_action, offsets, offsets_of(action_counts), groups, order, columns)
 
@@ -78,9 +81,13 @@ class TokenBatch:
         return np.flatnonzero(self.is_action[self.offsets[sequence] : self.offsets[sequence + 1]])
 
     def inputs(self, sequence: int) -> Ints:
-        """What the model must read for a sequence: every token before its last action."""
+        """What the model must read for a sequence: every token before its last action, keyed by its pictures."""
         start = self.offsets[sequence]
-        return self.tokens[start : start + self.order.lengths[sequence]]
+        return _keyed(self.tokens[start : start + self.order.lengths[sequence]], self.columns, sequence)
+
+    def media_of(self, sequence: int) -> Media:
+        media: Media = self.columns[MEDIA][sequence] if MEDIA in self.columns else ()
+        return media
 
     def actions_of(self, sequences: Ints) -> Ints:
         """Where these sequences' entries are in a column per action."""
@@ -149,3 +156,7 @@ class TokenBatch:
         is_action[self.is_action] = keep
         columns = self.columns.select(actions=keep, tokens=slice(None), sequences=slice(None))
         return self._indexed(self.tokens, is_action, self.offsets, self.groups, columns)
+
+
+def _keyed(ids: Ints, columns: Columns, sequence: int) -> Ints:
+    return keyed(ids, columns[MEDIA][sequence]) if MEDIA in columns else ids

@@ -67,6 +67,9 @@ ROLLOUT_LOG_PROBS: Column[Floats] = Column("rollout_log_probs")
 # The tokens that top-k and top-p left, over which the policy is normalised. An empty set is the whole vocabulary.
 KEPT_SETS: Column[TokenSets] = Column("kept_sets", read_by_model=True)
 
+# Each sequence's tuple of `MediaRef`. A batch without pictures lacks it.
+MEDIA: Column[NDArray[np.object_]] = Column("media", read_by_model=True, per_sequence=True)
+
 # What a step reads off its sessions, if an estimator or a loss asks for it.
 TOKEN_IDS: Column[Ints] = Column("token_ids")
 TURNS: Column[Ints] = Column("turns")  # Which of its session's runs of sampled tokens an action is in, from 0.

@@ -18,11 +18,23 @@ class PrefixTree:
     positions: Ints
     subtree_ends: Ints
     paths: list[Ints]  # For each sequence, where its tokens are in the tree.
+    two_way: tuple[range, ...] = ()  # In order: runs of tokens that also see their later ones. Each lies in one node.
 
     def nodes(self) -> list[range]:
         """The runs of tokens that have the same descendants."""
         starts = np.flatnonzero(np.diff(self.subtree_ends, prepend=-1)).tolist()
         return [range(start, end) for start, end in pairwise([*starts, len(self.tokens)])]
+
+    def pieces(self, tokens: range, longest: int) -> Iterator[tuple[slice, bool]]:
+        """Cuts a run of tokens so that each two-way run is a piece of its own, and says which those are."""
+        start = tokens.start
+        within = [run for run in self.two_way if run.start in tokens]
+        for run in [*within, range(tokens.stop, tokens.stop)]:
+            for first in range(start, run.start, longest):
+                yield slice(first, min(first + longest, run.start)), False
+            if run:
+                yield slice(run.start, run.stop), True
+            start = run.stop
 
 
 def depth_first(sequences: Sequence[Ints]) -> Iterator[tuple[int, int]]:

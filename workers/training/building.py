@@ -22,6 +22,9 @@ def shard_network(device: Device, network: Network, spec: RoleSpec, dims: Parall
     if spec.model.uses_lora:
         head = network.score if isinstance(network, ValueNetwork) else None
         network.adapter = add_adapter(network.model, spec.model, spec.model_section, spec.seed, head)
+    if network.vision and spec.model.freeze_vision_tower:
+        for part in network.family.tower_parts(network.model):
+            part.requires_grad_(False)
     assert isinstance(spec.sharding, ShardingConfig), "a role that trains says where its optimizer's state rests"
     return TrainedShard(device, network, dims, spec.sharding, pad_id, spec.update.optim, spec.model)
 

@@ -153,7 +153,9 @@ class ModelShard:
 
         @functools.lru_cache(dims.pipeline + 1)
         def share_of(index: int) -> Share:
-            whole = pack(micro_batches[index], self._pad_id, device.torch_device, self.fast_paths())
+            whole = pack(
+                micro_batches[index], self._pad_id, device.torch_device, self.fast_paths(), self.network.vision
+            )
             return Share(whole, dims, self.sharded.is_sequence_parallel)
 
         def make_buffer(index: int) -> Tensor:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
 from pathlib import Path
 
 from configs.checks.engine import server_problems
@@ -10,7 +9,7 @@ from configs.errors import Findings, Problems
 from configs.roles import EngineSpec
 from configs.schema import RolloutConfig
 from rollout.engines.backend import Connect, ServedModel
-from rollout.engines.log_prob_check import LogProbCheck
+from rollout.engines.log_prob_check import LogProbCheck, Probe
 from rollout.engines.protocol import Engine, FrozenEngine
 from rollout.engines.servers.command import require_engine, users_flags
 from rollout.engines.servers.dialect import ServerSpec
@@ -37,8 +36,8 @@ class ServerBackend:
         if model.is_colocated:
             fleet.sleep()
 
-        def connect(roles: Roles, prompt: Sequence[int]) -> Engine:
-            check = LogProbCheck(roles.actor, model.engine.config, prompt, model.context_length)
+        def connect(roles: Roles, probe: Probe) -> Engine:
+            check = LogProbCheck(roles.actor, model.engine.config, probe, model.context_length)
             return ServerEngine(fleet, roles.actor, check)
 
         return connect
@@ -86,6 +85,7 @@ def _start_fleet(model: ServedModel, pool: Pool, logs: Path, stack: contextlib.E
         model.task,
         model.engine.section,
         routes=routes,
+        pictures=model.pictures,
         is_dequantized=model.task == "policy" and is_stored_quantized(model.role.model, model.role.path_key),
     )
     fleet = Fleet(pool, spec, logs)

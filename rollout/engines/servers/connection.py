@@ -1,6 +1,8 @@
 """HTTP to one server: checked generation, control calls, retries, and a time limit on lack of progress."""
 
 import asyncio
+import functools
+import itertools
 import json
 import math
 import operator
@@ -148,7 +150,9 @@ class Connection:
         return self._dialect.read_logits(reply)
 
     async def _stream(self, request: Request) -> tuple[Generation, set[str]]:
-        call = self._dialect.generate(request, self._spec.config)
+        make_call = functools.partial(self._dialect.generate, request, self._spec.config, self._spec.pictures)
+        call = await asyncio.to_thread(make_call) if request.media else make_call()  # Images may need encoding.
+        prompt_ids = None
         token_ids = []
         log_probs = []
         versions = set()
@@ -169,10 +173,13 @@ class Connection:
                 log_probs += chunk.log_probs
                 sets += [np.array(kept, np.int32) for kept in chunk.kept_sets]
                 routes = routes if chunk.routes is None else chunk.routes
+                prompt_ids = chunk.prompt_ids or prompt_ids
                 versions |= chunk.weight_versions
                 finish_reason = chunk.finish_reason or finish_reason
         if finish_reason is None:
             raise _Transient("the reply ended early")
+        if request.media and token_ids:
+            _require_same_prompt(request.prompt_ids, prompt_ids or [])
         recorded: dict[Column[Any], Any] = {KEPT_SETS: TokenSets.of(sets)} if request.sampling.records_sets else {}
         if request.sampling.records_routes and token_ids:
             recorded[ROUTES] = self._checked_routes(routes, request, len(token_ids), finish_reason == "abort")
@@ -190,6 +197,17 @@ class Connection:
             raise ServerFault(f"gave a reply that cannot be trained on: {error}") from None
 
 
+def _require_same_prompt(ours: Sequence[int], servers: Sequence[int]) -> None:
+    if list(ours) == list(servers):
+        return
+    place = len(list(itertools.takewhile(bool, map(operator.eq, ours, servers))))
+    raise ServerFault(
+        f"has expanded a prompt's images into other tokens than the trainer: {len(servers)} against {len(ours)}, and "
+        f"from place {place} on {list(servers[place : place + 4])} against {list(ours[place : place + 4])}. Set the "
+        "image processor through data.mm_processor_kwargs alone, or use the embedded engine"
+    )
+
+
 async def _require_accepted(response: aiohttp.ClientResponse) -> None:
     if not response.ok:
         fault = _Transient if response.status in _BUSY else ServerFault
@@ -204,6 +222,8 @@ def _reply_problem(request: Request, reply: Generation, vocabulary_size: int) ->
         return f"its {len(ids)} tokens do not each have a finite log-prob"
     if not all(0 <= token < vocabulary_size for token in ids):
         return "it has an id outside the vocabulary"
+    if not set(request.sampling.banned_ids).isdisjoint(ids):
+        return "it has a placeholder for an image"
     sets = reply.columns.get(KEPT_SETS)
     if sets is not None and not (len(sets) == len(ids) and all(map(operator.contains, sets, ids))):
         return "its tokens are not each in a set of kept tokens"

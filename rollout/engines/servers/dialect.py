@@ -1,5 +1,6 @@
 """What differs between the servers: their flags, their routes and the shape of their replies."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,8 @@ from configs.sections import ROLLOUT
 from rollout.engines.protocol import Task
 from rollout.engines.servers.plugins.lockstep_transport import Ticket
 from workers.decoding.requests import Request
+from workers.media.picture import Picture
+from workers.model.vision.tokens import PictureTokens
 from workers.tokens.arrays import Ints
 from workers.tokens.routes import ExpertSizes
 
@@ -17,6 +20,18 @@ PLUGINS = Path(__file__).with_name("plugins")
 
 # Tokens per streamed chunk. Replies are streamed so that a working server can be told from a stuck one.
 STREAM_INTERVAL = 16
+_BANNED_BIAS = -100.0  # The least that vLLM takes. What it leaves of a token's probability is too small for fp32.
+
+
+def biases_against(banned_ids: Sequence[int]) -> dict[str, float]:
+    return dict.fromkeys(map(str, banned_ids), _BANNED_BIAS)
+
+
+def image_urls(request: Request) -> list[str]:
+    return [_data_url(ref.picture) for ref in request.media]
+
+
+_data_url = functools.lru_cache(maxsize=32)(Picture.data_url)  # A group's requests come together.
 
 
 @dataclass(frozen=True)
@@ -43,6 +58,7 @@ class ServerSpec:
     routes: ExpertSizes | None = None  # Set if it must record the experts that tokens go to.
     is_dequantized: bool = False  # Whether its files are quantized, and the weights that it will be sent are not.
     span: Span | None = None  # None for a server on one node.
+    pictures: PictureTokens | None = None  # None if it is sent no images.
 
     @property
     def address(self) -> str:
@@ -86,6 +102,7 @@ class Chunk:
     weight_versions: set[str]
     kept_sets: Sequence[Sequence[int]] = ()
     routes: Ints | None = None  # The whole request's, in its last chunk.
+    prompt_ids: list[int] | None = None  # As the server has expanded them, if the request has images.
 
 
 class Dialect(Protocol):
@@ -98,7 +115,7 @@ class Dialect(Protocol):
 
     def launch(self, spec: ServerSpec, port: int, scratch: Path) -> Launch: ...
 
-    def generate(self, request: Request, config: RolloutConfig) -> Call: ...
+    def generate(self, request: Request, config: RolloutConfig, pictures: PictureTokens | None = None) -> Call: ...
 
     def read_chunk(self, event: dict[str, Any]) -> Chunk: ...
 
@@ -121,4 +138,4 @@ class Dialect(Protocol):
         """One ticket per worker, in the order of their devices."""
 
     def finish_update(self, version: str, asleep: bool) -> list[Call]:
-        """Labels the weights, takes back the rest of the memory, and clears the prefix cache."""
+        """Labels the weights, takes back the rest of the memory, and clears the caches of prefixes and images."""

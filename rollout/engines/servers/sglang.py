@@ -12,10 +12,11 @@ import numpy as np
 import torch
 
 from configs.schema import RolloutConfig
-from rollout.engines.servers.dialect import STREAM_INTERVAL, Call, Chunk, Launch, ServerSpec
+from rollout.engines.servers.dialect import STREAM_INTERVAL, Call, Chunk, Launch, ServerSpec, biases_against, image_urls
 from rollout.engines.servers.interpreter import cuda_runtime_folders
 from rollout.engines.servers.plugins.lockstep_transport import Ticket
 from workers.decoding.requests import Request
+from workers.model.vision.tokens import PictureTokens
 
 _LOADER = "lockstep_sglang.load_bucket"
 _FIXED_FLAGS = {
@@ -92,6 +93,10 @@ class SGLang:
             "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
             "SGLANG_RETURN_ORIGINAL_LOGPROB": "0",
         }
+        if pictures := spec.pictures:
+            flags["limit-mm-data-per-request"] = None if pictures.limit is None else {"image": pictures.limit}
+            flags["mm-process-config"] = {"image": dict(pictures.options)} if pictures.options else None
+            environment["SGLANG_MM_AVOID_RETOKENIZE"] = "1"
         if span := spec.span:
             rendezvous = f"{span.addresses[0]}:{span.rendezvous_port}"
             flags |= {"nnodes": len(span.addresses), "node-rank": span.node, "dist-init-addr": rendezvous}
@@ -101,7 +106,7 @@ class SGLang:
             environment |= _memory_saver_environment(spec)
         return Launch(["-m", "sglang.launch_server"], flags, environment)
 
-    def generate(self, request: Request, config: RolloutConfig) -> Call:
+    def generate(self, request: Request, config: RolloutConfig, pictures: PictureTokens | None = None) -> Call:
         sampling = request.sampling
         parameters = {
             "max_new_tokens": request.max_new_tokens,
@@ -114,7 +119,12 @@ class SGLang:
             "ignore_eos": not sampling.stop_ids,
             "stream_interval": STREAM_INTERVAL,
         }
+        if sampling.banned_ids:
+            parameters["logit_bias"] = biases_against(sampling.banned_ids)
         body = {"input_ids": request.prompt_ids, "sampling_params": parameters, "return_logprob": True, "stream": True}
+        if pictures and request.media:
+            body["input_ids"] = pictures.with_lone_placeholders(request.prompt_ids)
+            body |= {"image_data": image_urls(request), "return_prompt_token_ids": True}
         if sampling.records_routes:
             body |= {"return_routed_experts": True, "routed_experts_start_len": request.routes_from}
         return Call("/generate", body | {"return_sampling_mask": sampling.records_sets})
@@ -127,7 +137,10 @@ class SGLang:
         versions = {meta["weight_version"], *(span["version"] for span in meta.get("weight_versions") or ())}
         encoded = meta.get("routed_experts")
         routes = np.frombuffer(base64.b64decode(encoded), np.int32) if encoded else None
-        return Chunk(event["output_ids"], log_probs, (meta["finish_reason"] or {}).get("type"), versions, sets, routes)
+        finish_reason = (meta["finish_reason"] or {}).get("type")
+        return Chunk(
+            event["output_ids"], log_probs, finish_reason, versions, sets, routes, event.get("prompt_token_ids")
+        )
 
     def abort(self) -> list[Call]:
         return [Call("/abort_request", {"abort_all": True})]

@@ -9,9 +9,19 @@ from typing import Any
 import numpy as np
 
 from configs.schema import RolloutConfig
-from rollout.engines.servers.dialect import STREAM_INTERVAL, Call, Chunk, Launch, ServerSpec, Span
+from rollout.engines.servers.dialect import (
+    STREAM_INTERVAL,
+    Call,
+    Chunk,
+    Launch,
+    ServerSpec,
+    Span,
+    biases_against,
+    image_urls,
+)
 from rollout.engines.servers.plugins.lockstep_transport import Ticket
 from workers.decoding.requests import Request
+from workers.model.vision.tokens import PictureTokens
 
 _FIXED_FLAGS = {
     "host": "127.0.0.1",
@@ -34,6 +44,16 @@ def _span_flags(span: Span) -> dict[str, Any]:
         "data-parallel-rpc-port": span.handshake_port,
     }
     return flags | {"headless": True, "api-server-count": None} if span.node else flags
+
+
+def _image_flags(pictures: PictureTokens) -> dict[str, Any]:
+    limits = {"video": 0} if pictures.limit is None else {"image": pictures.limit, "video": 0}
+    return {
+        "skip-tokenizer-init": None,
+        "language-model-only": None,
+        "limit-mm-per-prompt": limits,
+        "mm-processor-kwargs": dict(pictures.options) or None,
+    }
 
 
 class VLLM:
@@ -82,6 +102,8 @@ class VLLM:
         }
         if spec.span:
             flags |= _span_flags(spec.span)
+        if spec.pictures:
+            flags |= _image_flags(spec.pictures)
         if spec.task != "policy":
             flags["weight-transfer-config"] = None
         if spec.task == "classifier":
@@ -94,7 +116,7 @@ class VLLM:
             environment["VLLM_USE_V2_MODEL_RUNNER"] = "1"  # No other runner records them.
         return Launch(["-m", "lockstep_guard", "serve", spec.model.location], flags, environment)
 
-    def generate(self, request: Request, config: RolloutConfig) -> Call:
+    def generate(self, request: Request, config: RolloutConfig, pictures: PictureTokens | None = None) -> Call:
         sampling = request.sampling
         parameters = {
             "max_tokens": request.max_new_tokens,
@@ -109,9 +131,15 @@ class VLLM:
             "detokenize": False,
             "stream_interval": STREAM_INTERVAL,
         }
+        if sampling.banned_ids:
+            parameters["logit_bias"] = biases_against(sampling.banned_ids)
         if sampling.records_routes:
             parameters["routed_experts_prompt_start"] = request.routes_from
         body = {"token_ids": request.prompt_ids, "sampling_params": parameters, "stream": True}
+        if pictures and request.media:
+            body["token_ids"] = pictures.with_markers(request.prompt_ids, request.media)
+            body["content_parts"] = [{"type": "image_url", "url": url} for url in image_urls(request)]
+            body["return_token_ids"] = True
         # Each data-parallel rank has its own prefix cache, and vLLM's balancer would scatter a group over them.
         rank = request.group % config.data_parallel_size
         return Call("/inference/v1/generate", body, {"X-data-parallel-rank": str(rank)})
@@ -122,7 +150,8 @@ class VLLM:
         versions = {span["version"] for span in choice.get("weight_versions") or ()}
         encoded = choice.get("routed_experts")
         routes = np.load(io.BytesIO(base64.b64decode(encoded))) if encoded else None
-        return Chunk(choice["token_ids"] or [], log_probs, choice["finish_reason"], versions, routes=routes)
+        prompt_ids = event.get("prompt_token_ids")
+        return Chunk(choice["token_ids"] or [], log_probs, choice["finish_reason"], versions, (), routes, prompt_ids)
 
     def abort(self) -> list[Call]:
         return [Call("/abort_requests", {})]
@@ -148,4 +177,5 @@ class VLLM:
 
     def finish_update(self, version: str, asleep: bool) -> list[Call]:
         finish = Call("/finish_weight_update", {"weight_version": version})
-        return [finish, *(self.wake() if asleep else []), Call("/reset_prefix_cache")]
+        resets = [Call(f"/reset_{name}_cache") for name in ("prefix", "encoder", "mm")]
+        return [finish, *(self.wake() if asleep else []), *resets]

@@ -1,5 +1,6 @@
 """The small files that go with a role's weights, so that an export is served as the run validated it."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from transformers import GenerationConfig
 from configs.schema import PolicyModelConfig, RolloutConfig
 from workers.model.files import eos_ids, load_model_config, read_small_files, reading
 from workers.model.loading import POLICY_KEY
+from workers.model.vision.processor import settings_of
+from workers.model.vision.tokens import PictureTokens
 
 # The processors' settings, and the code that comes with a model.
 _OF_THE_MODEL = ["*processor*.json", "audio_tokenizer_config.json", "*.py"]
@@ -18,13 +21,20 @@ _TERMS = ["*license*", "*licence*", "copying*", "notice*", "use_policy*"]
 _OF_THE_TOKENIZER = ["*.model", "*.model.v?", "*.tiktoken", "tekken.json", "vocab.json", "vocab.txt", "merges.txt"]
 _OF_THE_TOKENIZER += ["special_tokens_map.json", "added_tokens.json"]
 _PROCESSORS_TEMPLATE = "chat_template.json"  # A processor prefers it to the tokenizer's.
+_IMAGE_PROCESSOR = "preprocessor_config.json"
+_PROCESSOR = "processor_config.json"
 
 
 class Companions:
     """They are read at the start, so that no save depends on the hub or on the base model's folder."""
 
     def __init__(
-        self, model: PolicyModelConfig, rollout: RolloutConfig, template_kwargs: Mapping[str, Any], tokenizer: Any
+        self,
+        model: PolicyModelConfig,
+        rollout: RolloutConfig,
+        template_kwargs: Mapping[str, Any],
+        tokenizer: Any,
+        pictures: PictureTokens | None = None,
     ) -> None:
         self._tokenizer = tokenizer
         self._template = _with_defaults(tokenizer.chat_template, template_kwargs)
@@ -36,6 +46,9 @@ class Companions:
                 patterns.append(_PROCESSORS_TEMPLATE)
         with reading(POLICY_KEY, model.path, "the small files") as path:
             self._of_the_base = read_small_files(path, patterns)
+        if pictures:
+            self._of_the_base |= _processor_files(self._of_the_base, pictures)
+            self._generation_config.suppress_tokens = list(pictures.vision.banned_ids)
 
     def write(self, folder: Path, role: str) -> None:
         if role == "actor":
@@ -48,6 +61,21 @@ class Companions:
             self._tokenizer.save_pretrained(folder)
         finally:
             self._tokenizer.chat_template = own_template
+
+
+def _processor_files(of_the_base: Mapping[str, bytes], pictures: PictureTokens) -> dict[str, bytes]:
+    """With the run's settings of the image processor, in whichever of the two places the base has them."""
+    if not pictures.options:
+        return {}
+    settings = settings_of(pictures.processor)
+    files = {}
+    if _IMAGE_PROCESSOR in of_the_base:
+        files[_IMAGE_PROCESSOR] = {"processor_class": json.loads(of_the_base[_IMAGE_PROCESSOR]).get("processor_class")}
+        files[_IMAGE_PROCESSOR] |= settings
+    whole = json.loads(of_the_base.get(_PROCESSOR, "{}"))
+    if "image_processor" in whole:
+        files[_PROCESSOR] = whole | {"image_processor": settings}
+    return {name: json.dumps(content, indent=2).encode() for name, content in files.items()}
 
 
 def _in_any_case(pattern: str) -> str:

@@ -7,6 +7,7 @@ import logging
 import shutil
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -24,7 +25,7 @@ from trainer.checkpoints.manifest import MANIFEST, MARKER, Manifest, saved_steps
 from workers.model.family import family_of
 from workers.model.fast_paths import FastPaths
 from workers.model.files import load_model_config, reading
-from workers.model.loading import load_critic, load_policy
+from workers.model.loading import language_model_loader, load_critic, load_policy
 from workers.model.lora.peft_format import AdapterFiles
 from workers.model.networks import Network
 from workers.model.weights.origin import ModelOrigin
@@ -46,7 +47,9 @@ def convert(checkpoint: Path, role: str, output: Path, dtype: str, base_model: s
         raise LockstepError(f"{folder} has no {role}: the run had none, or a keep limit has removed it.")
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise LockstepError(f"{output} is in use. Give a new or empty folder.")
-    own = ModelConfig(str(small_files), trusts_code)
+    trained = _model_settings(saved, role)
+    tower: dict[str, Any] = {name: bool(trained.get(name)) for name in ("use_images", "freeze_vision_tower")}
+    own = ModelConfig(str(small_files), trusts_code, **tower)
     adapter = _adapter_in(folder, role, saved)
     is_exported = any(small_files.glob("*.safetensors")) and not (adapter or base_model)
     base = _open(own, role) if is_exported else _open_base(own, role, saved, adapter, base_model)
@@ -70,6 +73,11 @@ def convert(checkpoint: Path, role: str, output: Path, dtype: str, base_model: s
             model = base.model if base else _blank_policy(own, origin)
             write_policy(model, origin, tensors, bool(adapter), getattr(torch, dtype), partial)
     return saved.progress.step
+
+
+def _model_settings(saved: Manifest, role: str) -> dict[str, Any]:
+    settings: dict[str, Any] = saved.settings["critic" if role == "critic" else "actor_rollout_ref"]["model"]
+    return settings
 
 
 def _check_base(origin: ModelOrigin, checkpoints_config: Any, role: str) -> None:
@@ -147,16 +155,15 @@ def _open_base(
         path = json.loads(note.read_text())["path"]
     else:
         return None
-    section = saved.settings["critic" if role == "critic" else "actor_rollout_ref"]
     try:
-        return _open(ModelConfig(path, own.trust_remote_code, section["model"]["override_config"]), role)
+        return _open(replace(own, path=path, override_config=_model_settings(saved, role)["override_config"]), role)
     except LockstepError as error:
         who = "An adapter" if adapter else "For the tensors that were not trained, this checkpoint"
         raise LockstepError(f"{error}\n{who} needs its base model. Give its folder with --base-model.") from None
 
 
 def _blank_policy(own: ModelConfig, origin: ModelOrigin) -> transformers.PreTrainedModel:
-    loader: Any = transformers.AutoModelForCausalLM
+    loader = language_model_loader(origin.config, own)
     with reading("the checkpoint", own.path, "the model"), torch.device("meta"):
         model = loader.from_config(copy.deepcopy(origin.config), trust_remote_code=own.trust_remote_code)
     return cast(transformers.PreTrainedModel, model)
@@ -213,5 +220,8 @@ def _fitting(base: Network, tensors: Tensors) -> Tensors:
             raise LockstepError(f"The checkpoint's {name} does not fit that base model. Give the run's own.")
         missing.pop(name, None)
         yield name, tensor
+    for name in list(missing):
+        if name.removeprefix("model.") in base.origin.unused:  # A frozen tower is in no checkpoint.
+            yield name, base.source_of(missing.pop(name)).read()
     if missing:
         raise LockstepError(f"The checkpoint lacks that base model's {min(missing)}. Give the run's own.")

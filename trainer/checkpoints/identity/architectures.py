@@ -26,10 +26,18 @@ def architectures_of(roles: Sequence[RoleSpec], model_configs: Mapping[str, Any]
     """Of the roles that train. `model_configs` and the result are by the role's name."""
 
     def described(role: RoleSpec) -> dict[str, Any]:
-        text = family_of(model_configs[role.name]).text_config
-        return {name: getattr(text, name, None) for name in _SHAPE} | _adapter_shape(role.model)
+        family = family_of(model_configs[role.name])
+        shape = {name: getattr(family.text_config, name, None) for name in _SHAPE} | _adapter_shape(role.model)
+        return shape | _tower_shape(role.model) if family.vision else shape
 
     return {role.name: described(role) for role in roles if role.trains and role.name in model_configs}
+
+
+def _tower_shape(settings: ModelConfig) -> dict[str, Any]:
+    """They decide which weights a checkpoint has."""
+    if not settings.use_images:
+        return {"use_images": False}
+    return {"use_images": True, "freeze_vision_tower": settings.freeze_vision_tower}
 
 
 def _adapter_shape(settings: ModelConfig) -> dict[str, Any]:

@@ -28,6 +28,7 @@ class Record:
     file: int = 0  # The place of its entry in the list of files.
     ids_of_json_values: frozenset[int] = frozenset()  # The values that parquet stored as JSON. They have no filler.
     labels: Labels = field(default_factory=dict)
+    folder: Path = Path()  # What the paths of its images start from.
 
 
 def read_records(name: str, key: str) -> Iterator[Record]:
@@ -56,7 +57,7 @@ def _entry(file: DataFile, key: str, index: int) -> Iterator[Record | str]:
     try:
         if dataset := HubDataset.of(file):
             for number, row in enumerate(dataset.rows(key), 1):
-                yield _record_or_problem(f"{file}, row {number}", row, index)
+                yield _record_or_problem(f"{file}, row {number}", row, index, expanded(dataset.repository))
             return
         shards = find_shards(file.path, key)
         if not shards:
@@ -79,19 +80,21 @@ def _file(path: Path, key: str, index: int) -> Iterator[Record | str]:
         return
     try:
         for place, value in _values(path, kind):
-            yield _record_or_problem(f"{path}, {place}", value, index)
+            yield _record_or_problem(f"{path}, {place}", value, index, path.parent)
     except BadRow as error:
         yield f"{key}: cannot read {path}. {error}"
     except (OSError, UnicodeError, pyarrow.ArrowException) as error:
         yield f"{key}: cannot read {path}. {summarize(error)}"
 
 
-def _record_or_problem(origin: str, value: Any, index: int) -> Record | str:
+def _record_or_problem(origin: str, value: Any, index: int, folder: Path) -> Record | str:
     if isinstance(value, ParquetRow):
         columns, ids, labels = value
-        return Record(origin, columns, has_filler_nulls=True, file=index, ids_of_json_values=ids, labels=labels)
+        return Record(
+            origin, columns, has_filler_nulls=True, file=index, ids_of_json_values=ids, labels=labels, folder=folder
+        )
     if isinstance(value, dict):
-        return Record(origin, value, has_filler_nulls=False, file=index)
+        return Record(origin, value, has_filler_nulls=False, file=index, folder=folder)
     if isinstance(value, BadRow):
         return f"{origin}: {value}"
     return f"{origin}: a row must be an object with columns, but is {value!r:.80}."

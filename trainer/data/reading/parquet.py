@@ -11,7 +11,8 @@ from rollout.long_integers import read_integer
 from trainer.data.fields import Labels
 from trainer.data.limits import BadRow
 
-BATCH_ROWS = 1024
+BATCH_ROWS = 128  # Rows may hold images.
+_BUFFER_BYTES = 2**20  # Without a buffer, a column of a row group is read whole.
 
 
 class ParquetRow(NamedTuple):
@@ -21,7 +22,7 @@ class ParquetRow(NamedTuple):
 
 
 def parquet_rows(source: Any) -> Iterator[ParquetRow | BadRow]:
-    file = pyarrow.parquet.ParquetFile(source)
+    file = pyarrow.parquet.ParquetFile(source, buffer_size=_BUFFER_BYTES, pre_buffer=False)
     # A batch across row groups could pass the 2 GiB that a column of text can hold, as programs' test cases do.
     for group in range(file.num_row_groups):
         yield from arrow_rows(file.schema_arrow, file.iter_batches(BATCH_ROWS, row_groups=[group]))

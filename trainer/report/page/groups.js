@@ -14,6 +14,14 @@ function textBox(className, pieces) {
   return box;
 }
 
+// An image that the page does not hold stands by its name.
+function imagesOf(names, thumbnails) {
+  const imageOf = name => Object.hasOwn(thumbnails, name)
+    ? Object.assign(element("img"), {src: thumbnails[name], alt: name, title: name})
+    : element("small", "", name);
+  return names.length ? element("div", "images", ...names.map(imageOf)) : "";
+}
+
 function responseBox(line, words) {
   if (!line.parts.length) return element("pre", "", element("small", "", "(empty)"));
   const pieces = line.parts.flatMap(([text, kind]) =>
@@ -27,9 +35,10 @@ function dialogueOf({messages}) {
   return element("details", "dialogue", element("summary", "", "As messages"), ...messages.map(messageOf));
 }
 
-function ownPrompt(line, label, words) {
+function ownPrompt(line, label, words, thumbnails) {
   const summary = element("summary", "", `${label}: its own prompt`);
-  const details = element("details", "", summary, textBox("prompt", marked(line.input, words)));
+  const details = element("details", "", summary,
+    imagesOf(line.prompt_images, thumbnails), textBox("prompt", marked(line.input, words)));
   details.open = Boolean(details.querySelector("mark"));
   return details;
 }
@@ -65,9 +74,9 @@ function sessionCard(outputs, group, mean, search) {
   const card = element("div", "response", scoreOf(last, mean), element("small", "", sessionFacts(outputs)));
   for (const line of outputs) {
     const label = facts(`Output ${line.index + 1} of ${last.index + 1}`, outputs.length > 1 && outputFacts(line));
-    if (line.prompt !== group.first.prompt) card.append(ownPrompt(line, label, search.prompt));
+    if (line.prompt !== group.first.prompt) card.append(ownPrompt(line, label, search.prompt, group.thumbnails));
     else if (outputs.length > 1) card.append(element("div", "", element("small", "", label)));
-    card.append(responseBox(line, search.response));
+    card.append(responseBox(line, search.response), imagesOf(line.response_images, group.thumbnails));
   }
   if (last.messages.length) card.append(dialogueOf(last));
   for (const error of [last.error, last.reward_error]) {
@@ -84,6 +93,7 @@ function groupCard(group, shown, search, button) {
     `mean score ${figure(mean)}`, gts !== null && `ground truth ${gts}`);
   return element("article", "card group",
     element("header", "", element("h3", "", `Step ${group.step}`), element("span", "", about), button),
+    imagesOf(group.first.prompt_images, group.thumbnails),
     textBox("prompt", marked(input, search.prompt)),
     element("div", "responses", ...shown.map(outputs => sessionCard(outputs, group, mean, search))));
 }

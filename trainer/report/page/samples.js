@@ -16,7 +16,7 @@ function sessionsOf(lines) {
 // In the order of their steps.
 function groupsOf(split) {
   return Object.entries(split?.steps ?? {}).flatMap(([step, groups]) =>
-    groups.map(lines => ({step, first: lines[0], sessions: sessionsOf(lines)})));
+    groups.map(lines => ({step, first: lines[0], sessions: sessionsOf(lines), thumbnails: split.thumbnails})));
 }
 
 function offerSplit() {

@@ -18,18 +18,20 @@ from configs.user_code import code_in_use
 from rollout.agents.episode import AgentResult, Episode
 from rollout.agents.generation import OutOfRoom
 from rollout.agents.turns import dialogue_ids, ids_between_turns
+from rollout.content import images_in, with_pictures_as
 from rollout.prompts import Message, PromptRenderer, Schemas
 from trainer.verl_adapter.agents.current import EPISODE, current_episode
 from trainer.verl_adapter.agents.output import outputs_so_far, result_of
 from trainer.verl_adapter.agents.server import AsyncLLMServerManager, default_sampling_params
 from trainer.verl_adapter.config import as_node, whole_tree
 from trainer.verl_adapter.dataset import RLHFDataset, lifted_fields
-from trainer.verl_adapter.media import refuse_media
+from trainer.verl_adapter.media import refuse_media, with_images_given
 from trainer.verl_adapter.tools.base import BaseTool
 from trainer.verl_adapter.tools.registry import as_base_tool
+from workers.media.picture import Picture
 
 Loop = TypeVar("Loop", bound=type)
-_MEDIA_PARTS = ("image", "image_url", "video", "video_url", "audio", "audio_url", "input_audio")
+_MEDIA_PARTS = ("video", "video_url", "audio", "audio_url", "input_audio")
 _KEYWORDS = (
     "trainer_config",
     "server_manager",
@@ -107,7 +109,8 @@ class AgentLoopBase(ABC):
             for part in content if isinstance(content, list) else ():
                 if isinstance(part, Mapping) and part.get("type") in _MEDIA_PARTS:
                     refuse_media("A message", **{f"a part of type {part['type']}": part})
-        return {}
+        pictures = images_in(self.__episode.renderer.with_pictures(messages))
+        return {"images": [picture.open() for picture in pictures]} if pictures else {}
 
     process_vision_info = process_multi_modal_info
 
@@ -122,7 +125,8 @@ class AgentLoopBase(ABC):
         mm_processor_kwargs: Any = None,
     ) -> list[int]:
         """With `remove_system_prompt`, the tokens for messages that follow a reply."""
-        refuse_media("apply_chat_template", images=images, videos=videos, audios=audios)
+        refuse_media("apply_chat_template", videos=videos, audios=audios)
+        messages = self.__with_pictures(messages, images)
         if not remove_system_prompt:
             return self.__prompt_ids(messages, tools)
         # As in verl, they begin with the first message: what ends the reply before it is the loop's to add.
@@ -145,8 +149,8 @@ class AgentLoopBase(ABC):
         videos: Any = None,
         audios: Any = None,
     ) -> list[int]:
-        refuse_media("ct_build_initial_tokens", images=images, videos=videos, audios=audios)
-        return self.__prompt_ids(messages, tools)
+        refuse_media("ct_build_initial_tokens", videos=videos, audios=audios)
+        return self.__prompt_ids(self.__with_pictures(messages, images), tools)
 
     async def ct_merge_assistant_token(
         self,
@@ -172,10 +176,12 @@ class AgentLoopBase(ABC):
         response_mask: Sequence[int],
         response_logprobs: Sequence[float] | None = None,
         tools: Schemas | None = None,
+        images: Any = None,
     ) -> Merged:
+        """`images` are those of the new messages, if their parts lack them."""
         if list(updated_messages[: len(previous_messages)]) != list(previous_messages):
             raise LockstepError("ct_merge_non_assistant_msg: the new messages must begin with the old ones.")
-        messages = updated_messages[len(previous_messages) :]
+        messages = self.__with_pictures(updated_messages[len(previous_messages) :], images)
         stop_ids = self.__episode.generator.plan.sampling.stop_ids
         added = []
         if messages:
@@ -183,6 +189,9 @@ class AgentLoopBase(ABC):
         self.__episode.transcript.note_added(added, messages)
         log_probs = None if response_logprobs is None else [*response_logprobs, *[0.0] * len(added)]
         return MergedTokens([*runtime_token_ids, *added]), [*response_mask, *[0] * len(added)], log_probs
+
+    def __with_pictures(self, messages: Sequence[Message], images: Any) -> list[Message]:
+        return self.__episode.renderer.with_pictures(with_images_given(messages, images))
 
     def __renderer(self) -> PromptRenderer:
         """A loop may have changed its `apply_chat_template_kwargs`."""
@@ -268,10 +277,10 @@ def _instantiated(value: Any) -> Any:
     return hydra.utils.instantiate(node) if OmegaConf.is_config(node) else node
 
 
-def _row_arguments(episode: Episode) -> dict[str, Any]:
+def _row_arguments(episode: Episode) -> Any:
     row = episode.row
     data = episode.config.data
-    return {
+    arguments = {
         **lifted_fields(row.extra_info),
         **row.columns,
         data.prompt_key: copy.deepcopy(row.messages),
@@ -284,3 +293,4 @@ def _row_arguments(episode: Episode) -> dict[str, Any]:
         "session_id": episode.id.session_id,
         "global_steps": episode.generator.plan.step,
     }
+    return with_pictures_as(arguments, functools.cache(Picture.open)) if row.pictures else arguments

@@ -10,7 +10,7 @@ from configs.sections import AGENT
 from rollout.agents.episode import AgentResult, Episode
 from rollout.trajectory import Span, Trajectory
 from trainer.verl_adapter.agents.server import Exchange, readings_of
-from trainer.verl_adapter.media import refuse_media
+from trainer.verl_adapter.media import listed, refuse_media
 
 
 class AgentLoopMetrics(BaseModel):
@@ -52,8 +52,9 @@ def outputs_so_far(exchanges: Sequence[Exchange], response_length: int) -> list[
     """For a loop that was cut short. A request that extends an earlier exchange continues its output."""
     joined: list[Trajectory] = []
     for turn in _trainable_turns(exchanges):
-        earlier = next((each for each in reversed(joined) if turn.prompt_ids[: len(each.ids)] == each.ids), None)
+        earlier = next((each for each in reversed(joined) if _leads_to(each, turn)), None)
         grown = earlier or Trajectory(turn.prompt_ids)
+        grown.images = turn.images
         grown.append_response_tokens(turn.prompt_ids[len(grown.ids) :], trainable=False)
         grown.append_response_tokens(turn.response_ids, turn.rollout_log_probs)
         joined = [each for each in joined if each is not grown]
@@ -64,10 +65,16 @@ def outputs_so_far(exchanges: Sequence[Exchange], response_length: int) -> list[
             response_ids=each.response_ids[:response_length],
             response_mask=each.loss_mask[:response_length],
             response_logprobs=(each.rollout_log_probs or [])[:response_length],
+            multi_modal_data={"images": each.images},
             metrics=AgentLoopMetrics(),
         )
         for each in joined
     ]
+
+
+def _leads_to(earlier: Trajectory, turn: Trajectory) -> bool:
+    has_its_images = turn.images[: len(earlier.images)] == earlier.images
+    return has_its_images and turn.prompt_ids[: len(earlier.ids)] == earlier.ids
 
 
 def _trainable_turns(exchanges: Sequence[Exchange]) -> list[Trajectory]:
@@ -75,13 +82,15 @@ def _trainable_turns(exchanges: Sequence[Exchange]) -> list[Trajectory]:
 
 
 def _trajectory(output: AgentLoopOutput, exchanges: Sequence[Exchange], episode: Episode) -> Trajectory:
-    refuse_media("AgentLoopOutput.multi_modal_data", **output.multi_modal_data or {})
+    media = dict(output.multi_modal_data or {})
+    images = [*listed(media.pop("images", None)), *listed(media.pop("image", None))]
+    refuse_media("AgentLoopOutput.multi_modal_data", **media)
     # A loop may have changed the lists since the output was checked.
     prompt = [int(token) for token in output.prompt_ids]
     response = [int(token) for token in output.response_ids]
     mask = [int(value) for value in output.response_mask]
     log_probs = [] if output.response_logprobs is None else [float(value) for value in output.response_logprobs]
-    trajectory = Trajectory(prompt, response, mask, log_probs or None, dict(output.extra_fields))
+    trajectory = Trajectory(prompt, response, mask, log_probs or None, dict(output.extra_fields), images=images)
     turns = _trainable_turns(exchanges)
     departures = [exchange.departure for exchange in exchanges if exchange.departure]
     if departures and not _trains_only_on(turns, trajectory):

@@ -13,7 +13,7 @@ from configs.errors import LockstepError
 from rollout.agents.episode import Episode
 from rollout.readings import Reading
 from rollout.trajectory import Trajectory
-from trainer.verl_adapter.media import refuse_media
+from trainer.verl_adapter.media import listed, refuse_media
 from workers.decoding.requests import Sampling
 
 _DISTRIBUTION: dict[str, tuple[Callable[[Any], bool], str]] = {
@@ -68,7 +68,7 @@ class AsyncLLMServerManager:
         mm_processor_kwargs: Any = None,
     ) -> TokenOutput:
         """A session stays on one replica, whatever `request_id` is."""
-        refuse_media("server_manager.generate", image_data=image_data, video_data=video_data, audio_data=audio_data)
+        refuse_media("server_manager.generate", video_data=video_data, audio_data=audio_data)
         given = {name: value for name, value in sampling_params.items() if value is not None}
         sampling = _sampling(self._episode.generator.plan.sampling, given)
         stop = given.get("stop", ())
@@ -76,7 +76,8 @@ class AsyncLLMServerManager:
         if departure:
             sampling = dataclasses.replace(sampling, records_sets=False)
         earlier = readings_of(self.exchanges)  # The engine need not send them again.
-        trajectory = Trajectory([int(token) for token in prompt_ids], rollout_log_probs=[], readings=earlier)
+        ids = [int(token) for token in prompt_ids]
+        trajectory = Trajectory(ids, rollout_log_probs=[], readings=earlier, images=listed(image_data))
         max_tokens = given.get("max_tokens", given.get("max_new_tokens"))
         stops = [stop] if isinstance(stop, str) else list(stop)
         generation = await self._episode.generator.extend(trajectory, [], max_tokens, stops, sampling)

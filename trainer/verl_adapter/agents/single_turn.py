@@ -15,11 +15,13 @@ class SingleTurnAgentLoop(AgentLoopBase):
         self.response_length = self.rollout_config.response_length
 
     async def run(self, sampling_params: dict[str, Any], **kwargs: Any) -> AgentLoopOutput:
-        prompt_ids = await self.ct_build_initial_tokens(list(kwargs["raw_prompt"]))
+        messages = list(kwargs["raw_prompt"])
+        media = await self.process_multi_modal_info(messages)
+        prompt_ids = await self.ct_build_initial_tokens(messages)
         metrics: dict[str, float] = {}
         with simple_timer("generate_sequences", metrics):
             reply = await self.server_manager.generate(
-                uuid.uuid4().hex, prompt_ids=prompt_ids, sampling_params=sampling_params
+                uuid.uuid4().hex, prompt_ids=prompt_ids, sampling_params=sampling_params, image_data=media.get("images")
             )
         response_ids = reply.token_ids[: self.response_length]
         return AgentLoopOutput(
@@ -27,7 +29,7 @@ class SingleTurnAgentLoop(AgentLoopBase):
             response_ids=response_ids,
             response_mask=[1] * len(response_ids),
             response_logprobs=reply.log_probs and reply.log_probs[: len(response_ids)],
-            multi_modal_data={},
+            multi_modal_data=media,
             num_turns=2,
             metrics=AgentLoopMetrics.model_validate(metrics),
             extra_fields={"turn_scores": [], "tool_rewards": []},

@@ -1,6 +1,7 @@
 """verl's tool loop, with the states and methods that subclasses override. Without a subclass, `tool_agent` runs."""
 
 import asyncio
+import dataclasses
 import enum
 import json
 import time
@@ -11,16 +12,18 @@ from configs.errors import LockstepError, summarize
 from configs.secrets import masker
 from rollout.agents.builtin import tool_messages
 from rollout.agents.turns import ids_between_turns
+from rollout.content import images_in
 from rollout.messages import Message
 from rollout.tools.toolbox import MAX_OUTPUT_CHARACTERS
 from rollout.trajectory import ToolUse
 from trainer.verl_adapter.agents.base import AgentLoopBase, ToolListWrap
 from trainer.verl_adapter.agents.current import current_episode
 from trainer.verl_adapter.agents.output import AgentLoopMetrics, AgentLoopOutput
+from trainer.verl_adapter.media import listed
 from trainer.verl_adapter.tools.base import AgentData, call_once
 from trainer.verl_adapter.tools.parsers import FunctionCall, ToolParser, extract
 from trainer.verl_adapter.tools.registry import ToolboxTool
-from trainer.verl_adapter.tools.schemas import ToolResponse, schema_dict, text_of
+from trainer.verl_adapter.tools.schemas import ToolResponse, as_response, as_result, schema_dict
 from trainer.verl_adapter.tracing import simple_timer
 from workers.sandbox.program import SandboxOutage
 
@@ -52,6 +55,7 @@ class ToolAgentLoop(AgentLoopBase):
 
     async def run(self, sampling_params: dict[str, Any], **kwargs: Any) -> AgentLoopOutput:
         data = AgentData(list(kwargs["raw_prompt"]), tools_kwargs=kwargs.get("tools_kwargs") or {})
+        data.image_data = (await self.process_multi_modal_info(data.messages)).get("images")
         state = AgentState.PENDING
         while state is not AgentState.TERMINATED:
             if state is AgentState.PENDING:
@@ -67,7 +71,7 @@ class ToolAgentLoop(AgentLoopBase):
             response_ids=data.prompt_ids[start : start + limit],
             response_mask=data.response_mask[:limit],
             response_logprobs=data.response_logprobs[:limit] or None,
-            multi_modal_data={},
+            multi_modal_data={"images": data.image_data} if data.image_data else {},
             num_turns=1 + data.assistant_turns + data.user_turns,
             metrics=AgentLoopMetrics.model_validate(data.metrics),
             extra_fields=data.extra_fields | {"turn_scores": data.turn_scores, "tool_rewards": data.tool_rewards},
@@ -86,7 +90,7 @@ class ToolAgentLoop(AgentLoopBase):
             sampling_params = sampling_params | {"max_tokens": room}  # Any more would be cut off.
         with simple_timer("generate_sequences", data.metrics):
             reply = await self.server_manager.generate(
-                data.request_id, prompt_ids=data.prompt_ids, sampling_params=sampling_params
+                data.request_id, prompt_ids=data.prompt_ids, sampling_params=sampling_params, image_data=data.image_data
             )
         merged, data.response_mask, log_probs = await self.ct_merge_assistant_token(
             data.prompt_ids, reply.token_ids, data.response_mask, data.response_logprobs, reply.log_probs
@@ -115,9 +119,11 @@ class ToolAgentLoop(AgentLoopBase):
                 running = [tasks.create_task(self._call_tool(call, data.tools_kwargs, data)) for call in calls]
         results = [task.result() for task in running]
         names = [call.name for call in calls]
-        texts = [text_of(response, name) for name, (response, _, _) in zip(names, results, strict=True)]
+        answers = [as_result(response, name) for name, (response, _, _) in zip(names, results, strict=True)]
+        images = [answer.images for answer in answers]
+        texts = self.__fitted(names, [answer.text for answer in answers], images, data)
         data.tool_rewards += [reward for _, reward, _ in results if reward is not None]
-        return await self.__answer(data, tool_messages(names, self.__fitted(names, texts, data)))
+        return await self.__answer(data, tool_messages(names, texts, images))
 
     def __is_cut(self, ids: list[int]) -> bool:
         """verl's reply does not say whether it has reached its limit."""
@@ -146,15 +152,18 @@ class ToolAgentLoop(AgentLoopBase):
         data.prompt_ids = merged.token_ids
         data.response_mask = mask
         data.response_logprobs = log_probs or []
+        data.image_data = [*listed(data.image_data), *images_in(messages)] or None
         data.user_turns += 1
         return AgentState.GENERATING
 
-    def __fitted(self, names: list[str], texts: list[str], data: AgentData) -> list[str]:
+    def __fitted(
+        self, names: list[str], texts: list[str], images: Sequence[Sequence[Any]], data: AgentData
+    ) -> list[str]:
         episode = current_episode()
         plan = episode.generator.plan
 
         def tokens_of(texts: Sequence[str]) -> int:
-            messages = tool_messages(names, texts)
+            messages = tool_messages(names, texts, images)
             stop_ids = plan.sampling.stop_ids
             return len(ids_between_turns(episode.renderer, data.prompt_ids[-1], stop_ids, messages, self.tool_schemas))
 
@@ -174,18 +183,22 @@ class ToolAgentLoop(AgentLoopBase):
         toolbox.note(tool_call.name, ToolUse(calls=0 if in_toolbox else 1))
         try:
             async with asyncio.timeout(None if in_toolbox else self.__tool_timeout):
-                text, reward, metrics = await call_once(tool, json.loads(tool_call.arguments), tools_kwargs, agent_data)
+                result, reward, metrics = await call_once(
+                    tool, json.loads(tool_call.arguments), tools_kwargs, agent_data
+                )
         except (SandboxOutage, LockstepError):
             raise
         except Exception as error:
             toolbox.note_error(tool_call.name, error, summarize(error))
             toolbox.record(tool_call.name, True, started)
             return _error(summarize(error))
-        if not in_toolbox:
-            toolbox.record(tool_call.name, False, started)
-            text = masker().in_input(text)  # A credential that is cut in two would not be found.
-            text = toolbox.cut(tool_call.name, text, self.max_tool_response_length, self.tool_response_truncate_side)
-        return ToolResponse(text=text), reward, metrics
+        if in_toolbox:
+            return ToolResponse(text=result.text, image=list(result.images) or None), reward, metrics
+        result = await toolbox.with_pictures(tool_call.name, result)
+        toolbox.record(tool_call.name, result.failed, started)
+        text = masker().in_input(result.text)  # A credential that is cut in two would not be found.
+        text = toolbox.cut(tool_call.name, text, self.max_tool_response_length, self.tool_response_truncate_side)
+        return as_response(dataclasses.replace(result, text=text)), reward, metrics
 
 
 def _error(text: str) -> tuple[ToolResponse, float, dict[str, Any]]:

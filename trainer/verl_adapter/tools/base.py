@@ -11,9 +11,10 @@ from pydantic import ValidationError
 
 from configs.errors import LockstepError
 from configs.user_code import user_traceback
+from rollout.content import images_in
 from rollout.prompts import Message
 from rollout.tools.base import SharedState, Tool, ToolResult
-from trainer.verl_adapter.tools.schemas import OpenAIFunctionToolSchema, ToolResponse, schema_dict, text_of
+from trainer.verl_adapter.tools.schemas import OpenAIFunctionToolSchema, ToolResponse, as_result, schema_dict
 
 
 @dataclass(eq=False)
@@ -102,13 +103,14 @@ class AdaptedTool(Tool):
         tool = type(self).served()
         fresh = AgentData(self.shared.messages, tools_kwargs=tools_kwargs, extra_fields=self.shared.metadata)
         agent_data = self._agent_data.setdefault(self.shared, fresh)
-        text, reward, _ = await call_once(tool, parameters, tools_kwargs, agent_data)
-        return ToolResult(text, 0.0 if reward is None else reward)
+        agent_data.image_data = [picture.open() for picture in images_in(self.shared.messages)] or None
+        result, _, _ = await call_once(tool, parameters, tools_kwargs, agent_data)
+        return result
 
 
 async def call_once(
     tool: BaseTool, parameters: dict[str, Any], tools_kwargs: Mapping[str, Any], agent_data: AgentData
-) -> tuple[str, float | None, dict[str, Any]]:
+) -> tuple[ToolResult, float | None, dict[str, Any]]:
     create_kwargs = (tools_kwargs.get(tool.name) or {}).get("create_kwargs") or {}
     created: Any = await tool.create(create_kwargs=create_kwargs)
     if not isinstance(created, tuple):
@@ -118,4 +120,4 @@ async def call_once(
         response, reward, metrics = await tool.execute(instance_id, parameters, agent_data=agent_data)
     finally:
         await tool.release(instance_id)
-    return text_of(response, tool.name), reward, metrics
+    return as_result(response, tool.name, reward), reward, metrics

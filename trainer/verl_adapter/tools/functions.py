@@ -5,10 +5,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from PIL.Image import Image
 from pydantic import BaseModel
 
 from rollout.tools.base import FunctionTool, ToolResult
-from trainer.verl_adapter.tools.schemas import ToolResponse, schema_dict, text_of
+from trainer.verl_adapter.tools.schemas import ToolResponse, as_result, schema_dict
 
 
 class _Decorated(FunctionTool):
@@ -31,8 +32,8 @@ def _with_our_results(function: Callable[..., Any]) -> Callable[..., Any]:
         response = parts[0]
         reward = parts[1] if len(parts) > 1 else None
         if isinstance(response, ToolResponse):
-            return text_of(response, function.__name__), reward
-        if isinstance(response, dict | ToolResult):
+            return as_result(response, function.__name__), reward
+        if isinstance(response, dict | Image | ToolResult):
             return response, reward
         return str(response), reward
 

@@ -13,7 +13,7 @@ from rollout.tools.formats import ToolCall
 from rollout.tools.loading import ToolSpec, load_tools
 from trainer.verl_adapter.agents.current import current_episode
 from trainer.verl_adapter.tools.base import AdaptedTool, BaseTool
-from trainer.verl_adapter.tools.schemas import OpenAIFunctionToolSchema, ToolResponse
+from trainer.verl_adapter.tools.schemas import OpenAIFunctionToolSchema, ToolResponse, as_response
 
 
 class ToolboxTool(BaseTool):
@@ -32,7 +32,7 @@ class ToolboxTool(BaseTool):
                 f"Name its file in {MULTI_TURN}.function_tool_path or tool_config_path."
             )
         result = await toolbox.run(ToolCall(self.name, parameters))
-        return ToolResponse(text=result.text), result.reward, {}
+        return as_response(result), result.reward, {}
 
 
 def as_base_tool(spec: ToolSpec) -> BaseTool:

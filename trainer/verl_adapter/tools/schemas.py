@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from configs.errors import LockstepError
+from rollout.tools.base import ToolResult
 from trainer.verl_adapter.media import refuse_media
 
 
@@ -92,12 +93,17 @@ class ToolResponse(BaseModel):
         return bool(self.text) and not (self.image or self.video)
 
 
-def text_of(response: Any, tool_name: str) -> str:
-    """Media are refused here and not where the response is made, as a tool may catch its own errors."""
+def as_result(response: Any, tool_name: str, reward: float | None = None) -> ToolResult:
+    """Video is refused here and not where the response is made, as a tool may catch its own errors."""
     if not isinstance(response, ToolResponse):
         raise LockstepError(f"The tool {tool_name} must answer with a ToolResponse, not a {type(response).__name__}.")
-    refuse_media(f"The ToolResponse of {tool_name}", image=response.image, video=response.video)
-    return response.text or ""
+    refuse_media(f"The ToolResponse of {tool_name}", video=response.video)
+    return ToolResult(response.text or "", 0.0 if reward is None else reward, images=response.image or ())
+
+
+def as_response(result: ToolResult) -> ToolResponse:
+    """Of a result whose images have been read."""
+    return ToolResponse(text=result.text, image=[picture.open() for picture in result.images] or None)
 
 
 def schema_dict(schema: Any) -> dict[str, Any]:

@@ -48,11 +48,14 @@ def attend_block_by_products(
     return logits.softmax(-1).to(value.dtype) @ value, logits.logsumexp(-1)
 
 
-def attend_along_path(query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
-    """The keys are consecutive tokens of one sequence, and the queries are the last of them."""
+def attend_along_path(query: Tensor, key: Tensor, value: Tensor, softmax: Softmax, both_ways: bool = False) -> Tensor:
+    """The keys are consecutive tokens of one sequence, and the queries are the last of them.
+
+    With `both_ways` the queries all see one another. A window only limits how far back they see.
+    """
     places = torch.arange(key.shape[2], device=key.device)
     distances = places[-query.shape[2] :, None] - places
-    visible = (distances >= 0) & (distances < (softmax.window or len(places)))
+    visible = ((distances >= 0) | both_ways) & (distances < (softmax.window or len(places)))
     # Not enable_gqa: with a mask, only the GPU kernel that keeps every logit has it.
     keys = for_each_head(key, query)
     values = for_each_head(value, query)

@@ -104,16 +104,21 @@ def block_mask(tree: PrefixTree, window: int | None, device: torch.device) -> Bl
     ends = upload(np.concatenate([tree.subtree_ends, filler + 1]), device)
     positions = upload(np.concatenate([tree.positions, filler]), device)
     reach = positions + (window or _NO_WINDOW)  # The first position that no longer sees each token.
+    first_viewers = np.arange(len(ends))
+    for run in tree.two_way:
+        first_viewers[run.start : run.stop] = run.start
+    seen_from = upload(first_viewers, device)
 
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (query < ends[key]) & (positions[query] < reach[key])
+        return (seen_from[key] <= query) & (query < ends[key]) & (positions[query] < reach[key])
 
     starts = torch.arange(0, len(ends), BLOCK, device=device)
     first_end, last_end = ends.view(-1, BLOCK).aminmax(dim=1)
     least_reach, most_reach = reach.view(-1, BLOCK).aminmax(dim=1)
     lowest, highest = positions.view(-1, BLOCK).aminmax(dim=1)
     query_starts = starts[:, None]
-    some = (starts <= query_starts) & (query_starts < last_end) & (lowest[:, None] < most_reach)
+    is_reached = seen_from.view(-1, BLOCK).amin(dim=1) < query_starts + BLOCK
+    some = is_reached & (query_starts < last_end) & (lowest[:, None] < most_reach)
     full = (starts < query_starts) & (query_starts + BLOCK <= first_end) & (highest[:, None] < least_reach)
     return BlockMask.from_kv_blocks(*_listed(some & ~full), *_listed(full), BLOCK_SIZE=BLOCK, mask_mod=visible)
 

@@ -14,6 +14,7 @@ from transformers import AttentionInterface, PreTrainedModel
 from workers.model.attention.softmax import Softmax
 from workers.model.family import ModelFamily, family_of
 from workers.model.recurrence.interface import PackedRecurrence, intercept_scans
+from workers.model.vision.packed import PackedPictures
 
 PACKED_ATTENTION = "lockstep"
 
@@ -28,12 +29,13 @@ class PackedAttention(Protocol):
 
 @contextlib.contextmanager
 def using_attention(model: PreTrainedModel, name: str | None) -> Iterator[None]:
-    before = model.config._attn_implementation
-    model.config._attn_implementation = name
+    config = family_of(model.config).attention_config
+    before = config._attn_implementation
+    config._attn_implementation = name
     try:
         yield
     finally:
-        model.config._attn_implementation = before
+        config._attn_implementation = before
 
 
 def packed_hidden_states(
@@ -42,11 +44,14 @@ def packed_hidden_states(
     positions: Tensor,
     attention: PackedAttention,
     recurrence: PackedRecurrence,
+    pictures: PackedPictures | None = None,
 ) -> Tensor:
-    intercept_scans(_family_of(backbone))
-    output = backbone(
-        input_ids=tokens[None],
-        position_ids=positions[None],
+    family = _family_of(backbone)
+    intercept_scans(family)
+    inputs = pictures.decoder_inputs(backbone, tokens) if pictures else {"input_ids": tokens[None]}
+    output = family.decoder_in(backbone)(
+        **inputs,
+        position_ids=positions.unsqueeze(-2),
         use_cache=False,
         lockstep_attention=attention,
         lockstep_recurrence=recurrence,

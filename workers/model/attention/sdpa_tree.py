@@ -4,8 +4,6 @@ Each node's queries attend to a copy of the keys on their path. Shared tokens st
 made for one tile of queries at a time, and again in the backward pass, so memory stays linear in length.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -27,18 +25,16 @@ class SdpaTreeAttention:
         # So that the gradient of a key that many tiles read adds up in fp32.
         key = key.float()
         value = value.float()
-        outputs = [
-            checkpoint(self._attend_tile, query, key, value, tile, softmax, use_reentrant=False)
-            for tile in self._tiles()
-        ]
+        outputs = []
+        for node in self._tree.nodes():
+            for tile, both_ways in self._tree.pieces(node, QUERY_TILE):
+                arguments = (query, key, value, tile, both_ways, softmax)
+                outputs.append(checkpoint(self._attend_tile, *arguments, use_reentrant=False))
         return torch.cat(outputs, dim=2)
 
-    def _tiles(self) -> Iterator[slice]:
-        for node in self._tree.nodes():
-            for start in range(node.start, node.stop, QUERY_TILE):
-                yield slice(start, min(start + QUERY_TILE, node.stop))
-
-    def _attend_tile(self, query: Tensor, key: Tensor, value: Tensor, tile: slice, softmax: Softmax) -> Tensor:
+    def _attend_tile(
+        self, query: Tensor, key: Tensor, value: Tensor, tile: slice, both_ways: bool, softmax: Softmax
+    ) -> Tensor:
         count = tile.stop - tile.start
         path = np.flatnonzero(self._tree.subtree_ends[: tile.stop] >= tile.stop)  # It ends with the tile's own tokens.
         if softmax.window is not None:
@@ -46,4 +42,4 @@ class SdpaTreeAttention:
         index = upload(path, query.device)
         keys = key.index_select(2, index).to(query.dtype)
         values = value.index_select(2, index).to(query.dtype)
-        return attend_along_path(query[:, :, tile], keys, values, softmax)
+        return attend_along_path(query[:, :, tile], keys, values, softmax, both_ways)

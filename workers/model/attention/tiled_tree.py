@@ -25,6 +25,7 @@ class _Tile:
     queries: slice
     keys: slice
     window: int | None  # None: the queries start at the first key and see the keys causally.
+    looks_ahead: bool = False  # Each query sees only the keys after it, which no other tile gives it.
 
 
 class TiledTreeAttention:
@@ -61,13 +62,16 @@ def _tiles(tree: PrefixTree, window: int | None, is_capped: bool) -> Iterator[_T
                 queries = slice(first_query, min(first_query + size, subtree_end))
                 if positions[queries].min() - positions[keys.stop - 1] < reach:
                     yield _Tile(queries, keys, reach)
+    for run in tree.two_way:
+        yield _Tile(slice(run.start, run.stop), slice(run.start, run.stop), reach, looks_ahead=True)
 
 
 def _bias(tile: _Tile, positions: Tensor) -> Tensor | None:
     if tile.window is None:
         return None
     distances = positions[tile.queries, None] - positions[tile.keys]
-    return bias_of((distances >= 0) & (distances < tile.window), torch.float32)
+    visible = distances < 0 if tile.looks_ahead else (distances >= 0) & (distances < tile.window)
+    return bias_of(visible, torch.float32)
 
 
 class _TiledAttention(torch.autograd.Function):

@@ -50,7 +50,7 @@ def check_targets(settings: ModelConfig, config: PreTrainedConfig, section: str)
     if not settings.lora_rank or settings.lora_adapter_path:
         return
     with reading(f"{section}.path", settings.path, "the model"):
-        model = blank_model(config, settings.trust_remote_code)
+        model = blank_model(config, settings)
     if section != MODEL:  # A critic has a head of its own.
         model = family_of(config).backbone(model)
     choose_targets(model, settings, section)
@@ -62,8 +62,14 @@ def choose_targets(model: PreTrainedModel, settings: ModelConfig, section: str) 
     wanted = _patterns(settings.target_modules, key)
     unwanted = _patterns(settings.exclude_modules or (), f"{section}.exclude_modules")
     every = adaptable(model)
+    towers = family_of(model.config).towers(model)
+    if settings.use_images and settings.freeze_vision_tower:
+        every = Targets(
+            {name: flag for name, flag in every.layers.items() if not name.startswith(towers)}, every.experts
+        )
+    idle = () if settings.use_images else towers  # An adapter on these alone would learn nothing.
     for pattern in wanted:
-        _require_a_match(model, every, pattern, key)
+        _require_a_match(model, every, idle, pattern, key)
     chosen = Targets({}, {})
     for name, is_transposed in every.layers.items():
         if _any_match(wanted, [name]) and not _any_match(unwanted, [name]):
@@ -77,7 +83,7 @@ def choose_targets(model: PreTrainedModel, settings: ModelConfig, section: str) 
             raise LockstepError(
                 f"{key}: the experts' gate_proj and up_proj are one weight, {name}. Adapt both or neither."
             )
-    if not _read_by_text(model, [*chosen.layers, *chosen.experts]):
+    if all(name.startswith(idle) for name in [*chosen.layers, *chosen.experts]):
         raise LockstepError(f"{key}: no layer is left to adapt. Name more, or fewer in exclude_modules.")
     return chosen
 
@@ -108,13 +114,10 @@ def _names_by_part(family: ModelFamily, weight: str) -> list[list[str]]:
     return names_by_part
 
 
-def _read_by_text(model: PreTrainedModel, names: list[str]) -> list[str]:
-    towers = family_of(model.config).towers(model)
-    return [name for name in names if not name.startswith(towers)]
-
-
-def _require_a_match(model: PreTrainedModel, every: Targets, pattern: _Pattern, key: str) -> None:
-    names = _read_by_text(model, list(every.layers))
+def _require_a_match(
+    model: PreTrainedModel, every: Targets, idle: tuple[str, ...], pattern: _Pattern, key: str
+) -> None:
+    names = [name for name in every.layers if not name.startswith(idle)]
     for weight in every.experts:
         for own in _names_by_part(family_of(model.config), weight):
             names += own

@@ -30,7 +30,7 @@ class ModelOrigin:
     wraps: bool = False  # Whether transformers loads only the language model that is inside it.
     keys: Mapping[str, str] = field(default_factory=dict)  # In the files, by the model's names for the same tensors.
     unread: Mapping[str, StoredWeight] = field(default_factory=dict)  # By key. They are no part of the loaded model.
-    unused: Mapping[str, StoredWeight] = field(default_factory=dict)  # By name. They are loaded, and never run.
+    unused: Mapping[str, StoredWeight] = field(default_factory=dict)  # By name. They are loaded, and never train.
 
     @classmethod
     def of(cls, model: PreTrainedModel, settings: ModelConfig, key: str) -> "ModelOrigin":
@@ -49,7 +49,7 @@ class ModelOrigin:
         if family.classifies:
             unread = {}  # The head of another kind of model has no place in an export.
         wraps = type(config).model_type != type(model.config).model_type
-        towers = family.towers(model)
+        towers = () if settings.trains_tower else family.towers(model)
         unused = {name: weight for name, weight in files.weights.items() if name.startswith(towers)}
         return cls(config, settings.location, wraps, files.keys, unread, unused)
 
@@ -65,7 +65,7 @@ class ModelOrigin:
             yield from revert_weight_conversion(model, converted).items()
 
     def with_unused_as_stored(self, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
-        """They get no gradient, but weight decay shrinks them."""
+        """Weight decay shrinks a tower that never runs, and one that is frozen may be held in bf16."""
         for name, tensor in tensors:
             if name in self.unused:
                 tensor = self.unused[name].read()

@@ -1,0 +1,1 @@
+"""Vision-language models: how each kind reads pictures, and pictures among packed tokens."""
