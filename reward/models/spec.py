@@ -113,7 +113,7 @@ class RewardModelSpec:
         tokenizer = copy.deepcopy(_tokenizer(ModelSection(self.key, self.config)))
         files.take_processors_template(tokenizer, settings.path, key)
         limit = (self.config.rollout.limit_images, f"{self.key}.rollout.limit_images")
-        processor = read_processor(settings, key, {})
+        processor = read_processor(settings, key, vision, {})
         return replace(
             self, pictures=PictureTokens(vision, processor, {}, tokenizer, DataConfig.max_image_pixels, *limit)
         )

@@ -8,6 +8,7 @@ _SOURCES = {
     "gsm8k": ["openai/gsm8k"],
     "boxed": ["lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500"],
     "dapo": ["math_dapo", "math", "math_dapo_reasoning", "aime*"],
+    "geometry": ["hiyouga/geometry3k"],
     "numina": [f"numina_{name}" for name in _NUMINA],
     "search": [f"searchR1_{name}" for name in _SEARCH],
     "code": ["codecontests", "apps", "codeforces", "taco"],

@@ -69,10 +69,9 @@ class Generator:
         session: SessionId,
         group: int,
         turns: bool,
-        max_turn_tokens: int | None = None,
-        prompt_format: PromptFormat | None = None,
+        max_turn_tokens: int | None,
+        prompt_format: PromptFormat,
     ) -> None:
-        """Without `prompt_format` it takes no images."""
         self._format = prompt_format
         self._engine, self._tokenizer, self.plan, self._session, self._group = engine, tokenizer, plan, session, group
         self._cache_key = f"{session.uid}/{session.session_id}" if turns else None
@@ -118,7 +117,7 @@ class Generator:
         if id(trajectory) in self._growing:
             raise RuntimeError("A trajectory takes one turn at a time. Give each parallel branch its own conversation.")
         check_ids(trajectory.prompt_ids, ids, plan.vocabulary_size)
-        media = self._format.locate(ids, [*trajectory.images, *added_images]) if self._format else ()
+        media = self._format.locate(ids, [*trajectory.images, *added_images])
         self._growing.add(id(trajectory))
         try:
             budget = min(in_budget, in_context, max_tokens or in_budget, self._max_turn_tokens or in_budget)

@@ -43,9 +43,8 @@ class Toolbox:
         config: MultiTurnConfig,
         slots: Mapping[str, asyncio.Semaphore],
         sandbox: Sandbox,
-        prompt_format: PromptFormat | None = None,
+        prompt_format: PromptFormat,
     ) -> None:
-        """Without `prompt_format` it takes no images."""
         self._format = prompt_format
         self._images_returned = 0
         self._specs = specs
@@ -93,7 +92,6 @@ class Toolbox:
         """With its images read, or an error in its place if the model cannot be shown them."""
         if not result.images:
             return result
-        assert self._format, "the toolbox of a session has its format"
         tokens = self._format.require_pictures()
         try:
             pictures = await threads.call(functools.partial(self._format.read_images, result.images))

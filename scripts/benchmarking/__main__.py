@@ -15,12 +15,12 @@ from configs.errors import LockstepError
 from scripts.benchmarking import curriculum, curves, ledger, servers, steps
 from scripts.benchmarking.models import DENSE, FAMILIES, save_random_model
 from scripts.benchmarking.running import RunFailed
-from scripts.benchmarking.workloads import SMOLLM2, Bench
+from scripts.benchmarking.workloads import SMOLLM2, SMOLVLM, Bench
 from workers.cluster.devices.device import has_fast_bf16
 from workers.cluster.processes.cores import usable_cores
 
 _DEFAULT = ["short", "long", "ppo", "agent"]
-_OTHERS = [*FAMILIES, "scale", "vllm", "sglang", "curves", "curriculum", "ledger"]
+_OTHERS = [*FAMILIES, "vision", "scale", "vllm", "sglang", "curves", "curriculum", "ledger"]
 
 
 def describe_machine(device: str) -> str:
@@ -84,6 +84,7 @@ def main() -> None:
     model = _model(options.model, device, folder)
     bench = Bench(folder.absolute(), model, device, precision, options)
     models = "random models" if options.parts and FAMILIES.keys() >= set(options.parts) else model
+    models = SMOLVLM if options.parts == ["vision"] and not options.model else models
     print(f"{describe_machine(device)}; {precision}; {models}. The runs are in {folder}.", flush=True)
     for part in options.parts or _DEFAULT:
         try:

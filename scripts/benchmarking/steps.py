@@ -14,7 +14,7 @@ from configs.sections import CRITIC, MODEL, ROLLOUT
 from scripts.benchmarking.models import FAMILIES, save_random_model
 from scripts.benchmarking.peer import Peer
 from scripts.benchmarking.running import Run, run_lockstep
-from scripts.benchmarking.workloads import SAMPLES, Bench
+from scripts.benchmarking.workloads import SAMPLES, SMOLVLM, Bench
 from workers.cluster.devices.speed import product_rate
 
 PROMPTS_AND_EXAMPLES = {"short": (8, 0), "long": (2, 4)}
@@ -32,6 +32,8 @@ def agent_settings(name: str) -> dict[str, Any]:
 def compare(bench: Bench, part: str) -> None:
     if part in FAMILIES:
         bench = dataclasses.replace(bench, model=save_random_model(bench.folder / part, FAMILIES[part]))
+    elif part == "vision" and not bench.options.model:
+        bench = dataclasses.replace(bench, model=SMOLVLM)
     sides = _sides(bench, part)
     rates = [_product_rate(bench)]
     results: dict[str, list[Run]] = {name: [] for name in sides}
@@ -77,7 +79,10 @@ def _sides(bench: Bench, part: str) -> dict[str, Callable[[], Run]]:
             f"{MODEL}.share_prefixes": False,
         }
         return {"Lockstep": partial(ours, settings), "No sharing or cache reuse": partial(ours, settings | off)}
-    settings = bench.settings(*PROMPTS_AND_EXAMPLES["long" if part in FAMILIES else part])
+    if part == "vision":
+        settings = bench.vision_settings(1)
+    else:
+        settings = bench.settings(*PROMPTS_AND_EXAMPLES["long" if part in FAMILIES else part])
     sides: dict[str, Callable[[], Run]] = {"Lockstep": partial(ours, settings)}
     if part in FAMILIES:
         plain = settings | {f"{MODEL}.use_remove_padding": False}

@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers import TrainerCallback
+from PIL import Image
+from transformers import AutoProcessor, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 from trl.generation import vllm_generation
 
 from reward import arithmetic
 from scripts.benchmarking import user_code
+from scripts.benchmarking.workloads import PROCESSOR_OPTIONS
 
 
 class TimedTrainer(GRPOTrainer):
@@ -27,12 +29,13 @@ class TimedTrainer(GRPOTrainer):
     def is_hurrying(self) -> bool:
         return self.hurries_first_step and not self.state.global_step
 
-    def _generate_single_turn(self, prompt_ids: Any, *args: Any, **options: Any) -> Any:
+    def _generate_single_turn(self, prompt_ids: Any, images: Any, fields: Any, *args: Any, **options: Any) -> Any:
         if self.is_hurrying:
-            super()._generate_single_turn(prompt_ids[:1], *args, **options)
+            of_first = {name: values[:1] for name, values in fields.items()}
+            super()._generate_single_turn(prompt_ids[:1], images and images[:1], of_first, *args, **options)
         if self.only == "update" or self.is_hurrying:
             return torch.randint(3, 40, (len(prompt_ids), self.args.max_completion_length)).tolist(), None, None
-        return super()._generate_single_turn(prompt_ids, *args, **options)
+        return super()._generate_single_turn(prompt_ids, images, fields, *args, **options)
 
     def compute_loss(self, *args: Any, **options: Any) -> Any:
         self.passes += 1
@@ -90,6 +93,11 @@ def _config_for(job: dict[str, Any]) -> Any:
     )
 
 
+def _trl_row(row: dict[str, Any]) -> dict[str, Any]:
+    images = {"images": [Image.open(path) for path in row["images"]]} if "images" in row else {}
+    return {"prompt": row["prompt"], "truth": row["reward_model"]["ground_truth"], **images}
+
+
 def main() -> None:
     job = json.loads(sys.argv[1])
     metrics: dict[str, float] = {}
@@ -107,16 +115,17 @@ def main() -> None:
 
     rows = [json.loads(line) for line in Path(job["rows"]).read_text().splitlines()]
     config = _config_for(job)
-    dataset = Dataset.from_list(
-        [{"prompt": row["prompt"], "truth": row["reward_model"]["ground_truth"]} for row in rows]
-    )
+    dataset = Dataset.from_list(list(map(_trl_row, rows)))
+    processor = None
+    if "images" in rows[0]:
+        processor = AutoProcessor.from_pretrained(job["model"], padding_side="left", **PROCESSOR_OPTIONS)
     if config.use_vllm:  # TRL has no setting for its precision, which would follow the model's files.
         options: dict[str, Any] = {"dtype": "bfloat16" if config.bf16 else "float32"}
         if config.use_cpu:
             options["kv_cache_memory_bytes"] = 2**30
         vllm_generation.LLM = functools.partial(vllm_generation.LLM, **options)
     recorder = Recorder(metrics, Path(job["folder"], "metrics.jsonl"))
-    trainer = TimedTrainer(job["model"], reward, config, dataset, callbacks=[recorder])
+    trainer = TimedTrainer(job["model"], reward, config, dataset, processing_class=processor, callbacks=[recorder])
     trainer.metrics = metrics
     trainer.only = job.get("only")
     trainer.hurries_first_step = bool(

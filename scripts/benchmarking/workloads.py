@@ -2,17 +2,24 @@
 
 import argparse
 import itertools
+import json
 import random
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from configs.sections import ACTOR, MODEL, ROLLOUT
 from trainer.data.reading.files import read_records
 from trainer.prepare.gsm8k import INSTRUCTION
-from trainer.prepare.rows import asking, write_rows
+from trainer.prepare.rows import asking, row_of, write_rows
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+# A picture becomes two tiles and a small copy. At the model's own size, TRL would take an hour a step on a CPU.
+PICTURE_SIZE = (1024, 512)
+PROCESSOR_OPTIONS = {"size": {"longest_edge": 1024}}
 SAMPLES = 8
 NEW_TOKENS = 128
 USER_CODE = "pkg://scripts.benchmarking.user_code"
@@ -61,6 +68,21 @@ class Bench:
             "trainer.precision": self.precision,
             "trainer.total_training_steps": steps,
         }
+
+    def vision_settings(self, prompts: int) -> dict[str, Any]:
+        """Each prompt is a picture of its own and a short question."""
+        settings = self.settings(prompts)
+        path = self.folder / "pictures.jsonl"
+        draws = random.Random(0)
+        with path.open("w") as file:
+            for index in range(settings["data.train_batch_size"] * settings["trainer.total_training_steps"]):
+                picture = self.folder / f"picture-{index}.png"
+                Image.frombytes("RGB", (32, 16), draws.randbytes(32 * 16 * 3)).resize(PICTURE_SIZE).save(picture)
+                parts = [{"type": "image"}, {"type": "text", "text": "Describe the picture, and count its spots."}]
+                row = row_of("digits", [{"role": "user", "content": parts}], "")
+                print(json.dumps(row | {"images": [str(picture)]}), file=file)
+        side = PROCESSOR_OPTIONS["size"]["longest_edge"]
+        return settings | {"data.train_files": path, "data.mm_processor_kwargs.size.longest_edge": side}
 
     @property
     def token_budget(self) -> int:

@@ -5,12 +5,14 @@ import logging
 import re
 import shutil
 
+import pyarrow.parquet
 import pytest
 import ray
 import transformers
 
 from tests.support.command import toy_settings, write_rows
 from tests.support.sessions import overrides
+from tests.support.vision import encoded, noise
 from trainer.main_ppo_sync import main
 from trainer.prepare import prepare
 
@@ -154,6 +156,25 @@ def test_a_gpu_recipe_passes_and_fits(recipe, data, shape, dry_run, tmp_path):
     prepare(data, tmp_path / "data" / data, train="raw.jsonl", test="other.jsonl")
     code, output = dry_run(settings, f"--config-name=recipes/{recipe}", base={})
     assert code == 0 and "Warning" not in output and "not fit" not in output, output
+
+
+def test_the_geometry3k_recipe_passes_and_fits(dry_run, tiny_vlm, tmp_path):
+    """With the published shape of Qwen2.5-VL-7B, and made-up rows in the form of the Hub's."""
+    shape = shutil.copytree(tiny_vlm("qwen2_5_vl"), tmp_path / "shape", ignore=shutil.ignore_patterns("*.safetensors"))
+    tiny = transformers.AutoConfig.from_pretrained(shape)
+    ids = {name: value for name, value in tiny.to_dict().items() if name.endswith("_token_id")}
+    text = LARGE | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}}
+    tower = {"hidden_size": 1280, "intermediate_size": 3420, "depth": 32, "num_heads": 16, "out_hidden_size": 3584}
+    transformers.Qwen2_5_VLConfig(text_config=text, vision_config=tower, dtype="bfloat16", **ids).save_pretrained(shape)
+    for name, count in [("train", 300), ("test", 5)]:
+        row = {"images": [{"bytes": encoded(noise(count)), "path": None}], "problem": "<image>Find x.", "answer": "2"}
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row] * count), f"{name}.parquet")
+    prepare("geometry3k", tmp_path / "data/geometry3k", train="train.parquet", test="test.parquet")
+    settings = {"trainer.dry_run": True, "model.path": "shape"}
+    code, output = dry_run(settings, "--config-name=recipes/geometry3k_grpo_7b", base={})
+    assert code == 0 and "Warning" not in output and "It should fit." in output, output
+    assert "8,292,166,656 parameters" in output and "300 rows have 300 images, of 6 tokens on average" in output
+    assert "| <|vision_start|><|image_pad|>[6 times]<|vision_end|>" in output
 
 
 def test_the_plan_counts_the_host_memory_of_a_checkpoint(dry_run, tmp_path):

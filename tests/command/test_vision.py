@@ -16,6 +16,7 @@ from tests.support.vision import (
     MAIN,
     RELATED,
     ROWS,
+    assert_exact_step,
     banned_ids,
     images_of,
     load_vlm,
@@ -28,7 +29,6 @@ from tests.support.vision import (
 )
 from trainer.checkpoints.exports.conversion import convert
 
-WITH_EXPORT = "[model,optimizer,extra,hf_model]"
 GRPO = {
     "algorithm.adv_estimator": "grpo",
     "actor.optim.lr": 1e-3,
@@ -38,27 +38,6 @@ GRPO = {
     "trainer.save_freq": 1,
 }
 slow = pytest.mark.slow
-
-
-def assert_exact_step(folder, model, frozen=()):
-    """The engine's log-probs, the reference's, and the gradient of each tensor."""
-    processor, own = own_processor(model), load_vlm(model)
-    lines = read_lines(folder / "rollouts/1.jsonl")
-    log_probs = [log_probs_of(line, own, processor, folder / "rollouts") for line in lines]
-    for line, expected in zip(lines, log_probs, strict=True):
-        sampled = torch.tensor(line["rollout_log_probs"])[torch.tensor(line["response_mask"]) > 0]
-        torch.testing.assert_close(sampled, expected.detach(), atol=2e-4, rtol=0)
-    metrics = read_metrics(folder / "run")[1]
-    assert metrics["training/rollout_probs_diff_max"] < 1e-4 and metrics["actor/kl_loss"] < 1e-7
-
-    advantages = plain.grpo([line["score"] for line in lines], [line["uid"].rsplit("_", 2)[0] for line in lines])
-    total = sum(-advantage * each.sum() for advantage, each in zip(advantages, log_probs, strict=True))
-    (total / sum(map(len, log_probs))).backward()
-    saved = read_tensors(folder / "run/global_step_1/actor/optimizer")
-    ours = {name[6:-8]: tensor * 10 for name, tensor in saved.items() if name.endswith(".exp_avg")}
-    theirs = {name: each.grad for name, each in own.named_parameters() if not name.startswith(frozen)}
-    plain.assert_tensors_agree(ours, theirs, 3e-4)
-    return theirs
 
 
 @pytest.mark.parametrize("name", [*MAIN, *(pytest.param(name, marks=slow) for name in RELATED)])

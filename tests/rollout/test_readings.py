@@ -8,12 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollout.agents.generation import GenerationPlan, Generator
+from rollout.prompts import PromptFormat
 from rollout.trajectory import SessionId, Trajectory
 from workers.decoding.requests import Generation, Sampling
 from workers.tokens.columns import Columns
 from workers.tokens.routes import ROUTES
 
 PLAN = GenerationPlan(1, Sampling(records_routes=True), 100, 200, 0, False, 10)
+FORMAT = PromptFormat(100, "error", {}, 10, "the limit")
 TOKENS = st.lists(st.integers(0, 1), min_size=1, max_size=4)
 
 
@@ -33,7 +35,9 @@ class Engine:
 
 def generate(engine, trajectory, reply, added=()):
     engine.reply = reply
-    asyncio.run(Generator(engine, None, PLAN, SessionId("a", 0), 0, True).extend(trajectory, added, None, ()))
+    asyncio.run(
+        Generator(engine, None, PLAN, SessionId("a", 0), 0, True, None, FORMAT).extend(trajectory, added, None, ())
+    )
 
 
 def edit(trajectory, kind, place):

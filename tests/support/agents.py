@@ -72,15 +72,18 @@ async def run_agent(
     response_length=2000,
     context_length=6000,
     max_turn_tokens=None,
+    pictures=None,
     **limits,
 ):
     limits, session, row = MultiTurnConfig(**limits), SessionId("uid", session_id), copy.deepcopy(row)
     plan = GenerationPlan(
         1, Sampling(stop_ids=(tokenizer.eos_token_id,)), response_length, context_length, 0, False, len(tokenizer)
     )
-    renderer = PromptRenderer(tokenizer, PromptFormat(context_length, "error", {}, len(tokenizer), "the limit"))
-    toolbox = Toolbox(tools or {}, row, limits, slots or {}, open_sandbox(SandboxFusionConfig()))
-    generator = Generator(engine, tokenizer, plan, session, 0, True, max_turn_tokens)
+    renderer = PromptRenderer(
+        tokenizer, PromptFormat(context_length, "error", {}, len(tokenizer), "the limit", pictures)
+    )
+    toolbox = Toolbox(tools or {}, row, limits, slots or {}, open_sandbox(SandboxFusionConfig()), renderer.format)
+    generator = Generator(engine, tokenizer, plan, session, 0, True, max_turn_tokens, renderer.format)
     episode = Episode(row, session, toolbox, limits, renderer, generator, gateway and gateway.open)
     try:
         return await run_session(Agent(agent, {}), episode, timeout)
@@ -89,7 +92,7 @@ async def run_agent(
 
 
 def play(agent, *replies, tokenizer=None, **options):
-    tokenizer = tokenizer or byte_tokenizer()
+    tokenizer = options["pictures"].tokenizer if "pictures" in options else tokenizer or byte_tokenizer()
     return asyncio.run(run_agent(agent, Puppet(tokenizer, *replies), tokenizer, **options))
 
 

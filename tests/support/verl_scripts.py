@@ -9,8 +9,6 @@ SCRIPTS = Path(__file__).parents[3] / "shared/reference/verl-overrides.jsonl"
 
 # With the key that each is refused for.
 NOT_BUILT = {
-    "examples/grpo_trainer/run_qwen2_5_vl_7b_fsdp.sh": "data.image_key",
-    "examples/grpo_trainer/run_qwen3_vl_8b_megatron.sh": "data.image_key",
     "examples/otb_trainer/run_qwen3_8b_fsdp.sh": "adv_estimator=optimal_token_baseline",
     "examples/mtp_trainer/run_mimo_7b_mtp_megatron.sh": "mtp.enable_train",
     "examples/ascend_extras/grpo_trainer/run_qwen3_next_80b_fsdp.sh": "trainer.device=npu",

@@ -1,6 +1,7 @@
 """Tiny vision-language models with their own processors, pictures for them, and their own forward."""
 
 import base64
+import dataclasses
 import io
 import json
 from unittest import mock
@@ -9,10 +10,16 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-from tests.support.command import toy_settings
+from tests.support import plain
+from tests.support.agents import CHATML, ROW, byte_tokenizer
+from tests.support.command import read_lines, read_metrics, read_tensors, toy_settings
 from tests.support.models import EOS_IDS, SPECIAL, VOCABULARY, bring_out_hidden_parts, load_plain
+from workers.media.picture import Picture
+from workers.model.family import family_of
+from workers.model.vision.tokens import PictureTokens
 
 MAIN = ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "idefics3"]
 RELATED = ["qwen2_vl", "qwen3_vl_moe", "qwen3_5_moe", "smolvlm"]
@@ -66,7 +73,7 @@ _CONFIGS = {
     ),
     "qwen2_5_vl": (
         _TEXT | {"rope_parameters": _AXES},
-        _QWEN_TOWER | {"window_size": 16, "fullatt_block_indexes": [1]},
+        _QWEN_TOWER | {"patch_size": 14, "window_size": 56, "fullatt_block_indexes": [1]},  # SGLang takes no other.
         _QWEN_IDS,
     ),
     "qwen3_vl": (_QWEN3, _DEEP_TOWER, _QWEN_IDS),
@@ -83,7 +90,11 @@ _QWEN_PIXELS |= {"temporal_patch_size": 2, "size": {"shortest_edge": 64, "longes
 _SMOL_PIXELS = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}, **_HALVES}
 _PROCESSORS = {
     "qwen2_vl": ("Qwen2VLProcessor", _QWEN_PIXELS, {}),
-    "qwen2_5_vl": ("Qwen2_5_VLProcessor", _QWEN_PIXELS, {}),
+    "qwen2_5_vl": (
+        "Qwen2_5_VLProcessor",
+        _QWEN_PIXELS | {"patch_size": 14, "size": {"shortest_edge": 4000, "longest_edge": 20000}},
+        {},
+    ),
     "gemma3": (
         "Gemma3Processor",
         {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 24, "width": 24}, **_HALVES},
@@ -130,6 +141,10 @@ def save_tiny_vlm(name, folder):
             torch.nn.init.normal_(weight, std=0.1)
     model.generation_config.update(eos_token_id=EOS_IDS)
     model.save_pretrained(folder)
+    if name == "gemma3":  # As the published files name the tower's weights. SGLang knows no other names.
+        weights = load_file(folder / "model.safetensors")
+        named = {key.replace("vision_tower.", "vision_tower.vision_model."): each for key, each in weights.items()}
+        save_file(named, folder / "model.safetensors", {"format": "pt"})
     _tokenizer(name).save_pretrained(folder)
     kind, pixels, settings = _PROCESSORS.get(name, ("Qwen3VLProcessor", _QWEN_PIXELS, {}))
     (folder / "preprocessor_config.json").write_text(json.dumps({"processor_class": kind, **pixels}))
@@ -235,3 +250,44 @@ def images_of(line, dumps):
 def log_probs_of(line, model, processor, dumps):
     tokens = (line["prompt_ids"], line["response_ids"], line["response_mask"])
     return own_log_probs(model, processor, *tokens, images_of(line, dumps))
+
+
+def assert_exact_step(folder, model):
+    """The engine's log-probs, the reference's, and the gradient of each tensor."""
+    processor, own = own_processor(model), load_vlm(model)
+    lines = read_lines(folder / "rollouts/1.jsonl")
+    log_probs = [log_probs_of(line, own, processor, folder / "rollouts") for line in lines]
+    for line, expected in zip(lines, log_probs, strict=True):
+        sampled = torch.tensor(line["rollout_log_probs"])[torch.tensor(line["response_mask"]) > 0]
+        torch.testing.assert_close(sampled, expected.detach(), atol=2e-4, rtol=0)
+    metrics = read_metrics(folder / "run")[1]
+    assert metrics["training/rollout_probs_diff_max"] < 1e-4 and metrics["actor/kl_loss"] < 1e-7
+
+    advantages = plain.grpo([line["score"] for line in lines], [line["uid"].rsplit("_", 2)[0] for line in lines])
+    total = sum(-advantage * each.sum() for advantage, each in zip(advantages, log_probs, strict=True))
+    (total / sum(map(len, log_probs))).backward()
+    saved = read_tensors(folder / "run/global_step_1/actor/optimizer")
+    ours = {name[6:-8]: tensor * 10 for name, tensor in saved.items() if name.endswith(".exp_avg")}
+    theirs = {name: each.grad for name, each in own.named_parameters()}
+    plain.assert_tensors_agree(ours, theirs, 3e-4)
+    return theirs
+
+
+def picture_tokens(folder=None, limit=None):
+    """Of a tiny Qwen3-VL. Without its folder, with a tokenizer of bytes and the real chat template."""
+    if folder:
+        tokenizer, config = (
+            transformers.AutoTokenizer.from_pretrained(folder),
+            transformers.AutoConfig.from_pretrained(folder),
+        )
+    else:
+        tokenizer = byte_tokenizer("qwen3_vl", [*CHATML, *_MARKUP[:4]])
+        ids = {name: tokenizer.convert_tokens_to_ids(TOKENS[index]) for name, index in _QWEN_IDS.items()}
+        config = transformers.Qwen3VLConfig(vision_config=_DEEP_TOWER, **ids)
+    processor = json.dumps(["Qwen2VLImageProcessorPil", _QWEN_PIXELS])
+    return PictureTokens(family_of(config).vision, processor, {}, tokenizer, 10_000, limit, "the limit")
+
+
+def row_with(*images):
+    parts = [{"type": "image", "image": Picture.of_pixels(image, 10_000)} for image in images]
+    return dataclasses.replace(ROW, messages=[{"role": "user", "content": [*parts, {"type": "text", "text": "hi"}]}])

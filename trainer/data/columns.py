@@ -113,7 +113,6 @@ def _prompt(record: Record, columns: dict[str, Any], entry: Entry) -> tuple[list
     if entry.prompt:
         filled = entry.prompt.fill(columns, record.labels)
         prompt = messages.to_messages([{"role": "user", "content": filled.text}])
-        question = filled.values
     else:
         given = value_at(columns, config.prompt_key)
         if is_blank(given):
@@ -121,9 +120,9 @@ def _prompt(record: Record, columns: dict[str, Any], entry: Entry) -> tuple[list
         if record.has_filler_nulls:
             given = messages.without_filler_nulls(given, record.ids_of_json_values)
         prompt = messages.to_messages(given)
-        question = tuple(map(text_of, prompt))
     reader = PictureReader(config.max_image_pixels, record.folder, config.fetch_image_urls, entry.spool)
     prompt = with_pictures(prompt, columns, config.image_key, reader)
+    question = filled.values if entry.prompt else tuple(map(text_of, prompt))
     question += tuple(picture.name for picture in images_in(prompt))
     if config.prompt_suffix:
         messages.add_suffix(prompt, config.prompt_suffix)

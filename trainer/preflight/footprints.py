@@ -27,6 +27,12 @@ class Responses(NamedTuple):
     samples: int
     prompt_length: float
     response_length: float
+    image_tokens: float = 0  # Of a prompt.
+
+    @property
+    def image_share(self) -> float:
+        """Of the packed tokens."""
+        return self.image_tokens / (self.prompt_length + self.samples * self.response_length)
 
 
 class ShardFootprint:
@@ -108,6 +114,11 @@ class ShardFootprint:
         gradients = self._outer_gradients + self._expert_gradients + self._unreduced_gradients
         activations = self._saved_activations(tokens) - self.offloaded_activations(tokens)
         return state + self._gathered + gradients + activations + self._logits(tokens)
+
+    def tower(self, image_tokens: float) -> float:
+        model = self.role.model
+        trains = self._updates and model.trains_tower
+        return image_tokens * self._shape.in_tower_per_token(trains, model.enable_gradient_checkpointing) * self._size
 
     def offloaded_activations(self, tokens: float) -> float:
         if not (self._offloads and self.role.model.enable_activation_offload):
@@ -271,6 +282,8 @@ class EngineFootprint:
         prefilled = min(prompts * batch.prompt_length, max(config.max_num_batched_tokens, longest_prompt))
         activations = prefilled * ((4 + 2 * shape.chosen_experts) * shape.width + 3 * shape.mlp_width) * self._size
         activations += prefilled * shape.scanned_per_token * _FP32
+        in_images = prefilled * batch.image_tokens / batch.prompt_length if batch.image_tokens else 0
+        activations = max(activations, in_images * shape.in_tower_per_token(False, False) * self._size)
         if not self._packs:
             activations += shape.attention_scores(prefilled, longest_prompt) * (self._size + 2 * _FP32)
         step = StepShape(responses, prompts, batch.samples, math.ceil(batch.response_length), longest_prompt)

@@ -83,7 +83,7 @@ def check_critics_tower(critic: Any, policy: Any) -> None:
         if not vision:
             return []
         sizes = [getattr(config.vision_config, name, None) for name in _OF_THE_TOWER]
-        return [type(vision), vision.placeholder, vision.sample().tokens, getattr(config, "scale_factor", 0), *sizes]
+        return [type(vision), vision.placeholder, vision.patches_per_token, *sizes]
 
     if described(critic) != described(policy):
         raise LockstepError(
@@ -99,7 +99,7 @@ def picture_tokens(config: Config, policy: Any, tokenizer: Any) -> PictureTokens
         raise LockstepError(f"{POLICY_KEY}: images need a chat template. Set {MODEL}.custom_chat_template.")
     roles = config.actor_rollout_ref
     options = config.data.mm_processor_kwargs
-    processor = read_processor(roles.model, POLICY_KEY, options)
+    processor = read_processor(roles.model, POLICY_KEY, vision, options)
     limit = (roles.rollout.limit_images, f"{ROLLOUT}.limit_images")
     return PictureTokens(vision, processor, options, tokenizer, config.data.max_image_pixels, *limit)
 

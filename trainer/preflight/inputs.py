@@ -58,6 +58,11 @@ class Inputs:
     code: UserCode
     code_digests: dict[str, str]  # Of that code as it was read, by file or given:// location.
 
+    def image_tokens(self, rows: list[Row]) -> list[int]:
+        """Of each of their images."""
+        pictures = self.renderer.format.pictures
+        return [pictures.tokens_of(picture) for row in rows for picture in row.pictures] if pictures else []
+
 
 @dataclass(frozen=True)
 class _Task:

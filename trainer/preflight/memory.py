@@ -26,6 +26,7 @@ class Workload:
     mean_prompt: float
     longest_prompt: int
     context: int
+    mean_image_tokens: float = 0  # Of a prompt.
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,9 @@ class _Step:
             if role.engine:
                 self._engines[role.name] = EngineFootprint(role, role.engine, workload.shapes[role.name], hardware)
         response = min(rollout.response_length, workload.context - workload.mean_prompt)
-        self._batch = Responses(config.data.train_batch_size, rollout.n, workload.mean_prompt, response)
+        self._batch = Responses(
+            config.data.train_batch_size, rollout.n, workload.mean_prompt, response, workload.mean_image_tokens
+        )
 
     def phases(self) -> Iterator[Phase]:
         actor = self._shards["actor"]
@@ -122,7 +125,8 @@ class _Step:
         shard = self._shards[role.name]
         mini_batch = self._batch._replace(prompts=min(self._batch.prompts, role.update.ppo_mini_batch_size))
         passes = shard.passes(mini_batch, role.limits)
-        phase = self._phase(f"{role.name} update", "pass", role, shard, shard.update(passes.tokens))
+        in_tower = shard.tower(passes.tokens * mini_batch.image_share)
+        phase = self._phase(f"{role.name} update", "pass", role, shard, shard.update(passes.tokens) + in_tower)
         return replace(phase, passes=passes, on_host=shard.offloaded_activations(passes.tokens))
 
     def _phase(self, name: str, kind: PhaseKind, role: RoleSpec, worker: _Footprint, working: float) -> Phase:

@@ -104,13 +104,17 @@ class Plan:
         for split, lengths in self.inputs.prompt_lengths.items():
             if not len(lengths):
                 continue
-            rows = len(self.inputs.train_rows if split == "train" else self.inputs.val_rows)
+            kept = self.inputs.train_rows if split == "train" else self.inputs.val_rows
+            rows = len(kept)
             dropped = len(lengths) - rows
             truncated = np.count_nonzero(lengths > limit) - dropped
             cut = f", {truncated:,} truncated" if truncated else ""
             marks = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
             spread = ", ".join(f"{name} {np.percentile(lengths, at, method='higher')}" for name, at in marks.items())
             yield f"{split}: {rows:,} rows, {dropped:,} dropped{cut} (limit {limit}); tokens: {spread}"
+            if sizes := self.inputs.image_tokens(kept):
+                with_images = sum(bool(row.pictures) for row in kept)
+                yield f"  {with_images:,} rows have {len(sizes):,} images, of {np.mean(sizes):,.0f} tokens on average"
         data = self.config.data
         if data.holds_out:
             yield f"val is held out of data.train_files, with the seed {data.val_holdout_seed}"
@@ -152,6 +156,8 @@ class Plan:
         renderer = self.inputs.renderer
         for row in firsts.values():
             text = renderer.tokenizer.decode(renderer.ids(row, self.inputs.catalog.schemas_for(row)))
+            if renderer.format.pictures:
+                text = renderer.format.pictures.with_runs_counted(text)
             if len(text) > _SHOWN_CHARACTERS:
                 text = f"{text[: _SHOWN_CHARACTERS // 2]}\n[...]\n{text[-_SHOWN_CHARACTERS // 2 :]}"
             yield row.origin

@@ -9,6 +9,7 @@ from torch import nn
 from configs.schema import ModelConfig
 from workers.model.family import StateMatrices, family_of
 from workers.model.loading import blank_model
+from workers.model.vision.kinds import TowerSizes
 
 _DEFAULTS = ModelConfig()
 
@@ -37,6 +38,7 @@ class ModelShape:
     expert_layers: int
     experts: int  # In a layer. 0 for a dense model, like the next.
     chosen_experts: int  # By a token, in a layer.
+    tower: TowerSizes
 
     @classmethod
     def of(cls, config: Any, settings: ModelConfig = _DEFAULTS) -> "ModelShape":
@@ -78,6 +80,7 @@ class ModelShape:
             len({name.partition(".experts")[0] for name in experts}),
             sizes.experts if sizes else 0,
             sizes.chosen if sizes else 0,
+            family.vision.sizes if family.vision else TowerSizes(),
         )
 
     @property
@@ -117,6 +120,13 @@ class ModelShape:
         """Numbers in fp32 that a recurrent layer saves for its backward pass, fitted to transformers' torch code."""
         _, heads, keys, values, chunk = self.states
         return heads * (10 * (keys + values) + 3 * chunk + keys * values / chunk)
+
+    def in_tower_per_token(self, trains: bool, recomputes: bool) -> float:
+        """Numbers that the tower holds at once for each placeholder of a pass."""
+        depth, width, mlp_width, patches = self.tower
+        of_a_block = 8 * width + 3 * mlp_width
+        saved = depth * (width if recomputes else of_a_block) + of_a_block if trains else 0
+        return patches * (saved + of_a_block)
 
     @property
     def cached_per_token(self) -> int:

@@ -47,7 +47,9 @@ def workload_of(config: Config, inputs: Inputs) -> Workload | None:
     limit = inputs.renderer.format.max_length
     lengths = np.concatenate(list(inputs.prompt_lengths.values()))
     lengths = lengths[lengths <= limit] if config.data.filter_overlong_prompts else lengths.clip(max=limit)
-    return Workload(shapes, float(lengths.mean()), int(lengths.max()), inputs.train_plan.context_length)
+    rows = inputs.train_rows or inputs.val_rows
+    in_images = sum(inputs.image_tokens(rows)) / len(rows)
+    return Workload(shapes, float(lengths.mean()), int(lengths.max()), inputs.train_plan.context_length, in_images)
 
 
 def shortfalls(

@@ -17,11 +17,13 @@ def main() -> int:
     parser.add_argument("name", choices=typing.get_args(PreparedData))
     parser.add_argument("folder", nargs="?", type=Path, help="default: data/NAME, where the recipes look")
     for split in ("train", "test"):
-        parser.add_argument(f"--{split}", metavar="FILE", help="gsm8k and math: a local file in the Hub's place")
+        parser.add_argument(
+            f"--{split}", metavar="FILE", help="gsm8k, math and geometry3k: a local file in the Hub's place"
+        )
     arguments = parser.parse_args()
     given = {"train": arguments.train, "test": arguments.test}
     sources = {split: file for split, file in given.items() if file}
-    if sources and arguments.name not in ("gsm8k", "math"):
+    if sources and arguments.name not in ("gsm8k", "math", "geometry3k"):
         parser.error(f"{arguments.name} is generated, and reads no files.")
     if len(sources) == 1:
         parser.error("Give both --train and --test, or neither.")

@@ -96,6 +96,8 @@ class SGLang:
         if pictures := spec.pictures:
             flags["limit-mm-data-per-request"] = None if pictures.limit is None else {"image": pictures.limit}
             flags["mm-process-config"] = {"image": dict(pictures.options)} if pictures.options else None
+            # Else it decodes the ids to find the images, and trips over a reply that spells "<image>".
+            flags["enable-token-space-processor"] = True
             environment["SGLANG_MM_AVOID_RETOKENIZE"] = "1"
         if span := spec.span:
             rendezvous = f"{span.addresses[0]}:{span.rendezvous_port}"

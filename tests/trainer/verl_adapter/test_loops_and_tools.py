@@ -17,6 +17,7 @@ from rollout.prompts import PromptFormat, PromptRenderer
 from rollout.tools.toolbox import Toolbox
 from rollout.trajectory import SessionId
 from tests.support.agents import ROW, Puppet, byte_tokenizer, pieces
+from tests.support.vision import noise, picture_tokens, row_with
 from trainer.preflight.agents import load_catalog
 from trainer.verl_adapter.agents.output import AgentLoopOutput
 from trainer.verl_adapter.tools.base import AgentData, BaseTool, call_once
@@ -59,7 +60,11 @@ class Echo(BaseTool):
     async def execute(self, instance_id, parameters, agent_data, **kwargs):
         agent_data.extra_fields.setdefault("seen", []).append([len(self.open), len(agent_data.messages)])
         if parameters["text"] == "draw":
-            return ToolResponse(image=["a picture"]), 0.0, {}
+            return ToolResponse(image=["no such file"]), 0.0, {}
+        if parameters["text"] == "turn":
+            return ToolResponse(text="turned", image=[agent_data.image_data[-1].rotate(90, expand=True)]), 0.0, {}
+        if parameters["text"] == "film":
+            return ToolResponse(video=["a film"]), 0.0, {}
         return ToolResponse(text=f"{self.config['lead']}{parameters['text']}{self.open[instance_id]}"), 0.25, {}
 
     async def release(self, instance_id, **kwargs):
@@ -185,8 +190,9 @@ class Narrowed(Puppet):
 
 
 class Run:
-    def __init__(self, folder):
-        self.folder, self.tokenizer = folder, byte_tokenizer()
+    def __init__(self, folder, pictures=None, row=ROW):
+        self.folder, self.pictures, self.row = folder, pictures, row
+        self.tokenizer = pictures.tokenizer if pictures else byte_tokenizer()
 
     def __call__(self, agent, *replies, entries=(), columns=None, plan=None, limits=None, agent_keys=None, **keys):
         (self.folder / "agents.yaml").write_text(json.dumps(list(entries)))
@@ -197,18 +203,23 @@ class Run:
             **keys,
         )
         extra_info = {"index": 4, "tools_kwargs": TOOLS_KWARGS}
-        row = dataclasses.replace(ROW, agent_name=agent, extra_info=extra_info, columns={"level": 2, **(columns or {})})
+        row = dataclasses.replace(
+            self.row, agent_name=agent, extra_info=extra_info, columns={"level": 2, **(columns or {})}
+        )
         catalog, size, session = load_catalog(rollout, code_in_use(), [row]), len(self.tokenizer), SessionId("uid", 1)
         sampling = Sampling(stop_ids=(self.tokenizer.eos_token_id,), records_sets=rollout.replay_top_p)
         plan = dataclasses.replace(GenerationPlan(1, sampling, 2000, 6000, 0, False, size, step=9), **plan or {})
         self.engine = Narrowed(self.tokenizer, *replies)
+        prompt_format = PromptFormat(4000, "error", {}, size, "the limit", self.pictures)
         episode = Episode(
             row,
             session,
-            Toolbox(catalog.tools, row, rollout.multi_turn, {}, None),
+            Toolbox(catalog.tools, row, rollout.multi_turn, {}, None, prompt_format),
             rollout.multi_turn,
-            PromptRenderer(self.tokenizer, PromptFormat(4000, "error", {}, size, "the limit")),
-            Generator(self.engine, self.tokenizer, plan, session, 0, True, rollout.agent.max_turn_tokens),
+            PromptRenderer(self.tokenizer, prompt_format),
+            Generator(
+                self.engine, self.tokenizer, plan, session, 0, True, rollout.agent.max_turn_tokens, prompt_format
+            ),
             None,
             Config(actor_rollout_ref=ActorRolloutRefConfig(rollout=rollout)),
         )
@@ -360,9 +371,20 @@ def test_a_loops_tool_rewards_can_be_added_to_the_score_but_not_placed(run):
 
 
 @pytest.mark.parametrize("agent", ["tool_agent", "counting"])
-def test_a_registered_parser_is_a_format_and_an_image_fails_the_session(agent, run):
+def test_a_registered_parser_is_a_format_and_a_video_fails_the_session(agent, run):
     assert answers(run(agent, "!hey", "done", limits={"format": "shout"})) == ["> hey?"]
-    assert "of echo has image, but Lockstep trains on text" in run(agent, "!draw", limits={"format": "shout"}).error
+    assert "of echo has video, but Lockstep trains on" in run(agent, "!film", limits={"format": "shout"}).error
+
+
+@pytest.mark.parametrize("agent", ["tool_agent", "counting"])
+def test_a_tool_reads_and_returns_images_and_a_bad_one_fails_only_its_call(agent, run):
+    seeing = Run(run.folder, picture_tokens(), row_with(noise(1)))
+    session = seeing(agent, "!turn", "!draw", "!turn", "done", limits={"format": "shout"})
+    expected = [noise(1).rotate(angle, expand=True) for angle in (0, 90, 180)]
+    assert [ref.picture.open().tobytes() for ref in session.final.media] == [each.tobytes() for each in expected]
+    assert session.final.media[0].picture == seeing.row.pictures[0]
+    assert seeing.engine.requests[-1].media == session.final.media
+    assert [record.failed for record in session.tool_calls] == [False, True, False]
 
 
 def test_a_loop_without_run_is_refused_at_the_start(run):

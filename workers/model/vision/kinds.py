@@ -34,10 +34,18 @@ class Sample(NamedTuple):
     tokens: int
 
 
+class TowerSizes(NamedTuple):
+    depth: int = 0
+    width: int = 0
+    mlp_width: int = 0
+    patches_per_token: int = 0
+
+
 class Vision(ABC):
     decoder_name = "language_model"  # Within the backbone, whose other modules make up the tower.
     attends_both_ways = False  # Whether a run of placeholders also sees its later tokens.
     layers_with_features = 0
+    processor_class: str  # Of its image processor, in `transformers`.
     processor_options: tuple[str, ...] = ()  # What the model's processor passes to its image processor.
 
     def __init_subclass__(cls, model_types: Iterable[str] = ()) -> None:
@@ -59,6 +67,18 @@ class Vision(ABC):
     def banned_ids(self) -> tuple[int, ...]:
         """Those that would announce a picture that is not there."""
         return tuple(sorted({self.placeholder, self.marker}))
+
+    @property
+    @abstractmethod
+    def patches_per_token(self) -> int:
+        """What the tower's blocks read for each placeholder."""
+
+    @property
+    def sizes(self) -> TowerSizes:
+        tower = self.config.vision_config
+        width = getattr(tower, "embed_dim", tower.hidden_size)
+        depth = getattr(tower, "depth", None) or tower.num_hidden_layers
+        return TowerSizes(depth, width, getattr(tower, "intermediate_size", 4 * width), self.patches_per_token)
 
     @abstractmethod
     def expansion(self, pixels: Pixels, tokenizer: Any) -> str:
@@ -84,9 +104,15 @@ class Vision(ABC):
 
 
 class QwenVision(Vision, model_types=["qwen2_vl", "qwen2_5_vl", "qwen3_5", "qwen3_5_moe"]):
+    processor_class = "Qwen2VLImageProcessorPil"
+
     @property
     def banned_ids(self) -> tuple[int, ...]:
         return tuple(sorted({self.placeholder, self.config.video_token_id, self.config.vision_start_token_id}))
+
+    @property
+    def patches_per_token(self) -> int:
+        return int(self.config.vision_config.spatial_merge_size**2)
 
     def expansion(self, pixels: Pixels, tokenizer: Any) -> str:
         rows, columns = self.grid(pixels)
@@ -132,10 +158,16 @@ class DeepStackVision(QwenVision, model_types=["qwen3_vl", "qwen3_vl_moe"]):
 
 class GemmaVision(Vision, model_types=["gemma3"]):
     attends_both_ways = True
+    processor_class = "Gemma3ImageProcessorPil"
 
     @property
     def marker(self) -> int:
         return int(self.config.boi_token_index)
+
+    @property
+    def patches_per_token(self) -> int:
+        tower = self.config.vision_config
+        return int((tower.image_size // tower.patch_size) ** 2 // self.config.mm_tokens_per_image)
 
     def expansion(self, pixels: Pixels, tokenizer: Any) -> str:
         start, soft, end = tokenizer.convert_ids_to_tokens([self.marker, self.placeholder, self.config.eoi_token_index])
@@ -160,11 +192,16 @@ class GemmaVision(Vision, model_types=["gemma3"]):
         return {**pixels, "token_type_ids": (ids == self.placeholder).int()}
 
 
-class IdeficsVision(Vision, model_types=["idefics3", "smolvlm"]):
+class IdeficsVision(Vision, model_types=["idefics3"]):
     """SmolVLM. A large picture is cut into tiles, which a small copy of the whole follows."""
 
     decoder_name = "text_model"
+    processor_class = "Idefics3ImageProcessorPil"
     processor_options = ("return_row_col_info",)
+
+    @property
+    def patches_per_token(self) -> int:
+        return int(self.config.scale_factor**2)
 
     @property
     def _pixels_per_token(self) -> int:
@@ -189,6 +226,12 @@ class IdeficsVision(Vision, model_types=["idefics3", "smolvlm"]):
     def sample(self) -> Sample:
         side = 2 * self._pixels_per_token
         return Sample({"pixel_values": _noise(1, 1, 3, side, side)}, 4)
+
+
+class SmolVision(IdeficsVision, model_types=["smolvlm"]):
+    """SmolVLM2."""
+
+    processor_class = "SmolVLMImageProcessorPil"
 
 
 def _joined(pictures: Sequence[Pixels], name: str, device: torch.device, dimension: int = 0) -> Tensor:

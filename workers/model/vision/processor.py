@@ -16,10 +16,10 @@ from workers.model.vision.kinds import Pixels, Vision
 OPTIONS_KEY = "data.mm_processor_kwargs"
 
 
-def read_processor(settings: ModelConfig, key: str, options: Mapping[str, Any]) -> str:
+def read_processor(settings: ModelConfig, key: str, vision: Vision, options: Mapping[str, Any]) -> str:
     """Its class and its settings, as JSON."""
     with reading(key, settings.path, "the image processor") as path:
-        stored = transformers.AutoImageProcessor.from_pretrained(path, backend="pil")
+        stored = getattr(transformers, vision.processor_class).from_pretrained(path)
     known = sorted(stored.valid_kwargs.__annotations__)
     for name in options:
         if name not in known:

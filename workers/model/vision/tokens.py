@@ -1,5 +1,6 @@
 """Between a model's pictures and its token ids. The ids are those that the model's own processor gives."""
 
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -99,6 +100,11 @@ class PictureTokens:
         is_kept[text[len(text) - (room - head) :]] = True
         kept: list[int] = np.asarray(ids)[is_kept].tolist()
         return kept
+
+    def with_runs_counted(self, text: str) -> str:
+        """For people to read."""
+        token = self.tokenizer.convert_ids_to_tokens(self.vision.placeholder)
+        return re.sub(f"(?:{re.escape(token)})+", lambda run: f"{token}[{len(run[0]) // len(token)} times]", text)
 
     def with_lone_placeholders(self, ids: Sequence[int]) -> list[int]:
         """One for each run of them, as SGLang takes a prompt."""
