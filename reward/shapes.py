@@ -2,7 +2,7 @@
 
 import re
 
-_ANSWER = re.compile(r"\b(?:above|below)\b")
+_ANSWER = re.compile(r"\b(?:yes|no)\b")
 
 
 def compute_score(solution_str: str, ground_truth: str) -> bool:

@@ -1,6 +1,7 @@
 """Runs tree attention through the kernels that a GPU would get, in Triton's interpreter, against dense attention."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ class Case(NamedTuple):
     window: int | None = None
     is_short: bool = False  # Under one block, so that most of it is padding.
     variant: Variant = USUAL
+    two_way: tuple[range, ...] = ()  # The tokens of images that attend to each other.
 
 
 QUICK = [Case(90, 128, torch.bfloat16, window=280)]
@@ -40,6 +42,7 @@ WHOLE = [
     Case(90, 128, torch.bfloat16, variant=CAPPED),
     Case(90, 64, torch.bfloat16, window=280, variant=WITH_SINKS),
     Case(90, 192, torch.bfloat16, variant=Variant(value_size=128)),
+    Case(90, 64, torch.float32, window=100, two_way=(range(5, 9), range(20, 265))),
 ]
 
 
@@ -50,6 +53,7 @@ def rehearse(quick: bool) -> Iterator[Finding]:
 
 def check(case: Case) -> list[Finding]:
     tree = build_tree([np.r_[0:9, 100:105], np.r_[0:9, 200:203]]) if case.is_short else branching_tree()
+    tree = dataclasses.replace(tree, two_way=case.two_way)
     shapes = [(1, heads, len(tree.tokens), case.head_size) for heads in (HEADS, KV_HEADS, KV_HEADS)]
     kernels = tree_kernels(tree, shapes, case.dtype, case.capability, case.window, case.variant)
 
@@ -60,6 +64,7 @@ def check(case: Case) -> list[Finding]:
 
     attention = flex_tree.FlexTreeAttention(tree, torch.device("cpu"))
     subject = f"sm_{case.capability}, heads of {case.head_size}, {str(case.dtype).removeprefix('torch.')}"
+    subject += ", images" if case.two_way else ""
     with patch.object(flex_tree, "_kernel", lambda: interpreted), _with_bf16(), _with_tanh():
         return list(against_dense(subject, attention, tree, case.window, case.head_size, case.dtype, case.variant))
 

@@ -21,6 +21,7 @@ from configs.compose import load_config
 from configs.schema import Layout
 from configs.schema.models import LossMode
 from configs.sections import ACTOR, CRITIC, MODEL
+from scripts.rehearsal import images
 from scripts.rehearsal.compiling import compiled_by
 from scripts.rehearsal.findings import Finding
 from scripts.rehearsal.meta_device import META, Watching, meta_device, without_kernels
@@ -30,6 +31,7 @@ from workers.decoding.requests import Request, Sampling
 from workers.decoding.weights import ActorReplica
 from workers.model import head
 from workers.model.fast_paths import FastPaths
+from workers.tokens.batch import TokenBatch
 from workers.training.objective import LossTerm, Objective
 
 _WORKERS = Path(workers.__file__).parent
@@ -81,6 +83,8 @@ WHOLE = [
     Case("the fall-backs", fast_paths=dataclasses.replace(FAST_PATHS, tree_kernel=False, fused_head=False)),
     Case("the plain path", fast_paths=dataclasses.replace(FAST_PATHS, packing=False, chunked_head=False)),
     *(Case(model_type, model_type=model_type) for model_type in _MODELS if model_type != "qwen2"),
+    Case("TP 2 and CP 2 with images", layout=Layout(tensor=2, context=2), model_type="gemma3"),
+    *(Case(f"{model_type} with images", model_type=model_type) for model_type in images.MODEL_TYPES),
 ]
 
 
@@ -121,11 +125,15 @@ def rehearse(quick: bool) -> Iterator[Finding]:
 def check(case: Case, device: Device) -> Iterator[Finding]:
     config = load_config([*_EVERY_TERM, *case.overrides])
     widths = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
-    sizes = {"vocab_size": 2000, "num_hidden_layers": 2, **widths, **_MODELS[case.model_type]}
-    shape = transformers.AutoConfig.for_model(case.model_type, **sizes)
-    rank = Rank.build(device, config, shape, shape, case.layout, case.fast_paths)
-    yield _watched(f"{case.name}, training", lambda: _train(rank))
-    yield _watched(f"{case.name}, decoding", lambda: _decode(rank))
+    sizes = {"vocab_size": 2000, "num_hidden_layers": 2, **widths}
+    if case.model_type in images.MODEL_TYPES:
+        shape = images.shape_of(case.model_type, sizes)
+    else:
+        shape = transformers.AutoConfig.for_model(case.model_type, **sizes | _MODELS[case.model_type])
+    with images.first_prompt(shape) as prompt:
+        rank = Rank.build(device, config, shape, shape, case.layout, case.fast_paths)
+        yield _watched(f"{case.name}, training", lambda: _train(rank, prompt))
+        yield _watched(f"{case.name}, decoding", lambda: _decode(rank, prompt))
 
 
 def _watched(subject: str, run: Callable[[], None]) -> Finding:
@@ -136,9 +144,11 @@ def _watched(subject: str, run: Callable[[], None]) -> Finding:
     return Finding(subject, f"no host tensor in {strays.on_device:,} operations on the device", not strays.on_device)
 
 
-def _train(rank: Rank) -> None:
+def _train(rank: Rank, prompt: images.Prompt) -> None:
     """A step, and a second update with every policy loss, which finds the optimizer where the first left it."""
     batch = batch_of([5, 7, 3], prompt_length=6, keeps_sets=True)
+    if prompt.media:
+        batch = TokenBatch.of([prompt.ids] * 2, [[1, 2], [3]], [[1, 1], [1]], [0, 0], [prompt.media] * 2)
     rank.step([batch, batch_of([])])
     actor = rank.config.actor_rollout_ref.actor
     terms: list[LossTerm] = []
@@ -148,7 +158,7 @@ def _train(rank: Rank) -> None:
     update(rank.actor, Objective(terms, actor), [batch])
 
 
-def _decode(rank: Rank) -> None:
+def _decode(rank: Rank, first: images.Prompt) -> None:
     """Two turns of sessions that end at different times: with each way of sampling alone, and then with all at once."""
     replica = ActorReplica(rank.actor.device, rank.actor, rank.config.actor_rollout_ref.rollout)
     replica.load_weights()
@@ -157,9 +167,9 @@ def _decode(rank: Rank) -> None:
     if rank.actor.expert_sizes:
         replica.record_routes()
     for samplings in [[each] * 3 for each in _SAMPLINGS] + [_SAMPLINGS]:
-        for prompt in [(1, 2, 3), (1, 2, 3, 0, 4, 5)]:
+        for prompt in [first.ids, (*first.ids, 0, 4, 5)]:
             requests = [
-                Request(prompt, sampling, max_new_tokens=2 + index, seed=index, session=str(index))
+                Request(prompt, sampling, max_new_tokens=2 + index, seed=index, session=str(index), media=first.media)
                 for index, sampling in enumerate(samplings)
             ]
             futures = [replica.submit(request) for request in requests]

@@ -16,9 +16,9 @@ from configs.schema import ActorConfig, Config, Layout
 from scripts.rehearsal.meta_device import META
 from trainer.learning.plan import actor_terms
 from workers.cluster.devices.device import Device
-from workers.model.attention.interface import PACKED_ATTENTION
 from workers.model.family import family_of
 from workers.model.fast_paths import FastPaths
+from workers.model.loading import choose_attention
 from workers.model.networks import Network, PolicyNetwork, ValueNetwork
 from workers.parallel.dims import ParallelDims
 from workers.tokens.batch import TokenBatch
@@ -38,9 +38,11 @@ _PAD_ID = 0
 
 def blank_model(shape: PreTrainedConfig, fast_paths: FastPaths = FAST_PATHS) -> PreTrainedModel:
     """As loading leaves it: parameters on `meta`, and buffers on the host."""
-    attention = PACKED_ATTENTION if fast_paths.packing else fast_paths.own_attention
+    own_attention = "eager" if family_of(shape).needs_eager_attention else fast_paths.own_attention
+    kind = transformers.AutoModelForImageTextToText if family_of(shape).vision else transformers.AutoModelForCausalLM
     with META:
-        model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(shape), attn_implementation=attention)
+        model = kind.from_config(copy.deepcopy(shape), attn_implementation=own_attention)
+    choose_attention(model, fast_paths)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             module._buffers[name] = torch.zeros_like(buffer, device="cpu")
@@ -97,7 +99,8 @@ class Rank:
             network: Network
             if role.outputs == "values":
                 backbone = family_of(critic_shape).backbone(blank_model(critic_shape, fast_paths))
-                network = ValueNetwork(backbone, {}, fast_paths, nn.Linear(critic_shape.hidden_size, 1))
+                head = nn.Linear(critic_shape.get_text_config().hidden_size, 1)
+                network = ValueNetwork(backbone, {}, fast_paths, head)
             else:
                 model = blank_model(policy_shape, fast_paths)
                 network = PolicyNetwork(model, {}, fast_paths, role.temperature, with_entropy=role.trains)

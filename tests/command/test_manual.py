@@ -47,10 +47,9 @@ def test_a_command_names_real_scripts_and_keys(page, words, tmp_path, monkeypatc
             load_config(overrides, arguments.config_path, arguments.config_name)
 
 
-# A list of agents and a file of tools are no configs. `test_manual_commands.py` trains with these two.
-CONFIGS = [
-    text for _, language, text in BLOCKS if language == "yaml" and text not in (block("# agents.yaml"), block("tools:"))
-]
+# Lists of agents and of tools are no configs. `test_manual_commands.py` and `test_vision_engines.py` train with these.
+NO_CONFIGS = [block("# agents.yaml"), block("tools:"), block("# zoom.yaml")]
+CONFIGS = [text for _, language, text in BLOCKS if language == "yaml" and text not in NO_CONFIGS]
 
 
 @pytest.mark.parametrize("text", CONFIGS, ids=lambda text: text[:20])

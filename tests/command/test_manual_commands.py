@@ -38,6 +38,7 @@ NOT_RUN_HERE = {
     r"environment.factory=house.py": "`test_environments.py` runs it",
     r"-m trainer.evaluate|-cn sums": "`test_evaluate.py` and `test_experiment_page.py` run them",
     r"^scripts/benchmark (curriculum|ledger)": "`test_ledger.py` runs them",
+    r"recipes/shapes_grpo|^scripts/benchmark vision": "`test_real_model.py` runs them",
     r"^scripts/benchmark curves": "`test_benchmark_curves.py` runs it",
     r"^git worktree add|^scripts/benchmark hybrid": "they take half an hour, and need the history",
     r"^(docker|sbatch|kubectl) |^scripts/prepare_data gsm8k": "they need Docker, Slurm, Kubernetes or the Hub",

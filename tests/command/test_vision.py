@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from tests.support import plain
 from tests.support.command import assert_same_bits, read_lines, read_metrics, read_tensors, read_wandb, run_warm
+from tests.support.evaluating import evaluate, outputs
 from tests.support.runs import data_in
 from tests.support.vision import (
     MAIN,
@@ -200,3 +201,43 @@ def test_rewards_dumps_the_report_and_wandb_have_the_images(tiny_vlm, tmp_path):
     table = json.loads(next(tmp_path.glob("run/wandb/offline-run-*/files/media/table/val/generations_0*")).read_text())
     assert table["columns"][-1] == "images"
     assert sorted(len(row[-1] or ()) for row in table["data"]) == [0, 1, 1, 2]
+
+
+@pytest.mark.slow
+def test_saved_steps_are_evaluated_and_dumps_scored_again_without_the_data(tiny_vlm, tmp_path):
+    settings = vision_settings(tmp_path, tiny_vlm("gemma3")) | GRPO | {"data.val_files": tmp_path / "train.jsonl"}
+    (tmp_path / "my_reward.py").write_text(SEES_IMAGES)
+    validating = {"trainer.validation_data_dir": tmp_path / "validation", "trainer.test_freq": 1}
+    run_warm(tmp_path, settings | validating | {"trainer.total_training_steps": 1, "trainer.save_freq": 1})
+    evaluate(tmp_path, "run", "--output", "live")
+    assert outputs(tmp_path / "live/1/dumps/1.jsonl") == outputs(tmp_path / "validation/1.jsonl")
+
+    for picture in tmp_path.glob("*.png"):
+        picture.unlink()
+    reward = {"reward.custom_reward_function.path": "my_reward.py"}
+    evaluate(tmp_path, "validation", "--rescore", "--output", "again", settings=reward)
+    before, after = (read_lines(tmp_path / folder / "1.jsonl") for folder in ("validation", "again/1/dumps"))
+    assert [line["reds"] for line in after] == [line["reds"] for line in before]
+    assert sum(len(images_of(line, tmp_path / "again/1/dumps")) for line in after) == 4
+
+
+SHOWS = """
+from PIL import Image
+
+class Screen:
+    def reset(self, **row):
+        return [{"type": "image", "image": Image.new("RGB", (16, 24), "red")}, {"type": "text", "text": " look"}]
+
+    def get_reward(self):
+        return 0.0
+"""
+
+
+@pytest.mark.slow
+def test_an_environments_first_observation_has_an_image(tiny_vlm, tmp_path):
+    (tmp_path / "screen.py").write_text(SHOWS)
+    settings = vision_settings(tmp_path, tiny_vlm("qwen3_vl")) | GRPO | {"trainer.total_training_steps": 1}
+    run_warm(tmp_path, settings | {"rollout.environment.factory": "screen.py:Screen", "trainer.save_freq": 1})
+    assert_exact_step(tmp_path, tiny_vlm("qwen3_vl"))
+    for line in read_lines(tmp_path / "rollouts/1.jsonl"):
+        assert images_of(line, tmp_path / "rollouts")[-1].getcolors() == [(16 * 24, (255, 0, 0))]

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.command import read_lines, read_metrics, run_command, run_warm
+from tests.support.manual import block
 from tests.support.vision import assert_exact_step, load_vlm, log_probs_of, noise, own_processor, vision_settings
 
 GRPO = {"algorithm.adv_estimator": "grpo", "actor.use_kl_loss": True, "actor.optim.clip_grad": 1e9}
@@ -25,7 +26,7 @@ slow = pytest.mark.slow
 def agent_settings(folder, model):
     (folder / "my_agent.py").write_text(AGENT)
     (folder / "agents.yaml").write_text("- {name: closer, _target_: my_agent.looks_closer}")
-    (folder / "tools.yaml").write_text("tools: [{class_name: rollout.tools.zoom.Zoom}]")
+    (folder / "tools.yaml").write_text(block("# zoom.yaml").replace("512", "24"))
     return vision_settings(folder, model) | {
         "data.max_response_length": 160,
         "rollout.agent.agent_loop_config_path": folder / "agents.yaml",
@@ -50,14 +51,12 @@ def test_a_tools_images_are_trained_on_exactly_at_mask_zero(name, tiny_vlm, tmp_
     assert len({name for line in lines for name in line["response_images"]}) == 6
 
 
+# vLLM's other models import torchvision, which its CPU environment lacks.
 SERVED = [
     ("vllm", "idefics3"),
     ("sglang", "qwen2_5_vl"),
     pytest.param("sglang", "qwen3_vl", marks=slow),
     pytest.param("sglang", "gemma3", marks=slow),
-    pytest.param("vllm", "qwen2_5_vl", marks=slow),
-    pytest.param("vllm", "qwen3_vl", marks=slow),
-    pytest.param("vllm", "gemma3", marks=slow),
 ]
 
 
@@ -70,7 +69,6 @@ def test_a_server_follows_the_tower_as_it_trains(engine, name, server_python, ti
     steps = {"trainer.total_training_steps": 3, "actor.optim.lr": 1e-2, "trainer.max_restarts": 0}
     run_command(tmp_path, agent_settings(tmp_path, model) | GRPO | server | steps)
     metrics = read_metrics(tmp_path / "run")
-    print([step["training/rollout_probs_diff_max"] for step in metrics.values()])
     assert all(step["training/rollout_probs_diff_max"] < 2e-3 for step in metrics.values())
     assert metrics[3]["actor/kl_loss"] > 0.01
     own, processor = load_vlm(model), own_processor(model)

@@ -128,7 +128,7 @@ def test_all_that_is_wrong_is_named_at_once_and_off_values_are_fine():
     wrong = {
         "model.mtp.enable_train": True,
         "trainer.device": "npu",
-        "data.image_key": "pics",
+        "data.video_key": "films",
         "actor.megatron.override_transformer_config.moe_router_topk": 1,
         "actor.fsdp_config.mixed_precision.param_dtype": "fp16",
         "data.sed": 1,
@@ -140,7 +140,7 @@ def test_all_that_is_wrong_is_named_at_once_and_off_values_are_fine():
     off = {
         "model.mtp.enable_train": False,
         "trainer.v1.trainer_mode": "sync",
-        "data.image_key": None,
+        "data.video_key": None,
         "reward_model": None,
     }
     assert config_with(off) == Config()

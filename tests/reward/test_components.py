@@ -50,7 +50,6 @@ JUDGE = {"reward.judge.template": "'{response}'"}
         *[
             ({**MODEL, f"{ENGINE}.{name}": value}, f"{ENGINE}.{name}")
             for name, value in {
-                "limit_images": 1,
                 "quantization_config_file": "q.json",
                 "mtp.enable": True,
                 "disaggregation.enabled": True,

@@ -19,6 +19,8 @@ from reward.score import CannotScore, Sample
 from rollout import chat_api
 from tests.support.rewards import row
 from tests.support.sessions import config_with
+from tests.support.vision import noise, row_with
+from workers.media.reading import PictureReader
 
 
 def rule(template="{response}", **settings):
@@ -119,7 +121,7 @@ def test_a_template_file_saved_on_windows(encoding, tmp_path):
     assert rule(None, template_path=str(path)).prompt(row(), Sample("toy", "a", None, {})) == "Évalue:\na"
 
 
-def judge_at_url(answer, responses, monkeypatch, timeout=60, extra_body=(), **sampling):
+def judge_at_url(answer, responses, monkeypatch, timeout=60, extra_body=(), template=None, of=None, **sampling):
     """The outcomes, and the requests that the server saw."""
     monkeypatch.setattr(generation, "_RETRY_PAUSES", (0, 0))
     monkeypatch.setenv("JUDGE_KEY", "s3cret")
@@ -136,9 +138,13 @@ def judge_at_url(answer, responses, monkeypatch, timeout=60, extra_body=(), **sa
         runner, port = await chat_api.serve(app, "127.0.0.1")
         url = f"http://127.0.0.1:{port}/v1/"
         config = JudgeConfig("{response}", url=url, model="m", api_key_env="JUDGE_KEY", extra_body=dict(extra_body))
-        judge = Judge(rule(), RemoteChat(config, "reward.judge", RolloutConfig(**sampling)), timeout)
+        judge = Judge(
+            rule(template) if template else rule(),
+            RemoteChat(config, "reward.judge", RolloutConfig(**sampling)),
+            timeout,
+        )
         try:
-            return [await judge.score(row(), Sample("toy", text, None, {})) for text in responses]
+            return [await judge.score(of or row(), Sample("toy", text, None, {})) for text in responses]
         finally:
             await runner.cleanup()
 
@@ -153,6 +159,18 @@ def test_a_judge_at_a_url_retries_and_averages(monkeypatch):
     assert score.value == 2.5 and score.extras == {"judge_replies": ["Score: 2", "Score: 3"]}
     options = {"model": "m", "max_tokens": 9, "temperature": 0.5, "top_p": 1.0, "key": "Bearer s3cret"}
     assert seen == [{**options, "messages": [{"role": "user", "content": "a"}]}] * 3
+
+
+def test_a_judge_at_a_url_gets_the_rows_images(monkeypatch):
+    async def answer(prompt, count):
+        return "Score: 1"
+
+    shown = row_with(noise(1), noise(2))
+    _, [seen] = judge_at_url(answer, ["a"], monkeypatch, template="{prompt} {images} {response}", of=shown)
+    before, *images, after = seen["messages"][0]["content"]
+    assert (before["text"], after["text"]) == ("hi ", " a")
+    pixels = [PictureReader(10_000).read(part["image_url"]["url"]).open().tobytes() for part in images]
+    assert pixels == [noise(1).tobytes(), noise(2).tobytes()]
 
 
 def test_a_response_opens_no_turn_at_a_url(monkeypatch):

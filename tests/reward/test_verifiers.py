@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reward.verifiers import boxed, dapo, gsm8k, numina, search, symbolic_process
+from reward.verifiers import boxed, dapo, geometry, gsm8k, numina, search, symbolic_process
 from reward.verifiers.equality import canonical
 from reward.verifiers.extraction import INVALID, last_boxed
 from reward.verifiers.plain_numbers import as_number
@@ -47,11 +47,25 @@ def accepts(answer, truth):
         ("searchR1_nq", "search"),
         ("taco", "code"),
         ("gsm8k", None),
-        ("hiyouga/geometry3k", None),
+        ("hiyouga/geometry3k", "geometry"),
+        ("hiyouga/math12k", None),
     ],
 )
 def test_a_source_has_its_verifier(source, module):
     assert verifier_for(source) == (module and f"reward.verifiers.{module}")
+
+
+@pytest.mark.parametrize(
+    ("response", "score"),
+    [
+        (r"<think>half of it</think> So \boxed{\frac{\sqrt{8}}{2}}.", 1.0),
+        (r"So \boxed{\sqrt 2}.", 0.9),
+        (r"<think>a guess</think> \boxed{2}", 0.1),
+        (r"<think>\boxed{2}</think> none", 0.0),
+    ],
+)
+def test_geometry_weighs_the_answer_and_its_form(response, score):
+    assert geometry.compute_score(response, r"\sqrt { 2 }")["score"] == pytest.approx(score)
 
 
 def test_every_listed_source_has_a_module_with_both_functions():

@@ -192,15 +192,15 @@ def test_optional_columns(save):
         load(path, ground_truth_key=None)
 
 
-def test_inputs_are_text_only(save):
+def test_text_parts_are_joined_and_video_and_audio_are_refused(save):
     def saying(*parts):
         return {"prompt": [{"role": "user", "content": list(parts)}]}
 
     text = {"type": "text", "text": "a"}
     [row] = load(save("a.jsonl", lines([{**ROW, **saying(text, text), "images": [], "videos": None}])))
     assert row.messages == [{"role": "user", "content": "aa"}]
-    for media in [{"images": ["a.png"]}, {"videos": "a.mp4"}, {"audios": [{}]}, saying(text, {"type": "image"})]:
-        with pytest.raises(LockstepError, match=r"line 1: .*inputs are text only"):
+    for media in [{"videos": "a.mp4"}, {"audios": [{}]}, saying(text, {"type": "video"})]:
+        with pytest.raises(LockstepError, match=r"line 1: .*text and images only"):
             load(save("a.jsonl", lines([{**ROW, **media}])))
 
 

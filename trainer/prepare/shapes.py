@@ -1,4 +1,4 @@
-"""Writes the shapes recipe's data: pictures of a circle above or below a line.
+"""Writes the shapes recipe's data: pictures of one to eight circles, half of them with more than three.
 
 Every row has the same words, so only its picture tells the answer. `shuffled.jsonl` has the test rows with one
 another's pictures, and shows what a model scores when they tell nothing.
@@ -13,9 +13,9 @@ from PIL import Image, ImageDraw
 
 from trainer.prepare.rows import asking, row_of
 
-QUESTION = "<image>Is the circle above or below the line?"
+QUESTION = "<image>Are there more than three circles?"
 ROWS = {"train": 512, "test": 64}
-_SIDE = 256
+_CELL = 86  # A picture has three by three, each with at most one circle.
 _COLOURS = ("red", "green", "blue", "orange", "purple", "black")
 
 
@@ -23,7 +23,7 @@ def make(folder: Path) -> None:
     draws = random.Random(0)
     (folder / "images").mkdir()
     for split, count in ROWS.items():
-        answers = ["above", "below"] * (count // 2)
+        answers = ["yes", "no"] * (count // 2)
         paths = [f"images/{split}-{index}.png" for index in range(count)]
         for answer, path in zip(answers, paths, strict=True):
             _picture(answer, draws).save(folder / path)
@@ -33,14 +33,11 @@ def make(folder: Path) -> None:
 
 
 def _picture(answer: str, draws: random.Random) -> Image.Image:
-    line = draws.randint(112, 144)
-    radius = draws.randint(18, 36)
-    distance = draws.randint(radius + 12, 110 - radius)
-    centre = (draws.randint(radius, _SIDE - radius), line - distance if answer == "above" else line + distance)
-    picture = Image.new("RGB", (_SIDE, _SIDE), "white")
+    picture = Image.new("RGB", (3 * _CELL, 3 * _CELL), "white")
     pen = ImageDraw.Draw(picture)
-    pen.line([(0, line), (_SIDE, line)], "grey", width=4)
-    pen.circle(centre, radius, draws.choice(_COLOURS))
+    for cell in draws.sample(range(9), draws.randint(4, 8) if answer == "yes" else draws.randint(1, 3)):
+        centre = [(place + 0.5) * _CELL + draws.randint(-10, 10) for place in divmod(cell, 3)]
+        pen.circle(centre, draws.randint(18, 28), draws.choice(_COLOURS))
     return picture
 
 

@@ -83,7 +83,7 @@ def _head_of_zeros(width: int) -> nn.Linear:
 
 def load_policy(settings: ModelConfig, fast_paths: FastPaths, temperature: float, with_entropy: bool) -> PolicyNetwork:
     opened = open_language_model(settings)
-    _choose_attention(opened.model, fast_paths)
+    choose_attention(opened.model, fast_paths)
     fast_paths = replace(fast_paths, sharing=settings.share_prefixes)
     network = PolicyNetwork(opened.model, opened.stored, fast_paths, temperature, with_entropy)
     network.origin = opened.read_origin()
@@ -93,7 +93,7 @@ def load_policy(settings: ModelConfig, fast_paths: FastPaths, temperature: float
 
 def load_critic(settings: ModelConfig, fast_paths: FastPaths) -> ValueNetwork:
     opened = open_critic(settings)
-    _choose_attention(opened.model, fast_paths)
+    choose_attention(opened.model, fast_paths)
     fast_paths = replace(fast_paths, sharing=settings.share_prefixes)
     network = ValueNetwork(opened.model, opened.stored, fast_paths, cast(nn.Linear, opened.score))
     network.origin = opened.read_origin()
@@ -104,7 +104,7 @@ def load_critic(settings: ModelConfig, fast_paths: FastPaths) -> ValueNetwork:
 def load_generator(settings: ModelConfig, key: str, fast_paths: FastPaths, dtype: torch.dtype) -> PreTrainedModel:
     """Whole. Buffers, such as rotary frequencies, stay in fp32."""
     opened = open_language_model(settings, key)
-    _choose_attention(opened.model, fast_paths)
+    choose_attention(opened.model, fast_paths)
     replace_parameters(opened.model, lambda blank: nn.Parameter(opened.stored[blank].read().to(dtype), False))
     return opened.model
 
@@ -136,7 +136,7 @@ def replace_parameters(root: nn.Module, replacement_of: Callable[[nn.Parameter],
                 module._parameters[name] = replacements[parameter]
 
 
-def _choose_attention(model: PreTrainedModel, fast_paths: FastPaths) -> None:
+def choose_attention(model: PreTrainedModel, fast_paths: FastPaths) -> None:
     if fast_paths.packing:
         family_of(model.config).attention_config._attn_implementation = PACKED_ATTENTION
 
