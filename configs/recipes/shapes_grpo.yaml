@@ -34,7 +34,7 @@ reward:
 
 trainer:
   experiment_name: shapes_grpo
-  total_training_steps: 10
-  test_freq: 10
+  total_training_steps: 20
+  test_freq: 20
   max_actor_ckpt_to_keep: 1
   validation_data_dir: ${trainer.default_local_dir}/validation
