@@ -43,6 +43,18 @@ class Request:
 
 
 @dataclass(frozen=True)
+class Drafts:
+    """Counts of speculative decoding."""
+
+    proposed: int = 0  # Tokens.
+    accepted: int = 0
+    checks: int = 0  # Passes of the model that verified a draft.
+
+    def __add__(self, other: "Drafts") -> "Drafts":
+        return Drafts(self.proposed + other.proposed, self.accepted + other.accepted, self.checks + other.checks)
+
+
+@dataclass(frozen=True)
 class Generation:
     """The stop token is included. Log-probs are of the distribution that was sampled; if greedy, at temperature 1.
 
@@ -55,6 +67,7 @@ class Generation:
     log_probs: list[float]
     finish_reason: FinishReason
     columns: Columns = field(default_factory=Columns)
+    drafts: Drafts = Drafts()
 
     def followed_by(self, piece: "Generation") -> "Generation":
         """`piece` was sampled after this one's last token."""
@@ -64,8 +77,9 @@ class Generation:
         if piece.token_ids:
             columns = Columns.joined([columns, piece.columns.last(len(piece.token_ids))])
         token_ids = self.token_ids + piece.token_ids
-        return Generation(token_ids, self.log_probs + piece.log_probs, piece.finish_reason, columns)
+        log_probs = self.log_probs + piece.log_probs
+        return Generation(token_ids, log_probs, piece.finish_reason, columns, self.drafts + piece.drafts)
 
     def stopped_after(self, length: int) -> "Generation":
         columns = self.columns.without_last(len(self.token_ids) - length)
-        return Generation(self.token_ids[:length], self.log_probs[:length], "stop", columns)
+        return Generation(self.token_ids[:length], self.log_probs[:length], "stop", columns, self.drafts)
