@@ -1,4 +1,4 @@
-"""Writes the shapes recipe's data: pictures of one to eight circles, half of them with more than three.
+"""Writes the shapes recipe's data: pictures of one or two circles, and as many of four to six.
 
 Every row has the same words, so only its picture tells the answer. `shuffled.jsonl` has the test rows with one
 another's pictures, and shows what a model scores when they tell nothing.
@@ -35,7 +35,7 @@ def make(folder: Path) -> None:
 def _picture(answer: str, draws: random.Random) -> Image.Image:
     picture = Image.new("RGB", (3 * _CELL, 3 * _CELL), "white")
     pen = ImageDraw.Draw(picture)
-    for cell in draws.sample(range(9), draws.randint(4, 8) if answer == "yes" else draws.randint(1, 3)):
+    for cell in draws.sample(range(9), draws.randint(4, 6) if answer == "yes" else draws.randint(1, 2)):
         centre = [(place + 0.5) * _CELL + draws.randint(-10, 10) for place in divmod(cell, 3)]
         pen.circle(centre, draws.randint(18, 28), draws.choice(_COLOURS))
     return picture
