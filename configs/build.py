@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from configs.checks.idle import is_idle
+from configs.checks.long_tail import with_stale_tokens_weighed
 from configs.errors import LockstepError
 from configs.keys import describe_unknown
 from configs.schema import DERIVED_DEFAULTS, Config
@@ -44,7 +45,7 @@ def build_config(tree: Mapping[str, Any]) -> Config:
     inherited = {path for path, default in DERIVED_DEFAULTS.items() if default in references}
     if problems:
         raise LockstepError("\n".join(text for path, text in problems.items() if path not in inherited))
-    return config
+    return with_stale_tokens_weighed(config)
 
 
 def _build_section(defaults: Any, tree: Any, path: str, bad: _BadKeys) -> Any:

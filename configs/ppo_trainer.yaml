@@ -405,6 +405,18 @@ actor_rollout_ref:
       # false is greedy whatever the temperature; null: the temperature decides
       do_sample: null
 
+    long_tail:
+      _target_: configs.schema.LongTailConfig
+      # For the last groups of a batch; defer: sample them afresh later; partial: continue them later [wait, defer,
+      # partial]
+      mode: "wait"
+      # Further prompts to launch, as a share of the batch; null: 0.25 with defer, and 1 with partial
+      extra_ratio: null
+      # With partial: the steps that a group may take part in
+      max_off_policy_threshold: 8
+      # For a group that reaches that limit; wait: the batch waits for it; drop: it is given up [wait, drop]
+      max_off_policy_strategy: "wait"
+
     agent:
       _target_: configs.schema.AgentConfig
       # Agent processes; null: one per 8 cores, from 1 to 8
@@ -869,6 +881,18 @@ reward:
         top_p: 1.0
         # false is greedy whatever the temperature; null: the temperature decides
         do_sample: null
+
+      long_tail:
+        _target_: configs.schema.LongTailConfig
+        # For the last groups of a batch; defer: sample them afresh later; partial: continue them later [wait, defer,
+        # partial]
+        mode: "wait"
+        # Further prompts to launch, as a share of the batch; null: 0.25 with defer, and 1 with partial
+        extra_ratio: null
+        # With partial: the steps that a group may take part in
+        max_off_policy_threshold: 8
+        # For a group that reaches that limit; wait: the batch waits for it; drop: it is given up [wait, drop]
+        max_off_policy_strategy: "wait"
 
       agent:
         _target_: configs.schema.AgentConfig

@@ -15,10 +15,19 @@ import numpy as np
 from rollout.messages import Message
 from rollout.metadata import dialogue_turns_of, raw_stop_reason
 from rollout.readings import Reading, holding_for
-from workers.decoding.requests import Generation
+from workers.decoding.requests import Drafts, Generation
 from workers.media.refs import Media
-from workers.tokens.arrays import Ints
-from workers.tokens.columns import KEPT_SETS, ROLLOUT_LOG_PROBS, Column, Columns, Entries, TokenSets, laid_out
+from workers.tokens.arrays import Floats, Ints
+from workers.tokens.columns import (
+    KEPT_SETS,
+    ROLLOUT_LOG_PROBS,
+    WEIGHT_VERSIONS,
+    Column,
+    Columns,
+    Entries,
+    TokenSets,
+    laid_out,
+)
 
 if TYPE_CHECKING:
     from rollout.environments.remote import EnvironmentHandle
@@ -79,6 +88,14 @@ class Trajectory:
         for end, sets in self._pieces(KEPT_SETS):
             by_place.update(enumerate(sets, start=end - len(sets)))
         return [by_place.get(place) if is_trained else None for place, is_trained in enumerate(self.loss_mask)]
+
+    @property
+    def weight_versions(self) -> list[int | None] | None:
+        """Per token; None where the mask is 0."""
+        if WEIGHT_VERSIONS not in self.recorded:
+            return None
+        versions = cast(Ints, laid_out(self._pieces(WEIGHT_VERSIONS), len(self.response_ids))).tolist()
+        return [version if is_trained else None for version, is_trained in zip(versions, self.loss_mask, strict=True)]
 
     def columns(self) -> Columns:
         """All that the engine recorded, with an entry for each action, or for each token of prompt and response."""
@@ -205,6 +222,21 @@ class Trajectory:
                 raise ValueError(f"the response has {len(self.response_ids)} tokens but {len(values)} {name}")
 
 
+@dataclass(frozen=True)
+class Head:
+    """The tokens that a single turn has so far, from which another attempt can go on."""
+
+    checksum: int  # Of its prompt and its way of sampling.
+    token_ids: Ints
+    log_probs: Floats
+    columns: Columns
+
+    @classmethod
+    def of(cls, checksum: int, generation: Generation) -> "Head":
+        ids = np.array(generation.token_ids, np.int32)
+        return cls(checksum, ids, np.array(generation.log_probs, np.float32), generation.columns)
+
+
 class SessionId(NamedTuple):
     uid: str  # Names the drawn prompt, and so the group.
     session_id: int
@@ -251,6 +283,9 @@ class Session:
     messages: list[Message] = field(default_factory=list)  # The final output's dialogue after the prompt.
     grade: float | None = None  # The environment's own reward.
     environment: "EnvironmentHandle | None" = None  # While it is kept alive for a reward function.
+    weight_versions: tuple[int, int] | None = None  # The oldest and the newest that sampled, if they are recorded.
+    drafts: Drafts = field(default_factory=Drafts)
+    head: Head | None = None  # Of a single turn that may be continued.
 
     @property
     def final(self) -> Trajectory:

@@ -9,6 +9,7 @@ from configs.checks.algorithm import algorithm_problems, algorithm_warnings
 from configs.checks.data import data_problems, data_warnings
 from configs.checks.engine import engine_warnings, policy_engine_problems
 from configs.checks.idle import is_idle, pass_limits_by_prefix, pool_sections, switches
+from configs.checks.long_tail import long_tail_problems
 from configs.checks.reward import idle_reward_keys, reward_problems
 from configs.errors import Problems
 from configs.keys import KEYS
@@ -30,6 +31,7 @@ def check_config(config: Config) -> None:
         *reward_problems(config.reward, known_shape(config.trainer)),
         *_update_problems(config),
         *algorithm_problems(config),
+        *long_tail_problems(config.actor_rollout_ref.rollout.long_tail),
     ]
     if problems:
         raise Problems(problems)

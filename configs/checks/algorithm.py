@@ -69,8 +69,9 @@ def _sampling_problems(config: Config) -> Iterator[str]:
         yield f"algorithm.curriculum looks for scores that differ within a group. Set {ROLLOUT}.n to 2 or more."
     if algorithm.rollout_correction.is_on and rollout.narrows_sampling and not rollout.replay_top_p:
         replay = "" if rollout.name == "vllm" else f", or {ROLLOUT}.replay_top_p=true"
+        cause = ", which long_tail.mode=partial needs," if rollout.long_tail.mode == "partial" else ""
         yield (
-            f"{_CORRECTION} would take what top_p or top_k leaves out for a gap between engine and trainer. "
+            f"{_CORRECTION}{cause} would take what top_p or top_k leaves out for a gap between engine and trainer. "
             f"Set {ROLLOUT}.top_p=1 and top_k=-1{replay}."
         )
 

@@ -22,6 +22,7 @@ from configs.schema.setting import changed_keys
 _POLICY_ONLY = (
     "val_kwargs",
     "agent",
+    "long_tail",
     "multi_turn",
     "checkpoint_engine",
     "max_log_prob_gap",

@@ -38,6 +38,7 @@ from configs.schema.rollout import (
     DisaggregationConfig,
     EngineKwargsConfig,
     EnvironmentConfig,
+    LongTailConfig,
     MultiTurnConfig,
     RolloutConfig,
     SamplingConfig,
@@ -73,6 +74,13 @@ class Config:
         if self.critic.enable is None:
             return self.algorithm.adv_estimator == "gae"
         return self.critic.enable
+
+    @property
+    def drops_prompts(self) -> bool:
+        """Whether a step may use up more prompts than it trains on."""
+        long_tail = self.actor_rollout_ref.rollout.long_tail
+        evicts = long_tail.mode == "partial" and long_tail.max_off_policy_strategy == "drop"
+        return self.algorithm.filter_groups.enable or evicts
 
     @property
     def uses_reference(self) -> bool:
@@ -144,6 +152,7 @@ __all__ = [
     "KLControlConfig",
     "KeepBestConfig",
     "Layout",
+    "LongTailConfig",
     "ModelConfig",
     "MultiTurnConfig",
     "OptimizerConfig",

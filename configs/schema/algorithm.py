@@ -45,6 +45,9 @@ class FilterGroupsConfig:
     )
     gen_batch_size: int | None = setting(None, "Prompts per round; null: data.train_batch_size", at_least=1)
 
+    def round_size(self, batch_size: int, epoch_size: int) -> int:
+        return min(self.gen_batch_size or batch_size, epoch_size)
+
 
 class RejectionRule(NamedTuple):
     name: str

@@ -78,6 +78,29 @@ class EnvironmentConfig:
 
 
 @dataclass(frozen=True)
+class LongTailConfig:
+    mode: Literal["wait", "defer", "partial"] = setting(
+        "wait", "For the last groups of a batch; defer: sample them afresh later; partial: continue them later"
+    )
+    extra_ratio: float | None = setting(
+        None, "Further prompts to launch, as a share of the batch; null: 0.25 with defer, and 1 with partial", above=0
+    )
+    max_off_policy_threshold: int = setting(8, "With partial: the steps that a group may take part in", at_least=1)
+    max_off_policy_strategy: Literal["wait", "drop"] = setting(
+        "wait", "For a group that reaches that limit; wait: the batch waits for it; drop: it is given up"
+    )
+
+    @property
+    def ratio(self) -> float:
+        if self.mode == "wait":
+            return 0.0
+        return self.extra_ratio or (0.25 if self.mode == "defer" else 1.0)
+
+    def extra_groups(self, size: int) -> int:
+        return math.ceil(round(self.ratio * size, 9))  # 0.1 * 30 is a little over 3.
+
+
+@dataclass(frozen=True)
 class EngineKwargsConfig:
     vllm: Mapping[str, Any] = setting({}, "Further flags of `vllm serve`, as name: value")
     sglang: Mapping[str, Any] = setting({}, "Further flags of SGLang's server, as name: value")
@@ -154,6 +177,7 @@ class RolloutConfig(ServerConfig, PoolConfig, LogProbPassConfig, SamplingConfig)
     pipeline_model_parallel_size: int = setting(1, "Likewise", at_least=1)
     custom: Mapping[str, Any] = setting({}, "Any values for your own agent loops to read")
     val_kwargs: SamplingConfig = SamplingConfig(temperature=0.0)
+    long_tail: LongTailConfig = LongTailConfig()
     agent: AgentConfig = AgentConfig()
     multi_turn: MultiTurnConfig = MultiTurnConfig()
     environment: EnvironmentConfig = field(default_factory=EnvironmentConfig)

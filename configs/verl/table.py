@@ -6,7 +6,7 @@ After a change here, run `python -m configs.generate`.
 from collections.abc import Callable
 from typing import Any
 
-from configs.sections import ACTOR, CRITIC, MODEL, REFERENCE
+from configs.sections import ACTOR, CRITIC, MODEL, REFERENCE, ROLLOUT
 from configs.verl.answers import Acts, Answer, Lookup, NoEffect, NotBuilt
 
 _ROLES = "{actor,ref,critic}"
@@ -107,6 +107,18 @@ _SPELLINGS: list[Answer] = [
         values={"grpo_vectorized": "grpo", "rloo_vectorized": "rloo"},
     ),
     Acts("{actor,critic}.freeze_vision_tower", "{model,critic.model}.freeze_vision_tower"),
+    Acts(
+        "trainer.v1.trainer_mode",
+        "rollout.long_tail.mode",
+        only=("colocate_async",),
+        values={"colocate_async": "partial"},
+        also=lambda _: {f"{ROLLOUT}.long_tail.max_off_policy_strategy": "drop"},
+    ),
+    Acts("trainer.v1.colocate_async.num_warmup_batches", "rollout.long_tail.extra_ratio"),
+    Acts(
+        "trainer.v1.sampler.max_off_policy_{threshold,strategy}",
+        "rollout.long_tail.max_off_policy_{threshold,strategy}",
+    ),
     Acts("data.gen_batch_size", "algorithm.filter_groups.gen_batch_size"),
     Acts("rollout.name", "rollout.name", only=("hf",), values={"hf": "embedded"}),
     Acts("rollout.dtype", "rollout.dtype", only=tuple(_LONG_DTYPES), values=_LONG_DTYPES),
@@ -220,7 +232,7 @@ _NOT_BUILT: list[Answer] = [
     ),
     NotBuilt("data.tokenizer", f"use {MODEL}.tokenizer_path"),
     NotBuilt("trainer.device", "only CUDA GPUs and CPUs are supported", only=("npu",)),
-    NotBuilt("trainer.v1.trainer_mode", "training is always synchronous", off=("sync",)),
+    NotBuilt("trainer.v1.trainer_mode", "generation and training take turns. Use colocate_async", off=("sync",)),
     NotBuilt("async_training.* rollout.skip_rollout", "each step trains on its own fresh rollouts", off=(False,)),
     NotBuilt("trainer.default_hdfs_dir", "checkpoints go to a mounted folder, trainer.default_local_dir"),
     NotBuilt(

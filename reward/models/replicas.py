@@ -9,11 +9,11 @@ from typing import Any
 
 from configs.replicas import PoolShape
 from configs.roles import RoleSpec
+from reward.models.router import Router
 from reward.models.spec import RewardModelSpec
 from rollout.engines.backend import ServedModel
 from rollout.engines.factory import start_frozen_engine
 from rollout.engines.protocol import Task
-from rollout.engines.router import Router
 from workers.cluster.pool import Pool
 
 

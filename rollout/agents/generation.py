@@ -35,7 +35,14 @@ class GenerationPlan:
     seed: int
     validating: bool
     vocabulary_size: int
-    step: int = 0  # For users' agents to read.
+    step: int = 0
+    records_versions: bool = False  # Its responses may go on under newer weights.
+    is_baseline: bool = False  # The greedy responses of remax.
+
+    @property
+    def is_outside_batches(self) -> bool:
+        """Then its sessions are never paused, and run while those of batches are."""
+        return self.validating or self.is_baseline
 
 
 class OutOfRoom(Exception):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from rollout.agents.gateway import Gateway
 from rollout.agents.session import CLEANUP_SECONDS, failed_session
 from rollout.agents.worker import AgentWorker, SessionRunner, SessionTask, WorkerSetup
 from rollout.prompts import Row
-from rollout.trajectory import Session, Trajectory
+from rollout.trajectory import Session, SessionId, Trajectory
 from workers.cluster.pool import UNBOUNDED_CALLS
 from workers.cluster.processes.cores import default_worker_count
 from workers.cluster.waiting import result_of, wait_all
@@ -53,32 +54,48 @@ class AgentPool:
         self._close_seconds = setup.catalog.config.environment.timeout + 1
         # A lone process that runs no user code would shield nothing, and costs an import of torch.
         is_plain = not (catalog.tools or catalog.environments or catalog.has_custom_agents or catalog.source.imports)
-        is_here = setup.workers == 1 and is_plain and all(catalog.name_for(row) == SINGLE_TURN for row in rows)
+        is_here = setup.workers == 1 and is_plain and all(map(self.is_single_turn, rows))
         self._here = SessionRunner(setup, 0, Gateway()) if is_here else None
         self._workers = [] if is_here else [self._start(index) for index in range(setup.workers)]
-        self._slots = asyncio.Semaphore(self._config.max_concurrent_sessions or UNBOUNDED_CALLS)
-        self._alone = asyncio.Lock()
+        self._unpaused = asyncio.Event()
+        self._weight_version = 0
+        self._alone = {may_be_paused: asyncio.Lock() for may_be_paused in (False, True)}
 
     def prepare(self) -> None:
         wait_all([worker.ready for worker in self._workers], "the agent workers' start")
 
-    def asks_at_once(self, rows: list[Row], samples: int) -> bool:
-        """Whether each of these sessions makes one request, and all can be in flight together."""
-        fits = len(rows) * samples <= (self._config.max_concurrent_sessions or UNBOUNDED_CALLS)
-        return fits and all(self._catalog.name_for(row) == SINGLE_TURN for row in rows)
+    def is_single_turn(self, row: Row) -> bool:
+        """Whether each of its sessions makes one request."""
+        return self._catalog.name_for(row) == SINGLE_TURN
 
     async def run(self, task: SessionTask) -> Session:
         """A session whose process is lost starts again. The third time it runs alone, to see if it is the cause."""
-        async with self._slots:
-            if self._here:
-                return await self._here.run(task)
-            index = (task.group * task.plan.samples + task.id.session_id) % len(self._workers)
-            for turn in (contextlib.nullcontext(), contextlib.nullcontext(), self._alone):
-                async with turn:
-                    if session := await self._run_in_process(index, task):
-                        return session
+        if self._here:
+            return await self._here.run(task)
+        index = (task.group * task.plan.samples + task.id.session_id) % len(self._workers)
+        # One that is paused would keep its turn for as long as the pause lasts.
+        alone = self._alone[task.may_be_paused]
+        for turn in (contextlib.nullcontext(), contextlib.nullcontext(), alone):
+            async with turn:
+                if session := await self._run_in_process(index, task):
+                    return session
         error = "lost its process three times: a crash, an exit, a hang in native code, or too little memory."
         return failed_session(task.id, [Trajectory([])], 0, "process died", error)
+
+    async def pause(self) -> tuple[int, dict[SessionId, int]]:
+        """Holds back the sessions that may be paused, from their next request on. It may be called again.
+
+        Returns the requests that are still with the engine, and each session's tokens so far.
+        """
+        self._unpaused.clear()
+        answers = [answer for answer in await self._tell_all("pause") if answer]
+        tokens = {session: count for _, counts in answers for session, count in counts.items()}
+        return sum(in_flight for in_flight, _ in answers), tokens
+
+    async def resume(self, weight_version: int) -> None:
+        self._weight_version = weight_version
+        await self._tell_all("resume", weight_version)
+        self._unpaused.set()
 
     async def release(self, sessions: Sequence[Session]) -> None:
         """The environments that were kept for their reward functions. A second time does nothing."""
@@ -111,10 +128,24 @@ class AgentPool:
     async def _attempt(self, worker: _Worker, task: SessionTask) -> Session | None:
         """None if the process was lost."""
         await worker.ready
+        if task.may_be_paused:
+            while not self._unpaused.is_set():
+                await self._unpaused.wait()
+            task = dataclasses.replace(task, plan=dataclasses.replace(task.plan, step=self._weight_version + 1))
         session: Session | None = await self._watched(
             worker, worker.actor.run.remote(task), self._config.session_timeout + 1
         )
         return session
+
+    async def _tell_all(self, method: str, *args: Any) -> list[Any]:
+        """A process that was lost gives None."""
+
+        async def tell(worker: _Worker) -> Any:
+            with contextlib.suppress(RayActorError):
+                await worker.ready
+            return await self._watched(worker, getattr(worker.actor, method).remote(*args), _SILENCE_SECONDS)
+
+        return await asyncio.gather(*map(tell, self._workers))
 
     async def _watched(self, worker: _Worker, call: "ray.ObjectRef[Any]", patience: float) -> Any:
         """None if the process was lost. After `patience` seconds, it is killed if its loop stands still."""

@@ -7,7 +7,8 @@ import dataclasses
 import itertools
 import math
 import numbers
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from configs.errors import LockstepError, summarize
@@ -24,11 +25,14 @@ from workers.tokens.columns import KEPT_SETS
 from workers.tokens.routes import ROUTES
 
 CLEANUP_SECONDS = 5.0
+_LEAST_WAIT_SECONDS = 0.1
+
+Clock = Callable[[], float]
 
 
-async def run_session(agent: Agent, episode: Episode, timeout: float | None) -> Session:
+async def run_session(agent: Agent, episode: Episode, timeout: float | None, clock: Clock = time.monotonic) -> Session:
     """It raises only if the engine failed. The caller releases the environment."""
-    session = await _run(agent, episode, timeout)
+    session = await _run(agent, episode, timeout, clock)
     if episode.live_environment:
         session = await _graded(session, episode.live_environment, episode)
     tools = episode.tools
@@ -46,12 +50,20 @@ async def _graded(session: Session, environment: LiveEnvironment, episode: Episo
     return dataclasses.replace(session, prompt=environment.prompt)
 
 
-async def _run(agent: Agent, episode: Episode, timeout: float | None) -> Session:
+async def _ends_in_time(task: "asyncio.Task[Any]", timeout: float | None, clock: Clock) -> bool:
+    """The clock may stand still."""
+    deadline = clock() + (math.inf if timeout is None else timeout)
+    while not task.done() and (left := deadline - clock()) > 0:
+        await asyncio.wait([task], timeout=None if timeout is None else max(left, _LEAST_WAIT_SECONDS))
+    return task.done()
+
+
+async def _run(agent: Agent, episode: Episode, timeout: float | None, clock: Clock) -> Session:
     generator = episode.generator
     running = asyncio.create_task(_result_of(agent, episode))
     release_error: BaseException | None = None
     try:
-        in_time, _ = await asyncio.wait([running], timeout=timeout)
+        in_time = await _ends_in_time(running, timeout, clock)
     finally:
         running.cancel()
         generator.close()

@@ -27,13 +27,14 @@ from rollout.agents.catalog import SINGLE_TURN, Catalog, CatalogSource
 from rollout.agents.episode import Episode
 from rollout.agents.gateway import Gateway
 from rollout.agents.generation import GenerationPlan, Generator, request_seed
+from rollout.agents.pausing import Gate, SessionClient
 from rollout.agents.session import run_session
 from rollout.engines.protocol import EngineClient
 from rollout.environments.live import Environments, LiveEnvironment
 from rollout.environments.remote import EnvironmentHandle
 from rollout.prompts import GREEDY, PromptFormat, PromptRenderer, Row
 from rollout.tools.toolbox import Toolbox
-from rollout.trajectory import Session, SessionId
+from rollout.trajectory import Head, Session, SessionId
 from workers.cluster.sites import Sites
 from workers.sandbox.choose import open_sandbox, require_sandbox
 
@@ -60,6 +61,8 @@ class SessionTask:
     group: int
     plan: GenerationPlan
     keeps_environment: bool = False  # For a reward function to read. The caller must then release it.
+    may_be_paused: bool = False
+    head: Head | None = None
 
 
 class SessionRunner:
@@ -78,6 +81,8 @@ class SessionRunner:
         self._gateway = gateway
         self._run_config = setup.run_config
         self._sandbox = open_sandbox(setup.sandbox, setup.workers)
+        self.gate = Gate()
+        self._pausable: dict[SessionId, SessionClient] = {}
         self._slots = {}
         for name, spec in self.catalog.tools.items():
             limits = []
@@ -91,6 +96,12 @@ class SessionRunner:
     async def check_sandbox(self) -> None:
         if any(spec.needs_sandbox for spec in self.catalog.tools.values()):
             await require_sandbox(self._sandbox)
+
+    def pause(self) -> tuple[int, dict[SessionId, int]]:
+        """The requests that are still with the engine, and each session's tokens so far. From any thread."""
+        self.gate.close()
+        in_flight = self.gate.in_flight
+        return in_flight, {session: client.tokens for session, client in self._pausable.copy().items()}
 
     async def run(self, task: SessionTask) -> Session:
         _RUNNING.set(task.id)
@@ -123,15 +134,28 @@ class SessionRunner:
         tools = Toolbox(specs, row, limits, self._slots, self._sandbox, prompt_format)
         tokenizer = self._renderer.tokenizer
         turn_limit = self._config.agent.max_turn_tokens
+        client = self._client_for(task, name == SINGLE_TURN)
         generator = Generator(
-            task.engine, tokenizer, task.plan, task.id, task.group, name != SINGLE_TURN, turn_limit, prompt_format
+            client, tokenizer, task.plan, task.id, task.group, name != SINGLE_TURN, turn_limit, prompt_format
         )
         episode = Episode(row, task.id, tools, limits, self._renderer, generator, self._gateway.open, self._run_config)
         episode.live_environment = environment
         try:
-            return _masked(await run_session(self.catalog.agents[name], episode, timeout))
+            session = await run_session(self.catalog.agents[name], episode, timeout, client.gate.clock)
         finally:
             self._gateway.close(episode)
+            self._pausable.pop(task.id, None)
+        versions = (min(client.versions), max(client.versions)) if client.versions else None
+        return _masked(dataclasses.replace(session, weight_versions=versions, drafts=client.drafts, head=client.head))
+
+    def _client_for(self, task: SessionTask, is_single_turn: bool) -> SessionClient:
+        records = task.plan.records_versions
+        gate = self.gate if task.may_be_paused else Gate()
+        version = task.plan.step - 1 if records else None
+        client = SessionClient(task.engine, gate, version, task.head, keeps_head=records and is_single_turn)
+        if task.may_be_paused:
+            self._pausable[task.id] = client
+        return client
 
 
 def _group_seed(task: SessionTask) -> int:
@@ -175,6 +199,12 @@ class AgentWorker:
 
     async def run(self, task: SessionTask) -> Session:
         return await self._on_sessions_loop(self._counted(task))
+
+    async def pause(self) -> tuple[int, dict[SessionId, int]]:
+        return self._runner.pause()
+
+    async def resume(self, weight_version: int) -> None:
+        self._runner.gate.open(weight_version)
 
     async def read_environment(self, key: str, request: bytes) -> bytes | None:
         return await self._on_sessions_loop(self._runner.environments.read(key, request))

@@ -1,8 +1,9 @@
 """The embedded engine: one replica on each device of its pool."""
 
+import asyncio
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,13 +12,12 @@ from configs.roles import EngineSpec
 from configs.schema import RolloutConfig
 from rollout.engines.backend import Connect, ServedModel
 from rollout.engines.log_prob_check import CHECKED_SYNCS, LogProbCheck, Probe
-from rollout.engines.occupancy import Occupancy
 from rollout.engines.protocol import ClassifierClient, Engine, EngineClient, FrozenEngine
 from workers.checks.startup import StartupChecks
 from workers.cluster.pool import Hosted, Pool
 from workers.decoding.frozen import FrozenClassifier, FrozenGenerator, FrozenModel
 from workers.decoding.replica import Replica
-from workers.decoding.requests import Generation, Request
+from workers.decoding.requests import Ending, Generation, Request, Round
 from workers.decoding.weights import ActorReplica, PolicyReplica
 from workers.roles.roster import Roles, allowed_fast_paths
 from workers.training.bridge import Bridge
@@ -34,6 +34,32 @@ class EmbeddedClient:
 
 
 @dataclass(frozen=True)
+class _ClientInRounds(EmbeddedClient):
+    async def generate(self, request: Request) -> Generation:
+        return await self.replicas.submit(self.rank, Replica.join_rounds, None, request)
+
+
+@dataclass(frozen=True)
+class EmbeddedRounds:
+    replicas: Hosted[Replica]
+
+    @property
+    def clients(self) -> Sequence[EngineClient]:
+        return [_ClientInRounds(self.replicas, rank) for rank in range(self.replicas.size)]
+
+    async def run(self, rounds: Sequence[Round]) -> list[Ending]:
+        calls = [self.replicas.ask(rank, Replica.run_round, own) for rank, own in enumerate(rounds)]
+        try:
+            return [ending for own in await asyncio.gather(*calls) for ending in own]
+        except BaseException:  # The others may be waiting for requests that will now never come.
+            self.replicas.signal(Replica.abort)
+            raise
+
+    async def end(self) -> None:
+        await asyncio.to_thread(self.replicas.call, Replica.end_rounds)
+
+
+@dataclass(frozen=True)
 class EmbeddedClassifier:
     replicas: Hosted[FrozenClassifier]
     rank: int
@@ -43,14 +69,15 @@ class EmbeddedClassifier:
 
 
 def _answer_probes(replica: Replica, requests: Sequence[Request]) -> list[Generation]:
-    replica.expect(len(requests))
     futures = [replica.submit(request) for request in requests]
     replica.serve()
     return [future.result() for future in futures]
 
 
 class _EmbeddedEngine(ABC):
-    def __init__(self, pool: Pool, replicas: Hosted[PolicyReplica], roles: Roles, check: LogProbCheck) -> None:
+    def __init__(
+        self, pool: Pool, replicas: Hosted[PolicyReplica], roles: Roles, config: RolloutConfig, check: LogProbCheck
+    ) -> None:
         if roles.actor.spec.routing_replay == "R3":
             replicas.call(Replica.record_routes)
         self._pool = pool
@@ -58,7 +85,9 @@ class _EmbeddedEngine(ABC):
         self._replicas = replicas
         self._check = check
         self._syncs = 0
-        self.occupancy = Occupancy(replicas.size)
+        self.clients = [EmbeddedClient(replicas, rank) for rank in range(replicas.size)]
+        self.capacity = config.max_num_seqs
+        self.rounds = EmbeddedRounds(replicas)
 
     @abstractmethod
     def wake(self) -> None: ...
@@ -82,17 +111,8 @@ class _EmbeddedEngine(ABC):
         replies = {f"embedded replica {rank}": own for rank, own in enumerate(answers)}
         self._check.verify(self, self._syncs, replies, "Try trainer.precision=fp32, or another engine.")
 
-    @contextlib.asynccontextmanager
-    async def lease(self, group: int, samples: int) -> AsyncIterator[EmbeddedClient]:
-        # Not by load: what shares a batch must follow from the data alone, or the bits would vary between runs.
-        rank = group % self._replicas.size
-        with self.occupancy.holding(rank):
-            yield EmbeddedClient(self._replicas, rank)
-
-    def expect(self, groups: int, samples: int) -> None:
-        size = self._replicas.size
-        groups_by_rank = [len(range(rank, groups, size)) for rank in range(size)]
-        self._replicas.scatter(Replica.expect, [count * samples for count in groups_by_rank])
+    def count_steps(self) -> int:
+        return max(self._replicas.call(Replica.count_steps))
 
     def abort(self) -> None:
         self._replicas.interrupt(Replica.abort)
@@ -104,7 +124,7 @@ class ColocatedEngine(_EmbeddedEngine):
     def __init__(self, roles: Roles, config: RolloutConfig, check: LogProbCheck) -> None:
         actor = roles.actor
         replicas = actor.pool.host("engine", ActorReplica, actor.shards.resident, config)
-        super().__init__(actor.pool, replicas, roles, check)
+        super().__init__(actor.pool, replicas, roles, config, check)
         self._asleep = True
 
     def _load_weights(self) -> None:
@@ -125,7 +145,7 @@ class OwnPoolEngine(_EmbeddedEngine):
         actor = roles.actor
         skeleton = actor.shards.call_on(0, lambda shard: shard.skeleton)
         replicas = pool.host("engine", PolicyReplica, skeleton, actor.fast_paths, config)
-        super().__init__(pool, replicas, roles, check)
+        super().__init__(pool, replicas, roles, config, check)
         self._actor = actor
         size = config.checkpoint_engine.update_weights_bucket_megabytes * 2**20
         stream = actor.pool.host("weight stream", BucketStream, actor.shards.resident, pool.dtype, size, False, False)

@@ -1,12 +1,10 @@
 """What the agent loop and the trainer need from an inference engine."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from rollout.engines.occupancy import Occupancy
-from workers.decoding.requests import Generation, Request
+from workers.decoding.requests import Ending, Generation, Request, Round
 
 Task = Literal["policy", "classifier", "generator"]  # The last two are frozen.
 
@@ -17,13 +15,33 @@ class EngineClient(Protocol):
     async def generate(self, request: Request) -> Generation: ...
 
 
+class Rounds(Protocol):
+    """Decodes a given number of steps at a time, so that what shares a pass does not depend on the clock."""
+
+    @property
+    def clients(self) -> Sequence[EngineClient]:
+        """One for each replica. Their requests wait for a round. Each has its own `group` and `sample`."""
+
+    async def run(self, rounds: Sequence[Round]) -> list[Ending]:
+        """One on each replica."""
+
+    async def end(self) -> None:
+        """Each unfinished request ends with the tokens that it has."""
+
+
 class Engine(Protocol):
     """The driver's handle on the policy's engine."""
 
-    occupancy: Occupancy
+    @property
+    def clients(self) -> Sequence[EngineClient]:
+        """One for each replica. A session keeps its own for all its turns, which share a prefix cache."""
 
-    def lease(self, group: int, samples: int) -> AbstractAsyncContextManager[EngineClient]:
-        """A replica for one prompt's sessions. They keep it for all their turns, which share its prefix cache."""
+    @property
+    def capacity(self) -> int:
+        """The requests that one replica decodes at once."""
+
+    @property
+    def rounds(self) -> Rounds | None: ...
 
     def sync_weights(self) -> None:
         """Wakes the engine with the actor's current weights."""
@@ -31,8 +49,8 @@ class Engine(Protocol):
     def wake(self) -> None:
         """Undoes `sleep`, when the actor has not changed since. It does nothing if the engine is awake."""
 
-    def expect(self, groups: int, samples: int) -> None:
-        """Announces a batch of `groups x samples` requests, which an engine may wait for so as to be repeatable."""
+    def count_steps(self) -> int | None:
+        """The decoding steps of the busiest replica since the last call. None if it does not know."""
 
     def abort(self) -> None:
         """Ends the running requests. Each keeps the tokens that it has."""

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from configs.errors import LockstepError
-from scripts.benchmarking import curriculum, curves, ledger, servers, steps
+from scripts.benchmarking import curriculum, curves, ledger, servers, steps, tail
 from scripts.benchmarking.models import DENSE, FAMILIES, save_random_model
 from scripts.benchmarking.running import RunFailed
 from scripts.benchmarking.workloads import SMOLLM2, SMOLVLM, Bench
@@ -20,7 +20,7 @@ from workers.cluster.devices.device import has_fast_bf16
 from workers.cluster.processes.cores import usable_cores
 
 _DEFAULT = ["short", "long", "ppo", "agent"]
-_OTHERS = [*FAMILIES, "vision", "scale", "vllm", "sglang", "curves", "curriculum", "ledger"]
+_OTHERS = [*FAMILIES, "vision", "tail", "tail_accuracy", "drafts", "scale", "vllm", "sglang", "curves", "curriculum", "ledger"]
 
 
 def describe_machine(device: str) -> str:
@@ -83,7 +83,7 @@ def main() -> None:
     precision = _precision(options.precision, device)
     model = _model(options.model, device, folder)
     bench = Bench(folder.absolute(), model, device, precision, options)
-    models = "random models" if options.parts and FAMILIES.keys() >= set(options.parts) else model
+    models = "random models" if options.parts and {*FAMILIES, "tail"} >= set(options.parts) else model
     models = SMOLVLM if options.parts == ["vision"] and not options.model else models
     print(f"{describe_machine(device)}; {precision}; {models}. The runs are in {folder}.", flush=True)
     for part in options.parts or _DEFAULT:
@@ -92,6 +92,10 @@ def main() -> None:
                 curves.compare(bench)
             elif part == "curriculum":
                 curriculum.compare(bench)
+            elif part == "tail":
+                tail.compare_steps(bench)
+            elif part == "tail_accuracy":
+                tail.compare_accuracy(bench)
             elif part == "ledger":
                 ledger.measure(bench.folder)
             elif part in ("vllm", "sglang"):

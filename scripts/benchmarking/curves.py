@@ -20,7 +20,7 @@ _PPO = "PPO"
 _GRPO = "GRPO"
 _TRL = "TRL's GRPO"
 _COLOURS = {_PPO: "47,163,107", _GRPO: "59,125,221", _TRL: "232,131,58"}
-_ACCURACY = "val-core/arithmetic/acc/mean@1"
+ACCURACY = "val-core/arithmetic/acc/mean@1"
 _REWARD = "critic/score/mean"
 
 Rewards = Mapping[str, NDArray[np.float64]]  # By trainer, as [seed, step].
@@ -71,7 +71,7 @@ def _run_recipe(bench: Bench, name: str) -> list[Run]:
     ends_only = {"trainer.test_freq": 100}
     recipe = f"--config-name=recipes/arithmetic_{name}"
     runs = [run_lockstep(bench, name, {**settings, **ends_only, "trainer.seed": seed}, recipe) for seed in SEEDS]
-    gains = (f"{run.steps[0][_ACCURACY]:.1%} to {run.steps[-1][_ACCURACY]:.1%}" for run in runs)
+    gains = (f"{run.steps[0][ACCURACY]:.1%} to {run.steps[-1][ACCURACY]:.1%}" for run in runs)
     print(f"{name}, validation accuracy: {', '.join(gains)}", flush=True)
     return runs
 

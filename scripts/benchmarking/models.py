@@ -65,16 +65,20 @@ FAMILIES: dict[str, dict[str, Any]] = {
 }
 
 
-def save_random_model(folder: Path, shape: dict[str, Any]) -> str:
-    """Its tokenizer has one token per word, and half of its made-up words are numbers."""
+def save_tokenizer(folder: Path, size: int) -> None:
+    """It has one token per word, and half of its made-up words are numbers."""
     words = ["<end>", "<unknown>", *WORDS]
-    words += [str(index) if index % 2 else f"word{index}" for index in range(len(words), shape["vocab_size"])]
+    words += [str(index) if index % 2 else f"word{index}" for index in range(len(words), size)]
     backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<unknown>"))
     backend.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", pad_token="<end>")
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
     tokenizer.save_pretrained(folder)
     transformers.logging.disable_progress_bar()
+
+
+def save_random_model(folder: Path, shape: dict[str, Any]) -> str:
+    save_tokenizer(folder, shape["vocab_size"])
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**shape, tie_word_embeddings=True, eos_token_id=0)
     config.max_position_embeddings = max(config.max_position_embeddings, 8192)

@@ -26,6 +26,7 @@ from scripts.benchmarking.steps import agent_settings
 from scripts.benchmarking.user_code import tail_length
 from scripts.benchmarking.workloads import Bench
 from trainer.collection.groups import Groups
+from trainer.collection.launched import Launch
 from trainer.collection.rollouts import RolloutSource
 from trainer.command_log import log_to_stderr
 from trainer.data.stream import as_prompts
@@ -99,18 +100,17 @@ def _drive(trainer: Trainer, run: Run, bench: Bench, figures: dict[str, list[flo
 
 
 def _agent_loop_seconds(source: RolloutSource, prompts: Sequence[Prompt]) -> float:
-    groups = Groups(source.collector)
-    groups.launch(prompts, source.training.plan)
+    groups = Groups(source.collector, [prompt.row for prompt in prompts], source.training.plan)
+    groups.launch([Launch(prompt) for prompt in prompts])
     groups.take(len(prompts))
-    return groups.generation_seconds
+    return groups.activity.seconds
 
 
 async def _bare_seconds(run: Run, engine: Engine, prompts: Sequence[Prompt]) -> float:
     """The same requests, straight to the servers and not streamed. Groups go to the replicas in turn."""
     config = run.config.actor_rollout_ref.rollout
     plan = run.inputs.train_plan
-    async with engine.lease(0, 1) as one, engine.lease(1, 1) as other:  # One on each replica.
-        addresses = [await cast(ServerClient, client).server.address.remote() for client in (one, other)]
+    addresses = [await cast(ServerClient, client).server.address.remote() for client in engine.clients]
 
     async def ask(session: aiohttp.ClientSession, request: Request) -> None:
         call = DIALECTS[config.name].generate(request, config)

@@ -30,6 +30,14 @@ def test_the_sentiment_recipe_gains_reward_at_a_bounded_kl(tmp_path):
     assert max(step.get("actor/reward_kl_penalty", 0) for step in metrics.values()) < 0.5
 
 
+def test_the_shapes_recipe_gains_20_points_that_need_the_pictures(tmp_path):
+    files = {"data.val_files": "[data/shapes/test.jsonl,data/shapes/shuffled.jsonl]"}
+    run_command(tmp_path, files, "--config-name=recipes/shapes_grpo")
+    metrics = read_metrics(tmp_path / "checkpoints/lockstep/shapes_grpo")
+    before, after = (metrics[step]["val-core/shapes/acc/mean@1"] for step in (0, max(metrics)))
+    assert after - before >= 0.2 and abs(metrics[max(metrics)]["val-core/shuffled/acc/mean@1"] - 0.5) < 0.15
+
+
 def test_the_calculator_recipes_raise_tool_use_and_accuracy(tmp_path):
     for recipe in ("calculator_grpo", "calculator_openai"):
         run_command(tmp_path, {}, f"--config-name=recipes/{recipe}")

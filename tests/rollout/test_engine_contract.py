@@ -41,10 +41,8 @@ class Running:
 
     def generate(self, *requests):
         async def run():
-            async with self.engine.lease(0, len(requests)) as client:
-                return await asyncio.gather(*map(client.generate, requests))
+            return await asyncio.gather(*map(self.engine.clients[0].generate, requests))
 
-        self.engine.expect(1, len(requests))
         with plain_errors("the test"):
             return self.runner.run(run())
 
@@ -152,8 +150,9 @@ def test_the_turns_of_a_session_have_the_models_log_probs(running):
         await chat.reply({"role": "tool", "content": "42"}, max_tokens=20, stop=["a", "b"])
 
     async def run():
-        async with running.engine.lease(0, 1) as client:
-            return await run_agent(agent, client, tiny_tokenizer(), response_length=400, context_length=500)
+        return await run_agent(
+            agent, running.engine.clients[0], tiny_tokenizer(), response_length=400, context_length=500
+        )
 
     final = running.runner.run(run()).final
     assert len(final.turn_ends) == 3
@@ -232,12 +231,13 @@ def test_the_folder_transport(served):
     served.assert_follows_the_actor()
 
 
-def test_a_reply_of_another_weight_version_and_a_bad_request_are_errors(served, monkeypatch):
+def test_a_reply_of_another_weight_version_and_a_bad_request_are_errors(served):
     with pytest.raises(LockstepError, match="ids outside"):
         served.generate(Request((10**6,), Sampling(), 4, 0))
-    monkeypatch.setattr(served.engine, "_syncs", 99)
+    served.engine.expect_version("99")
     with pytest.raises(LockstepError, match="is stale"):
         served.generate(Request(PROMPT, Sampling(), 4, 0))
+    served.engine.sync_weights()
 
 
 def server_processes(served):

@@ -62,7 +62,6 @@ def test_the_first_two_syncs_catch_a_replica_that_computes_wrongly_or_stays_stal
         engine.sync_weights()
 
     engine.sync_weights()  # The third is not checked.
-    assert engine.occupancy.seconds == 0
 
 
 def spoil_routes(replica, layer_without):

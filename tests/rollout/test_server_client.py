@@ -1,7 +1,6 @@
 """The client against a fake server that injects faults, and the router."""
 
 import asyncio
-import contextlib
 import json
 from types import SimpleNamespace
 
@@ -12,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from configs.schema import ModelConfig, RolloutConfig
-from rollout.engines.router import Router
+from reward.models.router import Router
 from rollout.engines.servers import connection, engine
 from rollout.engines.servers.connection import Connection, ServerFault
 from rollout.engines.servers.dialect import Call, ServerSpec
@@ -146,7 +145,7 @@ def test_every_data_parallel_rank_gets_whole_groups_and_is_checked(servers, data
     def server(index):
         """It answers with the place that vLLM would send the request to."""
 
-        def remote(request, version):
+        def remote(request):
             return index, int(VLLM().generate(request, config).headers["X-data-parallel-rank"])
 
         return SimpleNamespace(generate=SimpleNamespace(remote=remote))
@@ -163,15 +162,10 @@ def test_every_data_parallel_rank_gets_whole_groups_and_is_checked(servers, data
     monkeypatch.setattr(engine, "wait_all", lambda calls, what: calls)
     served = engine.ServerEngine(fleet, None, check)
 
-    async def run():
-        async with contextlib.AsyncExitStack() as leases:
-            reached = []
-            for group in range(2 * len(places)):
-                client = await leases.enter_async_context(served.lease(group, 3))
-                [place] = {client.submit(Request((5,), Sampling(), 3, 0, group, sample)) for sample in range(3)}
-                reached.append(place)
-            return reached
-
-    assert sorted(asyncio.run(run())) == sorted(places * 2)
+    reached = []
+    for group, client in enumerate(served.clients * 2):
+        [place] = {client.submit(Request((5,), Sampling(), 3, 0, group, sample)) for sample in range(3)}
+        reached.append(place)
+    assert sorted(reached) == sorted(places * 2)
     served.check_log_probs()
     assert sorted(checked.values()) == [[place] * 2 for place in places]

@@ -95,8 +95,9 @@ def test_a_generation_that_is_cut_and_continued_draws_the_same_tokens(tiny_model
         trainer.source.follow_actor(0)
 
         async def generate(prompt, count):
-            async with collector.engine.lease(0, 1) as client:
-                return (await client.generate(Request(tuple(prompt), Sampling(), count, seed=7))).token_ids
+            return (
+                await collector.engine.clients[0].generate(Request(tuple(prompt), Sampling(), count, seed=7))
+            ).token_ids
 
         beginning = collector.supervisor.run(generate([2, 7], 5))
         replies.append(beginning + collector.supervisor.run(generate([2, 7, *beginning], 7)))

@@ -35,9 +35,9 @@ class PlainEngine:
     def sync_weights(self):
         self.model.load_state_dict(self.actor.shards.call(ranks.weights)[0], strict=False)
 
-    @contextlib.asynccontextmanager
-    async def lease(self, group, samples):
-        yield self
+    @property
+    def clients(self):
+        return [self]
 
     async def generate(self, request):
         log_probs = self.model(torch.tensor([request.prompt_ids])).logits[0, -1].log_softmax(-1)
@@ -93,8 +93,7 @@ def test_a_new_engine_starts_before_the_roles_and_follows_the_actor(backend, tin
     assert backend.events[:2] == ["started", "loaded the actor"]
 
     async def generate():
-        async with engine.lease(0, 1) as client:
-            return await client.generate(Request(tuple(PROMPT), Sampling(0), 1, 0))
+        return await engine.clients[0].generate(Request(tuple(PROMPT), Sampling(0), 1, 0))
 
     before = asyncio.run(generate())
     roles.actor.shards.call(ranks.add_noise, ".", 0.2)

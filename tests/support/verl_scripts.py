@@ -12,7 +12,6 @@ NOT_BUILT = {
     "examples/otb_trainer/run_qwen3_8b_fsdp.sh": "adv_estimator=optimal_token_baseline",
     "examples/mtp_trainer/run_mimo_7b_mtp_megatron.sh": "mtp.enable_train",
     "examples/ascend_extras/grpo_trainer/run_qwen3_next_80b_fsdp.sh": "trainer.device=npu",
-    "tests/special_e2e/run_v1_colocate_async_disrm.sh": "trainer_mode=colocate_async",
     "examples/sglang_multiturn/gsm8k_toolcall_shaping/run_gsm8k_grpo_toolcall_shaping.sh": "data.sampler.class_path",
 }
 

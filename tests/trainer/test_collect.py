@@ -15,25 +15,31 @@ from reward.functions import Traits
 from reward.plan import RewardPlan
 from reward.rewards import Rewards
 from reward.score import Score
+from rollout.agents.generation import GenerationPlan
 from rollout.tools.faults import is_the_tools_fault
 from rollout.trajectory import ToolUse
 from tests.support.rewards import checked_config
 from tests.support.sessions import scored
 from trainer.collection.failures import FailureWatch
-from trainer.collection.groups import Collector, Groups
+from trainer.collection.groups import Groups
+from trainer.collection.launched import Collector, Launch
 from trainer.collection.metrics.sessions import outcome_metrics
 from trainer.collection.scoring import SessionScorer
 from trainer.collection.supervisor import Supervisor
 from trainer.data.stream import as_prompts
 from trainer.event_loop import event_loop
+from workers.decoding.requests import Sampling
 
 
-async def release(sessions):
+async def nothing(_):
     pass
 
 
-def groups_of(engine, agents, rewards, config, loop):
-    return Groups(Collector(engine, agents, SessionScorer(rewards, config), FailureWatch(config), Supervisor(loop)))
+def groups_of(run, rewards, config, loop):
+    engine = SimpleNamespace(clients=[None], capacity=4, rounds=None, wake=lambda: None, sleep=None)
+    agents = SimpleNamespace(run=run, is_single_turn=lambda row: True, release=nothing, resume=nothing)
+    collector = Collector(engine, agents, SessionScorer(rewards, config), FailureWatch(config), Supervisor(loop))
+    return Groups(collector, [], GenerationPlan(1, Sampling(), 9, 9, 0, False, 9, step=1))
 
 
 def test_a_group_is_scored_while_another_is_still_generating():
@@ -50,15 +56,13 @@ def test_a_group_is_scored_while_another_is_still_generating():
         stop_reasons.append(call.arguments["extra_info"]["stop_reason"])
         return [Score(1.0)]
 
-    engine = SimpleNamespace(lease=lambda *_: contextlib.nullcontext(), wake=lambda: None, sleep=None)
     rows = [dataclasses.replace(sample.row, extra_info={"stop_reason": own}) for own in (None, "the row's")]
     with event_loop() as loop:
         plan = RewardPlan.of(checked_config({"reward.custom_reward_function.path": "unread.py"}).reward, rows, [])
         pool = SimpleNamespace(score=score, traits={"reward.custom_reward_function": Traits(1)})
         rewards = Rewards(plan, pool, {}, False)
-        agents = SimpleNamespace(run=run, asks_at_once=lambda *_: False, release=release)
-        groups = groups_of(engine, agents, rewards, AgentConfig(), loop)
-        groups.launch(as_prompts(rows, "1"), SimpleNamespace(samples=1, step=1, validating=False))
+        groups = groups_of(run, rewards, AgentConfig(), loop)
+        groups.launch(list(map(Launch, as_prompts(rows, "1"))))
         assert [scored.score.value for [scored] in groups.take(2)] == [1.0, 1.0]
     assert stop_reasons == ["completed", "the row's"]
 
@@ -78,16 +82,14 @@ def collecting(settings=None):
 
     def collect(session):
         waiting.append(session)
-        groups.launch(as_prompts([row], "1"), SimpleNamespace(samples=1, step=1, validating=False))
+        groups.launch(list(map(Launch, as_prompts([row], "1"))))
         return groups.take(1)[0][0]
 
     with UserCode.given().in_use() as code:
         traits = {key: each.load(code).traits for key, each in plan.functions.items() if key.startswith("reward.c")}
     rewards = Rewards(plan, SimpleNamespace(score=score, traits=traits), {}, False)
-    engine = SimpleNamespace(lease=lambda *_: contextlib.nullcontext(), wake=lambda: None, sleep=None)
-    agents = SimpleNamespace(run=run, asks_at_once=lambda *_: False, release=release)
     with event_loop() as loop:
-        groups = groups_of(engine, agents, rewards, config.actor_rollout_ref.rollout.agent, loop)
+        groups = groups_of(run, rewards, config.actor_rollout_ref.rollout.agent, loop)
         yield collect
 
 

@@ -22,7 +22,7 @@ from trainer.collection.curriculum import Curriculum
 from trainer.collection.ledger import table
 from trainer.collection.ledger.entries import Draw, Ledger
 from trainer.collection.ledger.solved import Solved, ledger_metrics, solved_of, thresholds_of
-from trainer.collection.policies import policy_for
+from trainer.collection.policies import Refill, WholeBatch
 from trainer.data.stream import DataPosition, PromptStream
 from trainer.step_log import StepLog
 from trainer.tracking.ledger_files import LedgerFiles, read_summary
@@ -226,7 +226,7 @@ class Scripted:
 
     def __init__(self, stream, ledger, step, scores_of):
         self.step, self.epoch_size, self.ledger = step, len(stream), ledger
-        self.draw, self.places_in = stream.draw, stream.places_in
+        self.draw, self.recall, self.places_in = stream.draw, stream.recall, stream.places_in
         self.scores_of, self.groups = scores_of, []
 
     def launch(self, rows):
@@ -239,7 +239,7 @@ class Scripted:
 def drawn_by_curriculum(rows, data, steps, scores_of, filters=False, revisit_epochs=10):
     """The places that each step launched."""
     stream, ledger = PromptStream(rows, data, DataPosition()), Ledger(rows)
-    inner = policy_for(data.train_batch_size, FilterGroupsConfig(enable=filters))
+    inner = Refill(data.train_batch_size, FilterGroupsConfig(True)) if filters else WholeBatch(data.train_batch_size)
     policy = Curriculum(inner, CurriculumConfig(True, revisit_epochs), data)
     drawn = []
     for step in range(1, steps + 1):

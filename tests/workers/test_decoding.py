@@ -10,7 +10,7 @@ from tests.support.in_process import build_actor
 from tests.support.models import load_plain
 from tests.support.sessions import config_with
 from tests.support.tracing import decode_as_on_cuda
-from workers.decoding.requests import Generation, Request, Sampling
+from workers.decoding.requests import Drafts, Generation, Request, Round, Sampling
 from workers.decoding.sampler import sample
 from workers.decoding.weights import ActorReplica
 
@@ -165,3 +165,53 @@ def test_a_cancelled_request_stops_being_decoded(actor):
     actor.skeleton.get_input_embeddings().register_forward_hook(lambda *_: passes.append(future.cancel()))
     replica.serve()
     assert len(passes) == 1
+
+
+def repetitive_requests(sampling):
+    return [Request((2, *[9, 8, 7] * 3), sampling, 60, index, index // 2, index) for index in range(4)]
+
+
+@pytest.mark.parametrize("model", ["llama", "gemma3", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "sampling",
+    [Sampling(0), Sampling(0.15, stop_ids=(1,)), Sampling(0.2, top_p=0.8, repetition_penalty=0.9, records_sets=True)],
+    ids=str,
+)
+def test_drafts_save_steps_and_change_no_token(model, sampling, tiny_model, device):
+    config = config_with({"model.path": tiny_model(model)})
+    actor = build_actor(device, config, 256)
+    replies, steps = [], []
+    for tokens in (0, 4):
+        replica = ActorReplica(device, actor, config.actor_rollout_ref.rollout)
+        replica.load_weights()
+        replica.use_drafts(tokens)
+        if actor.expert_sizes:
+            replica.record_routes()
+        asked = dataclasses.replace(sampling, records_routes=bool(actor.expert_sizes))
+        futures = [replica.submit(request) for request in repetitive_requests(asked)]
+        replica.serve()
+        replies.append([future.result(0) for future in futures])
+        steps.append(replica.count_steps())
+    for without, drafted in zip(*replies, strict=True):
+        assert (drafted.token_ids, drafted.finish_reason) == (without.token_ids, without.finish_reason)
+        assert drafted.log_probs == pytest.approx(without.log_probs, abs=1e-3) and drafted.columns == without.columns
+    drafts = sum((reply.drafts for reply in replies[1]), Drafts())
+    assert 0 < drafts.accepted <= drafts.proposed and steps[1] <= steps[0]
+    assert sampling.temperature or steps[1] < steps[0]
+    assert model != "llama" or drafts.accepted < drafts.proposed
+
+
+def test_rounds_give_what_one_go_gives_and_a_request_that_comes_twice_is_answered_once(actor):
+    requests = many_requests()
+    replica = ActorReplica(actor.device, actor, config_with({}).actor_rollout_ref.rollout)
+    replica.load_weights()
+    futures = [replica.join_rounds(request) for request in requests]
+    endings = replica.run_round(Round(len(requests), 8))
+    assert replica.join_rounds(requests[0]) is futures[0]
+    endings += [ending._replace(step=ending.step + 8) for ending in replica.run_round(Round(0, 12))]
+    replica.end_rounds()
+    whole = generate(actor, requests)
+    assert [future.result(0).token_ids for future in futures] == [reply.token_ids[:20] for reply in whole]
+    lengths = [len(reply.token_ids) for reply in whole]
+    short = [(length, each.group, each.sample, length) for length, each in zip(lengths, requests, strict=True)]
+    assert sorted(endings) == sorted(each for each in short if each[0] <= 20) and 0 < len(endings) < len(requests)

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import re
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,13 +12,15 @@ from typing import Any
 
 from configs.errors import LockstepError, summarize
 from rollout.json_values import to_json_value
+from trainer.collection.unfinished import UnfinishedGroup
 from trainer.data.stream import DataPosition
 from trainer.durable import write_atomically
 from trainer.learning.learner import LearnerState
 from trainer.step_log import Metrics
 from workers.training.safe_reading import fingerprint
 
-FORMAT_VERSION = 2  # 1 had no `origin`, `is_provisional`, `code`, `inherited`, `batch_policy` or `skipped_steps`.
+# 1 had no `origin`, `is_provisional`, `code`, `inherited`, `batch_policy`, `skipped_steps` or rows that are held.
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 MARKER = "latest_checkpointed_iteration.txt"
 
@@ -36,6 +38,7 @@ class Progress:
     learner: LearnerState
     metrics: Metrics = field(default_factory=dict)  # The step's. A run can be killed before it has logged them.
     batch_policy: Mapping[str, Any] = field(default_factory=dict)  # Its state.
+    unfinished: Sequence[UnfinishedGroup] = ()  # They have a file of their own, which `Start` reads.
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,10 @@ class Manifest:
             raise Damaged(f"{folder} is damaged: its {MANIFEST} cannot be read. {summarize(error)}") from None
 
     def write(self, folder: Path) -> None:
-        fields = dataclasses.asdict(self)
+        fields = dataclasses.asdict(
+            dataclasses.replace(self, progress=dataclasses.replace(self.progress, unfinished=()))
+        )
+        del fields["progress"]["unfinished"]
         stored = to_json_value({"format_version": FORMAT_VERSION, **fields.pop("progress"), **fields})
         write_atomically(folder / MANIFEST, [json.dumps(stored | {"checksum": _checksum(stored)}, indent=2), "\n"])
 
@@ -101,7 +107,7 @@ class Manifest:
 
 
 def _progress_in(stored: Mapping[str, Any]) -> Progress:
-    data = DataPosition(**stored["data"])
+    data = DataPosition(**stored["data"] | {"deferred": tuple(stored["data"].get("deferred", ()))})
     learner = LearnerState(**stored["learner"])
     metrics = {name: value for name, value in stored["metrics"].items() if value is not None}
     return Progress(int(stored["step"]), data, learner, metrics, dict(stored.get("batch_policy", {})))

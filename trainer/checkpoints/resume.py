@@ -23,6 +23,8 @@ from trainer.checkpoints.identity.settings import training_changes
 from trainer.checkpoints.manifest import MARKER, Damaged, Manifest, Progress, saved_steps, step_folder
 from trainer.collection.ledger.entries import Ledger
 from trainer.collection.ledger.table import TABLE, read_table
+from trainer.collection.source import SourceState
+from trainer.collection.unfinished import UNFINISHED, read_unfinished
 from trainer.data.stream import DataPosition
 from trainer.learning.learner import LearnerState
 from workers.roles.roster import Roles
@@ -150,6 +152,11 @@ class Start:
                 roles.trained[name].load(self.folder / name, contents)
             logger.info("Resumed from %s.", self.folder)
 
+    def source_state(self, position: DataPosition) -> SourceState:
+        """Without the ledger. `position` is where the run goes on, which in other rows has nothing unfinished."""
+        unfinished = read_unfinished(self.folder / UNFINISHED) if self.folder and position.unfinished else []
+        return SourceState(position, self.progress.batch_policy, unfinished)
+
     def ledger_of(self, rows: Sequence[Row]) -> Ledger:
         step = self.progress.step
         if self.folder is None or self.saved is None:
@@ -260,7 +267,7 @@ def _start_from(
     for role, own in contents.items():
         saved.verify(folder, [f"{role}/{content}" for content in own])
     if not trainer.val_only:
-        saved.verify(folder, [TABLE])
+        saved.verify(folder, [TABLE, UNFINISHED])
     learner = saved.progress.learner
     before = saved.settings.get("algorithm", {}).get("kl_ctrl", {})
     goes_on_adapting = control.type == "adaptive" and before.get("kl_coef") == control.kl_coef

@@ -17,6 +17,7 @@ from trainer.checkpoints.resume import Identity, Start
 from trainer.checkpoints.writing import Overdue, Writing
 from trainer.collection.ledger.entries import Ledger
 from trainer.collection.ledger.table import TABLE, write_table
+from trainer.collection.unfinished import UNFINISHED, write_unfinished
 from trainer.durable import write_atomically
 from trainer.step_log import Metrics
 from workers.cluster.faults import WorkerLost
@@ -121,8 +122,11 @@ class Saver:
         """In the background. Older checkpoints go only after this one is complete and the marker names it."""
         partial = writing.partial
         with self._removing_on_failure(writing):
+            if progress.unfinished:
+                write_unfinished(progress.unfinished, partial / UNFINISHED)
             files = writing.finish_states()
-            files |= {path: fingerprint(path) for path in (*partial.glob("*/lora_adapter/*"), *partial.glob(TABLE))}
+            for pattern in ("*/lora_adapter/*", TABLE, UNFINISHED):
+                files |= {path: fingerprint(path) for path in partial.glob(pattern)}
             names = {str(path.relative_to(partial)): files[path] for path in sorted(files)}
             self._manifest(progress, names, is_provisional).write(partial)
             if validated := writing.seal():  # The metrics show that validation, so no resume would make up for it.

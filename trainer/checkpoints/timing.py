@@ -28,7 +28,8 @@ class Checkpoints:
         """Call it after the step's updates."""
         state = self.source.state
         learner = copy.deepcopy(self.learner_state)
-        return Progress(log.step, state.data, learner, log.metrics, copy.deepcopy(dict(state.batch_policy)))
+        policy_state = copy.deepcopy(dict(state.batch_policy))
+        return Progress(log.step, state.data, learner, log.metrics, policy_state, state.unfinished)
 
     def is_final(self, step: int) -> bool:
         """Whether the run is to end by saving and exporting this step."""

@@ -6,16 +6,15 @@ and epochs and `data.train_weights` mean what they did. It has no state but the 
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from configs.schema import CurriculumConfig, DataConfig
 from rollout.prompts import Row
 from trainer.collection.policies import BatchPolicy, Filled, Launcher
-from trainer.collection.scored import Group
 from workers.tokens.arrays import Floats, Ints
 
 _CANDIDATES_PER_TURN = 256  # So that the work follows the batch and not the data set.
@@ -30,7 +29,7 @@ class Curriculum:
 
     def fill(self, launcher: Launcher, state: Mapping[str, Any]) -> Filled:
         choosing = _Choosing(launcher, self.config, self.data)
-        filled = self.inner.fill(choosing, state)
+        filled = self.inner.fill(cast(Launcher, choosing), state)
         metrics = {"curriculum/replaced_ratio": choosing.replaced / max(choosing.turns, 1)}
         return dataclasses.replace(filled, metrics=filled.metrics | metrics)
 
@@ -39,9 +38,6 @@ class _Choosing:
     """A launcher that differs only in its `draw`."""
 
     def __init__(self, launcher: Launcher, config: CurriculumConfig, data: DataConfig) -> None:
-        self.step = launcher.step
-        self.epoch_size = launcher.epoch_size
-        self.ledger = launcher.ledger
         self.turns = 0
         self.replaced = 0
         self._launcher = launcher
@@ -66,17 +62,8 @@ class _Choosing:
         self.turns += count
         return rows
 
-    def places_in(self, file: int) -> Ints:
-        return self._launcher.places_in(file)
-
-    def launch(self, rows: Sequence[Row]) -> None:
-        self._launcher.launch(rows)
-
-    def take(self, count: int) -> list[Group]:
-        return self._launcher.take(count)
-
-    def cancel(self) -> list[Row]:
-        return self._launcher.cancel()
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._launcher, name)
 
     def _others(self, file: int | None, count: int) -> list[int]:
         """Rows of that file, or of any, that this step does not have yet."""

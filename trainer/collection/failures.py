@@ -7,11 +7,12 @@ from collections.abc import Sequence
 
 from configs.errors import LockstepError
 from configs.schema import AgentConfig
-from configs.sections import ROLLOUT
+from configs.sections import MODEL, ROLLOUT
 from rollout.prompts import Row
 from rollout.trajectory import Session
 from trainer.collection.scored import ScoredSession
 from trainer.collection.tool_watch import ToolWatch
+from workers.decoding.requests import Drafts
 
 logger = logging.getLogger("lockstep")
 
@@ -56,6 +57,24 @@ class FailureWatch:
                 f"Scoring failed for every session of {self._batches_without_score} batches in a row. {first}"
             )
         logger.warning(f"Scoring failed for {len(failed)} of {len(sessions)} sessions. {first}")
+
+
+class DraftWatch:
+    """Drafts that are never accepted change no result, so nothing else would show that they only cost time."""
+
+    def __init__(self) -> None:
+        self._has_warned = False
+
+    def check(self, sessions: Sequence[ScoredSession], step: int) -> None:
+        drafts = sum((scored.session.drafts for scored in sessions), Drafts())
+        if drafts.accepted:
+            self._has_warned = False
+        elif drafts.proposed and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                f"Step {step}: none of {drafts.proposed:,} drafted tokens was accepted, so drafts only cost time. If "
+                f"that lasts, look at the model's draft layers, or remove {MODEL}.mtp.enable_rollout."
+            )
 
 
 def first_few(names: Sequence[str]) -> str:

@@ -1,7 +1,8 @@
 """Batch policies: which prompts a step launches, and which of their groups it trains on."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -20,14 +21,39 @@ _MIN_ROUNDS = 10
 
 
 class Launcher(Protocol):
-    """A policy's handle on one step. A group that it neither takes nor cancels can be taken in a later step."""
+    """A policy's handle on one step. A group that it neither takes nor cancels goes on under newer weights."""
 
     step: int
-    epoch_size: int
     ledger: Ledger  # As the step before left it. Every group that is taken goes into it, trained on or not.
 
+    @property
+    def epoch_size(self) -> int: ...
+
+    @property
+    def is_last_epoch(self) -> bool:
+        """Never true if epochs count in steps."""
+
+    @property
+    def deferred(self) -> int:
+        """The rows that wait to be recalled."""
+
+    @property
+    def ages(self) -> list[int]:
+        """Of the groups that are launched and not yet taken, the oldest first: the steps that each has been in."""
+
     def draw(self, count: int) -> list[Row]:
-        """The next rows of the training data, in the run's own order."""
+        """The next rows of the training data, in the run's own order. If the epoch has too few, a new one begins."""
+
+    def left_in_epoch(self, size: int) -> int:
+        """The rows to draw so that, with the deferred and the launched, the epoch has only batches of this size."""
+
+    def begin_epoch(self) -> None: ...
+
+    def defer(self, rows: Sequence[Row]) -> None:
+        """Their queue is in the checkpoint."""
+
+    def recall(self, count: int) -> list[Row]:
+        """Up to that many deferred rows, the oldest first."""
 
     def places_in(self, file: int) -> Ints:
         """Where the rows of that item of `data.train_files` are in the ledger."""
@@ -35,11 +61,11 @@ class Launcher(Protocol):
     def launch(self, rows: Sequence[Row]) -> None:
         """A group's uid, and so its seeds, follow from the step and from how many were launched in it before."""
 
-    def take(self, count: int) -> list[Group]:
-        """Waits for the next groups to finish. They are scored, and in the order of their launch."""
+    def take(self, count: int, oldest: int = 0) -> list[Group]:
+        """That many of the oldest groups, and then the next to finish. They are scored, and in the order of launch."""
 
-    def cancel(self) -> list[Row]:
-        """Gives up the groups that are not yet taken."""
+    def cancel(self, oldest: int | None = None) -> list[Row]:
+        """Gives up the groups that are not yet taken, or only that many of the oldest."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +85,10 @@ class WholeBatch:
     size: int
 
     def fill(self, launcher: Launcher, state: Mapping[str, Any]) -> Filled:
-        launcher.launch(launcher.draw(self.size))
+        rows = launcher.recall(self.size)
+        if len(rows) < self.size:
+            rows += launcher.draw(self.size - len(rows))
+        launcher.launch(rows)
         return Filled(launcher.take(self.size))
 
 
@@ -69,14 +98,18 @@ class Refill:
 
     size: int
     config: FilterGroupsConfig
+    policy_for: Callable[[int], BatchPolicy] = WholeBatch  # It fills a round of that size. Its metrics are counts.
 
     def fill(self, launcher: Launcher, state: Mapping[str, Any]) -> Filled:
-        round_size = min(self.config.gen_batch_size or self.size, launcher.epoch_size)
+        round_size = self.config.round_size(self.size, launcher.epoch_size)
         max_rounds = self._max_rounds(round_size, launcher.epoch_size)
         informative: list[Group] = []
+        counts: Counter[str] = Counter()
         for rounds in range(1, max_rounds + 1):
-            launcher.launch(launcher.draw(round_size))
-            informative += [group for group in launcher.take(round_size) if is_informative(group, self.config.metric)]
+            filled = self.policy_for(round_size).fill(launcher, state)
+            state = filled.state
+            counts.update(filled.metrics)
+            informative += [group for group in filled.groups if is_informative(group, self.config.metric)]
             if len(informative) >= self.size:
                 samples = len(informative[0])
                 metrics: Metrics = {
@@ -84,7 +117,7 @@ class Refill:
                     "training/filter_groups/discarded_surplus_samples": (len(informative) - self.size) * samples,
                     "train/num_gen_batches": rounds,
                 }
-                return Filled(informative[: self.size], metrics)
+                return Filled(informative[: self.size], metrics | dict(counts), state)
         raise LockstepError(
             f"Step {launcher.step}: after {max_rounds} round(s) of {round_size} prompts, only {len(informative)} of "
             f"the {self.size} groups that a batch needs vary in {self.config.metric or 'their reward'}. The prompts "
@@ -96,7 +129,3 @@ class Refill:
         if self.config.max_num_gen_batches > 0:
             return self.config.max_num_gen_batches
         return max(math.ceil(epoch_size / round_size), _MIN_ROUNDS * math.ceil(self.size / round_size))
-
-
-def policy_for(size: int, filter_groups: FilterGroupsConfig) -> BatchPolicy:
-    return Refill(size, filter_groups) if filter_groups.enable else WholeBatch(size)

@@ -2,25 +2,32 @@
 
 import dataclasses
 import itertools
+import logging
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from configs.schema import LongTailConfig
 from rollout.agents.generation import GenerationPlan
 from rollout.prompts import GREEDY, Prompt, Row
-from trainer.collection.groups import Collector, Groups
-from trainer.collection.ledger.entries import Draw, Ledger, sampled_tokens
+from trainer.collection.failures import DraftWatch
+from trainer.collection.groups import Groups
+from trainer.collection.launched import Collector, Launch
+from trainer.collection.launcher import StepLauncher
+from trainer.collection.ledger.entries import Ledger, sampled_tokens
 from trainer.collection.ledger.solved import ledger_metrics
 from trainer.collection.metrics.breakdown import source_metrics, tool_metrics
 from trainer.collection.metrics.sessions import session_metrics
 from trainer.collection.metrics.validation import validation_metrics
+from trainer.collection.metrics.versions import draft_metrics, off_policy_metrics
 from trainer.collection.policies import BatchPolicy
 from trainer.collection.scored import Group
 from trainer.collection.source import Batch, SourceState
+from trainer.collection.unfinished import UnfinishedGroup
 from trainer.data.stream import PromptStream, as_prompts
 from trainer.step_log import StepLog
-from workers.tokens.arrays import Ints
+
+logger = logging.getLogger("lockstep")
 
 _GENERATED_TOKENS = "training/generated_tokens"
 
@@ -35,6 +42,8 @@ class Training:
     max_prompt_length: int
     needs_greedy_scores: bool  # For remax.
     named_sources: Collection[str]  # The data sources that have metrics of their own.
+    long_tail: LongTailConfig
+    total_epochs: int | None  # None if epochs count in steps.
     filter_metric: str | None = None  # What a group must vary in, if DAPO's filter is on and names it.
 
 
@@ -45,67 +54,34 @@ class Validation:
     at_once: int | None  # Prompts. None: all.
 
 
-class _StepLauncher:
-    def __init__(self, step: int, training: Training, groups: Groups) -> None:
-        self.step = step
-        self.epoch_size = len(training.stream)
-        self.ledger = training.ledger
-        self.draws: list[Draw] = []  # Of the groups that were taken.
-        self._stream = training.stream
-        self._plan = dataclasses.replace(training.plan, step=step)
-        self._filter_metric = training.filter_metric
-        self._groups = groups
-        self._launched = 0
-
-    def draw(self, count: int) -> list[Row]:
-        return self._stream.draw(count)
-
-    def places_in(self, file: int) -> Ints:
-        return self._stream.places_in(file)
-
-    def launch(self, rows: Sequence[Row]) -> None:
-        self._groups.launch(as_prompts(rows, str(self.step), self._launched), self._plan)
-        self._launched += len(rows)
-
-    def take(self, count: int) -> list[Group]:
-        groups = self._groups.take(count)
-        self.draws += [Draw.of(group, self._filter_metric) for group in groups]
-        return groups
-
-    def cancel(self) -> list[Row]:
-        return [prompt.row for prompt in self._groups.cancel()]
-
-
 class RolloutSource:
-    def __init__(
-        self, collector: Collector, training: Training, validation: Validation, policy_state: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, collector: Collector, training: Training, validation: Validation, saved: SourceState) -> None:
         self.collector = collector
         self._engine = collector.engine
         self.training = training
         self._validation = validation
-        self._policy_state = policy_state
-        self._groups = Groups(collector)
+        self._policy_state = saved.batch_policy
+        self._drafts = DraftWatch()
+        self._groups = Groups(collector, training.ledger.rows, training.plan, cuts=training.long_tail.mode != "wait")
+        self._take_over(saved.unfinished)
 
     @property
     def state(self) -> SourceState:
-        return SourceState(self.training.stream.position, self._policy_state, self.training.ledger)
+        ledger = self.training.ledger
+        unfinished = []
+        for launch in self._groups.unfinished:
+            place = ledger.place_of(launch.prompt.row)
+            if place is not None:
+                unfinished.append(
+                    UnfinishedGroup(launch.prompt.uid, place, launch.first_step, launch.earlier_length, launch.heads)
+                )
+        position = dataclasses.replace(self.training.stream.position, unfinished=len(unfinished))
+        return SourceState(position, self._policy_state, unfinished, ledger)
 
     def next_batch(self, step: int) -> Batch:
         training = self.training
         log = StepLog(step)
-        busy_before = self._engine.occupancy.seconds
-        self._groups.generation_seconds = self._groups.scoring_seconds = 0.0
-        launcher = _StepLauncher(step, training, self._groups)
-        filled = training.policy.fill(launcher, self._policy_state)
-        self._policy_state = filled.state
-        self._groups.wait_until_generated()  # Those that the policy has left running need the engine's weights.
-        _add_seconds(log, self._groups)
-        log.add(filled.metrics)
-        training.ledger.record(step, launcher.draws)
-        log.add(ledger_metrics(training.ledger, training.solved_above))
-        log.add({_GENERATED_TOKENS: sum(int(draw.lengths.sum()) for draw in launcher.draws)})
-        groups = filled.groups
+        groups = self._filled(log)
         if training.needs_greedy_scores:
             groups = self._with_greedy_scores(groups, log)
         sessions = list(itertools.chain.from_iterable(groups))
@@ -113,8 +89,9 @@ class RolloutSource:
         log.add(session_metrics(sessions, training.max_prompt_length, training.plan.response_length))
         log.add(source_metrics(sessions, training.named_sources, training.plan.response_length))
         log.add(tool_metrics(sessions))
-        busy_share = (self._engine.occupancy.seconds - busy_before) / log.metrics["timing_s/gen"]
-        log.add({"perf/replica_idle_ratio": max(0.0, 1 - busy_share)})
+        log.add(off_policy_metrics(sessions, step))
+        log.add(draft_metrics(sessions))
+        self._drafts.check(sessions, step)
         with log.timed("sleep"):
             self._engine.sleep()
         return Batch(sessions, log)
@@ -131,9 +108,9 @@ class RolloutSource:
         prompts = as_prompts(validation.rows, "val")
         plan = dataclasses.replace(validation.plan, step=step)
         at_once = validation.at_once or len(prompts)
-        groups = Groups(self.collector)
+        groups = Groups(self.collector, validation.rows, plan)
         for first in range(0, len(prompts), at_once):
-            groups.launch(prompts[first : first + at_once], plan)
+            groups.launch([Launch(prompt) for prompt in prompts[first : first + at_once]])
             groups.wait_until_generated()
         sessions = list(itertools.chain.from_iterable(groups.take(len(prompts))))
         log = StepLog(step)
@@ -149,14 +126,59 @@ class RolloutSource:
     def abandon(self) -> None:
         self.collector.supervisor.abandon()
 
+    def _take_over(self, unfinished: Sequence[UnfinishedGroup]) -> None:
+        """A checkpoint's groups."""
+        training = self.training
+        if not unfinished:
+            return
+        if training.long_tail.mode != "partial":
+            logger.info("The checkpoint has %d unfinished group(s). They are sampled afresh.", len(unfinished))
+            training.stream.defer([group.place for group in unfinished])
+            return
+        launches = []
+        for group in unfinished:
+            row = training.ledger.rows[group.place]
+            launches.append(Launch(Prompt(group.uid, row), group.first_step, group.earlier_length, group.heads))
+        self._groups.launch(launches)
+
+    def _filled(self, log: StepLog) -> list[Group]:
+        training = self.training
+        ledger = training.ledger
+        groups = self._groups
+        groups.begin_step(log.step)
+        # A scout costs a second prefill of its prompt.
+        groups.sends_scouts = training.plan.samples * ledger.mean_length >= 2 * training.max_prompt_length
+        self._engine.count_steps()  # Those of validation do not count.
+        launcher = StepLauncher(
+            log.step, training.stream, ledger, groups, training.total_epochs, training.filter_metric
+        )
+        filled = training.policy.fill(launcher, self._policy_state)
+        self._policy_state = filled.state
+        groups.suspend()
+        _add_seconds(log, groups)
+        log.add(filled.metrics)
+        log.add(groups.activity.metrics())
+        steps = self._engine.count_steps()
+        log.add({"rollout/decoding_steps": groups.estimated_steps if steps is None else steps})
+        if training.long_tail.mode != "wait":
+            log.add({"rollout/long_tail/discarded_tokens": groups.discarded_tokens})
+            log.add({"rollout/long_tail/held_groups": launcher.deferred + len(groups)})
+        ledger.record(log.step, launcher.draws)
+        log.add(ledger_metrics(ledger, training.solved_above))
+        log.add({_GENERATED_TOKENS: groups.discarded_tokens + sum(int(draw.lengths.sum()) for draw in launcher.draws)})
+        return filled.groups
+
     def _with_greedy_scores(self, groups: list[Group], log: StepLog) -> list[Group]:
         plan = self.training.plan
         greedy = dataclasses.replace(
             plan.sampling, temperature=0.0, top_k=-1, top_p=1.0, records_sets=False, records_routes=False
         )
         prompts = [Prompt(GREEDY + group[0].session.id.uid, group[0].row) for group in groups]
-        answers = Groups(self.collector)
-        answers.launch(prompts, dataclasses.replace(plan, samples=1, sampling=greedy, step=log.step))
+        baseline = dataclasses.replace(
+            plan, samples=1, sampling=greedy, step=log.step, records_versions=False, is_baseline=True
+        )
+        answers = Groups(self.collector, [prompt.row for prompt in prompts], baseline)
+        answers.launch([Launch(prompt) for prompt in prompts])
         greedy_sessions = [answer for [answer] in answers.take(len(prompts))]
         scores = [math.nan if answer.score.dropped else answer.score.value for answer in greedy_sessions]
         _add_seconds(log, answers)
@@ -171,5 +193,5 @@ class RolloutSource:
 
 
 def _add_seconds(log: StepLog, groups: Groups) -> None:
-    log.add_seconds("gen", groups.generation_seconds)
+    log.add_seconds("gen", groups.activity.seconds)
     log.add_seconds("reward", groups.scoring_seconds)

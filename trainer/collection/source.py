@@ -1,11 +1,12 @@
 """Where a step's batch comes from."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from trainer.collection.ledger.entries import Ledger
 from trainer.collection.scored import ScoredSession
+from trainer.collection.unfinished import UnfinishedGroup
 from trainer.data.stream import DataPosition
 from trainer.step_log import StepLog
 
@@ -22,6 +23,7 @@ class SourceState:
 
     data: DataPosition = field(default_factory=DataPosition)
     batch_policy: Mapping[str, Any] = field(default_factory=dict)  # Plain JSON values.
+    unfinished: Sequence[UnfinishedGroup] = ()
     ledger: Ledger | None = None  # The live one, which is too large to copy at each step.
 
 

@@ -1,5 +1,6 @@
 """Draws the training batches."""
 
+import dataclasses
 import logging
 import math
 import zlib
@@ -23,6 +24,8 @@ class DataPosition:
     epoch: int = 0
     rows_done: int = 0
     fingerprint: str = ""  # Of the rows that those are counted in.
+    deferred: Sequence[int] = ()  # The places of rows that were drawn, and wait for a later batch.
+    unfinished: int = 0  # Those that were drawn, and whose groups go on.
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,12 @@ class PromptStream:
         if not config.custom_cls.path:  # Such a class may vary its prompts at random.
             for row in rows:
                 checksum = zlib.crc32(repr(row.messages).encode(), checksum)
-        position = DataPosition(saved.epoch, saved.rows_done, f"{len(rows)}:{checksum:08x}")
-        if rows and saved.rows_done and saved.fingerprint != position.fingerprint:
+        position = dataclasses.replace(saved, fingerprint=f"{len(rows)}:{checksum:08x}")
+        if (
+            rows
+            and (saved.rows_done or saved.deferred or saved.unfinished)
+            and saved.fingerprint != position.fingerprint
+        ):
             logger.warning("The training rows differ from the checkpoint's, so epoch %d starts again.", saved.epoch)
             position = DataPosition(saved.epoch, 0, position.fingerprint)
         return cls(rows, config, position)
@@ -64,17 +71,33 @@ class PromptStream:
         epochs_after = total_epochs - self.position.epoch - 1
         if epochs_after < 0:
             return 0
-        in_this_epoch = max(len(self._rows) - self.position.rows_done, 0) // size
+        held = len(self.position.deferred) + self.position.unfinished
+        in_this_epoch = (max(len(self._rows) - self.position.rows_done, 0) + held) // size
         per_epoch = len(self._rows) // size
         return in_this_epoch + epochs_after * per_epoch
 
+    def left_in_epoch(self, size: int, unfinished: int) -> int:
+        """The rows to draw so that, with those that are held, the epoch ends in whole batches."""
+        held = len(self.position.deferred) + unfinished
+        return max((len(self._rows) - self.position.rows_done + held) // size * size - held, 0)
+
+    def begin_epoch(self) -> None:
+        self.position = dataclasses.replace(self.position, epoch=self.position.epoch + 1, rows_done=0)
+
+    def defer(self, places: Sequence[int]) -> None:
+        self.position = dataclasses.replace(self.position, deferred=(*self.position.deferred, *places))
+
+    def recall(self, count: int) -> list[Row]:
+        deferred = self.position.deferred
+        self.position = dataclasses.replace(self.position, deferred=tuple(deferred[count:]))
+        return [self._rows[place] for place in deferred[:count]]
+
     def draw(self, size: int) -> list[Row]:
+        if self.position.rows_done + size > len(self._rows):
+            self.begin_epoch()
         epoch = self.position.epoch
         start = self.position.rows_done
-        if start + size > len(self._rows):
-            epoch += 1
-            start = 0
-        self.position = DataPosition(epoch, start + size, self.position.fingerprint)
+        self.position = dataclasses.replace(self.position, rows_done=start + size)
         if epoch != self._ordered_epoch:
             self._ordered = self._order(epoch)
             self._ordered_epoch = epoch

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from configs.checks.long_tail import epoch_problem
 from configs.errors import Findings, LockstepError
 from configs.replicas import known_shape
 from configs.roles import sharded_roles
-from configs.schema import Config, DataConfig, TrainerConfig
+from configs.schema import Config, TrainerConfig
 from configs.sections import MODEL, ROLLOUT
 from configs.user_code import UserCode
 from reward.models.sizing import size_models
@@ -112,7 +113,7 @@ def read_inputs(
         return None
     config = models.config
     renderer = _renderer(config, models)
-    rows, prompt_lengths = _fit_rows(config.data, task, renderer, findings)
+    rows, prompt_lengths = _fit_rows(config, task, renderer, findings)
     stop_ids = findings.attempt(_stop_ids, config, models)
     has_rows = rows.keys() == task.rows.keys() and any(rows.values())
     if not has_rows or task.catalog is None or task.reward is None or stop_ids is None:
@@ -217,9 +218,10 @@ def _check_servers_can_start(config: Config) -> None:
 
 
 def _fit_rows(
-    data: DataConfig, task: _Task, renderer: PromptRenderer, findings: Findings
+    config: Config, task: _Task, renderer: PromptRenderer, findings: Findings
 ) -> tuple[dict[Split, list[Row]], dict[Split, Ints]]:
     """The rows that fit, and the lengths of all prompts. A split with a problem is left out."""
+    data = config.data
 
     def tools_of(row: Row) -> Schemas:
         return task.catalog.schemas_for(row) if task.catalog else ()
@@ -240,6 +242,8 @@ def _fit_rows(
     count = len(rows.get("train", []))
     if 0 < count < data.train_batch_size:
         findings.add(f"data.train_batch_size={data.train_batch_size}, but there are {count} training rows. Lower it.")
+    elif count and (problem := epoch_problem(config, count)):
+        findings.add(problem)
     return rows, lengths
 
 
@@ -292,7 +296,14 @@ def _generation_plan(
     banned = renderer.format.pictures.vision.banned_ids if renderer.format.pictures else ()
     sampling = Sampling(temperature, options.top_k, options.top_p, penalty, stop_ids, replays, records_routes, banned)
     return GenerationPlan(
-        options.n, sampling, rollout.response_length, context, rollout.seed, validating, renderer.format.vocabulary_size
+        options.n,
+        sampling,
+        rollout.response_length,
+        context,
+        rollout.seed,
+        validating,
+        renderer.format.vocabulary_size,
+        records_versions=rollout.long_tail.mode == "partial" and not validating,
     )
 
 

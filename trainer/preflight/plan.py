@@ -87,6 +87,11 @@ class Plan:
             yield f"From the checkpoint of step {schedule.first_step}"
         size = f" of {prompts} prompts x {self.inputs.train_plan.samples}" if steps else ""
         yield f"{len(steps):,} step(s){size}"
+        long_tail = config.actor_rollout_ref.rollout.long_tail
+        if steps and long_tail.mode != "wait":
+            fate = "sampled afresh later" if long_tail.mode == "defer" else "continued under newer weights"
+            extra = long_tail.extra_groups(prompts)
+            yield f"Up to {extra} more prompt(s) are launched, and the last to finish are {fate}"
         for role in roles_of(config):
             first_step = config.trainer.critic_warmup if role.name == "actor" else 0
             count = sum(step >= first_step for step in steps)

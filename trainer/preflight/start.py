@@ -51,7 +51,7 @@ def _require_steps(config: Config, start: Start, inputs: Inputs) -> None:
     """Without any, the checkpoint's results would pass for those of the new settings."""
     done = start.progress.step
     prompts = PromptStream.resumed(inputs.train_rows, config.data, start.progress.data)
-    limit = limit_of(config.trainer, config.data, done, prompts, config.algorithm.filter_groups.enable)
+    limit = limit_of(config.trainer, config.data, done, prompts, config.drops_prompts)
     if limit.step > done:
         return
     listed = "".join(f"\n  {departure}" for departure in start.departures)
@@ -66,7 +66,7 @@ def _require_steps(config: Config, start: Start, inputs: Inputs) -> None:
 
 
 def schedule_of(config: Config, start: Start, prompts: PromptStream, is_new_start: bool) -> Schedule:
-    refills = config.algorithm.filter_groups.enable
+    refills = config.drops_prompts
     schedule = Schedule(config.trainer, config.data, start, prompts, refills=refills, is_new_start=is_new_start)
     may_repeat = (
         refills or config.data.train_weights or schedule.last_step * config.data.train_batch_size > len(prompts)

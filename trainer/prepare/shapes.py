@@ -29,7 +29,13 @@ def make(folder: Path) -> None:
             _picture(answer, draws).save(folder / path)
         _write(folder / f"{split}.jsonl", "shapes", answers, paths)
         if split == "test":
-            _write(folder / "shuffled.jsonl", "shuffled", answers, draws.sample(paths, count))
+            _write(folder / "shuffled.jsonl", "shuffled", answers, _shuffled(paths, draws))
+
+
+def _shuffled(paths: Sequence[str], draws: random.Random) -> list[str]:
+    """Exactly half of the rows get a picture of their own answer. By chance it could be far from half."""
+    yes, no = (draws.sample(paths[first::2], len(paths) // 2) for first in (0, 1))
+    return [(yes if place % 4 in (0, 3) else no).pop() for place in range(len(paths))]
 
 
 def _picture(answer: str, draws: random.Random) -> Image.Image:

@@ -1,6 +1,7 @@
 """Starts the batch source of RL: the scorers, the agents, the reward models and the engine."""
 
 import dataclasses
+import functools
 
 from configs.roles import roles_of
 from configs.schema import Config
@@ -16,12 +17,14 @@ from rollout.engines.log_prob_check import Probe
 from rollout.engines.protocol import Engine
 from trainer.collection.curriculum import Curriculum
 from trainer.collection.failures import FailureWatch
-from trainer.collection.groups import Collector
+from trainer.collection.launched import Collector
 from trainer.collection.ledger.entries import Ledger
+from trainer.collection.long_tail import policy_for
 from trainer.collection.metrics.breakdown import commonest
-from trainer.collection.policies import BatchPolicy, policy_for
+from trainer.collection.policies import BatchPolicy, Refill
 from trainer.collection.rollouts import RolloutSource, Training, Validation
 from trainer.collection.scoring import SessionScorer, added_info
+from trainer.collection.source import SourceState
 from trainer.collection.supervisor import Supervisor
 from trainer.event_loop import EventLoop, event_loop
 from trainer.preflight.inputs import Inputs
@@ -64,10 +67,13 @@ def start_rollouts(attempt: Attempt, policy: BatchPolicy | None = None) -> tuple
         inputs.renderer.format.max_length,
         needs_greedy_scores=config.algorithm.adv_estimator == "remax",
         named_sources=commonest(row.data_source for row in inputs.train_rows),
+        long_tail=config.actor_rollout_ref.rollout.long_tail,
+        total_epochs=None if config.drops_prompts else config.trainer.total_epochs,
         filter_metric=filter_groups.metric if filter_groups.enable else None,
     )
     validation = Validation(inputs.val_rows, inputs.val_plan, config.data.val_batch_size)
-    return RolloutSource(collector, training, validation, attempt.start.progress.batch_policy), roles
+    saved = SourceState() if config.trainer.val_only else attempt.start.source_state(attempt.prompts.position)
+    return RolloutSource(collector, training, validation, saved), roles
 
 
 def start_agents(config: Config, inputs: Inputs, sites: Sites) -> AgentPool:
@@ -84,7 +90,9 @@ def start_agents(config: Config, inputs: Inputs, sites: Sites) -> AgentPool:
 
 def _batch_policy(config: Config) -> BatchPolicy:
     algorithm = config.algorithm
-    policy = policy_for(config.data.train_batch_size, algorithm.filter_groups)
+    size = config.data.train_batch_size
+    for_size = functools.partial(policy_for, config=config.actor_rollout_ref.rollout.long_tail)
+    policy = Refill(size, algorithm.filter_groups, for_size) if algorithm.filter_groups.enable else for_size(size)
     return Curriculum(policy, algorithm.curriculum, config.data) if algorithm.curriculum.enable else policy
 
 
@@ -102,7 +110,7 @@ def _check_user_code(attempt: Attempt, scorers: ScorerPool, agents: AgentPool, l
 
 def _run_length(attempt: Attempt) -> RunLength:
     config = attempt.run.config
-    refills = config.algorithm.filter_groups.enable
+    refills = config.drops_prompts
     limit = limit_of(config.trainer, config.data, attempt.start.progress.step, attempt.prompts, refills)
     return RunLength(limit.step, len(attempt.prompts) // config.data.train_batch_size)
 

@@ -36,7 +36,7 @@ _IN_FORMAT_1 = (
 _NEW_IN_FORMAT_2 = (
     *("row", "row_key", "reward_applies", "advantage", "prompt_tokens", "response_tokens", "sampled_tokens"),
     *("prompt", "messages", "last_reply", "session", "row_data", "token_advantages"),
-    *("prompt_images", "response_images"),
+    *("prompt_images", "response_images", "weight_versions"),
 )
 FIELDS = frozenset(_IN_FORMAT_1 + _NEW_IN_FORMAT_2)
 SAMPLE_COLUMNS = ("step", "uid", "input", "output", "gts", "score")  # What trackers show of a line.
@@ -115,6 +115,7 @@ class Dumper:
             line["rollout_log_probs"] = to_json_value(trajectory.rollout_log_probs)
             line["turn_rewards_at"] = sorted(trajectory.turn_rewards.items())
             line["top_p_sets"] = to_json_value(trajectory.top_p_sets)
+            line["weight_versions"] = trajectory.weight_versions
             line["token_advantages"] = _token_advantages(advantages, trajectory)
         return line
 

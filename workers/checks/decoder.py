@@ -11,8 +11,9 @@ from torch import Tensor
 from workers.checks.attention import block_errors, check_tree_attention
 from workers.checks.recurrence import check_recurrence
 from workers.checks.verdict import Part, Verdict, failed_parts, judge, kernel_limit, without_parts
+from workers.decoding.decoder import Decoder
 from workers.decoding.graphs import Capture
-from workers.decoding.replica import Decoder, Replica
+from workers.decoding.replica import Replica
 from workers.model.attention.interface import using_attention
 from workers.model.family import family_of
 from workers.model.recurrence.interface import without_fused_scans

@@ -80,12 +80,19 @@ class Hosted(Generic[T]):
         """Runs a thread-safe function at once, beside whatever the devices are computing."""
         wait_all([host.run_now.remote(function, self.resident) for host in self.hosts], self._describe(function))
 
+    def signal(self, function: Callable[[T], None]) -> None:
+        """`interrupt` without the wait."""
+        for host in self.hosts:
+            host.run_now.remote(function, self.resident)
+
     async def ask(self, rank: int, function: Callable[[T, A], R], argument: A) -> R:
         """`call` on one device."""
         result: R = await result_of(self.hosts[rank].run.remote(function, self.resident, argument))
         return result
 
-    async def submit(self, rank: int, queue: Callable[[T, A], Future[R]], work: Callable[[T], None], argument: A) -> R:
+    async def submit(
+        self, rank: int, queue: Callable[[T, A], Future[R]], work: Callable[[T], None] | None, argument: A
+    ) -> R:
         result: R = await result_of(self.hosts[rank].submit.remote(queue, work, self.resident, argument))
         return result
 

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from workers.media.refs import Media, keyed
 from workers.tokens.columns import Columns
@@ -30,16 +30,29 @@ class Request:
     sampling: Sampling
     max_new_tokens: int
     seed: int
-    group: int = 0  # The prompt's place in its batch. It picks the replica, and with `sample` the order of admission.
+    group: int = 0  # The prompt's place in its batch. With `sample` it sets the order of admission.
     sample: int = 0
     session: str | None = None  # Set if a later request may extend this one, so that its cache is worth keeping.
     routes_from: int = 0  # The tokens of the prompt whose routes its sender has already. Never the last one.
     media: Media = ()
+    drawn: int = 0  # If it continues a generation that was cut off, the tokens that this had.
 
     @functools.cached_property
     def keyed_ids(self) -> tuple[int, ...]:
         """The prompt, in the form in which it is compared with others."""
         return tuple(keyed(self.prompt_ids, self.media).tolist()) if self.media else self.prompt_ids
+
+
+class Round(NamedTuple):
+    joining: int  # Requests.
+    steps: int | None  # None: until all have ended.
+
+
+class Ending(NamedTuple):
+    step: int  # Within its round.
+    group: int
+    sample: int
+    tokens: int
 
 
 @dataclass(frozen=True)

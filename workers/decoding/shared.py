@@ -165,9 +165,13 @@ class SharedPromptDecoder:
         layers = [torch.cat(layer, dim=2) for layer in zip(*parts, strict=True)]
         return Past(np.array(tokens[: layers[0].shape[2]]), layers, states)
 
-    def advance(self, tokens: Tensor) -> Tensor:
+    @property
+    def _next_step(self) -> Step:
         next_positions = np.array([each.next_position for each in self._in_slots])
-        step = Step(self.prompt_slots, self.response_lengths, self.prompt_lengths, next_positions)
+        return Step(self.prompt_slots, self.response_lengths, self.prompt_lengths, next_positions)
+
+    def advance(self, tokens: Tensor) -> Tensor:
+        step = self._next_step
         shape = self._replayed.shape_for(step.shape) if self._replayed else step.shape
         self.responses.reserve(shape.responses, shape.own_width)
         self.prompts.reserve(shape.prompts, shape.prompt_width)
@@ -183,8 +187,23 @@ class SharedPromptDecoder:
             self._recorder.of_step = self._step_routes[: len(tokens)].clone()
         return logits
 
-    def _step(self, shape: StepShape, tokens: Tensor, indices: Tensor) -> Tensor:
-        attention = StepAttention(shape, indices, self.prompts, self.responses)
+    def read_ahead(self, tokens: Tensor) -> Tensor:
+        """Logits for several tokens of each response. `keep_read` must follow. There may be no recurrent layer."""
+        step = self._next_step
+        width = tokens.shape[1]
+        shape = step.shape._replace(own_width=step.shape.own_width + width - 1)
+        self.responses.reserve(shape.responses, shape.own_width)
+        logits = self._step(shape, tokens.flatten(), upload(step.indices(shape), self.device), width)
+        if self._recorder and self._step_routes is not None:
+            self._recorder.of_step = self._step_routes.unflatten(0, tokens.shape)
+        return logits.unflatten(0, tokens.shape)
+
+    def keep_read(self, counts: Ints) -> None:
+        """How many of those tokens each response has. The keys of the others stay hidden until they are overwritten."""
+        self.response_lengths = self.response_lengths + counts
+
+    def _step(self, shape: StepShape, tokens: Tensor, indices: Tensor, width: int = 1) -> Tensor:
+        attention = StepAttention(shape, indices, self.prompts, self.responses, width)
         advances = attention.advances if self._replayed else None
         recurrence = StepRecurrence(self._response_states, advances, self.fast_paths.fused_scans)
         hidden, self._step_routes = self._hidden_states(tokens, attention.positions, attention, recurrence)

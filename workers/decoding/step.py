@@ -1,4 +1,4 @@
-"""One new token for every response: its inputs as one array, and the attention that reads them."""
+"""New tokens for every response, usually one: its inputs as one array, and the attention that reads them."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -67,7 +67,11 @@ class StepAttention:
     All the queries that read one prompt form one block, so the prompt's keys are read once per group.
     """
 
-    def __init__(self, shape: StepShape, indices: Tensor, prompts: SlotCache, responses: SlotCache) -> None:
+    def __init__(
+        self, shape: StepShape, indices: Tensor, prompts: SlotCache, responses: SlotCache, width: int = 1
+    ) -> None:
+        """`width` is the new tokens of each response, which lie next to one another."""
+        self._width = width
         self._shape = shape
         self._prompts = prompts
         self._responses = responses
@@ -75,15 +79,17 @@ class StepAttention:
         per_response, seated, self._prompt_lengths, next_positions, self.advances = indices.split(
             [3 * shape.responses, shape.prompts * shape.seats, shape.prompts, shape.prompts, 1]
         )
-        self._slots, self._own_lengths, self._seats = per_response.view(3, -1)
+        self._slots, own_lengths, self._seats = per_response.view(3, -1)
         self._seated = seated.view(shape.prompts, -1)
-        self._own_slots = torch.arange(shape.responses, device=indices.device)
-        self.positions = next_positions[self._slots] + self._own_lengths
+        self._own_slots = torch.arange(shape.responses * width, device=indices.device) // width
+        self._places = own_lengths[:, None] + torch.arange(width, device=indices.device)  # In their responses.
+        self.positions = (next_positions[self._slots, None] + self._places).flatten()
         self._biases: dict[tuple[int | None, int], tuple[Tensor, Tensor]] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
         layer = self._layer
         window = softmax.window
+        width = self._width
         responses, prompts, seats, own_width, prompt_width = self._shape
         self._layer += 1
         _, heads, _, size = query.shape
@@ -94,28 +100,33 @@ class StepAttention:
         own_bias, prompt_bias = self._biases[window, repeats]
 
         values = widened(value, key)[0].transpose(0, 1)
-        self._responses.write(layer, self._own_slots, self._own_lengths, key[0].transpose(0, 1), values)
-        queries = query[0].transpose(0, 1).reshape(responses, kv_heads, repeats, size)
+        self._responses.write(layer, self._own_slots, self._places.flatten(), key[0].transpose(0, 1), values)
+        by_token = query[0].transpose(0, 1).reshape(responses, width, kv_heads, repeats, size)
+        queries = by_token.transpose(1, 2).flatten(2, 3)
         output, lse = attend_block(queries, *self._responses.read(layer, responses, own_width), softmax, own_bias)
 
-        grouped = queries[self._seated].transpose(1, 2).reshape(prompts, kv_heads, seats * repeats, size)
+        grouped = queries[self._seated].transpose(1, 2).reshape(prompts, kv_heads, -1, size)
         shared = attend_block(grouped, *self._prompts.read(layer, prompts, prompt_width), softmax, prompt_bias)
         output = output.float()
-        by_response = [part.unflatten(2, (seats, repeats))[self._slots, :, self._seats] for part in shared]
+        by_response = [part.unflatten(2, (seats, -1))[self._slots, :, self._seats] for part in shared]
         merge_block(output, lse, *by_response)
+        output = output.unflatten(2, (width, repeats))
         if softmax.sinks is not None:
-            output = after_sinks(output, lse, softmax.sinks.view(kv_heads, repeats))
-        return output.to(query.dtype).reshape(1, responses, heads, size).transpose(1, 2)[..., : value.shape[3]]
+            output = after_sinks(output, lse.unflatten(2, (width, repeats)), softmax.sinks.view(kv_heads, 1, repeats))
+        output = output.to(query.dtype).transpose(1, 2).reshape(1, responses * width, heads, size)
+        return output.transpose(1, 2)[..., : value.shape[3]]
 
     def _make_biases(self, window: int | None, repeats: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         shape = self._shape
         device = self._own_slots.device
-        own_distances = self._own_lengths[:, None] - torch.arange(shape.own_width, device=device)
+        own_distances = self._places[:, :, None] - torch.arange(shape.own_width, device=device)
         to_prompt_end = self._prompt_lengths[:, None, None] - torch.arange(shape.prompt_width, device=device)
         sees_own = own_distances >= 0
         sees_prompt = to_prompt_end > 0
         if window is not None:
             sees_own &= own_distances < window
-            within = to_prompt_end + self._own_lengths[self._seated][:, :, None] < window
+            within = to_prompt_end + self._places[self._seated].flatten(1)[:, :, None] < window
             sees_prompt = (sees_prompt & within).repeat_interleave(repeats, dim=1)
-        return bias_of(sees_own, dtype)[:, None, None], bias_of(sees_prompt, dtype)[:, None]
+        if self._width > 1:
+            sees_own = sees_own.repeat_interleave(repeats, dim=1)
+        return bias_of(sees_own, dtype)[:, None], bias_of(sees_prompt, dtype)[:, None]

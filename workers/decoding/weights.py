@@ -23,6 +23,7 @@ class PolicyReplica(Replica):
         self._take(inlet.next() or ())
 
     def _take(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+        self.end_rounds()
         self._pasts.clear()
         self._prepacked = None
         parameters = dict(self.model.named_parameters())

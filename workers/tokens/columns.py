@@ -66,6 +66,8 @@ VALUES: Column[Floats] = Column("values")
 ROLLOUT_LOG_PROBS: Column[Floats] = Column("rollout_log_probs")
 # The tokens that top-k and top-p left, over which the policy is normalised. An empty set is the whole vocabulary.
 KEPT_SETS: Column[TokenSets] = Column("kept_sets", read_by_model=True)
+# The steps that had been trained when a token was sampled.
+WEIGHT_VERSIONS: Column[Ints] = Column("weight_versions")
 
 # Each sequence's tuple of `MediaRef`. A batch without pictures lacks it.
 MEDIA: Column[NDArray[np.object_]] = Column("media", read_by_model=True, per_sequence=True)

@@ -44,7 +44,7 @@ class ServerBackend:
 
     def start_frozen(self, model: ServedModel, pool: Pool, logs: Path, stack: contextlib.ExitStack) -> FrozenEngine:
         fleet = _start_fleet(model, pool, logs, stack)
-        clients = [ServerClient(server, weight_version=None) for server in fleet.servers]
+        clients = [ServerClient(server) for server in fleet.servers]
         return FrozenEngine(
             clients, fleet.sequences_per_server, watches_progress=True, wake=fleet.wake, sleep=fleet.sleep
         )

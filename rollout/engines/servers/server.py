@@ -26,6 +26,7 @@ class Server:
     async def launch(self, spec: ServerSpec, site: Site, key: str, followers: Sequence[Follower] = ()) -> None:
         self._spec = spec
         self._key = key
+        self._weight_version: str | None = None  # It stays None for a model that never changes.
         self._first = ServerPart()
         self._followers = Followers(followers)
         await asyncio.gather(self._followers.prepare(spec, key), self._first.prepare(spec, site, key))
@@ -79,8 +80,11 @@ class Server:
                 raise ServerFault(f"logged nothing for {limit:g} s ({self._spec.section}.server_timeout)")
             return lines[0]
 
-    async def generate(self, request: Request, weight_version: str | None) -> Generation:
-        return await self._across_restarts(lambda: self._connection.generate(request, weight_version))
+    async def expect_version(self, weight_version: str) -> None:
+        self._weight_version = weight_version
+
+    async def generate(self, request: Request) -> Generation:
+        return await self._across_restarts(lambda: self._connection.generate(request, self._weight_version))
 
     async def classify(self, ids: list[int]) -> list[float]:
         return await self._across_restarts(lambda: self._connection.classify(ids))

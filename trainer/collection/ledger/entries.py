@@ -106,6 +106,19 @@ class Ledger:
             return None
         return int(self._places_of_ids[at])
 
+    def last_length(self, row: Row) -> int | None:
+        """The sampled tokens of its longest session, when it was last drawn."""
+        place = self.place_of(row)
+        if place is None or not self.entries["draws"][place]:
+            return None
+        return int(self.entries["last_max_length"][place])
+
+    @property
+    def mean_length(self) -> float:
+        """Of a session, over the rows that have been drawn. 0 if none has."""
+        total = self.entries["mean_length"].sum(dtype=np.float64)
+        return float(total) / max(int(np.count_nonzero(self.entries["draws"])), 1)
+
     def record(self, step: int, draws: Sequence[Draw]) -> None:
         placed = [(self.place_of(draw.row), draw) for draw in draws]
         known = [(place, draw) for place, draw in placed if place is not None]

@@ -46,6 +46,7 @@ CHARTS = [
     Chart("learning", "KL to the reference", r"actor/(?P<line>kl_loss|reward_kl_penalty)"),
     Chart("learning", "KL within a step", r"actor/(?P<line>ppo_kl)"),
     Chart("learning", "KL between engine and trainer", r"rollout_corr/(?P<line>k3_kl)"),
+    Chart("learning", "Age of the oldest token", r"training/off_policy/trajectory_staleness_worst/(?P<line>mean|max)"),
     Chart("learning", "Gradient norm", r"(?P<line>actor|critic)/grad_norm"),
     Chart("learning", "Learning rate", r"(?P<line>actor|critic)/lr"),
     Chart(
@@ -92,6 +93,9 @@ CHARTS = [
         bars=True,
     ),
     Chart("time", "Tokens per second and device", r"perf/(?P<line>throughput)"),
+    Chart("time", "Sequential decoding steps", r"rollout/(?P<line>decoding_steps)"),
+    Chart("time", "Share of generation spent on the last tenth", r"perf/(?P<line>long_tail_ratio)", share=True),
+    Chart("time", "Drafted tokens that were accepted", r"rollout/(?P<line>spec_accept_rate)", share=True),
     Chart("time", "Tokens that sharing saved", r"perf/(?P<line>shared_token_ratio)", share=True),
     Chart("time", "Share of the devices' FLOP/s", r"perf/mfu/(?P<line>.*)", share=True),
 ]

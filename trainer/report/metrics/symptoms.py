@@ -83,6 +83,15 @@ def _blind_critic(latest: Steps, first: Steps) -> Evidence | None:
     return None
 
 
+def _stragglers(latest: Steps, first: Steps) -> Evidence | None:
+    share = _mean(latest, "perf/long_tail_ratio")
+    if share > 0.4 and _mean(latest, "timing_s/gen") > 0.3 * _mean(latest, "timing_s/step"):
+        return Evidence(
+            f"For {share:.0%} of generation, fewer than a tenth of the responses were still running.", share
+        )
+    return None
+
+
 SYMPTOMS = [
     Symptom(
         "Every reward is equal",
@@ -127,6 +136,13 @@ SYMPTOMS = [
         [f"{CRITIC}.optim.lr", "trainer.critic_warmup"],
         10,
         _blind_critic,
+    ),
+    Symptom(
+        "Generation waits for a few long responses",
+        f"Set {ROLLOUT}.long_tail.mode to defer or partial, or raise its extra_ratio.",
+        [f"{ROLLOUT}.long_tail.mode", f"{ROLLOUT}.long_tail.extra_ratio"],
+        3,
+        _stragglers,
     ),
 ]
 LONGEST_WINDOW = max(symptom.window for symptom in SYMPTOMS)

@@ -92,11 +92,16 @@ class DeviceHost:
         return f"on {socket.gethostname()}, in {frame.name} at {file}:{frame.lineno}"
 
     async def submit(
-        self, queue: Callable[[Any, Any], Future[Any]], work: Callable[[Any], None], resident: Resident, argument: Any
+        self,
+        queue: Callable[[Any, Any], Future[Any]],
+        work: Callable[[Any], None] | None,
+        resident: Resident,
+        argument: Any,
     ) -> Any:
-        """`queue` is thread-safe, and returns a future that `work` fulfils on the compute thread."""
+        """`queue` is thread-safe, and returns a future that `work`, or a later call, fulfils on the compute thread."""
         future = queue(self._residents[resident.name], argument)
-        self._thread.submit(work, self._residents[resident.name])
+        if work:
+            self._thread.submit(work, self._residents[resident.name])
         return await asyncio.wrap_future(future)
 
     def _resolved(self, args: tuple[Any, ...]) -> list[Any]:

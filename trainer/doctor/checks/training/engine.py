@@ -98,14 +98,13 @@ def _total_memory(device: Device) -> int:
 
 
 def _sample(run: LiveRun) -> list[Generation]:
-    """From as many groups at once as the actor has devices, which reaches every replica."""
+    """A group on each replica, all at once."""
     engine = run.engine
-    groups = run.roles.actor.pool.size
+    groups = len(engine.clients)
 
     async def sample_group(group: int) -> list[Generation]:
         requests = [Request(_PROMPT, Sampling(), _TOKENS, group * _SAMPLES + n, group, n) for n in range(_SAMPLES)]
-        async with engine.lease(group, _SAMPLES) as client:
-            return await asyncio.gather(*map(client.generate, requests))
+        return await asyncio.gather(*map(engine.clients[group].generate, requests))
 
     async def sample_all() -> list[Generation]:
         replies = []
@@ -113,7 +112,6 @@ def _sample(run: LiveRun) -> list[Generation]:
             replies += own
         return replies
 
-    engine.expect(groups, _SAMPLES)
     return run.supervisor.run(sample_all())
 
 

@@ -1,4 +1,4 @@
-"""Chooses a server for each group of sessions."""
+"""Chooses a replica of a reward model for each group of requests."""
 
 import asyncio
 import contextlib
