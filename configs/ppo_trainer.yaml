@@ -116,6 +116,25 @@ actor_rollout_ref:
     # Jinja text that replaces the tokenizer's template
     custom_chat_template: null
 
+    mtp:
+      _target_: configs.schema.MtpConfig
+      # verl's master switch: false overrules enable_rollout
+      enable: null
+      # Generate with drafts, which the model verifies several tokens at a time
+      enable_rollout: false
+      # Drafts come from the checkpoint's own layers, or earlier text [mtp, ngram]
+      method: "mtp"
+      # Tokens in a draft, except on SGLang
+      num_speculative_tokens: 1
+      # SGLang: NGRAM is method=ngram, and the other two leave it to method [EAGLE, NEXTN, NGRAM]
+      speculative_algorithm: "EAGLE"
+      # SGLang: passes of the draft layers for one draft
+      speculative_num_steps: 3
+      # SGLang: branches that each of those passes keeps
+      speculative_eagle_topk: 1
+      # SGLang: tokens verified at once, which are the last sampled one and a draft
+      speculative_num_draft_tokens: 4
+
   actor:
     _target_: configs.schema.ActorConfig
     # Devices that share each layer
@@ -322,7 +341,7 @@ actor_rollout_ref:
     skip_tokenizer_init: false
     # Not supported; a value is refused
     quantization_config_file: null
-    # Speculative decoding is not built; enabling it is refused
+    # Enabling it is refused: the policy's drafts are set in model.mtp
     mtp: null
 
     engine_kwargs:
@@ -787,7 +806,7 @@ reward:
       skip_tokenizer_init: false
       # Not supported; a value is refused
       quantization_config_file: null
-      # Speculative decoding is not built; enabling it is refused
+      # Enabling it is refused: the policy's drafts are set in model.mtp
       mtp: null
 
       engine_kwargs:

@@ -14,6 +14,7 @@ from configs.schema import (
     FrozenShardingConfig,
     Layout,
     ModelConfig,
+    MtpConfig,
     PassLimits,
     RolloutConfig,
 )
@@ -29,6 +30,7 @@ class EngineSpec:
     config: RolloutConfig
     pool: PoolShape | None  # None if it shares the trainer's.
     records_routes: bool = False
+    mtp: MtpConfig = MtpConfig()  # noqa: RUF009
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,12 +111,13 @@ def _actor(config: Config) -> Iterator[RoleSpec]:
     actor = config.actor_rollout_ref.actor
     rollout = config.actor_rollout_ref.rollout
     replay: ReplayMode = "disabled" if config.trainer.val_only else actor.router_replay.mode
+    model = config.actor_rollout_ref.model
     yield RoleSpec(
         name="actor",
         section=ACTOR,
-        model=config.actor_rollout_ref.model,
+        model=model,
         path_key=f"{MODEL}.path",
-        engine=EngineSpec(ROLLOUT, rollout, own_pool(rollout, ROLLOUT), records_routes=replay == "R3"),
+        engine=EngineSpec(ROLLOUT, rollout, own_pool(rollout, ROLLOUT), records_routes=replay == "R3", mtp=model.mtp),
         layout=actor.layout,
         sharding=actor.fsdp_config,
         temperature=rollout.log_prob_temperature,

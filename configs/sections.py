@@ -1,6 +1,7 @@
 """The dotted names of the config's sections that messages and plans point to."""
 
 MODEL = "actor_rollout_ref.model"
+MTP = f"{MODEL}.mtp"
 ACTOR = "actor_rollout_ref.actor"
 REFERENCE = "actor_rollout_ref.ref"
 ROLLOUT = "actor_rollout_ref.rollout"

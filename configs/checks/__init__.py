@@ -10,6 +10,7 @@ from configs.checks.data import data_problems, data_warnings
 from configs.checks.engine import engine_warnings, policy_engine_problems
 from configs.checks.idle import is_idle, pass_limits_by_prefix, pool_sections, switches
 from configs.checks.reward import idle_reward_keys, reward_problems
+from configs.checks.speculation import speculation_problems
 from configs.errors import Problems
 from configs.keys import KEYS
 from configs.replicas import known_shape, own_pool
@@ -27,6 +28,7 @@ def check_config(config: Config) -> None:
         *data_problems(config.data, config.trainer),
         *_output_problems(config.trainer),
         *policy_engine_problems(config.actor_rollout_ref.rollout, ROLLOUT, pool),
+        *(problem for engine in engines_of(config) for problem in speculation_problems(engine)),
         *reward_problems(config.reward, known_shape(config.trainer)),
         *_update_problems(config),
         *algorithm_problems(config),

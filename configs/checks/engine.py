@@ -6,7 +6,7 @@ from configs.errors import LockstepError
 from configs.replicas import PoolShape, count_replicas
 from configs.roles import EngineSpec
 from configs.schema import RolloutConfig, SamplingConfig
-from configs.sections import ACTOR
+from configs.sections import ACTOR, MTP
 
 
 def engine_problems(rollout: RolloutConfig, path: str, pool: PoolShape | None) -> Iterator[str]:
@@ -47,6 +47,11 @@ def server_problems(engine: EngineSpec, device_type: str) -> Iterator[str]:
         yield (
             f"{engine.section}.expert_parallel_size must be 1 on a CPU, where {engine.config.name} has no kernel for "
             "it. tensor_model_parallel_size still splits each expert."
+        )
+    if engine.config.name == "sglang" and engine.mtp.uses_draft_layers("sglang") and device_type == "cpu":
+        yield (
+            f"{MTP}.method=mtp cannot run on a CPU with sglang, which has no attention for draft layers there. "
+            f"Set {MTP}.method=ngram, or {engine.section}.name=vllm."
         )
     if engine.records_routes:
         yield from _route_problems(engine.config, engine.section, device_type)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from configs.checks.algorithm import algorithm_switches
+from configs.checks.speculation import speculation_switches
 from configs.checks.switch import Switch
 from configs.schema import Config, PassLimits, PoolConfig, RolloutConfig, ServerConfig
 from configs.schema.setting import keys_of
@@ -41,6 +42,7 @@ def switches(config: Config) -> Iterator[Switch]:
     yield Switch(rollout.name == "embedded", "the engine is embedded", _server_keys(rollout))
     yield from algorithm_switches(config)
     yield from _lora_switches(config)
+    yield from speculation_switches(config)
     yield Switch(rollout.name != "embedded", "the servers batch requests as they come", ["trainer.deterministic"])
     yield Switch(not config.trainer.keep_best.metric, "it has no metric", ["trainer.keep_best."])
     of_the_critic = [f"{CRITIC}.{name}" for name in (*_CRITIC_KEYS, *_CRITIC_KEYS_OF_EXPERTS)]

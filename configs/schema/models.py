@@ -97,9 +97,36 @@ class ModelConfig:
 
 
 @dataclass(frozen=True)
+class MtpConfig:
+    """Speculative decoding, under verl's names."""
+
+    enable: bool | None = setting(None, "verl's master switch: false overrules enable_rollout")
+    enable_rollout: bool = setting(False, "Generate with drafts, which the model verifies several tokens at a time")
+    method: Literal["mtp", "ngram"] = setting("mtp", "Drafts come from the checkpoint's own layers, or earlier text")
+    num_speculative_tokens: int = setting(1, "Tokens in a draft, except on SGLang", at_least=1, at_most=128)
+    speculative_algorithm: Literal["EAGLE", "NEXTN", "NGRAM"] = setting(
+        "EAGLE", "SGLang: NGRAM is method=ngram, and the other two leave it to method"
+    )
+    speculative_num_steps: int = setting(3, "SGLang: passes of the draft layers for one draft", at_least=1)
+    speculative_eagle_topk: int = setting(1, "SGLang: branches that each of those passes keeps", at_least=1)
+    speculative_num_draft_tokens: int = setting(
+        4, "SGLang: tokens verified at once, which are the last sampled one and a draft", at_least=2
+    )
+
+    @property
+    def is_on(self) -> bool:
+        return self.enable_rollout and self.enable is not False
+
+    def uses_draft_layers(self, engine: str) -> bool:
+        uses_ngrams = self.method == "ngram" or (engine == "sglang" and self.speculative_algorithm == "NGRAM")
+        return self.is_on and not uses_ngrams
+
+
+@dataclass(frozen=True)
 class PolicyModelConfig(ModelConfig):
     tokenizer_path: str = setting("", "Hugging Face id or folder of the tokenizer")
     custom_chat_template: str | None = setting(None, "Jinja text that replaces the tokenizer's template")
+    mtp: MtpConfig = MtpConfig()
 
 
 @dataclass(frozen=True)

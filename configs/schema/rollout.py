@@ -122,7 +122,7 @@ class ServerConfig:
     multi_stage_wake_up: bool = setting(False, "Has no effect: weights always wake before the cache")
     skip_tokenizer_init: bool = setting(False, "Has no effect: Lockstep tokenizes, and sends the server ids")
     quantization_config_file: str | None = setting(None, "Not supported; a value is refused")
-    mtp: Mapping[str, Any] | None = setting(None, "Speculative decoding is not built; enabling it is refused")
+    mtp: Mapping[str, Any] | None = setting(None, "Enabling it is refused: the policy's drafts are set in model.mtp")
     engine_kwargs: EngineKwargsConfig = field(default_factory=EngineKwargsConfig)
     checkpoint_engine: WeightSyncConfig = WeightSyncConfig()
     disaggregation: DisaggregationConfig = DisaggregationConfig()

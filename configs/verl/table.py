@@ -233,9 +233,10 @@ _NOT_BUILT: list[Answer] = [
     ),
     NotBuilt("actor.policy_loss.loss_mode", "set algorithm.rollout_correction.bypass_mode", only=("bypass_mode",)),
     NotBuilt("algorithm.use_pf_ppo", "rows are never resampled", off=(False,)),
+    NotBuilt("model.mtp.enable_train", "draft layers are not trained, though enable_rollout uses them", off=(False,)),
     NotBuilt(
-        f"{_MODELS}.mtp.enable{{,_train,_rollout}} {_ENGINES}.mtp.enable{{,_train,_rollout}}",
-        "there is no multi-token prediction",
+        f"critic.model.mtp.enable{{,_train,_rollout}} {_ENGINES}.mtp.enable{{,_train,_rollout}}",
+        f"only the policy generates with drafts, which {MODEL}.mtp sets",
         off=(False,),
     ),
     NotBuilt(f"{_MODELS}.hf_config_path", "use override_config"),
@@ -259,7 +260,7 @@ _NOT_BUILT: list[Answer] = [
     NotBuilt(_COMPUTE_DTYPES, "compute is bf16 or fp32", only=("float16", "fp16")),
     NotBuilt(
         f"{_ROLES}.megatron.override_transformer_config.{{mtp_num_layers,fp8}}",
-        "there is no multi-token prediction and no fp8 training",
+        "draft layers are not trained, and there is no fp8 training",
         off=(0, False),
     ),
     NotBuilt(
@@ -370,7 +371,8 @@ _NO_EFFECT: list[Answer] = [
         "actor.{calculate_sum_pi_squared,sum_pi_squared_checkpointing} algorithm.pf_ppo.* "
         "actor.policy_loss.{clip_cov_ratio,clip_cov_lb,clip_cov_ub,kl_cov_ratio,ppo_kl_coef,dro_beta} "
         f"{_MODELS}.lora.{{dropout_position,freeze_vision_model,freeze_vision_projection,freeze_language_model}} "
-        f"{_MODELS}.mtp.* {_ENGINES}.{{mtp,engine_kwargs.trtllm}}.* {_TRAINED}.optim.lr_wsd_decay_{{style,steps}} "
+        "model.mtp.{detach_encoder,mtp_loss_scaling_factor} "
+        f"critic.model.mtp.* {_ENGINES}.{{mtp,engine_kwargs.trtllm}}.* {_TRAINED}.optim.lr_wsd_decay_{{style,steps}} "
         "{actor,ref}.{,megatron.,veomni.}router_replay.{record,replay}_file "
         "trainer.v1.* "
         "rollout.skip_dump_dir reward.reward_manager.module.name",

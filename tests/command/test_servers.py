@@ -79,6 +79,7 @@ def train(folder, model, engine, python, settings, **options):
 
 def assert_servers_followed(folder, steps, gap=1e-3):
     metrics = read_metrics(folder / "run")
+    metrics.pop(0, None)  # The validation before training.
     assert list(metrics) == list(range(1, steps + 1))
     for step in metrics.values():
         assert step["rollout_corr/log_ppl_abs_diff"] < gap and step["training/rollout_probs_diff_max"] < gap

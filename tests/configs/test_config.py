@@ -51,7 +51,7 @@ def test_every_key_is_read_somewhere():
     leaders = {default[2:-1] for default in DERIVED_DEFAULTS.values()}
     unread = {key.path for key in KEYS.values() if key.name not in read and not key.is_section} - leaders
     for_agents = {path for path in unread if path.endswith("rollout.custom")}
-    answered = {path for path in unread if answer_for(f"{path}.enable" if path.endswith(".mtp") else path, "any")}
+    answered = {path for path in unread if answer_for(path, "any")}
     assert unread - for_agents - answered == set()
 
 

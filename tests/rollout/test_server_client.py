@@ -18,7 +18,7 @@ from rollout.engines.servers.connection import Connection, ServerFault
 from rollout.engines.servers.dialect import Call, ServerSpec
 from rollout.engines.servers.sglang import SGLang
 from rollout.engines.servers.vllm import VLLM
-from workers.decoding.requests import Generation, Request, Sampling
+from workers.decoding.requests import Drafts, Generation, Request, Sampling
 
 REQUEST = Request((5, 6), Sampling(stop_ids=(1,)), 3, 0)
 
@@ -175,3 +175,13 @@ def test_every_data_parallel_rank_gets_whole_groups_and_is_checked(servers, data
     assert sorted(asyncio.run(run())) == sorted(places * 2)
     served.check_log_probs()
     assert sorted(checked.values()) == [[place] * 2 for place in places]
+
+
+def test_a_reply_has_the_last_counts_of_drafts_that_its_server_sent():
+    chunks = [chunk([7]), chunk([8, 1], "stop")]
+    for checks, each in enumerate(chunks, 1):
+        each["meta_info"] |= {"spec_num_proposed_drafts": 3 * checks, "spec_num_correct_drafts": 1}
+        each["meta_info"]["spec_verify_ct"] = checks
+    assert against([chunks]).drafts == Drafts(proposed=6, accepted=1, checks=2)
+    counts = {"num_draft_tokens": 6, "num_accepted_draft_tokens": 1, "num_spec_steps": 2}
+    assert VLLM().read_chunk({"choices": [], "metrics": {"speculative_decoding": counts}}).drafts == Drafts(6, 1, 2)

@@ -33,8 +33,9 @@ from workers.tokens.routes import ExpertSizes
 from workers.training.buckets import BucketStream
 
 
-def roles_config(**rollout):
+def roles_config(drafts=None, **rollout):
     settings = {"model.path": "org/model", "data.train_files": "t.jsonl"}
+    settings |= {f"model.mtp.{name}": value for name, value in (drafts or {}).items()}
     config = config_with(settings | {f"rollout.{name}": value for name, value in rollout.items()})
     check_config(config)
     return config.actor_rollout_ref
@@ -42,7 +43,9 @@ def roles_config(**rollout):
 
 def gpu_command(scratch, routes=None, span=None, **rollout):
     roles = roles_config(**rollout)
-    spec = ServerSpec(roles.rollout, roles.model, 700, 50, "bfloat16", "cuda", routes=routes, span=span)
+    spec = ServerSpec(
+        roles.rollout, roles.model, 700, 50, "bfloat16", "cuda", routes=routes, span=span, mtp=roles.model.mtp
+    )
     return server_command(spec, 8123, scratch, 1)
 
 
@@ -75,6 +78,7 @@ def test_transports_and_who_feeds_whom():
         ({"name": "sglang", "mtp.enable": True}, "rollout.mtp.enable"),
         ({"name": "sglang", "disaggregation.prefill_replicas": 2}, "every server prefills and decodes"),
         ({"name": "vllm", "engine_kwargs.vllm.host": "example.org"}, "engine_kwargs.vllm cannot set host"),
+        ({"name": "sglang", "engine_kwargs.sglang.speculative_accept_threshold_acc": 0.5}, "cannot set speculative"),
         ({"name": "vllm", "temperature": 0.001}, "at least 0.01"),
         ({"name": "sglang", "quantization": "fp8"}, "quantization is not supported on sglang"),
         ({"name": "vllm", "replay_top_p": True, "top_p": 0.9}, "replay_top_p is not supported on vllm"),
@@ -248,10 +252,46 @@ COMMON = {
 @pytest.mark.engine
 @pytest.mark.parametrize("engine", PARSERS)
 def test_the_engines_own_parser_reads_our_gpu_command_lines(engine, server_python, tmp_path):
-    python, expected = server_python(engine), PARSED[engine] | COMMON
     changed = CHANGED | ({"quantization": "fp8"} if engine == "vllm" else {"scheduling_policy": "lpm"})
     changed |= {"expert_parallel_size": 8 if engine == "vllm" else 2, "routes": ExpertSizes(2, 8, 2)}
-    commands = [gpu_command(tmp_path, name=engine, **settings)[0] for settings in ({}, changed)]
+    assert_parsed(engine, server_python(engine), [{}, changed], PARSED[engine] | COMMON, tmp_path)
+
+
+# Likewise, with draft layers and with n-grams.
+PARSED_DRAFTS = {
+    "vllm": {
+        "speculative_config": (
+            {"method": "mtp", "num_speculative_tokens": 2, "draft_load_config": {"load_format": "auto"}},
+            {"method": "ngram", "num_speculative_tokens": 1, "prompt_lookup_min": 2, "prompt_lookup_max": 5},
+        ),
+        "sleep_preserve_parameter_names": (["draft.*"], []),
+        "per_request_spec_decode_metrics": ("summary", "summary"),
+    },
+    "sglang": {
+        "speculative_algorithm": ("EAGLE", "NGRAM"),
+        "speculative_num_steps": (5, 1),
+        "speculative_eagle_topk": (2, None),
+        "speculative_num_draft_tokens": (7, 4),
+        "speculative_draft_load_format": ("auto", None),
+        "enable_draft_weights_cpu_backup": (True, False),
+        "context_length": (718, 708),
+    },
+}
+
+
+@pytest.mark.engine
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", PARSERS)
+def test_the_engines_own_parser_reads_our_gpu_flags_for_drafts(engine, server_python, tmp_path):
+    tree = {"speculative_num_steps": 5, "speculative_eagle_topk": 2, "speculative_num_draft_tokens": 7}
+    kinds = [{"num_speculative_tokens": 2, **tree}, {"method": "ngram"}]
+    settings = [{"drafts": {"enable_rollout": True, **kind}} for kind in kinds]
+    expected = PARSED_DRAFTS[engine] | {"load_format": ("dummy", "dummy")}
+    assert_parsed(engine, server_python(engine), settings, expected, tmp_path)
+
+
+def assert_parsed(engine, python, settings, expected, tmp_path):
+    commands = [gpu_command(tmp_path, name=engine, **each)[0] for each in settings]
     program = f"""import argparse, json, sys
 {PARSERS[engine]}
 parsed = [parser.parse_args(command[skip:]) for command in json.loads(sys.argv[1])]

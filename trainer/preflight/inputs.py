@@ -18,6 +18,7 @@ from reward.models.sizing import size_models
 from reward.plan import RewardPlan
 from rollout.agents.catalog import Catalog
 from rollout.agents.generation import GenerationPlan
+from rollout.engines.servers.drafts import check_drafts
 from rollout.engines.servers.sizes import check_split_heads
 from rollout.prompts import PromptFormat, PromptRenderer, Row, Schemas
 from trainer.data.holdout import Overlap
@@ -199,6 +200,7 @@ def _read_models(given: Config, rows: list[Row], findings: Findings) -> _Models 
     findings.attempt(check_split_experts, config.actor_rollout_ref.rollout, ROLLOUT, policy)
     findings.attempt(check_split_heads, config.actor_rollout_ref.rollout, ROLLOUT, policy)
     findings.attempt(_check_servers_can_start, config)
+    findings.attempt(check_drafts, model, config.actor_rollout_ref.rollout.name, policy)
     findings.attempt(check_sizes, config, configs, known_shape(config.trainer))
     context_length = findings.attempt(_context_length, config, list(configs.values()))
     return _Models(config, tokenizer, pictures, configs, context_length) if context_length else None

@@ -86,6 +86,7 @@ def _start_fleet(model: ServedModel, pool: Pool, logs: Path, stack: contextlib.E
         model.engine.section,
         routes=routes,
         pictures=model.pictures,
+        mtp=model.engine.mtp,
         is_dequantized=model.task == "policy" and is_stored_quantized(model.role.model, model.role.path_key),
     )
     fleet = Fleet(pool, spec, logs)

@@ -15,7 +15,7 @@ import numpy as np
 
 from rollout.engines.servers.dialect import Call, Dialect, ServerSpec
 from rollout.engines.servers.routes import routes_in_reply
-from workers.decoding.requests import FinishReason, Generation, Request
+from workers.decoding.requests import Drafts, FinishReason, Generation, Request
 from workers.tokens.arrays import Ints
 from workers.tokens.columns import KEPT_SETS, Column, Columns, TokenSets
 from workers.tokens.routes import ROUTES
@@ -159,6 +159,7 @@ class Connection:
         finish_reason = None
         sets: list[Ints] = []
         routes = None
+        drafts = Drafts()
         async with self._session.post(call.route, json=call.body, headers=call.headers) as response:
             await _require_accepted(response)
             async for line in response.content:
@@ -174,6 +175,7 @@ class Connection:
                 sets += [np.array(kept, np.int32) for kept in chunk.kept_sets]
                 routes = routes if chunk.routes is None else chunk.routes
                 prompt_ids = chunk.prompt_ids or prompt_ids
+                drafts = chunk.drafts or drafts
                 versions |= chunk.weight_versions
                 finish_reason = chunk.finish_reason or finish_reason
         if finish_reason is None:
@@ -183,7 +185,7 @@ class Connection:
         recorded: dict[Column[Any], Any] = {KEPT_SETS: TokenSets.of(sets)} if request.sampling.records_sets else {}
         if request.sampling.records_routes and token_ids:
             recorded[ROUTES] = self._checked_routes(routes, request, len(token_ids), finish_reason == "abort")
-        return Generation(token_ids, log_probs, cast(FinishReason, finish_reason), Columns(recorded)), versions
+        return Generation(token_ids, log_probs, cast(FinishReason, finish_reason), Columns(recorded), drafts), versions
 
     def _checked_routes(self, sent: Ints | None, request: Request, sampled: int, is_aborted: bool) -> Ints:
         sizes = self._spec.routes

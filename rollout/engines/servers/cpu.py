@@ -37,3 +37,5 @@ def adapt_to_cpu(launch: Launch, spec: ServerSpec, threads: int) -> None:
         "SGLANG_NCCL_SO_PATH": "none",
         "SGLANG_CPU_OMP_THREADS_BIND": "|".join([cores] * config.devices_per_replica),
     }
+    if spec.mtp.is_on:
+        launch.environment |= {"TRITON_INTERPRET": "1", "SGLANG_NATIVE_MOVE_KV_CACHE": "1"}

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from configs.schema import ModelConfig, RolloutConfig
+from configs.schema import ModelConfig, MtpConfig, RolloutConfig
 from configs.sections import ROLLOUT
 from rollout.engines.protocol import Task
 from rollout.engines.servers.plugins.lockstep_transport import Ticket
-from workers.decoding.requests import Request
+from workers.decoding.requests import Drafts, Request
 from workers.media.picture import Picture
 from workers.model.vision.tokens import PictureTokens
 from workers.tokens.arrays import Ints
@@ -59,6 +59,7 @@ class ServerSpec:
     is_dequantized: bool = False  # Whether its files are quantized, and the weights that it will be sent are not.
     span: Span | None = None  # None for a server on one node.
     pictures: PictureTokens | None = None  # None if it is sent no images.
+    mtp: MtpConfig = field(default_factory=MtpConfig)
 
     @property
     def address(self) -> str:
@@ -70,6 +71,15 @@ class ServerSpec:
         """A policy starts from random weights: that is quick, and makes a sync that misses a tensor show at once."""
         is_synced = self.task == "policy" and not self.config.quantization
         return "dummy" if is_synced and self.config.load_format == "auto" else self.config.load_format
+
+    @property
+    def uses_draft_layers(self) -> bool:
+        return self.mtp.uses_draft_layers(self.config.name)
+
+    @property
+    def draft_load_format(self) -> str:
+        """The trainer does not hold the draft layers, so no sync would replace random ones."""
+        return "auto" if self.load_format == "dummy" else self.load_format
 
     @property
     def unties_head(self) -> bool:
@@ -103,6 +113,7 @@ class Chunk:
     kept_sets: Sequence[Sequence[int]] = ()
     routes: Ints | None = None  # The whole request's, in its last chunk.
     prompt_ids: list[int] | None = None  # As the server has expanded them, if the request has images.
+    drafts: Drafts | None = None  # The whole request's, in its last chunk.
 
 
 class Dialect(Protocol):

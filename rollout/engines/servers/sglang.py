@@ -15,7 +15,7 @@ from configs.schema import RolloutConfig
 from rollout.engines.servers.dialect import STREAM_INTERVAL, Call, Chunk, Launch, ServerSpec, biases_against, image_urls
 from rollout.engines.servers.interpreter import cuda_runtime_folders
 from rollout.engines.servers.plugins.lockstep_transport import Ticket
-from workers.decoding.requests import Request
+from workers.decoding.requests import Drafts, Request
 from workers.model.vision.tokens import PictureTokens
 
 _LOADER = "lockstep_sglang.load_bucket"
@@ -28,6 +28,8 @@ _FIXED_FLAGS = {
 }
 # SGLang keeps the last few positions of its context to itself.
 _RESERVED_POSITIONS = 8
+# Otherwise the draft layers are offered each bucket too, and a bucket can be received only once.
+_POLICY_ONLY = {"selector": "target"}
 
 
 def _memory_saver_environment(spec: ServerSpec) -> dict[str, str]:
@@ -40,10 +42,42 @@ def _memory_saver_environment(spec: ServerSpec) -> dict[str, str]:
     }
 
 
+def _draft_flags(spec: ServerSpec) -> dict[str, Any]:
+    mtp = spec.mtp
+    flags = {
+        "speculative-num-draft-tokens": mtp.speculative_num_draft_tokens,
+        # Below 1 it accepts drafts that the policy would not have sampled.
+        "speculative-accept-threshold-single": 1.0,
+        "speculative-accept-threshold-acc": 1.0,
+    }
+    if not spec.uses_draft_layers:
+        # N-grams take no steps, but for a short draft SGLang would work out a count of 0.
+        return flags | {"speculative-algorithm": "NGRAM", "speculative-num-steps": 1}
+    # Draft layers take positions of the context for their candidates.
+    candidates = max(mtp.speculative_num_steps * mtp.speculative_eagle_topk, mtp.speculative_num_draft_tokens)
+    return flags | {
+        "speculative-algorithm": "EAGLE",
+        "speculative-num-steps": mtp.speculative_num_steps,
+        "speculative-eagle-topk": mtp.speculative_eagle_topk,
+        "speculative-draft-load-format": spec.draft_load_format,
+        "enable-draft-weights-cpu-backup": spec.config.free_cache_engine,
+        "context-length": spec.context_length + _RESERVED_POSITIONS + candidates,
+    }
+
+
+def _drafts_in(meta: dict[str, Any]) -> Drafts | None:
+    if not meta.get("spec_verify_ct"):
+        return None
+    return Drafts(meta["spec_num_proposed_drafts"], meta["spec_num_correct_drafts"], meta["spec_verify_ct"])
+
+
 class SGLang:
     key_variable = "SGLANG_ADMIN_API_KEY"
     reserved_flags = frozenset(
-        [*_FIXED_FLAGS, "port", "api-key", "admin-api-key", "model-path", "speculative-algorithm"]
+        [*_FIXED_FLAGS, "port", "api-key", "admin-api-key", "model-path", "enable-draft-weights-cpu-backup"]
+        + [f"speculative-{name}" for name in ("algorithm", "num-steps", "eagle-topk", "num-draft-tokens")]
+        + [f"speculative-{name}" for name in ("accept-threshold-single", "accept-threshold-acc", "draft-load-format")]
+        + ["speculative-token-map"]  # With it the draft layers get a copy of the head, which no sync reaches.
         + ["is-embedding", "disaggregation-mode", "tp-size", "dp-size", "pp-size", "enable-return-routed-experts"]
         + ["nnodes", "node-rank", "dist-init-addr", "nccl-init-addr"]
         + [f"{kind}-parallel-size" for kind in ("tensor", "data", "pipeline")]
@@ -93,6 +127,9 @@ class SGLang:
             "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
             "SGLANG_RETURN_ORIGINAL_LOGPROB": "0",
         }
+        if spec.mtp.is_on:
+            flags |= _draft_flags(spec)
+            environment["SGLANG_SIMULATE_ACC_LEN"] = "-1"  # Left over from a benchmark, it would accept any draft.
         if pictures := spec.pictures:
             flags["limit-mm-data-per-request"] = None if pictures.limit is None else {"image": pictures.limit}
             flags["mm-process-config"] = {"image": dict(pictures.options)} if pictures.options else None
@@ -140,9 +177,9 @@ class SGLang:
         encoded = meta.get("routed_experts")
         routes = np.frombuffer(base64.b64decode(encoded), np.int32) if encoded else None
         finish_reason = (meta["finish_reason"] or {}).get("type")
-        return Chunk(
-            event["output_ids"], log_probs, finish_reason, versions, sets, routes, event.get("prompt_token_ids")
-        )
+        prompt_ids = event.get("prompt_token_ids")
+        drafts = _drafts_in(meta)
+        return Chunk(event["output_ids"], log_probs, finish_reason, versions, sets, routes, prompt_ids, drafts)
 
     def abort(self) -> list[Call]:
         return [Call("/abort_request", {"abort_all": True})]
@@ -164,13 +201,13 @@ class SGLang:
 
     def begin_update(self, asleep: bool) -> list[Call]:
         waking = [Call("/resume_memory_occupation", {"tags": ["weights"]})] if asleep else []
-        return [*waking, Call("/begin_weight_update", {})]
+        return [*waking, Call("/begin_weight_update", _POLICY_ONLY)]
 
     def load_bucket(self, tickets: Sequence[Ticket]) -> list[Call]:
         payloads = [pickle.dumps([(json.dumps(ticket), torch.zeros(1))]) for ticket in tickets]
         encoded = [base64.b64encode(payload).decode() for payload in payloads]
         body = {"serialized_named_tensors": encoded, "load_format": _LOADER, "flush_cache": False}
-        return [Call("/update_weights_from_tensor", body)]
+        return [Call("/update_weights_from_tensor", body | _POLICY_ONLY)]
 
     def finish_update(self, version: str, asleep: bool) -> list[Call]:
         return [

@@ -20,7 +20,7 @@ from rollout.engines.servers.dialect import (
     image_urls,
 )
 from rollout.engines.servers.plugins.lockstep_transport import Ticket
-from workers.decoding.requests import Request
+from workers.decoding.requests import Drafts, Request
 from workers.model.vision.tokens import PictureTokens
 
 _FIXED_FLAGS = {
@@ -56,10 +56,31 @@ def _image_flags(pictures: PictureTokens) -> dict[str, Any]:
     }
 
 
+def _draft_flags(spec: ServerSpec) -> dict[str, Any]:
+    drafts: dict[str, Any] = {"method": spec.mtp.method, "num_speculative_tokens": spec.mtp.num_speculative_tokens}
+    flags: dict[str, Any] = {"speculative-config": drafts, "per-request-spec-decode-metrics": "summary"}
+    if spec.uses_draft_layers:
+        drafts["draft_load_config"] = {"load_format": spec.draft_load_format}
+        # This leaves out the embeddings and the head, which are the policy's own and come back with each sync.
+        flags["sleep-preserve-parameter-names"] = ["draft.*"]
+    else:
+        drafts |= {"prompt_lookup_min": 2, "prompt_lookup_max": 5}  # By itself it looks only for matches of 5.
+    return flags
+
+
+def _drafts_in(event: dict[str, Any]) -> Drafts | None:
+    counts = (event.get("metrics") or {}).get("speculative_decoding")
+    if not counts:
+        return None
+    return Drafts(counts["num_draft_tokens"], counts["num_accepted_draft_tokens"], counts["num_spec_steps"])
+
+
 class VLLM:
     key_variable = "LOCKSTEP_SERVER_KEY"
     reserved_flags = frozenset(
-        [*_FIXED_FLAGS, "port", "runner", "uds", "api-key", "model", "speculative-config", "kv-transfer-config"]
+        [*_FIXED_FLAGS, "port", "runner", "uds", "api-key", "model", "kv-transfer-config"]
+        + ["speculative-config", "spec-method", "spec-model", "spec-tokens"]
+        + ["per-request-spec-decode-metrics", "sleep-preserve-parameter-names"]
         + ["enable-return-routed-experts", "nnodes", "node-rank", "master-addr", "master-port", "headless"]
         + [f"data-parallel-{name}" for name in ("address", "rpc-port", "size-local", "start-rank")]
         + [f"{kind}-parallel-size" for kind in ("tensor", "data", "pipeline")]
@@ -104,6 +125,8 @@ class VLLM:
             flags |= _span_flags(spec.span)
         if spec.pictures:
             flags |= _image_flags(spec.pictures)
+        if spec.mtp.is_on:
+            flags |= _draft_flags(spec)
         if spec.task != "policy":
             flags["weight-transfer-config"] = None
         if spec.task == "classifier":
@@ -136,6 +159,7 @@ class VLLM:
         if sampling.records_routes:
             parameters["routed_experts_prompt_start"] = request.routes_from
         body = {"token_ids": request.prompt_ids, "sampling_params": parameters, "stream": True}
+        body["stream_options"] = {"include_usage": True}  # The counts of drafts come only with the usage.
         if pictures and request.media:
             body["token_ids"] = pictures.with_markers(request.prompt_ids, request.media)
             body["content_parts"] = [{"type": "image_url", "url": url} for url in image_urls(request)]
@@ -145,6 +169,8 @@ class VLLM:
         return Call("/inference/v1/generate", body, {"X-data-parallel-rank": str(rank)})
 
     def read_chunk(self, event: dict[str, Any]) -> Chunk:
+        if not event["choices"]:
+            return Chunk([], [], None, set(), drafts=_drafts_in(event))
         [choice] = event["choices"]
         log_probs = [entry["logprob"] for entry in (choice["logprobs"] or {}).get("content") or ()]
         versions = {span["version"] for span in choice.get("weight_versions") or ()}

@@ -9,6 +9,7 @@ from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicat
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.platforms.cpu import CpuPlatform
+from vllm.v1.sample import rejection_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
@@ -66,6 +67,15 @@ def _scatter_sums(group: Any, rows: torch.Tensor, dim: int, sizes: list[int]) ->
     return torch.split(sums, sizes)[group.rank_in_group]
 
 
+def _for_each_drafted_token(
+    values: torch.Tensor, ends: torch.Tensor, count: int, replace_from: int = 0, replace_to: int = 0
+) -> torch.Tensor:
+    """The CPU's kernel for this fills only int64, so drafts would be verified at whatever temperature memory held."""
+    lengths = ends.diff(prepend=ends.new_zeros(1))
+    return values.masked_fill(values == replace_from, replace_to).repeat_interleave(lengths)
+
+
+rejection_sampler.expand_batch_to_tokens = _for_each_drafted_token
 CpuCommunicator.all_gatherv = _gather_rows
 CpuCommunicator.reduce_scatterv = _scatter_sums
 # Across nodes, vLLM tells by this count which workers share one. Its CPU build always counts 1.
