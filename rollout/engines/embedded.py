@@ -82,6 +82,8 @@ class _EmbeddedEngine(ABC):
             replicas.call(Replica.record_routes)
         self._pool = pool
         self._startup = roles.checks
+        assert roles.actor.spec.engine
+        self._mtp = roles.actor.spec.engine.mtp
         self._replicas = replicas
         self._check = check
         self._syncs = 0
@@ -103,6 +105,8 @@ class _EmbeddedEngine(ABC):
         self._load_weights()
         if self._syncs == 1:
             self._startup.of_decoders(self._pool, self._replicas)
+            if self._mtp.is_on:  # That check may have given up the path that drafts need.
+                self._replicas.call(Replica.use_drafts, self._mtp.num_speculative_tokens)
         if self._syncs <= CHECKED_SYNCS:
             self.check_log_probs()
 

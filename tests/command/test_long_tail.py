@@ -310,3 +310,14 @@ def test_the_benchmarks_modes_take_fewer_decoding_steps(tmp_path):
     assert float(rows["defer"][2]) >= 1.5 and float(rows["partial"][2]) >= 3
     lengths = {mode: float(rows[mode][5].split()[0]) for mode in ("wait", *MODES)}
     assert lengths["defer"] < 95 < min(lengths["wait"], lengths["partial"]) and lengths["wait"] < 115
+
+
+def test_the_embedded_engines_drafts_change_no_token_and_are_counted(tiny_model, tmp_path):
+    cool = {"rollout.temperature": 0.1, "actor.optim.lr": 0, "data.train_batch_size": 2, "trainer.save_freq": -1}
+    drafts = {"model.mtp.enable_rollout": True, "model.mtp.method": "ngram", "model.mtp.num_speculative_tokens": 3}
+    for name, own in [("without", cool), ("with", cool | drafts)]:
+        run_warm(tmp_path / name, settings_for(tmp_path / name, tiny_model(), "wait", 2) | own)
+    assert by_row(tmp_path / "with", (1, 2)) == by_row(tmp_path / "without", (1, 2))
+    assert total(tmp_path / "with", "rollout/decoding_steps") < total(tmp_path / "without", "rollout/decoding_steps")
+    for step in read_metrics(tmp_path / "with/run").values():
+        assert 0 < step["rollout/spec_accept_rate"] <= 1 < step["rollout/spec_accept_length"] <= 4

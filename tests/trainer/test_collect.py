@@ -20,7 +20,7 @@ from rollout.tools.faults import is_the_tools_fault
 from rollout.trajectory import ToolUse
 from tests.support.rewards import checked_config
 from tests.support.sessions import scored
-from trainer.collection.failures import FailureWatch
+from trainer.collection.failures import DraftWatch, FailureWatch
 from trainer.collection.groups import Groups
 from trainer.collection.launched import Collector, Launch
 from trainer.collection.metrics.sessions import outcome_metrics
@@ -28,7 +28,7 @@ from trainer.collection.scoring import SessionScorer
 from trainer.collection.supervisor import Supervisor
 from trainer.data.stream import as_prompts
 from trainer.event_loop import event_loop
-from workers.decoding.requests import Sampling
+from workers.decoding.requests import Drafts, Sampling
 
 
 async def nothing(_):
@@ -148,3 +148,11 @@ def test_an_error_page_that_a_tool_reads_as_json_is_its_fault():
     assert is_the_tools_fault(json.JSONDecodeError("Expecting value", "<html>502 Bad Gateway</html>", 0))
     assert is_the_tools_fault(requests.JSONDecodeError("Expecting value", "no healthy upstream", 0))
     assert not is_the_tools_fault(json.JSONDecodeError("Expecting value", "{the model's own", 0))
+
+
+def test_drafts_that_are_never_accepted_are_warned_of_once_each_time(caplog):
+    watch, sample = DraftWatch(), scored("a", 0, 0)
+    for step, accepted in enumerate([3, 0, 0, 1, 0], 1):
+        session = dataclasses.replace(sample.session, drafts=Drafts(9, accepted, 3))
+        watch.check([dataclasses.replace(sample, session=session)], step)
+    assert [message[:17] for message in caplog.messages] == ["Step 2: none of 9", "Step 5: none of 9"]
