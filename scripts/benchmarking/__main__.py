@@ -20,7 +20,19 @@ from workers.cluster.devices.device import has_fast_bf16
 from workers.cluster.processes.cores import usable_cores
 
 _DEFAULT = ["short", "long", "ppo", "agent"]
-_OTHERS = [*FAMILIES, "vision", "tail", "tail_accuracy", "drafts", "scale", "vllm", "sglang", "curves", "curriculum", "ledger"]
+_OTHERS = [
+    *FAMILIES,
+    "vision",
+    "tail",
+    "tail_accuracy",
+    "drafts",
+    "scale",
+    "vllm",
+    "sglang",
+    "curves",
+    "curriculum",
+    "ledger",
+]
 
 
 def describe_machine(device: str) -> str:

@@ -90,7 +90,9 @@ def save_long_tailed_model(folder: Path) -> str:
     save_tokenizer(folder, _VOCABULARY)
     positions = _PROMPT_TOKENS + _LIMIT
     sizes = {"vocab_size": _VOCABULARY, "n_positions": positions, "n_embd": _WIDTH, "n_layer": 2, "n_head": 2}
-    config = transformers.AutoConfig.for_model("gpt2", **sizes, tie_word_embeddings=False, eos_token_id=0, bos_token_id=0)
+    config = transformers.AutoConfig.for_model(
+        "gpt2", **sizes, tie_word_embeddings=False, eos_token_id=0, bos_token_id=0
+    )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     logits = [_ending_logit(max(position - _PROMPT_TOKENS + 2, 1)) for position in range(positions)]

@@ -125,7 +125,9 @@ def test_at_rate_zero_a_continued_response_is_the_uninterrupted_one(crowding, ti
     still = {"actor.optim.lr": 0, "data.shuffle": False, "trainer.total_epochs": 1, "trainer.save_freq": -1}
     waiting, cutting = tmp_path / "wait", tmp_path / "partial"
     run_warm(waiting, settings_for(waiting, tiny_model(), "wait", 1) | still | {"data.train_batch_size": ROWS})
-    run_warm(cutting, settings_for(cutting, tiny_model(), "partial", rollout__long_tail__extra_ratio=3) | still | crowding)
+    run_warm(
+        cutting, settings_for(cutting, tiny_model(), "partial", rollout__long_tail__extra_ratio=3) | still | crowding
+    )
     assert by_row(cutting, (1, 2, 3, 4)) == by_row(waiting, [1]) and len(by_row(waiting, [1])) == 3 * ROWS
     longest = max(map(len, by_row(waiting, [1]).values()))
     assert total(waiting, "rollout/decoding_steps") == longest
@@ -176,7 +178,10 @@ def test_a_resume_in_another_mode_loses_no_prompt(before, after, tiny_model, tmp
         ("qwen3_5", {"algorithm.adv_estimator": "gae", "model.lora_rank": 4}),
         ("llama", {"algorithm.adv_estimator": "remax", "algorithm.curriculum.enable": True}),
         ("llama", {"rollout.enable_resource_pool": True, "rollout.nnodes": 1, "rollout.n_gpus_per_node": 1}),
-        ("bloom", {"rollout.long_tail.max_off_policy_threshold": 2, "rollout.long_tail.max_off_policy_strategy": "drop"}),
+        (
+            "bloom",
+            {"rollout.long_tail.max_off_policy_threshold": 2, "rollout.long_tail.max_off_policy_strategy": "drop"},
+        ),
     ],
     ids=str,
 )
@@ -196,7 +201,9 @@ def test_a_reward_model_on_the_same_devices_scores_while_stragglers_rest(mode, t
     model = {"enable": True, "model_path": reward_model("decoder"), "truncation": "left"}
     run_warm(tmp_path, settings | {f"reward.reward_model.{key}": value for key, value in model.items()})
     lines = lines_of(tmp_path, (1, 2, 3, 4))
-    assert len({line["score"] for line in lines}) > ROWS and "finish_abort" not in {line["stop_reason"] for line in lines}
+    assert len({line["score"] for line in lines}) > ROWS and "finish_abort" not in {
+        line["stop_reason"] for line in lines
+    }
 
 
 def test_an_epoch_that_is_too_small_is_refused_by_the_dry_run(tiny_model, tmp_path):
@@ -269,7 +276,9 @@ def assert_the_agent_saw_no_pause(folder, mode):
         assert total(folder, "rollout/long_tail/discarded_tokens") > 0
 
 
-@pytest.mark.parametrize("mode", [pytest.param("defer", marks=slow), pytest.param("partial", marks=pytest.mark.extended)])
+@pytest.mark.parametrize(
+    "mode", [pytest.param("defer", marks=slow), pytest.param("partial", marks=pytest.mark.extended)]
+)
 def test_an_agent_never_sees_the_pause_and_no_call_is_repeated(mode, tiny_model, tmp_path):
     run_warm(tmp_path, agent_settings(tmp_path, tiny_model("served"), mode))
     assert_the_agent_saw_no_pause(tmp_path, mode)
@@ -291,7 +300,9 @@ def test_on_a_server(engine, mode, has_agent, server_python, tiny_model, tmp_pat
     longer = {} if has_agent else {"data.max_response_length": 400, "trainer.total_epochs": 1}
     run_command(tmp_path, make(tmp_path, tiny_model("served"), mode) | server | longer | {"actor.optim.lr": 0})
     lines = lines_of(tmp_path, (1, 2, 3, 4))
-    assert len({line["row"] for line in lines}) == ROWS and "finish_abort" not in {line["stop_reason"] for line in lines}
+    assert len({line["row"] for line in lines}) == ROWS and "finish_abort" not in {
+        line["stop_reason"] for line in lines
+    }
     assert all(step["training/rollout_probs_diff_max"] < 1e-3 for step in read_metrics(tmp_path / "run").values())
     if has_agent:
         assert_the_agent_saw_no_pause(tmp_path, mode)
