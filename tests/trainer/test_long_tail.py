@@ -142,5 +142,5 @@ def test_verls_keys_select_partial_and_its_stale_tokens_are_weighed():
     assert config.algorithm.rollout_correction.rollout_is == "token"
     bypassing = config_with({"rollout.long_tail.mode": "partial", "algorithm.rollout_correction.bypass_mode": True})
     assert bypassing.algorithm.rollout_correction.rollout_is is None
-    with pytest.raises(LockstepError, match="which long_tail.mode=partial needs"):
+    with pytest.raises(LockstepError, match=r"which long_tail.mode=partial needs"):
         checked_config({"rollout.long_tail.mode": "partial", "rollout.top_p": 0.9})
