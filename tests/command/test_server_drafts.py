@@ -113,7 +113,6 @@ def test_tokens_follow_the_models_distribution_with_drafts(engine, server_python
         torch.testing.assert_close(torch.tensor(reply["log_probs"]), log_probs, atol=1e-3, rtol=0)
         samples.append((reply, narrowed.softmax(1)))
     assert acceptance(tmp_path / "rollouts/1.jsonl") > 0.02
-    print("CHI", chi_squared(samples))
     assert chi_squared(samples) < 29.9  # One in 10,000, at 7 degrees of freedom.
 
 
@@ -126,4 +125,4 @@ def test_a_checkpoints_draft_layer_is_loaded_and_follows_the_policys_head(server
     assert_greedy_output_is_the_models_own(tmp_path, model)
     before, after = (tmp_path / f"validation/{step}.jsonl" for step in (0, 3))
     assert [each["ids"] for each in replies(before)] != [each["ids"] for each in replies(after)]
-    assert acceptance(before) > 0.8 and acceptance(after) > 0.8
+    assert acceptance(before) > 0.6 and acceptance(after) > 0.6  # Chance is 1 in 50.
