@@ -79,6 +79,18 @@ def with_images_changed(messages: Sequence[dict[str, Any]], change: Callable[[Pa
     return changed
 
 
+def with_data_urls(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """In the form of OpenAI's API."""
+
+    def as_sent(part: Part) -> Part:
+        return {"type": "image_url", "image_url": {"url": part["image"].data_url()}} if is_image(part) else part
+
+    return [
+        {**each, "content": list(map(as_sent, each["content"]))} if _has_image(each.get("content")) else each
+        for each in messages
+    ]
+
+
 def with_pictures_as(value: Any, change: Callable[[Picture], Any]) -> Any:
     """Messages or columns, with each picture in them changed, however deep."""
     if isinstance(value, Picture):

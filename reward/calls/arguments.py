@@ -10,8 +10,9 @@ from reward.calls.signature import BATCH_NAMES, SESSION_NAMES, TRL_NAMES, VERL_N
 from reward.calls.trl_support import TrainerState
 from reward.score import Call
 from reward.scoring import Moment, Scoring
-from rollout.content import images_in, with_pictures_as
+from rollout.content import images_in, with_images_changed, with_pictures_as
 from rollout.messages import Message, for_template
+from workers.media.picture import Picture
 
 _NOT_FOR_TRL = ("prompt", "completion", *TRL_NAMES)  # Its trainer passes no column of these names.
 ROW_NAMES = ("data_source", "ground_truth", "extra_info")  # A TRL function may name them as if they were columns.
@@ -58,7 +59,7 @@ class Caller:
             arguments = self._for_trl(scoring) if self.signature.style == "trl" else self._for_verl(scoring)
             arguments |= {name: _session_value(name, group, place) for name in asked}
             arguments |= {name: scoring.row.columns.get(name, arguments.get(name)) for name in self.passed_columns}
-            if scoring.row.pictures or scoring.session.prompt:
+            if scoring.row.pictures or scoring.session.prompt or any(map(_pictures_of, group.scorings)):
                 arguments = with_pictures_as(arguments, lambda picture: picture.opened_on_arrival)
             samples.append(arguments)
         return samples
@@ -113,6 +114,11 @@ def _session_value(name: str, group: _Group, place: int) -> Any:
     return values[name]()
 
 
+def _pictures_of(scoring: Scoring) -> dict[str, Picture]:
+    """Its session's, by the names that its messages have for them."""
+    return {ref.picture.name: ref.picture for output in scoring.session.trajectories for ref in output.media}
+
+
 def _member(scoring: Scoring) -> dict[str, Any]:
     session = scoring.session
     return {
@@ -128,7 +134,10 @@ def _prompt(scoring: Scoring) -> list[Message]:
 
 
 def _messages(scoring: Scoring) -> list[Message]:
-    return for_template(scoring.session.messages)
+    pictures = _pictures_of(scoring)
+    return with_images_changed(
+        for_template(scoring.session.messages), lambda part: pictures.get(part["image"], part["image"])
+    )
 
 
 def _trainer_state(moment: Moment) -> TrainerState:

@@ -12,6 +12,7 @@ from rollout.agents.generation import Generator
 from rollout.agents.malformed import MalformedCalls
 from rollout.agents.transcript import Transcript
 from rollout.agents.turns import dialogue_ids
+from rollout.content import with_data_urls
 from rollout.environments.live import LiveEnvironment
 from rollout.prompts import Message, PromptRenderer, Row, Schemas
 from rollout.tools.formats import ParsedReply, TokenFormat, formats_of
@@ -75,6 +76,11 @@ class Episode:
     @property
     def api_key(self) -> str:
         return self.open_gateway(self).api_key
+
+    @property
+    def openai_messages(self) -> list[Message]:
+        """The row's, as a client can send them: with any images as data URLs."""
+        return with_data_urls(self.renderer.with_pictures(self.row.messages))
 
     @property
     def trajectories(self) -> list[Trajectory]:

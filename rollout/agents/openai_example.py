@@ -30,7 +30,7 @@ async def solve(client: AsyncOpenAI, messages: list[Any], max_turns: int) -> str
 
 
 async def calculator_agent(episode: Episode, max_turns: int) -> AgentResult:
-    messages = list(episode.row.messages)
+    messages = episode.openai_messages
     async with AsyncOpenAI(base_url=episode.base_url, api_key=episode.api_key) as client:
         finish_reason = await solve(client, messages, max_turns)
     stop_reason = {"stop": "completed", "length": "finish_length", "tool_calls": "max_turns"}[finish_reason]

@@ -69,12 +69,12 @@ class AgentPool:
         return self._catalog.name_for(row) == SINGLE_TURN
 
     async def run(self, task: SessionTask) -> Session:
-        """A session whose process is lost starts again. The third time it runs alone, to see if it is the cause."""
+        """A session whose process is lost starts again. The third time an agent runs alone, in case it is the cause."""
         if self._here:
             return await self._here.run(task)
         index = (task.group * task.plan.samples + task.id.session_id) % len(self._workers)
-        # One that is paused would keep its turn for as long as the pause lasts.
-        alone = self._alone[task.may_be_paused]
+        # A round of single turns waits for all of them, and a paused session keeps its turn while others validate.
+        alone = contextlib.nullcontext() if self.is_single_turn(task.row) else self._alone[task.may_be_paused]
         for turn in (contextlib.nullcontext(), contextlib.nullcontext(), alone):
             async with turn:
                 if session := await self._run_in_process(index, task):

@@ -228,17 +228,27 @@ def _error(text: str) -> ToolResult:
     return ToolResult(f"Error: {text}", failed=True)
 
 
+def _holds_an_image(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_holds_an_image, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Image)
+
+
 def _as_result(value: Any) -> ToolResult:
     reward = None
     has_reward = (
         isinstance(value, tuple) and len(value) in (2, 3) and isinstance(value[0], str | dict | Image | ToolResult)
     )
-    if has_reward:
+    if has_reward and not isinstance(value[1], Image):
         value, reward = value[:2]
     if isinstance(value, str):
         value = ToolResult(value)
     elif isinstance(value, Image):
         value = ToolResult("", images=[value])
+    elif isinstance(value, list | tuple) and value and all(isinstance(each, Image) for each in value):
+        value = ToolResult("", images=value)
+    elif _holds_an_image(value):  # The model would read its `repr`.
+        raise RuntimeError("a tool that returns images beside other values must return ToolResult(text, images=[...])")
     elif not isinstance(value, ToolResult):
         value = ToolResult(json.dumps(to_json_value(value), ensure_ascii=False))
     if reward is None:

@@ -332,3 +332,48 @@ def test_the_embedded_engines_drafts_change_no_token_and_are_counted(tiny_model,
     assert total(tmp_path / "with", "rollout/decoding_steps") < total(tmp_path / "without", "rollout/decoding_steps")
     for step in read_metrics(tmp_path / "with/run").values():
         assert 0 < step["rollout/spec_accept_rate"] <= 1 < step["rollout/spec_accept_length"] <= 4
+
+
+# It is imported by the agent processes, and ends two of them as their first session begins.
+DYING = """
+import os, pathlib
+from rollout.agents.worker import SessionRunner
+
+run = SessionRunner.run
+
+async def dying(self, task):
+    for name in ("first", "second"):
+        mark = pathlib.Path(__file__).with_name(name)
+        if not mark.exists():
+            mark.touch()
+            os._exit(1)
+    return await run(self, task)
+
+SessionRunner.run = dying
+
+from rollout.tools import function_tool
+
+@function_tool
+def unused():
+    '''Does nothing.'''
+"""
+
+
+@slow
+def test_a_round_outlives_an_agent_process_that_dies_twice(tiny_model, tmp_path):
+    settings = settings_for(tmp_path, tiny_model(), "partial", 2)
+    (tmp_path / "dying.py").write_text(DYING)
+    with start_command(
+        tmp_path, settings | {"rollout.multi_turn.function_tool_path": tmp_path / "dying.py"}
+    ) as running:
+        running.finish(seconds=400)
+    assert (tmp_path / "second").exists() and not any(line["error"] for line in lines_of(tmp_path, (1, 2)))
+
+
+@slow
+def test_quick_failures_count_against_all_that_were_launched(tiny_model, tmp_path):
+    """Two of the six prompts fail at once, and so are two of the first batch's three."""
+    settings = agent_settings(tmp_path, tiny_model("served"), "partial", steps=1)
+    failing = "async def agent(episode):\n    assert episode.row.extra_info['index'] not in (1, 2)\n"
+    (tmp_path / "my_agent.py").write_text(AGENT.replace("async def agent(episode):\n", failing))
+    assert "6 of 18 sessions failed" in run_warm(tmp_path, settings).output

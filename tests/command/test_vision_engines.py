@@ -20,6 +20,12 @@ async def looks_closer(episode):
     call = ToolCall("zoom", box)
     await chat.reply(tool_message(call, await episode.tools.run(call)), max_tokens=4)
 """
+SEES_THE_TOOLS_IMAGE = """
+def compute_score(solution_str, messages):
+    parts = [part for each in messages if isinstance(each["content"], list) for part in each["content"]]
+    sides = sum(max(part["image"].size) for part in parts if part["type"] == "image")
+    return {"score": sum(map(ord, solution_str)) % 7, "sides": sides}
+"""
 slow = pytest.mark.slow
 
 
@@ -40,12 +46,15 @@ def agent_settings(folder, model):
 )
 def test_a_tools_images_are_trained_on_exactly_at_mask_zero(name, tiny_vlm, tmp_path):
     one_step = {"trainer.total_training_steps": 1, "trainer.save_freq": 1}
-    run_warm(tmp_path, agent_settings(tmp_path, tiny_vlm(name)) | GRPO | one_step)
+    settings = agent_settings(tmp_path, tiny_vlm(name))
+    (tmp_path / "my_reward.py").write_text(SEES_THE_TOOLS_IMAGE)
+    run_warm(tmp_path, settings | GRPO | one_step)
     assert_exact_step(tmp_path, tiny_vlm(name))
     lines = read_lines(tmp_path / "rollouts/1.jsonl")
     for line in lines:
         assert len(line["response_images"]) == bool(line["prompt_images"]) and sum(line["response_mask"]) <= 7
         [answer] = [message for message in line["messages"] if message["role"] == "tool"]
+        assert line["sides"] == 24 * len(line["response_images"])
         if line["prompt_images"]:
             assert answer["content"][0] == {"type": "image", "image": line["response_images"][0]}
     assert len({name for line in lines for name in line["response_images"]}) == 6

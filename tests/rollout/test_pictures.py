@@ -34,6 +34,8 @@ def draw(kind: str):
     """
     return {
         "alone": noise(5),
+        "listed": [noise(5), noise(6)],
+        "nested": {"text": "a", "image": noise(5)},
         "two": ToolResult("<|image_pad|>", images=[encoded(noise(6)), data_url(encoded(noise(7, (8, 8))))]),
         "broken": ToolResult("", images=[b"no picture"]),
         "huge": Image.new("RGB", (200, 200)),
@@ -68,13 +70,36 @@ def test_a_tools_images_follow_the_rows_at_mask_zero(tools):
 
 @pytest.mark.parametrize(
     ("kind", "cause"),
-    [("broken", "is no PNG"), ("huge", "max_image_pixels"), ("url", "no URL is fetched"), ("two", "only 1 image(s)")],
+    [
+        ("broken", "is no PNG"),
+        ("huge", "max_image_pixels"),
+        ("url", "no URL is fetched"),
+        ("nested", "ToolResult(text"),
+        ("listed", "only 1 image(s)"),
+        ("two", "only 1 image(s)"),
+    ],
 )
 def test_a_bad_image_is_an_error_for_that_call_alone(kind, cause, tools):
     replies = [call("draw", kind=kind), call("draw", kind="alone"), "done"]
     session = play(tool_agent, *replies, tools=tools, pictures=picture_tokens(limit=1))
     assert session.error is None and cause in answers(session)[0] and len(session.final.media) == 1
     assert [record.failed for record in session.tool_calls] == [True, False]
+
+
+def test_a_client_can_send_the_rows_messages():
+    async def agent(episode):
+        async with openai.AsyncOpenAI(base_url=episode.base_url, api_key=episode.api_key) as client:
+            await client.chat.completions.create(model="policy", messages=episode.openai_messages)
+
+    async def run():
+        gateway, tokens = Gateway(), picture_tokens()
+        await gateway.start("127.0.0.1", "127.0.0.1")
+        engine = Puppet(tokens.tokenizer, "ok")
+        return await run_agent(
+            agent, engine, tokens.tokenizer, row=row_with(noise(1)), gateway=gateway, pictures=tokens
+        )
+
+    assert [ref.picture.open().tobytes() for ref in asyncio.run(run()).final.media] == [noise(1).tobytes()]
 
 
 def test_an_image_in_a_run_for_text_names_the_key(tools):

@@ -70,3 +70,14 @@ def test_earlier_lengths_and_finished_siblings_each_shorten_a_crowded_batch():
 def test_no_scout_goes_ahead_if_all_fit():
     _, started = played([[3, 4], [5, 6]], replicas=2, room=2, scouts=True)
     assert started == {(0, 0): (0, 0), (0, 1): (0, 0), (1, 0): (0, 1), (1, 1): (0, 1)}
+
+
+def test_groups_that_are_left_over_start_before_any_new_one_the_oldest_first():
+    dispatcher = Dispatcher(1, 4, None)
+    dispatcher.add(0, 2, 3)
+    dispatcher.add(1, 2, None)
+    dispatcher.begin_step()
+    dispatcher.add(2, 2, None)
+    dispatcher.add(3, 2, 1000)
+    dispatcher.send_scouts()
+    assert [placement.group for placement in dispatcher.deal()] == [0, 0, 1, 1]

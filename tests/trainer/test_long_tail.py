@@ -56,7 +56,7 @@ class Racing:
         return [dataclasses.replace(scored(prompt.uid, *each), row=prompt.row) for each in enumerate(scores)]
 
 
-def trained(rows, size, config, epochs=2, filters=False):
+def trained(rows, size, config, epochs=2, filters=False, later=None):
     """For each step: the rows' numbers, the ages of their groups, the epoch and the metrics."""
     rows = [dataclasses.replace(ROW, extra_info={"index": index}) for index in range(rows)]
     stream = PromptStream(rows, DataConfig(train_batch_size=size, shuffle=False), DataPosition())
@@ -67,6 +67,7 @@ def trained(rows, size, config, epochs=2, filters=False):
     drops = filters or config.max_off_policy_strategy == "drop"
     total = stream.batches_left(epochs)
     for step in range(1, total + 1):
+        policy = policy_for(size, later) if later and step > 3 else policy
         filled = policy.fill(StepLauncher(step, stream, ledger, groups, None if drops else epochs, None), {})
         assert len(filled.groups) == size
         numbers = [group[0].row.extra_info["index"] for group in filled.groups]
@@ -98,6 +99,12 @@ def test_partial_trains_every_prompt_once_for_each_epoch_within_the_bound(sizes,
     steps = trained(size * batches + spare % size, size, LongTailConfig("partial", ratio, limit))
     assert Counter(number for numbers, *_ in steps for number in numbers) == dict.fromkeys(range(size * batches), 2)
     assert 1 < max(age for _, ages, _, _ in steps for age in ages) <= limit
+
+
+def test_a_lower_threshold_after_a_resume_loses_no_prompt():
+    steps = trained(96, 8, LongTailConfig("partial", 2, 8), epochs=1, later=LongTailConfig("partial", 1, 2))
+    assert sorted(number for numbers, *_ in steps for number in numbers) == list(range(96))
+    assert steps[3][3]["training/off_policy/evicted_samples"] > 0
 
 
 def test_drop_gives_up_and_counts_the_groups_that_are_too_old():

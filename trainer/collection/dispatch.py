@@ -20,7 +20,8 @@ class Placement(NamedTuple):
 class _Rank(NamedTuple):
     """The least starts first."""
 
-    has_begun: bool
+    is_new: bool
+    has_no_scout: bool
     negative_length: float
     group: int
 
@@ -30,6 +31,7 @@ class _Group:
     number: int
     waiting: list[int]
     earlier_length: int | None
+    is_left_over: bool = False
     needs_scout: bool = False
     replica: int | None = None  # Where its prompt may still be cached.
     running: dict[int, int] = field(default_factory=dict)  # The replica of each session.
@@ -38,8 +40,10 @@ class _Group:
     @property
     def rank(self) -> _Rank:
         """One of which nothing is known may be as long as any."""
+        if self.is_left_over:
+            return _Rank(False, True, 0, self.number)
         known = [length for length in (self.earlier_length, self.longest_finished) if length is not None]
-        return _Rank(not self.needs_scout, -max(known, default=math.inf), self.number)
+        return _Rank(True, not self.needs_scout, -max(known, default=math.inf), self.number)
 
 
 class Dispatcher:
@@ -58,12 +62,20 @@ class Dispatcher:
         self.waiting += sessions
         self._rank(self._groups[number])
 
+    def begin_step(self) -> None:
+        """The groups that are left over go first, the oldest at their head. Else new ones would keep passing them."""
+        for group in self._groups.values():
+            group.is_left_over = True
+            group.needs_scout = False
+            self._rank(group)
+
     def send_scouts(self) -> None:
         """If not all fit, one session of each unknown group goes ahead. Its length then ranks the others."""
         if self.waiting + sum(self._loads) <= self._limit:
             return
         for group in self._groups.values():
-            if group.earlier_length is None and group.replica is None and len(group.waiting) > 1:
+            is_unknown = group.earlier_length is None and group.replica is None and not group.is_left_over
+            if is_unknown and len(group.waiting) > 1:
                 group.needs_scout = True
                 self._rank(group)
 

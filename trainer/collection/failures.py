@@ -26,12 +26,12 @@ class FailureWatch:
         self._tools = ToolWatch()
         self._batches_without_score = 0
 
-    def check_sessions(self, sessions: Sequence[tuple[Row, Session]]) -> None:
+    def check_sessions(self, sessions: Sequence[tuple[Row, Session]], out_of: int) -> None:
         failed = [(row, session.error) for row, session in sessions if session.error]
         if failed:
-            message = _describe_failures(failed, len(sessions))
+            message = _describe_failures(failed, out_of)
             limit = self._config.max_failure_ratio
-            if len(failed) > limit * len(sessions):
+            if len(failed) > limit * out_of:
                 raise LockstepError(f"{message}\nThat is more than {ROLLOUT}.agent.max_failure_ratio={limit:g}.")
             logger.warning(message)
         self._tools.check([session for _, session in sessions], self._config.max_tool_failure_ratio)

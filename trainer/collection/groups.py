@@ -46,6 +46,7 @@ class Groups:
         self._finished: list[Launched] = []  # In the order of their end.
         self._progress = asyncio.Event()
         self._is_generating = False
+        self._new_sessions = 0  # Launched since groups were last taken.
         self.sends_scouts = False
         self.activity = Activity(len(self._clients), lambda: self._dispatcher.waiting)
         self.begin_step(plan.step)
@@ -61,6 +62,7 @@ class Groups:
     def begin_step(self, step: int) -> None:
         """The figures below count from here."""
         self._plan = dataclasses.replace(self._plan, step=step)
+        self._dispatcher.begin_step()
         self.activity.reset()
         self.scoring_seconds = 0.0  # What was left of it when generation ended.
         self.discarded_tokens = 0
@@ -112,15 +114,14 @@ class Groups:
         return self._supervisor.run(self._supervisor.reporting(self._until_finished(count, oldest), self._describe))
 
     async def _launch(self, launches: Sequence[Launch]) -> None:
+        self._new_sessions += len(launches) * self._plan.samples
         for launch in launches:
             self._queue(launch, next(self._numbers))
 
     def _queue(self, launch: Launch, number: int) -> None:
         is_single_turn = self._collector.agents.is_single_turn(launch.prompt.row)
         launched = self._launched[number] = Launched(self._collector, launch, self._plan, number, is_single_turn)
-        # One that has been cut off is the oldest, and has shown itself to be long.
-        length = self._plan.response_length if launch.heads else launch.earlier_length
-        self._dispatcher.add(number, launched.plan.samples, length)
+        self._dispatcher.add(number, launched.plan.samples, launch.earlier_length)
 
     async def _until_finished(self, count: int, oldest: int) -> list[Launched]:
         with self.activity.timing():
@@ -238,7 +239,9 @@ class Groups:
         collector = self._collector
         ended = [launched.ended for launched in taken]
         sessions = [(each.row, each.session) for each in itertools.chain(*ended)]
-        collector.failures.check_sessions(sessions)
+        # Those that fail finish first, so they are a larger share of the taken than of the launched.
+        collector.failures.check_sessions(sessions, max(len(sessions), self._new_sessions))
+        self._new_sessions = 0
         scorings = asyncio.gather(*(launched.group_scoring for launched in taken if launched.group_scoring))
         await self._supervisor.reporting(
             scorings, lambda: _describe("scoring", [name for each in taken for name in each.names_in_scoring])

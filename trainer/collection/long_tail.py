@@ -41,8 +41,11 @@ class Partial:
     def fill(self, launcher: Launcher, state: Mapping[str, Any]) -> Filled:
         limit = self.config.max_off_policy_threshold
         evicted = launcher.cancel(oldest=sum(age > limit for age in launcher.ages))
+        drops = self.config.max_off_policy_strategy == "drop"
+        if not drops:  # There are any only if a resume has changed the settings. They start afresh.
+            launcher.defer(evicted)
         self._top_up(launcher)
-        due = 0 if self.config.max_off_policy_strategy == "drop" else self._due(launcher.ages)
+        due = 0 if drops else self._due(launcher.ages)
         return Filled(launcher.take(self.size, due), {"training/off_policy/evicted_samples": len(evicted)})
 
     def _top_up(self, launcher: Launcher) -> None:
@@ -60,7 +63,7 @@ class Partial:
         """How many of the oldest this batch must have, for later batches to hold the others in time."""
         limit = self.config.max_off_policy_threshold
         excesses = [count - self.size * (limit - age) for count, age in enumerate(ages, 1)]
-        return min(max(0, *excesses), self.size)  # More are due only if a resume has changed the settings.
+        return min(max(0, *excesses), self.size)
 
 
 def policy_for(size: int, config: LongTailConfig) -> BatchPolicy:

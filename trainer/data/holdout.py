@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 from configs.errors import LockstepError
 from rollout.content import described
+from rollout.content import text_of as text_in
 from rollout.prompts import Row, canonical
 
 logger = logging.getLogger("lockstep")
@@ -131,7 +132,7 @@ class Overlap:
     def __str__(self) -> str:
         lines = [f"{self.summary}, so their scores may be too high:"]
         for row, twin in self.pairs[:_NAMED]:
-            lines.append(f"{row.origin} and {twin.origin}: {row.messages[-1]['content']!r:.80}")
+            lines.append(f"{row.origin} and {twin.origin}: {text_in(row.messages[-1])!r:.80}")
         if len(self.pairs) > _NAMED:
             lines.append(f"... and {len(self.pairs) - _NAMED:,} more.")
         return "\n  ".join(lines)

@@ -1,6 +1,7 @@
 """Decides whether a run uses images, and checks each of them against the model."""
 
 import dataclasses
+import itertools
 import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ from typing import Any
 
 from configs.errors import LockstepError
 from configs.roles import sharded_roles
-from configs.schema import Config
+from configs.schema import Config, DataConfig
 from configs.sections import CRITIC, MODEL, ROLLOUT
 from rollout.content import text_of
 from rollout.prompts import Row
@@ -33,6 +34,8 @@ _OF_THE_TOWER = ("patch_size", "image_size", "spatial_merge_size", "temporal_pat
 def with_images_decided(config: Config, policy: Any, rows: Sequence[Row]) -> Config:
     """If the run uses images, every role's model says so. `policy` is the config of the policy's."""
     if not _uses_images(config, policy, next((row for row in rows if row.pictures), None)):
+        if family_of(policy).vision and config.actor_rollout_ref.model.use_images is None:
+            _refuse_marks(config, rows)
         _warn_of_idle_keys(config)
         return config
     roles = config.actor_rollout_ref
@@ -64,11 +67,23 @@ def _uses_images(config: Config, policy: Any, with_image: Row | None) -> bool:
     return model.use_images
 
 
+def _refuse_marks(config: Config, rows: Sequence[Row]) -> None:
+    """The model could have seen the images that these stand for, and would train without them."""
+    for row in rows:
+        if any(MARK in text_of(message) for message in row.messages):
+            raise LockstepError(
+                f"{row.origin}: the prompt has an {MARK} placeholder, but no row has an image in the column "
+                f"data.image_key={config.data.image_key}. Name one of its columns, {', '.join(row.columns):.300}. "
+                f"If that is only text, set {_SWITCH}=false."
+            )
+
+
 def _warn_of_idle_keys(config: Config) -> None:
     values = {
         f"{MODEL}.freeze_vision_tower": config.actor_rollout_ref.model.freeze_vision_tower,
         f"{ROLLOUT}.limit_images": config.actor_rollout_ref.rollout.limit_images,
         OPTIONS_KEY: config.data.mm_processor_kwargs,
+        "data.image_key": config.data.image_key != DataConfig.image_key,
     }
     idle = [key for key, value in values.items() if value]
     if idle:
@@ -102,6 +117,21 @@ def picture_tokens(config: Config, policy: Any, tokenizer: Any) -> PictureTokens
     processor = read_processor(roles.model, POLICY_KEY, vision, options)
     limit = (roles.rollout.limit_images, f"{ROLLOUT}.limit_images")
     return PictureTokens(vision, processor, options, tokenizer, config.data.max_image_pixels, *limit)
+
+
+def with_sound_pictures(rows: list[Row]) -> list[Row]:
+    """The rows whose pictures all decode. `check_pictures` names the others, and need not decode these again."""
+
+    def is_sound(row: Row) -> bool:
+        try:
+            return all(picture.size for picture in row.pictures)
+        except BadImage:
+            return False
+
+    if not any(row.pictures for row in rows):
+        return rows
+    with ThreadPoolExecutor(default_worker_count(1)) as threads:
+        return list(itertools.compress(rows, threads.map(is_sound, rows)))
 
 
 def check_pictures(rows: Sequence[Row], tokens: PictureTokens, key: str) -> None:

@@ -28,7 +28,13 @@ from trainer.preflight.agents import check_template, load_catalog
 from trainer.preflight.algorithm import check_algorithm
 from trainer.preflight.cluster import check_sizes
 from trainer.preflight.experts import check_experts
-from trainer.preflight.images import check_critics_tower, check_pictures, picture_tokens, with_images_decided
+from trainer.preflight.images import (
+    check_critics_tower,
+    check_pictures,
+    picture_tokens,
+    with_images_decided,
+    with_sound_pictures,
+)
 from trainer.preflight.user_code import check_given_functions, code_digests
 from trainer.verl_adapter.custom_rows import read_custom_records
 from workers.decoding.requests import Sampling
@@ -107,7 +113,7 @@ def read_inputs(
     _check_functions(config, code, findings)
     task = _read_task(config, code, findings)
     if try_rewards and task.reward and task.catalog:
-        findings.attempt(try_rewards, task.reward, task.catalog, _joined(task.rows))
+        findings.attempt(try_rewards, task.reward, task.catalog, with_sound_pictures(_joined(task.rows)))
 
     models = _read_models(config, _joined(task.rows), findings)
     if models is None:

@@ -21,6 +21,7 @@ from workers.media.picture import BadImage, Picture, Source
 
 MAX_FILE_BYTES = 256 * 2**20
 _FETCH_SECONDS = 60
+_BASE64_BEGINNINGS = ("iVBORw0KGgo", "/9j/", "UklGR")  # Of PNG, JPEG and WebP.
 # Where an object holds its image: the Hub's form, verl's, and OpenAI's content parts.
 _FIELDS = ("bytes", "image", "image_url", "url", "path")
 _SIZE_FIELDS = ("min_pixels", "max_pixels", "resized_height", "resized_width")
@@ -85,6 +86,8 @@ class PictureReader:
             return self.read(_decoded(text))
         if re.match(r"https?://", text, re.IGNORECASE):
             return self.read(self._fetched(text))
+        if text.startswith(_BASE64_BEGINNINGS) and "." not in text:
+            raise BadImage("looks like base64 on its own. Make it a data URL, as data:image/png;base64,...")
         if text.startswith("file://"):
             text = urllib.parse.unquote(text.removeprefix("file://"))
         return self._of_file(Path(text))

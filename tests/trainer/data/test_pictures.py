@@ -22,6 +22,7 @@ from tests.support.inputs import inputs_with
 from tests.support.sessions import config_with
 from tests.support.vision import ID, MAIN, data_url, encoded, noise, own_processor, own_prompt
 from trainer.data.holdout import Overlap
+from trainer.preflight.images import with_sound_pictures
 from workers.media.picture import Picture
 
 PNG = encoded(noise(1))
@@ -187,6 +188,7 @@ BAD = {
     "is damaged": (asking("<image>", images=[data_url(PNG[:-400])]), {}),
     "is no PNG, JPEG or WebP": (asking("<image>", images=[data_url(encoded(noise(1), "GIF"))]), {}),
     "without valid base64": (asking("<image>", images=["data:image/png;base64,!"]), {}),
+    "looks like base64 on its own": (asking("<image>", images=[data_url(PNG).partition(",")[2]]), {}),
     "must be bytes, a path or a data URL": (asking("<image>", images=[3]), {}),
     "has its own max_pixels": (asking("<image>", images=[{"image": data_url(PNG), "max_pixels": 9}]), {}),
     "has 2 <image> placeholder(s), but the column 'images' has 1": (GOOD | asking("<image><image>"), {}),
@@ -218,6 +220,11 @@ def test_a_bad_row_is_named_with_its_cause(cause, inputs):
     assert "rows.jsonl, line 2: " in str(error.value) and cause in str(error.value)
 
 
+def test_the_trial_of_the_rewards_gets_no_damaged_picture(save, typed):
+    rows = typed(save("rows.jsonl", [BAD["is damaged"][0], GOOD, asking("words")]))
+    assert with_sound_pictures(rows) == rows[1:]
+
+
 def test_models_and_keys_that_cannot_take_images_are_refused(inputs, tiny_model, tiny_vlm):
     with pytest.raises(LockstepError, match=r"line 2 has an image, but .* is a llama model"):
         inputs(asking("words"), GOOD, model=tiny_model())
@@ -239,6 +246,9 @@ def test_a_model_with_a_class_for_text_runs_its_tower_only_for_images(inputs, ti
     assert uses_images(words, GOOD, model="qwen3_5") and uses_images(words, model="idefics3")
     assert uses_images(words, model="gemma3", **{"model.use_images": True})
     assert not uses_images(asking("an svg <image> tag"), model=tiny_model())
+    assert not uses_images(asking("an svg <image> tag"), model="gemma3", **{"model.use_images": False})
+    with pytest.raises(LockstepError, match=r"line 1: .* no row has an image .*image_key=imagepath.*image_path"):
+        uses_images(asking("<image>", image_path="a.png"), model="gemma3", **{"data.image_key": "imagepath"})
     with caplog.at_level(logging.WARNING):
         assert not uses_images(words | {"image": "a.png"}, model="qwen3_5", **{"actor.freeze_vision_tower": True})
     assert "No effect" in caplog.text and "the column 'image', which the model is not shown" in caplog.text
