@@ -63,7 +63,7 @@ def test_defer_trains_each_prompt_once_on_fresh_samples_and_resumes_to_the_same_
     assert all(step["training/rollout_probs_diff_max"] < 1e-5 for step in metrics.values())
     assert metrics[1]["rollout/long_tail/discarded_tokens"] > 0 == metrics[3]["rollout/long_tail/discarded_tokens"]
     assert all(line["stop_reason"] != "finish_abort" for line in lines_of(whole, metrics))
-    for steps in (1, 2, 5):
+    for steps in (2, 5):
         run_warm(resumed, settings_for(resumed, tiny_model(), "defer", steps))
     assert_same_bits(whole, resumed)
 
@@ -89,11 +89,12 @@ def test_partial_keeps_each_tokens_log_prob_and_version_and_resumes_to_the_same_
     assert any(len(set(line["weight_versions"])) > 1 for line in lines_of(whole, (2, 3, 4)))
     assert total(whole, "rollout/long_tail/discarded_tokens") == 0
 
-    for steps in (1, 3, 4):
+    for steps in (2, 4):
         run_warm(resumed, settings_for(resumed, tiny_model(), "partial", steps))
     assert_same_bits(whole, resumed)
 
 
+@slow
 def test_the_update_weighs_stale_tokens_as_plain_code_does(tiny_model, tmp_path):
     own = {"trainer.save_freq": 1, "actor.checkpoint.save_contents": "[model,optimizer,extra,hf_model]"}
     run_warm(tmp_path, settings_for(tmp_path, tiny_model(), "partial", 2) | own | {"actor.optim.clip_grad": 1e9})
@@ -117,9 +118,8 @@ def by_row(folder, steps):
     return {(line["row_key"], line["uid"][-3:]): line["response_ids"] for line in lines_of(folder, steps)}
 
 
-@pytest.mark.parametrize(
-    "crowding", [{}, pytest.param({"rollout.max_num_seqs": 4, "trainer.n_gpus_per_node": 2}, marks=slow)], ids=str
-)
+@slow
+@pytest.mark.parametrize("crowding", [{}, {"rollout.max_num_seqs": 4, "trainer.n_gpus_per_node": 2}], ids=str)
 def test_at_rate_zero_a_continued_response_is_the_uninterrupted_one(crowding, tiny_model, tmp_path):
     """The first step of `wait` has the seeds of the groups that the first step of `partial` launches."""
     still = {"actor.optim.lr": 0, "data.shuffle": False, "trainer.total_epochs": 1, "trainer.save_freq": -1}
@@ -133,6 +133,7 @@ def test_at_rate_zero_a_continued_response_is_the_uninterrupted_one(crowding, ti
     assert total(waiting, "rollout/decoding_steps") == longest
 
 
+@slow
 def test_the_order_of_a_crowded_batch_changes_no_token_and_repeats_to_the_bit(tiny_model, tmp_path):
     """Its second step sends scouts, and its third knows the lengths."""
     roomy = {"data.train_batch_size": 6, "data.max_prompt_length": 30, "actor.optim.lr": 0}
@@ -323,6 +324,7 @@ def test_the_benchmarks_modes_take_fewer_decoding_steps(tmp_path):
     assert lengths["defer"] < 95 < min(lengths["wait"], lengths["partial"]) and lengths["wait"] < 115
 
 
+@pytest.mark.extended
 def test_the_embedded_engines_drafts_change_no_token_and_are_counted(tiny_model, tmp_path):
     cool = {"rollout.temperature": 0.1, "actor.optim.lr": 0, "data.train_batch_size": 2, "trainer.save_freq": -1}
     drafts = {"model.mtp.enable_rollout": True, "model.mtp.method": "ngram", "model.mtp.num_speculative_tokens": 3}

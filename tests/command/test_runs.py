@@ -69,28 +69,19 @@ sys.exit(main())
 """
 
 ABORTS_REQUESTS = """
-import contextlib, sys
+import itertools, sys
 from trainer.main_ppo_sync import main
 from rollout.engines import embedded
 from workers.decoding.requests import Generation
 
-class AbortingClient:
-    def __init__(self, client, everything):
-        self.client, self.everything = client, everything
+generate, numbers = embedded._ClientInRounds.generate, itertools.count()
 
-    async def generate(self, request):
-        generation = await self.client.generate(request)
-        return Generation([], [], "abort") if self.everything or request.sample == 1 else generation
+async def aborting(client, request):
+    is_late = next(numbers) >= 5  # The first is validation's, and the next four are those of step 1.
+    generation = await generate(client, request)
+    return Generation([], [], "abort") if is_late or request.sample == 1 else generation
 
-lease, leases = embedded.ColocatedEngine.lease, []
-
-@contextlib.asynccontextmanager
-async def aborting_lease(engine, group, samples):
-    leases.append(samples)
-    async with lease(engine, group, samples) as client:
-        yield AbortingClient(client, everything=len(leases) > 2)  # The first is validation's.
-
-embedded.ColocatedEngine.lease = aborting_lease
+embedded._ClientInRounds.generate = aborting
 sys.exit(main())
 """
 

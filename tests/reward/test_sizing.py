@@ -29,7 +29,7 @@ def test_a_judge_takes_the_whole_of_a_long_response(load):
     settings = {"reward.judge.template": "'{prompt} {response}'", "data.max_response_length": 3000}
     spec = load("judge", settings | {f"{KEY}.rollout.response_length": 64}).reward.models[KEY]
     ids = spec.encode([{"role": "user", "content": "row 2 x x " + "a" * 3000}])
-    assert spec.fit(ids) == (ids, False)
+    assert spec.fit(ids) == (ids, False, ())
     cutting = load("judge", settings | {f"{KEY}.truncation": "auto"}).reward.models[KEY]
     assert len(cutting.fit(ids).ids) == 2048
     with pytest.raises(LockstepError, match=r"line 3: the judge takes 2048 tokens.* up to 3000 more"):

@@ -139,7 +139,7 @@ def test_a_fault_on_another_node_ends_every_wait_with_its_log_and_all_parts_rest
         await server.relaunch()
         await until_ready()
         assert not psutil.pid_exists(earlier)
-        request = asyncio.create_task(server.generate(Request((1,), Sampling(), 4, 0), None))
+        request = asyncio.create_task(server.generate(Request((1,), Sampling(), 4, 0)))
         assert "lost its process on the node" in await server.next_loss() and not request.done()
 
         (tmp_path / "broken").touch()

@@ -55,7 +55,7 @@ def test_the_manifest_of_format_2(run):
         "format_version": 2,
         "is_provisional": False,
         "step": 3,
-        "data": {"epoch": 1, "rows_done": 6, "fingerprint": ""},
+        "data": {"epoch": 1, "rows_done": 6, "fingerprint": "", "deferred": [], "unfinished": 0},
         "learner": learner,
     }
     assert stored.items() >= expected.items()

@@ -221,7 +221,8 @@ def test_a_bad_row_is_named_with_its_cause(cause, inputs):
 
 
 def test_the_trial_of_the_rewards_gets_no_damaged_picture(save, typed):
-    rows = typed(save("rows.jsonl", [BAD["is damaged"][0], GOOD, asking("words")]))
+    path = save("rows.jsonl", [BAD["is damaged"][0], GOOD, asking("words")])
+    rows = typed(f"data.train_files={path}")
     assert with_sound_pictures(rows) == rows[1:]
 
 
