@@ -17,7 +17,8 @@ pytestmark = pytest.mark.extended
 # By a pattern that finds each among the manual's commands.
 RUN_HERE = {
     "quickstart": r"^scripts/quickstart$",
-    "quickstart on vllm": r"^scripts/quickstart .*name=vllm",
+    "quickstart on vllm": r"^scripts/quickstart trainer.experiment_name=vllm",
+    "quickstart with drafts": r"^scripts/quickstart trainer.experiment_name=drafts",
     "own task": r"data.train_files=train.jsonl",
     "evaluate": r"trainer.val_only=true",
     "export": r"-m trainer.export",
@@ -74,9 +75,10 @@ def test_the_quickstart_ends_with_its_accuracy_and_its_files(run, tiny_model, tm
 
 
 @pytest.mark.engine
-def test_the_quickstart_on_a_server(run, tiny_model, server_python):
+@pytest.mark.parametrize("name", ["quickstart on vllm", pytest.param("quickstart with drafts", marks=pytest.mark.slow)])
+def test_the_quickstart_on_a_server(name, run, tiny_model, server_python):
     settings = {"model.path": tiny_model("served"), "rollout.server_python": server_python("vllm")}
-    assert "Starting 1 vllm server" in run("quickstart on vllm", BRIEF | settings)
+    assert "Starting 1 vllm server" in run(name, BRIEF | settings)
 
 
 def test_the_cpu_recipes(run, tiny_model, reward_model, tmp_path):
