@@ -65,7 +65,6 @@ SERVED = [
     ("vllm", "idefics3"),
     ("sglang", "qwen2_5_vl"),
     pytest.param("sglang", "qwen3_vl", marks=slow),
-    pytest.param("sglang", "gemma3", marks=slow),
 ]
 
 

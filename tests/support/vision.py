@@ -141,7 +141,7 @@ def save_tiny_vlm(name, folder):
             torch.nn.init.normal_(weight, std=0.1)
     model.generation_config.update(eos_token_id=EOS_IDS)
     model.save_pretrained(folder)
-    if name == "gemma3":  # As the published files name the tower's weights. SGLang knows no other names.
+    if name == "gemma3":  # As the published files name the tower's weights.
         weights = load_file(folder / "model.safetensors")
         named = {key.replace("vision_tower.", "vision_tower.vision_model."): each for key, each in weights.items()}
         save_file(named, folder / "model.safetensors", {"format": "pt"})

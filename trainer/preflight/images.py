@@ -39,6 +39,11 @@ def with_images_decided(config: Config, policy: Any, rows: Sequence[Row]) -> Con
         _warn_of_idle_keys(config)
         return config
     roles = config.actor_rollout_ref
+    if roles.rollout.name == "sglang" and policy.model_type == "gemma3":
+        raise LockstepError(
+            f"Gemma 3 with images is not supported on sglang, which has lost track of an image's tokens in a dialogue. "
+            f"Set {ROLLOUT}.name to vllm or embedded."
+        )
     roles = dataclasses.replace(roles, model=dataclasses.replace(roles.model, use_images=True))
     critic = dataclasses.replace(config.critic, model=dataclasses.replace(config.critic.model, use_images=True))
     if config.uses_critic and config.critic.model.use_images is False:

@@ -227,6 +227,8 @@ def test_the_trial_of_the_rewards_gets_no_damaged_picture(save, typed):
 
 
 def test_models_and_keys_that_cannot_take_images_are_refused(inputs, tiny_model, tiny_vlm):
+    with pytest.raises(LockstepError, match="Gemma 3 with images is not supported on sglang"):
+        inputs(GOOD, model="gemma3", **{"rollout.name": "sglang"})
     with pytest.raises(LockstepError, match=r"line 2 has an image, but .* is a llama model"):
         inputs(asking("words"), GOOD, model=tiny_model())
     for settings, cause in [
