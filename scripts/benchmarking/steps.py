@@ -73,7 +73,7 @@ def _sides(bench: Bench, part: str) -> dict[str, Callable[[], Run]]:
     if part == "scale":
         return {"Lockstep": partial(ours, bench.settings(1)), "Ten times the batch": partial(ours, bench.settings(10))}
     if part == "drafts":
-        settings = bench.settings(1) | {f"{ROLLOUT}.ignore_eos": False, "data.max_response_length": 256}
+        settings = bench.settings(1) | {f"{ROLLOUT}.n": 2}
         drafting: dict[str, Any] = {f"{MODEL}.mtp.enable_rollout": True, f"{MODEL}.mtp.method": "ngram"}
         drafting[f"{MODEL}.mtp.num_speculative_tokens"] = 3
         return {"Lockstep": partial(ours, settings), "With drafts": partial(ours, settings | drafting)}

@@ -70,7 +70,7 @@ def check(case: Case) -> list[Finding]:
 
 
 def _captured_by(function: Any) -> list[Tensor]:
-    """A kernel reads them in the order of their names, as the closure has them."""
+    """In the order of their names. A kernel takes them in the order of their use, which must be the same."""
     return [cell.cell_contents for cell in function.__closure__] if function else []
 
 

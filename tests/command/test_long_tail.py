@@ -326,7 +326,8 @@ def test_the_benchmarks_modes_take_fewer_decoding_steps(tmp_path):
 
 @pytest.mark.extended
 def test_the_embedded_engines_drafts_change_no_token_and_are_counted(tiny_model, tmp_path):
-    cool = {"rollout.temperature": 0.1, "actor.optim.lr": 0, "data.train_batch_size": 2, "trainer.save_freq": -1}
+    cool = {"rollout.temperature": 0.1, "actor.optim.lr": 0, "data.train_batch_size": 1, "trainer.save_freq": -1}
+    cool |= {"rollout.n": 2, "rollout.ignore_eos": True}
     drafts = {"model.mtp.enable_rollout": True, "model.mtp.method": "ngram", "model.mtp.num_speculative_tokens": 3}
     for name, own in [("without", cool), ("with", cool | drafts)]:
         run_warm(tmp_path / name, settings_for(tmp_path / name, tiny_model(), "wait", 2) | own)

@@ -168,7 +168,7 @@ def test_a_cancelled_request_stops_being_decoded(actor):
 
 
 def repetitive_requests(sampling):
-    return [Request((2, *[9, 8, 7] * 3), sampling, 60, index, index // 2, index) for index in range(4)]
+    return [Request((2, *[9, 8, 7] * 3), sampling, 60, index, 0, index) for index in range(2)]
 
 
 @pytest.mark.parametrize("model", ["llama", "gemma3", "gpt_oss", "deepseek_v3"])

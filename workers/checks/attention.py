@@ -70,6 +70,9 @@ def visibility(tree: PrefixTree, window: int | None) -> Tensor:
         for position, token in enumerate(path):
             first = 0 if window is None else max(0, position + 1 - window)
             visible[token, path[first : position + 1]] = True
+    for run in tree.two_way:
+        for token in run:
+            visible[token, token : run.stop] = True
     return torch.from_numpy(visible)
 
 

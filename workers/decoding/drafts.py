@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from workers.decoding.responses import Response
 
-FEW_RESPONSES = 8  # With more, a pass is bound by arithmetic, and the rows of a draft are no longer cheap.
+FEW_RESPONSES = 2  # With more, the rows of the drafts have cost more time than they saved.
 _MATCH_LENGTHS = (5, 3)  # The longest match is the likeliest to go on alike.
 _TOKEN_BYTES = array("i").itemsize
 

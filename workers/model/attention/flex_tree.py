@@ -110,7 +110,7 @@ def block_mask(tree: PrefixTree, window: int | None, device: torch.device) -> Bl
     seen_from = upload(first_viewers, device)
 
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (seen_from[key] <= query) & (query < ends[key]) & (positions[query] < reach[key])
+        return (query < ends[key]) & (positions[query] < reach[key]) & (seen_from[key] <= query)
 
     starts = torch.arange(0, len(ends), BLOCK, device=device)
     first_end, last_end = ends.view(-1, BLOCK).aminmax(dim=1)
