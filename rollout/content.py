@@ -79,12 +79,12 @@ def with_images_changed(messages: Sequence[dict[str, Any]], change: Callable[[Pa
     return changed
 
 
-def with_data_urls(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+def as_sent(part: Part) -> Part:
     """In the form of OpenAI's API."""
+    return {"type": "image_url", "image_url": {"url": part["image"].data_url()}} if is_image(part) else part
 
-    def as_sent(part: Part) -> Part:
-        return {"type": "image_url", "image_url": {"url": part["image"].data_url()}} if is_image(part) else part
 
+def with_data_urls(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     return [
         {**each, "content": list(map(as_sent, each["content"]))} if _has_image(each.get("content")) else each
         for each in messages

@@ -54,12 +54,13 @@ class Caller:
 
     def _arguments_of(self, group: _Group) -> list[dict[str, Any]]:
         asked = [name for name in SESSION_NAMES if self.signature.asks_for(name) and name not in self.passed_columns]
+        has_pictures = any(map(_pictures_of, group.scorings))
         samples = []
         for place, scoring in enumerate(group.scorings):
             arguments = self._for_trl(scoring) if self.signature.style == "trl" else self._for_verl(scoring)
             arguments |= {name: _session_value(name, group, place) for name in asked}
             arguments |= {name: scoring.row.columns.get(name, arguments.get(name)) for name in self.passed_columns}
-            if scoring.row.pictures or scoring.session.prompt or any(map(_pictures_of, group.scorings)):
+            if has_pictures or scoring.row.pictures or scoring.session.prompt:
                 arguments = with_pictures_as(arguments, lambda picture: picture.opened_on_arrival)
             samples.append(arguments)
         return samples

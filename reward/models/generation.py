@@ -19,7 +19,7 @@ from configs.secrets import masker
 from reward.models.replicas import Dispatcher
 from reward.models.spec import RewardModelSpec
 from reward.score import CannotScore
-from rollout.content import Content, Part, images_in, is_image
+from rollout.content import Content, Part, as_sent, images_in, is_image
 from rollout.engines.protocol import EngineClient
 from rollout.markers import defused
 from workers.decoding.requests import Generation, Request, Sampling
@@ -213,14 +213,8 @@ class RemoteChat:
 
 
 def _parts(content: list[Part]) -> list[Part]:
-    """In OpenAI's form."""
-    parts: list[Part] = []
-    for part in content:
-        if is_image(part):
-            parts.append({"type": "image_url", "image_url": {"url": part["image"].data_url()}})
-        else:
-            parts.append({"type": "text", "text": masker().in_input(part["text"])})
-    return parts
+    mask = masker().in_input
+    return [as_sent(part) if is_image(part) else {"type": "text", "text": mask(part["text"])} for part in content]
 
 
 def _seconds_to_wait(retry_after: str) -> float | None:
