@@ -41,6 +41,8 @@ logger = logging.getLogger("lockstep")
 DEFAULT_NAME = DEFAULTS_FILE.stem
 _BASES = DEFAULTS_FILE.with_name("bases")
 _RECIPES = DEFAULTS_FILE.with_name("recipes")
+# verl's SFT scripts choose their backend as config groups, and then set keys under those very names.
+_BACKEND_CHOICE = re.compile(r"(engine|optim|model)=(fsdp2?|megatron|veomni|torchtitan|automodel|mlite|hf_model)")
 _LONGEST_KEY = 250  # Hydra looks for a folder of that name.
 
 
@@ -183,6 +185,8 @@ def _read_overrides(overrides: Sequence[str], folder: Path, problems: list[str])
             problems.append(f"{text!r} gives several values. Write a list as [a,b], quote the text, or use --multirun.")
         elif key == "hydra.searchpath" or os.path.isdir(folder / key):  # noqa: PTH112  # A config group.
             passed.append(text)
+        elif choice := _BACKEND_CHOICE.fullmatch(text):
+            passed.append(f"++model_engine={choice[2]}")
         elif override.is_delete():
             deleted.add(key)
         elif not key.startswith("hydra."):  # Hydra itself writes nothing here, so its other keys have nothing to set.

@@ -1,5 +1,6 @@
 """Writes `ppo_trainer.yaml` and the manual's pages of keys: `python -m configs.generate`."""
 
+import dataclasses
 import html
 import json
 import textwrap
@@ -10,6 +11,7 @@ from typing import Any, Literal
 
 from configs.schema import DERIVED_DEFAULTS, Config
 from configs.schema.setting import Key, keys_of, target_of, walk
+from configs.sections import TEACHERS
 from configs.verl.page import render_page
 
 DEFAULTS_FILE = Path(__file__).with_name("ppo_trainer.yaml")
@@ -35,7 +37,9 @@ def _section_lines(section: Any, path: str, indent: str) -> Iterator[str]:
 def render_reference() -> str:
     lines = ["# Key reference", "", f"<!-- {_ORIGIN} -->"]
     for section in walk(Config()):
-        if not section.is_section:
+        if section.path == TEACHERS:
+            section = dataclasses.replace(section, path=f"{TEACHERS}.NAME", default=section.entry_section)
+        elif not section.is_section:
             continue
         leaves = [key for key in keys_of(section.default, section.path) if not key.is_section]
         if leaves:

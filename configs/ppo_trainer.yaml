@@ -13,8 +13,8 @@ data:
   val_holdout: 0.0
   # Picks those rows. No other seed moves them
   val_holdout_seed: 0
-  # Make data/<this> first, if the files are in it and it is missing [arithmetic, sentiment, calculator, tables, shapes,
-  # gsm8k, math, geometry3k]
+  # Make data/<this> first, if the files are in it and it is missing [arithmetic, sentiment, calculator,
+  # calculator_dialogues, tables, shapes, gsm8k, math, geometry3k]
   prepare: null
   # Prompts per step; an epoch's incomplete last batch is left out
   train_batch_size: 1024
@@ -56,6 +56,18 @@ data:
   fetch_image_urls: false
   # Settings of the model's image processor, such as max_pixels
   mm_processor_kwargs: {}
+  # Supervised: the column that holds a whole dialogue
+  messages_key: "messages"
+  # Supervised: the column that holds the response to the row's prompt
+  response_key: "response"
+  # Supervised: the column of the schemas of a dialogue's tools
+  tools_key: "tools"
+  # Supervised: the column that gives the template that switch
+  enable_thinking_key: "enable_thinking"
+  # Supervised: leave out rows whose column score is lower. A dump needs it
+  min_score: null
+  # Supervised: tokens of a whole dialogue; null: the prompt's and the response's limits together
+  max_length: null
   # Reshuffle the training rows every epoch
   shuffle: true
   # Seed of the shuffle and of the row caps
@@ -113,6 +125,8 @@ actor_rollout_ref:
     freeze_vision_tower: false
     # Hugging Face id or folder of the tokenizer
     tokenizer_path: ${actor_rollout_ref.model.path}
+    # A supervised recipe to run first, if path is its folder and has no export
+    prepare: null
     # Jinja text that replaces the tokenizer's template
     custom_chat_template: null
 
@@ -1016,6 +1030,47 @@ reward:
     # Output of one program
     max_output_kb: 4096
 
+distillation:
+  _target_: configs.schema.DistillationConfig
+  # Train the actor towards a teacher, on the actor's own samples
+  enabled: false
+  # Nodes of the teachers' own pool; 0: they share the trainer's devices
+  nnodes: 0
+  # Devices per node of that pool
+  n_gpus_per_node: 8
+  # The column that picks one of several teachers
+  teacher_key: "data_source"
+  # Count all end tokens of student and teachers as one; null: if theirs differ
+  merge_end_tokens: null
+  # Teachers by name; verl calls a lone one teacher_model
+  teacher_models: {}
+
+  distillation_loss:
+    _target_: configs.schema.DistillationLossConfig
+    # An estimator of the KL to the teacher from the sampled token, or the forward KL over the teacher's top k [kl, k1,
+    # abs, mse, k2, low_var_kl, k3, kl+, k1+, abs+, mse+, k2+, low_var_kl+, k3+] [forward_kl_topk]
+    loss_mode: "k3"
+    # That k
+    topk: 32
+    # Add the policy loss; false: distil alone, which needs no reward
+    use_task_rewards: true
+    # The weight of distillation beside the policy loss
+    distillation_loss_coef: 1.0
+    # Bound on the size of a token's loss
+    loss_max_clamp: null
+    # forward_kl_topk: floor under both models' log-probs
+    log_prob_min_clamp: null
+    # Take minus a token's loss as its advantage; false: backpropagate it
+    use_policy_gradient: false
+    # The policy loss that takes those advantages [vanilla, cispo, gpg, dppo_tv, dppo_kl]
+    policy_loss_mode: "vanilla"
+    # Both of its clip ranges at once
+    clip_ratio: 0.2
+    # Its ratio is clipped below at 1 - this
+    clip_ratio_low: ${distillation.distillation_loss.clip_ratio}
+    # Its ratio is clipped above at 1 + this
+    clip_ratio_high: ${distillation.distillation_loss.clip_ratio}
+
 trainer:
   _target_: configs.schema.TrainerConfig
   # Names the run's folder and the wandb project
@@ -1026,6 +1081,8 @@ trainer:
   default_local_dir: checkpoints/${trainer.project_name}/${trainer.experiment_name}
   # Check everything and print the plan, without Ray or weights
   dry_run: false
+  # Fine-tune on dialogues, with no engine or reward; trainer.main_sft sets it
+  supervised: false
   # The default of every other seed
   seed: 42
   # auto: cuda if there is a GPU [auto, cuda, cpu]
@@ -1062,6 +1119,10 @@ trainer:
   test_freq: -1
   # Save at its multiples and at the last step; null: at the last; -1: never
   save_freq: null
+  # What test_freq counts [step, epoch]
+  test_freq_unit: "step"
+  # What save_freq counts [step, epoch]
+  save_freq_unit: "step"
   # Also save this long after the last save; auto: 30, keeping only the newest; null: never [auto]
   save_interval_minutes: "auto"
   # Seconds that writing a checkpoint may take, or the run ends

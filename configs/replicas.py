@@ -3,13 +3,14 @@
 from typing import NamedTuple
 
 from configs.errors import LockstepError
-from configs.schema import PoolConfig, RolloutConfig, TrainerConfig
+from configs.schema import DistillationConfig, PoolConfig, RolloutConfig, TrainerConfig
 
 
 class PoolShape(NamedTuple):
     nodes: int
     devices_per_node: int
     section: str  # Where its nnodes and n_gpus_per_node were set.
+    owner: str = ""  # Tells apart the parts of one section's devices.
 
     @property
     def size(self) -> int:
@@ -19,6 +20,18 @@ class PoolShape(NamedTuple):
 def own_pool(config: PoolConfig, section: str) -> PoolShape | None:
     """None if that section shares the trainer's pool."""
     return PoolShape(config.nnodes, config.n_gpus_per_node, section) if config.enable_resource_pool else None
+
+
+def teachers_pool(config: DistillationConfig, section: str) -> PoolShape | None:
+    """Of one teacher: the teachers' whole pool, or its own part of that. None if they share the trainer's."""
+    if not (config.nnodes and config.n_gpus_per_node):
+        return None
+    teacher = config.teachers[section]
+    size = teacher.num_replicas * teacher.devices_per_replica
+    if not size:
+        return PoolShape(config.nnodes, config.n_gpus_per_node, "distillation")
+    per_node = min(size, config.n_gpus_per_node)
+    return PoolShape(size // per_node, per_node, "distillation", section)
 
 
 def known_shape(trainer: TrainerConfig) -> PoolShape | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from configs.components import served_models
-from configs.replicas import PoolShape, own_pool
+from configs.replicas import PoolShape, own_pool, teachers_pool
 from configs.schema import (
     ActorConfig,
     Config,
@@ -112,12 +112,13 @@ def _actor(config: Config) -> Iterator[RoleSpec]:
     rollout = config.actor_rollout_ref.rollout
     replay: ReplayMode = "disabled" if config.trainer.val_only else actor.router_replay.mode
     model = config.actor_rollout_ref.model
+    engine = EngineSpec(ROLLOUT, rollout, own_pool(rollout, ROLLOUT), records_routes=replay == "R3", mtp=model.mtp)
     yield RoleSpec(
         name="actor",
         section=ACTOR,
         model=model,
         path_key=f"{MODEL}.path",
-        engine=EngineSpec(ROLLOUT, rollout, own_pool(rollout, ROLLOUT), records_routes=replay == "R3", mtp=model.mtp),
+        engine=None if config.trainer.supervised else engine,
         layout=actor.layout,
         sharding=actor.fsdp_config,
         temperature=rollout.log_prob_temperature,
@@ -184,4 +185,23 @@ def _reward_models(config: Config) -> Iterator[RoleSpec]:
         )
 
 
-SOURCES: tuple[Callable[[Config], Iterator[RoleSpec]], ...] = (_actor, _reference, _critic, _reward_models)
+def _teachers(config: Config) -> Iterator[RoleSpec]:
+    for section, teacher in config.distillation.teachers.items():
+        pool = teachers_pool(config.distillation, section)
+        yield RoleSpec(
+            name=section,
+            section=section,
+            model=teacher.model,
+            path_key=f"{section}.model_path",
+            pool=pool,
+            held_by="engine" if teacher.is_served else "shards",
+            engine=EngineSpec(f"{section}.inference", teacher.inference, pool) if teacher.is_served else None,
+            layout=teacher.layout,
+            sharding=teacher.fsdp_config,
+            temperature=teacher.temperature or config.actor_rollout_ref.rollout.log_prob_temperature,
+            limits=teacher.pass_limits,
+            budget_key=f"{section}.log_prob_max_token_len_per_gpu",
+        )
+
+
+SOURCES: tuple[Callable[[Config], Iterator[RoleSpec]], ...] = (_actor, _reference, _critic, _teachers, _reward_models)

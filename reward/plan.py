@@ -42,6 +42,7 @@ class RewardPlan:
         train_rows: Sequence[Row],
         val_rows: Sequence[Row],
         may_score_itself: Callable[[Row], bool] = lambda row: False,
+        needs_scores: bool = True,
     ) -> "RewardPlan":
         models = {section.key: RewardModelSpec.read(section) for section in served_models(config)}
         plan = cls(config, components_of(config), models, judges={}, remote_chats={}, functions={})
@@ -51,13 +52,14 @@ class RewardPlan:
         for rows, validating in [(train_rows, False), (val_rows, True)]:
             for row in rows:
                 plan._note(row)
-                if may_score_itself(row) and not plan.can_score(row):
+                if (may_score_itself(row) or not needs_scores) and not plan.can_score(row):
                     unscored.add(row.data_source)
                 elif not plan._is_unanswerable(row):
                     plan._check(row, validating, may_score_itself(row))
         if unscored:
             sources = ", ".join(sorted(unscored))
-            logger.info("No scorer covers %s, so the scores must come from the agent or the environment.", sources)
+            outcome = "must come from the agent or the environment" if needs_scores else "are left blank"
+            logger.info("No scorer covers %s, so the scores %s.", sources, outcome)
         plan._warn_of_idle_components([*train_rows, *val_rows])
         plan._warn_of_blind_models([*train_rows, *val_rows])
         return plan

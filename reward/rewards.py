@@ -23,11 +23,10 @@ from reward.pool import ScorerPool
 from reward.score import Call, Outcome, Sample, Score, ScoreFailure
 from reward.scoring import Moment, Scoring
 from rollout.content import text_of
-from rollout.metadata import TURN_REWARD_FIELDS
+from rollout.metadata import CUT_OFF, TURN_REWARD_FIELDS
 from rollout.prompts import Row
 from rollout.trajectory import Session
 
-_CUT_OFF = ("finish_length", "finish_abort", "budget_exhausted", "context_exhausted")
 _GRADE = Component("environment", ComponentConfig(), None)
 _Groups = Sequence[Sequence[Scoring]]
 
@@ -52,7 +51,7 @@ def _queries_model(component: Component, pool: ScorerPool) -> bool:
 def _for_verifier(scoring: Scoring) -> Call:
     """Its `extra_info` holds what a verifier's `compute_score` may ask for by name."""
     questions = [text_of(message) for message in scoring.row.messages if message["role"] == "user"]
-    cut_off = scoring.sample.extra_info.get("stop_reason") in _CUT_OFF
+    cut_off = scoring.sample.extra_info.get("stop_reason") in CUT_OFF
     extra_info = {"question": questions[-1] if questions else "", "cut_off": cut_off}
     return Call(vars(scoring.sample) | {"extra_info": extra_info})
 

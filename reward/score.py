@@ -37,6 +37,7 @@ class Score:
     dropped: bool = False  # There is no value, and the session takes no part in training.
     penalty: float = 0.0  # For its length. It has been taken off the value.
     applies: bool = True  # False if every reward returned None. The session is then dropped, and has not failed.
+    is_blank: bool = False  # Nothing scores its row, and the run needs no score. The value is 0.
 
 
 @dataclass(frozen=True)

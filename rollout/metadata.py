@@ -20,6 +20,7 @@ STOP_REASONS = (
     "other",
     "unknown",
 )
+CUT_OFF = ("finish_length", "finish_abort", "budget_exhausted", "context_exhausted")
 # Where verl's loops list their rewards, and where scorers find them in `extra_info`.
 TURN_REWARD_FIELDS = ("tool_rewards", "turn_scores")
 # By the engine's finish reason.

@@ -1,7 +1,7 @@
 """Prints a run's first and last validation result, and where its files are. It takes the run's own arguments."""
 
 from configs.compose import load_config
-from trainer.main_ppo_sync import parse_arguments
+from trainer.main_ppo_sync import COMMAND
 from trainer.tracking.metrics_file import read_steps
 
 
@@ -17,7 +17,7 @@ def _gain(name: str, points: list[tuple[int, float]]) -> str:
 
 
 def main() -> None:
-    arguments = parse_arguments()
+    arguments = COMMAND.parse_arguments()
     config = load_config(arguments.overrides, arguments.config_path, arguments.config_name)
     folder = config.trainer.run_folder
     if arguments.cfg or not (folder / "metrics.jsonl").exists():

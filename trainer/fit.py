@@ -50,6 +50,7 @@ class Trainer:
             if validates:
                 with log.timed("testing", reports=False):
                     batch = self.source.validate(log.step)
+                    batch.log.merge(self.learner.assess(batch.sessions, log.step, self.source.free_devices))
                     self.recorder.dump("validation", batch.sessions, log)
                 self.checkpoints.keep_if_best(log, batch.log.metrics)
                 log.merge(batch.log)

@@ -35,6 +35,8 @@ class Recorder:
         with log.timed("dump"):
             if folder:
                 dumper.write(folder, log.step, sessions)
+            if self._config.supervised:  # Nothing was sampled, so there is nothing to browse or to follow.
+                return
             brief = dataclasses.replace(dumper, is_excerpt=True)
             keep_excerpt(brief, excerpt_folder(self._config.run_folder, split), log.step, sessions)
         if split == "validation":

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from configs.schema import DataConfig, TrainerConfig
 from trainer.checkpoints.resume import Start
 from trainer.data.stream import PromptStream
-from trainer.step_log import Metrics, StepLog
+from trainer.step_log import VALIDATION, Metrics, StepLog
 from trainer.tracking.metrics_file import logged_metrics
 
 logger = logging.getLogger("lockstep")
@@ -40,6 +40,10 @@ class Schedule:
     ) -> None:
         """`is_new_start` is false where an interrupted run goes on as it was, and so must log nothing extra."""
         self._config = config
+        steps_in = {"step": 1, "epoch": len(prompts) // data.train_batch_size}
+        self._save_every = (config.save_freq or 0) * steps_in[config.save_freq_unit]
+        self._test_every = config.test_freq * steps_in[config.test_freq_unit]
+        self._validates_last = config.test_freq > 0 or (config.supervised and data.has_validation)
         self.first_step = start.progress.step  # It is done already.
         self.last_step = self.first_step
         if not config.val_only:
@@ -50,7 +54,9 @@ class Schedule:
             logged = logged_metrics(config.run_folder, self.first_step)
             if not logged and not config.val_only:
                 self._unlogged = start.progress.metrics
-            owes_validation = self.validates(self.first_step) and not any(name.startswith("val-") for name in logged)
+            owes_validation = self.validates(self.first_step) and not any(
+                name.startswith(VALIDATION) for name in logged
+            )
         wants_validation = config.val_before_train and data.has_validation and bool(self.steps)
         begins = is_new_start or not self.first_step
         self.validates_first = config.val_only or owes_validation or (wants_validation and begins)
@@ -67,12 +73,12 @@ class Schedule:
         return StepLog(self.first_step, dict(self._unlogged))
 
     def saves(self, step: int) -> bool:
-        frequency = self._config.save_freq or 0
-        return (frequency > 0 and step % frequency == 0) or (self._config.saves and step == self.last_step)
+        is_due = self._save_every > 0 and step % self._save_every == 0
+        return is_due or (self._config.saves and step == self.last_step)
 
     def validates(self, step: int) -> bool:
-        frequency = self._config.test_freq
-        return frequency > 0 and (step % frequency == 0 or step == self.last_step)
+        is_due = self._test_every > 0 and step % self._test_every == 0
+        return is_due or (self._validates_last and step == self.last_step)
 
     def _last_step(self, start: Start, limit: Limit) -> int:
         done = self.first_step

@@ -12,6 +12,7 @@ from workers.cluster.waiting import reporting
 from workers.tokens.arrays import Floats
 
 Metrics = dict[str, float]
+VALIDATION = ("val-", "val/")  # How the names of its metrics begin.
 
 
 def spread(name: str, values: ArrayLike) -> Metrics:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from configs.checks.algorithm import algorithm_problems, algorithm_warnings
 from configs.checks.data import data_problems, data_warnings
+from configs.checks.distillation import distillation_problems, idle_teacher_keys
 from configs.checks.engine import engine_warnings, policy_engine_problems
 from configs.checks.idle import is_idle, pass_limits_by_prefix, pool_sections, switches
 from configs.checks.long_tail import long_tail_problems
@@ -33,6 +34,7 @@ def check_config(config: Config) -> None:
         *reward_problems(config.reward, known_shape(config.trainer)),
         *_update_problems(config),
         *algorithm_problems(config),
+        *distillation_problems(config),
         *long_tail_problems(config.actor_rollout_ref.rollout.long_tail),
     ]
     if problems:
@@ -52,6 +54,8 @@ def _input_problems(config: Config) -> Iterator[str]:
 
 
 def _output_problems(trainer: TrainerConfig) -> Iterator[str]:
+    if trainer.keep_best.metric == "val/loss" and trainer.keep_best.mode == "max":
+        yield "trainer.keep_best would keep the highest val/loss. Set trainer.keep_best.mode=min."
     if trainer.keep_best.metric and trainer.test_freq <= 0 and not trainer.val_only:
         yield "trainer.keep_best.metric needs validation. Set trainer.test_freq."
     is_by_path = trainer.resume_mode == "resume_path" or bool(trainer.val_only and trainer.resume_from_path)
@@ -88,7 +92,7 @@ def _idle_warnings(config: Config) -> Iterator[str]:
         changed = [key.path for key in idle if attrgetter(key.path)(config) != key.default]
         if changed:
             yield f"No effect, because {switch.reason}: {', '.join(changed)}."
-    for reason, changed in idle_reward_keys(config.reward):
+    for reason, changed in [*idle_reward_keys(config.reward), *idle_teacher_keys(config.distillation)]:
         if changed:
             yield f"No effect, because {reason}: {', '.join(changed)}."
 

@@ -26,6 +26,18 @@ _LOSSES_READING = {
 
 
 def algorithm_problems(config: Config) -> Iterator[str]:
+    if config.uses_rewards:
+        yield from _policy_loss_problems(config)
+    if not config.trainer.val_only:
+        yield from _sampling_problems(config)
+    for reading in ("weight_range", "rules"):
+        try:
+            getattr(config.algorithm.rollout_correction, reading)
+        except ValueError as error:
+            yield f"{_CORRECTION}.{error}."
+
+
+def _policy_loss_problems(config: Config) -> Iterator[str]:
     algorithm = config.algorithm
     correction = config.algorithm.rollout_correction
     name = algorithm.adv_estimator
@@ -47,21 +59,14 @@ def algorithm_problems(config: Config) -> Iterator[str]:
     if filtering.enable and filtering.metric == "seq_final_reward" and algorithm.use_kl_in_reward:
         yield "algorithm.filter_groups.metric=seq_final_reward would keep all groups, as KL varies. Use seq_reward."
     loss = config.actor_rollout_ref.actor.policy_loss.loss_mode
-    if correction.loss_type == "reinforce" and correction.bypass_mode and loss not in ("vanilla", "gpg"):
+    if correction.reinforces and loss not in ("vanilla", "gpg"):
         yield f"{_CORRECTION}.loss_type=reinforce takes the place of {ACTOR}.policy_loss.loss_mode. Set only one."
-    if not config.trainer.val_only:
-        yield from _sampling_problems(config)
-    for reading in ("weight_range", "rules"):
-        try:
-            getattr(correction, reading)
-        except ValueError as error:
-            yield f"{_CORRECTION}.{error}."
 
 
 def _sampling_problems(config: Config) -> Iterator[str]:
     algorithm = config.algorithm
     rollout = config.actor_rollout_ref.rollout
-    if algorithm.adv_estimator in _BY_GROUP and rollout.n * config.data.train_batch_size == 1:
+    if config.uses_rewards and algorithm.adv_estimator in _BY_GROUP and rollout.n * config.data.train_batch_size == 1:
         yield f"{algorithm.adv_estimator} has nothing to compare a step's only response with. Raise {ROLLOUT}.n."
     if algorithm.filter_groups.enable and rollout.n == 1:
         yield f"algorithm.filter_groups would keep every group of one. Set {ROLLOUT}.n to 2 or more."
@@ -81,7 +86,7 @@ def algorithm_switches(config: Config) -> Iterator[Switch]:
     algorithm = config.algorithm
     correction = algorithm.rollout_correction
     loss = actor.policy_loss.loss_mode
-    if correction.bypass_mode and correction.loss_type == "reinforce":
+    if correction.reinforces:
         loss = "gpg"
     yield Switch(not actor.use_kl_loss, "use_kl_loss is false", [f"{ACTOR}.kl_loss_"])
     yield Switch(not algorithm.use_kl_in_reward, "use_kl_in_reward is false", ["algorithm.kl_"])
@@ -108,5 +113,5 @@ def _choice_switches(kind: str, chosen: str, readers_by_prefix: Mapping[str, tup
 def algorithm_warnings(config: Config) -> Iterator[str]:
     name = config.algorithm.adv_estimator
     rollout = config.actor_rollout_ref.rollout
-    if name in _BY_GROUP and rollout.n == 1:
+    if config.uses_rewards and name in _BY_GROUP and rollout.n == 1:
         yield f"{name} with {ROLLOUT}.n=1 compares each response with the whole batch. For groups, set n to 2 or more."

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 from configs.checks.algorithm import algorithm_switches
+from configs.checks.distillation import distillation_switches
 from configs.checks.long_tail import long_tail_switches
 from configs.checks.speculation import speculation_switches
 from configs.checks.switch import Switch
 from configs.schema import Config, PassLimits, PoolConfig, RolloutConfig, ServerConfig
+from configs.schema.data import SUPERVISED_KEYS
 from configs.schema.setting import keys_of
 from configs.sections import ACTOR, CRITIC, MODEL, REFERENCE, ROLLOUT
 
@@ -28,6 +30,7 @@ def pass_limits_by_prefix(config: Config) -> dict[str, PassLimits]:
         f"{CRITIC}.ppo": config.critic.pass_limits,
         f"{REFERENCE}.log_prob": roles.ref.pass_limits,
         f"{ROLLOUT}.log_prob": roles.rollout.pass_limits,
+        **{f"{section}.log_prob": teacher.pass_limits for section, teacher in config.distillation.teachers.items()},
     }
 
 
@@ -41,7 +44,10 @@ def switches(config: Config) -> Iterator[Switch]:
     """Those whose keys get a warning if they are set in vain."""
     rollout = config.actor_rollout_ref.rollout
     yield Switch(rollout.name == "embedded", "the engine is embedded", _server_keys(rollout))
+    reads_dialogues = config.trainer.supervised or config.data.custom_cls.path is not None  # A class may read any key.
+    yield Switch(not reads_dialogues, "training is not supervised", [f"data.{name}" for name in SUPERVISED_KEYS])
     yield from algorithm_switches(config)
+    yield from distillation_switches(config)
     yield from _lora_switches(config)
     yield from long_tail_switches(rollout.long_tail)
     yield from speculation_switches(config)

@@ -14,7 +14,8 @@ data:
 
 actor_rollout_ref:
   model:
-    path: data/calculator/model
+    path: checkpoints/lockstep/calculator_sft
+    prepare: recipes/calculator_sft
     enable_gradient_checkpointing: false
   actor:
     optim:

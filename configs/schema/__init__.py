@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from configs.schema.algorithm import AlgorithmConfig, CorrectionConfig, FilterGroupsConfig, KLControlConfig
 from configs.schema.curriculum import CurriculumConfig
 from configs.schema.data import DataConfig, DatasetClassConfig
+from configs.schema.distillation import DistillationConfig, DistillationLossConfig, TeacherConfig
 from configs.schema.models import (
     ActorConfig,
     CheckpointConfig,
@@ -67,11 +68,21 @@ class Config:
     critic: CriticConfig = field(default_factory=CriticConfig)
     algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
+    distillation: DistillationConfig = field(default_factory=DistillationConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     ray_kwargs: RayConfig = field(default_factory=RayConfig)
 
     @property
+    def uses_rewards(self) -> bool:
+        """Whether the actor has a policy loss, and so advantages."""
+        if self.distillation.enabled:
+            return self.distillation.distillation_loss.use_task_rewards
+        return not self.trainer.supervised
+
+    @property
     def uses_critic(self) -> bool:
+        if not self.uses_rewards:
+            return False
         if self.critic.enable is None:
             return self.algorithm.adv_estimator == "gae"
         return self.critic.enable
@@ -85,7 +96,7 @@ class Config:
 
     @property
     def uses_reference(self) -> bool:
-        return self.actor_rollout_ref.actor.use_kl_loss or self.algorithm.use_kl_in_reward
+        return self.uses_rewards and (self.actor_rollout_ref.actor.use_kl_loss or self.algorithm.use_kl_in_reward)
 
 
 # Each key on the left follows the one on the right.
@@ -123,6 +134,8 @@ _LEADERS = {
     f"{CRITIC}.ppo_micro_batch_size_per_gpu": f"{ACTOR}.ppo_micro_batch_size_per_gpu",
     f"{CRITIC}.loss_agg_mode": f"{ACTOR}.loss_agg_mode",
     f"{CRITIC}.loss_scale_factor": f"{ACTOR}.loss_scale_factor",
+    "distillation.distillation_loss.clip_ratio_low": "distillation.distillation_loss.clip_ratio",
+    "distillation.distillation_loss.clip_ratio_high": "distillation.distillation_loss.clip_ratio",
 }
 # Keys whose default is taken from other keys. Setting one to null also gives that default.
 DERIVED_DEFAULTS: dict[str, str] = {
@@ -145,6 +158,8 @@ __all__ = [
     "DataConfig",
     "DatasetClassConfig",
     "DisaggregationConfig",
+    "DistillationConfig",
+    "DistillationLossConfig",
     "EngineKwargsConfig",
     "EnvironmentConfig",
     "FilterGroupsConfig",
@@ -176,6 +191,7 @@ __all__ = [
     "SandboxFusionConfig",
     "ServerConfig",
     "ShardingConfig",
+    "TeacherConfig",
     "TrainerConfig",
     "UpdateConfig",
     "WeightSyncConfig",

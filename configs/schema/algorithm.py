@@ -79,6 +79,10 @@ class CorrectionConfig:
         return self.rollout_is is not None and not (self.bypass_mode and self.loss_type == "ppo_clip")
 
     @property
+    def reinforces(self) -> bool:
+        return self.bypass_mode and self.loss_type == "reinforce"
+
+    @property
     def weight_range(self) -> tuple[float | None, float]:
         return _read_range(self.rollout_is_threshold, "rollout_is_threshold")
 

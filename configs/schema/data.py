@@ -8,7 +8,10 @@ from typing import Any, Literal
 from configs.schema.setting import setting
 
 Truncation = Literal["error", "left", "right", "middle"]
-PreparedData = Literal["arithmetic", "sentiment", "calculator", "tables", "shapes", "gsm8k", "math", "geometry3k"]
+PreparedData = Literal[
+    "arithmetic", "sentiment", "calculator", "calculator_dialogues", "tables", "shapes", "gsm8k", "math", "geometry3k"
+]
+SUPERVISED_KEYS = ("messages_key", "response_key", "tools_key", "enable_thinking_key", "min_score", "max_length")
 
 INHERITED = "(inherited)"  # null cannot say so, as it switches a template or the ground truth off.
 
@@ -38,6 +41,8 @@ class DataFile(os.PathLike[str]):
     ground_truth_template: str | None = setting(INHERITED, "In place of data.ground_truth_template")
     reward_fn_key: str = setting(INHERITED, "In place of data.reward_fn_key")
     image_key: str = setting(INHERITED, "In place of data.image_key")
+    messages_key: str = setting(INHERITED, "In place of data.messages_key")
+    response_key: str = setting(INHERITED, "In place of data.response_key")
 
     @classmethod
     def of(cls, entry: "str | DataFile") -> "DataFile":
@@ -84,6 +89,16 @@ class DataConfig:
     max_image_pixels: int = setting(64_000_000, "A larger image is refused", at_least=1, at_most=89_000_000)
     fetch_image_urls: bool = setting(False, "Download the images that rows name by an http or https URL")
     mm_processor_kwargs: Mapping[str, Any] = setting({}, "Settings of the model's image processor, such as max_pixels")
+    messages_key: str = setting("messages", "Supervised: the column that holds a whole dialogue")
+    response_key: str = setting("response", "Supervised: the column that holds the response to the row's prompt")
+    tools_key: str = setting("tools", "Supervised: the column of the schemas of a dialogue's tools")
+    enable_thinking_key: str = setting("enable_thinking", "Supervised: the column that gives the template that switch")
+    min_score: float | None = setting(None, "Supervised: leave out rows whose column score is lower. A dump needs it")
+    max_length: int | None = setting(
+        None,
+        "Supervised: tokens of a whole dialogue; null: the prompt's and the response's limits together",
+        at_least=2,
+    )
     shuffle: bool = setting(True, "Reshuffle the training rows every epoch")
     seed: int = setting(42, "Seed of the shuffle and of the row caps", at_least=0)
     apply_chat_template_kwargs: Mapping[str, Any] = setting({}, "Passed to the chat template")

@@ -125,6 +125,7 @@ class MtpConfig:
 @dataclass(frozen=True)
 class PolicyModelConfig(ModelConfig):
     tokenizer_path: str = setting("", "Hugging Face id or folder of the tokenizer")
+    prepare: str | None = setting(None, "A supervised recipe to run first, if path is its folder and has no export")
     custom_chat_template: str | None = setting(None, "Jinja text that replaces the tokenizer's template")
     mtp: MtpConfig = MtpConfig()
 

@@ -80,5 +80,21 @@ def changed_keys(section: Any, defaults: Any) -> list[str]:
     return [key.name for key in keys_of(defaults) if getattr(section, key.name) != key.default]
 
 
+def setting_at(section: Any, key: str) -> Any:
+    for name in key.split("."):
+        section = section[name] if isinstance(section, Mapping) else getattr(section, name)
+    return section
+
+
+def with_setting(section: T, key: str, value: Any) -> T:
+    """A copy. `key` may lead through mappings, and add to them."""
+    given: Any = section
+    name, _, rest = key.partition(".")
+    is_mapping = isinstance(given, Mapping)
+    if rest:
+        value = with_setting(given.get(name, {}) if is_mapping else getattr(given, name), rest, value)
+    return typing.cast(T, {**given, name: value} if is_mapping else dataclasses.replace(given, **{name: value}))
+
+
 def target_of(section: Any) -> str:
     return f"configs.schema.{type(section).__name__}"

@@ -25,6 +25,7 @@ class TrainerConfig:
     experiment_name: str = setting("run", "Names the run's folder and the wandb run")
     default_local_dir: str = setting("checkpoints/lockstep/run", "The run's folder: checkpoints and metrics.jsonl")
     dry_run: bool = setting(False, "Check everything and print the plan, without Ray or weights")
+    supervised: bool = setting(False, "Fine-tune on dialogues, with no engine or reward; trainer.main_sft sets it")
     seed: int = setting(42, "The default of every other seed", at_least=0)
     device: Literal["auto", "cuda", "cpu"] = setting("auto", "auto: cuda if there is a GPU")
     precision: Precision = setting("auto", "Of compute; auto: bf16 if the hardware has it. Master weights are fp32")
@@ -43,6 +44,8 @@ class TrainerConfig:
     val_only: bool = setting(False, "Validate, and stop")
     test_freq: int = setting(-1, "If positive, validate at its multiples and at the last step")
     save_freq: int | None = setting(None, "Save at its multiples and at the last step; null: at the last; -1: never")
+    test_freq_unit: Literal["step", "epoch"] = setting("step", "What test_freq counts")
+    save_freq_unit: Literal["step", "epoch"] = setting("step", "What save_freq counts")
     save_interval_minutes: float | Literal["auto"] | None = setting(
         "auto", "Also save this long after the last save; auto: 30, keeping only the newest; null: never", above=0
     )

@@ -14,12 +14,14 @@ _SHORT = ("actor.", "ref.", "rollout.", "model.")
 
 @functools.cache
 def spelled_out(patterns: str) -> tuple[str, ...]:
-    """Spaces separate patterns. Braces expand as in a shell, and short section names are completed."""
+    """Spaces separate patterns. Braces expand as in a shell, and short section names are completed, except
+    after a slash.
+    """
     keys = []
     for pattern in patterns.split():
         pieces = [piece.split(",") for piece in re.split(r"[{}]", pattern)]
         keys += ["".join(choice) for choice in itertools.product(*pieces)]
-    return tuple(f"actor_rollout_ref.{key}" if key.startswith(_SHORT) else key for key in keys)
+    return tuple(f"actor_rollout_ref.{key}" if key.startswith(_SHORT) else key.lstrip("/") for key in keys)
 
 
 def among(value: Any, values: tuple[Any, ...]) -> bool:
@@ -35,18 +37,23 @@ class Answer:
     _: KW_ONLY
     only: tuple[Any, ...] | None = None  # The values that it is for. None: all.
     like: str = "(?s).*"  # A pattern that they match.
+    unless: str = ""  # Those of `keys` that it is not for.
 
     def is_below(self, section: str) -> bool:
         return any(key.startswith(f"{section}.") for key in spelled_out(self.keys))
 
     def covers(self, key: str, value: Any) -> bool:
-        exact, sections = _lookup(self.keys)
-        key = re.sub(r"^reward\.components\.[^.]+", "reward.components.NAME", key)
-        if key not in exact and not f"{key}.".startswith(sections):
+        key = re.sub(r"^(reward\.components|distillation\.teacher_models)\.[^.]+", r"\1.NAME", key)
+        if not _is_among(key, self.keys) or _is_among(key, self.unless):
             return False
         if self.only is not None and not among(value, self.only):
             return False
         return re.fullmatch(self.like, str(value)) is not None
+
+
+def _is_among(key: str, patterns: str) -> bool:
+    exact, sections = _lookup(patterns)
+    return key in exact or f"{key}.".startswith(sections)
 
 
 @functools.cache

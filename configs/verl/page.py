@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 
 from configs.verl.answers import Acts, Answer, NoEffect, NotBuilt, spelled_out
+from configs.verl.sft_table import SFT_TABLE
 from configs.verl.table import TABLE
 
 _INTRODUCTION = """\
@@ -18,7 +19,7 @@ that suggests the nearest key. The first row that covers a key holds. `actor`, `
 
 
 def render_page() -> str:
-    return "\n".join([_INTRODUCTION, *_spellings(), *_without_effect(), *_not_built()]) + "\n"
+    return "\n".join([_INTRODUCTION, *_spellings(), *_without_effect(), *_not_built(), *_supervised()]) + "\n"
 
 
 def _spellings() -> Iterator[str]:
@@ -26,11 +27,12 @@ def _spellings() -> Iterator[str]:
     yield "| Key | Read as | Note |\n|---|---|---|"
     for answer in TABLE:
         if isinstance(answer, Acts):
-            target = _listed(answer.to)
-            if answer.values:
-                distinct = dict.fromkeys(answer.values.values())
-                target += f" = {_values(distinct)}"
-            yield f"| {_keys(answer)} | {target} | {answer.note} |"
+            yield f"| {_keys(answer)} | {_target(answer)} | {answer.note} |"
+
+
+def _target(answer: Acts) -> str:
+    target = _listed(answer.to)
+    return f"{target} = {_values(dict.fromkeys(answer.values.values()))}" if answer.values else target
 
 
 def _without_effect() -> Iterator[str]:
@@ -46,6 +48,19 @@ def _not_built() -> Iterator[str]:
     for answer in TABLE:
         if isinstance(answer, NotBuilt):
             yield f"| {_keys(answer)} | {_values(answer.off)} | {_sentence(answer.why)} |"
+
+
+def _supervised() -> Iterator[str]:
+    yield "\n## Supervised training\n\nIn [supervised training](sft.md), these rows come before all the others.\n"
+    yield "| Key | Answer |\n|---|---|"
+    for answer in SFT_TABLE:
+        if isinstance(answer, Acts):
+            text = f"Read as {_target(answer)}. {answer.note}".strip()
+        else:
+            assert isinstance(answer, NoEffect | NotBuilt)
+            text = f"{'No effect' if isinstance(answer, NoEffect) else 'Refused'}: {answer.why}"
+        exceptions = f"<br>but for {_listed(answer.unless)}" if answer.unless else ""
+        yield f"| {_keys(answer)}{exceptions} | {text} |"
 
 
 def _keys(answer: Answer) -> str:

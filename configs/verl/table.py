@@ -22,7 +22,10 @@ _CONTEXT_SIZES = (
     f"{_ROLES}.engine.cp",
 )
 _COMPUTE_DTYPES = f"{_FSDP}.{{dtype,mixed_precision.param_dtype}} {_ROLES}.megatron.dtype"
-_ENGINES = "{rollout,reward.reward_model.rollout,reward.components.NAME.reward_model.rollout}"
+_ENGINES = (
+    "{rollout,reward.reward_model.rollout,reward.components.NAME.reward_model.rollout,"
+    "distillation.teacher_models.NAME.inference}"
+)
 _ENTROPY = "{checkpointing,from_logits_with_chunking,from_logits_with_chunking_chunk_size}"
 _BUDGET = "To save memory here, lower ppo_max_token_len_per_gpu"
 _OTHER_LOGGERS = ("file", "mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb")
@@ -70,6 +73,10 @@ def _share_of(rate: str) -> Callable[[Any, Lookup], float]:
 
 def _megatron_lora(model: str) -> Callable[[Any], dict[str, Any]]:
     return lambda rank: {f"{model}.lora_alpha": 32, f"{model}.lora_init": "xavier"}
+
+
+def _each_epoch(name: str) -> Callable[[Any], dict[str, Any]]:
+    return lambda _: {f"trainer.{name}_freq": 1}
 
 
 _SPELLINGS: list[Answer] = [
@@ -131,6 +138,17 @@ _SPELLINGS: list[Answer] = [
     ),
     Acts("rollout.update_weights_bucket_megabytes", "rollout.checkpoint_engine.update_weights_bucket_megabytes"),
     Acts("trainer.{save,test}_freq", "trainer.{save,test}_freq", only=(False,), values={False: -1}),
+    *(
+        Acts(
+            f"trainer.{name}_freq",
+            f"trainer.{name}_freq_unit",
+            only=("after_each_epoch",),
+            values={"after_each_epoch": "epoch"},
+            also=_each_epoch(name),
+            note=f"{name}_freq is then 1",
+        )
+        for name in ("save", "test")
+    ),
     NoEffect("trainer.remove_previous_ckpt_in_save", "that is the default", only=(False,)),
     Acts(
         "trainer.remove_previous_ckpt_in_save",
@@ -346,7 +364,8 @@ _NO_EFFECT: list[Answer] = [
     ),
     NoEffect(
         f"{_ROLES}.entropy_{_ENTROPY} {_FSDP}.entropy_{_ENTROPY} "
-        "{model,critic.model,actor}.{use_fused_kernels,fused_kernel_options.*}",
+        "{model,critic.model,actor}.{use_fused_kernels,fused_kernel_options.*} "
+        "distillation.distillation_loss.{use_chunked_topk,chunked_topk_chunk_size}",
         "the output head always runs in chunks, which saves that memory",
     ),
     NoEffect(

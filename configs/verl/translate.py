@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 from configs.keys import KEYS, describe_unknown, is_known
 from configs.leaves import Leaves, over_defaults, renamed
 from configs.verl.answers import Acts, Answer, NoEffect, NotBuilt, among
+from configs.verl.sft_table import SFT_DEFAULTS, SFT_TABLE
 from configs.verl.table import TABLE
 
 
@@ -23,8 +25,8 @@ class Translation:
     spellings: dict[str, str] = field(default_factory=dict)  # The user's for a key, where it takes the same values.
 
 
-def answer_for(key: str, value: Any) -> Answer | None:
-    return next((answer for answer in TABLE if answer.covers(key, value)), None)
+def answer_for(key: str, value: Any, table: Sequence[Answer] = TABLE) -> Answer | None:
+    return next((answer for answer in table if answer.covers(key, value)), None)
 
 
 def translate(given: Leaves) -> Translation:
@@ -39,11 +41,11 @@ def _is_empty_section(key: str, value: Any) -> bool:
     return _is_unset(value) and any(answer.is_below(key) for answer in TABLE)
 
 
-def _needs_resolving(key: str, text: str) -> bool:
+def _needs_resolving(key: str, text: str, table: Sequence[Answer]) -> bool:
     """Whether it has a reference to a key that will not be there any more, or one that the table has to see through."""
     if "${" not in text:
         return False
-    if answer_for(key, text) is not None:
+    if answer_for(key, text, table) is not None:
         return True
     for reference in text.split("${")[1:]:
         target = reference.removeprefix("oc.select:").partition(",")[0].partition("}")[0]
@@ -59,7 +61,9 @@ class _Translator:
         self._result = Translation()
         self._as_written = functools.cache(lambda: over_defaults(given))
         self._origins: dict[str, str] = {}  # For each key that is set, how the user spelled it.
-        self._implied: Leaves = {}
+        is_supervised = given.get("trainer.supervised") is True
+        self._table = [*SFT_TABLE, *TABLE] if is_supervised else TABLE
+        self._implied: Leaves = dict(SFT_DEFAULTS) if is_supervised else {}
         self._to_convert: list[tuple[str, Acts, str, Any]] = []
         self._listed: dict[tuple[type, str], list[str]] = defaultdict(list)
 
@@ -85,9 +89,9 @@ class _Translator:
         if key == "trainer.logger" and isinstance(value, list):
             self._place_loggers(origin, key, value)
             return
-        if _needs_resolving(key, str(value)):
+        if _needs_resolving(key, str(value), self._table):
             value = self._resolved(origin, value)
-        answer = answer_for(key, value)
+        answer = answer_for(key, value, self._table)
         if answer is None:
             self._keep(origin, key, value)
         elif _is_unset(value):
@@ -151,8 +155,9 @@ class _Translator:
 
     def _convert(self, origin: str, answer: Acts, key: str, value: Any) -> None:
         assert answer.convert
+        so_far = over_defaults(self._implied | self._result.leaves)
         try:
-            converted = answer.convert(value, functools.partial(OmegaConf.select, over_defaults(self._result.leaves)))
+            converted = answer.convert(value, functools.partial(OmegaConf.select, so_far))
         except (TypeError, ArithmeticError, ValueError):
             self._result.problems.append(f"{origin}={value!r} cannot be read as {key}. Set that key instead.")
             return

@@ -40,8 +40,8 @@ def ids_between_turns(
     tokenizer = renderer.tokenizer
     specials = special_tokens_of(tokenizer)
     ends = [specials[index] for index in stop_ids if index in specials]
-    inert = [_inert(message, tokenizer) for message in renderer.with_pictures(added)]
-    ids = _encode(renderer, _after_reply(renderer, inert, tools, ends), limit)
+    messages = [inert(message, tokenizer) for message in renderer.with_pictures(added)]
+    ids = encode(renderer, _after_reply(renderer, messages, tools, ends), limit)
     if last_sampled not in stop_ids:
         return ids
     if last_sampled in ids:
@@ -55,10 +55,10 @@ def dialogue_ids(
     renderer: PromptRenderer, messages: Sequence[Message], tools: Schemas, limit: int | None = None
 ) -> list[int]:
     """A whole prompt from messages that an agent made. `limit` acts as in `ids_between_turns`."""
-    inert = [_inert(message, renderer.tokenizer) for message in renderer.with_pictures(messages)]
+    messages = [inert(message, renderer.tokenizer) for message in renderer.with_pictures(messages)]
     try:
-        text = renderer.text(inert, tools)
-        return _encode(renderer, text, limit, starts_plain_text=not renderer.tokenizer.chat_template)
+        text = renderer.text(messages, tools)
+        return encode(renderer, text, limit, starts_plain_text=not renderer.tokenizer.chat_template)
     except Exception as error:  # A template is a program, and can raise anything.
         raise TemplateError(f"The chat template cannot render these messages: {summarize(error)}") from None
 
@@ -77,7 +77,7 @@ def _end_of_turn_length(
     after_last_reply = text.rpartition(_REPLY)[2]
     if not after_last_reply.strip():  # As in GLM, only the next message's header ends a turn. It must stay.
         return 0
-    for index, (token, same) in enumerate(zip(ids, _encode(renderer, after_last_reply), strict=False)):
+    for index, (token, same) in enumerate(zip(ids, encode(renderer, after_last_reply), strict=False)):
         if token != same:
             break
         if token in stop_ids:
@@ -90,9 +90,7 @@ def _end_of_turn_length(
     return 0
 
 
-def _encode(
-    renderer: PromptRenderer, text: str, limit: int | None = None, starts_plain_text: bool = False
-) -> list[int]:
+def encode(renderer: PromptRenderer, text: str, limit: int | None = None, starts_plain_text: bool = False) -> list[int]:
     tokenizer = renderer.tokenizer
     ids = []
     for index, piece in enumerate(text.split(_BREAK)):
@@ -102,7 +100,7 @@ def _encode(
     return ids
 
 
-def _inert(message: Message, tokenizer: Any) -> Message:
+def inert(message: Message, tokenizer: Any) -> Message:
     """Text that spells a marker must stay text, so it is tokenized in two halves.
 
     An agent's own messages may hold thoughts and calls in the template's markup. A tool's output may not.
@@ -111,8 +109,8 @@ def _inert(message: Message, tokenizer: Any) -> Message:
     content = message.get("content")
     if isinstance(content, str | list):
         message = {**message, "content": with_texts_changed(content, masker().in_input)}
-    inert: Message = with_texts_changed(message, lambda text: split_markers(text, markers, _BREAK))
-    return {"content": None, **inert}
+    split: Message = with_texts_changed(message, lambda text: split_markers(text, markers, _BREAK))
+    return {"content": None, **split}
 
 
 def _after_reply(renderer: PromptRenderer, added: list[Message], tools: Schemas, ends: Sequence[str]) -> str:

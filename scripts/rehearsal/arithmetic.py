@@ -114,7 +114,8 @@ def fused_head(cap: float | None, keeps_sets: bool) -> Iterator[Finding]:
     direction = torch.randn(2, actions)
     with patch.dict(head.CHUNK_LOGITS, cpu=5 * _VOCABULARY):
         fused = head.OutputHead(weight, None, cap=cap, is_fused=True)
-        ours = torch.stack(fused.log_probs(hidden, targets, temperature, True, kept))
+        log_probs, entropy, *_ = fused.log_probs(hidden, targets[:, None], temperature, True, kept)
+        ours = torch.stack([log_probs[:, 0], entropy])
         gradients = torch.autograd.grad(ours, [hidden, weight], direction)
     exact_gradients = torch.autograd.grad(exact, exact_inputs, direction.double())
     subject = f"fused head, cap {cap}, {'kept sets' if keeps_sets else 'all tokens'}"

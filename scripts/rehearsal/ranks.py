@@ -15,6 +15,7 @@ from configs.compose import load_config
 from configs.replicas import PoolShape
 from configs.roles import roles_of
 from configs.schema import Config, Layout, PassLimits, ShardingConfig
+from configs.schema.setting import with_setting
 from configs.sections import ACTOR
 from scripts.rehearsal.collectives import Wait, bytes_into_node, mismatch, recording
 from scripts.rehearsal.compiling import compiled_by
@@ -25,7 +26,6 @@ from trainer.preflight.choices import chosen_roles, described
 from trainer.preflight.hardware import GIB, Hardware
 from trainer.preflight.memory import Workload
 from trainer.preflight.shapes import ModelShape
-from trainer.preflight.shortfalls import with_setting
 from trainer.preflight.traffic import Passes
 from workers.parallel.dims import ParallelDims
 from workers.tokens.batch import TokenBatch

@@ -13,7 +13,7 @@ from configs.sweep import runs_of
 from tests.support.manual import BLOCKS, COMMANDS, PAGES, ROOT, after, block
 from trainer.doctor import arguments as doctor
 from trainer.evaluate import arguments as evaluate
-from trainer.main_ppo_sync import parse_arguments
+from trainer.main_ppo_sync import COMMAND
 
 
 def test_links_lead_to_pages_and_headings_that_exist():
@@ -41,7 +41,7 @@ def test_a_command_names_real_scripts_and_keys(page, words, tmp_path, monkeypatc
     if launcher := next((word for word in words if word in launchers), None):
         words = after(launcher, words)
     if launcher or re.match(r"\w+\.[\w.]+=", words[0]):
-        arguments = parse_arguments(words)
+        arguments = COMMAND.parse_arguments(words)
         runs = [run.overrides for run in runs_of(arguments.overrides)] if arguments.multirun else [arguments.overrides]
         for overrides in runs:
             load_config(overrides, arguments.config_path, arguments.config_name)

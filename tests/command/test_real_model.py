@@ -38,7 +38,15 @@ def test_the_shapes_recipe_gains_20_points_that_need_the_pictures(tmp_path):
     assert after - before >= 0.2 and abs(metrics[max(metrics)]["val-core/shuffled/acc/mean@1"] - 0.5) < 0.15
 
 
+def test_the_distillation_recipe_cuts_the_held_out_kl_by_a_third(tmp_path):
+    run_command(tmp_path, {}, "--config-name=recipes/arithmetic_distill")
+    metrics = read_metrics(tmp_path / "checkpoints/lockstep/arithmetic_distill")
+    before, after = (metrics[step]["val-core/arithmetic/reverse_kl/mean@2"] for step in (0, max(metrics)))
+    assert 0 < after < before * 2 / 3
+
+
 def test_the_calculator_recipes_raise_tool_use_and_accuracy(tmp_path):
+    """The first of them runs the supervised recipe that both start from."""
     for recipe in ("calculator_grpo", "calculator_openai"):
         run_command(tmp_path, {}, f"--config-name=recipes/{recipe}")
         metrics = read_metrics(tmp_path / "checkpoints/lockstep" / recipe)

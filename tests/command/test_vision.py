@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 
 import pytest
 import torch
@@ -28,6 +29,7 @@ from tests.support.vision import (
     own_prompt,
     vision_settings,
 )
+from trainer import main_sft
 from trainer.checkpoints.exports.conversion import convert
 
 GRPO = {
@@ -101,6 +103,60 @@ def test_experts_are_split_and_their_routes_replayed(tiny_vlm, tmp_path):
     experts = {"actor.expert_model_parallel_size": 2, "actor.router_replay.mode": "R3"}
     run_warm(tmp_path, vision_settings(tmp_path, tiny_vlm("qwen3_vl_moe")) | GRPO | layout(2, **experts))
     assert_exact_step(tmp_path, tiny_vlm("qwen3_vl_moe"))
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", pytest.param("gemma3", marks=slow)])
+def test_a_dialogue_with_images_is_learnt_with_its_processors_tokens(name, tiny_vlm, tmp_path):
+    images = [noise(1), noise(2, (16, 40))]
+    for number, image in enumerate(images):
+        image.save(tmp_path / f"own{number}.png")
+    texts = [("user", "<image>what is it"), ("assistant", "noise"), ("user", "<image>and this"), ("assistant", "too")]
+    row = {"messages": [{"role": role, "content": text} for role, text in texts], "images": ["own0.png", "own1.png"]}
+    settings = vision_settings(tmp_path, tiny_vlm(name)) | {"data.train_batch_size": 1, "trainer.total_epochs": 1}
+    (tmp_path / "train.jsonl").write_text(json.dumps(row))
+    run_warm(tmp_path, settings, main=main_sft.main)
+
+    [line], processor = read_lines(tmp_path / "rollouts/1.jsonl"), own_processor(tiny_vlm(name))
+    parts = [
+        [{"type": "image"}] * (role == "user") + [{"type": "text", "text": text.removeprefix("<image>")}]
+        for role, text in texts
+    ]
+    messages = [{"role": role, "content": own} for (role, _), own in zip(texts, parts, strict=True)]
+    last = [*processor.tokenizer.encode("too", add_special_tokens=False), processor.tokenizer.eos_token_id]
+    assert line["prompt_ids"] + line["response_ids"] == own_prompt(processor, messages[:3], images) + last
+    assert sum(line["response_mask"]) == len("noise") + len("too") + 2
+    loss = -log_probs_of(line, load_vlm(tiny_vlm(name)), processor, tmp_path / "rollouts").mean().item()
+    assert read_metrics(tmp_path / "run")[1]["train/loss"] == pytest.approx(loss, rel=1e-4)
+
+    dump = {"data.train_files": tmp_path / "rollouts/1.jsonl", "data.min_score": 0, "trainer.rollout_data_dir": None}
+    run_warm(tmp_path, settings | dump | {"trainer.default_local_dir": tmp_path / "again"}, main=main_sft.main)
+    assert read_metrics(tmp_path / "again")[1]["train/loss"] == pytest.approx(loss, rel=1e-4)
+
+
+@slow
+@pytest.mark.parametrize(
+    "engine", ["embedded", *(pytest.param(name, marks=pytest.mark.engine) for name in ("vllm", "sglang"))]
+)
+def test_a_teacher_reads_the_images_too(engine, tiny_vlm, server_python, tmp_path):
+    student, teacher = tiny_vlm("qwen3_vl"), tmp_path / "teacher"
+    shutil.copytree(student, teacher)
+    model = load_vlm(student)
+    model.get_output_embeddings().weight.data *= 1.5
+    model.save_pretrained(teacher)
+    section = "distillation.teacher_models.teacher_model"
+    settings = vision_settings(tmp_path, student) | {"distillation.enabled": True, f"{section}.model_path": teacher}
+    if engine != "embedded":
+        settings[f"{section}.inference"] = f"{{name:{engine},server_python:{server_python(engine)}}}"
+    alone = {"distillation.distillation_loss.use_task_rewards": False, "trainer.max_restarts": 0}
+    run_warm(tmp_path, settings | alone | {"trainer.total_training_steps": 1})
+    lines, processor = read_lines(tmp_path / "rollouts/1.jsonl"), own_processor(student)
+    own, theirs = (
+        torch.cat([log_probs_of(line, load_vlm(each), processor, tmp_path / "rollouts") for line in lines])
+        for each in (student, teacher)
+    )
+    logged = read_metrics(tmp_path / "run")[1]["distillation/reverse_kl"]
+    # A server leaves the placeholders their probability, which in a random model is a few percent.
+    assert logged == pytest.approx((own - theirs).mean().item(), abs=1e-4 if engine == "embedded" else 0.15)
 
 
 def test_a_critic_reads_the_images_too(tiny_vlm, tmp_path):

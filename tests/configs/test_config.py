@@ -163,6 +163,7 @@ def another_value(key):
 
 def test_an_override_of_each_simple_key_arrives():
     wanted = {path: another_value(key) for path, key in KEYS.items()}
+    del wanted["trainer.supervised"]  # It sets the keys of RL aside.
     wanted = {path: value for path, value in wanted.items() if value is not None and not answer_for(path, value)}
     arrived = leaves_of(dataclasses.asdict(load_config([f"{path}={value}" for path, value in wanted.items()])))
     assert len(wanted) > 200 and {path: arrived[path] for path in wanted} == wanted

@@ -11,6 +11,7 @@ from configs.errors import LockstepError
 from configs.keys import is_known
 from configs.schema import Config
 from configs.verl.answers import Acts, NoEffect, NotBuilt, spelled_out
+from configs.verl.sft_table import SFT_TABLE
 from configs.verl.table import TABLE
 from configs.verl.translate import answer_for
 from tests.support.sessions import config_with, overrides
@@ -181,6 +182,22 @@ def test_a_yaml_written_for_verl(tmp_path, recwarn):
     config = load_config(["hydra.run.dir=.", "trainer.seed=3", "~trainer.seed"], str(tmp_path), "mine")
     assert (config.critic.layout.tensor, config.trainer.seed) == (2, 42) and not recwarn
     assert config.reward.custom_reward_function.reward_kwargs == {"weights": {"a.b": 1, 3: "x"}}
+
+
+def test_no_row_of_supervised_training_is_hidden_by_another():
+    for row in SFT_TABLE:
+        value = row.only[0] if row.only else "transformer_engine.x"
+        assert all(answer_for(key.replace("*", "x"), value, SFT_TABLE) is row for key in spelled_out(row.keys)), row
+
+
+def test_the_spellings_of_supervised_training_act_only_there():
+    theirs = ["optim.lr=0.5", "optim.init_lr_ratio=0.1", "engine.cp_size=2", "engine.param_offload=true", "engine=fsdp"]
+    config = load_config(["trainer.supervised=true", "data.train_batch_size=7", *theirs])
+    actor = config.actor_rollout_ref.actor
+    assert (actor.optim.lr, actor.optim.lr_warmup_init, actor.layout.context) == (0.5, 0.05, 2)
+    assert actor.fsdp_config.param_offload and actor.ppo_mini_batch_size == 7
+    with pytest.raises(LockstepError, match=r"unknown key optim\.lr"):
+        load_config(theirs)
 
 
 def test_no_row_is_hidden_by_another_or_leads_nowhere():

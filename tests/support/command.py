@@ -147,7 +147,7 @@ def run_command(folder, settings, *flags, check=True, **options):
         return running.finish(check)
 
 
-def run_warm(folder, settings, *flags, check=True):
+def run_warm(folder, settings, *flags, check=True, main=main):
     """The command's `main` in this process, on warm workers. What they print may come too late."""
     output, logger = io.StringIO(), logging.getLogger("lockstep")
     with (

@@ -120,7 +120,8 @@ def test_the_chunked_head_equals_a_whole_one(scale, cap, is_fused, monkeypatch):
     logits = (hidden @ weight.T + bias) * scale
     whole = torch.distributions.Categorical(logits=(logits if cap is None else cap * torch.tanh(logits / cap)) / 0.6)
     chunked = head.OutputHead(weight, bias, scale, cap, is_fused=is_fused)
-    ours = torch.stack(chunked.log_probs(hidden, targets, 0.6, with_entropy=True))
+    log_probs, entropy, *_ = chunked.log_probs(hidden, targets[:, None], 0.6, with_entropy=True)
+    ours = torch.stack([log_probs[:, 0], entropy])
     theirs = torch.stack([whole.log_prob(targets), whole.entropy()])
     assert_same_value_and_gradient(ours * mix, theirs * mix, hidden, weight, bias)
 
@@ -159,5 +160,5 @@ def test_the_fused_head_stays_compiled_past_dynamos_own_limit(monkeypatch):
     fused = head.OutputHead(torch.randn(30, 6), None, is_fused=True)
     with torch._dynamo.config.patch(recompile_limit=1):
         for with_entropy in (False, True):
-            fused.log_probs(torch.randn(5, 6), torch.arange(5), 1.0, with_entropy)
+            fused.log_probs(torch.randn(5, 6), torch.arange(5)[:, None], 1.0, with_entropy)
     assert len(graphs) == 2

@@ -13,7 +13,7 @@ from configs.schema import TrainerConfig
 from trainer.checkpoints.manifest import MANIFEST, MARKER, Manifest, saved_steps, step_folder
 from trainer.collection.ledger.table import TABLE
 from trainer.durable import write_atomically
-from trainer.step_log import Metrics
+from trainer.step_log import VALIDATION, Metrics
 
 logger = logging.getLogger("lockstep")
 
@@ -43,7 +43,7 @@ class Keeper:
 
     def check_metric(self, metrics: Metrics) -> None:
         if self._rule.metric and self._rule.metric not in metrics:
-            names = [name for name in metrics if name.startswith("val-core/")]
+            names = [name for name in metrics if name.startswith(("val-core/", "val/"))]
             raise LockstepError(
                 f"trainer.keep_best.metric: validation gave no {self._rule.metric}. Its main metrics are "
                 f"{', '.join(names)}, and metrics.jsonl has the others."
@@ -63,7 +63,7 @@ class Keeper:
     def write_record(self, folder: Path, validated: Validated) -> None:
         own = {}
         for name, value in validated.metrics.items():
-            is_of_validation = name.startswith(("val-", "eval/")) or name == self._rule.metric
+            is_of_validation = name.startswith((*VALIDATION, "eval/")) or name == self._rule.metric
             if is_of_validation and math.isfinite(value):
                 own[name] = value
         stored = {"run_id": self._run_id, "metrics": own, "only_if_best": validated.only_if_best}

@@ -34,17 +34,18 @@ class SessionScorer:
     config: AgentConfig
     added_info: Mapping[str, Any] = field(default_factory=dict)  # To every sample's extra_info.
     length: RunLength = field(default_factory=RunLength)
+    needs_scores: bool = True
 
     def checked(self, row: Row, session: Session) -> Session:
-        """A session that nothing can score has failed."""
-        if not _needs_scorers(session) or session.grade is not None or self.rewards.can_score(row):
+        """A session that nothing can score has failed, if the run needs its score."""
+        if not (self.needs_scores and self._is_unscorable(row, session)):
             return session
         error = f"gave no score, and no scorer covers its row. Its stop reason is {session.stop_reason}."
         return dataclasses.replace(session, error=error)
 
     def ended(self, row: Row, session: Session, moment: Moment) -> Ended:
         session = self.checked(row, session)
-        if not _needs_scorers(session):
+        if not _needs_scorers(session) or self._is_unscorable(row, session):
             return Ended(row, session)
         sample = sample_of(row, session, self.added_info)
         return Ended(row, session, self.rewards.scoring_of(row, session, sample, moment))
@@ -82,6 +83,9 @@ class SessionScorer:
         if not self._adds_turn_rewards(sessions):
             return sessions
         return [self._with_turn_rewards(scored) for scored in sessions]
+
+    def _is_unscorable(self, row: Row, session: Session) -> bool:
+        return _needs_scorers(session) and session.grade is None and not self.rewards.can_score(row)
 
     def _adds_turn_rewards(self, sessions: Sequence[ScoredSession]) -> bool:
         if self.config.turn_rewards == "auto":
@@ -132,6 +136,8 @@ def _needs_scorers(session: Session) -> bool:
 
 
 def _agents_own_score(session: Session) -> Score:
+    if _needs_scorers(session):
+        return Score(0.0, is_blank=True)
     return Score(session.score or 0.0, dropped=session.score is None or session.discarded)
 
 

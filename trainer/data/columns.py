@@ -31,7 +31,7 @@ def to_row(record: Record, entry: Entry) -> Row:
     config = entry.config
     limits.check_size(limits.size_of(record.columns))
     keys = (config.prompt_key, config.reward_fn_key, config.ground_truth_key, config.image_key)
-    names = _spelt_as(keys, tuple(record.columns))
+    names = spelt_as(keys, tuple(record.columns))
     columns = _with_objects(dict(zip(names, record.columns.values(), strict=True)))
     for name in _MEDIA_COLUMNS:
         if name in columns and _has_media(columns[name]):
@@ -132,7 +132,7 @@ def _prompt(record: Record, columns: dict[str, Any], entry: Entry) -> tuple[list
 
 
 @functools.lru_cache(maxsize=256)
-def _spelt_as(keys: tuple[str | None, ...], names: tuple[str, ...]) -> list[str]:
+def spelt_as(keys: tuple[str | None, ...], names: tuple[str, ...]) -> list[str]:
     """`Question` is the column `question`, unless another column could be."""
     known_names = (*_MEDIA_COLUMNS, *_OBJECT_COLUMNS, "agent_name", *keys)
     known = {name.casefold(): name for name in known_names if name}

@@ -15,6 +15,7 @@ from workers.media.reading import PictureReader, has_image
 logger = logging.getLogger("lockstep")
 
 MARK = "<image>"
+DUMPED_IMAGES = "images"  # The folder beside a dump that holds those which it names.
 _USUAL_COLUMNS = ("image", "images")
 
 

@@ -21,16 +21,16 @@ def is_plain_text(prompt: Any) -> bool:
     return isinstance(prompt, str) and not _ENCODED_MESSAGES.match(prompt)
 
 
-def to_messages(prompt: Any) -> list[Message]:
+def to_messages(prompt: Any, what: str = "prompt") -> list[Message]:
     if limits.size_of(prompt) > limits.MAX_PROMPT_CHARACTERS:
-        raise BadRow(f"the prompt has more than {limits.MAX_PROMPT_CHARACTERS:,} characters. Shorten it or remove it.")
+        raise BadRow(f"the {what} has more than {limits.MAX_PROMPT_CHARACTERS:,} characters. Shorten it or remove it.")
     if is_plain_text(prompt):
         prompt = [{"role": "user", "content": prompt}]
     elif isinstance(prompt, str):
-        problem = "the prompt starts like a list of messages, but is not valid JSON. Mend it, or put it in a message."
+        problem = f"the {what} starts like a list of messages, but is not valid JSON. Mend it, or put it in a message."
         prompt = decoded(prompt, problem)
     if not (isinstance(prompt, list) and prompt and all(map(_is_message, prompt))):
-        raise BadRow(f'the prompt must be text or a list of {{"role": ..., "content": ...}}, but is {prompt!r:.120}.')
+        raise BadRow(f'the {what} must be text or a list of {{"role": ..., "content": ...}}, but is {prompt!r:.120}.')
     messages = for_template([_with_plain_content(message) for message in prompt])
     if any("tool_calls" in message for message in messages):
         limits.check_nesting(messages)  # Arguments that were text have been decoded.

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -12,6 +13,7 @@ from configs.errors import LockstepError
 from configs.schema import DataConfig
 from rollout.prompts import PromptRenderer, Row, Schemas
 from trainer.data.columns import problem_of_entry, to_row, warn_of_answered_prompts, warn_of_empty_fields
+from trainer.data.dialogues import LeftOut, to_dialogue
 from trainer.data.entries import Entry
 from trainer.data.holdout import hold_out
 from trainer.data.images import warn_of_unread_images
@@ -33,9 +35,9 @@ class Fitted(NamedTuple):
     lengths: Ints  # Of every prompt, before any was dropped or cut. That of a huge one is a lower bound.
 
 
-def load_with_holdout(config: DataConfig) -> dict[Split, list[Row]]:
+def load_with_holdout(config: DataConfig, as_dialogues: bool = False) -> dict[Split, list[Row]]:
     """Both splits, from one reading of the training files. The caps come after, so they move no row across."""
-    rows = _read(config, "train", None)
+    rows = _read(config, "train", None, as_dialogues)
     gaps = _extra_info_gaps(rows)
     train, val = hold_out(rows, config.val_holdout, config.val_holdout_seed)
     return {
@@ -44,16 +46,18 @@ def load_with_holdout(config: DataConfig) -> dict[Split, list[Row]]:
     }
 
 
-def load_rows(config: DataConfig, split: Split, source: RecordSource | None = None) -> list[Row]:
+def load_rows(
+    config: DataConfig, split: Split, source: RecordSource | None = None, as_dialogues: bool = False
+) -> list[Row]:
     """`source` replaces the file readers, and applies the cap itself."""
     if config.holds_out:
-        return load_with_holdout(config)[split]
-    rows = _read(config, split, source)
+        return load_with_holdout(config, as_dialogues)[split]
+    rows = _read(config, split, source, as_dialogues)
     gaps = _extra_info_gaps(rows)
     return _with_gaps_filled(rows if source else _capped(rows, split, config), gaps)
 
 
-def _read(config: DataConfig, split: Split, source: RecordSource | None) -> list[Row]:
+def _read(config: DataConfig, split: Split, source: RecordSource | None, as_dialogues: bool) -> list[Row]:
     key = f"data.{split}_files"
     files = config.train_files if split == "train" else config.val_files
     if not files:
@@ -63,20 +67,28 @@ def _read(config: DataConfig, split: Split, source: RecordSource | None) -> list
     problems = BadRows(key)
     records = source(names, _cap(config, split), key) if source else read_entries(files, key, problems)
     rows_by_entry: list[list[Row]] = [[] for _ in entries]
+    read = to_dialogue if as_dialogues else to_row
+    left_out: Counter[str] = Counter()
     for record in records:
         try:
-            rows_by_entry[record.file].append(to_row(record, entries[record.file]))
+            rows_by_entry[record.file].append(read(record, entries[record.file]))
+        except LeftOut as reason:
+            left_out[str(reason)] += 1
         except BadRow as error:
             problems.add(record.file, f"{record.origin}: {error}")
     for place, own_rows in enumerate(rows_by_entry):
         warn_of_empty_fields(own_rows, entries[place])
-        warn_of_answered_prompts(own_rows)
+        if not as_dialogues:
+            warn_of_answered_prompts(own_rows)
         warn_of_unread_images(own_rows, entries[place].config.image_key)
         if own_rows and (problem := problem_of_entry(own_rows, entries[place])):
             problems.add(place, problem)
     problems.raise_any()
+    reasons = "".join(f" Left out {count:,} row(s) that {reason}." for reason, count in left_out.items())
     if not any(rows_by_entry):
-        raise LockstepError(f"{key}: the data set made from {', '.join(names)} has no rows.")
+        raise LockstepError(f"{key}: the data set made from {', '.join(names)} has no rows.{reasons}")
+    if left_out:
+        logger.info(f"{key} has {sum(map(len, rows_by_entry)):,} row(s) to learn from.{reasons}")
     return list(itertools.chain.from_iterable(rows_by_entry))
 
 

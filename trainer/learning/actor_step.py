@@ -106,8 +106,9 @@ class ActorStep:
 
         epochs = self._plan.actor_objective.config.ppo_epochs
         self.packed_tokens = sum(result.tokens_per_rank.sum() for result in results) / epochs
-        skipped = int(np.count_nonzero(batch.action_counts) - needs_pass.sum())
-        self._log.add({"actor/zero_advantage_rows": skipped})
+        if self._plan.goal.rewards:
+            skipped = int(np.count_nonzero(batch.action_counts) - needs_pass.sum())
+            self._log.add({"actor/zero_advantage_rows": skipped})
         self._log.add(balance_metrics(batch, needs_pass, epochs, results))
 
     def mismatch_metrics(self, batch: TokenBatch) -> Metrics:
@@ -150,9 +151,9 @@ class ActorStep:
         self._has_updated = True
         if pass_gives_start:
             _record_start_of_part(batch, mini_batch, result)
-        # Sequences of zero advantage have zero loss, so the loss is known even if none ran.
-        result.metrics.setdefault("pg_loss", 0.0)
-        result.metrics.setdefault("loss", 0.0)
+        if plan.skips_zero_advantage:  # Those sequences have zero loss, so the loss is known even if none ran.
+            result.metrics.setdefault("pg_loss", 0.0)
+            result.metrics.setdefault("loss", 0.0)
         return result
 
     def _mini_batch(self, batch: TokenBatch, sequences: Ints) -> TokenBatch:

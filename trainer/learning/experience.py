@@ -100,8 +100,8 @@ class Experience:
         makers: dict[Column[Any], Callable[[], Any]] = {
             TOKEN_IDS: lambda: self.batch.tokens[self.batch.is_action],
             TURNS: self._turns,
-            STOP_REASONS: lambda: self._per_sequence([each.session.stop_reason.strip() for each in self.sessions]),
-            DATA_SOURCES: lambda: self._per_sequence([each.row.data_source for each in self.sessions]),
+            STOP_REASONS: lambda: self.per_sequence([each.session.stop_reason.strip() for each in self.sessions]),
+            DATA_SOURCES: lambda: self.per_sequence([each.row.data_source for each in self.sessions]),
             STEP: lambda: np.full(len(self.batch), step),
         }
         return {column: make() for column, make in makers.items() if column in wanted}
@@ -115,7 +115,7 @@ class Experience:
     def _sequence_counts(self) -> list[int]:
         return [len(_trained(scored)) for scored in self.sessions]
 
-    def _per_sequence(self, per_session: Sequence[str]) -> NDArray[np.object_]:
+    def per_sequence(self, per_session: Sequence[str]) -> NDArray[np.object_]:
         return np.repeat(np.array(per_session, object), self._sequence_counts)
 
     def _turns(self) -> Ints:

@@ -7,7 +7,7 @@ import numpy as np
 from trainer.learning.experience import Experience
 from trainer.step_log import Metrics, spread
 from workers.roles.handles import PassResult
-from workers.tokens.arrays import Bools, Floats, segment_sums
+from workers.tokens.arrays import Bools, Floats, Ints, segment_sums
 from workers.tokens.batch import TokenBatch
 from workers.tokens.columns import ADVANTAGES, OLD_VALUES, RETURNS, Columns
 
@@ -29,13 +29,28 @@ def reward_metrics(experience: Experience, rewards: Floats, columns: Columns) ->
     return metrics
 
 
-def gradient_metrics(batch: TokenBatch) -> Metrics:
-    """Of the policy's gradient: an action whose advantage is 0 gives none."""
-    per_sequence = batch.sum_per_sequence((batch.columns[ADVANTAGES] != 0).astype(np.float32))
+def gradient_metrics(batch: TokenBatch, needs_advantage: bool) -> Metrics:
+    """`needs_advantage`: only the policy loss teaches, and so an action whose advantage is 0 gives no gradient."""
+    per_sequence: Floats | Ints = batch.action_counts
+    if needs_advantage:
+        per_sequence = batch.sum_per_sequence((batch.columns[ADVANTAGES] != 0).astype(np.float32))
     return {
         "training/tokens_with_gradient": int(per_sequence.sum()),
         "training/groups_with_gradient": len(np.unique(batch.groups[per_sequence > 0])),
     }
+
+
+def distillation_metrics(metrics: Metrics) -> Metrics:
+    """The actor's, under a section of their own too."""
+    return {
+        name.removeprefix("actor/"): each for name, each in metrics.items() if name.startswith("actor/distillation/")
+    }
+
+
+def supervised_metrics(metrics: Metrics, batch: TokenBatch) -> Metrics:
+    """The actor's, under the names of verl's SFT trainer too."""
+    names = [name for name in ("loss", "grad_norm", "lr") if f"actor/{name}" in metrics]
+    return {"train/global_tokens": len(batch.tokens), **{f"train/{name}": metrics[f"actor/{name}"] for name in names}}
 
 
 def no_gradient_share(metrics: Metrics) -> Metrics:

@@ -21,10 +21,12 @@ from trainer.collection.scored import ScoredSession
 from trainer.learning.actor_step import ActorStep, start_gaps, with_start_columns
 from trainer.learning.advantages import estimator_of
 from trainer.learning.experience import Experience
-from trainer.learning.figures import gradient_metrics, reward_metrics
+from trainer.learning.figures import distillation_metrics, gradient_metrics, reward_metrics, supervised_metrics
 from trainer.learning.mismatch import correct
 from trainer.learning.optimizing import mini_batches, optimize
-from trainer.learning.plan import ForwardPass, UpdatePlan, plan_update
+from trainer.learning.plan import ForwardPass, Goal, UpdatePlan, plan_update
+from trainer.learning.session_rewards import SessionRewards
+from trainer.learning.teaching import Lesson
 from trainer.step_log import StepLog
 from workers.cluster.pool import Pool
 from workers.cluster.pools import at_once
@@ -33,7 +35,7 @@ from workers.roles.handles import PassResult, Role, TrainedRole
 from workers.roles.roster import Roles
 from workers.tokens.arrays import Bools, Floats, Ints
 from workers.tokens.batch import TokenBatch
-from workers.tokens.columns import ADVANTAGES, OLD_VALUES, REF_LOG_PROBS, RETURNS, Column
+from workers.tokens.columns import ADVANTAGES, LOG_PROBS, OLD_VALUES, REF_LOG_PROBS, RETURNS, Column
 from workers.training.learning_rate import learning_rate
 from workers.training.losses import kl_estimate
 from workers.training.objective import Objective
@@ -63,6 +65,7 @@ class Learner:
         state: LearnerState,
         *,
         total_steps: int,
+        goal: Goal | None = None,
         critic_warmup: int = 0,
         engine_rate: float | None = None,
     ) -> None:
@@ -72,6 +75,7 @@ class Learner:
         self._policy = policy
         self._critic = critic
         self._roles = roles
+        self._goal = goal or Goal()
         self._total_steps = total_steps
         self._critic_warmup = critic_warmup
         self._engine_rate = engine_rate
@@ -79,7 +83,7 @@ class Learner:
     @cached_property
     def _plan(self) -> UpdatePlan:
         """A run that only validates never looks for the user's estimator and loss."""
-        return plan_update(self._algorithm, self._policy, self._critic if self._roles.critic else None)
+        return plan_update(self._algorithm, self._policy, self._critic if self._roles.critic else None, self._goal)
 
     def learn(
         self, sessions: Sequence[ScoredSession], step: int, before_updates: Callable[[], None] = lambda: None
@@ -92,37 +96,57 @@ class Learner:
             experience.require_rollout_log_probs("algorithm.rollout_correction")
         actor = ActorStep(plan, self._roles.actor, log)
         batch = with_start_columns(experience.batch).with_columns(experience.described(plan.reads, step))
-        batch = self._after_forward_passes(actor.with_routes(batch), actor, log)
-
-        rewards = experience.rewards_before_kl()
-        if self._algorithm.use_kl_in_reward:
-            rewards = rewards - self._kl_penalty(batch, actor.old_log_probs(batch), log)
+        batch = self._after_forward_passes(actor.with_routes(batch), actor, self._lesson(experience, log), log)
+        rewards = self._rewards(experience, batch, actor, log) if plan.goal.rewards else None
         with log.timed("adv"):
-            session_rewards = experience.session_rewards(rewards, batch.columns.get(OLD_VALUES))
             keep = None
             if plan.corrects_ahead == "step":
                 log.add(actor.mismatch_metrics(batch))
                 correction = correct(start_gaps(batch), batch.action_counts, plan.correction)
                 batch = correction.applied_to(batch)
                 keep = correction.keep
-                session_rewards = session_rewards.keeping(keep)
-            estimator = estimator_of(self._algorithm)
-            arguments = estimator.arguments(actor.with_old_outputs(batch), experience.first_sequences)
-            advantages, returns = estimator.estimate(session_rewards, arguments)
-            batch = batch.with_columns({ADVANTAGES: advantages, RETURNS: returns})
-            log.advantages = experience.by_output(_with_gaps(advantages, keep))
+            if rewards:
+                kept = rewards if keep is None else rewards.keeping(keep)
+                batch = batch.with_columns(self._estimated(kept, actor.with_old_outputs(batch), experience))
+                log.advantages = experience.by_output(_with_gaps(batch.columns[ADVANTAGES], keep))
 
         before_updates()
         self._update(batch, experience.prompts, actor, log)
 
-        log.add(reward_metrics(experience, rewards, batch.columns))
-        log.add(gradient_metrics(batch))
+        if rewards:
+            log.add(reward_metrics(experience, rewards.rewards, batch.columns))
         if plan.corrects_ahead != "step":
             log.add(actor.mismatch_metrics(batch))
+        log.add(gradient_metrics(batch, needs_advantage=plan.goal.rewards and not plan.goal.teaching))
+        log.add(supervised_metrics(log.metrics, batch) if plan.goal.dialogues else distillation_metrics(log.metrics))
         self._log_work(experience.batch, actor, log)
         return log
 
-    def _after_forward_passes(self, batch: TokenBatch, actor: ActorStep, log: StepLog) -> TokenBatch:
+    def assess(self, sessions: Sequence[ScoredSession], step: int, free_devices: Callable[[], None]) -> StepLog:
+        """What validation shows only through a pass: the loss on dialogues, or the distance from the teachers."""
+        log = StepLog(step)
+        if not (self._goal.dialogues or self._goal.teaching):
+            return log
+        experience = Experience.of(sessions)
+        if not experience.batch.num_actions:
+            return log
+        free_devices()
+        if lesson := self._lesson(experience, StepLog(step)):
+            at_once(lesson.jobs())
+            log.add(lesson.reverse_kl(self._roles.actor))
+        else:
+            log.add({"val/loss": -self._roles.actor.read(experience.batch)[LOG_PROBS].mean(dtype=np.float64)})
+        return log
+
+    def _lesson(self, experience: Experience, log: StepLog) -> Lesson | None:
+        teaching = self._goal.teaching
+        if teaching is None:
+            return None
+        return Lesson(teaching, {name: self._roles.reader(name) for name in teaching.config.teachers}, experience, log)
+
+    def _after_forward_passes(
+        self, batch: TokenBatch, actor: ActorStep, lesson: Lesson | None, log: StepLog
+    ) -> TokenBatch:
         """With the columns of the plan's forward passes. Roles on different pools run at the same time."""
         added: dict[Column[Any], Any] = {}
 
@@ -133,8 +157,22 @@ class Learner:
         jobs: list[_Job] = [(self._role_of(each).pool, partial(run, each)) for each in self._plan.forward_passes]
         if self._plan.start_from == "own pass":
             jobs.append((self._roles.actor.pool, partial(actor.compute_start, batch)))
+        if lesson:
+            jobs += lesson.jobs()
+            added |= lesson.columns
         at_once(jobs)
         return batch.with_columns(added)
+
+    def _rewards(self, experience: Experience, batch: TokenBatch, actor: ActorStep, log: StepLog) -> SessionRewards:
+        rewards = experience.rewards_before_kl()
+        if self._algorithm.use_kl_in_reward:
+            rewards = rewards - self._kl_penalty(batch, actor.old_log_probs(batch), log)
+        return experience.session_rewards(rewards, batch.columns.get(OLD_VALUES))
+
+    def _estimated(self, rewards: SessionRewards, batch: TokenBatch, experience: Experience) -> dict[Column[Any], Any]:
+        estimator = estimator_of(self._algorithm)
+        advantages, returns = estimator.estimate(rewards, estimator.arguments(batch, experience.first_sequences))
+        return {ADVANTAGES: advantages, RETURNS: returns}
 
     def _role_of(self, forward: ForwardPass) -> Role[Any]:
         role: Role[Any] | None = getattr(self._roles, forward.role)
@@ -172,7 +210,7 @@ class Learner:
     def _update_actor(self, actor: ActorStep, batch: TokenBatch, prompts: int, log: StepLog) -> None:
         config = self._policy.actor
         actor.update(batch, mini_batches(batch, prompts, config, log.step), self._next_rate(self._roles.actor, config))
-        if config.use_kl_loss:
+        if config.use_kl_loss and self._goal.rewards:
             log.add({"actor/kl_coef": config.kl_loss_coef})
 
     def _update_critic(

@@ -48,11 +48,20 @@ def optimize(
             f"{len(results) - len(applied)} had a non-finite gradient, {len(updates) - len(results)} no tokens."
         )
     log.add({**means(applied), "lr": rate, "skipped_updates": len(updates) - len(applied)}, prefix=f"{name}/")
+    log.add(_extremes(results), prefix=f"{name}/")
     log.add(role.peak_memory(), prefix=f"{name}/perf/")
     loads = [result.loads for result in results if result.loads is not None]
     if loads and role.expert_sizes:
         log.add(load_metrics(np.sum(loads, axis=0), role.expert_sizes.chosen), prefix=f"{name}/moe/")
     return results
+
+
+def _extremes(results: Sequence[PassResult]) -> Metrics:
+    metrics: Metrics = {}
+    for name in sorted({name for result in results for name in result.ranges}):
+        values = [value for result in results for value in result.ranges.get(name, ())]
+        metrics |= {f"{name}_min": min(values), f"{name}_max": max(values)}
+    return metrics
 
 
 def means(records: Iterable[Metrics]) -> Metrics:

@@ -15,8 +15,10 @@ from configs.schema import (
     PolicyLossConfig,
 )
 from trainer.learning.advantages import estimator_of
+from trainer.learning.teaching import Teaching
 from workers.tokens.columns import LOG_PROBS, OLD_ENTROPY, OLD_LOG_PROBS, OLD_VALUES, REF_LOG_PROBS, VALUES, Column
-from workers.training.losses import EntropyBonus, KLLoss, PolicyLoss, ValueLoss
+from workers.training.distillation import DistillationLoss
+from workers.training.losses import CrossEntropy, EntropyBonus, KLLoss, PolicyLoss, ValueLoss
 from workers.training.objective import LossTerm, Objective
 from workers.training.policy_losses import LOSSES, Loss, LossByName, gpg
 from workers.training.router_losses import router_terms
@@ -45,7 +47,20 @@ class ForwardPass:
 
 
 @dataclass(frozen=True)
+class Goal:
+    """What the actor learns from."""
+
+    rewards: bool = True  # Through advantages and the policy loss.
+    teaching: Teaching | None = None
+    dialogues: bool = False
+
+
+_REWARDS = Goal()
+
+
+@dataclass(frozen=True)
 class UpdatePlan:
+    goal: Goal
     forward_passes: Sequence[ForwardPass]
     start_from: StartSource
     reads: Collection[Column[Any]]  # The columns that the estimator or the actor's loss asks for.
@@ -58,23 +73,16 @@ class UpdatePlan:
     records_routes: bool  # Whether the passes that give the start log-probs give the routes to replay too.
 
 
-def actor_terms(config: ActorConfig, correction: CorrectionConfig, policy_loss: Loss) -> list[LossTerm]:
+def actor_terms(
+    config: ActorConfig, correction: CorrectionConfig, policy_loss: Loss, goal: Goal = _REWARDS
+) -> list[LossTerm]:
     """`policy_loss` is the function that `loss_mode` names. The user's own code is imported and checked here."""
-    if correction.bypass_mode and correction.loss_type == "reinforce":
-        config = dataclasses.replace(config, policy_loss=PolicyLossConfig("gpg"))
-        policy_loss = gpg
-    terms: list[LossTerm] = []
-    parameters = []
-    if config.policy_loss.loss_mode in LOSSES:
-        terms.append(PolicyLoss(policy_loss, config, correction))
-    else:
-        own = UserPolicyLoss.of(config, correction)
-        terms.append(own)
-        parameters += own.parameters
-    if config.entropy_coeff:
-        terms.append(EntropyBonus(config.entropy_coeff))
-    if config.use_kl_loss:
-        terms.append(KLLoss(config.kl_loss_coef, config.kl_loss_type))
+    terms = _reward_terms(config, correction, policy_loss) if goal.rewards else []
+    parameters = [each for term in terms if isinstance(term, UserPolicyLoss) for each in term.parameters]
+    if goal.teaching:
+        terms.append(DistillationLoss(goal.teaching.config.distillation_loss, correction, goal.teaching.ends))
+    if goal.dialogues:
+        terms.append(CrossEntropy())
     for target in config.extra_terms:
         term = UserTerm.of(target, config.loss_kwargs)
         terms.append(term)
@@ -84,28 +92,49 @@ def actor_terms(config: ActorConfig, correction: CorrectionConfig, policy_loss: 
     return terms
 
 
-def actor_objective_of(config: ActorConfig, correction: CorrectionConfig) -> Objective:
-    terms = actor_terms(config, correction, LossByName(config.policy_loss.loss_mode))
+def _reward_terms(config: ActorConfig, correction: CorrectionConfig, policy_loss: Loss) -> list[LossTerm]:
+    if correction.reinforces:
+        config = dataclasses.replace(config, policy_loss=PolicyLossConfig("gpg"))
+        policy_loss = gpg
+    is_built_in = config.policy_loss.loss_mode in LOSSES
+    terms: list[LossTerm] = [
+        PolicyLoss(policy_loss, config, correction) if is_built_in else UserPolicyLoss.of(config, correction)
+    ]
+    if config.entropy_coeff:
+        terms.append(EntropyBonus(config.entropy_coeff))
+    if config.use_kl_loss:
+        terms.append(KLLoss(config.kl_loss_coef, config.kl_loss_type))
+    return terms
+
+
+def actor_objective_of(config: ActorConfig, correction: CorrectionConfig, goal: Goal = _REWARDS) -> Objective:
+    terms = actor_terms(config, correction, LossByName(config.policy_loss.loss_mode), goal)
     return Objective(terms, config, router_terms(config))
 
 
-def plan_update(algorithm: AlgorithmConfig, policy: ActorRolloutRefConfig, critic: CriticConfig | None) -> UpdatePlan:
+def plan_update(
+    algorithm: AlgorithmConfig, policy: ActorRolloutRefConfig, critic: CriticConfig | None, goal: Goal = _REWARDS
+) -> UpdatePlan:
     """`critic` is None in a run without one."""
-    actor_objective = actor_objective_of(policy.actor, algorithm.rollout_correction)
-    for_advantages = estimator_of(algorithm).columns
+    actor_objective = actor_objective_of(policy.actor, algorithm.rollout_correction, goal)
+    for_advantages: list[Column[Any]] = []
+    if goal.rewards:
+        for_advantages += estimator_of(algorithm).columns
+        for_advantages += [OLD_LOG_PROBS, REF_LOG_PROBS] if algorithm.use_kl_in_reward else []
     reads = {*for_advantages, *actor_objective.columns}
     critic_objective = None
     forward_passes = []
-    if algorithm.use_kl_in_reward or REF_LOG_PROBS in reads:
+    if REF_LOG_PROBS in reads:
         forward_passes.append(ForwardPass("ref", "reference", LOG_PROBS, REF_LOG_PROBS, policy.ref.pass_limits))
     if critic:
         forward_passes.append(ForwardPass("values", "critic", VALUES, OLD_VALUES, critic.pass_limits))
         critic_objective = Objective([ValueLoss(critic.cliprange_value)], critic, router_terms(critic))
     records_routes = policy.actor.router_replay.mode == "R2"
-    needs_start = OLD_ENTROPY in reads or records_routes
+    ahead = {*for_advantages, *actor_objective.ahead}
     return UpdatePlan(
+        goal=goal,
         forward_passes=forward_passes,
-        start_from=_start_source(algorithm, needs_start, ahead={*for_advantages, *actor_objective.ahead}),
+        start_from=_start_source(algorithm.rollout_correction, reads, ahead, records_routes),
         reads=reads,
         log_prob_limits=policy.rollout.pass_limits,
         correction=algorithm.rollout_correction,
@@ -117,16 +146,18 @@ def plan_update(algorithm: AlgorithmConfig, policy: ActorRolloutRefConfig, criti
     )
 
 
-def _start_source(algorithm: AlgorithmConfig, needs_start: bool, ahead: set[Column[Any]]) -> StartSource:
-    """`needs_start` is for more than its log-probs. `ahead` are the columns that are read before any training pass."""
-    correction = algorithm.rollout_correction
+def _start_source(
+    correction: CorrectionConfig, reads: set[Column[Any]], ahead: set[Column[Any]], records_routes: bool
+) -> StartSource:
+    """`ahead` are those of the columns that are read before any training pass."""
     if OLD_ENTROPY in ahead:
         return "own pass"
-    if correction.bypass_mode:  # The old log-probs are the engine's.
-        return "first update" if needs_start else "metrics only"
-    if OLD_LOG_PROBS in ahead or algorithm.use_kl_in_reward or _correction_ahead(correction) == "step":
+    needs_log_probs = not correction.bypass_mode  # In a bypass, the old log-probs are the engine's.
+    if needs_log_probs and (OLD_LOG_PROBS in ahead or _correction_ahead(correction) == "step"):
         return "own pass"
-    return "first update"
+    if (needs_log_probs and OLD_LOG_PROBS in reads) or OLD_ENTROPY in reads or records_routes:
+        return "first update"
+    return "metrics only"
 
 
 def _correction_ahead(correction: CorrectionConfig) -> CorrectionAhead:

@@ -7,7 +7,7 @@ from configs.errors import Findings, LockstepError
 from configs.roles import with_reference
 from configs.schema import Config
 from trainer.learning.advantages import estimator_of
-from trainer.learning.plan import actor_objective_of
+from trainer.learning.plan import Goal, actor_objective_of
 from workers.tokens.columns import REF_LOG_PROBS
 from workers.training.objective import Objective
 from workers.training.users.parameters import Parameters
@@ -17,7 +17,7 @@ logger = logging.getLogger("lockstep")
 
 
 def check_algorithm(config: Config, findings: Findings) -> None:
-    estimator = findings.attempt(estimator_of, config.algorithm)
+    estimator = findings.attempt(estimator_of, config.algorithm) if config.uses_rewards else None
     if estimator:
         _warn_of_defaults(estimator.parameters)
     objective = findings.attempt(_objective_of, config)
@@ -32,7 +32,8 @@ def with_roles_asked_for(config: Config) -> Config:
     if config.trainer.val_only:
         return config
     with contextlib.suppress(LockstepError):
-        if REF_LOG_PROBS in [*estimator_of(config.algorithm).columns, *_objective_of(config).columns]:
+        for_advantages = estimator_of(config.algorithm).columns if config.uses_rewards else ()
+        if REF_LOG_PROBS in [*for_advantages, *_objective_of(config).columns]:
             return with_reference(config)
     return config
 
@@ -46,4 +47,6 @@ def _warn_of_defaults(parameters: Parameters) -> None:
 
 
 def _objective_of(config: Config) -> Objective:
-    return actor_objective_of(config.actor_rollout_ref.actor, config.algorithm.rollout_correction)
+    return actor_objective_of(
+        config.actor_rollout_ref.actor, config.algorithm.rollout_correction, Goal(config.uses_rewards)
+    )

@@ -95,7 +95,7 @@ def _warn_of_idle_keys(config: Config) -> None:
         logger.warning(f"No effect, because no row has an image and {_SWITCH} is not true: {', '.join(idle)}.")
 
 
-def check_critics_tower(critic: Any, policy: Any) -> None:
+def check_same_tower(other: Any, policy: Any, key: str) -> None:
     """It gets the pixels and the placeholders that were made for the actor."""
 
     def described(config: Any) -> list[Any]:
@@ -105,9 +105,9 @@ def check_critics_tower(critic: Any, policy: Any) -> None:
         sizes = [getattr(config.vision_config, name, None) for name in _OF_THE_TOWER]
         return [type(vision), vision.placeholder, vision.patches_per_token, *sizes]
 
-    if described(critic) != described(policy):
+    if described(other) != described(policy):
         raise LockstepError(
-            f"{CRITIC}.model.path: this {critic.model_type} model does not read images as the actor does. "
+            f"{key}: this {other.model_type} model does not read images as the actor does. "
             "Take the actor's model, or another of its family with the same patches."
         )
 

@@ -22,19 +22,23 @@ from rollout.agents.generation import GenerationPlan
 from rollout.engines.servers.drafts import check_drafts
 from rollout.engines.servers.sizes import check_split_heads
 from rollout.prompts import PromptFormat, PromptRenderer, Row, Schemas
+from trainer.data.dialogue_tokens import DialogueTokenizer
 from trainer.data.holdout import Overlap
 from trainer.data.rows import Fitted, Split, fit_to_length, load_rows, load_with_holdout
+from trainer.learning.plan import Goal
+from trainer.learning.teaching import Teaching
 from trainer.preflight.agents import check_template, load_catalog
 from trainer.preflight.algorithm import check_algorithm
 from trainer.preflight.cluster import check_sizes
 from trainer.preflight.experts import check_experts
 from trainer.preflight.images import (
-    check_critics_tower,
     check_pictures,
+    check_same_tower,
     picture_tokens,
     with_images_decided,
     with_sound_pictures,
 )
+from trainer.preflight.teachers import check_rows_have_teachers, reconcile
 from trainer.preflight.user_code import check_given_functions, code_digests
 from trainer.verl_adapter.custom_rows import read_custom_records
 from workers.decoding.requests import Sampling
@@ -44,6 +48,7 @@ from workers.model.lora.targets import check_targets
 from workers.model.vision.tokens import PictureTokens
 from workers.parallel.layout_check import check_split_experts
 from workers.tokens.arrays import Ints
+from workers.training.distillation import MergedEnds
 
 logger = logging.getLogger("lockstep")
 
@@ -53,6 +58,7 @@ _MODEL_KEY = f"{MODEL}.path"
 @dataclass(frozen=True)
 class Inputs:
     config: Config  # The run's, with what only its rows and its model could decide.
+    goal: Goal
     renderer: PromptRenderer
     train_rows: list[Row]
     val_rows: list[Row]
@@ -88,6 +94,7 @@ class _Models:
     pictures: PictureTokens | None
     configs: dict[str, Any]  # Of each role that has shards, by its name.
     context_length: int
+    ends: MergedEnds
 
 
 def load_inputs(config: Config, code: UserCode) -> Inputs:
@@ -112,7 +119,7 @@ def read_inputs(
     findings.attempt(_check_folders, config.trainer)
     _check_functions(config, code, findings)
     task = _read_task(config, code, findings)
-    if try_rewards and task.reward and task.catalog:
+    if try_rewards and task.reward and task.catalog and not config.trainer.supervised:
         findings.attempt(try_rewards, task.reward, task.catalog, with_sound_pictures(_joined(task.rows)))
 
     models = _read_models(config, _joined(task.rows), findings)
@@ -120,20 +127,24 @@ def read_inputs(
         return None
     config = models.config
     renderer = _renderer(config, models)
-    rows, prompt_lengths = _fit_rows(config, task, renderer, findings)
     stop_ids = findings.attempt(_stop_ids, config, models)
+    rows, prompt_lengths = _fit_rows(config, task, renderer, stop_ids or (), findings)
     has_rows = rows.keys() == task.rows.keys() and any(rows.values())
     if not has_rows or task.catalog is None or task.reward is None or stop_ids is None:
         return None
 
     context = models.context_length
-    findings.attempt(check_template, task.catalog, renderer, _joined(rows), stop_ids)
+    if not config.trainer.supervised:  # Its rows have been rendered whole.
+        findings.attempt(check_template, task.catalog, renderer, _joined(rows), stop_ids)
     findings.attempt(size_models, task.reward, _joined(rows), min(rollout.response_length, context))
+    if config.distillation.teachers:
+        findings.attempt(check_rows_have_teachers, config.distillation, _joined(rows))
     overlap = Overlap.of(rows.get("train", []), rows["val"])
     if overlap:
         logger.warning("%s", overlap)
     return Inputs(
         config=config,
+        goal=_goal(config, renderer, models.ends),
         renderer=renderer,
         train_rows=rows.get("train", []),
         val_rows=rows["val"],
@@ -149,6 +160,15 @@ def read_inputs(
     )
 
 
+def _goal(config: Config, renderer: PromptRenderer, ends: MergedEnds) -> Goal:
+    teaching = Teaching(config.distillation, renderer.format.vocabulary_size, _banned_ids(renderer), ends)
+    return Goal(config.uses_rewards, teaching if config.distillation.enabled else None, config.trainer.supervised)
+
+
+def _banned_ids(renderer: PromptRenderer) -> tuple[int, ...]:
+    return renderer.format.pictures.vision.banned_ids if renderer.format.pictures else ()
+
+
 def _check_functions(config: Config, code: UserCode, findings: Findings) -> None:
     findings.attempt(check_given_functions, config, code)
     if not config.trainer.val_only:  # They may be the user's own.
@@ -158,7 +178,7 @@ def _check_functions(config: Config, code: UserCode, findings: Findings) -> None
 def _read_task(config: Config, code: UserCode, findings: Findings) -> _Task:
     splits: list[Split] = ["val"] if config.trainer.val_only else ["train", "val"]
     if config.data.holds_out:
-        both = findings.attempt(load_with_holdout, config.data) or {}
+        both = findings.attempt(load_with_holdout, config.data, config.trainer.supervised) or {}
         rows = {split: both.get(split, []) for split in splits}
     else:
         rows = {split: findings.attempt(_read_rows, config, split) or [] for split in splits}
@@ -167,8 +187,9 @@ def _read_task(config: Config, code: UserCode, findings: Findings) -> _Task:
     def may_score_itself(row: Row) -> bool:
         return catalog is None or catalog.may_score_itself(row)
 
-    reward = findings.attempt(RewardPlan.of, config.reward, rows.get("train", []), rows["val"], may_score_itself)
-    if reward:
+    train, val = ([], []) if config.trainer.supervised else (rows.get("train", []), rows["val"])  # Those to score.
+    reward = findings.attempt(RewardPlan.of, config.reward, train, val, may_score_itself, config.uses_rewards)
+    if reward and config.uses_rewards:
         for split in splits:
             rows[split] = findings.attempt(reward.answerable, rows[split], may_score_itself) or []
     return _Task(rows, catalog, reward)
@@ -188,6 +209,10 @@ def _read_models(given: Config, rows: list[Row], findings: Findings) -> _Models 
     pictures = findings.attempt(picture_tokens, config, policy, tokenizer) if model.use_images else None
     if model.use_images and pictures is None:
         return None
+    reconciled = findings.attempt(reconcile, config, policy, tokenizer)
+    if reconciled is None:
+        return None
+    config = reconciled.config
 
     configs: dict[str, Any] = {}
     for role in sharded_roles(config):
@@ -201,7 +226,7 @@ def _read_models(given: Config, rows: list[Row], findings: Findings) -> _Models 
         if found is not None:
             configs[role.name] = found
             if pictures and role.outputs == "values":
-                findings.attempt(check_critics_tower, found, policy)
+                findings.attempt(check_same_tower, found, policy, role.path_key)
             findings.attempt(check_targets, role.model, found, role.model_section)
             findings.attempt(check_experts, role, found)
     findings.attempt(check_split_experts, config.actor_rollout_ref.rollout, ROLLOUT, policy)
@@ -209,8 +234,9 @@ def _read_models(given: Config, rows: list[Row], findings: Findings) -> _Models 
     findings.attempt(_check_servers_can_start, config)
     findings.attempt(check_drafts, model, config.actor_rollout_ref.rollout.name, policy)
     findings.attempt(check_sizes, config, configs, known_shape(config.trainer))
-    context_length = findings.attempt(_context_length, config, list(configs.values()))
-    return _Models(config, tokenizer, pictures, configs, context_length) if context_length else None
+    limits = [family_of(each).position_limit for each in configs.values()]
+    context_length = findings.attempt(_context_length, config, [*limits, reconciled.position_limit])
+    return _Models(config, tokenizer, pictures, configs, context_length, reconciled.ends) if context_length else None
 
 
 def _check_servers_can_start(config: Config) -> None:
@@ -226,7 +252,7 @@ def _check_servers_can_start(config: Config) -> None:
 
 
 def _fit_rows(
-    config: Config, task: _Task, renderer: PromptRenderer, findings: Findings
+    config: Config, task: _Task, renderer: PromptRenderer, stop_ids: tuple[int, ...], findings: Findings
 ) -> tuple[dict[Split, list[Row]], dict[Split, Ints]]:
     """The rows that fit, and the lengths of all prompts. A split with a problem is left out."""
     data = config.data
@@ -237,6 +263,10 @@ def _fit_rows(
     def fit(candidates: list[Row], key: str) -> Fitted:
         if renderer.format.pictures:
             check_pictures(candidates, renderer.format.pictures, key)
+        if config.trainer.supervised:
+            call_format = config.actor_rollout_ref.rollout.multi_turn.format
+            tokenizer = DialogueTokenizer(renderer, stop_ids, call_format, tools_of, data.filter_overlong_prompts)
+            return tokenizer.fit(candidates, key)
         return fit_to_length(candidates, renderer, tools_of, data.filter_overlong_prompts, key)
 
     rows = {}
@@ -262,12 +292,16 @@ def _joined(rows: dict[Split, list[Row]]) -> list[Row]:
 def _stop_ids(config: Config, models: _Models) -> tuple[int, ...]:
     if config.actor_rollout_ref.rollout.ignore_eos:
         return ()
-    return files.eos_ids(config.actor_rollout_ref.model, models.configs["actor"], models.tokenizer, _MODEL_KEY)
+    model = config.actor_rollout_ref.model  # It may have gained a teacher's end tokens since its config was read.
+    ends = files.eos_ids(model, files.load_model_config(model, _MODEL_KEY), models.tokenizer, _MODEL_KEY)
+    if config.trainer.supervised and not ends:
+        raise LockstepError(f"{_MODEL_KEY} names no end token. Set {MODEL}.override_config.eos_token_id.")
+    return ends
 
 
 def _read_rows(config: Config, split: Split) -> list[Row]:
     if config.data.custom_cls.path is None:
-        return load_rows(config.data, split)
+        return load_rows(config.data, split, as_dialogues=config.trainer.supervised)
     tokenizer = files.load_tokenizer(config.actor_rollout_ref.model)
     return load_rows(config.data, split, functools.partial(read_custom_records, config.data, tokenizer=tokenizer))
 
@@ -284,6 +318,8 @@ def _renderer(config: Config, models: _Models) -> PromptRenderer:
         f"{ROLLOUT}.prompt_length": config.actor_rollout_ref.rollout.prompt_length,
         f"{ROLLOUT}.max_model_len (if the model allows)": models.context_length - 1,
     }
+    if config.trainer.supervised:
+        limits = {"data.max_length": models.context_length}
     key = min(limits, key=limits.__getitem__)
     vocabulary_size = family_of(models.configs["actor"]).vocabulary_size
     prompt_format = PromptFormat(
@@ -301,7 +337,7 @@ def _generation_plan(
     penalty = rollout.repetition_penalty
     replays = rollout.replay_top_p and rollout.narrows_sampling and not validating
     records_routes = config.actor_rollout_ref.actor.router_replay.mode == "R3" and not validating
-    banned = renderer.format.pictures.vision.banned_ids if renderer.format.pictures else ()
+    banned = _banned_ids(renderer)
     sampling = Sampling(temperature, options.top_k, options.top_p, penalty, stop_ids, replays, records_routes, banned)
     return GenerationPlan(
         options.n,
@@ -332,13 +368,14 @@ def _check_folders(trainer: TrainerConfig) -> None:
             raise LockstepError(f"trainer.{key}: cannot make the folder {name}, or write in it. Choose another.")
 
 
-def _context_length(config: Config, model_configs: list[Any]) -> int:
-    """The most tokens that a prompt and its response can have together."""
+def _context_length(config: Config, limits: list[int | None]) -> int:
+    """The most tokens that a prompt and its response can have together. `limits` are the models'."""
     rollout = config.actor_rollout_ref.rollout
     asked = rollout.max_model_len
     wanted = min(config.data.max_prompt_length, rollout.prompt_length) + rollout.response_length
-    limits = [family_of(each).position_limit for each in model_configs]
     positions = min((limit for limit in limits if limit), default=None)
+    if config.trainer.supervised:
+        return min(filter(None, [config.data.max_length or wanted, positions]))
     if asked and positions and asked > positions:
         raise LockstepError(f"{ROLLOUT}.max_model_len={asked}, but the model has {positions} positions.")
     context = min(asked or positions or wanted, wanted)

@@ -3,16 +3,16 @@
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any
 
 from configs.replicas import PoolShape
 from configs.roles import RoleSpec, roles_of, sharded_roles
 from configs.schema import Config, Layout
+from configs.schema.setting import setting_at, with_setting
 from trainer.preflight.choices import chosen_phases
 from trainer.preflight.hardware import GIB, Hardware
 from trainer.preflight.memory import Phase, Workload, estimate
-from trainer.preflight.shortfalls import as_overrides, try_remedies, with_setting
+from trainer.preflight.shortfalls import as_overrides, try_remedies
 from workers.parallel.layout_check import working_layouts
 
 _SHOWN = 3
@@ -102,7 +102,7 @@ class LayoutSearch:
 
     def _changes(self, settings: Settings) -> Settings:
         """One role's key may follow another's, so where one changes they are all given."""
-        changing = {_kind(key) for key, value in settings.items() if attrgetter(key)(self.config) != value}
+        changing = {_kind(key) for key, value in settings.items() if setting_at(self.config, key) != value}
         return {key: settings[key] for key in sorted(settings) if _kind(key) in changing}
 
     def _fits(self, settings: Settings, pool: PoolShape | None = None) -> bool:

@@ -67,7 +67,8 @@ class _Step:
         self._idle = _IDLE[hardware.device_type]
         self._roles = roles
         rollout = config.actor_rollout_ref.rollout
-        self._longest = min(workload.longest_prompt + rollout.response_length, workload.context)
+        generated = 0 if config.trainer.supervised else rollout.response_length  # A whole dialogue counts as a prompt.
+        self._longest = min(workload.longest_prompt + generated, workload.context)
         self._shards: dict[str, ShardFootprint] = {}
         self._engines: dict[str, EngineFootprint] = {}
         for role in self._roles:
@@ -77,7 +78,7 @@ class _Step:
                 self._shards[role.name] = ShardFootprint(role, shape, hardware, updates, self._longest)
             if role.engine:
                 self._engines[role.name] = EngineFootprint(role, role.engine, workload.shapes[role.name], hardware)
-        response = min(rollout.response_length, workload.context - workload.mean_prompt)
+        response = min(generated, workload.context - workload.mean_prompt)
         self._batch = Responses(
             config.data.train_batch_size, rollout.n, workload.mean_prompt, response, workload.mean_image_tokens
         )
@@ -85,8 +86,9 @@ class _Step:
     def phases(self) -> Iterator[Phase]:
         actor = self._shards["actor"]
         yield Phase("loading", "loading", actor.role, actor.pool, self._idle + actor.loading)
-        yield from self._weight_sync(actor, self._engines["actor"])
-        yield self._generation(self._engines["actor"])
+        if engine := self._engines.get("actor"):
+            yield from self._weight_sync(actor, engine)
+            yield self._generation(engine)
         yield from (self._scoring(role) for role in self._roles if role.held_by == "engine")
         if self._config.trainer.val_only:
             return
@@ -111,7 +113,8 @@ class _Step:
 
     def _scoring(self, role: RoleSpec) -> Phase:
         engine = self._engines[role.name]
-        inputs = Responses(self._batch.prompts * self._batch.samples, 1, self._longest, engine.config.response_length)
+        generated = 1 if role.name in self._config.distillation.teachers else engine.config.response_length
+        inputs = Responses(self._batch.prompts * self._batch.samples, 1, self._longest, generated)
         return self._phase(f"scoring ({role.name})", "scoring", role, engine, engine.working(inputs, self._longest))
 
     def _frozen_pass(self, role: RoleSpec) -> Phase:

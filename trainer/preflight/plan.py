@@ -1,11 +1,13 @@
 """The plan of a run, as text."""
 
 import functools
+import itertools
 import math
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +16,8 @@ from configs.roles import engines_of, own_pools, roles_of, sharded_roles
 from configs.schema import Config
 from configs.schema.data import DataFile
 from rollout.prompts import Row
+from rollout.trajectory import Trajectory
+from trainer.data.dialogues import Dialogue
 from trainer.data.rows import Split
 from trainer.preflight.choices import chosen_phases, described, pass_of
 from trainer.preflight.hardware import GIB, Hardware
@@ -40,12 +44,13 @@ class Plan:
     spellings: Mapping[str, str]  # Of the keys that the user has spelled otherwise.
 
     def __str__(self) -> str:
+        what = "dialogue" if self.config.trainer.supervised else "prompt"
         sections = {
             "Pools": self._pools(),
             "Steps": self._steps(),
-            "Prompts": self._prompts(),
+            f"{what.title()}s": self._prompts(),
             "Files": self._files(),
-            "The first prompt, as the model sees it": self._first_prompts(),
+            f"The first {what}, as the model sees it": self._first_prompts(),
             "Reward functions, on made-up responses": self._rewards(),
             "Estimated traffic": self._traffic(),
             "Estimated peak memory per device": self._memory(),
@@ -85,7 +90,8 @@ class Plan:
         steps = range(schedule.first_step + 1, schedule.last_step + 1)
         if schedule.first_step:
             yield f"From the checkpoint of step {schedule.first_step}"
-        size = f" of {prompts} prompts x {self.inputs.train_plan.samples}" if steps else ""
+        what = "dialogues" if config.trainer.supervised else f"prompts x {self.inputs.train_plan.samples}"
+        size = f" of {prompts} {what}" if steps else ""
         yield f"{len(steps):,} step(s){size}"
         long_tail = config.actor_rollout_ref.rollout.long_tail
         if steps and long_tail.mode != "wait":
@@ -160,7 +166,10 @@ class Plan:
             firsts.setdefault(entry if isinstance(entry, DataFile) else None, rows[0])
         renderer = self.inputs.renderer
         for row in firsts.values():
-            text = renderer.tokenizer.decode(renderer.ids(row, self.inputs.catalog.schemas_for(row)))
+            if isinstance(row, Dialogue) and row.trajectory:
+                text = _with_loss_marked(row.trajectory, renderer.tokenizer)
+            else:
+                text = renderer.tokenizer.decode(renderer.ids(row, self.inputs.catalog.schemas_for(row)))
             if renderer.format.pictures:
                 text = renderer.format.pictures.with_runs_counted(text)
             if len(text) > _SHOWN_CHARACTERS:
@@ -169,6 +178,8 @@ class Plan:
             yield from (f"| {line}" for line in text.split("\n"))
             if row.ground_truth is not None:
                 yield f"Its ground truth: {row.ground_truth!r:.200}"
+        if self.config.trainer.supervised:
+            yield "The loss covers what is between [[ and ]]."
 
     def _rewards(self) -> Iterator[str]:
         for component, row, response, score in self.tried:
@@ -206,3 +217,12 @@ class Plan:
         if warnings and self.hardware.pool.size > 1 and not self.config.trainer.val_only:
             search = LayoutSearch(self.config, self.workload, self.hardware, self.inputs.model_configs)
             yield from search.advice(self.spellings)
+
+
+def _with_loss_marked(trajectory: Trajectory, tokenizer: Any) -> str:
+    pieces = [tokenizer.decode(list(trajectory.prompt_ids))]
+    tokens = zip(trajectory.loss_mask, trajectory.response_ids, strict=True)
+    for has_loss, run in itertools.groupby(tokens, key=lambda pair: pair[0]):
+        text = tokenizer.decode([token for _, token in run])
+        pieces.append(f"[[{text}]]" if has_loss else text)
+    return "".join(pieces)

@@ -1,19 +1,18 @@
 """What to change when a phase will not fit. Each change is tried on the estimate, and none alters the update."""
 
-import dataclasses
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from configs.errors import summarize
 from configs.replicas import misfit
-from configs.roles import engines_of, roles_of
+from configs.roles import engines_of, roles_of, sharded_roles
 from configs.schema import Config
-from configs.sections import ACTOR, CRITIC, REFERENCE, ROLLOUT
+from configs.schema.setting import setting_at, with_setting
+from configs.sections import ACTOR, CRITIC, ROLLOUT
 from trainer.preflight.hardware import GIB, Hardware
 from trainer.preflight.inputs import Inputs
 from trainer.preflight.memory import Phase, Workload, estimate
@@ -23,7 +22,6 @@ from workers.model.files import load_model_config
 logger = logging.getLogger("lockstep")
 
 _OFFLOADS = [
-    f"{REFERENCE}.fsdp_config.param_offload",
     f"{CRITIC}.fsdp.optimizer_offload",
     f"{ACTOR}.fsdp_config.optimizer_offload",
     f"{CRITIC}.fsdp.param_offload",
@@ -105,7 +103,7 @@ def _remedies(config: Config, phase: Phase, workload: Workload) -> Iterator[tupl
     """The cheapest first."""
 
     def halves(key: str) -> tuple[str, list[int]]:
-        value = attrgetter(key)(config) or 1
+        value = setting_at(config, key) or 1
         return key, [value >> times for times in range(1, value.bit_length())]
 
     server_sizes = [size for size in (2, 4, 8, 16, 32, 64) if workload.shapes["actor"].heads % size == 0]
@@ -115,7 +113,8 @@ def _remedies(config: Config, phase: Phase, workload: Workload) -> Iterator[tupl
         if config.actor_rollout_ref.rollout.name != "embedded":
             yield f"{ROLLOUT}.tensor_model_parallel_size", server_sizes
     elif phase.kind == "pass":
-        yield f"{phase.role.model_section}.enable_gradient_checkpointing", [True]
+        if phase.role.trains:
+            yield f"{phase.role.model_section}.enable_gradient_checkpointing", [True]
         yield f"{ROLLOUT}.free_cache_engine", [True]
         if phase.role.held_by == "shards":
             yield f"{phase.role.sharding_section}.keep_gathered", [False]
@@ -129,6 +128,8 @@ def _remedies(config: Config, phase: Phase, workload: Workload) -> Iterator[tupl
         if math.isinf(phase.bytes):
             yield f"{ROLLOUT}.tensor_model_parallel_size", server_sizes
         yield f"{ROLLOUT}.gpu_memory_utilization", [0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3]
+    frozen = [role for role in sharded_roles(config) if not role.trains]
+    yield from ((f"{role.sharding_section}.param_offload", [True]) for role in frozen)
     yield from ((key, [True]) for key in _OFFLOADS)
     if phase.kind == "pass" and phase.role.trains:
         yield f"{phase.role.model_section}.enable_activation_offload", [True]
@@ -145,13 +146,6 @@ def _larger_expert_sizes(phase: Phase, workload: Workload) -> list[int]:
 def _is_usable(config: Config, hardware: Hardware) -> bool:
     engines = engines_of(config)
     return not any(misfit(each.config, hardware.pool_of(each)) for each in engines)
-
-
-def with_setting(section: Any, key: str, value: Any) -> Any:
-    name, _, rest = key.partition(".")
-    if rest:
-        value = with_setting(getattr(section, name), rest, value)
-    return dataclasses.replace(section, **{name: value})
 
 
 def _gib(size: float) -> str:

@@ -12,6 +12,7 @@ from trainer.checkpoints.resume import Identity, Start, find_start, models_of
 from trainer.data.stream import PromptStream
 from trainer.preflight.inputs import Inputs
 from trainer.schedule import Schedule, limit_of
+from trainer.step_log import VALIDATION
 from trainer.tracking.metrics_file import logged_metrics
 
 logger = logging.getLogger("lockstep")
@@ -43,7 +44,7 @@ def _mends_a_failed_validation(config: Config, start: Start, identity: Identity)
     if start.saved is None or not start.is_own or start.saved.settings["trainer"]["test_freq"] <= 0:
         return False
     logged = logged_metrics(config.trainer.run_folder, start.progress.step)
-    is_validated = any(name.startswith("val-") for name in logged)
+    is_validated = any(name.startswith(VALIDATION) for name in logged)
     return not is_validated and list(start.departures) == start.code_changes(start.saved, identity)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from configs.errors import LockstepError
 from trainer.collection.scored import ScoredSession
+from trainer.data.images import DUMPED_IMAGES
 from trainer.report.picking import MAX_SESSIONS, GroupSummary, pick_groups, steps_in, thinned
 from trainer.tracking import image_files
 from trainer.tracking.dumps import Dumper
@@ -38,8 +39,8 @@ def _thin_out(folder: Path, latest_step: int) -> None:
     wanted = thinned([step for step in stored if step <= latest_step])
     for step in set(stored) - set(wanted):
         (folder / f"{step}.jsonl").unlink()
-    if set(stored) != set(wanted) and (folder / image_files.FOLDER).is_dir():
+    if set(stored) != set(wanted) and (folder / DUMPED_IMAGES).is_dir():
         named = image_files.named_in(folder / f"{step}.jsonl" for step in wanted)
-        for path in (folder / image_files.FOLDER).iterdir():
+        for path in (folder / DUMPED_IMAGES).iterdir():
             if path.name not in named:
                 path.unlink()

@@ -5,7 +5,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterator
 
-from configs.roles import engines_of, own_pools, roles_of
+from configs.roles import own_pools, roles_of
 from configs.schema import Config
 from trainer.checkpoints.rescue import Rescue
 from trainer.checkpoints.resume import Start
@@ -46,8 +46,8 @@ def assembled(
         source, roles = start_source(attempt)
         learner = _learner(attempt, roles, schedule.last_step)
         trackers = _trackers(attempt, source, schedule)
-        engine = engines_of(config)[0]
-        decodes_on_the_devices = engine.config.name == "embedded" and engine.pool is None
+        engine = roles.actor.spec.engine
+        decodes_on_the_devices = engine is not None and engine.config.name == "embedded" and engine.pool is None
         skips = SkipWatch(settings.max_skipped_steps, schedule.last_step, learner.state.skipped_steps)
         yield Guarded(
             schedule=schedule,
@@ -116,6 +116,7 @@ def _trackers(attempt: Attempt, source: BatchSource, schedule: Schedule) -> list
 
 def _learner(attempt: Attempt, roles: Roles, total_steps: int) -> Learner:
     config = attempt.run.config
+    engine = roles.actor.spec.engine
     return Learner(
         config.algorithm,
         config.actor_rollout_ref,
@@ -123,6 +124,7 @@ def _learner(attempt: Attempt, roles: Roles, total_steps: int) -> Learner:
         roles,
         copy.deepcopy(attempt.start.progress.learner),
         total_steps=total_steps,
+        goal=attempt.run.inputs.goal,
         critic_warmup=config.trainer.critic_warmup,
-        engine_rate=attempt.pools.of(engines_of(config)[0].pool).peak_rate,
+        engine_rate=attempt.pools.of(engine.pool).peak_rate if engine else None,
     )

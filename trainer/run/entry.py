@@ -12,7 +12,7 @@ from configs.checks import check_config
 from configs.errors import Findings, LockstepError
 from configs.schema import Config
 from configs.secrets import forget_watched, secret_values, watch
-from configs.settings import Base, Settings, composition_from
+from configs.settings import Base, Settings, composition_from, config_from
 from configs.user_code import UserCode
 from configs.user_text import printable
 from trainer.prepare import prepare_if_missing
@@ -94,6 +94,7 @@ def _check_and_run(config: Config, spellings: Mapping[str, str], code: UserCode,
         with stop.held_back():
             from trainer.preflight.dry_run import dry_run
 
+        config = findings.attempt(_with_models_at_hand, config, stop) or config
         dry_run(config, spellings, code, findings)
         return Result(config.trainer.run_folder, [])
     findings.raise_any()
@@ -102,9 +103,24 @@ def _check_and_run(config: Config, spellings: Mapping[str, str], code: UserCode,
         from trainer.run.launch import launch
         from trainer.tracking.metrics_file import read_steps
 
-    folder = launch(config, code, stop, lodging=_warm[0] if _warm else None)
+    folder = launch(_with_models_at_hand(config, stop), code, stop, lodging=_warm[0] if _warm else None)
     logger.info("Done. The results are in %s. Open its report.html.", folder)
     return Result(folder, [{"step": line["step"], **line["data"]} for line in read_steps(folder)])
+
+
+def _with_models_at_hand(config: Config, stop: Stop) -> Config:
+    from trainer.checkpoints.exports.locating import export_in, with_exports_for_runs
+
+    model = config.actor_rollout_ref.model
+    recipe = config_from([], model.prepare) if model.prepare else None
+    folder = Path(model.path).expanduser().absolute()
+    if recipe and recipe.trainer.run_folder == folder and not export_in(folder):
+        command = f"python -m trainer.main_sft --config-name {model.prepare}"
+        if config.trainer.dry_run:
+            raise LockstepError(f"A real run would train {model.path} first, but a dry run does not. Run: {command}")
+        logger.info("Training %s first, as this would: %s", model.path, command)
+        _check_and_run(recipe, {}, UserCode.given(), stop)
+    return with_exports_for_runs(config)
 
 
 @contextlib.contextmanager

@@ -22,6 +22,7 @@ from trainer.preflight.inputs import load_inputs
 from trainer.preflight.start import check_start, identity_of, schedule_of, start_of
 from trainer.run.assembly import StartSource, assembled
 from trainer.run.attempt import Run
+from trainer.run.dialogues import start_dialogues
 from trainer.run.guarding import Guarded
 from trainer.run.restarts import Restarts
 from trainer.run.rollouts import start_rollouts
@@ -39,10 +40,11 @@ def launch(
     stop: Stop,
     *,
     lodging: Lodging | None = None,
-    start_source: StartSource = start_rollouts,
+    start_source: StartSource | None = None,
     drive: Callable[[Guarded], None] = Guarded.fit,
 ) -> Path:
     """Returns the folder that it wrote to. `drive` gets the trainer once all its parts are up."""
+    start_source = start_source or (start_dialogues if config.trainer.supervised else start_rollouts)
     with in_a_run(config, code), contextlib.ExitStack() as stack:
         with reporting("the search for a checkpoint"):
             config, start = _claim_folders(config, stack)

@@ -55,7 +55,7 @@ def start_rollouts(attempt: Attempt, policy: BatchPolicy | None = None) -> tuple
 
     agent_config = config.actor_rollout_ref.rollout.agent
     extra_info = added_info(config.reward, config.trainer.experiment_name)
-    scorer = SessionScorer(rewards, agent_config, extra_info, _run_length(attempt))
+    scorer = SessionScorer(rewards, agent_config, extra_info, _run_length(attempt), config.uses_rewards)
     collector = Collector(engine, agents, scorer, FailureWatch(agent_config), Supervisor(loop))
     filter_groups = config.algorithm.filter_groups
     training = Training(
@@ -65,7 +65,7 @@ def start_rollouts(attempt: Attempt, policy: BatchPolicy | None = None) -> tuple
         inputs.train_plan,
         policy or _batch_policy(config),
         inputs.renderer.format.max_length,
-        needs_greedy_scores=config.algorithm.adv_estimator == "remax",
+        needs_greedy_scores=config.uses_rewards and config.algorithm.adv_estimator == "remax",
         named_sources=commonest(row.data_source for row in inputs.train_rows),
         long_tail=config.actor_rollout_ref.rollout.long_tail,
         total_epochs=None if config.drops_prompts else config.trainer.total_epochs,

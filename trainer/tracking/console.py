@@ -15,6 +15,8 @@ from trainer.step_log import StepLog
 
 # The few figures that matter, with their names on the bar. The rest is in metrics.jsonl.
 _HEADLINES = {
+    "train/loss": "loss",
+    "distillation/reverse_kl": "kl",
     "critic/score/mean": "score",
     "response_length/mean": "length",
     "actor/entropy": "entropy",
@@ -50,7 +52,7 @@ class ConsoleTracker:
             left = tqdm.format_interval(per_step * (self._last_step - log.step))
             names = [name for name in [*_HEADLINES, "timing_s/step"] if name in metrics]
             print(f"{_line(log, names)} - {self._last_step - log.step} step(s) and {left} left", flush=True)
-        validation = [name for name in metrics if name.startswith("val-core/")]
+        validation = [name for name in metrics if name.startswith(("val-core/", "val/"))]
         if validation:
             tqdm.write(_line(log, validation), file=sys.stdout)
             sys.stdout.flush()

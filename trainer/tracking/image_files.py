@@ -7,18 +7,18 @@ from pathlib import Path
 
 from PIL import Image
 
+from trainer.data.images import DUMPED_IMAGES
 from trainer.durable import replacing
 from workers.media.picture import Picture
 from workers.media.reading import picture_file
 
-FOLDER = "images"
 _NAME = re.compile(r"[0-9a-f]{32}\.(?:png|jpg|webp)")
 _THUMBNAIL_SIDE = 192
 
 
 def store(dumps: Path, pictures: Iterable[Picture], as_thumbnails: bool = False) -> None:
     for picture in set(pictures):
-        path = dumps / FOLDER / picture.name
+        path = dumps / DUMPED_IMAGES / picture.name
         if not path.exists():
             with replacing(path) as partial:
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -42,7 +42,7 @@ def stored_file(dumps: Path, name: str) -> Path:
     """Dumps that were moved aside into `earlier/<number>` have left their images two folders up."""
     if not _NAME.fullmatch(name):
         raise ValueError(f"{name!r:.80} is not the name of an image")
-    paths = [folder / FOLDER / name for folder in (dumps, *dumps.absolute().parents[:2])]
+    paths = [folder / DUMPED_IMAGES / name for folder in (dumps, *dumps.absolute().parents[:2])]
     return next(filter(Path.exists, paths), paths[0])
 
 

@@ -19,7 +19,7 @@ def speed_metrics(log: StepLog, sessions: Sequence[ScoredSession], devices: int)
     metrics = {"perf/time_per_step": step_seconds, "perf/throughput": total / step_seconds / devices}
     # With no response tokens no phase has read anything, not even the prompts.
     read = total if generated else 0
-    for phase in ("gen", "ref", "values", "adv", "update_critic", "update_actor"):
+    for phase in ("gen", "ref", "teacher", "values", "adv", "update_critic", "update_actor"):
         seconds = log.metrics.get(f"timing_s/{phase}")
         if seconds is None:
             continue

@@ -9,6 +9,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from configs.schema import Config, DataConfig
+from configs.schema.data import SUPERVISED_KEYS
 from rollout.tools.toolbox import MAX_OUTPUT_CHARACTERS
 
 _VERL_DATA_KEYS = {
@@ -65,7 +66,10 @@ def _whole(config: Config) -> dict[str, Any]:
 
 
 def _data_section(config: DataConfig) -> dict[str, Any]:
-    return {**_VERL_DATA_KEYS, **_plain(config), **_plain(config.custom_cls.options)}
+    # A class may have keys of these names, with defaults of its own.
+    unset = [name for name in SUPERVISED_KEYS if getattr(config, name) == getattr(DataConfig, name)]
+    section = {name: value for name, value in _plain(config).items() if name not in unset}
+    return {**_VERL_DATA_KEYS, **section, **_plain(config.custom_cls.options)}
 
 
 def _plain(value: Any) -> Any:

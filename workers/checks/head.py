@@ -50,17 +50,17 @@ def _errors(device: Device, shape: HeadShape, temperature: float, is_fused: bool
     head = OutputHead(drawn(shape.vocabulary, _WIDTH), bias, shape.scale, shape.cap, is_fused=is_fused)
     leaves = [each for each in (hidden, head.weight, bias) if each is not None]
     kept_count = min(_KEPT_TOKENS, shape.vocabulary)
-    targets = torch.randint(kept_count, (actions,), generator=generator).to(device.torch_device)
+    targets = torch.randint(kept_count, (actions, 1), generator=generator).to(device.torch_device)
 
     # As a reference runs it, as an actor does by default, and with an entropy bonus and top-p replay.
     for with_entropy, with_extras in [(False, False), (True, False), (True, True)]:
         kept = TokenSets.of([range(kept_count)] * actions) if with_extras else None
-        log_probs, entropy = head.log_probs(hidden, targets, temperature, with_entropy, kept)
+        log_probs, entropy, *_ = head.log_probs(hidden, targets, temperature, with_entropy, kept)
         logits = _plain_logits(head, hidden[compared]) / temperature
         if with_extras:
             logits = logits[:, :kept_count]
         every = logits.log_softmax(-1)
-        exact_log_probs = every.gather(1, targets[compared, None])[:, 0]
+        exact_log_probs = every.gather(1, targets[compared])
         yield relative_error(log_probs[compared], exact_log_probs)
         if not with_entropy:
             continue

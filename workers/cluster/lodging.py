@@ -55,7 +55,7 @@ class Lodging:
         with contextlib.ExitStack() as closing:
             closing.callback(pool.close)
             yield pool
-            if self._keeps_warm:
+            if self._keeps_warm and kind not in self._idle:
                 pool.clear()
                 self._idle[kind] = pool
                 closing.pop_all()

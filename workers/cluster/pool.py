@@ -211,7 +211,7 @@ def _resource_of(device_type: str) -> str:
 
 
 def describe_pool(shape: PoolShape, device_type: str) -> str:
-    nodes, per_node, section = shape
+    nodes, per_node, section, _ = shape
     keys = f"{section}.nnodes, {section}.n_gpus_per_node"
     return f"{nodes} node(s) with {per_node} {_resource_of(device_type)}(s) each ({keys})"
 
@@ -228,7 +228,7 @@ def request_devices(shape: PoolShape, device_type: str) -> PlacementGroup:
 
 
 def _place(shape: PoolShape, device_type: str, taken: int, timeout: float) -> PlacementGroup:
-    nodes, per_node, _ = shape
+    nodes, per_node, *_ = shape
     resource = _resource_of(device_type)
     needed = f"The pool needs {describe_pool(shape, device_type)}"
     available = _per_node(resource)

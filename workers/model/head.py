@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -21,6 +21,15 @@ from workers.tokens.upload import upload
 CHUNK_LOGITS = {"cpu": 2**23 - 2**16, "cuda": 2**28}
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 _EXCLUDED = -1e9  # Finite, so that p log p is 0 and not NaN.
+
+
+class HeadOutputs(NamedTuple):
+    """Each has an entry for each position."""
+
+    log_probs: Tensor  # Of its targets.
+    entropy: Tensor  # Zeros unless it is asked for.
+    top_log_probs: Tensor  # Of its likeliest tokens: one fewer than it has targets.
+    top_ids: Tensor
 
 
 @dataclass(frozen=True)
@@ -50,16 +59,26 @@ class OutputHead:
 
     def log_probs(
         self, hidden: Tensor, targets: Tensor, temperature: float, with_entropy: bool, kept: TokenSets | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The targets' log-probs, and each position's entropy (zeros unless asked for)."""
+    ) -> HeadOutputs:
+        """`targets` is [positions, any number]."""
         # Dividing by the temperature after the cap is the same as dividing both the scale and the cap.
         cap = None if self.cap is None else self.cap / temperature
         hidden = hidden.to(self.weight.dtype)
         allowed = _Allowed(kept, self.banned_ids)
+        is_fused = self.is_fused and targets.shape[1] == 1  # The start-up check has seen only that form compiled.
         outputs = _ChunkedLogProbs.apply(
-            hidden, self.weight, self.bias, self.scale / temperature, cap, targets, with_entropy, allowed, self.is_fused
+            hidden, self.weight, self.bias, self.scale / temperature, cap, targets, with_entropy, allowed, is_fused
         )
-        return cast(tuple[Tensor, Tensor], outputs)
+        return HeadOutputs(*outputs)
+
+
+def outputs_of(log_probs: Tensor, targets: Tensor, with_entropy: bool) -> HeadOutputs:
+    """From the log-probs of the whole vocabulary."""
+    chosen = log_probs.gather(1, targets)
+    entropy = -(log_probs.exp() * log_probs).sum(-1) if with_entropy else chosen.new_zeros(len(chosen))
+    if targets.shape[1] == 1:
+        return HeadOutputs(chosen, entropy, chosen.detach()[:, 1:], targets[:, 1:])
+    return HeadOutputs(chosen, entropy, *log_probs.detach().topk(targets.shape[1] - 1))
 
 
 def restrict(logits: Tensor, kept: TokenSets | None) -> Tensor:
@@ -104,12 +123,8 @@ def _transformed(products: Tensor, scale: float, cap: float | None) -> Tensor:
 
 def _chunk_outputs(
     products: Tensor, scale: float, cap: float | None, excluded: Tensor | None, targets: Tensor, with_entropy: bool
-) -> tuple[Tensor, Tensor]:
-    log_probs = _without(_transformed(products, scale, cap), excluded).log_softmax(-1)
-    chosen = log_probs.gather(1, targets[:, None])[:, 0]
-    if not with_entropy:
-        return chosen, torch.zeros_like(chosen)
-    return chosen, -log_probs.exp().mul_(log_probs).sum(-1)
+) -> HeadOutputs:
+    return outputs_of(_without(_transformed(products, scale, cap), excluded).log_softmax(-1), targets, with_entropy)
 
 
 def _chunk_gradient(
@@ -125,10 +140,10 @@ def _chunk_gradient(
     whole = _transformed(products, scale, cap)
     logits = _without(whole, excluded)
     # d log p(target) = onehot - p, and d entropy = -p (log p + entropy).
-    factor = grad_chosen[:, None]
+    factor = grad_chosen.sum(1, keepdim=True)
     if grad_entropy is not None:
         factor = factor + grad_entropy[:, None] * (logits.log_softmax(-1) + entropy[:, None])
-    grad = logits.softmax(-1).mul_(-factor).scatter_add_(1, targets[:, None], grad_chosen[:, None])
+    grad = logits.softmax(-1).mul_(-factor).scatter_add_(1, targets, grad_chosen)
     if cap is not None:
         grad *= 1 - (whole / cap).square()
     if scale != 1:
@@ -174,32 +189,36 @@ class _ChunkedLogProbs(torch.autograd.Function):
         with_entropy: bool,
         allowed: _Allowed,
         is_fused: bool,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, ...]:
         ctx.product = None
         if can_prepack(weight) and len(_chunks(hidden, weight)) > 2:  # The copy pays for itself within a few chunks.
             ctx.product = prepacked(weight, bias)
         head = OutputHead(weight, bias, product=ctx.product)
-        outputs_of = _fused(_chunk_outputs, is_fused)
-        chosen = hidden.new_zeros(len(hidden), dtype=torch.float32)
-        entropy = torch.zeros_like(chosen)
+        of_chunk = _fused(_chunk_outputs, is_fused)
+        chosen = torch.zeros_like(targets, dtype=torch.float32)
+        entropy = chosen.new_zeros(len(chosen))
+        outputs = (chosen, entropy, torch.zeros_like(chosen[:, 1:]), torch.zeros_like(targets[:, 1:]))
         for chunk in _chunks(hidden, weight):
             products = head.products(hidden[chunk])
             excluded = allowed.excluded(products, chunk.start)
-            chosen[chunk], entropy[chunk] = outputs_of(products, scale, cap, excluded, targets[chunk], with_entropy)
+            parts = of_chunk(products, scale, cap, excluded, targets[chunk], with_entropy)
+            for whole, part in zip(outputs, parts, strict=True):
+                whole[chunk] = part
+        ctx.mark_non_differentiable(*outputs[2:])
         ctx.save_for_backward(hidden, weight, bias, targets, entropy)
         ctx.scale = scale
         ctx.cap = cap
         ctx.allowed = allowed
         ctx.is_fused = is_fused
         ctx.set_materialize_grads(False)
-        return chosen, entropy
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, entropy = ctx.saved_tensors
-        grad_chosen, grad_entropy = grad_outputs
+        grad_chosen, grad_entropy, *_ = grad_outputs
         if grad_chosen is None:
-            grad_chosen = torch.zeros_like(entropy)
+            grad_chosen = torch.zeros_like(targets, dtype=torch.float32)
         head = OutputHead(weight, bias, product=ctx.product)
         ctx.product = None
         gradient = _fused(_chunk_gradient, ctx.is_fused)

@@ -9,14 +9,14 @@ from transformers import PreTrainedModel
 from workers.model.attention.interface import packed_hidden_states
 from workers.model.family import family_of
 from workers.model.fast_paths import FastPaths
-from workers.model.head import OutputHead, fuses_on, restrict
+from workers.model.head import OutputHead, fuses_on, outputs_of, restrict
 from workers.model.lora.adapter import Adapter
 from workers.model.packing import PackedBatch
 from workers.model.vision.kinds import Vision
 from workers.model.vision.packed import PackedPictures
 from workers.model.weights.origin import ModelOrigin
 from workers.model.weights.stored import PlainWeight, StoredWeight, StoredWeights
-from workers.tokens.columns import ENTROPY, LOG_PROBS, VALUES, Column
+from workers.tokens.columns import CANDIDATE_LOG_PROBS, ENTROPY, LOG_PROBS, TOP_IDS, TOP_LOG_PROBS, VALUES, Column
 
 Outputs = dict[Column[Any], Tensor]  # Each has an entry per action.
 
@@ -99,13 +99,18 @@ class PolicyNetwork(Network):
             states = self.source_states(batch)
             head = OutputHead.of(self.model, self.fast_paths.fused_head and fuses_on(states.device))
             head = replace(head, banned_ids=self.vision.banned_ids if self.vision else ())
-            log_probs, entropy = head.log_probs(states, batch.targets, self.temperature, self.with_entropy, batch.kept)
+            given = head.log_probs(states, batch.targets, self.temperature, self.with_entropy, batch.kept)
         else:
             logits = batch.sources.among(self.model(input_ids=batch.token_rows, use_cache=False).logits.flatten(0, 1))
             every = restrict(logits.float() / self.temperature, batch.kept).log_softmax(-1)
-            log_probs = every.gather(1, batch.targets[:, None]).sum(1)
-            entropy = -(every.exp() * every).sum(-1)
-        return {LOG_PROBS: log_probs, ENTROPY: entropy} if self.with_entropy else {LOG_PROBS: log_probs}
+            given = outputs_of(every, batch.targets, self.with_entropy)
+        outputs: Outputs = {LOG_PROBS: given.log_probs[:, 0]}
+        if self.with_entropy:
+            outputs[ENTROPY] = given.entropy
+        if batch.targets.shape[1] > 1:
+            outputs[CANDIDATE_LOG_PROBS] = given.log_probs[:, 1:]
+            outputs |= {TOP_IDS: given.top_ids, TOP_LOG_PROBS: given.top_log_probs}
+        return outputs
 
 
 class ValueNetwork(Network):

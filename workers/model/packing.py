@@ -17,7 +17,7 @@ from workers.model.vision.kinds import Vision
 from workers.model.vision.packed import PackedPictures, with_pictures
 from workers.tokens.arrays import Ints
 from workers.tokens.batch import TokenBatch
-from workers.tokens.columns import KEPT_SETS, TokenSets
+from workers.tokens.columns import CANDIDATES, KEPT_SETS, TokenSets
 from workers.tokens.prefix_tree import PrefixTree, build_tree
 from workers.tokens.upload import upload
 
@@ -38,7 +38,7 @@ class PackedBatch:
     attention: PackedAttention
     recurrence: PackedRecurrence
     sources: Sources
-    targets: Tensor  # For each action, its id.
+    targets: Tensor  # [actions, 1 + candidates]: each one's id, and then its candidates.
     kept: TokenSets | None
     places: Ints  # For each token of the batch, its packed token or -1. It orders the columns of input tokens.
     pictures: PackedPictures | None = None  # None for a model that is given none.
@@ -73,8 +73,13 @@ def pack(
         attention=tree_attention(tree, device, fast_paths.tree_kernel),
         recurrence=TreeRecurrence(tree.paths, device, fast_paths.fused_scans),
         sources=Sources(np.concatenate([np.empty(0, np.int64), *sources])),
-        targets=upload(batch.tokens[batch.is_action], device),
+        targets=upload(_targets(batch), device),
         kept=batch.columns.get(KEPT_SETS),
         places=batch.places_in(dict(zip(with_actions, tree.paths, strict=False))),
         pictures=pictures,
     )
+
+
+def _targets(batch: TokenBatch) -> Ints:
+    actions = batch.tokens[batch.is_action][:, None]
+    return np.hstack([actions, batch.columns[CANDIDATES]]) if CANDIDATES in batch.columns else actions

@@ -4,11 +4,12 @@ import contextlib
 import dataclasses
 import itertools
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 import ray
@@ -47,6 +48,7 @@ class PassResult:
     tokens_per_rank: Ints
     metrics: dict[str, float]
     loads: Ints | None = None  # Of a mixture of experts, [layers, experts]: the tokens that went to each.
+    ranges: dict[str, list[float]] = field(default_factory=dict)  # By name: values that hold its least and greatest.
 
     def summary(self) -> "PassResult":
         """Without its numbers per action, which a step would otherwise gather from all its updates."""
@@ -59,6 +61,16 @@ class PassTooLarge(OutOfMemory):
     def __init__(self, message: str, role: RoleSpec, tokens: int) -> None:
         super().__init__(message)
         self.role, self.tokens = role, tokens
+
+
+class Reader(Protocol):
+    """A model that gives its outputs for a batch's actions, from shards or from servers."""
+
+    spec: RoleSpec
+    pool: Pool
+
+    def read(self, batch: TokenBatch) -> Columns:
+        """In the order of the actions. It leaves its devices free."""
 
 
 class Role(Generic[Shard]):
@@ -90,15 +102,15 @@ class Role(Generic[Shard]):
             reports = self._on_data_ranks(self._forward, work, RouterTask(records_routes))
         return _gather(batch, plan, tokens_per_rank, reports)
 
-    def output(self, output: Column[Floats], batch: TokenBatch, limits: PassLimits) -> Floats:
+    def read(self, batch: TokenBatch, limits: PassLimits | None = None) -> Columns:
         """`forward` on the whole batch as a phase of its own, in the order of the batch's actions."""
-        result = self.forward(batch, np.arange(len(batch)), limits)
+        result = self.forward(batch, np.arange(len(batch)), limits or self.spec.limits)
         self.rest()
-        if not batch.num_actions:
-            return np.empty(0, np.float32)
-        ordered = np.empty_like(result.outputs[output])
-        ordered[result.actions] = result.outputs[output]
-        return ordered
+        order = np.argsort(result.actions, kind="stable")  # It merges the runs, which are long.
+        return Columns({column: entries[order] for column, entries in result.outputs.items()})
+
+    def output(self, output: Column[Floats], batch: TokenBatch, limits: PassLimits) -> Floats:
+        return self.read(batch, limits)[output] if batch.num_actions else np.empty(0, np.float32)
 
     def rest(self) -> None:
         self.shards.call(lambda shard: shard.rest())
@@ -236,10 +248,13 @@ def _gather(batch: TokenBatch, plan: list[list[Ints]], tokens_per_rank: Ints, re
     # A rank without actions does not run a user's loss, and so lacks its diagnostics.
     for name in dict.fromkeys(itertools.chain.from_iterable(report.plain_sums for report in reports)):
         metrics[name] = sum(report.plain_sums.get(name, 0.0) for report in reports) / len(actions)
+    ranges: dict[str, list[float]] = defaultdict(list)
+    for name, ends in chain.from_iterable(report.ranges.items() for report in reports):
+        ranges[name] += ends
     outputs = Columns.joined([report.outputs for report in reports])
     routers = [report.routers for report in reports if report.routers]
     routes = [each.routes for each in routers if each.routes is not None]
     if routes:
         outputs = Columns({**outputs, ROUTES: np.concatenate(routes)})
     loads = np.sum([each.loads for each in routers], axis=0) if routers else None
-    return PassResult(sequences, actions, outputs, tokens_per_rank, metrics, loads)
+    return PassResult(sequences, actions, outputs, tokens_per_rank, metrics, loads, ranges)

@@ -12,7 +12,7 @@ from workers.cluster.pool import Hosted, Pool
 from workers.model.fast_paths import FastPaths
 from workers.model.loading import open_critic, open_language_model
 from workers.parallel.dims import ParallelDims
-from workers.roles.handles import AdapterOff, Role, TrainedRole
+from workers.roles.handles import AdapterOff, Reader, Role, TrainedRole
 from workers.training.building import build_shard
 from workers.training.shard import TrainedShard
 
@@ -21,6 +21,7 @@ from workers.training.shard import TrainedShard
 class Roles:
     all: Sequence[Role[Any]]
     checks: StartupChecks = field(default_factory=StartupChecks)
+    served: Sequence[Reader] = ()  # Those that read batches on servers.
 
     @classmethod
     def start(
@@ -41,6 +42,10 @@ class Roles:
 
     def named(self, name: str) -> Role[Any] | None:
         return next((role for role in self.all if role.spec.name == name), None)
+
+    def reader(self, name: str) -> Reader:
+        readers: list[Reader] = [*self.all, *self.served]
+        return next(each for each in readers if each.spec.name == name)
 
     @property
     def trained(self) -> dict[str, TrainedRole]:

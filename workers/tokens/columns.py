@@ -61,6 +61,11 @@ class Column(Generic[E]):
 LOG_PROBS: Column[Floats] = Column("log_probs")
 ENTROPY: Column[Floats] = Column("entropy")
 VALUES: Column[Floats] = Column("values")
+# Given k candidates for each action, a policy also gives their log-probs, and its own k likeliest tokens with theirs.
+CANDIDATES: Column[Ints] = Column("candidates", read_by_model=True)
+CANDIDATE_LOG_PROBS: Column[Floats] = Column("candidate_log_probs")
+TOP_IDS: Column[Ints] = Column("top_ids")
+TOP_LOG_PROBS: Column[Floats] = Column("top_log_probs")  # They have no gradient.
 
 # What an engine records.
 ROLLOUT_LOG_PROBS: Column[Floats] = Column("rollout_log_probs")
@@ -83,6 +88,9 @@ STEP: Column[Ints] = Column("step", per_sequence=True)
 OLD_LOG_PROBS: Column[Floats] = Column("old_log_probs")
 OLD_ENTROPY: Column[Floats] = Column("old_entropy")
 REF_LOG_PROBS: Column[Floats] = Column("ref_log_probs")
+TEACHER_LOG_PROBS: Column[Floats] = Column("teacher_log_probs")
+TEACHER_TOP_IDS: Column[Ints] = Column("teacher_top_ids")
+TEACHER_TOP_LOG_PROBS: Column[Floats] = Column("teacher_top_log_probs")
 OLD_VALUES: Column[Floats] = Column("old_values")
 ADVANTAGES: Column[Floats] = Column("advantages")
 RETURNS: Column[Floats] = Column("returns")

@@ -62,9 +62,7 @@ class PolicyLoss(LossTerm):
 
     @property
     def needs(self) -> Needs:
-        columns: tuple[Column[Any], ...] = (ADVANTAGES, OLD_LOG_PROBS)
-        if self.correction.weighs:
-            columns += (IMPORTANCE_WEIGHTS, ROLLOUT_LOG_PROBS)
+        columns = (ADVANTAGES, OLD_LOG_PROBS, *correction_columns(self.correction))
         return Needs((LOG_PROBS,), columns, zero_advantage_has_no_gradient=True)
 
     def prepare(self, mini_batch: TokenBatch) -> Mapping[Column[Any], Any]:
@@ -76,19 +74,15 @@ class PolicyLoss(LossTerm):
         return {_PER_SEQUENCE_SCALE: scale / action_weights(mini_batch, self.config)}
 
     def loss(self, inputs: TermInputs) -> TermLoss:
-        actions = _actions_of(inputs)
+        actions = actions_of(inputs, inputs[ADVANTAGES])
         result = self._apply(actions, inputs)
         losses, own = result if isinstance(result, tuple) else (result, {})
         none = torch.zeros_like(actions.log_probs)
         diagnostics = {"ppo_kl": -actions.log_ratio, "pg_clipfrac": none, "pg_clipfrac_lower": none, **own}
-        has_weights = self._has_weights(inputs.batch)
         if self._is_per_sequence:
             losses = losses * inputs[_PER_SEQUENCE_SCALE]
-        elif has_weights:
-            losses = losses * inputs[IMPORTANCE_WEIGHTS]
-        if self.correction.weighs and not has_weights:
-            gaps = actions.log_probs.detach() - inputs[ROLLOUT_LOG_PROBS]
-            losses = losses * importance_weights(gaps, actions.sequence_sum, self.correction)
+        if not (self._is_per_sequence and self._has_weights(inputs.batch)):
+            losses = weighed(losses, inputs, self.correction)
         return TermLoss("pg_loss", losses, diagnostics=diagnostics)
 
     def _apply(self, actions: Actions, inputs: TermInputs) -> Tensor | Diagnosed:
@@ -102,17 +96,41 @@ class PolicyLoss(LossTerm):
         return self.correction.weighs and IMPORTANCE_WEIGHTS in batch.columns
 
 
-def _actions_of(inputs: TermInputs) -> Actions:
+def correction_columns(correction: CorrectionConfig) -> tuple[Column[Any], ...]:
+    """Those that `weighed` reads."""
+    return (IMPORTANCE_WEIGHTS, ROLLOUT_LOG_PROBS, OLD_LOG_PROBS) if correction.weighs else ()
+
+
+def weighed(losses: Tensor, inputs: TermInputs, correction: CorrectionConfig) -> Tensor:
+    """By the importance weights that were found ahead, or else by those of this pass."""
+    if not correction.weighs:
+        return losses
+    if IMPORTANCE_WEIGHTS in inputs.batch.columns:
+        return losses * inputs[IMPORTANCE_WEIGHTS]
+    gaps = inputs[LOG_PROBS].detach() - inputs[ROLLOUT_LOG_PROBS]
+    return losses * importance_weights(gaps, actions_of(inputs, gaps).sequence_sum, correction)
+
+
+def actions_of(inputs: TermInputs, advantages: Tensor) -> Actions:
     log_probs = inputs[LOG_PROBS]
     counts = inputs.batch.action_counts
     lengths = counts[counts > 0]
     return Actions(
         log_probs=log_probs,
         old_log_probs=inputs[OLD_LOG_PROBS],
-        advantages=inputs[ADVANTAGES],
+        advantages=advantages,
         sequences=upload(np.repeat(np.arange(len(lengths)), lengths), log_probs.device),
         lengths=upload(lengths, log_probs.device, log_probs.dtype),
     )
+
+
+class CrossEntropy(LossTerm):
+    @property
+    def needs(self) -> Needs:
+        return Needs((LOG_PROBS,))
+
+    def loss(self, inputs: TermInputs) -> TermLoss:
+        return TermLoss("cross_entropy", -inputs[LOG_PROBS])
 
 
 @dataclass(frozen=True)

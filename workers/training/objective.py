@@ -96,6 +96,7 @@ class TermLoss:
     weights: Column[Floats] = LOSS_WEIGHTS  # Or a column from the term's own `prepare`.
     coefficient: float = 1.0
     diagnostics: Mapping[str, Tensor] = field(default_factory=dict)  # Per action. Their plain means are logged.
+    ranges: Mapping[str, Tensor] = field(default_factory=dict)  # Per action. Logged as <name>_min and <name>_max.
 
 
 class LossTerm(ABC):
@@ -121,6 +122,7 @@ class PassLoss:
     total: Tensor
     weighted_sums: dict[str, Tensor]
     plain_sums: dict[str, Tensor]
+    ranges: dict[str, Tensor]  # The least and the greatest. Without actions there are none.
 
 
 @dataclass(frozen=True)
@@ -184,9 +186,11 @@ class Objective:
         weighted_sums["loss"] = torch.stack(logged_totals).sum()
 
         plain_sums: dict[str, Tensor] = {}
+        ranges: dict[str, Tensor] = {}
         for part in parts:
+            ranges |= {name: torch.stack(each.detach().aminmax()) for name, each in part.ranges.items() if len(each)}
             plain_sums |= {name: each.detach().double().sum() for name, each in part.diagnostics.items()}
-        return PassLoss(torch.stack(totals).sum(), weighted_sums, plain_sums)
+        return PassLoss(torch.stack(totals).sum(), weighted_sums, plain_sums, ranges)
 
 
 def _added_by_weights(parts: Sequence[TermLoss]) -> dict[Column[Floats], Tensor]:

@@ -48,6 +48,7 @@ class RankReport:
     outputs: Columns  # In the order of the rank's micro-batches. A rank without any, or on an earlier stage, has none.
     weighted_sums: dict[str, float] = field(default_factory=dict)
     plain_sums: dict[str, float] = field(default_factory=dict)
+    ranges: dict[str, list[float]] = field(default_factory=dict)  # The ends of each micro-batch's.
     grad_norm: float = math.nan
     routers: RouterReport | None = None  # None for a dense model.
 
@@ -217,6 +218,7 @@ class TrainedShard(ModelShard):
         all_outputs: list[Outputs] = []
         weighted_sums: dict[str, Any] = defaultdict(float)
         plain_sums: dict[str, Any] = defaultdict(float)
+        ranges: dict[str, list[Tensor]] = defaultdict(list)
 
         def loss_of(index: int, outputs: Outputs) -> Tensor:
             loss = objective.evaluate(outputs, micro_batches[index])
@@ -224,7 +226,10 @@ class TrainedShard(ModelShard):
                 weighted_sums[name] += total
             for name, total in loss.plain_sums.items():
                 plain_sums[name] += total
-            all_outputs.append({column: tensor.detach() for column, tensor in outputs.items()})
+            for name, ends in loss.ranges.items():
+                ranges[name].append(ends)
+            # Those of candidates are wide, and only the loss reads them.
+            all_outputs.append({column: tensor.detach() for column, tensor in outputs.items() if tensor.dim() == 1})
             return loss.total * self.sharded.dims.loss_scale
 
         run_schedule = functools.partial(schedule.forward_and_backward, before_backward=self.sharded.before_backward)
@@ -233,6 +238,7 @@ class TrainedShard(ModelShard):
         report.grad_norm = self._step(learning_rate)
         report.weighted_sums = {name: float(total) for name, total in weighted_sums.items()}
         report.plain_sums = {name: float(total) for name, total in plain_sums.items()}
+        report.ranges = {name: torch.cat(ends).tolist() for name, ends in ranges.items()}
         return report
 
     def rest(self) -> None:

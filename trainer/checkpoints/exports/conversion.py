@@ -19,9 +19,9 @@ from configs.errors import LockstepError, summarize
 from configs.leaves import leaves_of
 from configs.schema import ModelConfig
 from configs.sections import CRITIC, MODEL
-from trainer.checkpoints.folders.foreign import refuse_if_verls
+from trainer.checkpoints.exports.locating import step_in
 from trainer.checkpoints.identity.weight_digest import model_digest
-from trainer.checkpoints.manifest import MANIFEST, MARKER, Manifest, saved_steps, step_folder
+from trainer.checkpoints.manifest import Manifest
 from workers.model.family import family_of
 from workers.model.fast_paths import FastPaths
 from workers.model.files import load_model_config, reading
@@ -40,7 +40,7 @@ Tensors = Iterator[tuple[str, Tensor]]
 
 def convert(checkpoint: Path, role: str, output: Path, dtype: str, base_model: str | None, trusts_code: bool) -> int:
     """Returns the step. The output appears whole, or not at all."""
-    folder = _step_in(checkpoint)
+    folder = step_in(checkpoint)
     saved = Manifest.read(folder)
     small_files = folder / role / "huggingface"
     if not small_files.is_dir():
@@ -121,18 +121,6 @@ def _building(output: Path, small_files: Path) -> Iterator[Path]:
             partial.rename(output)
     except OSError as error:
         raise LockstepError(f"Cannot write {output}. {summarize(error)}") from None
-
-
-def _step_in(path: Path) -> Path:
-    for folder in (path, path.parent, *sorted(path.glob("global_step_*"), reverse=True)):
-        refuse_if_verls(folder, "start a new run")
-    if (path / MANIFEST).exists():
-        return path
-    if steps := saved_steps(path):
-        with contextlib.suppress(OSError, ValueError):
-            return step_folder(path, int((path / MARKER).read_text()))
-        return step_folder(path, steps[-1])
-    raise LockstepError(f"{path} is not a checkpoint. Give a global_step_N folder, or the folder that holds them.")
 
 
 def _adapter_in(folder: Path, role: str, saved: Manifest) -> AdapterFiles | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from configs.keys import KEYS
 from configs.leaves import leaves_of, matches
-from configs.sections import CRITIC, MODEL, ROLLOUT
+from configs.sections import CRITIC, MODEL, ROLLOUT, TEACHERS
 from trainer.checkpoints.manifest import Manifest
 
 _OF_THE_TRAINER = ("trainer.seed", "trainer.precision", "trainer.critic_warmup")  # Its others only run, log or limit.
@@ -13,11 +13,20 @@ _COMPARED_BY_CONTENT = (
     "data.train_files",
     "data.prepare",
     f"{MODEL}.path",
+    f"{MODEL}.prepare",
     f"{CRITIC}.model.path",
     "*.lora_adapter_path",
 )
 _OF_VALIDATION = ("data.val_*", f"{ROLLOUT}.val_kwargs.*", "reward.validation_accuracy")
-_OF_THE_LAYOUT = ("*.nnodes", "*_per_node", "*.enable_resource_pool", "*_parallel_size", "*.fsdp*", "*.num_workers")
+_OF_THE_LAYOUT = (
+    "*.nnodes",
+    "*_per_node",
+    "*.enable_resource_pool",
+    "*_parallel_size",
+    "*.fsdp*",
+    "*.num_workers",
+    "*.num_replicas",
+)
 _OF_SPEED_AND_MEMORY = (
     "*_per_gpu",
     "*use_dynamic_bsz",
@@ -78,6 +87,6 @@ def _shaping(settings: Mapping[str, Any]) -> dict[str, Any]:
 def _shapes_training(key: str) -> bool:
     if key.startswith(("trainer.", "ray_kwargs.")):
         return key in _OF_THE_TRAINER
-    if key not in KEYS:  # It is in a mapping of the user's own, whatever its name.
+    if key not in KEYS and not key.startswith(TEACHERS):  # It is in a mapping of the user's own, whatever its name.
         return True
     return not matches(key, _WITHOUT_EFFECT)

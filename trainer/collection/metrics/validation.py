@@ -37,11 +37,13 @@ def validation_metrics(sessions: Sequence[ScoredSession]) -> Metrics:
         if uid not in keys:
             keys[uid] = scored.row.key
         by_source[source].append(scored)
-        answers.append(Answer(source, uid, keys[uid], scored.score))
+        if not scored.score.is_blank:
+            answers.append(Answer(source, uid, keys[uid], scored.score))
     metrics = spread("val-aux/num_turns", [scored.session.num_turns for scored in sessions])
     for source, groups in samples_by_source(answers).items():
         metrics |= _source_metrics(source, groups)
-        metrics |= outcome_metrics(by_source[source], f"eval/{source}/", f"eval/{source}/reward/")
+    for source, own in by_source.items():
+        metrics |= outcome_metrics(own, f"eval/{source}/", f"eval/{source}/reward/")
     return metrics
 
 
