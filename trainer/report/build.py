@@ -17,9 +17,10 @@ from trainer.durable import write_atomically
 from trainer.report.dump_lines import as_text
 from trainer.report.evaluations import evaluation_data
 from trainer.report.metrics.charts import chart_data
-from trainer.report.metrics.curves import MetricsByStep, RunCurves, curves_of, every_curve_data, metrics_by_step
+from trainer.report.metrics.curves import Curves, MetricsByStep, RunCurves, curves_of, every_curve_data, metrics_by_step
 from trainer.report.metrics.headlines import headlines_of
 from trainer.report.metrics.history import warnings_of
+from trainer.report.metrics.objective import is_supervised, lacks_training_scores, telling_curves
 from trainer.report.metrics.symptoms import symptoms_of
 from trainer.report.picking import MAX_SESSIONS, SPLITS, Split, excerpt_folder, steps_in
 from trainer.report.prompts import prompt_data
@@ -37,11 +38,11 @@ def write_report(folders: Sequence[Path], path: Path, reader: SampleReader, read
     runs = []
     curves = []
     for folder, name in zip(folders, _names(folders), strict=True):
-        by_step = metrics_by_step(folder)
-        runs.append(_run(folder, by_step, reader, reads_dumps))
-        curves.append(RunCurves(name, curves_of(by_step)))
+        run, telling = _run(folder, reader, reads_dumps)
+        runs.append(run | {"name": name})
+        curves.append(RunCurves(name, telling))
     data = {
-        "runs": [run | _figures(own, curves) for run, own in zip(runs, curves, strict=True)],
+        "runs": [run | {"headlines": headlines_of(own, curves)} for run, own in zip(runs, curves, strict=True)],
         "charts": chart_data(curves),
         "written": time.strftime("%Y-%m-%d %H:%M:%S %Z"),
         "limits": {"sessions": MAX_SESSIONS},
@@ -81,32 +82,31 @@ def _names(folders: Sequence[Path]) -> list[str]:
     return [str(Path(*path[-depth:])) for path in paths]
 
 
-def _run(folder: Path, by_step: MetricsByStep, reader: SampleReader, reads_dumps: bool) -> dict[str, Any]:
+def _run(folder: Path, reader: SampleReader, reads_dumps: bool) -> tuple[dict[str, Any], Curves]:
+    """Its part of the page, and its curves for the parts that depend on the other runs."""
     description = read_description(folder)
+    settings = description["config"]
+    by_step = metrics_by_step(folder)
+    curves = curves_of(by_step)
+    shortened = every_curve_data(curves)
     dumps = description.get("dumps", {}) if reads_dumps else {}
-    config = {key: as_text(value) for key, value in leaves_of(description["config"]).items()}
+    config = {key: as_text(value) for key, value in leaves_of(settings).items()}
     evaluations = read_evaluations(folder)
     samples: dict[str, Any] = {split: _samples(folder, split, dumps.get(split), by_step, reader) for split in SPLITS}
     if reads_dumps:
         samples |= _evaluated_samples(folder, evaluations, reader)
-    return {
+    run = {
         "config": config,
+        "is_supervised": is_supervised(curves),
         "last_step": max(by_step, default=None),
-        "warnings": list(warnings_of(symptoms_of(description["config"]), by_step, config)),
+        "warnings": list(warnings_of(symptoms_of(settings), by_step, config)),
         "evaluations": to_json_value(evaluation_data(evaluations)),
-        "prompts": to_json_value(prompt_data(folder)),
+        "prompts": None if lacks_training_scores(curves, settings) else to_json_value(prompt_data(folder)),
         "samples": samples,
+        "curves": shortened,
+        "joins_steps": any(len(shortened[metric]["x"]) < len(curve.steps) for metric, curve in curves.items()),
     }
-
-
-def _figures(run: RunCurves, runs: Sequence[RunCurves]) -> dict[str, Any]:
-    curves = every_curve_data(run.curves)
-    return {
-        "name": run.name,
-        "headlines": headlines_of(run, runs),
-        "curves": curves,
-        "joins_steps": any(len(curves[metric]["x"]) < len(curve.steps) for metric, curve in run.curves.items()),
-    }
+    return run, telling_curves(curves, settings)
 
 
 def _samples(

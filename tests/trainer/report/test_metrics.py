@@ -30,10 +30,10 @@ def test_every_logged_number_goes_into_the_page(tmp_path):
     assert run["curves"] == {"actor/entropy": {"x": [1], "y": [0.12346]}, "never/charted": {"x": [1], "y": [2]}}
 
 
-@given(st.lists(st.integers(-999, 999), min_size=1, max_size=200), st.integers(1, 20))
-def test_a_shortened_curve_keeps_its_last_step_and_its_extremes(values, limit):
+@given(st.lists(st.integers(-999, 999), min_size=1, max_size=200), st.integers(1, 20), st.sampled_from("/_"))
+def test_a_shortened_curve_keeps_its_last_step_and_its_extremes(values, limit, joint):
     curve = curves_of({step: {"x": value} for step, value in enumerate(values)})["x"]
-    highest, lowest = curve_data(curve, "x/max", limit), curve_data(curve, "x/min", limit)
+    highest, lowest = curve_data(curve, f"x{joint}max", limit), curve_data(curve, f"x{joint}min", limit)
     assert len(highest["x"]) == len(highest["y"]) <= limit and highest["x"][-1] == len(values) - 1
     assert (max(highest["y"]), min(lowest["y"])) == (max(values), min(values))
 

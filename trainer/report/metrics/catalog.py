@@ -34,11 +34,27 @@ _NO_GRADIENT = (
     "Their advantage was 0, as in a group of equal scores under GRPO, or they were not trained on. "
     "algorithm.curriculum.enable=true draws fewer such prompts."
 )
+_REVERSE_KL = "From the student to its teacher. Lower is better."
 _SOURCE = r"data_source/(?!.*/reward_extra/)(?P<line>.*)"
 
 CHARTS = [
-    Chart("learning", "Validation, {}", r"val-core/(?P<subject>.*)/(?P<line>(?:mean|pass|majority)@\d+)"),
+    Chart("learning", "Validation loss", r"val/(?P<line>loss)"),
+    Chart("learning", "Training loss", r"train/(?P<line>loss)"),
+    Chart("learning", "Validation, {}", r"val-core/(?P<subject>.*/reverse_kl)/(?P<line>mean@\d+)", note=_REVERSE_KL),
+    Chart("learning", "Training reverse KL", r"distillation/(?P<line>reverse_kl)", note=_REVERSE_KL),
+    Chart(
+        "learning",
+        "Validation, {}",
+        r"val-core/(?P<subject>.*)(?<!/reverse_kl)/(?P<line>(?:mean|pass|majority)@\d+)",
+    ),
     Chart("learning", "Training reward", r"critic/score/(?P<line>mean|max|min)", main="mean"),
+    Chart("learning", "Distillation loss", r"distillation/(?P<line>loss|abs_loss)", main="loss"),
+    Chart(
+        "learning",
+        "Agreement on the teacher's top tokens",
+        r"distillation/(?P<line>student_mass|teacher_mass|overlap_ratio)",
+        share=True,
+    ),
     Chart("learning", "Entropy", r"actor/(?P<line>entropy)"),
     Chart("learning", "Groups whose rewards are all equal", r"reward/(?P<line>uniform_group_ratio)", share=True),
     Chart("learning", "Policy loss", r"actor/(?P<line>pg_loss)"),
@@ -47,8 +63,8 @@ CHARTS = [
     Chart("learning", "KL within a step", r"actor/(?P<line>ppo_kl)"),
     Chart("learning", "KL between engine and trainer", r"rollout_corr/(?P<line>k3_kl)"),
     Chart("learning", "Age of the oldest token", r"training/off_policy/trajectory_staleness_worst/(?P<line>mean|max)"),
-    Chart("learning", "Gradient norm", r"(?P<line>actor|critic)/grad_norm"),
-    Chart("learning", "Learning rate", r"(?P<line>actor|critic)/lr"),
+    Chart("learning", "Gradient norm", r"(?P<line>actor|critic|train)/grad_norm"),
+    Chart("learning", "Learning rate", r"(?P<line>actor|critic|train)/lr"),
     Chart(
         "learning",
         "Concentration of the experts' load",
@@ -93,6 +109,7 @@ CHARTS = [
         bars=True,
     ),
     Chart("time", "Tokens per second and device", r"perf/(?P<line>throughput)"),
+    Chart("time", "Tokens per step", r"train/(?P<line>global_tokens)"),
     Chart("time", "Sequential decoding steps", r"rollout/(?P<line>decoding_steps)"),
     Chart("time", "Share of generation spent on the last tenth", r"perf/(?P<line>long_tail_ratio)", share=True),
     Chart("time", "Drafted tokens that were accepted", r"rollout/(?P<line>spec_accept_rate)", share=True),

@@ -36,10 +36,13 @@ class Curve:
         return dict(zip(self.steps, self.values, strict=True))
 
 
+Curves = Mapping[str, Curve]  # By metric. None is empty.
+
+
 @dataclass(frozen=True)
 class RunCurves:
     name: str
-    curves: Mapping[str, Curve]  # By metric. None is empty.
+    curves: Curves
 
 
 def metrics_by_step(folder: Path) -> MetricsByStep:
@@ -73,7 +76,7 @@ def curve_data(curve: Curve, metric: str, limit: int = MAX_POINTS) -> dict[str, 
     return data
 
 
-def every_curve_data(curves: Mapping[str, Curve]) -> dict[str, dict[str, Any]]:
+def every_curve_data(curves: Curves) -> dict[str, dict[str, Any]]:
     """The more metrics a run logs, the coarser its long curves."""
     limit = MAX_POINTS
     while limit > _MIN_POINTS and sum(min(len(curve.steps), limit) for curve in curves.values()) > _POINTS_PER_RUN:
@@ -90,9 +93,9 @@ def _joined(values: Sequence[float], size: int, metric: str) -> list[float]:
     joined: Iterable[float]
     if size == 1:
         joined = values
-    elif metric.endswith(("/max", "/grad_norm")):
+    elif metric.endswith(("/max", "_max", "/grad_norm")):
         joined = map(max, _chunks(values, size))
-    elif metric.endswith("/min"):
+    elif metric.endswith(("/min", "_min")):
         joined = map(min, _chunks(values, size))
     else:
         joined = map(fmean, _chunks(values, size))

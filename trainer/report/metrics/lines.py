@@ -8,7 +8,8 @@ from trainer.report.metrics.catalog import Chart
 from trainer.report.metrics.curves import RunCurves
 
 _TRAINING_EXTRA = re.compile(r"reward_extra/(.*)/mean", re.DOTALL)
-_VALIDATION_EXTRA = re.compile(r"val-(?:aux|core)/(.*)/mean@(\d+)", re.DOTALL)
+# The reverse KL to a teacher is named like an extra, but is no reward's.
+_VALIDATION_EXTRA = re.compile(r"val-(?:aux|core(?!/.*/reverse_kl/mean@))/(.*)/mean@(\d+)", re.DOTALL)
 
 
 class Line(NamedTuple):

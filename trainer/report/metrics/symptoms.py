@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from configs.leaves import leaves_of
 from configs.sections import ACTOR, CRITIC, MODEL, ROLLOUT
+from trainer.report.metrics.objective import ignores_rewards
 
 Steps = Sequence[Mapping[str, Any]]  # The metrics of training steps, in order.
 
@@ -149,9 +151,13 @@ LONGEST_WINDOW = max(symptom.window for symptom in SYMPTOMS)
 
 
 def symptoms_of(config: Mapping[str, Any]) -> list[Symptom]:
-    """With ignore_eos, responses reach the limit on purpose."""
-    ignores_eos = config.get("actor_rollout_ref", {}).get("rollout", {}).get("ignore_eos")
-    return [symptom for symptom in SYMPTOMS if not (ignores_eos and symptom.evidence is _truncation)]
+    """Without those that the config brings about on purpose."""
+    intended = []
+    if leaves_of(config).get(f"{ROLLOUT}.ignore_eos"):
+        intended.append(_truncation)
+    if ignores_rewards(config):
+        intended.append(_equal_rewards)
+    return [symptom for symptom in SYMPTOMS if symptom.evidence not in intended]
 
 
 def is_training(metrics: Mapping[str, Any]) -> bool:

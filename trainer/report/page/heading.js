@@ -1,17 +1,18 @@
 // The title, the headlines and the warnings.
 
 function aboutRun(run) {
-  const keys = ["actor_rollout_ref.model.path", "algorithm.adv_estimator", "actor_rollout_ref.rollout.name"];
-  return facts(...keys.map(key => run.config[key]), run.last_step !== null && `step ${run.last_step}`);
+  const {config, is_supervised, last_step} = run;
+  const estimator = config["distillation.enabled"] === "true" ? "distillation" : config["algorithm.adv_estimator"];
+  const method = is_supervised ? "supervised fine-tuning" : facts(estimator, config["actor_rollout_ref.rollout.name"]);
+  return facts(config["actor_rollout_ref.model.path"], method, last_step !== null && `step ${last_step}`);
 }
 
-function headlineCard(run, {title, figures, unit, steps, in_common}) {
-  const value = figures.map(own => figure(own)).join(" → ") + unit;
-  return element("div", "card",
-    element("span", "", ofRun(run, title)),
-    element("b", "", value),
-    element("small", "", steps),
-    in_common && element("small", "", `${figure(in_common.value)} at step ${in_common.step}, the last in all runs`));
+function headlineOf(run, {title, figures, unit, steps, asides = []}) {
+  const notes = [steps, ...asides.map(({value, step, why}) => `${figure(value)} at step ${step}, ${why}`)];
+  return element("div", "headline",
+    element("span", "", compares && swatchOf({colour: runs.indexOf(run), stroke: 0}), ofRun(run, title)),
+    element("b", "", figures.map(own => figure(own)).join(" → ") + unit),
+    element("div", "", ...notes.map(note => element("small", "", note))));
 }
 
 function warningCard(run, {title, steps, ongoing, worst_step, evidence, advice, settings}) {
@@ -29,7 +30,7 @@ function showHeading() {
     `written ${report.written}`,
     runs.some(run => run.joins_steps) && "long curves join neighbouring steps");
   for (const run of runs) {
-    byId("headlines").append(...run.headlines.map(headline => headlineCard(run, headline)));
+    byId("headlines").append(...run.headlines.map(headline => headlineOf(run, headline)));
     byId("warnings").append(...run.warnings.map(warning => warningCard(run, warning)));
   }
 }
