@@ -98,6 +98,9 @@ def test_the_page_grows_with_the_run_and_shows_its_tools_failures_and_sources(fo
     assert page.texts(".message small")[:3] == ["assistant", "tool echo", "assistant"]
     assert page.texts(".message pre")[:2] == ['→ echo({"text": "hi"})', "echoed hi"]
     assert "echoed hi" in page.texts(".response > pre .inserted")[0]
+    page.type("text", "ECHOED")
+    assert page.texts(".message mark")[0] == page.texts(".response > pre mark")[0] == "echoed"
+    page.type("text", "")
     facts = " ".join(page.texts(".response > small"))
     for line in read_lines(folder / "rollouts/2.jsonl"):
         if line["stop_reason"] == "max_turns":

@@ -48,6 +48,10 @@ class ReportPage:
         script = "return [...(arguments[1] ?? document).querySelectorAll(arguments[0])].map(node => node.textContent)"
         return self.browser.execute_script(script, selector, within)
 
+    def colours(self, selector):
+        swatches = self.browser.find_elements("css selector", selector)
+        return [swatch.value_of_css_property("border-top-color") for swatch in swatches]
+
     def choose(self, name, value):
         Select(self.browser.find_element("name", name)).select_by_value(value)
 
@@ -82,5 +86,12 @@ class ReportPage:
 
     def swipe_up(self, x, y, distance):
         moves = [("touchMove", [{"x": x, "y": y - gone}]) for gone in range(10, distance + 1, 10)]
+        self._touch(x, y, moves)
+
+    def tap(self, node):
+        box = self.browser.execute_script("return arguments[0].getBoundingClientRect()", node)
+        self._touch(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2, [])
+
+    def _touch(self, x, y, moves):
         for kind, points in [("touchStart", [{"x": x, "y": y}]), *moves, ("touchEnd", [])]:
             self.browser.execute_cdp_cmd("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})

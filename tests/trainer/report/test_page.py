@@ -2,12 +2,14 @@
 
 import subprocess
 import sys
+from urllib.parse import urlencode
 
 import pytest
 from selenium.webdriver import ActionChains, Keys
 
 from tests.support.browser import chromium, report_page
 from tests.support.runs import HOSTILE, metrics_at, write_evaluation, write_ledger, write_metrics, write_run
+from tests.trainer.report.other_objectives import write_distillation_run, write_supervised_run
 from trainer.report.build import write_report
 from trainer.report.samples import SampleReader
 
@@ -58,6 +60,11 @@ def test_text_stays_text_and_the_filters_and_following_work(show, page, tmp_path
     page.press("#unfollow")
     assert page.texts(".score") == ["1"]
 
+    page.open(f"{tmp_path}/page.html#{urlencode(dict.fromkeys(['text', 'key', 'metric', 'source'], HOSTILE))}")
+    page.wait_until(lambda: set(page.texts("#groups mark")) == {HOSTILE})
+    assert page.texts("#keys td") == ["name", HOSTILE] and HOSTILE in page.texts("#found h3")[0]
+    assert page.browser.title == "run" and not page.texts("body img, main script")
+
 
 def test_choices_survive_back_and_reload_and_searches_count_and_mark(show, page, tmp_path):
     def view():
@@ -73,6 +80,8 @@ def test_choices_survive_back_and_reload_and_searches_count_and_mark(show, page,
     assert not page.texts(".group")
     page.choose("within", "prompt")
     page.choose("step", "3")
+    page.type("key", "05 actor")
+    assert page.texts("#keys mark") == ["actor", "05"]
     page.type("key", "LR")
     assert (page.texts("#key-count"), page.texts("#keys mark")) == (["1 of 3 keys"], ["lr"])
     page.press("nav a[href='#time']")
@@ -103,6 +112,8 @@ def test_any_metric_is_found_by_name_and_read_by_keys_or_pointer(show, page, tmp
     assert page.texts(".warning p")[0].startswith("At its worst, at step 5: 93%")
     assert page.texts(".warning code") == ["data.max_response_length=64"]
 
+    suggested = page.browser.execute_script("return [...document.forms[0].metric.list.options].map(own => own.value)")
+    assert suggested == sorted(by_step[1])
     page.type("metric", "img RARE")
     assert page.texts("#found h3") == [f"rare/{HOSTILE}"] and page.texts("#found-count")[0].startswith("1 of ")
     ActionChains(page.browser).send_keys(Keys.TAB).perform()
@@ -128,6 +139,7 @@ def test_a_comparison_shows_both_curves_their_steps_and_the_keys_that_differ(pag
     lines = page.traces(page.plot("Validation"))
     assert [len(line["x"]) for line in lines] == [3, 5] and lines[0]["line"] != lines[1]["line"]
     assert page.texts("#headlines small") == ["steps 1 → 3", "steps 1 → 5", "0.5 at step 3, the last in all runs"]
+    assert page.colours("#headlines .swatch") == page.colours("#learning .chart:first-child .swatch")
 
 
 def test_a_long_run_gives_a_small_page_that_says_what_it_holds_and_scrolls_on_a_phone(show, page, tmp_path):
@@ -137,6 +149,8 @@ def test_a_long_run_gives_a_small_page_that_says_what_it_holds_and_scrolls_on_a_
     assert (tmp_path / "page.html").stat().st_size < 10e6
     assert page.browser.execute_script("return document.documentElement.scrollWidth") <= 380
     plot = page.plot("Entropy")
+    page.tap(plot)
+    page.wait_until(lambda: any(text.startswith("entropy") for text in page.texts("#tooltip:not([hidden]) div")))
     ticks, top = page.texts(".ytick", plot), page.browser.execute_script("return scrollY")
     page.swipe_up(190, 420, 80)
     page.wait_until(lambda: page.browser.execute_script("return scrollY") > top + 30)
@@ -149,6 +163,39 @@ def test_each_source_has_a_headline_and_a_reward_that_only_repeats_the_score_has
     show(write_metrics(write_run(tmp_path / "run", 1), {0: data}))
     assert page.texts("#headlines span") == [f"Validation, {source}/acc/mean@1" for source in "ab"]
     assert page.texts("#rewards h3") == ["score", "acc"]
+
+
+def test_a_supervised_run_opens_with_its_losses_and_has_nothing_of_rollouts(show, page, tmp_path):
+    show(write_supervised_run(tmp_path / "run"))
+    assert page.texts("#headlines span") == ["Validation loss", "Training loss", "Median step"]
+    assert page.texts("#headlines b") == ["3 → 2", "3 → 0.25", "2 s"]
+    assert page.texts(".headline:first-child small") == ["steps 0 → 12", "1 at step 8, the lowest"]
+    assert page.texts("#learning .legend span") == ["val/loss", "train/loss", "train/grad_norm", "train/lr"]
+    assert page.traces(page.plot("Validation loss"))[0]["x"] == [0, 4, 8, 12]
+    assert page.texts("nav a:not([hidden])") == ["Search", "Learning", "Time", "Config"]
+    assert page.texts("#about")[0].startswith("tiny · supervised fine-tuning · step 12 ·")
+    shown = page.browser.find_element("tag name", "body").text.lower()
+    assert not page.texts(".warning") and not any(word in shown for word in ("rollout", "dump", "reward", "sample"))
+
+
+def test_distillation_without_rewards_opens_with_the_reverse_kl_and_hides_its_zeros(show, page, tmp_path):
+    show(write_distillation_run(tmp_path / "run"))
+    assert page.texts("#headlines b")[:2] == ["0.9 → 0.3", "1 → 0.25"] and not page.texts(".warning")
+    drawn = page.texts(".legend span")
+    assert drawn[:3] == ["val-core/a/b/reverse_kl/mean@2", "distillation/reverse_kl", "distillation/loss"]
+    assert {"distillation/overlap_ratio", "timing_s/teacher"} <= set(drawn)
+    assert "Lower is better" in page.texts("#learning .note")[0] and "distillation" in page.texts("#about")[0]
+    assert page.texts("nav a:not([hidden])") == ["Search", "Learning", "Sessions", "Time", "Config"]
+    page.type("metric", "critic/score/mean")
+    page.hover(page.plot("critic/score/mean", "#found"))
+    assert page.texts("#tooltip b") == ["0"]
+    page.type("metric", "")
+    assert not page.browser.find_element("id", "tooltip").is_displayed()
+
+
+def test_the_examples_open_with_a_kind_of_prompt_that_the_run_has(show, page, tmp_path):
+    show(write_ledger(write_run(tmp_path / "run", 1), {"sums": {"easy": [[1, 1]] * 2, "mixed": [[0, 1]]}}))
+    assert page.texts("#examples pre") == ["easy"]
 
 
 def test_solved_prompts_and_evaluations_are_shown_with_their_intervals(show, page, tmp_path):

@@ -5,6 +5,7 @@ const metricNames = [...new Set(runs.flatMap(run => Object.keys(run.curves)))].s
 
 function showCharts() {
   for (const chart of report.charts) byId(chart.section).querySelector(".charts").append(chartCard(chart));
+  byId("metric-names").append(...metricNames.map(name => new Option("", name)));
 }
 
 function chartOfMetric(name) {
@@ -16,9 +17,8 @@ function chartOfMetric(name) {
 }
 
 function showFoundMetrics() {
-  const words = chosen("metric").toLowerCase().split(/\s+/).filter(Boolean);
-  const hasWords = name => words.every(word => name.toLowerCase().includes(word));
-  const found = words.length ? metricNames.filter(hasWords) : [];
+  const words = wordsOf(chosen("metric"));
+  const found = words.length ? metricNames.filter(name => hasAll(name, words)) : [];
   found.sort((a, b) => a.length - b.length);  // The nearest match comes first.
   const all = counted(metricNames.length, "logged metric");
   byId("found-count").textContent = words.length ? `${count(found.length)} of ${all}` : `Draws any of ${all}.`;

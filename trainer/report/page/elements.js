@@ -37,14 +37,19 @@ function promptCell(text, origin) {
   return element("div", "prompt-cell", element("pre", "", text), element("small", "", origin));
 }
 
-function patternOf(words) {
-  return new RegExp(`(${words.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "i");
+const wordsOf = text => text.split(/\s+/).filter(Boolean);
+const hasAll = (text, words) => words.every(word => patternOf(word).test(text));
+
+// It matches any of the phrases, in any case.
+function patternOf(...phrases) {
+  const literals = phrases.map(phrase => phrase.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"));
+  return new RegExp(`(${literals.join("|")})`, "i");
 }
 
-// The text in pieces, with each place that has the words marked.
-function marked(text, words) {
-  if (!words) return [text];
-  return text.split(patternOf(words)).map((piece, place) => place % 2 ? element("mark", "", piece) : piece);
+// The text in pieces, with each place that has one of the phrases marked.
+function marked(text, ...phrases) {
+  if (!phrases.some(Boolean)) return [text];
+  return text.split(patternOf(...phrases)).map((piece, place) => place % 2 ? element("mark", "", piece) : piece);
 }
 
 function moveFocusTo(node) {

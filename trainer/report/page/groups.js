@@ -29,9 +29,9 @@ function responseBox(line, words) {
   return textBox("", pieces);
 }
 
-function dialogueOf({messages}) {
+function dialogueOf({messages}, words) {
   const messageOf = ([text, sender]) => element("div", sender === "assistant" ? "message" : "message inserted",
-    element("small", "", sender), element("pre", "", text));
+    element("small", "", sender), textBox("", marked(text, words)));
   return element("details", "dialogue", element("summary", "", "As messages"), ...messages.map(messageOf));
 }
 
@@ -78,7 +78,7 @@ function sessionCard(outputs, group, mean, search) {
     else if (outputs.length > 1) card.append(element("div", "", element("small", "", label)));
     card.append(responseBox(line, search.response), imagesOf(line.response_images, group.thumbnails));
   }
-  if (last.messages.length) card.append(dialogueOf(last));
+  if (last.messages.length) card.append(dialogueOf(last, search.response));
   for (const error of [last.error, last.reward_error]) {
     if (error) card.append(element("pre", "error", error));
   }

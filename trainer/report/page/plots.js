@@ -123,6 +123,7 @@ function chartCard(chart) {
 }
 
 function discardCharts(list) {
+  hideTooltip();  // The pointer may rest on one of them, and would never leave it.
   for (const plot of list.querySelectorAll(".plot")) {
     appearing.unobserve(plot);
     Plotly.purge(plot);

@@ -47,7 +47,8 @@ function showExamples() {
   const {sources} = ledgerRuns[ledger.value].prompts;
   offer(origin, sources.map(source => [source.name, source.name]));
   const source = sources[origin.selectedIndex];
-  offer(solved, LISTED_KINDS.map(kind => [kind, `${KINDS[kind]} (${count(source.counts[kind])})`]));
+  const kinds = LISTED_KINDS.toSorted((a, b) => !source.counts[a] - !source.counts[b]);  // Empty ones come last.
+  offer(solved, kinds.map(kind => [kind, `${KINDS[kind]} (${count(source.counts[kind])})`]));
 
   const examples = source.examples[solved.value];
   const headings = ["Prompt", "Ground truth", "Draws", "First and latest score", "Latest step"];
