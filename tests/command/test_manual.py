@@ -11,6 +11,7 @@ from configs.leaves import leaves_of
 from configs.schema.data import DataFile
 from configs.sweep import runs_of
 from tests.support.manual import BLOCKS, COMMANDS, PAGES, ROOT, after, block
+from trainer import main_sft
 from trainer.doctor import arguments as doctor
 from trainer.evaluate import arguments as evaluate
 from trainer.main_ppo_sync import COMMAND
@@ -37,6 +38,9 @@ def test_a_command_names_real_scripts_and_keys(page, words, tmp_path, monkeypatc
     assert all((ROOT / script).exists() for script in re.findall(r"scripts/[\w./]+", " ".join(words)))
     if "trainer.doctor" in words:
         doctor.parse_arguments([re.sub(r"^/shared\S*", ".", word) for word in after("trainer.doctor", words)])
+    if "trainer.main_sft" in words:
+        arguments = main_sft.COMMAND.parse_arguments(after("trainer.main_sft", words))
+        load_config(arguments.overrides, arguments.config_path, arguments.config_name)
     launchers = ("trainer.main_ppo_sync", "scripts/quickstart", "scripts/cluster/slurm.sbatch")
     if launcher := next((word for word in words if word in launchers), None):
         words = after(launcher, words)

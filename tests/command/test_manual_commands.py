@@ -28,6 +28,10 @@ RUN_HERE = {
     "sweep": r"--multirun",
     "sentiment_ppo": r"recipes/sentiment_ppo",
     "calculator_grpo": r"recipes/calculator_grpo",
+    "arithmetic_distill": r"recipes/arithmetic_distill",
+    "sft": r"main_sft .*dialogues.jsonl",
+    "rl after sft": r"path=checkpoints/lockstep/sft",
+    "sft on a dump": r"main_sft .*data.min_score",
     "prepare": r"^scripts/prepare_data math",
     "check verifiers": r"check_verifiers.py",
     "benchmark": r"^scripts/benchmark short",
@@ -40,6 +44,7 @@ NOT_RUN_HERE = {
     r"-m trainer.evaluate|-cn sums": "`test_evaluate.py` and `test_experiment_page.py` run them",
     r"^scripts/benchmark (curriculum|ledger)": "`test_ledger.py` runs them",
     r"recipes/shapes_grpo": "`test_real_model.py` runs it",
+    r"recipes/calculator_sft": "`calculator_grpo` runs it in `test_real_model.py`",
     r"^scripts/benchmark tail$": "`test_long_tail.py` runs it",
     r"^scripts/benchmark (vision|tail_accuracy|drafts)": "they take long, and download a model",
     r"^scripts/benchmark curves": "`test_benchmark_curves.py` runs it",
@@ -82,19 +87,28 @@ def test_the_quickstart_on_a_server(name, run, tiny_model, server_python):
 
 
 def test_the_cpu_recipes(run, tiny_model, reward_model, tmp_path):
-    (tmp_path / "data/calculator").mkdir(parents=True)  # Its maker would train a real model.
-    for split in ("train", "test"):
-        rows = write_rows(tmp_path / f"data/calculator/{split}.jsonl", 3)
-        rows.write_text(rows.read_text().replace("flat", "1"))
     classifier = {"reward.reward_model.model_path": reward_model("encoder"), "reward.reward_model.label": "good"}
     classifier["reward.reward_model.truncation"] = "left"  # The tiny one has 32 positions.
     for name, own, metric in [
         ("arithmetic_grpo", {}, "reward_extra/right_number/mean"),
         ("sentiment_ppo", classifier, "actor/reward_kl_penalty"),
         ("calculator_grpo", {}, "reward_extra/used_tools/mean"),
+        ("arithmetic_distill", {"distillation.teacher_models.teacher_model.model_path": tiny_model()}, "distillation/loss"),
     ]:
         run(name, BRIEF | own | {"model.path": tiny_model()})
         assert metric in read_metrics(tmp_path / "checkpoints/lockstep" / name)[1]
+
+
+@pytest.mark.slow
+def test_supervised_training_then_rl_and_then_supervised_training_on_its_dump(run, tiny_model, tmp_path):
+    rows = [block('{"messages"').replace("2", str(number)) for number in range(10)]
+    (tmp_path / "dialogues.jsonl").write_text("".join(rows))
+    run("sft", {"model.path": tiny_model()})
+    dumps = {"trainer.rollout_data_dir": "rollouts", "rollout.n": 16}
+    assert "is a run, so the model is its export" in run("rl after sft", BRIEF | dumps)
+    again = {"data.min_score": 0, "data.train_batch_size": 2, "trainer.experiment_name": "again"}
+    run("sft on a dump", again | {"model.path": tiny_model()})
+    assert read_metrics(tmp_path / "checkpoints/lockstep/again")[1]["train/loss"] > 0
 
 
 @pytest.mark.slow
