@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rollout.agents.generation import Generator
+from rollout.agents.generation import Generator, Listener
 from rollout.agents.transcript import Transcript
 from rollout.agents.turns import dialogue_ids, ids_between_turns
 from rollout.chat_api import before_stop
@@ -20,6 +20,7 @@ class Reply:
     finish_reason: FinishReason
     token_ids: list[int]
     is_cut: bool = False  # By agent.max_turn_tokens.
+    stop_string: str | None = None  # The one that has ended it.
 
     @property
     def tokens(self) -> int:
@@ -49,7 +50,13 @@ class Conversation:
         last_sampled = self.trajectory.response_ids[-1]
         return ids_between_turns(self._renderer, last_sampled, stop_ids, messages, self._tools, limit)
 
-    async def reply(self, *messages: Message, max_tokens: int | None = None, stop: Sequence[str] = ()) -> Reply:
+    async def reply(
+        self,
+        *messages: Message,
+        max_tokens: int | None = None,
+        stop: Sequence[str] = (),
+        listener: Listener | None = None,
+    ) -> Reply:
         """Adds the messages, and samples the assistant's next turn. Without messages, an unfinished turn goes on."""
         stop_ids = self._generator.plan.sampling.stop_ids
         context_length = self._generator.plan.context_length
@@ -67,7 +74,9 @@ class Conversation:
             self.trajectory.prompt_ids = dialogue_ids(self._renderer, dialogue, self._tools, context_length)
         elif sampled and sampled[-1] in stop_ids:
             raise ValueError("The assistant's turn has ended. Add a message, or start another conversation.")
-        generation = await self._generator.extend(self.trajectory, added, max_tokens, stop, added_images=added_images)
+        generation = await self._generator.extend(
+            self.trajectory, added, max_tokens, stop, added_images=added_images, listener=listener
+        )
         ids = generation.token_ids
         if not sampled:
             self._transcript.note_prompt(self.trajectory.prompt_ids, dialogue)
@@ -76,6 +85,8 @@ class Conversation:
         decode = self._renderer.tokenizer.decode
         words = ids[:-1] if ids and ids[-1] in stop_ids else ids
         text = before_stop(decode(words, skip_special_tokens=True), stop)
-        marked_up = before_stop(decode(words, skip_special_tokens=False), stop)
+        whole = decode(words, skip_special_tokens=False)
+        marked_up = before_stop(whole, stop)
+        stop_string = next((each for each in stop if whole.startswith(each, len(marked_up))), None)
         is_cut = self._generator.is_cut(ids, generation.finish_reason)
-        return Reply(text, marked_up, generation.finish_reason, ids, is_cut)
+        return Reply(text, marked_up, generation.finish_reason, ids, is_cut, stop_string)

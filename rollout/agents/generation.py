@@ -7,7 +7,7 @@ import hashlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -43,6 +43,16 @@ class GenerationPlan:
     def is_outside_batches(self) -> bool:
         """Then its sessions are never paused, and run while those of batches are."""
         return self.validating or self.is_baseline
+
+
+class Listener(Protocol):
+    """Follows a turn while it is sampled."""
+
+    def begin(self, prompt_ids: Sequence[int]) -> None:
+        """The turn has passed every check."""
+
+    def hear(self, tokens: list[int]) -> None:
+        """These may go on past a stop string."""
 
 
 class OutOfRoom(Exception):
@@ -100,6 +110,7 @@ class Generator:
         stop: Sequence[str],
         sampling: Sampling | None = None,
         added_images: Sequence[Any] = (),
+        listener: Listener | None = None,
     ) -> Generation:
         """Appends `added` and its images with mask 0, and then a sampled turn. If it raises, nothing was appended.
 
@@ -130,7 +141,9 @@ class Generator:
             budget = min(in_budget, in_context, max_tokens or in_budget, self._max_turn_tokens or in_budget)
             routes_from = tokens_covered(trajectory.readings, ROUTES, ids[:-1]) if trajectory.readings else 0
             request = self._request_for(ids, sampling or plan.sampling, budget, routes_from, media)
-            generation = await self._sample(request, stop)
+            if listener:
+                listener.begin(ids)
+            generation = await self._sample(request, stop, listener)
         finally:
             self._growing.discard(id(trajectory))
         trajectory.images = [ref.picture for ref in media]
@@ -162,17 +175,17 @@ class Generator:
         sample = self._session.session_id
         return Request(tuple(ids), sampling, budget, 0, self._group, sample, self._cache_key, routes_from, media)
 
-    async def _sample(self, request: Request, stop: Sequence[str]) -> Generation:
+    async def _sample(self, request: Request, stop: Sequence[str], listener: Listener | None) -> Generation:
         if not stop:
-            return await self._send(request)
+            return await self._send(request, listener)
         whole = Generation([], [], "length")
         routes_from = request.routes_from
         while whole.finish_reason == "length" and len(whole.token_ids) < request.max_new_tokens:
             known = len(whole.token_ids)
             ids = (*request.prompt_ids, *whole.token_ids)
             limit = min(_PIECE_TOKENS, request.max_new_tokens - known)
-            piece = await self._send(replace(request, prompt_ids=ids, max_new_tokens=limit, routes_from=routes_from))
-            whole = whole.followed_by(piece)
+            piece = replace(request, prompt_ids=ids, max_new_tokens=limit, routes_from=routes_from)
+            whole = whole.followed_by(await self._send(piece, listener))
             routes_from = len(request.prompt_ids) + len(whole.token_ids) - 1
             length = self._length_at_stop(whole.token_ids, known, stop)
             if length is not None:
@@ -189,11 +202,12 @@ class Generator:
         length = bisect.bisect_left(range(len(tokens) + 1), True, lo=known + 1, key=has_stop)
         return length if length <= len(tokens) else None
 
-    async def _send(self, request: Request) -> Generation:
+    async def _send(self, request: Request, listener: Listener | None) -> Generation:
         if self.closed:
             raise RuntimeError("The session has ended.")
         request = replace(request, seed=request_seed(self.plan.seed, self._session, next(self._numbers)))
-        self._in_flight.add(task := asyncio.create_task(self._engine.generate(request)))
+        sending = self._engine.stream(request, listener.hear) if listener else self._engine.generate(request)
+        self._in_flight.add(task := asyncio.create_task(sending))
         try:
             return await task
         except Exception as fault:

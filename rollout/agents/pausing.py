@@ -6,13 +6,13 @@ import dataclasses
 import threading
 import time
 import zlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from rollout.engines.protocol import EngineClient
+from rollout.engines.protocol import EngineClient, OnTokens
 from rollout.trajectory import Head
 from workers.decoding.requests import Drafts, FinishReason, Generation, Request
 from workers.tokens.columns import WEIGHT_VERSIONS, Columns
@@ -84,10 +84,19 @@ class SessionClient:
     versions: set[int] = field(default_factory=set)  # Of the weights that sampled its tokens.
 
     async def generate(self, request: Request) -> Generation:
-        whole = self._from_head(request)
+        return await self._across_pauses(request, self._from_head(request), self.engine.generate)
+
+    async def stream(self, request: Request, on_tokens: OnTokens) -> Generation:
+        """Only single turns have a head, and they do not stream."""
+        begun = Generation([], [], "abort")
+        return await self._across_pauses(request, begun, lambda rest: self.engine.stream(rest, on_tokens))
+
+    async def _across_pauses(
+        self, request: Request, whole: Generation, send: Callable[[Request], Awaitable[Generation]]
+    ) -> Generation:
         while True:
             async with self.gate.passing():
-                piece = self._noted(await self.engine.generate(_rest_of(request, whole)))
+                piece = self._noted(await send(_rest_of(request, whole)))
                 was_cut = self.gate.is_closed
             whole = whole.followed_by(piece)
             reason = _finish_reason(request, whole)

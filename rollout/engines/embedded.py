@@ -12,9 +12,11 @@ from configs.roles import EngineSpec
 from configs.schema import RolloutConfig
 from rollout.engines.backend import Connect, ServedModel
 from rollout.engines.log_prob_check import CHECKED_SYNCS, LogProbCheck, Probe
-from rollout.engines.protocol import ClassifierClient, Engine, EngineClient, FrozenEngine
+from rollout.engines.protocol import ClassifierClient, Engine, EngineClient, FrozenEngine, OnTokens
+from rollout.engines.streaming import generate_and_follow
 from workers.checks.startup import StartupChecks
 from workers.cluster.pool import Hosted, Pool
+from workers.decoding.feeds import Cursor
 from workers.decoding.frozen import FrozenClassifier, FrozenGenerator, FrozenModel
 from workers.decoding.replica import Replica
 from workers.decoding.requests import Ending, Generation, Request, Round
@@ -31,6 +33,12 @@ class EmbeddedClient:
 
     async def generate(self, request: Request) -> Generation:
         return await self.replicas.submit(self.rank, Replica.submit, Replica.serve, request)
+
+    async def stream(self, request: Request, on_tokens: OnTokens) -> Generation:
+        return await generate_and_follow(self.generate, self._tokens_after, request, on_tokens)
+
+    async def _tokens_after(self, cursor: Cursor) -> list[int]:
+        return await self.replicas.submit(self.rank, Replica.tokens_after, None, cursor)
 
 
 @dataclass(frozen=True)

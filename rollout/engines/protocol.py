@@ -7,12 +7,19 @@ from typing import Literal, Protocol
 from workers.decoding.requests import Ending, Generation, Request, Round
 
 Task = Literal["policy", "classifier", "generator"]  # The last two are frozen.
+OnTokens = Callable[[list[int]], None]
 
 
 class EngineClient(Protocol):
     """Tokens in, tokens out. It is pickled and sent to an agent worker."""
 
     async def generate(self, request: Request) -> Generation: ...
+
+    async def stream(self, request: Request, on_tokens: OnTokens) -> Generation:
+        """`generate`, which also hands over each token soon after it is drawn. Only the gateway's streams call it.
+
+        If a server is lost meanwhile, the request starts again, and the result may differ from what was handed over.
+        """
 
 
 class Rounds(Protocol):

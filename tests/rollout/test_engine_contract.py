@@ -135,6 +135,14 @@ def test_stop_ids_end_a_reply_and_are_part_of_it(running):
             assert (reply.token_ids, reply.finish_reason) == (free.token_ids[:length], "stop")
 
 
+def test_a_stream_has_the_same_tokens_and_hands_them_over_while_they_are_drawn(running):
+    request = Request(PROMPT, Sampling(), 400, 11)
+    pieces = []
+    streamed = running.runner.run(running.engine.clients[0].stream(request, pieces.append))
+    assert streamed.token_ids == running.generate(request)[0].token_ids == [each for own in pieces for each in own]
+    assert len(pieces) > 2  # On a busy machine, many tokens come at once.
+
+
 def test_no_budget_and_a_full_context(running):
     long_prompt = tuple(5 + index % 40 for index in range(CONTEXT - 1))
     empty, last = running.generate(Request(PROMPT, Sampling(), 0, 0), Request(long_prompt, Sampling(), 1, 0))

@@ -26,6 +26,11 @@ class Cut:
             asyncio.get_running_loop().call_later(0.01, self.gate.open, len(self.requests))
         return Generation(ids, [-1.0] * len(ids), reason)
 
+    async def stream(self, request, on_tokens):
+        generation = await self.generate(request)
+        on_tokens(generation.token_ids)
+        return generation
+
 
 def test_it_goes_on_with_its_remaining_budget_also_after_an_abort_without_tokens():
     gate = Gate()
@@ -37,6 +42,12 @@ def test_it_goes_on_with_its_remaining_budget_also_after_an_abort_without_tokens
     assert engine.requests[2] == dataclasses.replace(
         REQUEST, prompt_ids=(7, 8, 5, 6), max_new_tokens=4, routes_from=3, drawn=2
     )
+
+
+def test_a_stream_goes_on_after_a_pause_and_repeats_no_token():
+    gate, heard = Gate(), []
+    client = SessionClient(Cut(gate, ([5, 6], "abort"), ([4, 1], "stop")), gate, 0)
+    assert asyncio.run(client.stream(REQUEST, heard.extend)).token_ids == heard == [5, 6, 4, 1]
 
 
 def test_a_head_counts_only_for_the_request_that_it_came_from():

@@ -1,6 +1,7 @@
 """The client against a fake server that injects faults, and the router."""
 
 import asyncio
+import dataclasses
 import json
 from types import SimpleNamespace
 
@@ -17,6 +18,7 @@ from rollout.engines.servers.connection import Connection, ServerFault
 from rollout.engines.servers.dialect import Call, ServerSpec
 from rollout.engines.servers.sglang import SGLang
 from rollout.engines.servers.vllm import VLLM
+from workers.decoding.feeds import Feed
 from workers.decoding.requests import Drafts, Generation, Request, Sampling
 
 REQUEST = Request((5, 6), Sampling(stop_ids=(1,)), 3, 0)
@@ -64,6 +66,20 @@ def test_a_busy_or_cut_off_request_is_sent_again_from_its_start(monkeypatch):
     assert against([503, [chunk([9])], [chunk([8]), chunk([1], "stop")]]) == Generation([8, 1], [-0.5] * 2, "stop")
     with pytest.raises(ServerFault, match="4 times"):
         against([503] * 4)
+
+
+def test_a_feed_shows_only_the_first_attempt_that_had_tokens(monkeypatch):
+    monkeypatch.setattr(connection, "_RETRY_PAUSES", (0, 0, 0))
+    feed = Feed()
+    scripts = [[chunk([])], [chunk([9])], [chunk([8]), chunk([1], "stop")]]
+    assert against(scripts, lambda client: client.generate(REQUEST, "7", feed)).token_ids == [8, 1]
+    assert feed.after(0).result(0) == [9] and not feed.after(1).done()
+
+
+@pytest.mark.parametrize("dialect", [VLLM(), SGLang()])
+def test_only_a_request_with_a_feed_asks_for_each_token_by_itself(dialect):
+    calls = [dialect.generate(dataclasses.replace(REQUEST, feed=feed), RolloutConfig()) for feed in (None, "a")]
+    assert [call.body["sampling_params"]["stream_interval"] for call in calls] == [16, 1]
 
 
 def test_a_refused_request_and_a_failed_control_call_are_not_sent_again():

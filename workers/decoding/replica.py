@@ -22,6 +22,7 @@ from workers.cluster.devices.device import Device
 from workers.decoding.batch import Batch, Batching
 from workers.decoding.cache import Past
 from workers.decoding.decoder import Decoder
+from workers.decoding.feeds import Cursor, Feeds
 from workers.decoding.graphs import Capture, CudaCapture
 from workers.decoding.plain import PlainDecoder
 from workers.decoding.requests import Ending, Generation, Request, Round
@@ -48,6 +49,7 @@ class Replica:
         self.capture: Capture | None = CudaCapture() if is_cuda and not config.enforce_eager else None
         self.burst = _CUDA_BURST if is_cuda else 1
         self._inbox: queue.SimpleQueue[Response] = queue.SimpleQueue()
+        self._feeds = Feeds()
         self._aborted = threading.Event()
         self._pasts: dict[str, Past] = {}
         self._prepacked: PrepackedLayers | None = None
@@ -88,9 +90,13 @@ class Replica:
 
     def submit(self, request: Request) -> Future[Generation]:
         """May be called from any thread. A call of `serve` must follow."""
-        response = Response(request)
+        response = Response(request, feed=self._feeds.named(request.feed) if request.feed else None)
         self._inbox.put(response)
         return response.future
+
+    def tokens_after(self, cursor: Cursor) -> Future[list[int]]:
+        """From the thread that submits the request."""
+        return self._feeds.after(cursor)
 
     def serve(self) -> None:
         """Decodes until no request is left, taking in those that arrive meanwhile. An error goes to their futures."""

@@ -36,6 +36,7 @@ class Request:
     routes_from: int = 0  # The tokens of the prompt whose routes its sender has already. Never the last one.
     media: Media = ()
     drawn: int = 0  # If it continues a generation that was cut off, the tokens that this had.
+    feed: str | None = None  # Set if its sender follows its tokens while they are drawn, under this name.
 
     @functools.cached_property
     def keyed_ids(self) -> tuple[int, ...]:

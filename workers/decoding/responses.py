@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from configs.errors import LockstepError
+from workers.decoding.feeds import Feed
 from workers.decoding.requests import Drafts, FinishReason, Generation, Request, Sampling
 from workers.decoding.sampler import penalize_repeats, sample
 from workers.tokens.arrays import Ints
@@ -28,6 +29,7 @@ class Response:
     kept_sets: list[Ints] = field(default_factory=list)
     routes: list[Ints] = field(default_factory=list)  # Of its prompt, and of each token that has been read since.
     drafts: Drafts = field(default_factory=Drafts)
+    feed: Feed | None = None
 
     @property
     def position(self) -> int:
@@ -100,3 +102,5 @@ def append(responses: list[Response], tokens: Tensor, log_probs: Tensor) -> None
             )
         response.token_ids.append(token)
         response.log_probs.append(log_prob)
+        if response.feed:
+            response.feed.publish(response.token_ids)

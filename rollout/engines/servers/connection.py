@@ -15,6 +15,7 @@ import numpy as np
 
 from rollout.engines.servers.dialect import Call, Dialect, ServerSpec
 from rollout.engines.servers.routes import routes_in_reply
+from workers.decoding.feeds import Feed
 from workers.decoding.requests import Drafts, FinishReason, Generation, Request
 from workers.tokens.arrays import Ints
 from workers.tokens.columns import KEPT_SETS, Column, Columns, TokenSets
@@ -67,11 +68,11 @@ class Connection:
         for call in calls:
             await self._while_progressing(self._control(call), call.route)
 
-    async def generate(self, request: Request, weight_version: str | None) -> Generation:
+    async def generate(self, request: Request, weight_version: str | None, feed: Feed | None = None) -> Generation:
         self._check_input(request.prompt_ids, request.max_new_tokens)
         if request.max_new_tokens == 0:
             return Generation([], [], "length")
-        generation, versions = await self._with_retries(lambda: self._stream(request), "generation")
+        generation, versions = await self._with_retries(lambda: self._stream(request, feed), "generation")
         if weight_version and generation.token_ids and versions != {weight_version}:
             raise ServerFault(f"is stale: it answered with weight versions {sorted(versions)}, not {weight_version}")
         if problem := _reply_problem(request, generation, self._spec.vocabulary_size):
@@ -149,11 +150,11 @@ class Connection:
         self._last_progress = time.monotonic()
         return self._dialect.read_logits(reply)
 
-    async def _stream(self, request: Request) -> tuple[Generation, set[str]]:
+    async def _stream(self, request: Request, feed: Feed | None) -> tuple[Generation, set[str]]:
         make_call = functools.partial(self._dialect.generate, request, self._spec.config, self._spec.pictures)
         call = await asyncio.to_thread(make_call) if request.media else make_call()  # Images may need encoding.
         prompt_ids = None
-        token_ids = []
+        token_ids: list[int] = []
         log_probs = []
         versions = set()
         finish_reason = None
@@ -178,6 +179,8 @@ class Connection:
                 drafts = chunk.drafts or drafts
                 versions |= chunk.weight_versions
                 finish_reason = chunk.finish_reason or finish_reason
+                if feed:
+                    feed.publish(token_ids)
         if finish_reason is None:
             raise _Transient("the reply ended early")
         if request.media and token_ids:

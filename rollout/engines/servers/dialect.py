@@ -19,8 +19,12 @@ from workers.tokens.routes import ExpertSizes
 PLUGINS = Path(__file__).with_name("plugins")
 
 # Tokens per streamed chunk. Replies are streamed so that a working server can be told from a stuck one.
-STREAM_INTERVAL = 16
+_STREAM_INTERVAL = 16
 _BANNED_BIAS = -100.0  # The least that vLLM takes. What it leaves of a token's probability is too small for fp32.
+
+
+def stream_interval(request: Request) -> int:
+    return 1 if request.feed else _STREAM_INTERVAL
 
 
 def biases_against(banned_ids: Sequence[int]) -> dict[str, float]:

@@ -4,9 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rollout.engines.log_prob_check import CHECKED_SYNCS, LogProbCheck
+from rollout.engines.protocol import OnTokens
 from rollout.engines.servers.fleet import Fleet
 from rollout.engines.servers.sync import WeightSync
+from rollout.engines.streaming import generate_and_follow
 from workers.cluster.waiting import result_of, wait_all
+from workers.decoding.feeds import Cursor
 from workers.decoding.requests import Generation, Request
 from workers.roles.handles import TrainedRole
 
@@ -30,9 +33,16 @@ class ServerClient:
         generation: Generation = await result_of(self.submit(request))
         return generation
 
+    async def stream(self, request: Request, on_tokens: OnTokens) -> Generation:
+        return await generate_and_follow(self.generate, self._tokens_after, request, on_tokens)
+
     async def classify(self, ids: list[int]) -> list[float]:
         logits: list[float] = await result_of(self.server.classify.remote(ids))
         return logits
+
+    async def _tokens_after(self, cursor: Cursor) -> list[int]:
+        tokens: list[int] = await result_of(self.server.tokens_after.remote(cursor))
+        return tokens
 
 
 class ServerEngine:

@@ -14,6 +14,7 @@ from rollout.engines.servers.followers import Follower, Followers
 from rollout.engines.servers.part import ServerPart, Site
 from rollout.engines.servers.process import reserve_port
 from workers.cluster.faults import WorkerLost
+from workers.decoding.feeds import Cursor, Feeds
 from workers.decoding.requests import Generation, Request
 
 T = TypeVar("T")
@@ -34,6 +35,7 @@ class Server:
         self._reservations = [reserve_port(site.address) for _ in range(2)] if followers else []
         self._losses: asyncio.Queue[str | None] = asyncio.Queue()
         self._in_flight: set[asyncio.Task[Any]] = set()
+        self._feeds = Feeds()
         self._given_up = ""  # Why, if it was lost and could not be restarted.
         self._usable = asyncio.Event()
         self._usable.set()
@@ -84,7 +86,11 @@ class Server:
         self._weight_version = weight_version
 
     async def generate(self, request: Request) -> Generation:
-        return await self._across_restarts(lambda: self._connection.generate(request, self._weight_version))
+        feed = self._feeds.named(request.feed) if request.feed else None
+        return await self._across_restarts(lambda: self._connection.generate(request, self._weight_version, feed))
+
+    async def tokens_after(self, cursor: Cursor) -> list[int]:
+        return await asyncio.wrap_future(self._feeds.after(cursor))
 
     async def classify(self, ids: list[int]) -> list[float]:
         return await self._across_restarts(lambda: self._connection.classify(ids))

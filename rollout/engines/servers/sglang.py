@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from configs.schema import RolloutConfig
-from rollout.engines.servers.dialect import STREAM_INTERVAL, Call, Chunk, Launch, ServerSpec, biases_against, image_urls
+from rollout.engines.servers.dialect import Call, Chunk, Launch, ServerSpec, biases_against, image_urls, stream_interval
 from rollout.engines.servers.interpreter import cuda_runtime_folders
 from rollout.engines.servers.plugins.lockstep_transport import Ticket
 from workers.decoding.requests import Drafts, Request
@@ -156,7 +156,7 @@ class SGLang:
             "repetition_penalty": sampling.repetition_penalty,
             "stop_token_ids": sampling.stop_ids,
             "ignore_eos": not sampling.stop_ids,
-            "stream_interval": STREAM_INTERVAL,
+            "stream_interval": stream_interval(request),
         }
         if sampling.banned_ids:
             parameters["logit_bias"] = biases_against(sampling.banned_ids)

@@ -10,7 +10,6 @@ import numpy as np
 
 from configs.schema import RolloutConfig
 from rollout.engines.servers.dialect import (
-    STREAM_INTERVAL,
     Call,
     Chunk,
     Launch,
@@ -18,6 +17,7 @@ from rollout.engines.servers.dialect import (
     Span,
     biases_against,
     image_urls,
+    stream_interval,
 )
 from rollout.engines.servers.plugins.lockstep_transport import Ticket
 from workers.decoding.requests import Drafts, Request
@@ -152,7 +152,7 @@ class VLLM:
             "ignore_eos": True,  # Only our stop ids count.
             "logprobs": 0,
             "detokenize": False,
-            "stream_interval": STREAM_INTERVAL,
+            "stream_interval": stream_interval(request),
         }
         if sampling.banned_ids:
             parameters["logit_bias"] = biases_against(sampling.banned_ids)
