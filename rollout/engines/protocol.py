@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from workers.decoding.requests import Ending, Generation, Request, Round
+from workers.media.refs import Media
+from workers.tokens.arrays import Floats, Ints
 
-Task = Literal["policy", "classifier", "generator"]  # The last two are frozen.
+Task = Literal["policy", "classifier", "generator", "teacher"]  # All but the first are frozen.
 OnTokens = Callable[[list[int]], None]
 
 
@@ -71,11 +73,31 @@ class ClassifierClient(Protocol):
         """The head's raw outputs, one per label."""
 
 
+class ScoreRequest(NamedTuple):
+    ids: list[int]
+    positions: list[int]  # Of the tokens to score, in order.
+    top_k: int
+    media: Media
+
+
+class Scores(NamedTuple):
+    """Each has an entry for each position."""
+
+    log_probs: Floats
+    top_ids: Ints
+    top_log_probs: Floats
+
+
+class ScoringClient(Protocol):
+    async def score(self, request: ScoreRequest) -> Scores:
+        """At temperature 1."""
+
+
 @dataclass(frozen=True)
 class FrozenEngine:
     """The driver's handle on the replicas of a model that never changes."""
 
-    clients: Sequence[EngineClient] | Sequence[ClassifierClient]  # By the model's task.
+    clients: Sequence[EngineClient] | Sequence[ClassifierClient] | Sequence[ScoringClient]  # By the model's task.
     capacity: int  # Requests that one client takes at once.
     watches_progress: bool  # Whether it restarts a replica that is stuck, so that a request needs no time limit.
     wake: Callable[[], object]

@@ -9,7 +9,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from tests.support.command import read_lines, read_metrics, run_command, write_rows
+from tests.support.command import read_lines, read_metrics, run_command
 from tests.support.manual import BLOCKS, COMMANDS, ROOT, block
 
 pytestmark = pytest.mark.extended
@@ -93,7 +93,11 @@ def test_the_cpu_recipes(run, tiny_model, reward_model, tmp_path):
         ("arithmetic_grpo", {}, "reward_extra/right_number/mean"),
         ("sentiment_ppo", classifier, "actor/reward_kl_penalty"),
         ("calculator_grpo", {}, "reward_extra/used_tools/mean"),
-        ("arithmetic_distill", {"distillation.teacher_models.teacher_model.model_path": tiny_model()}, "distillation/loss"),
+        (
+            "arithmetic_distill",
+            {"distillation.teacher_models.teacher_model.model_path": tiny_model()},
+            "distillation/loss",
+        ),
     ]:
         run(name, BRIEF | own | {"model.path": tiny_model()})
         assert metric in read_metrics(tmp_path / "checkpoints/lockstep" / name)[1]

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 
-from configs.roles import roles_of
+from configs.roles import RoleSpec, roles_of
 from configs.schema import Config
 from reward.models.replicas import start_reward_models
 from reward.pool import ScorerPool
@@ -12,9 +12,10 @@ from reward.scoring import RunLength
 from rollout.agents.pool import AgentPool, worker_count
 from rollout.agents.worker import WorkerSetup
 from rollout.engines.backend import ServedModel
-from rollout.engines.factory import start_policy_engine
+from rollout.engines.factory import start_frozen_engine, start_policy_engine
 from rollout.engines.log_prob_check import Probe
 from rollout.engines.protocol import Engine
+from rollout.engines.scoring import ServedReader
 from trainer.collection.curriculum import Curriculum
 from trainer.collection.failures import FailureWatch
 from trainer.collection.launched import Collector
@@ -132,8 +133,25 @@ def _start_policy(attempt: Attempt) -> tuple[Engine, Roles]:
     context_length = inputs.train_plan.context_length
     model = ServedModel(actor, "policy", context_length, prompt_format.vocabulary_size, prompt_format.pictures)
     connect = start_policy_engine(model, attempt.pools.of(model.engine.pool), config.trainer.run_folder, attempt.stack)
-    roles = attempt.load_roles()
+    served = [_start_served_teacher(attempt, role) for role in roles_of(config) if _is_served_teacher(config, role)]
+    roles = dataclasses.replace(attempt.load_roles(), served=served)
     return connect(roles, _probe(inputs)), roles
+
+
+def _is_served_teacher(config: Config, role: RoleSpec) -> bool:
+    return role.name in config.distillation.teachers and role.held_by == "engine"
+
+
+def _start_served_teacher(attempt: Attempt, role: RoleSpec) -> ServedReader:
+    inputs = attempt.run.inputs
+    prompt_format = inputs.renderer.format
+    pictures = prompt_format.pictures if role.model.use_images else None
+    # A server scores a prompt only on its way to generating a token.
+    model = ServedModel(role, "teacher", inputs.train_plan.context_length + 1, prompt_format.vocabulary_size, pictures)
+    pool = attempt.pools.of(role.pool)
+    return ServedReader(
+        role, pool, start_frozen_engine(model, pool, attempt.run.config.trainer.run_folder, attempt.stack)
+    )
 
 
 def _probe(inputs: Inputs) -> Probe:

@@ -7,13 +7,14 @@ import json
 import math
 import operator
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 import aiohttp
 import numpy as np
 
-from rollout.engines.servers.dialect import Call, Dialect, ServerSpec
+from rollout.engines.protocol import ScoreRequest, Scores
+from rollout.engines.servers.dialect import Call, Dialect, Scored, ServerSpec
 from rollout.engines.servers.routes import routes_in_reply
 from workers.decoding.feeds import Feed
 from workers.decoding.requests import Drafts, FinishReason, Generation, Request
@@ -81,7 +82,16 @@ class Connection:
 
     async def classify(self, ids: list[int]) -> list[float]:
         self._check_input(ids, 0)
-        return await self._with_retries(lambda: self._classify(ids), "scoring")
+        call = self._dialect.classify(ids)
+        return self._dialect.read_logits(await self._with_retries(lambda: self._reply_to(call), "scoring"))
+
+    async def score(self, request: ScoreRequest) -> Scores:
+        self._check_input(request.ids, 1)
+        call = await asyncio.to_thread(self._dialect.score, request, self._spec.pictures)  # It may encode images.
+        scored = self._dialect.read_scores(request, await self._with_retries(lambda: self._reply_to(call), "scoring"))
+        if request.media:
+            _require_same_prompt(request.ids, scored.prompt_ids or [])
+        return _scores_of(request, scored)
 
     async def close(self) -> None:
         await self._session.close()
@@ -142,13 +152,12 @@ class Connection:
         if not response.ok or (text.startswith("{") and json.loads(text).get("success") is False):
             raise ServerFault(f"refused {call.route} with status {response.status}: {text[:500]}")
 
-    async def _classify(self, ids: list[int]) -> list[float]:
-        call = self._dialect.classify(ids)
+    async def _reply_to(self, call: Call) -> Any:
         async with self._session.post(call.route, json=call.body) as response:
             await _require_accepted(response)
             reply = await response.json()
         self._last_progress = time.monotonic()
-        return self._dialect.read_logits(reply)
+        return reply
 
     async def _stream(self, request: Request, feed: Feed | None) -> tuple[Generation, set[str]]:
         make_call = functools.partial(self._dialect.generate, request, self._spec.config, self._spec.pictures)
@@ -213,6 +222,25 @@ def _require_same_prompt(ours: Sequence[int], servers: Sequence[int]) -> None:
     )
 
 
+def _scores_of(request: ScoreRequest, scored: Scored) -> Scores:
+    by_position = dict(enumerate(scored.log_probs, len(request.ids) - len(scored.log_probs)))
+    chosen = []
+    top_ids = []
+    top_log_probs = []
+    for position in request.positions:
+        place = by_position.get(position, {})
+        if request.ids[position] not in place or len(place) < request.top_k or not _are_finite(place.values()):
+            raise ServerFault(f"gave a reply that cannot be trained on: token {position} lacks finite log-probs")
+        chosen.append(place[request.ids[position]])
+        top_ids.append(sorted(place, key=place.__getitem__, reverse=True)[: request.top_k])
+        top_log_probs.append([place[token] for token in top_ids[-1]])
+    return Scores(np.array(chosen, np.float32), np.array(top_ids, np.int32), np.array(top_log_probs, np.float32))
+
+
+def _are_finite(log_probs: Iterable[float | None]) -> bool:
+    return all(value is not None and _LOG_PROB_FLOOR < value < math.inf for value in log_probs)
+
+
 async def _require_accepted(response: aiohttp.ClientResponse) -> None:
     if not response.ok:
         fault = _Transient if response.status in _BUSY else ServerFault
@@ -222,8 +250,7 @@ async def _require_accepted(response: aiohttp.ClientResponse) -> None:
 def _reply_problem(request: Request, reply: Generation, vocabulary_size: int) -> str | None:
     ids = reply.token_ids
     stop_ids = set(request.sampling.stop_ids)
-    are_finite = all(value is not None and _LOG_PROB_FLOOR < value < math.inf for value in reply.log_probs)
-    if len(reply.log_probs) != len(ids) or not are_finite:
+    if len(reply.log_probs) != len(ids) or not _are_finite(reply.log_probs):
         return f"its {len(ids)} tokens do not each have a finite log-prob"
     if not all(0 <= token < vocabulary_size for token in ids):
         return "it has an id outside the vocabulary"

@@ -8,10 +8,11 @@ from typing import Any, Protocol
 
 from configs.schema import ModelConfig, MtpConfig, RolloutConfig
 from configs.sections import ROLLOUT
-from rollout.engines.protocol import Task
+from rollout.engines.protocol import ScoreRequest, Task
 from rollout.engines.servers.plugins.lockstep_transport import Ticket
 from workers.decoding.requests import Drafts, Request
 from workers.media.picture import Picture
+from workers.media.refs import Media
 from workers.model.vision.tokens import PictureTokens
 from workers.tokens.arrays import Ints
 from workers.tokens.routes import ExpertSizes
@@ -31,8 +32,8 @@ def biases_against(banned_ids: Sequence[int]) -> dict[str, float]:
     return dict.fromkeys(map(str, banned_ids), _BANNED_BIAS)
 
 
-def image_urls(request: Request) -> list[str]:
-    return [_data_url(ref.picture) for ref in request.media]
+def image_urls(media: Media) -> list[str]:
+    return [_data_url(ref.picture) for ref in media]
 
 
 _data_url = functools.lru_cache(maxsize=32)(Picture.data_url)  # A group's requests come together.
@@ -120,6 +121,14 @@ class Chunk:
     drafts: Drafts | None = None  # The whole request's, in its last chunk.
 
 
+@dataclass(frozen=True)
+class Scored:
+    """For each of the request's last tokens, log-probs by id: of that token, and of the likeliest ones in its place."""
+
+    log_probs: list[dict[int, float]]
+    prompt_ids: list[int] | None  # As in `Chunk`.
+
+
 class Dialect(Protocol):
     key_variable: str
     # Flags that the run's results or safety rest on. `engine_kwargs` may not set them.
@@ -140,6 +149,10 @@ class Dialect(Protocol):
 
     def read_logits(self, reply: Any) -> list[float]:
         """The head's raw outputs, one per label."""
+
+    def score(self, request: ScoreRequest, pictures: PictureTokens | None) -> Call: ...
+
+    def read_scores(self, request: ScoreRequest, reply: Any) -> Scored: ...
 
     def sleep(self, keep_weights: bool) -> list[Call]: ...
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rollout.engines.log_prob_check import CHECKED_SYNCS, LogProbCheck
-from rollout.engines.protocol import OnTokens
+from rollout.engines.protocol import OnTokens, ScoreRequest, Scores
 from rollout.engines.servers.fleet import Fleet
 from rollout.engines.servers.sync import WeightSync
 from rollout.engines.streaming import generate_and_follow
@@ -39,6 +39,10 @@ class ServerClient:
     async def classify(self, ids: list[int]) -> list[float]:
         logits: list[float] = await result_of(self.server.classify.remote(ids))
         return logits
+
+    async def score(self, request: ScoreRequest) -> Scores:
+        scores: Scores = await result_of(self.server.score.remote(request))
+        return scores
 
     async def _tokens_after(self, cursor: Cursor) -> list[int]:
         tokens: list[int] = await result_of(self.server.tokens_after.remote(cursor))

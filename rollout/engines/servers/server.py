@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from configs.errors import LockstepError
+from rollout.engines.protocol import ScoreRequest, Scores
 from rollout.engines.servers.command import DIALECTS
 from rollout.engines.servers.connection import Connection, ServerFault, Unresponsive
 from rollout.engines.servers.dialect import Call, ServerSpec, Span
@@ -94,6 +95,9 @@ class Server:
 
     async def classify(self, ids: list[int]) -> list[float]:
         return await self._across_restarts(lambda: self._connection.classify(ids))
+
+    async def score(self, request: ScoreRequest) -> Scores:
+        return await self._across_restarts(lambda: self._connection.score(request))
 
     async def control(self, calls: Sequence[Call]) -> None:
         async with self._reporting_faults():

@@ -12,10 +12,21 @@ import numpy as np
 import torch
 
 from configs.schema import RolloutConfig
-from rollout.engines.servers.dialect import Call, Chunk, Launch, ServerSpec, biases_against, image_urls, stream_interval
+from rollout.engines.protocol import ScoreRequest
+from rollout.engines.servers.dialect import (
+    Call,
+    Chunk,
+    Launch,
+    Scored,
+    ServerSpec,
+    biases_against,
+    image_urls,
+    stream_interval,
+)
 from rollout.engines.servers.interpreter import cuda_runtime_folders
 from rollout.engines.servers.plugins.lockstep_transport import Ticket
 from workers.decoding.requests import Drafts, Request
+from workers.media.refs import Media
 from workers.model.vision.tokens import PictureTokens
 
 _LOADER = "lockstep_sglang.load_bucket"
@@ -69,6 +80,11 @@ def _drafts_in(meta: dict[str, Any]) -> Drafts | None:
     if not meta.get("spec_verify_ct"):
         return None
     return Drafts(meta["spec_num_proposed_drafts"], meta["spec_num_correct_drafts"], meta["spec_verify_ct"])
+
+
+def _with_images(ids: Sequence[int], media: Media, pictures: PictureTokens) -> dict[str, Any]:
+    lone = pictures.with_lone_placeholders(ids)
+    return {"input_ids": lone, "image_data": image_urls(media), "return_prompt_token_ids": True}
 
 
 class SGLang:
@@ -162,8 +178,7 @@ class SGLang:
             parameters["logit_bias"] = biases_against(sampling.banned_ids)
         body = {"input_ids": request.prompt_ids, "sampling_params": parameters, "return_logprob": True, "stream": True}
         if pictures and request.media:
-            body["input_ids"] = pictures.with_lone_placeholders(request.prompt_ids)
-            body |= {"image_data": image_urls(request), "return_prompt_token_ids": True}
+            body |= _with_images(request.prompt_ids, request.media, pictures)
         if sampling.records_routes:
             body |= {"return_routed_experts": True, "routed_experts_start_len": request.routes_from}
         return Call("/generate", body | {"return_sampling_mask": sampling.records_sets})
@@ -190,6 +205,28 @@ class SGLang:
     def read_logits(self, reply: Any) -> list[float]:
         logits = reply["embedding"]
         return logits if isinstance(logits, list) else [logits]
+
+    def score(self, request: ScoreRequest, pictures: PictureTokens | None) -> Call:
+        body = {
+            "input_ids": request.ids,
+            "sampling_params": {"max_new_tokens": 0},
+            "return_logprob": True,
+            "logprob_start_len": request.positions[0] - 1,  # The token at this place gets none.
+            "top_logprobs_num": request.top_k,
+        }
+        if pictures and request.media:
+            body |= _with_images(request.ids, request.media, pictures)
+        return Call("/generate", body)
+
+    def read_scores(self, request: ScoreRequest, reply: Any) -> Scored:
+        meta = reply["meta_info"]
+        # By our ids, since it reports the vocabulary's last one as 0.
+        own = zip(request.ids[request.positions[0] :], meta["input_token_logprobs"][1:], strict=True)
+        log_probs = [{token: entry[0]} for token, entry in own]
+        if request.top_k:
+            for place, top in zip(log_probs, meta["input_top_logprobs"][1:], strict=True):
+                place |= {token: log_prob for log_prob, token, _ in top}
+        return Scored(log_probs, reply.get("prompt_token_ids"))
 
     def wake(self) -> list[Call]:
         return [Call("/resume_memory_occupation", {})]

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from configs.schema import RolloutConfig
+from rollout.engines.protocol import ScoreRequest
 from rollout.engines.servers.dialect import (
     Call,
     Chunk,
     Launch,
+    Scored,
     ServerSpec,
     Span,
     biases_against,
@@ -21,6 +23,7 @@ from rollout.engines.servers.dialect import (
 )
 from rollout.engines.servers.plugins.lockstep_transport import Ticket
 from workers.decoding.requests import Drafts, Request
+from workers.media.refs import Media
 from workers.model.vision.tokens import PictureTokens
 
 _FIXED_FLAGS = {
@@ -73,6 +76,11 @@ def _drafts_in(event: dict[str, Any]) -> Drafts | None:
     if not counts:
         return None
     return Drafts(counts["num_draft_tokens"], counts["num_accepted_draft_tokens"], counts["num_spec_steps"])
+
+
+def _with_images(ids: Sequence[int], media: Media, pictures: PictureTokens) -> dict[str, Any]:
+    parts = [{"type": "image_url", "url": url} for url in image_urls(media)]
+    return {"token_ids": pictures.with_markers(ids, media), "content_parts": parts, "return_token_ids": True}
 
 
 class VLLM:
@@ -129,6 +137,8 @@ class VLLM:
             flags |= _draft_flags(spec)
         if spec.task != "policy":
             flags["weight-transfer-config"] = None
+        if spec.task == "teacher":
+            flags["max-logprobs"] = -1  # No limit.
         if spec.task == "classifier":
             # vLLM turns these two on where the model allows. Forced on an encoder, they would change its scores.
             optional = [name for name in ("enable-chunked-prefill", "enable-prefix-caching") if flags[name]]
@@ -161,9 +171,7 @@ class VLLM:
         body = {"token_ids": request.prompt_ids, "sampling_params": parameters, "stream": True}
         body["stream_options"] = {"include_usage": True}  # The counts of drafts come only with the usage.
         if pictures and request.media:
-            body["token_ids"] = pictures.with_markers(request.prompt_ids, request.media)
-            body["content_parts"] = [{"type": "image_url", "url": url} for url in image_urls(request)]
-            body["return_token_ids"] = True
+            body |= _with_images(request.prompt_ids, request.media, pictures)
         # Each data-parallel rank has its own prefix cache, and vLLM's balancer would scatter a group over them.
         rank = request.group % config.data_parallel_size
         return Call("/inference/v1/generate", body, {"X-data-parallel-rank": str(rank)})
@@ -187,6 +195,18 @@ class VLLM:
 
     def read_logits(self, reply: Any) -> list[float]:
         return list(reply["data"][0]["probs"])
+
+    def score(self, request: ScoreRequest, pictures: PictureTokens | None) -> Call:
+        parameters = {"max_tokens": 1, "prompt_logprobs": request.top_k, "detokenize": False}
+        body = {"token_ids": request.ids, "sampling_params": parameters}
+        if pictures and request.media:
+            body |= _with_images(request.ids, request.media, pictures)
+        return Call("/inference/v1/generate", body)
+
+    def read_scores(self, request: ScoreRequest, reply: Any) -> Scored:
+        places = reply["prompt_logprobs"][1:]
+        log_probs = [{int(token): entry["logprob"] for token, entry in place.items()} for place in places]
+        return Scored(log_probs, reply.get("prompt_token_ids"))
 
     def sleep(self, keep_weights: bool) -> list[Call]:
         return [Call(f"/sleep?level={1 if keep_weights else 2}")]
