@@ -4,7 +4,7 @@ import json
 import math
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -22,12 +22,12 @@ if TYPE_CHECKING:
 MAX_BODY_BYTES = 32 * 2**20
 MAX_NESTING = 100
 MAX_IMAGES = 256
-MAX_ITEMS = {"messages": 10_000, "tools": 1000, "stop": 256}
+MAX_ITEMS = {"messages": 10_000, "tools": 1000, "stop": 256, "stop_sequences": 256}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content", "thinking")
 _KINDS = {str: "a string", int: "an integer", float: "a number", bool: "a boolean", list: "an array", dict: "an object"}
 # Parameters that would change the reply, with the values at which they do not.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "frequency_penalty": (0,),
     "presence_penalty": (0,),
     "logit_bias": ({},),
@@ -39,6 +39,9 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "add_generation_prompt": (True,),
     "continue_final_message": (False,),
 }
+TOKEN_LIMITS = ("max_completion_tokens", "max_tokens", "max_new_tokens")
+
+Placed = tuple[str, Any]  # A message in the chat API's form, after the name of its place in the request.
 
 
 class ApiError(Exception):
@@ -52,12 +55,11 @@ class ApiError(Exception):
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> web.Response:
-        return web.json_response(self.body(), status=self.status, headers={"x-should-retry": "false"})
 
-
-def application() -> web.Application:
-    """It answers every error in OpenAI's shape."""
+def application(
+    error_body: Callable[[web.Request, ApiError], dict[str, Any]] = lambda _, error: error.body(),
+) -> web.Application:
+    """It answers every error with JSON, by default in OpenAI's shape."""
 
     @web.middleware
     async def errors(
@@ -66,9 +68,11 @@ def application() -> web.Application:
         try:
             return await handler(request)
         except ApiError as error:
-            return error.response()
+            refusal = error
         except web.HTTPException as error:
-            return ApiError(f"{request.method} {request.path}: {error.text}", status=error.status).response()
+            refusal = ApiError(f"{request.method} {request.path}: {error.text}", status=error.status)
+        body = error_body(request, refusal)
+        return web.json_response(body, status=refusal.status, headers={"x-should-retry": "false"})
 
     return web.Application(middlewares=[errors], client_max_size=MAX_BODY_BYTES)
 
@@ -84,9 +88,20 @@ async def serve(app: web.Application, host: str) -> tuple[web.AppRunner, int]:
 async def read_body(request: web.Request) -> dict[str, Any]:
     body = _read_object(await request.read(), "The body", None)
     for name, limit in MAX_ITEMS.items():
-        if isinstance(body.get(name), list) and len(body[name]) > limit:
-            raise ApiError(f"{name} may have at most {limit:,} items.", name, "array_above_max_length")
+        check_length(body.get(name), name, limit)
     return body
+
+
+def check_length(items: Any, name: str, limit: int) -> None:
+    if isinstance(items, list) and len(items) > limit:
+        raise ApiError(f"{name} may have at most {limit:,} items.", name, "array_above_max_length")
+
+
+def refuse_unsupported(body: dict[str, Any], harmless: Mapping[str, tuple[Any, ...]], prefix: str = "") -> None:
+    """`harmless` has the values that each of its fields may have."""
+    for name, values in harmless.items():
+        if body.get(name) is not None and body[name] not in values:
+            raise ApiError(f"This value of {prefix}{name} is not supported.", prefix + name, "unsupported_value")
 
 
 def _read_object(text: str | bytes, what: str, param: str | None) -> dict[str, Any]:
@@ -112,6 +127,13 @@ def _check_nesting(value: Any, depth: int = 1) -> None:
     items = value.values() if isinstance(value, dict) else value
     for item in items:
         _check_nesting(item, depth + 1)
+
+
+def required(body: dict[str, Any], name: str, kind: type[Any], where: str) -> Any:
+    """A field of the object at the place `where`."""
+    if type(body.get(name)) is not kind:
+        raise ApiError(f"{where}.{name} must be {_KINDS[kind]}.", f"{where}.{name}")
+    return body[name]
 
 
 def optional(body: dict[str, Any], name: str, kind: type[Any], low: float = -math.inf, high: float = math.inf) -> Any:
@@ -141,12 +163,15 @@ class Options:
 
     @classmethod
     def of(cls, body: dict[str, Any]) -> "Options":
-        for name, harmless in _UNSUPPORTED.items():
-            if body.get(name) is not None and body[name] not in harmless:
-                raise ApiError(f"This value of {name} is not supported.", name, "unsupported_value")
+        refuse_unsupported(body, UNSUPPORTED)
+        return cls.read(body, TOKEN_LIMITS, "stop")
+
+    @classmethod
+    def read(cls, body: dict[str, Any], limit_names: Sequence[str], stop_name: str) -> "Options":
+        """Under the names that an API gives them."""
         return cls(
-            stop=_read_stop(body),
-            max_tokens=_read_token_limit(body),
+            stop=_read_stop(body, stop_name),
+            max_tokens=_read_token_limit(body, limit_names),
             n=optional(body, "n", int, 1, 128) or 1,
             temperature=optional(body, "temperature", float, 0, 2),
             top_p=optional(body, "top_p", float, 1e-6, 1),
@@ -156,39 +181,42 @@ class Options:
         )
 
 
-def _read_stop(body: dict[str, Any]) -> tuple[str, ...]:
-    if isinstance(body.get("stop"), str):
-        body = {"stop": [body["stop"]]}
-    stop = optional(body, "stop", list) or []
+def _read_stop(body: dict[str, Any], name: str) -> tuple[str, ...]:
+    if isinstance(body.get(name), str):
+        body = {name: [body[name]]}
+    stop = optional(body, name, list) or []
     if not all(isinstance(each, str) and each for each in stop):
-        raise ApiError("stop must be a non-empty string, or an array of them.", "stop")
+        raise ApiError(f"{name} must be a non-empty string, or an array of them.", name)
     return tuple(stop)
 
 
-def _read_token_limit(body: dict[str, Any]) -> int | None:
-    """It has three names. All are checked, and the first that is given holds."""
-    limits = [optional(body, name, int, 1) for name in ("max_completion_tokens", "max_tokens", "max_new_tokens")]
+def _read_token_limit(body: dict[str, Any], names: Sequence[str]) -> int | None:
+    """All are checked, and the first that is given holds."""
+    limits = [optional(body, name, int, 1) for name in names]
     return next((limit for limit in limits if limit is not None), None)
 
 
 def read_messages(body: dict[str, Any], pictures: "PictureTokens | None" = None) -> list[dict[str, Any]]:
+    messages = optional(body, "messages", list) or []
+    return read_dialogue([(f"messages[{index}]", each) for index, each in enumerate(messages)], "messages", pictures)
+
+
+def read_dialogue(messages: Sequence[Placed], name: str, pictures: "PictureTokens | None") -> list[dict[str, Any]]:
     """In the form that chat templates take, with the arguments of tool calls as objects.
 
-    Without `pictures`, the model reads text only.
+    `name` is the request's field for them. Without `pictures`, the model reads text only.
     """
-    messages = optional(body, "messages", list)
     if not messages:
-        raise ApiError("messages must be a non-empty array.", "messages")
-    count = len(images_in(message for message in messages if isinstance(message, dict)))
+        raise ApiError(f"{name} must be a non-empty array.", name)
+    count = len(images_in(message for _, message in messages if isinstance(message, dict)))
     if count > MAX_IMAGES:
-        raise ApiError(f"messages may have at most {MAX_IMAGES} images.", "messages", "array_above_max_length")
+        raise ApiError(f"{name} may have at most {MAX_IMAGES} images.", name, "array_above_max_length")
     if pictures:
         try:
             pictures.check_count(count)
         except PlaceholderError as error:
-            raise ApiError(f"In messages, {error}.", "messages") from None
-    read = [_read_message(message, f"messages[{index}]", pictures) for index, message in enumerate(messages)]
-    return for_template(read)
+            raise ApiError(f"In {name}, {error}.", name) from None
+    return for_template([_read_message(message, param, pictures) for param, message in messages])
 
 
 def _read_message(given: Any, param: str, pictures: "PictureTokens | None") -> dict[str, Any]:
@@ -218,7 +246,7 @@ def _read_part(part: Any, param: str, pictures: "PictureTokens | None") -> Conte
     url = part.get("image_url")
     url = url.get("url") if isinstance(url, dict) else url
     if not is_data_url(url):  # A model may have written it, and must reach neither files nor the network.
-        raise ApiError(f"An image in {param} needs image_url.url to be a data URL. No other is fetched.", param)
+        raise ApiError(f"An image in {param} needs its image_url to be a data URL. No other is fetched.", param)
     try:
         return [image_part(pictures.read(url))]
     except BadImage as error:

@@ -17,6 +17,8 @@ from configs.secrets import secret_values, watch
 from configs.sections import AGENT
 from configs.user_code import UserCode, given
 from rollout.agents.builtin import single_turn_agent, tool_agent
+from rollout.agents.commands.agent import CommandAgent
+from rollout.agents.commands.entry import read_command
 from rollout.agents.episode import Episode
 from rollout.environments.loading import EnvironmentSpec, load_environments, named_by
 from rollout.prompts import Row, Schemas
@@ -116,10 +118,15 @@ class Catalog:
             raise LockstepError(f"{AGENT}.agent_loop_config_path: {path} must be a list of {{name, _target_}}.")
         for number, entry in enumerate(entries, 1):
             where = f"{path}, agent {number}"
-            if not isinstance(entry, dict) or not all(isinstance(entry.get(key), str) for key in ("name", "_target_")):
-                raise LockstepError(f"{where}: it needs a name and a _target_, such as my_file.my_agent.")
-            arguments = {key: value for key, value in entry.items() if key not in ("name", "_target_")}
-            self._add(entry["name"], code.import_object(entry["_target_"], path.parent, where), arguments, where)
+            is_named = isinstance(entry, dict) and isinstance(entry.get("name"), str)
+            if is_named and isinstance(entry.get("_target_"), str):
+                arguments = {key: value for key, value in entry.items() if key not in ("name", "_target_")}
+                self._add(entry["name"], code.import_object(entry["_target_"], path.parent, where), arguments, where)
+            elif is_named and "command" in entry:
+                folders = [code.files.locate(path.parent), path.parent]
+                self._add(entry["name"], CommandAgent(read_command(entry, folders, where)).run, {}, where)
+            else:
+                raise LockstepError(f"{where}: it needs a name and a _target_, such as my_file.my_agent, or a command.")
 
     def _add(self, name: str, target: Any, arguments: Mapping[str, Any], where: str) -> None:
         is_adapted = hasattr(target, "as_agent")

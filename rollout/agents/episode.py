@@ -15,7 +15,7 @@ from rollout.agents.turns import dialogue_ids
 from rollout.content import with_data_urls
 from rollout.environments.live import LiveEnvironment
 from rollout.prompts import Message, PromptRenderer, Row, Schemas
-from rollout.tools.formats import ParsedReply, TokenFormat, formats_of
+from rollout.tools.formats import Format, ParsedReply, TokenFormat, formats_of
 from rollout.tools.toolbox import Toolbox
 from rollout.trajectory import SessionId, Trajectory
 from workers.decoding.requests import Generation
@@ -32,7 +32,7 @@ class AgentResult:
 
 
 class Access(NamedTuple):
-    base_url: str
+    root_url: str  # The APIs' paths follow it, from /v1 on.
     api_key: str
 
 
@@ -65,13 +65,22 @@ class Episode:
         return self.live_environment.instance.object if self.live_environment else None
 
     @property
+    def call_format(self) -> Format | TokenFormat:
+        return formats_of(code_in_use())[self.limits.format]
+
+    @property
     def validating(self) -> bool:
         return self.generator.plan.validating
 
     @property
     def base_url(self) -> str:
         """For an OpenAI client, with `api_key`."""
-        return self.open_gateway(self).base_url
+        return f"{self.open_gateway(self).root_url}/v1"
+
+    @property
+    def anthropic_base_url(self) -> str:
+        """Anthropic's clients append the version themselves."""
+        return self.open_gateway(self).root_url
 
     @property
     def api_key(self) -> str:
@@ -118,7 +127,7 @@ class Episode:
 
     def parse(self, reply: Reply, tools: Schemas | None = None) -> ParsedReply:
         """Finds tool calls by `multi_turn.format`."""
-        parser = formats_of(code_in_use())[self.limits.format]
+        parser = self.call_format
         schemas = self.tools.schemas if tools is None else tools
         if isinstance(parser, TokenFormat):
             parsed = parser.parse(list(reply.token_ids), self.tokenizer, schemas)

@@ -105,6 +105,14 @@ FORMATS: Mapping[str, Format] = {
     "gpt-oss": gpt_oss,
 }
 
+# What a call can begin with. These formats' content has all the text before that, so a stream need not hold it back.
+CALL_OPENINGS: tuple[tuple[Format, tuple[str, ...]], ...] = (
+    (hermes, ("<tool_call>",)),
+    (qwen3_coder, ("<tool_call>", "<function=")),
+    (seed, ("<seed:tool_call>", "<function=")),
+    (glm, ("<tool_call>",)),
+)
+
 
 def formats_of(code: UserCode) -> dict[str, Format | TokenFormat]:
     """The built-in ones and the user's, which may replace them."""

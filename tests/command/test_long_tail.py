@@ -1,5 +1,6 @@
 """Deferred and continued stragglers, through the real command."""
 
+import itertools
 import os
 import signal
 import sys
@@ -20,7 +21,7 @@ from tests.support.command import (
     toy_settings,
 )
 from tests.support.manual import ROOT
-from tests.support.models import load_plain
+from tests.support.models import load_plain, tiny_tokenizer
 
 ROWS, BATCH, LIMIT = 12, 3, 80
 MODES = ["defer", "partial"]
@@ -283,6 +284,49 @@ def assert_the_agent_saw_no_pause(folder, mode):
 def test_an_agent_never_sees_the_pause_and_no_call_is_repeated(mode, tiny_model, tmp_path):
     run_warm(tmp_path, agent_settings(tmp_path, tiny_model("served"), mode))
     assert_the_agent_saw_no_pause(tmp_path, mode)
+
+
+STREAMING_AGENT = """
+import pathlib, time
+import anthropic
+
+def agent(episode):
+    is_long = episode.row.extra_info["index"] == 0
+    client, messages = anthropic.Anthropic(base_url=episode.anthropic_base_url, api_key=episode.api_key), []
+    turns = []
+    while not turns or (is_long and not (pathlib.Path(__file__).parent / "rollouts/1.jsonl").exists()):
+        messages.append({"role": "user", "content": "a"})
+        with client.messages.stream(model="m", messages=messages, max_tokens=1200 if is_long else 4) as stream:
+            turns.append(list(stream.text_stream))
+        messages.append({"role": "assistant", "content": "".join(turns[-1])})
+    return {"metadata": {"turns": turns}}
+"""
+
+
+@slow
+@pytest.mark.parametrize(
+    "engine", ["embedded", *(pytest.param(name, marks=pytest.mark.engine) for name in ("vllm", "sglang"))]
+)
+def test_a_stream_is_paused_and_goes_on_under_newer_weights(engine, server_python, tiny_model, tmp_path):
+    settings = agent_settings(tmp_path, tiny_model("served"), "partial")
+    (tmp_path / "my_agent.py").write_text(STREAMING_AGENT)
+    for key in ("rollout.multi_turn.function_tool_path", "data.val_files", "trainer.test_freq"):
+        del settings[key]
+    if engine != "embedded":
+        settings |= {"rollout.name": engine, "rollout.server_python": server_python(engine)}
+    run_command(tmp_path, settings)
+    lines = lines_of(tmp_path, (1, 2, 3, 4))
+    assert not any(line["error"] for line in lines)
+    tokenizer = tiny_tokenizer()
+    spans = []
+    for line in (line for line in lines if line["row"].endswith("line 1")):
+        tokens = zip(line["response_mask"], line["response_ids"], line["weight_versions"], strict=True)
+        turns = [list(run) for is_sampled, run in itertools.groupby(tokens, lambda each: each[0]) if is_sampled]
+        for turn, deltas in zip(turns, line["metadata"]["turns"], strict=True):
+            _, ids, versions = zip(*turn, strict=True)
+            assert "".join(deltas) == tokenizer.decode(ids, skip_special_tokens=True) and len(deltas) > 2
+            spans.append(len(set(versions)))
+    assert max(spans) > 1, "no stream met a pause"
 
 
 @pytest.mark.engine

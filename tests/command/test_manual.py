@@ -47,8 +47,9 @@ def test_a_command_names_real_scripts_and_keys(page, words, tmp_path, monkeypatc
             load_config(overrides, arguments.config_path, arguments.config_name)
 
 
-# Lists of agents and of tools are no configs. `test_manual_commands.py` and `test_vision_engines.py` train with these.
-NO_CONFIGS = [block("# agents.yaml"), block("tools:"), block("# zoom.yaml")]
+# Lists of agents and of tools are no configs. `test_manual_commands.py`, `test_vision_engines.py` and
+# `test_frameworks.py` train with these.
+NO_CONFIGS = [block("# agents.yaml"), block("tools:"), block("# zoom.yaml"), block("# commands.yaml")]
 CONFIGS = [text for _, language, text in BLOCKS if language == "yaml" and text not in NO_CONFIGS]
 
 

@@ -1,9 +1,6 @@
 """Whole runs: validation, dumps, trackers, checkpoints and resuming."""
 
 import json
-import re
-import shutil
-import subprocess
 
 import pytest
 import torch
@@ -21,6 +18,7 @@ from tests.support.command import (
     wandb_history,
     write_rows,
 )
+from tests.support.isolation import LOOPBACK, only_loopback, traced_addresses
 from tests.support.models import EOS_IDS, load_plain
 
 # Only the last of five validation rows scores 1. The user's own modules have the names of our packages.
@@ -246,13 +244,8 @@ def test_an_unknown_model_with_a_users_yaml_an_older_spelling_and_ignore_eos(tin
 
 def test_a_local_run_binds_and_contacts_only_loopback(tiny_model, tmp_path):
     """On one Ray CPU, in bf16, with a model that samples ids which its tokenizer lacks."""
-    isolate = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    if not all(map(shutil.which, ["unshare", "ip", "strace"])) or subprocess.run([*isolate, "true"]).returncode:
-        pytest.skip("needs strace, ip, and the right to make a network namespace")
-    trace = ["strace", "--follow-forks", "--seccomp-bpf", "--trace=connect,bind", f"--output={tmp_path / 'trace'}"]
     settings = {**toy_settings(tmp_path, tiny_model("qwen2")), "trainer.total_epochs": 1, "trainer.precision": "bf16"}
-    run_command(tmp_path, {**settings, "ray_kwargs.ray_init.num_cpus": 1}, wrapper=[*isolate, *trace])
-    addresses = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', (tmp_path / "trace").read_text()))
-    assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    run_command(tmp_path, {**settings, "ray_kwargs.ray_init.num_cpus": 1}, wrapper=only_loopback(tmp_path / "trace"))
+    assert traced_addresses(tmp_path / "trace") <= LOOPBACK
     assert max(token for line in read_lines(tmp_path / "rollouts/1.jsonl") for token in line["response_ids"]) > 60
     assert 0 < read_metrics(tmp_path / "run")[1]["training/rollout_probs_diff_mean"] < 0.01

@@ -19,7 +19,8 @@ def through_gateway(*agents, replies=(), template="qwen2_5", engine=Puppet, **op
     """Each agent is a plain function of the episode and a client."""
 
     async def run():
-        gateway, tokenizer = Gateway(), byte_tokenizer(template)
+        gateway = Gateway()
+        tokenizer = options["pictures"].tokenizer if "pictures" in options else byte_tokenizer(template)
         await gateway.start("127.0.0.1", "127.0.0.1")
 
         def session(index):
@@ -157,6 +158,7 @@ def test_stop_max_tokens_and_a_broken_call(caplog):
         ({"extra_body": {"chat_template_kwargs": ["enable_thinking"]}}, "chat_template_kwargs"),
         ({"extra_body": {"continue_final_message": True}}, "continue_final_message"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"extra_body": {"min_p": 0.1}}, "min_p"),
     ],
 )
 def test_a_bad_request_gets_openais_error(options, param):
@@ -261,7 +263,7 @@ class SlowPuppet(Puppet):
 
 @pytest.fixture
 def eager_filler(monkeypatch):
-    monkeypatch.setattr("rollout.agents.keep_alive.KEEP_ALIVE_SECONDS", 0.02)
+    monkeypatch.setattr("rollout.agents.gateway.sending.KEEP_ALIVE_SECONDS", 0.02)
 
 
 def test_a_slow_reply_outlasts_the_clients_read_timeout_streamed_or_not(eager_filler):
@@ -299,7 +301,7 @@ def test_a_refusal_keeps_its_status_however_early_the_filler_starts(monkeypatch)
             ask(client, [{"role": "user", "content": "x" * 300}])
         assert error.value.code == "context_length_exceeded"
 
-    monkeypatch.setattr("rollout.agents.keep_alive.KEEP_ALIVE_SECONDS", 0)
+    monkeypatch.setattr("rollout.agents.gateway.sending.KEEP_ALIVE_SECONDS", 0)
     assert through_gateway(agent, context_length=300).discarded
 
 

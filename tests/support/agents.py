@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from configs.schema import MultiTurnConfig, SandboxFusionConfig
 from rollout.agents.catalog import Agent
 from rollout.agents.episode import Episode
+from rollout.agents.gateway import Gateway
 from rollout.agents.generation import GenerationPlan, Generator
 from rollout.agents.session import run_session
 from rollout.prompts import PromptFormat, PromptRenderer, Row
@@ -58,6 +59,14 @@ class Puppet:
         self.said = (*request.prompt_ids, *ids)
         return Generation(ids, [-1.0] * len(ids), "length" if self.unsaid else "stop")
 
+    async def stream(self, request, on_tokens):
+        generation = await self.generate(request)
+        for token in generation.token_ids:
+            on_tokens([token])
+            for _ in range(3):  # Its listener gets to send each.
+                await asyncio.sleep(0)
+        return generation
+
 
 async def run_agent(
     agent,
@@ -94,6 +103,15 @@ async def run_agent(
 def play(agent, *replies, tokenizer=None, **options):
     tokenizer = options["pictures"].tokenizer if "pictures" in options else tokenizer or byte_tokenizer()
     return asyncio.run(run_agent(agent, Puppet(tokenizer, *replies), tokenizer, **options))
+
+
+def play_command(agent, *replies, **options):
+    async def run():
+        gateway, tokenizer = Gateway(), byte_tokenizer()
+        await gateway.start("127.0.0.1", "127.0.0.1")
+        return await run_agent(agent, Puppet(tokenizer, *replies), tokenizer, gateway=gateway, **options)
+
+    return asyncio.run(run())
 
 
 def pieces(trajectory, tokenizer=None):

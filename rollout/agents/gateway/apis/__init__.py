@@ -1,0 +1,1 @@
+"""Each API's requests as an `Asked`, and an `Answer` in each API's own shape."""
