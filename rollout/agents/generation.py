@@ -101,6 +101,7 @@ class Generator:
         self.extended: list[Trajectory] = []  # The latest last.
         self.engine_fault: Exception | None = None  # It is the run's fault, whatever the agent makes of it.
         self.out_of_room: OutOfRoom | None = None  # If the latest request was refused.
+        self.reached_limit = False  # Whether the latest request's reply has ended at its limit of tokens.
 
     async def extend(
         self,
@@ -119,7 +120,7 @@ class Generator:
         ids, plan = [*trajectory.ids, *added], self.plan
         in_budget = plan.response_length - len(trajectory.response_ids) - len(added)
         in_context = plan.context_length - len(ids)
-        self.out_of_room = None
+        self.out_of_room, self.reached_limit = None, False
         if min(in_budget, in_context) < 1:
             if in_context < in_budget:
                 length = describe_length(len(ids), plan.context_length)
@@ -150,6 +151,7 @@ class Generator:
         trajectory.append_response_tokens(added, trainable=False)
         trajectory.append_generation(generation)
         self.responses += 1
+        self.reached_limit = generation.finish_reason == "length"
         self.cut_turns += self.is_cut(generation.token_ids, generation.finish_reason)
         self.extended = [*(each for each in self.extended if each is not trajectory), trajectory]
         return generation

@@ -43,21 +43,30 @@ def listing(frameworks, tmp_path, monkeypatch):
     return tmp_path / "commands.yaml"
 
 
+def agent_named(name, listing, code):
+    return Catalog(CatalogSource(RolloutConfig(), (ENTRIES, listing)), code).agents[name].target
+
+
 def call(name, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_it_runs_the_models_call_and_shows_it_the_result(name, listing, user_code):
-    agent = Catalog(CatalogSource(RolloutConfig(), (ENTRIES, listing)), user_code).agents[name].target
     replies = [call("add", a=4000, b=321), call("final_answer", answer="done") if name == "smolagents" else "done"]
-    session = play_command(agent, *replies, context_length=20_000)
+    session = play_command(agent_named(name, listing, user_code), *replies, context_length=20_000)
     assert session.error is None, session.error
     assert [sampled for each in session.trajectories for sampled in pieces(each)[::2]] == [
         f"{reply}<|im_end|>" for reply in replies
     ]
     assert len(session.trajectories) == (2 if name == "smolagents" else 1)
     assert "4321" in byte_tokenizer().decode(session.final.ids)
+
+
+def test_a_cut_reply_that_makes_the_framework_raise_is_scored(listing, user_code):
+    session = play_command(agent_named("openai_agents", listing, user_code), "rambling", response_length=4)
+    assert (session.error, session.stop_reason, session.answer) == (None, "finish_length", "ramb")
+    assert session.metadata["exit_code"] == 1 and "incomplete" in session.metadata["last_output"]
 
 
 def test_each_trains_a_step_and_reaches_nothing_but_the_gateway(listing, tiny_model, tmp_path):

@@ -34,10 +34,20 @@ class CommandAgent:
             ended = await run_process(command.words, command.folder, variables, _row_as_json(episode))
             if ended.exit_code == 0:
                 return _read_result(result_file)
+        if stop_reason := _limit_reached(episode):
+            metadata = {"exit_code": ended.exit_code, "last_output": ended.last_output}
+            return {"stop_reason": stop_reason, "metadata": metadata}
         failure = CommandFailed(f"the command exited with code {ended.exit_code}.")
         failure.add_note(f"The end of its output:\n{ended.last_output}" if ended.last_output else "It printed nothing.")
-        # If its latest request had no room, it has let that error through.
-        raise failure from episode.generator.out_of_room
+        raise failure
+
+
+def _limit_reached(episode: Episode) -> str | None:
+    """Frameworks raise at a full context, and some at a reply that was cut. Were those failures, length had no cost."""
+    generator = episode.generator
+    if generator.out_of_room and episode.trajectories:
+        return generator.out_of_room.stop_reason
+    return "finish_length" if generator.reached_limit else None
 
 
 def _row_as_json(episode: Episode) -> bytes:

@@ -102,14 +102,14 @@ def _max_calls(choice: Body) -> int | None:
 
 def _read_dialogue(thread: Thread) -> Dialogue:
     dialogue = Dialogue()
-    _add_system(dialogue, thread.kept["system"], "system")
+    _add_system(dialogue, _blocks(thread.kept["system"], "system"), "system")
     for where, message in thread.messages:
         fields.check_fields(message, ("role", "content", "cache_control"), where=where)
-        role, content = message.get("role"), message.get("content")
+        role = message.get("role")
         if role not in _ROLES:
             raise ApiError(f"{where} needs a role, one of {', '.join(_ROLES)}.", where)
         add = {"user": _add_user, "assistant": _add_assistant, "system": _add_system}[role]
-        add(dialogue, content, f"{where}.content")
+        add(dialogue, _blocks(message.get("content"), f"{where}.content"), where)
     if role == "assistant":
         raise ApiError(f"{where} is the assistant's. A reply cannot be prefilled.", where, "unsupported_value")
     return dialogue
@@ -119,16 +119,16 @@ def _blocks(content: Any, where: str) -> Items:
     return [(where, fields.text_part(content))] if isinstance(content, str) else list(objects_in(content, where))
 
 
-def _add_system(dialogue: Dialogue, content: Any, where: str) -> None:
-    texts = [required(block, "text", str, at) for at, block in _blocks(content, where)]
+def _add_system(dialogue: Dialogue, blocks: Items, where: str) -> None:
+    texts = [required(block, "text", str, at) for at, block in blocks]
     text = "".join(each.partition("\n")[2] if each.startswith(_BILLING_HEADER) else each for each in texts)
     if text:
         dialogue.add(where, "system", text)
 
 
-def _add_user(dialogue: Dialogue, content: Any, where: str) -> None:
+def _add_user(dialogue: Dialogue, blocks: Items, where: str) -> None:
     """Each result of a tool is a message of its own."""
-    blocks = _blocks(content, where) or _blocks("", where)
+    blocks = blocks or _blocks("", where)
     for are_results, run in itertools.groupby(blocks, lambda placed: placed[1].get("type") == "tool_result"):
         if are_results:
             for at, block in run:
@@ -144,9 +144,9 @@ def _read_result(block: Body, where: str) -> list[Body]:
     return [fields.text_part("Error: "), *parts] if block.get("is_error") and not says_so else parts
 
 
-def _add_assistant(dialogue: Dialogue, content: Any, where: str) -> None:
+def _add_assistant(dialogue: Dialogue, blocks: Items, where: str) -> None:
     dialogue.add(where, "assistant", [])
-    for at, block in _blocks(content, where):
+    for at, block in blocks:
         match block.get("type"):
             case "text":
                 dialogue.add(at, "assistant", required(block, "text", str, at))
