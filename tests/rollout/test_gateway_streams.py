@@ -10,7 +10,7 @@ import weakref
 import openai
 import pytest
 import transformers
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
@@ -139,6 +139,8 @@ def settled_texts(settled, ids, step):
 
 @settings(max_examples=300)
 @given(st.booleans(), st.lists(st.integers(0, 18), max_size=14), st.integers(1, 3))
+@example(True, [3, 1, 4], 1)  # "b ."
+@example(True, [3, 7, 6, 8], 1)  # "b n't"
 def test_what_is_settled_starts_the_decoded_text_however_it_goes_on(cleans_up, ids, step):
     tokenizer = with_byte_fallback(cleans_up)
     ids = [*ids, *[tokenizer.convert_tokens_to_ids("b")] * 3]
