@@ -456,7 +456,7 @@ actor_rollout_ref:
       num_workers: null
       # For rows without agent_name; null: tool_agent with an environment or enabled tools, else one turn
       default_agent_loop: null
-      # A YAML list of your agents: name, _target_ and arguments
+      # A YAML list of your agents: name, and _target_ or command
       agent_loop_config_path: null
       # Over all processes; null: what the engine takes
       max_concurrent_sessions: null
@@ -933,7 +933,7 @@ reward:
         num_workers: null
         # For rows without agent_name; null: tool_agent with an environment or enabled tools, else one turn
         default_agent_loop: null
-        # A YAML list of your agents: name, _target_ and arguments
+        # A YAML list of your agents: name, and _target_ or command
         agent_loop_config_path: null
         # Over all processes; null: what the engine takes
         max_concurrent_sessions: null

@@ -28,7 +28,7 @@ class AgentConfig:
     default_agent_loop: str | None = setting(
         None, "For rows without agent_name; null: tool_agent with an environment or enabled tools, else one turn"
     )
-    agent_loop_config_path: str | None = setting(None, "A YAML list of your agents: name, _target_ and arguments")
+    agent_loop_config_path: str | None = setting(None, "A YAML list of your agents: name, and _target_ or command")
     max_concurrent_sessions: int | None = setting(None, "Over all processes; null: what the engine takes", at_least=1)
     session_timeout: float = setting(
         3600.0, "Seconds that a session of any but the single-turn agent may take", above=0
