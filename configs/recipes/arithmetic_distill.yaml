@@ -19,7 +19,9 @@ actor_rollout_ref:
     enable_gradient_checkpointing: false
   actor:
     optim:
-      lr: 3e-5
+      lr: 1e-4
+      lr_scheduler_type: linear
+      min_lr_ratio: 0.1
   rollout:
     n: 2
     val_kwargs:
@@ -32,11 +34,10 @@ distillation:
     teacher_model:
       model_path: HuggingFaceTB/SmolLM2-360M-Instruct
   distillation_loss:
-    loss_mode: k1
-    use_policy_gradient: true
+    loss_mode: forward_kl_topk  # On batches this small, an estimate from the sampled token alone is too noisy.
     use_task_rewards: false
 
 trainer:
   experiment_name: arithmetic_distill
-  total_training_steps: 16
+  total_training_steps: 30
   test_freq: ${trainer.total_training_steps}
