@@ -41,8 +41,12 @@ logger = logging.getLogger("lockstep")
 DEFAULT_NAME = DEFAULTS_FILE.stem
 _BASES = DEFAULTS_FILE.with_name("bases")
 _RECIPES = DEFAULTS_FILE.with_name("recipes")
-# verl's SFT scripts choose their backend as config groups, and then set keys under those very names.
-_BACKEND_CHOICE = re.compile(r"(engine|optim|model)=(fsdp2?|megatron|veomni|torchtitan|automodel|mlite|hf_model)")
+# verl's scripts choose their backend as config groups, and then set keys under those very names.
+_BACKEND_CHOICE = re.compile(
+    r"(engine|optim|model|actor|ref|critic)(@[\w.]+)?="
+    r"(?P<backend>dp|fsdp2?|megatron|veomni|torchtitan|automodel|mlite|hf_model)(_actor|_ref|_critic)?"
+)
+_ASYNCHRONOUS_BASES = ("fully_async_ppo_", "one_step_off_ppo_")
 _LONGEST_KEY = 250  # Hydra looks for a folder of that name.
 
 
@@ -149,6 +153,11 @@ def _config_folder(config_path: str | None, config_name: str) -> Path:
     is_verls = is_base and (folder.match("verl/trainer/config") or not folder.is_dir())
     if is_verls or folder == DEFAULTS_FILE.parent.resolve():
         return _BASES
+    if config_name.startswith(_ASYNCHRONOUS_BASES) and not folder.is_dir():
+        raise LockstepError(
+            f"--config-name: {config_name} is for asynchronous training, which is not built. Leave out both flags and "
+            "async_training.*. For less waiting, set actor_rollout_ref.rollout.long_tail.mode."
+        )
     if not folder.is_dir():
         raise LockstepError(f"--config-path: there is no folder {folder}.")
     return folder
@@ -186,7 +195,8 @@ def _read_overrides(overrides: Sequence[str], folder: Path, problems: list[str])
         elif key == "hydra.searchpath" or os.path.isdir(folder / key):  # noqa: PTH112  # A config group.
             passed.append(text)
         elif choice := _BACKEND_CHOICE.fullmatch(text):
-            passed.append(f"++model_engine={choice[2]}")
+            if choice["backend"] != "hf_model":  # The only kind of model, under every backend.
+                passed.append(f"++model_engine={choice['backend']}")
         elif override.is_delete():
             deleted.add(key)
         elif not key.startswith("hydra."):  # Hydra itself writes nothing here, so its other keys have nothing to set.

@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Literal
 
 Lookup = Callable[[str], Any]
 # A key that starts with one of these is under actor_rollout_ref.
@@ -38,6 +38,7 @@ class Answer:
     only: tuple[Any, ...] | None = None  # The values that it is for. None: all.
     like: str = "(?s).*"  # A pattern that they match.
     unless: str = ""  # Those of `keys` that it is not for.
+    without: str = ""  # It is only for runs that leave this key off.
 
     def is_below(self, section: str) -> bool:
         return any(key.startswith(f"{section}.") for key in spelled_out(self.keys))
@@ -71,6 +72,8 @@ class Acts(Answer):
     values: Mapping[Any, Any] | None = None  # Those that are spelled otherwise here.
     convert: Callable[[Any, Lookup], Any] | None = None  # It runs last, and may look up other keys.
     also: Callable[[Any], Mapping[str, Any]] | None = None  # Defaults that come with this spelling.
+    # If the user sets `to` as well: whether the two must agree, or this one yields or wins.
+    clash: Literal["agrees", "yields", "wins"] = "agrees"
     note: str = ""
 
     def target(self, key: str) -> str:

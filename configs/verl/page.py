@@ -10,7 +10,7 @@ from configs.verl.table import TABLE
 _INTRODUCTION = """\
 # verl's keys
 
-<!-- Generated from configs/verl/table.py by `python -m configs.generate`. -->
+<!-- Generated from configs/verl/ by `python -m configs.generate`. -->
 
 A key in the [key reference](keys.md) acts as it is. The keys below get one of three answers, and any other is an error
 that suggests the nearest key. The first row that covers a key holds. `actor`, `ref`, `rollout` and `model` are under
@@ -65,7 +65,9 @@ def _supervised() -> Iterator[str]:
 
 def _keys(answer: Answer) -> str:
     keys = _listed(answer.keys)
-    return f"{keys} = {_values(answer.only)}" if answer.only else keys
+    if answer.only:
+        keys += f" = {_values(answer.only)}"
+    return f"{keys}<br>without {_listed(answer.without)}" if answer.without else keys
 
 
 def _listed(pattern: str) -> str:

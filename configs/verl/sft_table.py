@@ -7,6 +7,8 @@ from typing import Any
 
 from configs.sections import ACTOR
 from configs.verl.answers import Acts, Answer, NoEffect, NotBuilt
+from configs.verl.no_effect import tunes
+from configs.verl.patterns import VEOMNI_KERNELS
 
 # They lie under the user's settings, in the place of RL's defaults.
 SFT_DEFAULTS: dict[str, Any] = {
@@ -21,11 +23,27 @@ _OF_MEGATRON = (
     "tensor_model_parallel_size,pipeline_model_parallel_size,expert_model_parallel_size,context_parallel_size,"
     "virtual_pipeline_model_parallel_size,expert_tensor_parallel_size,sequence_parallel,grad_offload,use_mbridge,"
     "vanilla_mbridge,use_dist_checkpointing,dist_checkpointing_path,use_distributed_optimizer,use_remove_padding,"
-    "override_transformer_config.*,override_ddp_config.*"
+    "override_transformer_config.*,override_ddp_config.*,override_mcore_model_config.*,use_megatron_fsdp,"
+    "dynamic_context_parallel,max_seqlen_per_dp_cp_rank,pad_bshd_to_minibatch_max,dist_checkpointing_prefix,"
+    "dist_ckpt_optim_fully_reshardable,distrib_optim_fully_reshardable_mem_efficient"
 )
-_OF_OTHER_BACKENDS = (
-    "vpp,etp,activation_checkpointing,attention_backend_override,attn_implementation,backend_config.*,impl_cfg.*,"
-    "distributed_strategy,data_parallel_shard_size,use_megatron_fsdp"
+_OF_VEOMNI = (
+    "init_device,enable_full_shard,ckpt_manager,load_checkpoint_path,enable_fsdp_offload,enable_reentrant,"
+    "force_use_huggingface,activation_gpu_limit,basic_modules"
+)
+_OF_TORCHTITAN = (
+    "data_parallel_size,data_parallel_replicate_size,data_parallel_shard_size,attn_type,spmd_backend,"
+    "activation_checkpoint,max_seq_len"
+)
+_BY_BACKEND = {
+    "megatron": f"{{{_OF_MEGATRON}}}",
+    "veomni": f"{{{_OF_VEOMNI}}}",
+    "torchtitan": f"{{{_OF_TORCHTITAN}}}",
+    "engine": "{vpp,etp,attention_backend_override,impl_cfg.*}",
+}
+_OF_AUTOMODEL = (
+    "distributed_strategy,dp_replicate_size,defer_fsdp_grad_sync,activation_checkpointing,enable_compile,"
+    "backend_config.*,moe_config.*,mp_output_dtype"
 )
 _OF_THE_POLICY_LOSS = (
     "clip_ratio,clip_ratio_low,clip_ratio_high,clip_ratio_c,tau_pos,tau_neg,entropy_coeff,use_kl_loss,kl_loss_coef,"
@@ -44,7 +62,7 @@ SFT_TABLE: list[Answer] = [
         note="Multiplied by lr",
     ),
     NoEffect(
-        "/optim.{exp_avg_dtype,exp_avg_sq_dtype,master_weights,store_param_remainders}",
+        "/optim.{exp_avg_dtype,exp_avg_sq_dtype,master_weights,master_weight_dtype,store_param_remainders}",
         "master weights and the optimizer's state are fp32",
     ),
     NoEffect("/optim.optimizer", "the optimizer is torch's fused AdamW", only=("FusedAdam",)),
@@ -58,8 +76,14 @@ SFT_TABLE: list[Answer] = [
         "actor.ulysses_sequence_parallel_size",
     ),
     Acts("/engine.{ep,ep_size,expert_parallel_size}", "actor.expert_model_parallel_size"),
-    NoEffect(f"/engine.{{{_OF_OTHER_BACKENDS}}}", "Lockstep chooses its own kernels, packing and schedule"),
-    Acts(f"/engine.{{{_OF_MEGATRON}}}", f"actor.megatron.{{{_OF_MEGATRON}}}"),
+    Acts("/engine.mp_{param,reduce}_dtype", "actor.fsdp_config.mixed_precision.{param,reduce}_dtype"),
+    NotBuilt("/engine.enable_fp8", "compute is bf16 or fp32", off=(False,)),
+    NotBuilt("/engine.backend_config.fake_{balanced_gate,gate_noise}", "routers choose the experts", off=(False, 0)),
+    NotBuilt("/engine.router_replay.mode", "there is no earlier pass whose routes to replay", off=("disabled",)),
+    NoEffect("/engine.router_replay.{record,replay}_file", "there is no earlier pass whose routes to replay"),
+    NoEffect(f"/engine.{{{_OF_AUTOMODEL}}}", tunes("Automodel")),
+    NoEffect(f"/engine.{{{VEOMNI_KERNELS}}}_implementation", tunes("VeOmni or Automodel")),
+    *(Acts(f"/engine.{names}", f"actor.{backend}.{names}") for backend, names in _BY_BACKEND.items()),
     Acts("/engine.*", "actor.fsdp_config.*"),
     Acts(
         "data.{micro_batch_size_per_gpu,max_token_len_per_gpu,use_dynamic_bsz}",

@@ -62,8 +62,10 @@ class _Translator:
         self._as_written = functools.cache(lambda: over_defaults(given))
         self._origins: dict[str, str] = {}  # For each key that is set, how the user spelled it.
         is_supervised = given.get("trainer.supervised") is True
-        self._table = [*SFT_TABLE, *TABLE] if is_supervised else TABLE
+        rows = [*SFT_TABLE, *TABLE] if is_supervised else TABLE
+        self._table = [row for row in rows if not row.without or not self._is_on(row.without)]
         self._implied: Leaves = dict(SFT_DEFAULTS) if is_supervised else {}
+        self._winning: Leaves = {}
         self._to_convert: list[tuple[str, Acts, str, Any]] = []
         self._listed: dict[tuple[type, str], list[str]] = defaultdict(list)
 
@@ -75,7 +77,7 @@ class _Translator:
                 self._place(key, key, value)
         for origin, answer, key, value in self._to_convert:
             self._convert(origin, answer, key, value)
-        result.leaves = self._implied | result.leaves
+        result.leaves = self._implied | result.leaves | self._winning
         for (kind, why), keys in self._listed.items():
             if kind is NotBuilt:
                 result.problems.append(
@@ -84,6 +86,10 @@ class _Translator:
             else:
                 result.notices.append(f"No effect: {', '.join(keys)}: {why}.")
         return result
+
+    def _is_on(self, key: str) -> bool:
+        """Supervised training has the model's keys at the root."""
+        return bool(self._given.get(key) or self._given.get(key.removeprefix("actor_rollout_ref.")))
 
     def _place(self, origin: str, key: str, value: Any) -> None:
         if key == "trainer.logger" and isinstance(value, list):
@@ -144,6 +150,10 @@ class _Translator:
             self._to_convert.append((origin, answer, target, value))
             return
         spelled = answer.respelled(value)
+        if answer.clash != "agrees":
+            (self._implied if answer.clash == "yields" else self._winning)[target] = spelled
+            self._note(f"{origin}={value}", f"{target}={spelled}", answer)
+            return
         self._place(origin, target, spelled)
         if self._origins.get(target) != origin:  # It has moved on, or was refused.
             return

@@ -12,6 +12,7 @@ import transformers
 
 from tests.support.command import toy_settings, write_rows
 from tests.support.sessions import overrides
+from tests.support.verl_scripts import script_parameters
 from tests.support.vision import encoded, noise
 from trainer.main_ppo_sync import main
 from trainer.prepare import prepare
@@ -156,6 +157,40 @@ def test_a_gpu_recipe_passes_and_fits(recipe, data, shape, dry_run, tmp_path):
     prepare(data, tmp_path / "data" / data, train="raw.jsonl", test="other.jsonl")
     code, output = dry_run(settings, f"--config-name=recipes/{recipe}", base={})
     assert code == 0 and "Warning" not in output and "not fit" not in output, output
+
+
+# The published shape of Qwen3-30B-A3B.
+EXPERTS = {"hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4}
+EXPERTS |= {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+OF_EXPERTS = ["grpo_trainer/run_qwen3_30b_a3b_megatron.sh", "grpo_trainer/run_qwen3_30b_veomni.sh"]
+
+
+@pytest.mark.parametrize("nodes", [1, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("script", script_parameters(OF_EXPERTS, quick=OF_EXPERTS[0]))
+def test_a_script_of_verls_fits_at_its_real_size(script, nodes, dry_run, tmp_path):
+    transformers.Qwen3MoeConfig(**EXPERTS, dtype="bfloat16").save_pretrained(tmp_path / "shape")
+    rows = write_rows(tmp_path / "rows.jsonl", int(script.settings["data.train_batch_size"]), source="math_dapo")
+    settings = {"trainer.dry_run": True, "trainer.device": "cuda", "trainer.nnodes": nodes, "trainer.logger": "console"}
+    settings |= {
+        "model.path": "shape",
+        "model.tokenizer_path": "model",
+        "data.train_files": rows,
+        "data.val_files": rows,
+    }
+    code, output = dry_run(settings, *script.overrides, base={})
+    assert code == 0 and "30,532,122,624 parameters" in output and "It should fit." in output, output
+    assert f"{nodes} node(s) x 8 cuda device(s) of 80 GiB" in output
+
+
+def test_a_server_that_scores_is_advised_a_share_that_holds_it(dry_run, tmp_path):
+    transformers.Qwen2Config(**LARGEST, dtype="bfloat16").save_pretrained(tmp_path / "judge")
+    shutil.copytree(
+        tmp_path / "model", tmp_path / "judge", ignore=shutil.ignore_patterns("config.json"), dirs_exist_ok=True
+    )
+    job = {"trainer.device": "cuda", "trainer.precision": "auto", "reward.trial_rows": 0}
+    judge = {"enable": True, "model_path": "judge", "rollout.name": "vllm", "rollout.gpu_memory_utilization": 0.4}
+    output = dry_run(job | {f"reward.reward_model.{key}": value for key, value in judge.items()})[1]
+    assert "with: reward.reward_model.rollout.gpu_memory_utilization=0.8" in output, output
 
 
 def test_the_geometry3k_recipe_passes_and_fits(dry_run, tiny_vlm, tmp_path):

@@ -59,6 +59,34 @@ def value_of(config, key):
         ),
         ({"actor.fsdp_config.dtype": "float32", "critic.fsdp.dtype": "fp32"}, {"trainer.precision": "fp32"}),
         ({"actor.fsdp_config.mixed_precision.param_dtype": "fp32"}, {"trainer.precision": "fp32"}),
+        (
+            {
+                "actor.veomni.param_offload": True,
+                "ref.veomni.fsdp_size": 4,
+                "critic.torchtitan.optimizer_offload": True,
+            },
+            {"actor.fsdp_config.param_offload": True, "ref.layout.fsdp_size": 4, "critic.fsdp.optimizer_offload": True},
+        ),
+        (
+            {"actor.engine.tp": 2, "actor.engine.pp": 3, "critic.torchtitan.pipeline_parallel_size": 4},
+            {"actor.layout.tensor": 2, "actor.layout.pipeline": 3, "critic.layout.pipeline": 4},
+        ),
+        (
+            {"actor.optim.lr_min": 1e-7, "actor.optim.lr_start": 1e-8, "actor.policy_loss.tau_neg": 2},
+            {"actor.optim.min_lr_ratio": 0.1, "actor.optim.lr_warmup_init": 1e-8, "actor.tau_neg": 2},
+        ),
+        (
+            {"model_engine": "veomni", "critic.optim.decay_type": "linear"},
+            {"actor.optim.lr_scheduler_type": "cosine", "critic.optim.lr_scheduler_type": "linear"},
+        ),
+        (
+            {"model_engine": "torchtitan", "actor.optim.warmup_style": "constant"},
+            {"actor.optim.lr_scheduler_type": "constant", "critic.optim.lr_scheduler_type": "linear"},
+        ),
+        (
+            {"actor.fsdp_config.turbo_config.memory.recompute": True, "model.enable_gradient_checkpointing": False},
+            {"model.enable_gradient_checkpointing": True},
+        ),
         ({"rollout.dtype": "bf16"}, {"rollout.dtype": "bfloat16"}),
         ({"data.custom_cls.path": "a.py", "data.level": 3}, {"data.custom_cls.options": {"level": 3}}),
     ],
@@ -119,6 +147,19 @@ def test_every_spelling_of_context_parallelism_acts(spelling):
     assert [each.layout.context for each in (roles.actor, roles.ref, config.critic)] == [4, 4, 2]
 
 
+def test_megatrons_lora_defaults_count_only_beside_its_rank():
+    both = {"model.lora_alpha": 16, "model.lora.alpha": 32}
+    assert config_with(both | {"model.lora_rank": 8}).actor_rollout_ref.model.lora_alpha == 16
+    with pytest.raises(LockstepError, match="they disagree"):
+        config_with(both | {"model.lora.rank": 8})
+
+
+def test_a_backend_chosen_as_a_config_group_is_named_with_its_keys(caplog):
+    caplog.set_level(logging.INFO)
+    config = load_config(["actor@actor_rollout_ref.actor=mlite_actor", *overrides({"actor.engine.vpp": 2})])
+    assert config == Config() and "actor.engine.vpp: it only tunes Megatron Lite" in caplog.text
+
+
 def test_verls_keys_for_less_traffic_act():
     keys = {"mixed_precision.reduce_dtype": "bf16", "reshard_after_forward": False}
     sharding = config_with({f"actor.fsdp_config.{key}": keys[key] for key in keys}).actor_rollout_ref.actor.fsdp_config
@@ -132,6 +173,9 @@ def test_all_that_is_wrong_is_named_at_once_and_off_values_are_fine():
         "data.video_key": "films",
         "actor.megatron.override_transformer_config.moe_router_topk": 1,
         "actor.fsdp_config.mixed_precision.param_dtype": "fp16",
+        "actor.fsdp_config.qat.enable": True,
+        "actor.optim.eps": 1e-6,
+        "skip.rollout.enable": True,
         "data.sed": 1,
         "data.seed": -1,
     }
@@ -211,9 +255,12 @@ def test_no_row_is_hidden_by_another_or_leads_nowhere():
 
 @pytest.mark.parametrize("script", script_parameters())
 def test_a_real_script_passes_the_checks_or_is_refused_for_what_is_not_built(script):
-    if refused := NOT_BUILT.get(script["script"]):
+    lines = [*script.overrides, *overrides(script.corrections)]
+    if refused := NOT_BUILT.get(script.name):
         with pytest.raises(LockstepError) as error:
-            load_config(script["overrides"])
-        assert all(line.startswith("Refused") for line in str(error.value).splitlines()) and refused in str(error.value)
+            load_config(lines)
+        problems = [line for line in str(error.value).splitlines() if not line.startswith("Refused")]
+        assert refused in str(error.value)
+        assert problems == (["data.train_batch_size must be at least 1, but got 0."] if "async" in script.needs else [])
     else:
-        check_config(load_config(script["overrides"]))
+        check_config(load_config(lines))

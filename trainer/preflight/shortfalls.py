@@ -128,6 +128,8 @@ def _remedies(config: Config, phase: Phase, workload: Workload) -> Iterator[tupl
         if math.isinf(phase.bytes):
             yield f"{ROLLOUT}.tensor_model_parallel_size", server_sizes
         yield f"{ROLLOUT}.gpu_memory_utilization", [0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3]
+    elif phase.kind == "scoring" and phase.role.engine and math.isinf(phase.bytes):
+        yield f"{phase.role.engine.section}.gpu_memory_utilization", [0.5, 0.6, 0.7, 0.8, 0.9]
     frozen = [role for role in sharded_roles(config) if not role.trains]
     yield from ((f"{role.sharding_section}.param_offload", [True]) for role in frozen)
     yield from ((key, [True]) for key in _OFFLOADS)
