@@ -176,7 +176,7 @@ NO_EFFECT: list[Answer] = [
         f"{ROLES}.megatron.override_transformer_config.dsa_indexer_use_sparse_loss "
         f"{ENGINES}.{{disaggregation.mooncake_protocol,standalone_gpu_memory_utilization}} "
         "skip.{rollout,rollout_tq,async_rollout}.{dump_dir,steps,action} "
-        "trainer.v1.* "
+        "trainer.v1.{sync,separate_async,sampler.sampler_kwargs}.* "
         "rollout.skip_dump_dir reward.reward_manager.module.name",
         "it tunes something that is not built",
     ),

@@ -10,6 +10,15 @@ NOT_BUILT: list[Answer] = [
         "data.{sampler.class_path,sampler.class_name,datagen.*}",
         "rows are drawn by data.shuffle and data.train_weights",
     ),
+    NotBuilt(
+        "trainer.v1.sampler.custom_sampler.{path,name}",
+        "algorithm.filter_groups, algorithm.curriculum and rollout.long_tail choose the groups of a batch",
+    ),
+    NotBuilt(
+        "trainer.v1.sampler.sync_refill_failed_groups",
+        "failed sessions are counted, and not replaced. See rollout.agent.max_failure_ratio",
+        off=(False,),
+    ),
     NotBuilt("data.tokenizer", f"use {MODEL}.tokenizer_path"),
     NotBuilt("trainer.device", "there is no support for NPUs. Set it to cuda or cpu", only=("npu",)),
     NotBuilt("trainer.v1.trainer_mode", "generation and training take turns. Use colocate_async", off=("sync",)),

@@ -176,6 +176,8 @@ def test_all_that_is_wrong_is_named_at_once_and_off_values_are_fine():
         "actor.fsdp_config.qat.enable": True,
         "actor.optim.eps": 1e-6,
         "skip.rollout.enable": True,
+        "trainer.v1.sampler.custom_sampler.path": "mine.py",
+        "trainer.v1.sampler.sync_refill_failed_groups": True,
         "data.sed": 1,
         "data.seed": -1,
     }
@@ -253,7 +255,7 @@ def test_no_row_is_hidden_by_another_or_leads_nowhere():
             assert is_known(target) or isinstance(answer_for(target, value), NoEffect | NotBuilt), target
 
 
-@pytest.mark.parametrize("script", script_parameters())
+@pytest.mark.parametrize("script", script_parameters(quick="grpo_trainer/run_qwen3_5_35b_megatron_lite.sh"))
 def test_a_real_script_passes_the_checks_or_is_refused_for_what_is_not_built(script):
     lines = [*script.overrides, *overrides(script.corrections)]
     if refused := NOT_BUILT.get(script.name):
