@@ -27,6 +27,7 @@ from workers.model.vision.tokens import PictureTokens
 logger = logging.getLogger("lockstep")
 
 _SWITCH = f"{MODEL}.use_images"
+_WITH_IMAGES: dict[str, Any] = {"use_images": True, "use_remove_padding": True}
 # They decide how many features a picture gives, and where they lie.
 _OF_THE_TOWER = ("patch_size", "image_size", "spatial_merge_size", "temporal_patch_size")
 
@@ -44,15 +45,13 @@ def with_images_decided(config: Config, policy: Any, rows: Sequence[Row]) -> Con
             f"Gemma 3 with images is not supported on sglang, which has lost track of an image's tokens in a dialogue. "
             f"Set {ROLLOUT}.name to vllm or embedded."
         )
-    roles = dataclasses.replace(roles, model=dataclasses.replace(roles.model, use_images=True))
-    critic = dataclasses.replace(config.critic, model=dataclasses.replace(config.critic.model, use_images=True))
+    roles = dataclasses.replace(roles, model=dataclasses.replace(roles.model, **_WITH_IMAGES))
+    critic = dataclasses.replace(config.critic, model=dataclasses.replace(config.critic.model, **_WITH_IMAGES))
     if config.uses_critic and config.critic.model.use_images is False:
         raise LockstepError(f"{CRITIC}.model.use_images is false, but the critic reads the actor's images. Remove it.")
-    config = dataclasses.replace(config, actor_rollout_ref=roles, critic=critic)
-    for role in sharded_roles(config):
-        if not role.model.use_remove_padding:
-            raise LockstepError(f"{role.model_section}.use_remove_padding is false, but images need it. Remove it.")
-    return config
+    for section in sorted({role.model_section for role in sharded_roles(config) if not role.model.use_remove_padding}):
+        logger.warning(f"No effect, because rows with images are always packed: {section}.use_remove_padding.")
+    return dataclasses.replace(config, actor_rollout_ref=roles, critic=critic)
 
 
 def _uses_images(config: Config, policy: Any, with_image: Row | None) -> bool:

@@ -152,6 +152,11 @@ def _differences(before: PreTrainedConfig, after: PreTrainedConfig) -> dict[str,
 
 def _edited(stored: dict[str, Any], values: Mapping[str, Any], config: PreTrainedConfig, key: str) -> dict[str, Any]:
     edited = dict(stored)
+    text_config = getattr(config, "text_config", None) if "text_config" in stored else None  # Older files are flat.
+    if of_text := {name: values[name] for name in values if not hasattr(config, name) and hasattr(text_config, name)}:
+        # verl's scripts name a vision-language model's text fields without their section.
+        values = {name: values[name] for name in values if name not in of_text}
+        values["text_config"] = {**of_text, **values.get("text_config", {})}
     if values.keys() & {"num_hidden_layers", "use_sliding_window", "max_window_layers"}:
         edited.pop("layer_types", None)
     # rope_theta last, or the merging of the other RoPE fields would bring the old one back.

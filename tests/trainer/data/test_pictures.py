@@ -233,12 +233,22 @@ def test_models_and_keys_that_cannot_take_images_are_refused(inputs, tiny_model,
         inputs(asking("words"), GOOD, model=tiny_model())
     for settings, cause in [
         ({"model.use_images": False}, "use_images is false"),
-        ({"model.use_remove_padding": False}, "use_remove_padding is false, but images need it"),
         ({"data.mm_processor_kwargs.max_pixel": 9}, "max_pixel: .* has no such setting"),
         ({"algorithm.adv_estimator": "gae", "critic.model.path": tiny_vlm("gemma3")}, "does not read images as"),
     ]:
         with pytest.raises(LockstepError, match=cause):
             inputs(GOOD, **settings)
+
+
+def test_rows_with_images_are_packed_whatever_the_key_says(inputs, caplog):
+    config = inputs(GOOD, **{"model.use_remove_padding": False}).config
+    assert config.actor_rollout_ref.model.use_remove_padding
+    assert "always packed: actor_rollout_ref.model.use_remove_padding" in caplog.text
+
+
+def test_a_field_of_the_text_model_is_overridden_without_its_section(inputs):
+    config = inputs(GOOD, **{"model.override_config.max_position_embeddings": 3000}).model_configs["actor"]
+    assert config.text_config.max_position_embeddings == 3000 and config.text_config.hidden_size == 128
 
 
 def test_a_model_with_a_class_for_text_runs_its_tower_only_for_images(inputs, tiny_model, caplog):
