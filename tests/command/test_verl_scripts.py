@@ -37,8 +37,8 @@ TEXT_MODELS = {
 }
 # Their keys are fine, but not their model or their rows.
 UNSUPPORTED_INPUTS = {
-    "grpo_trainer/run_glm4_1v_9b_fsdp.sh": "glm4v",
-    "grpo_trainer/run_qwen3_5_2b_video_fsdp.sh": "video",
+    "grpo_trainer/run_glm4_1v_9b_fsdp.sh": "is a glm4v model",
+    "grpo_trainer/run_qwen3_5_2b_video_fsdp.sh": "no video or audio",
 }
 SOURCES = ["openai/gsm8k", "hiyouga/geometry3k"]  # They choose the teachers.
 REWARD = """
