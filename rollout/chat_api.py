@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from aiohttp import web
 
 from rollout.content import Content, image_part, images_in, is_image, joined
-from rollout.messages import for_template
+from rollout.messages import ROLES, for_template
 from workers.media.picture import BadImage
 from workers.media.reading import is_data_url
 from workers.media.refs import PlaceholderError
@@ -23,7 +23,6 @@ MAX_BODY_BYTES = 32 * 2**20
 MAX_NESTING = 100
 MAX_IMAGES = 256
 MAX_ITEMS = {"messages": 10_000, "tools": 1000, "stop": 256, "stop_sequences": 256}
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content", "thinking")
 _KINDS = {str: "a string", int: "an integer", float: "a number", bool: "a boolean", list: "an array", dict: "an object"}
 # Parameters that would change the reply, with the values at which they do not.
@@ -220,8 +219,8 @@ def read_dialogue(messages: Sequence[Placed], name: str, pictures: "PictureToken
 
 
 def _read_message(given: Any, param: str, pictures: "PictureTokens | None") -> dict[str, Any]:
-    if not isinstance(given, dict) or given.get("role") not in _ROLES:
-        raise ApiError(f"{param} needs a role, one of {', '.join(_ROLES)}.", param)
+    if not isinstance(given, dict) or given.get("role") not in ROLES:
+        raise ApiError(f"{param} needs a role, one of {', '.join(ROLES)}.", param)
     content = "" if given.get("content") is None else given["content"]
     if isinstance(content, list):
         content = joined(_read_part(part, param, pictures) for part in content)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 Message = dict[str, Any]
+ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def for_template(messages: Sequence[Message]) -> list[Message]:

@@ -279,6 +279,7 @@ class Session:
     tool_use: dict[str, ToolUse] = field(default_factory=dict)  # By the tool's name.
     tool_calls: list[CallRecord] = field(default_factory=list)
     cut_turns: int = 0  # Replies that agent.max_turn_tokens has ended.
+    cut_replies: int = 0  # Those that any limit on tokens has ended, whatever the agent made of it.
     prompt: list[Message] | None = None  # The row's messages with a first observation, if there was one.
     messages: list[Message] = field(default_factory=list)  # The final output's dialogue after the prompt.
     grade: float | None = None  # The environment's own reward.

@@ -98,6 +98,7 @@ class Generator:
         self._max_turn_tokens = max_turn_tokens
         self.responses = 0
         self.cut_turns = 0
+        self.cut_replies = 0
         self.extended: list[Trajectory] = []  # The latest last.
         self.engine_fault: Exception | None = None  # It is the run's fault, whatever the agent makes of it.
         self.out_of_room: OutOfRoom | None = None  # If the latest request was refused.
@@ -152,6 +153,7 @@ class Generator:
         trajectory.append_generation(generation)
         self.responses += 1
         self.reached_limit = generation.finish_reason == "length"
+        self.cut_replies += self.reached_limit
         self.cut_turns += self.is_cut(generation.token_ids, generation.finish_reason)
         self.extended = [*(each for each in self.extended if each is not trajectory), trajectory]
         return generation

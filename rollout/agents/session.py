@@ -36,8 +36,9 @@ async def run_session(agent: Agent, episode: Episode, timeout: float | None, clo
     if episode.live_environment:
         session = await _graded(session, episode.live_environment, episode)
     tools = episode.tools
-    cut_turns = episode.generator.cut_turns
-    return dataclasses.replace(session, tool_use=dict(tools.use), tool_calls=list(tools.calls), cut_turns=cut_turns)
+    session = dataclasses.replace(session, tool_use=dict(tools.use), tool_calls=list(tools.calls))
+    generator = episode.generator
+    return dataclasses.replace(session, cut_turns=generator.cut_turns, cut_replies=generator.cut_replies)
 
 
 async def _graded(session: Session, environment: LiveEnvironment, episode: Episode) -> Session:

@@ -77,7 +77,7 @@ def assert_step_is_plain(folder, settings, teachers, ends=()):
         before = every_log_prob(student, batch, temperature)
     old = of_actions(before, batch)
     groups = [line["uid"].rsplit("_", 2)[0] for line in lines]
-    advantages = torch.tensor(plain.grpo([line["score"] for line in lines], groups))[:, None]
+    advantages = torch.tensor(plain.grpo([line["score"] or 0 for line in lines], groups))[:, None]
     size, clip = settings.get("actor.ppo_mini_batch_size", 99) * 3, settings.get(f"{LOSS}.clip_ratio", 0.2)
     parts = [slice(start, start + size) for start in range(0, len(lines), size)] * settings.get("actor.ppo_epochs", 1)
     replay, seen, distilled = Replay("actor", student, folder / "run", 1), [], []
@@ -150,8 +150,9 @@ def test_a_step_equals_the_plain_computation(name, tiny_model, tmp_path):
     if f"{LOSS}.use_task_rewards" in settings:
         settings = without_rewards(settings)
     run_warm(tmp_path, settings)
-    source = read_lines(tmp_path / "rollouts/1.jsonl")[0]["data_source"]
-    metrics = assert_step_is_plain(tmp_path, settings, {source: tiny_model("qwen3")})
+    first = read_lines(tmp_path / "rollouts/1.jsonl")[0]
+    assert (first["score"] is None) == (f"{LOSS}.use_task_rewards" in settings)
+    metrics = assert_step_is_plain(tmp_path, settings, {first["data_source"]: tiny_model("qwen3")})
     assert metrics["training/no_gradient_token_ratio"] == 0
     assert ("timing_s/old_log_prob" in metrics) == (name in ("k1 as a gradient", "top k as a gradient with rewards"))
     if f"{LOSS}.clip_ratio" in settings:
@@ -269,6 +270,7 @@ SERVED = {f"{TEACHER}.inference.name": "vllm"}
     ("settings", "message"),
     [
         ({f"{LOSS}.loss_mode": "k1"}, "k1 cannot be backpropagated"),
+        ({"reward.custom_reward_function.path": None}, "use_task_rewards=false"),
         ({f"{TEACHER}.model_path": None}, "needs a teacher"),
         ({"model.override_config.vocab_size": 64}, "has a vocabulary of 50 ids, but the student has 64"),
         ({**TOP_K, f"{LOSS}.topk": 51}, "topk is more than the student's 50 tokens"),

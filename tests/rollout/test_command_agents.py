@@ -108,6 +108,11 @@ def test_a_command_that_fails_fails_its_session_and_says_why(script, words, user
     assert all(each in error for each in words) and len(error) < 5000, error
 
 
+def test_a_cut_reply_is_known_though_the_command_says_nothing_of_it(user_code, tmp_path):
+    session = play_command(scripted(tmp_path, user_code, ""), "rambling", response_length=4)
+    assert (session.error, session.stop_reason, session.cut_replies) == (None, "finish_length", 1)
+
+
 @slow
 def test_a_command_that_dies_of_a_full_context_is_kept(user_code, tmp_path):
     session = play_command(scripted(tmp_path, user_code, "ask('x' * 300)"), "a", context_length=300)

@@ -7,6 +7,7 @@ from typing import Any
 
 from configs.schema import DataConfig
 from rollout.content import images_in, text_of, with_images_changed
+from rollout.messages import ROLES
 from rollout.metadata import CUT_OFF
 from rollout.prompts import Message, Row, Schemas
 from rollout.trajectory import Trajectory
@@ -19,6 +20,7 @@ from trainer.data.limits import BadRow
 from trainer.data.reading.files import Record
 
 _TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_OTHER_NAMES_OF_TOOLS = ("ipython", "function", "observation", "environment")  # Some chat templates ask for them.
 _MARKS_OF_A_DUMP = {"format_version", "uid", "is_final", "output"}
 
 
@@ -90,6 +92,7 @@ def _reading(entry: Entry, **changes: Any) -> Entry:
 def _split(record: Record, entry: Entry) -> Dialogue:
     config = entry.config
     row = to_row(record, _reading(entry, prompt_key=config.messages_key, prompt_suffix=""))
+    _check_roles(row.messages)
     roles = [message["role"] for message in row.messages]
     if "assistant" not in roles:
         raise BadRow(f"the column {config.messages_key!r} has no message of the assistant to learn. Add its reply.")
@@ -110,6 +113,7 @@ def _given_count(row: Row) -> int:
 
 
 def _as_dialogue(row: Row, whole: list[Message], first_reply: int) -> Dialogue:
+    _check_roles(whole)
     replies = [message for message in whole[first_reply:] if message["role"] == "assistant"]
     if whole[first_reply]["role"] != "assistant":
         raise BadRow("the response must begin with a message of the assistant.")
@@ -118,6 +122,16 @@ def _as_dialogue(row: Row, whole: list[Message], first_reply: int) -> Dialogue:
     if not any(reply.get("weight", 1) for reply in replies):
         raise LeftOut("give every reply the weight 0")
     return Dialogue(**{**vars(row), "messages": whole, "is_plain_text": False}, first_reply=first_reply)
+
+
+def _check_roles(whole: list[Message]) -> None:
+    """A reply under another name would carry no loss."""
+    for message in whole:
+        if message["role"] not in (*ROLES, *_OTHER_NAMES_OF_TOOLS):
+            raise BadRow(
+                f"a message has the role {message['role']!r:.40}. Use one of {', '.join(ROLES)}; the assistant's "
+                "messages are learnt."
+            )
 
 
 def _check_reply(reply: Message) -> None:
@@ -176,7 +190,7 @@ def _truth(columns: Mapping[str, Any], key: str) -> bool | None:
 def _filter_by_score(columns: Mapping[str, Any], least: float | None, is_dump: bool) -> None:
     if least is None:
         if is_dump:
-            raise BadRow("this is a dump, with the wrong responses too. Set data.min_score; -inf takes them all.")
+            raise BadRow("this is a dump, with the wrong responses too. Set data.min_score; -inf takes any score.")
         return
     if "score" not in columns:
         raise missing(columns, "score", "data.min_score reads it.")
@@ -199,7 +213,7 @@ def _of_dump(record: Record, entry: Entry) -> Dialogue:
         raise LeftOut("are not their session's final output")
     if line.get("error") or line.get("reward_error") or not line["messages"]:
         raise LeftOut("are of a failed session")
-    if line.get("stop_reason") in CUT_OFF:
+    if line.get("stop_reason") in CUT_OFF or value_at(line, "session.cut_replies"):
         raise LeftOut("were cut off before their end")
     whole = with_images_changed([*line["prompt"], *line["messages"]], lambda part: f"{DUMPED_IMAGES}/{part['image']}")
     source = {"data_source": line["data_source"]} if "data_source" in line else {}

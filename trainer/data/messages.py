@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from rollout.content import Content, is_image, joined, text_of
-from rollout.messages import Message, for_template
+from rollout.messages import ROLES, Message, for_template
 from trainer.data import limits
 from trainer.data.cells import decoded
 from trainer.data.limits import BadRow
@@ -31,7 +31,7 @@ def to_messages(prompt: Any, what: str = "prompt") -> list[Message]:
         prompt = decoded(prompt, problem)
     if not (isinstance(prompt, list) and prompt and all(map(_is_message, prompt))):
         raise BadRow(f'the {what} must be text or a list of {{"role": ..., "content": ...}}, but is {prompt!r:.120}.')
-    messages = for_template([_with_plain_content(message) for message in prompt])
+    messages = for_template([_with_plain_content(_with_plain_role(message)) for message in prompt])
     if any("tool_calls" in message for message in messages):
         limits.check_nesting(messages)  # Arguments that were text have been decoded.
     return messages
@@ -58,6 +58,11 @@ def _is_message(message: Any) -> bool:
         return False
     content = message.get("content")
     return isinstance(content, str | list) or (content is None and bool(message.get("tool_calls")))
+
+
+def _with_plain_role(message: Message) -> Message:
+    role = message["role"].strip().lower()
+    return {**message, "role": role} if role in ROLES else message
 
 
 def _with_plain_content(message: Message) -> Message:

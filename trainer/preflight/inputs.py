@@ -189,6 +189,8 @@ def _read_task(config: Config, code: UserCode, findings: Findings) -> _Task:
 
     train, val = ([], []) if config.trainer.supervised else (rows.get("train", []), rows["val"])  # Those to score.
     reward = findings.attempt(RewardPlan.of, config.reward, train, val, may_score_itself, config.uses_rewards)
+    if reward is None and config.uses_rewards and config.distillation.enabled:
+        findings.add("To distil without rewards, set distillation.distillation_loss.use_task_rewards=false.")
     if reward and config.uses_rewards:
         for split in splits:
             rows[split] = findings.attempt(reward.answerable, rows[split], may_score_itself) or []

@@ -171,6 +171,7 @@ def _session_data(session: Session) -> dict[str, Any]:
         "agent_score": session.score,
         "discarded": session.discarded,
         "grade": session.grade,
+        "cut_replies": session.cut_replies,
         "turn_rewards": [list(trajectory.turn_rewards.items()) for trajectory in session.trajectories],
         "tool_calls": [{"name": call.name, "failed": call.failed} for call in session.tool_calls],
     }
@@ -205,7 +206,7 @@ def _token_advantages(advantages: Floats | None, trajectory: Trajectory) -> list
 
 
 def _score_fields(score: Score, mask: Masker) -> Line:
-    value = None if score.dropped else score.value
+    value = None if score.dropped or score.is_blank else score.value
     return {
         "score": value,
         "reward": value,

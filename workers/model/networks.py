@@ -104,11 +104,11 @@ class PolicyNetwork(Network):
             logits = batch.sources.among(self.model(input_ids=batch.token_rows, use_cache=False).logits.flatten(0, 1))
             every = restrict(logits.float() / self.temperature, batch.kept).log_softmax(-1)
             given = outputs_of(every, batch.targets, self.with_entropy)
-        outputs: Outputs = {LOG_PROBS: given.log_probs[:, 0]}
+        outputs: Outputs = {LOG_PROBS: given.log_probs[:, 0].clone()}  # FSDP warns of a view.
         if self.with_entropy:
             outputs[ENTROPY] = given.entropy
         if batch.targets.shape[1] > 1:
-            outputs[CANDIDATE_LOG_PROBS] = given.log_probs[:, 1:]
+            outputs[CANDIDATE_LOG_PROBS] = given.log_probs[:, 1:].clone()
             outputs |= {TOP_IDS: given.top_ids, TOP_LOG_PROBS: given.top_log_probs}
         return outputs
 

@@ -33,7 +33,7 @@ class CommandAgent:
             variables = variables_for(episode, command.variables, result_file)
             ended = await run_process(command.words, command.folder, variables, _row_as_json(episode))
             if ended.exit_code == 0:
-                return _read_result(result_file)
+                return {"stop_reason": _limit_reached(episode)} | _read_result(result_file)
         if stop_reason := _limit_reached(episode):
             metadata = {"exit_code": ended.exit_code, "last_output": ended.last_output}
             return {"stop_reason": stop_reason, "metadata": metadata}

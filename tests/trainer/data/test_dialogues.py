@@ -43,6 +43,7 @@ def learnt(tiny_model):
     [
         ({"messages": [QUESTION, REPLY]}, []),
         ({"Messages": json.dumps([QUESTION, REPLY]), "prompt": "unread", "response": "unread"}, []),
+        ({"messages": [{**QUESTION, "role": "USER"}, {**REPLY, "role": "Assistant "}]}, []),
         ({"prompt": "1+1?", "response": 2}, []),
         ({"prompt": [QUESTION], "completion": [REPLY]}, ["data.response_key=completion"]),
         ({"x": {"q": "1+1?", "a": "2"}, "messages": "unread"}, ["data.prompt_key=x.q", "data.response_key=x.a"]),
@@ -130,12 +131,13 @@ def test_a_dump_of_another_vocabulary_is_read_from_its_messages(save, learnt, ca
     }
     line |= {"input": "user\n1+1?", "output": "2", "prompt_ids": [9], "response_ids": [8, 1], "response_mask": [1, 1]}
     others = [{"score": 0.5}, {"score": None}, {"is_final": False}, {"stop_reason": "finish_length"}, {"error": "x"}]
+    others.append({"stop_reason": "unknown", "session": {"cut_replies": 1}})
     save("1.jsonl", [line, *(line | other for other in others)])
     with caplog.at_level("INFO"):
         found = learnt("1.jsonl", "data.min_score=1", "data.prompt_suffix=again")
     assert found == [("<start>user\n1+1?<end>\n<start>assistant\n2<end>", "2<end>")]
-    assert caplog.text.count("Left out 1 row(s)") == 5
-    with pytest.raises(LockstepError, match=r"has no rows\. Left out 5 row\(s\) that score below data.min_score=2"):
+    assert caplog.text.count("Left out 1 row(s)") == 4 and "Left out 2 row(s) that were cut off" in caplog.text
+    with pytest.raises(LockstepError, match=r"has no rows\. Left out 6 row\(s\) that score below data.min_score=2"):
         learnt("1.jsonl", "data.min_score=2")
 
 
@@ -144,6 +146,7 @@ def test_a_dump_of_another_vocabulary_is_read_from_its_messages(save, learnt, ca
     [
         ({"prompt": "a", "completion": "b"}, "set data.prompt_key and data.response_key"),
         ({"messages": [QUESTION]}, "has no message of the assistant"),
+        ({"messages": [QUESTION, REPLY, QUESTION, {**REPLY, "role": "gpt"}]}, "has the role 'gpt'"),
         ({"messages": [REPLY]}, "begins with the assistant"),
         ({"messages": [{"from": "human", "value": "a"}]}, 'a list of {"role"'),
         ({"prompt": "a", "response": [QUESTION]}, "must begin with a message of the assistant"),

@@ -155,6 +155,8 @@ def symptoms_of(config: Mapping[str, Any]) -> list[Symptom]:
     intended = []
     if leaves_of(config).get(f"{ROLLOUT}.ignore_eos"):
         intended.append(_truncation)
+    if leaves_of(config).get("trainer.supervised"):
+        intended.append(_collapse)
     if ignores_rewards(config):
         intended.append(_equal_rewards)
     return [symptom for symptom in SYMPTOMS if symptom.evidence not in intended]
