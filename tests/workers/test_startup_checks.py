@@ -26,7 +26,7 @@ from workers.checks import head as head_check
 from workers.checks.startup import StartupChecks
 from workers.checks.verdict import Part
 from workers.cluster.faults import fault_in
-from workers.decoding import step
+from workers.decoding import step, step_kernel
 from workers.decoding.graphs import CudaCapture
 from workers.decoding.requests import Request, Sampling
 from workers.decoding.weights import ActorReplica
@@ -209,8 +209,16 @@ DECODING_FAULTS = {
         [Part.TREE_KERNEL],
     ),
     "a step forgets its prompt": (
-        lambda patch, replica: patch.setattr(step, "merge_block", lambda *_: None),
+        lambda patch, replica: [
+            patch.setattr(step, "merge_block", lambda *_: None),
+            patch.setattr(step, "step_kernel", lambda *_: None),
+            patch.setattr(attention_check, "step_kernel", lambda *_: None),
+        ],
         [Part.DECODER],
+    ),
+    "the CPU's kernel is wrong": (
+        lambda patch, replica: spoil_attention(patch, step_kernel.StepKernel, torch.zeros_like),
+        [Part.STEP_KERNEL],
     ),
     "a step cannot be captured": (
         lambda patch, replica: patch.setattr(replica, "capture", fail_to_compile),
@@ -254,7 +262,9 @@ def test_a_faulty_part_of_decoding_is_named_and_left_out(
     replays = tracing.capture.replays
     assert_decodes_exactly(hosted_replica.shard, tiny_model("mistral"))
     assert len(warnings_of(caplog)) == len(failing)
-    assert (tracing.capture.replays > replays) == (failing in ([], [Part.TREE_KERNEL]))
+    assert (tracing.capture.replays > replays) == (failing in ([], [Part.TREE_KERNEL], [Part.STEP_KERNEL]))
+    hosted_replica.shard.capture = None  # Only then does a CPU take its kernel.
+    assert_decodes_exactly(hosted_replica.shard, tiny_model("mistral"))
 
 
 def test_the_models_own_forward_runs_once_for_the_decoder_and_its_graphs(hosted_replica, device):

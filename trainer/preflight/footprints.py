@@ -13,7 +13,7 @@ from trainer.preflight.traffic import Passes
 from workers.decoding.graphs import rounded_for_graphs
 from workers.decoding.step import StepShape
 from workers.model.fast_paths import COSTLY_PASS_TOKENS
-from workers.model.head import CHUNK_LOGITS
+from workers.model.head import CHUNK_LOGITS, STRIP_LOGITS
 from workers.parallel.dims import ParallelDims
 
 _FP32 = 4
@@ -244,7 +244,9 @@ class ShardFootprint:
     def _logits(self, tokens: float) -> float:
         if not self._has_head:
             return 0
-        return 4 * _FP32 * min(CHUNK_LOGITS[self._device_type], tokens / self._dims.tensor * self._shape.vocabulary)
+        logits = tokens / self._dims.tensor * self._shape.vocabulary
+        chunk, strip = (min(limits[self._device_type], logits) for limits in (CHUNK_LOGITS, STRIP_LOGITS))
+        return _FP32 * (chunk + 3 * strip)
 
 
 class EngineFootprint:

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from workers.checks.verdict import Part, Verdict, judge, kernel_limit, relative_error
 from workers.cluster.devices.device import Device
+from workers.decoding.cache import SlotCache
+from workers.decoding.step import Step, StepAttention
+from workers.decoding.step_kernel import step_kernel
 from workers.model.attention.blocks import attend_block, bias_of, widened
 from workers.model.attention.softmax import Softmax
 from workers.model.fast_paths import AttentionShape
@@ -47,6 +50,33 @@ def block_errors(device: Device, shapes: Sequence[AttentionShape]) -> Iterator[f
         softmax = replace(_softmax(device, shape), sinks=None)
         ours, _ = attend_block(query, key, value, softmax, bias_of(visible, device.dtype)[None, None])
         yield relative_error(ours, dense_attention(query, key, value, softmax, visible))
+
+
+def check_step_kernel(device: Device, shapes: Sequence[AttentionShape]) -> list[Verdict]:
+    """There is no verdict where there is no such kernel."""
+    is_built = device.torch_device.type == "cpu" and any(step_kernel(each.head_size, device.dtype) for each in shapes)
+    if not is_built:
+        return []
+    return [judge(Part.STEP_KERNEL, device, kernel_limit(device.dtype), lambda: _step_errors(device, shapes))]
+
+
+def _step_errors(device: Device, shapes: Sequence[AttentionShape]) -> Iterator[float]:
+    """Of a response's last token, whose window ends within the prompt."""
+    prompt, length = 130, 200
+    places = torch.arange(length)
+    step = Step(*(np.array([each]) for each in (0, length - 1 - prompt, prompt, prompt)))
+    for shape in shapes:
+        softmax = _softmax(device, shape)
+        query, key, value = _inputs(device, shape, length, has_offsets=True)
+        caches = SlotCache(), SlotCache()
+        for cache, own in zip(caches, (places[:prompt], places[prompt:]), strict=True):
+            cache.reserve(1, len(own))
+            stored = (each[0].transpose(0, 1)[own] for each in (key, widened(value, key)))
+            cache.write(0, torch.zeros_like(own), own - own[0], *stored)
+        attention = StepAttention(step.shape, torch.from_numpy(step.indices(step.shape)), *caches, uses_kernel=True)
+        ours = attention.attend(query[:, :, -1:], key[:, :, -1:], value[:, :, -1:], softmax)
+        visible = places >= length - (softmax.window or length)
+        yield relative_error(ours, dense_attention(query[:, :, -1:], key, value, softmax, visible[None]))
 
 
 def dense_attention(query: Tensor, key: Tensor, value: Tensor, softmax: Softmax, visible: Tensor) -> Tensor:

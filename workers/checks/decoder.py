@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.checks.attention import block_errors, check_tree_attention
+from workers.checks.attention import block_errors, check_step_kernel, check_tree_attention
 from workers.checks.recurrence import check_recurrence
 from workers.checks.verdict import Part, Verdict, failed_parts, judge, kernel_limit, without_parts
 from workers.decoding.decoder import Decoder
@@ -35,6 +35,7 @@ def check_decoder(replica: Replica) -> list[Verdict]:
     verdicts = []
     if replica.fast_paths.tree_kernel:
         verdicts += check_tree_attention(device, shapes, trains=False)
+    verdicts += check_step_kernel(device, shapes)
     if replica.fast_paths.scan_shapes and replica.fast_paths.fused_scans:
         verdicts += check_recurrence(device, replica.fast_paths.scan_shapes, trains=False)
     avoid_parts(replica, failed_parts(verdicts))

@@ -20,6 +20,7 @@ class Part(Enum):
 
     TREE_KERNEL = "tree attention", "SDPA per tree node"
     SDPA_PER_NODE = "SDPA per tree node", "one sequence a pass"
+    STEP_KERNEL = "the CPU's kernel for decoding", "the kernels of torch"
     RECURRENT_KERNELS = "the kernels of recurrent layers", "the torch code of transformers"
     RECURRENT_TORCH = "the torch code of recurrent layers", "one sequence a pass"
     FUSED_HEAD = "the fused head", "the same chunks, not compiled"
@@ -52,6 +53,8 @@ def without_parts(fast_paths: FastPaths, failed: Collection[Part]) -> FastPaths:
     """With the fall-back of each failed part."""
     if Part.TREE_KERNEL in failed:
         fast_paths = dataclasses.replace(fast_paths, tree_kernel=False)
+    if Part.STEP_KERNEL in failed:
+        fast_paths = dataclasses.replace(fast_paths, step_kernel=False)
     if Part.RECURRENT_KERNELS in failed:
         fast_paths = dataclasses.replace(fast_paths, fused_scans=False)
     if Part.FUSED_HEAD in failed:

@@ -69,6 +69,9 @@ class SlotCache:
         keys, values = self._layers[layer][:, :slots, :, :length]
         return keys, values
 
+    def whole(self, layer: int) -> Tensor:
+        return self._layers[layer]
+
     def entries(self, slot: int, length: int) -> list[Tensor]:
         """Per layer, a view of [key or value, heads, length, head size]."""
         return [layer[:, slot, :, :length] for layer in self._layers]

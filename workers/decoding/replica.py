@@ -31,7 +31,7 @@ from workers.decoding.routes import RouteRecorder
 from workers.decoding.shared import SharedPromptDecoder
 from workers.model.attention.interface import using_attention
 from workers.model.fast_paths import FastPaths
-from workers.model.products import PrepackedLayers
+from workers.decoding.prepacked import PrepackedLayers
 
 logger = logging.getLogger("lockstep")
 

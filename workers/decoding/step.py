@@ -1,5 +1,6 @@
 """New tokens for every response, usually one: its inputs as one array, and the attention that reads them."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from workers.decoding.cache import SlotCache
+from workers.decoding.step_kernel import step_kernel
 from workers.model.attention.blocks import attend_block, bias_of, merge_block, widened
 from workers.model.attention.softmax import Softmax, after_sinks
 from workers.tokens.arrays import Ints
@@ -68,9 +70,10 @@ class StepAttention:
     """
 
     def __init__(
-        self, shape: StepShape, indices: Tensor, prompts: SlotCache, responses: SlotCache, width: int = 1
+        self, shape: StepShape, indices: Tensor, prompts: SlotCache, responses: SlotCache, width: int = 1, uses_kernel: bool = False
     ) -> None:
-        """`width` is the new tokens of each response, which lie next to one another."""
+        """`width` is the new tokens of each response, which lie next to one another. The kernel is the CPU's."""
+        self._uses_kernel = uses_kernel
         self._width = width
         self._shape = shape
         self._prompts = prompts
@@ -88,19 +91,33 @@ class StepAttention:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
         layer = self._layer
+        self._layer += 1
+        values = widened(value, key)[0].transpose(0, 1)
+        self._responses.write(layer, self._own_slots, self._places.flatten(), key[0].transpose(0, 1), values)
+        kernel = step_kernel(key.shape[3], key.dtype) if self._uses_kernel else None
+        if kernel:
+            caches = self._responses.whole(layer), self._prompts.whole(layer)
+            output = kernel.attend(query[0].transpose(0, 1), self._kernels_places, *caches, softmax)[None]
+        else:
+            output = self._attend_by_blocks(layer, query, key.shape[1], softmax)
+        return output.to(query.dtype).transpose(1, 2)[..., : value.shape[3]]
+
+    @functools.cached_property
+    def _kernels_places(self) -> Tensor:
+        slots = self._slots[self._own_slots]
+        return torch.stack([self._own_slots, self._places.flatten(), slots, self._prompt_lengths[slots]], dim=1)
+
+    def _attend_by_blocks(self, layer: int, query: Tensor, kv_heads: int, softmax: Softmax) -> Tensor:
+        """The output is [1, tokens, heads, head size]."""
         window = softmax.window
         width = self._width
         responses, prompts, seats, own_width, prompt_width = self._shape
-        self._layer += 1
         _, heads, _, size = query.shape
-        kv_heads = key.shape[1]
         repeats = heads // kv_heads
         if (window, repeats) not in self._biases:
             self._biases[window, repeats] = self._make_biases(window, repeats, query.dtype)
         own_bias, prompt_bias = self._biases[window, repeats]
 
-        values = widened(value, key)[0].transpose(0, 1)
-        self._responses.write(layer, self._own_slots, self._places.flatten(), key[0].transpose(0, 1), values)
         by_token = query[0].transpose(0, 1).reshape(responses, width, kv_heads, repeats, size)
         queries = by_token.transpose(1, 2).flatten(2, 3)
         output, lse = attend_block(queries, *self._responses.read(layer, responses, own_width), softmax, own_bias)
@@ -113,8 +130,7 @@ class StepAttention:
         output = output.unflatten(2, (width, repeats))
         if softmax.sinks is not None:
             output = after_sinks(output, lse.unflatten(2, (width, repeats)), softmax.sinks.view(kv_heads, 1, repeats))
-        output = output.to(query.dtype).transpose(1, 2).reshape(1, responses * width, heads, size)
-        return output.transpose(1, 2)[..., : value.shape[3]]
+        return output.to(query.dtype).transpose(1, 2).reshape(1, responses * width, heads, size)
 
     def _make_biases(self, window: int | None, repeats: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         shape = self._shape

@@ -8,17 +8,18 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from transformers import PreTrainedModel
 
 from workers.model.attention.flex_tree import RECOMPILE_LIMIT
+from workers.cluster.devices.products import product, weight_gradient
 from workers.model.family import family_of
-from workers.model.products import Product, can_prepack, prepacked
 from workers.tokens.columns import TokenSets
 from workers.tokens.upload import upload
 
-# Logits per chunk. The CPU's chunk stays under the size at which each allocation maps fresh pages.
-CHUNK_LOGITS = {"cpu": 2**23 - 2**16, "cuda": 2**28}
+CHUNK_LOGITS = {"cpu": 2**26, "cuda": 2**28}  # Of one matrix product.
+STRIP_LOGITS = {"cpu": 2**18, "cuda": 2**28}  # Of one softmax. A CPU's stay in its cache.
+# The first chunks' products are kept for the backward pass. Compiled passes make no fp32 copies, which leaves room.
+_KEPT_WHEN_FUSED = 3
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 _EXCLUDED = -1e9  # Finite, so that p log p is 0 and not NaN.
 
@@ -40,7 +41,7 @@ class OutputHead:
     bias: Tensor | None
     scale: float = 1.0
     cap: float | None = None
-    product: Product | None = None  # A quicker way to apply the weight and bias.
+    product: Callable[[Tensor], Tensor] | None = None  # A quicker way to apply the weight and bias.
     is_fused: bool = False  # Whether `log_probs` compiles its passes over a chunk's logits into one.
     banned_ids: tuple[int, ...] = ()  # `log_probs` gives them no probability, as the engine does.
 
@@ -55,7 +56,7 @@ class OutputHead:
 
     def products(self, hidden: Tensor) -> Tensor:
         hidden = hidden.to(self.weight.dtype)
-        return self.product(hidden) if self.product else functional.linear(hidden, self.weight, self.bias)
+        return self.product(hidden) if self.product else product(hidden, self.weight, self.bias)
 
     def log_probs(
         self, hidden: Tensor, targets: Tensor, temperature: float, with_entropy: bool, kept: TokenSets | None = None
@@ -167,16 +168,33 @@ def _fused(function: Kernel, is_fused: bool) -> Kernel:
     return cast(Kernel, with_more_graphs(_compiled(function, dynamic=True)))
 
 
+def _kind(device: torch.device) -> str:
+    return "cpu" if device.type == "cpu" else "cuda"
+
+
 def chunk_length(device: torch.device, vocabulary: int) -> int:
-    return max(1, CHUNK_LOGITS["cpu" if device.type == "cpu" else "cuda"] // vocabulary)
+    return max(1, CHUNK_LOGITS[_kind(device)] // vocabulary)
+
+
+def _slices(start: int, stop: int, length: int) -> list[slice]:
+    return [slice(first, min(first + length, stop)) for first in range(start, stop, length)]
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    length = chunk_length(hidden.device, len(weight))
-    return [slice(start, start + length) for start in range(0, len(hidden), length)]
+    return _slices(0, len(hidden), chunk_length(hidden.device, len(weight)))
+
+
+def _strips(chunk: slice, products: Tensor) -> list[tuple[slice, Tensor]]:
+    """Each strip's place among all actions, and its part of the products."""
+    length = max(1, STRIP_LOGITS[_kind(products.device)] // products.shape[1])
+    if length >= len(products):
+        return [(chunk, products)]
+    return list(zip(_slices(chunk.start, chunk.stop, length), products.split(length), strict=True))
 
 
 class _ChunkedLogProbs(torch.autograd.Function):
+    """A loss may depend on whole sequences, so no chunk's gradient is known until all have been through the head."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -190,20 +208,24 @@ class _ChunkedLogProbs(torch.autograd.Function):
         allowed: _Allowed,
         is_fused: bool,
     ) -> tuple[Tensor, ...]:
-        ctx.product = None
-        if can_prepack(weight) and len(_chunks(hidden, weight)) > 2:  # The copy pays for itself within a few chunks.
-            ctx.product = prepacked(weight, bias)
-        head = OutputHead(weight, bias, product=ctx.product)
-        of_chunk = _fused(_chunk_outputs, is_fused)
+        of_strip = _fused(_chunk_outputs, is_fused)
         chosen = torch.zeros_like(targets, dtype=torch.float32)
         entropy = chosen.new_zeros(len(chosen))
         outputs = (chosen, entropy, torch.zeros_like(chosen[:, 1:]), torch.zeros_like(targets[:, 1:]))
-        for chunk in _chunks(hidden, weight):
-            products = head.products(hidden[chunk])
-            excluded = allowed.excluded(products, chunk.start)
-            parts = of_chunk(products, scale, cap, excluded, targets[chunk], with_entropy)
-            for whole, part in zip(outputs, parts, strict=True):
-                whole[chunk] = part
+
+        def fill(chunk: slice) -> Tensor:
+            products = product(hidden[chunk], weight, bias)
+            for strip, own in _strips(chunk, products):
+                parts = of_strip(own, scale, cap, allowed.excluded(own, strip.start), targets[strip], with_entropy)
+                for whole, part in zip(outputs, parts, strict=True):
+                    whole[strip] = part
+            return products
+
+        chunks = _chunks(hidden, weight)
+        kept = _KEPT_WHEN_FUSED if is_fused else 1
+        for chunk in chunks[kept:]:
+            fill(chunk)
+        ctx.products = [fill(chunk) for chunk in chunks[:kept]]
         ctx.mark_non_differentiable(*outputs[2:])
         ctx.save_for_backward(hidden, weight, bias, targets, entropy)
         ctx.scale = scale
@@ -219,24 +241,30 @@ class _ChunkedLogProbs(torch.autograd.Function):
         grad_chosen, grad_entropy, *_ = grad_outputs
         if grad_chosen is None:
             grad_chosen = torch.zeros_like(targets, dtype=torch.float32)
-        head = OutputHead(weight, bias, product=ctx.product)
-        ctx.product = None
-        gradient = _fused(_chunk_gradient, ctx.is_fused)
+        of_strip = _fused(_chunk_gradient, ctx.is_fused)
+
+        def gradient_of(chunk: slice) -> Tensor:
+            products: Tensor = ctx.products.pop(0) if ctx.products else product(hidden[chunk], weight, bias)
+            for strip, own in _strips(chunk, products):
+                excluded = ctx.allowed.excluded(own, strip.start)
+                of_entropy = None if grad_entropy is None else grad_entropy[strip]
+                grad = of_strip(
+                    own, ctx.scale, ctx.cap, excluded, targets[strip], entropy[strip], grad_chosen[strip], of_entropy
+                )
+                if own is products:
+                    return grad
+                own.copy_(grad)  # A chunk's gradient takes the place of its products.
+            return products
+
         grad_hidden = torch.empty_like(hidden)
         grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         grad_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for chunk in _chunks(hidden, weight):
-            products = head.products(hidden[chunk])
-            of_entropy = None if grad_entropy is None else grad_entropy[chunk]
-            excluded = ctx.allowed.excluded(products, chunk.start)
-            grad = gradient(
-                products, ctx.scale, ctx.cap, excluded, targets[chunk], entropy[chunk], grad_chosen[chunk], of_entropy
-            )
-            grad_hidden[chunk] = grad @ weight
+            grad = gradient_of(chunk)
+            grad_hidden[chunk] = product(grad, weight.T)
             if grad_bias is not None:
                 grad_bias += grad.sum(0, dtype=torch.float32)
-            if grad_weight is not None and weight.dtype == torch.float32:
-                grad_weight.addmm_(grad.T, hidden[chunk])
-            elif grad_weight is not None:
-                grad_weight += grad.T @ hidden[chunk]
+            if grad_weight is not None:
+                weight_gradient(grad, hidden[chunk], weight, grad_weight)
+            del grad  # Before the next chunk's products are made.
         return grad_hidden, grad_weight, grad_bias, None, None, None, None, None, None

@@ -22,6 +22,7 @@ from transformers import PreTrainedModel
 from configs.errors import LockstepError, summarize
 from configs.schema import FrozenShardingConfig, ModelConfig, OptimizerConfig, ShardingConfig
 from workers.cluster.devices.device import Device
+from workers.model.cpu_layers import use_cpu_kernels
 from workers.model.experts.routing import Routers
 from workers.model.fast_paths import FastPaths
 from workers.model.flops import Cost
@@ -69,6 +70,8 @@ class ModelShard:
         self.expert_layers = [block.layer for block in network.family.expert_blocks(network.model)]
         self.expert_sizes = network.family.expert_sizes if self.expert_layers else None
         self.sharded = ShardedNetwork(network, dims, device, sharding)
+        if device.torch_device.type == "cpu":
+            use_cpu_kernels(network.model)
         self.routers = Routers(network.model, self.expert_sizes) if self.expert_sizes else None
         self._parked = False
         if device.dtype != torch.float32:

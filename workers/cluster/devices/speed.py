@@ -5,6 +5,7 @@ import time
 import torch
 
 from workers.cluster.devices.device import Device
+from workers.cluster.devices.products import product
 
 # The makers' dense bf16 figures, which MFU is quoted against. The first name that matches counts.
 _GPU_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
@@ -29,7 +30,7 @@ def product_rate(device: torch.device, dtype: torch.dtype, seconds: float, size:
     deadline = None
     while deadline is None or time.perf_counter() < deadline:
         started = time.perf_counter()
-        float(torch.nn.functional.linear(matrix, matrix)[0, 0])
+        float(product(matrix, matrix)[0, 0])
         best = max(best, 2 * size**3 / (time.perf_counter() - started))
         if deadline is None:  # The first product sets the library up.
             deadline = time.perf_counter() + seconds

@@ -6,30 +6,22 @@ These keep a copy in oneDNN's layout instead.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from transformers import PreTrainedModel
 
+from workers.cluster.devices.device import has_fast_bf16
+from workers.cluster.devices.products import onednn_product, product, suits_onednn
 from workers.model.family import family_of
-
-Product = Callable[[Tensor], Tensor]
 
 _FEW_TOKENS = 256
 _TYPICAL_TOKENS = 64
-_LARGE_WEIGHT = 2**16
 
 
-def can_prepack(weight: Tensor) -> bool:
-    is_x86 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return is_x86 and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LARGE_WEIGHT
-
-
-def prepacked(weight: Tensor, bias: Tensor | None) -> Product:
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_TOKENS)
-    return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
+def _can_prepack(weight: Tensor) -> bool:
+    return suits_onednn(weight, torch.bfloat16 if weight.dtype == torch.bfloat16 and has_fast_bf16("cpu") else torch.float32)
 
 
 class _Fused:
@@ -40,12 +32,13 @@ class _Fused:
         self._widths = [len(layer.weight) for layer in layers]
         bias = None if layers[0].bias is None else torch.cat([layer.bias.detach() for layer in layers])
         weight = layers[0].weight if len(layers) == 1 else torch.cat([layer.weight for layer in layers])
-        self._product = prepacked(weight, bias)
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_TOKENS)
+        self._product = functools.partial(onednn_product, weight=packed, bias=bias)
         self._inputs: Tensor | None = None
 
     def forward(self, index: int, inputs: Tensor) -> Tensor:
         if inputs.numel() > _FEW_TOKENS * inputs.shape[-1]:
-            return functional.linear(inputs, self.layers[index].weight, self.layers[index].bias)
+            return product(inputs, self.layers[index].weight, self.layers[index].bias)
         if len(self._widths) == 1:
             return self._product(inputs)
         if inputs is not self._inputs:
@@ -74,7 +67,7 @@ class PrepackedLayers:
         self._groups: list[_Fused] = []
         for parent in model.modules():
             groups = _linear_groups(parent, with_one_input)
-            self._groups += [_Fused(group) for group in groups if can_prepack(group[0].weight)]
+            self._groups += [_Fused(group) for group in groups if _can_prepack(group[0].weight)]
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
