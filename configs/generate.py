@@ -16,6 +16,9 @@ from configs.verl.page import render_page
 
 DEFAULTS_FILE = Path(__file__).with_name("ppo_trainer.yaml")
 _ORIGIN = "Generated from configs/schema by `python -m configs.generate`."
+_INTRODUCTION = """\
+A key's full name is its section and its name, as in `data.train_files`. Square brackets list the values that it may
+have. [Configuration](configuration.md) says how to set keys."""
 
 
 def render_defaults() -> str:
@@ -35,7 +38,7 @@ def _section_lines(section: Any, path: str, indent: str) -> Iterator[str]:
 
 
 def render_reference() -> str:
-    lines = ["# Key reference", "", f"<!-- {_ORIGIN} -->"]
+    lines = ["# Key reference", "", f"<!-- {_ORIGIN} -->", "", _INTRODUCTION]
     for section in walk(Config()):
         if section.path == TEACHERS:
             section = dataclasses.replace(section, path=f"{TEACHERS}.NAME", default=section.entry_section)
@@ -50,7 +53,7 @@ def render_reference() -> str:
 
 
 def generated_files() -> dict[Path, str]:
-    docs = Path(__file__).parents[1] / "docs"
+    docs = Path(__file__).parents[1] / "docs/reference"
     return {
         DEFAULTS_FILE: render_defaults(),
         docs / "keys.md": render_reference(),

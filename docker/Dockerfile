@@ -2,7 +2,7 @@
 #
 #   docker build --file docker/Dockerfile --build-arg FLAVOR=vllm --tag lockstep:vllm .
 #
-# FLAVOR is vllm, sglang or cpu. See docs/deployment.md.
+# FLAVOR is vllm, sglang or cpu. See docs/how-to/docker.md.
 ARG FLAVOR=vllm
 # Replaces the flavor's own base. It needs apt, and a python3 of 3.11 or 3.12 (3.12 for vllm).
 ARG BASE_IMAGE=""

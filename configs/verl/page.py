@@ -14,7 +14,7 @@ _INTRODUCTION = """\
 
 A key in the [key reference](keys.md) acts as it is. The keys below get one of three answers, and any other is an error
 that suggests the nearest key. The first row that covers a key holds. `actor`, `ref`, `rollout` and `model` are under
-`actor_rollout_ref`. [Coming from verl](verl.md) lists the differences in results.
+`actor_rollout_ref`. [Differences from verl](verl.md) lists where results differ.
 """
 
 
@@ -51,7 +51,8 @@ def _not_built() -> Iterator[str]:
 
 
 def _supervised() -> Iterator[str]:
-    yield "\n## Supervised training\n\nIn [supervised training](sft.md), these rows come before all the others.\n"
+    yield "\n## Supervised training\n"
+    yield "In [supervised training](../how-to/sft.md), these rows come before all the others.\n"
     yield "| Key | Answer |\n|---|---|"
     for answer in SFT_TABLE:
         if isinstance(answer, Acts):

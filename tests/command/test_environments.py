@@ -66,7 +66,7 @@ def page(tiny_model, tmp_path):
             (folder / name).write_text(block(f"# {name}"))
         (folder / "house.jsonl").write_text(block('{"prompt": "Leave only'))
         (folder / "letter.py").write_text(FORMAT)
-        [words] = [words for page, words in COMMANDS if page == "environments.md"]
+        [words] = [words for page, words in COMMANDS if page == "how-to/environment.md"]
         tiny = {
             "model.path": tiny_model(),
             "rollout.multi_turn.function_tool_path": "letter.py",

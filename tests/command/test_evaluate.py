@@ -251,7 +251,8 @@ def test_the_commands_of_the_manual(tmp_path, tiny_model):
     )
     for name in ("other.jsonl", "test.jsonl"):
         write_rows(tmp_path / name, 3)
-    every_step, model, compare, again = (words[3:] for page, words in COMMANDS if page == "evaluation.md")
+    commands = [words for page, words in COMMANDS if page == "how-to/evaluate.md" and "trainer.evaluate" in words]
+    every_step, model, compare, again = (words[3:] for words in commands)
     evaluate(tmp_path, *every_step)
     evaluate(tmp_path, tiny_model(), *model[1:], "trainer.precision=fp32")
     evaluate(tmp_path, *compare, check=False).assert_refused("had no validation rows")

@@ -1,4 +1,4 @@
-"""Runs the commands of docs/experiment.md on its own files. Only a tiny model and smaller sizes are added."""
+"""Runs the commands of docs/tutorial/own-task.md on its own files. Only a tiny model and smaller sizes are added."""
 
 import pytest
 
@@ -17,7 +17,7 @@ def test_from_a_raw_file_and_a_trl_reward_to_a_paired_comparison(tmp_path, tiny_
         (tmp_path / name).write_text(block(f"# {name}"))
     small = {"model.path": tiny_model(), "data.val_holdout": 16, "trainer.device": "cpu", "trainer.precision": "fp32"}
     small |= {"trainer.total_training_steps": 2, "trainer.save_freq": 1}
-    slow, fast, compare, every_step = (words[2:] for page, words in COMMANDS if page == "experiment.md")
+    slow, fast, compare, every_step = (words[2:] for page, words in COMMANDS if page == "tutorial/own-task.md")
     assert (slow[0], fast[0], compare[0], every_step[0]) == (*["trainer.main_ppo_sync"] * 2, *["trainer.evaluate"] * 2)
     run_warm(tmp_path, small, *slow[1:])
     run_warm(tmp_path, small | {"actor.optim.lr": 0.02}, *fast[1:])

@@ -1,15 +1,18 @@
 """Runs the manual's commands as they are written. Tiny models and smaller sizes are added as further overrides."""
 
 import json
+import os
 import re
 import shutil
+import subprocess
 import sys
+from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
-from tests.support.command import read_lines, read_metrics, run_command
+from tests.support.command import read_lines, read_metrics, run_command, run_warm
 from tests.support.manual import BLOCKS, COMMANDS, ROOT, block
 
 pytestmark = pytest.mark.extended
@@ -35,13 +38,28 @@ RUN_HERE = {
     "prepare": r"^scripts/prepare_data math",
     "check verifiers": r"check_verifiers.py",
     "benchmark": r"^scripts/benchmark short",
+    "dry run": r"experiment_name=second",
+    "quiz": r"data.train_files=quiz.jsonl",
+    "tool": r"experiment_name=tool ",
+    "agent": r"experiment_name=agent ",
+    "lora": r"experiment_name=lora ",
+    "mine": r"experiment_name=mine ",
+    "curriculum": r"experiment_name=curriculum ",
+    "stragglers": r"experiment_name=stragglers ",
+    "resume": r"arithmetic_grpo trainer.total_training_steps=24",
+    "edit verl's script": r"^sed .* run_verl.sh",
+    "verl's script": r"^bash run_lockstep.sh",
 }
 NOT_RUN_HERE = {
     r"^scripts/(test|gpu_smoke|rehearse_gpu)\b|scripts/install_engine vllm": "`.ci/run` runs them, for a CPU",
+    r"^scripts/setup$|^source .venv/bin/activate$": "`.ci/run` makes that environment",
+    r"-cn sums_gpu|^vllm serve": "they need a GPU",
+    r"-cn recipes/math_dapo_32b": "it needs the Hub. `test_dry_run.py` plans that recipe",
+    r"experiment_name=framework ": "`test_frameworks.py` trains its programs",
     r"-m trainer.doctor": "`test_doctor.py` runs it, and `test_manual.py` parses these",
     r"^scripts/test_oldest|^ray job submit": "too slow for CI",
     r"environment.factory=house.py": "`test_environments.py` runs it",
-    r"-m trainer.evaluate|-cn sums": "`test_evaluate.py` and `test_experiment_page.py` run them",
+    r"-m trainer.evaluate|-cn sums ": "`test_evaluate.py` and `test_experiment_page.py` run them",
     r"^scripts/benchmark (curriculum|ledger)": "`test_ledger.py` runs them",
     r"recipes/shapes_grpo": "`test_real_model.py` runs it",
     r"recipes/calculator_sft": "`calculator_grpo` runs it in `test_real_model.py`",
@@ -52,15 +70,22 @@ NOT_RUN_HERE = {
     r"^(docker|sbatch|kubectl) |^scripts/prepare_data gsm8k": "they need Docker, Slurm, Kubernetes or the Hub",
     r"^\w+\.[\w.]+=": "keys alone, which `test_manual.py` composes",
 }
+NO_USER_CODE = ("how-to/python.md", "reference/python-api.md")
 BRIEF = {"trainer.total_training_steps": 1, "data.train_batch_size": 2, "data.val_max_samples": 2}
 BRIEF |= {"data.truncation": "left", "trainer.precision": "fp32"}
+
+
+def command(name):
+    """Several pages may give the same one."""
+    found = [words for _, words in COMMANDS if re.search(RUN_HERE[name], " ".join(words))]
+    [words] = {tuple(word.removeprefix(".venv/bin/") for word in words) for words in found}
+    return words
 
 
 @pytest.fixture
 def run(tmp_path):
     def run(name, settings=None, *flags):
-        [words] = [words for _, words in COMMANDS if re.search(RUN_HERE[name], " ".join(words))]
-        program, *words = (ROOT / word if word.startswith("scripts/") else word for word in words)
+        program, *words = (ROOT / word if word.startswith("scripts/") else word for word in command(name))
         program = sys.executable if str(program).endswith("python") else program
         options = {"python": program, "launcher": words, "PYTHON": sys.executable}
         return run_command(tmp_path, settings or {}, *flags, **options).output
@@ -115,6 +140,52 @@ def test_supervised_training_then_rl_and_then_supervised_training_on_its_dump(ru
     assert read_metrics(tmp_path / "checkpoints/lockstep/again")[1]["train/loss"] > 0
 
 
+@pytest.mark.parametrize(
+    ("name", "metric"),
+    [
+        ("quiz", "val-core/openai/gsm8k/acc/mean@1"),
+        ("tool", "reward_extra/used_tools/mean"),
+        ("agent", "rollout/stop_reason/env_done/count"),
+        ("lora", "actor/grad_norm"),
+        ("mine", "actor/drift"),
+        ("curriculum", "curriculum/replaced_ratio"),
+        ("stragglers", "rollout/long_tail/deferred_groups"),
+    ],
+)
+def test_a_guides_command_trains_with_its_files(name, metric, tiny_model, tmp_path):
+    for file in ("adder.py", "my_agents.py", "agents.yaml", "mine.py"):
+        (tmp_path / file).write_text(block(f"# {file}"))
+    (tmp_path / "quiz.jsonl").write_text("".join(block('{"problem"').replace("How", f"{n}: How") for n in range(4)))
+    run_warm(tmp_path, BRIEF | {"model.path": tiny_model(), "rollout.n": 2}, *command(name)[3:])
+    metrics = read_metrics(tmp_path / "checkpoints/lockstep" / name)[1]
+    assert metric in metrics and metrics["rollout/failed/count"] == 0
+
+
+def test_a_recipe_is_planned_with_changes_and_resumes_in_another_layout(tiny_model, tmp_path):
+    settings = BRIEF | {"model.path": tiny_model()}
+    run_warm(tmp_path, settings, *command("arithmetic_grpo")[3:])
+    assert "lockstep/second" in run_warm(tmp_path, settings, *command("dry run")[3:]).output
+    output = run_warm(tmp_path, settings | {"trainer.total_training_steps": 2}, *command("resume")[3:]).output
+    assert re.search(r"Resum.*global_step_1", output), output
+    assert list(read_metrics(tmp_path / "checkpoints/lockstep/arithmetic_grpo")) == [0, 1, 2]
+
+
+def test_a_verl_script_is_edited_and_planned(tiny_model, tmp_path):
+    row = json.loads(block('{"prompt": [{"role": "user", "content": "What is')) | {"data_source": "openai/gsm8k"}
+    (tmp_path / "rows.jsonl").write_text((json.dumps(row) + "\n") * 2)
+    keys = f"actor_rollout_ref.model.path={tiny_model()} data.train_files=rows.jsonl data.train_batch_size=2"
+    (tmp_path / "run_verl.sh").write_text(f'python3 -m verl.trainer.main_ppo {keys} "$@"\n')
+    lines = "\n".join(" ".join(command(name)) for name in ("edit verl's script", "verl's script"))
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    assert "rows.jsonl" in run_command(tmp_path, {}, python="bash", launcher=["-ec", lines], PATH=path).output
+
+
+def test_the_tutorials_program_writes_its_rows(tmp_path):
+    subprocess.run([sys.executable, "-c", block("# make_sums.py")], cwd=tmp_path, check=True)
+    header, *rows = (tmp_path / "sums.csv").read_text().splitlines()
+    assert header == block("question,answer").splitlines()[0] and len(set(rows)) == 200
+
+
 @pytest.mark.slow
 def test_the_sweep(run, tiny_model, tmp_path):
     assert "arithmetic_grpo/comparison.html" in run("sweep", BRIEF | {"model.path": tiny_model()})
@@ -124,7 +195,7 @@ def test_the_sweep(run, tiny_model, tmp_path):
 
 def test_training_with_the_manuals_files_and_then_evaluating_exporting_and_comparing(run, tiny_model, tmp_path):
     """The manual's agents, tools, estimator and loss are added to the README's command."""
-    code = [text for page, language, text in BLOCKS if language == "python" and page != "python.md"]
+    code = [text for page, language, text in BLOCKS if language == "python" and page not in NO_USER_CODE]
     unnamed = {"from openai": "my_agents.py", "from rollout.tools": "my_tools.py"}
     for text in code:
         named = re.match(r"# (\w+\.py)", text)
@@ -134,7 +205,8 @@ def test_training_with_the_manuals_files_and_then_evaluating_exporting_and_compa
     (tmp_path / "agents.yaml").write_text(block("# agents.yaml") + "- {name: my_agent, _target_: my_agents.my_agent}")
     (tmp_path / "tools.yaml").write_text(block("tools:"))
     agents = ["second_chance", "my_agent", "tool_agent", "single_turn_agent"]
-    rows = [json.dumps(json.loads(block('{"prompt"')) | {"agent_name": name}) + "\n" for name in agents * 2]
+    row = json.loads(block('{"prompt": [{"role": "user", "content": "What is'))
+    rows = [json.dumps(row | {"agent_name": name}) + "\n" for name in agents * 2]
     for name in ("train.jsonl", "test.jsonl", "other.jsonl"):
         (tmp_path / name).write_text("".join(rows))
     changes = {
@@ -156,6 +228,7 @@ def test_training_with_the_manuals_files_and_then_evaluating_exporting_and_compa
     assert core and core.items() <= read_metrics(evaluation)[10].items()
     run("export")
     assert list(tmp_path.glob("my_model/*.safetensors"))
+    run_command(tmp_path, {}, launcher=["ask.py"])
     (folder / "report.html").unlink()
     run("report")
     shutil.copytree(folder, folder.with_name("other"))

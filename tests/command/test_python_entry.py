@@ -243,7 +243,7 @@ def test_a_sweep_gives_each_value_its_folders_and_compares_them(tiny_model, tmp_
 
 @pytest.mark.extended
 def test_the_notebook_trains_plots_and_reads_samples(tiny_model, tmp_path):
-    notebook = nbformat.read(ROOT / "docs/first_run.ipynb", as_version=4)
+    notebook = nbformat.read(ROOT / "docs/how-to/first_run.ipynb", as_version=4)
     [parameters] = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]
     parameters.source = f"MODEL = {str(tiny_model())!r}\nSTEPS = 2"
     nbformat.write(notebook, tmp_path / "first_run.ipynb")

@@ -5,9 +5,10 @@ import shlex
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 BLOCKS = [
-    (page.name, language, text)
+    (page.relative_to(ROOT).as_posix().removeprefix("docs/"), language, text)
     for page in PAGES
     for language, text in re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text())
 ]

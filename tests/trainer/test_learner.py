@@ -267,7 +267,7 @@ def test_a_correction_names_a_session_without_log_probs(start):
 
 
 def test_the_manuals_own_estimator_and_loss(start, tiny_model, tmp_path):
-    page = (Path(__file__).parents[2] / "docs/algorithm.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/how-to/own-loss.md").read_text()
     (tmp_path / "mine.py").write_text(re.search(r"(?s)```python\n(# mine.py.*?)```", page)[1])
     own = {"algorithm.adv_estimator": "median_baseline", "actor.policy_loss.loss_mode": "squared_trust"}
     learner, roles = start({**GRPO, **{key: f"{tmp_path}/mine.py:{name}" for key, name in own.items()}})

@@ -58,29 +58,31 @@ MODULES: dict[str, dict[str, str]] = {
 
 _ALGORITHMS = (
     "Use algorithm.adv_estimator=my_file.py:function or "
-    "actor_rollout_ref.actor.policy_loss.loss_mode=my_file.py:function; see docs/algorithm.md."
+    "actor_rollout_ref.actor.policy_loss.loss_mode=my_file.py:function; see docs/how-to/own-loss.md."
 )
-_REWARDS = "Use reward.custom_reward_function or reward.components; see docs/rewards.md."
+_REWARDS = "Use reward.custom_reward_function or reward.components; see docs/reference/rewards.md."
 _BATCHES = (
     "Users' code is given no batch object. For rewards, use reward.custom_reward_function or reward.components "
-    "(docs/rewards.md); for advantages and losses, see docs/algorithm.md."
+    "(docs/reference/rewards.md); for advantages and losses, see docs/how-to/own-loss.md."
 )
 
 # The longest of these that a name starts with applies.
 ADVICE = {
-    "verl": "docs/verl-files.md lists the names that it has, and what takes the place of the others.",
+    "verl": "docs/reference/verl-files.md lists the names that it has, and what takes the place of the others.",
     "verl.DataProto": _BATCHES,
-    "verl.experimental.agent_loop": "docs/verl-files.md says which of its modules has each name.",
+    "verl.experimental.agent_loop": "docs/reference/verl-files.md says which of its modules has each name.",
     "verl.experimental.reward": _REWARDS,
     "verl.experimental.reward_loop": _REWARDS,
-    "verl.interactions": "Write the exchange with the user as an agent; see docs/agents.md.",
+    "verl.interactions": "Write the exchange with the user as an agent; see docs/how-to/agent.md.",
     "verl.protocol": _BATCHES,
-    "verl.tools": "Subclass BaseTool, or use @function_tool; see docs/tools.md.",
-    "verl.tools.sandbox_fusion_tools": "Use the tool pkg://rollout.tools.python; see docs/tools.md.",
+    "verl.tools": "Subclass BaseTool, or use @function_tool; see docs/reference/tools.md.",
+    "verl.tools.sandbox_fusion_tools": "Use the tool pkg://rollout.tools.python; see docs/reference/tools.md.",
     "verl.trainer": "Run python -m trainer.main_ppo_sync.",
     "verl.trainer.ppo.core_algos": _ALGORITHMS,
     "verl.trainer.ppo.reward": _REWARDS,
-    "verl.utils.dataset": "Subclass RLHFDataset; see docs/verl-files.md.",
-    "verl.utils.reward_score": "Use default_compute_score, or a module of reward.verifiers; see docs/verifiers.md.",
+    "verl.utils.dataset": "Subclass RLHFDataset; see docs/reference/verl-files.md.",
+    "verl.utils.reward_score": (
+        "Use default_compute_score, or a module of reward.verifiers; see docs/reference/verifiers.md."
+    ),
     "verl.workers.reward_manager": _REWARDS,
 }

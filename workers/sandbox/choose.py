@@ -8,8 +8,8 @@ from workers.sandbox.program import Sandbox, SandboxOutage
 
 _GET_A_SANDBOX = (
     "Model-written code never runs without one. Install bubblewrap (apt install bubblewrap) and allow user namespaces "
-    "(Docker and Ubuntu 24.04 forbid them by default; see docs/sandbox.md), or set reward.sandbox_fusion.url to a "
-    "Sandbox Fusion service."
+    "(Docker and Ubuntu 24.04 forbid them by default; see docs/reference/sandbox.md), or set "
+    "reward.sandbox_fusion.url to a Sandbox Fusion service."
 )
 _CHECK_THE_SERVICE = (
     "Check that the service is up and that reward.sandbox_fusion.url is its full address, such as "

@@ -29,7 +29,7 @@ def test_every_listed_name_loads():
         ("from verl.workers.reward_manager import register", "reward.components"),
         ("from verl.utils.reward_score import geo3k", "default_compute_score"),
         ("from verl.tools.schemas import Other", "no verl.tools.schemas.Other"),
-        ("import verl.single_controller.ray", "docs/verl-files.md"),
+        ("import verl.single_controller.ray", "docs/reference/verl-files.md"),
     ],
 )
 def test_any_other_import_says_what_to_use(statement, advice):
