@@ -100,10 +100,12 @@ def _declaration(node: ast.stmt, lines: list[str], members: list[str]) -> Iterat
         yield header if isinstance(node, ast.ClassDef) or header.endswith("...") else f"{header} ..."
     if isinstance(node, ast.ClassDef):
         public = {name: each for each in node.body if (name := _name(each)) and not name.startswith("_")}
+        previous = first if ast.get_docstring(node) else None
         for member in (public[name] for name in members or public):
-            if not isinstance(member, ast.AnnAssign):
+            if previous and not (isinstance(previous, ast.AnnAssign) and isinstance(member, ast.AnnAssign)):
                 yield ""
             yield from _declaration(member, lines, [])
+            previous = member
 
 
 def _first_line(node: ast.stmt, lines: list[str]) -> int:

@@ -164,7 +164,7 @@ def test_a_guides_command_trains_with_its_files(name, metric, tiny_model, tmp_pa
 def test_a_recipe_is_planned_with_changes_and_resumes_in_another_layout(tiny_model, tmp_path):
     settings = BRIEF | {"model.path": tiny_model()}
     run_warm(tmp_path, settings, *command("arithmetic_grpo")[3:])
-    assert "lockstep/second" in run_warm(tmp_path, settings, *command("dry run")[3:]).output
+    assert "found no problem" in run_warm(tmp_path, settings, *command("dry run")[3:]).output
     output = run_warm(tmp_path, settings | {"trainer.total_training_steps": 2}, *command("resume")[3:]).output
     assert re.search(r"Resum.*global_step_1", output), output
     assert list(read_metrics(tmp_path / "checkpoints/lockstep/arithmetic_grpo")) == [0, 1, 2]
@@ -177,7 +177,8 @@ def test_a_verl_script_is_edited_and_planned(tiny_model, tmp_path):
     (tmp_path / "run_verl.sh").write_text(f'python3 -m verl.trainer.main_ppo {keys} "$@"\n')
     lines = "\n".join(" ".join(command(name)) for name in ("edit verl's script", "verl's script"))
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    assert "rows.jsonl" in run_command(tmp_path, {}, python="bash", launcher=["-ec", lines], PATH=path).output
+    output = run_command(tmp_path, {}, python="bash", launcher=["-ec", lines], PATH=path).output
+    assert "rows.jsonl" in output and "The dry run found no problem" in output
 
 
 def test_the_tutorials_program_writes_its_rows(tmp_path):
