@@ -55,7 +55,7 @@ def _parse_options() -> argparse.Namespace:
     parser.add_argument("--prompts", type=int, default=1, help="multiplies the prompts per step")
     parser.add_argument("--no-trl", action="store_true", help="time Lockstep alone")
     parser.add_argument("--trl-settings", type=json.loads, metavar="JSON", help="of GRPOConfig; default: search")
-    parser.add_argument("--baseline", type=Path, metavar="CHECKOUT", help="for the plain path; default: this one")
+    parser.add_argument("--baseline", type=Path, metavar="CHECKOUT", help="another version to time too")
     parser.add_argument("--vllm-python", help="for the vllm part, and for trying TRL's vLLM mode")
     parser.add_argument("--sglang-python", help="for the sglang part")
     parser.add_argument("--folder", type=Path, help="for the runs and their logs; default: a temporary one")

@@ -35,6 +35,8 @@ def compare(bench: Bench, part: str) -> None:
     elif part == "vision" and not bench.options.model:
         bench = dataclasses.replace(bench, model=SMOLVLM)
     sides = _sides(bench, part)
+    if bench.options.baseline and part not in FAMILIES:
+        sides["The baseline"] = partial(sides["Lockstep"], checkout=bench.options.baseline)
     rates = [_product_rate(bench)]
     results: dict[str, list[Run]] = {name: [] for name in sides}
     for _ in range(bench.options.rounds):
@@ -62,7 +64,7 @@ def _print_results(part: str, results: dict[str, list[Run]], rates: list[float])
     print(flush=True)
 
 
-def _sides(bench: Bench, part: str) -> dict[str, Callable[[], Run]]:
+def _sides(bench: Bench, part: str) -> dict[str, Callable[..., Run]]:
     ours = partial(run_lockstep, bench, part)
     if part == "ppo":
         critic = {
@@ -88,7 +90,7 @@ def _sides(bench: Bench, part: str) -> dict[str, Callable[[], Run]]:
         settings = bench.vision_settings(1)
     else:
         settings = bench.settings(*PROMPTS_AND_EXAMPLES["long" if part in FAMILIES else part])
-    sides: dict[str, Callable[[], Run]] = {"Lockstep": partial(ours, settings)}
+    sides: dict[str, Callable[..., Run]] = {"Lockstep": partial(ours, settings)}
     if part in FAMILIES:
         plain = settings | {f"{MODEL}.use_remove_padding": False}
         sides["The plain path"] = partial(ours, plain, checkout=bench.options.baseline)
