@@ -123,7 +123,7 @@ def test_a_step_is_the_labels_loss_and_rl_starts_from_the_runs_folder(tiny_model
         ("qwen3", {**TWO, "engine.pipeline_model_parallel_size": 2}),
         ("qwen3_5", {**TWO, "engine.ulysses_sequence_parallel_size": 2}),
         ("qwen3_moe", {**TWO, "engine.ep_size": 2}),
-        ("bloom", {}),
+        ("llama", {"model.use_remove_padding": False}),
     ],
 )
 def test_no_layout_changes_the_step(model, layout, tiny_model, tmp_path):
