@@ -25,6 +25,7 @@ from workers.cluster.installation import with_our_checkout
 from workers.cluster.processes.cores import usable_cores
 from workers.cluster.processes.descendants import end_group_with_this_process
 from workers.cluster.processes.environment import environment_with
+from workers.cluster.ray_services import without_dashboard_services
 
 logger = logging.getLogger("lockstep")
 
@@ -67,8 +68,10 @@ def ray_runtime(ray_init: Mapping[str, Any]) -> Iterator[None]:
             options["runtime_env"] = {**(options.get("runtime_env") or {}), "env_vars": worker_variables(options)}
         watchers = stack.enter_context(contextlib.ExitStack())
         stack.callback(_shut_down)
+        is_lean = is_private(ray_init) and not options["include_dashboard"]
+        services_left_out = without_dashboard_services() if is_lean else contextlib.nullcontext()
         try:
-            with environment_with(environment), _own_process_groups(watchers), _keeping_sigterm():
+            with environment_with(environment), services_left_out, _own_process_groups(watchers), _keeping_sigterm():
                 ray.init(**options)
         except (ConnectionError, RuntimeError, TypeError, ValueError) as error:
             raise LockstepError(f"Ray did not start. Check ray_kwargs.ray_init. {summarize(error)}") from None
@@ -111,6 +114,7 @@ def _as_private(options: Mapping[str, Any], home: Path) -> tuple[dict[str, Any],
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
         "RAY_enable_worker_prestart": "0",  # Our workers need a runtime environment, so these would only idle.
+        "RAY_prestart_worker_first_driver": "0",
     }
     # Ray would keep its token under HOME, where workers with the real HOME would not find it.
     if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
