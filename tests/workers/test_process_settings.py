@@ -14,7 +14,8 @@ from configs.schema import RolloutConfig
 from rollout.engines.servers.plugins.lockstep_transport import Sender
 from rollout.engines.servers.sync import _Feeder
 from workers.cluster.devices.allocator import prefer_expandable_segments
-from workers.cluster.devices.host import DeviceHost, GroupSpec
+from workers.cluster.devices.group import GroupSpec
+from workers.cluster.devices.host import DeviceHost
 
 
 @pytest.fixture
@@ -70,7 +71,7 @@ def test_only_a_bucket_for_cuda_ipc_is_allocated_without_them(
 def test_a_gpus_process_turns_them_on_when_it_joins_its_pool(device_type, expected, settings, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTORCH_ALLOC_CONF", raising=False)
     for name in ("join_group", "agree_on_dtype", "torch.set_num_threads"):
-        monkeypatch.setattr(f"workers.cluster.devices.host.{name}", lambda *_: None)
+        monkeypatch.setattr(f"workers.cluster.devices.joining.{name}", lambda *_: None)
     DeviceHost(0, GroupSpec(1, 1, device_type, "fp32", timedelta(minutes=1), False))._join(tmp_path / "store")
     assert settings == expected
 

@@ -31,8 +31,8 @@ from trainer.collection.supervisor import Supervisor
 from trainer.durable import write_atomically
 from trainer.evaluate.targets import Dumps
 from trainer.event_loop import event_loop
-from trainer.run.assembly import start_ray
 from trainer.run.launch import in_a_run
+from trainer.run.ray_start import start_ray
 from trainer.run.shipping import pack_files
 from trainer.run.stopping import Stop
 from trainer.step_log import StepLog

@@ -1,4 +1,4 @@
-"""Reads and checks everything that a run is given, before Ray starts or any weights load."""
+"""Reads and checks everything that a run is given, before any worker is used or any weights load."""
 
 import functools
 import logging

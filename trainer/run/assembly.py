@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Callable, Iterator
 
 from configs.roles import own_pools, roles_of
-from configs.schema import Config
 from trainer.checkpoints.rescue import Rescue
 from trainer.checkpoints.resume import Start
 from trainer.checkpoints.saving import Saver
@@ -18,17 +17,13 @@ from trainer.preflight.cluster import check_sizes
 from trainer.recording import Recorder, open_trackers
 from trainer.run.attempt import Attempt, Run
 from trainer.run.guarding import Guarded
-from trainer.run.import_guard import WORKER_HOOK
+from trainer.run.ray_start import start_ray
 from trainer.run.skipped_updates import SkipWatch
-from trainer.run.stopping import Stop
 from trainer.schedule import Schedule
 from trainer.tracking.ledger_files import LedgerFiles
 from trainer.tracking.trackers import Tracker
-from workers.cluster.actors import actors_of_a_run
-from workers.cluster.lodging import Lodging
 from workers.cluster.nodes import noticing_loss, wait_for_room
 from workers.cluster.pools import Pools
-from workers.cluster.runtime import is_private, is_the_callers, worker_variables
 from workers.roles.roster import Roles
 
 StartSource = Callable[[Attempt], tuple[BatchSource, Roles]]
@@ -70,16 +65,6 @@ def assembled(
             rescue=Rescue(saver, roles, source, config.actor_rollout_ref.actor.fsdp_config, decodes_on_the_devices),
             skips=skips,
         )
-
-
-def start_ray(config: Config, stop: Stop, lodging: Lodging, stack: contextlib.ExitStack) -> None:
-    """The actors that are started from here on end with the stack."""
-    ray_init = config.ray_kwargs.ray_init
-    # Half a start would leave processes behind. A cluster may take long to answer, and starts none here.
-    with stop.held_back() if is_private(ray_init) else contextlib.nullcontext():
-        stack.enter_context(lodging.runtime(ray_init))
-    variables = worker_variables(ray_init) if is_the_callers() else {}  # A Ray of our own was started with them.
-    stack.enter_context(actors_of_a_run(WORKER_HOOK, variables))
 
 
 def _start_pools(run: Run, stack: contextlib.ExitStack) -> Pools:

@@ -100,10 +100,14 @@ def _check_and_run(config: Config, spellings: Mapping[str, str], code: UserCode,
     findings.raise_any()
     prepare_if_missing(config.data, is_dry_run=False)
     with stop.held_back():
-        from trainer.run.launch import launch
-        from trainer.tracking.metrics_file import read_steps
+        from trainer.run.ray_start import head_start
 
-    folder = launch(_with_models_at_hand(config, stop), code, stop, lodging=_warm[0] if _warm else None)
+    with contextlib.nullcontext(_warm[0]) if _warm else head_start(config, stop) as lodging:
+        with stop.held_back():
+            from trainer.run.launch import launch
+            from trainer.tracking.metrics_file import read_steps
+
+        folder = launch(_with_models_at_hand(config, stop), code, stop, lodging=lodging)
     logger.info("Done. The results are in %s. Open its report.html.", folder)
     return Result(folder, [{"step": line["step"], **line["data"]} for line in read_steps(folder)])
 

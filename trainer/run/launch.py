@@ -72,7 +72,7 @@ def _claim_folders(config: Config, stack: contextlib.ExitStack) -> tuple[Config,
 
 
 def _prepare(config: Config, code: UserCode, start: Start, stop: Stop, lodging: Lodging) -> tuple[Run, Start]:
-    """Every check that needs no Ray."""
+    """Every check that needs no worker."""
     with reporting("the reading of the inputs"):
         inputs = load_inputs(config, code)
     config = inputs.config

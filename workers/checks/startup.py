@@ -1,5 +1,6 @@
 """The driver's side of the checks. Each runs once for a model and a kind of device, and all ranks follow it."""
 
+import gc
 import logging
 import math
 from collections.abc import Callable, Hashable
@@ -78,9 +79,11 @@ class StartupChecks:
 def _check_architecture(
     device: Device, open_model: Opener, settings: ModelConfig, key: str, max_length: int
 ) -> FastPaths:
-    return choose_fast_paths(
+    paths = choose_fast_paths(
         open_model(settings, key), settings.use_remove_padding, max_length, bool(settings.use_images)
     )
+    gc.collect()  # The model is in cycles, with its embeddings in fp32 and the pages of its files.
+    return paths
 
 
 def _split(shape: AttentionShape, head_ranks: int) -> AttentionShape:

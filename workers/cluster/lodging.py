@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import ray
@@ -34,6 +34,10 @@ class Lodging:
             if not self._keeps_warm:
                 self.close()
 
+    def reserve(self, config: TrainerConfig, collective_timeout: float, imports: Sequence[str]) -> None:
+        """Starts the trainer's pool ahead of the run that will ask for it. Its processes import those modules."""
+        self._idle[_kind_of(config, collective_timeout)] = Pool(config, collective_timeout, imports=imports)
+
     @contextlib.contextmanager
     def pool(
         self,
@@ -44,9 +48,7 @@ class Lodging:
         is_bridged: bool = False,
     ) -> Iterator[Pool]:
         """After an error its ranks may be stuck in a collective, so it is never used again."""
-        per_node = config.n_gpus_per_node or (1 if config.device == "cpu" else None)
-        size = (section, config.nnodes, per_node)
-        kind = (size, config.device, config.precision, config.deterministic, collective_timeout, is_bridged)
+        kind = _kind_of(config, collective_timeout, section, is_bridged)
         pool = self._idle.pop(kind, None)
         if pool is None:
             if not self._has_room(config, taken):
@@ -75,3 +77,12 @@ class Lodging:
     def _close_idle_pools(self) -> None:
         while self._idle:
             self._idle.popitem()[1].close()
+
+
+def _kind_of(
+    config: TrainerConfig, collective_timeout: float, section: str = "trainer", is_bridged: bool = False
+) -> Hashable:
+    """Pools of one kind can stand in for each other."""
+    per_node = config.n_gpus_per_node or (1 if config.device == "cpu" else None)
+    size = (section, config.nnodes, per_node)
+    return (size, config.device, config.precision, config.deterministic, collective_timeout, is_bridged)

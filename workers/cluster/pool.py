@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal, ParamSpec, TypeVar
 
 import ray
 from ray.util.placement_group import PlacementGroup
@@ -17,10 +17,12 @@ from configs.errors import LockstepError
 from configs.replicas import PoolShape
 from configs.schema import TrainerConfig
 from workers.cluster.actors import end_actors, enter_folder, worker_options
-from workers.cluster.devices.device import Device
-from workers.cluster.devices.host import DeviceHost, GroupSpec, Resident
-from workers.cluster.devices.speed import peak_rate
+from workers.cluster.devices.group import GroupSpec
+from workers.cluster.devices.host import DeviceHost, Resident
 from workers.cluster.waiting import result_of, wait_all
+
+if TYPE_CHECKING:
+    from workers.cluster.devices.device import Device
 
 logger = logging.getLogger("lockstep")
 
@@ -123,6 +125,7 @@ class Pool:
         section: str = "trainer",
         taken: int = 0,
         is_bridged: bool = False,
+        imports: Sequence[str] = (),
     ) -> None:
         self.device_type, self.devices_per_node = _choose_devices(config)
         self.shape = PoolShape(config.nnodes, self.devices_per_node, section)
@@ -150,7 +153,7 @@ class Pool:
                 num_gpus=int(resource == "GPU"),
                 max_concurrency=UNBOUNDED_CALLS,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, rank // self.devices_per_node),
-            ).remote(rank, spec)
+            ).remote(rank, spec, imports)
             for rank in range(self.size)
         ]
         self.devices: Hosted[Device] = Hosted("device", hosts)
@@ -169,6 +172,8 @@ class Pool:
         logger.info("Using %d %s device(s)%s, computing in %s.", self.size, self.device_type, purpose, self.dtype)
 
     def _join(self) -> None:
+        from workers.cluster.devices.speed import peak_rate  # A pool starts before the driver has imported torch.
+
         hosts = self.devices.hosts
         [rendezvous] = wait_all([hosts[0].open_rendezvous.remote()], _START)
         wait_all([host.join.remote(rendezvous) for host in hosts], _START)
@@ -177,7 +182,9 @@ class Pool:
         for rank, kind in enumerate(self.devices.call(lambda device: device.kind)):
             self.first_rank_by_kind.setdefault(kind, rank)
 
-    def host(self, name: str, factory: Callable[Concatenate[Device, P], T], *args: P.args, **_: P.kwargs) -> Hosted[T]:
+    def host(
+        self, name: str, factory: "Callable[Concatenate[Device, P], T]", *args: P.args, **_: P.kwargs
+    ) -> Hosted[T]:
         hosts = self.devices.hosts
         wait_all([host.host.remote(name, factory, self.devices.resident, *args) for host in hosts], f"loading {name}")
         return Hosted(name, hosts)

@@ -1,45 +1,28 @@
-"""The Ray actor that owns one device and hosts every object that shares it."""
+"""The Ray actor that owns one device and hosts every object that shares it.
+
+Only its own process imports torch, so a driver can start it before having done so.
+"""
 
 import asyncio
-import contextlib
 import functools
 import gc
+import importlib
 import socket
 import sys
 import traceback
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
-import ray
-import torch
-import torch.distributed as dist
-from ray.actor import ActorHandle
-
-from configs.schema.trainer import Precision
-from workers.cluster.devices.allocator import prefer_expandable_segments
-from workers.cluster.devices.device import Device, agree_on_dtype, join_group, use_interface_of
-from workers.cluster.devices.ray_store import RayStore, start_rendezvous
-from workers.cluster.processes.cores import usable_cores
+from workers.cluster.devices.group import GroupSpec, Rendezvous
 from workers.cluster.processes.threads import in_thread
 from workers.cluster.runtime import scratch_folder
 
-Rendezvous: TypeAlias = "Path | ActorHandle[Any]"
-
-
-@dataclass(frozen=True)
-class GroupSpec:
-    world_size: int
-    devices_per_node: int
-    device_type: str
-    precision: Precision
-    timeout: timedelta
-    deterministic: bool
-    is_bridged: bool = False  # Whether it joins a pool that may be on other nodes.
+if TYPE_CHECKING:
+    from workers.cluster.devices.device import Device
 
 
 @dataclass(frozen=True)
@@ -52,14 +35,19 @@ class Resident:
 class DeviceHost:
     """All compute runs in order on one thread, which leaves the event loop free to take generation requests."""
 
-    def __init__(self, rank: int, spec: GroupSpec) -> None:
+    def __init__(self, rank: int, spec: GroupSpec, imports: Sequence[str] = ()) -> None:
+        """`imports` are modules that its calls will need. It has time for them before the first one comes."""
+        for module in ("workers.cluster.devices.joining", *imports):
+            importlib.import_module(module)
+        gc.freeze()  # Or each collection would go through all that was imported.
         self._rank = rank
         self._spec = spec
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="compute")
-        self._store: RayStore | None = None
         self._residents: dict[str, Any] = {}
 
     async def open_rendezvous(self) -> Rendezvous:
+        from workers.cluster.devices.ray_store import start_rendezvous
+
         if self._spec.world_size == self._spec.devices_per_node:  # On one node a file will do.
             return scratch_folder() / f"rendezvous-{uuid.uuid4().hex}"
         return start_rendezvous()
@@ -74,9 +62,11 @@ class DeviceHost:
         self._residents[name] = await self.run(factory, *args)
 
     async def clear(self) -> None:
+        from workers.cluster.devices.joining import forget_the_run
+
         device = self._residents["device"]
         self._residents = {"device": device}
-        await self.run(_forget_the_run, device)
+        await self.run(forget_the_run, device)
 
     async def run_now(self, function: Callable[..., None], *args: Any) -> None:
         function(*self._resolved(args))
@@ -107,35 +97,8 @@ class DeviceHost:
     def _resolved(self, args: tuple[Any, ...]) -> list[Any]:
         return [self._residents[arg.name] if isinstance(arg, Resident) else arg for arg in args]
 
-    def _join(self, rendezvous: Rendezvous) -> Device:
-        spec = self._spec
-        torch.set_num_threads(max(1, usable_cores() // spec.devices_per_node))
-        store: dist.Store
-        if spec.is_bridged or not isinstance(rendezvous, Path):  # NCCL picks its interface once in a process.
-            use_interface_of(ray.util.get_node_ip_address())
-        if isinstance(rendezvous, Path):
-            store = dist.FileStore(str(rendezvous), spec.world_size)
-        else:
-            self._store = RayStore(rendezvous, spec.timeout)
-            store = self._store
-        mesh = join_group(store, self._rank, spec.world_size, spec.device_type, spec.timeout)
-        if spec.device_type == "cuda":
-            prefer_expandable_segments()
-        return Device(
-            torch.device(spec.device_type),
-            agree_on_dtype(spec.precision, spec.device_type),
-            mesh,
-            spec.timeout,
-            spec.deterministic,
-        )
+    def _join(self, rendezvous: Rendezvous) -> "Device":
+        from workers.cluster.devices.joining import join, open_store
 
-
-def _forget_the_run(device: Device) -> None:
-    """The next run gets the memory, its own peaks, and the compiler's whole allowance of graphs."""
-    torch.compiler.reset()
-    gc.collect()
-    device.release_memory()
-    if device.torch_device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-    with contextlib.suppress(OSError):  # Only Linux can reset the peak of resident memory.
-        Path("/proc/self/clear_refs").write_text("5")
+        self._store = open_store(rendezvous, self._spec)  # torch would not keep a store written in Python alive.
+        return join(self._store, self._rank, self._spec)
