@@ -24,6 +24,7 @@ from workers.decoding.weights import ActorReplica, PolicyReplica
 from workers.roles.roster import Roles, allowed_fast_paths
 from workers.training.bridge import Bridge
 from workers.training.buckets import BucketStream
+from workers.training.changes import Extent
 
 
 @dataclass(frozen=True)
@@ -160,12 +161,15 @@ class OwnPoolEngine(_EmbeddedEngine):
         super().__init__(pool, replicas, roles, config, check)
         self._actor = actor
         size = config.checkpoint_engine.update_weights_bucket_megabytes * 2**20
-        stream = actor.pool.host("weight stream", BucketStream, actor.shards.resident, pool.dtype, size, False, False)
-        self._bridge = Bridge(actor.pool, stream, pool)
+        self._stream = actor.pool.host(
+            "weight stream", BucketStream, actor.shards.resident, pool.dtype, size, False, False
+        )
+        self._bridge = Bridge(actor.pool, self._stream, pool)
 
     def _load_weights(self) -> None:
         for _ in self._bridge.crossings():
             self._replicas.call(PolicyReplica.load_bucket, self._bridge.inlets.resident)
+        self._stream.call(BucketStream.limit_to, Extent.CHANGED)  # The replicas keep the rest.
         self._actor.rest()
 
     def wake(self) -> None:

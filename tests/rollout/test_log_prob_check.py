@@ -16,7 +16,7 @@ from workers.cluster.pools import Pools
 
 PLACES = {
     "colocated": {"trainer.n_gpus_per_node": 2, "actor.fsdp_config.param_offload": True},
-    "own pool": {"trainer.n_gpus_per_node": 1, "rollout.nnodes": 1, "rollout.n_gpus_per_node": 1},
+    "own pool": {"trainer.n_gpus_per_node": 1, "rollout.enable_resource_pool": True},
 }
 
 

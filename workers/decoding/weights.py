@@ -29,7 +29,11 @@ class PolicyReplica(Replica):
         parameters = dict(self.model.named_parameters())
         for name, weight in weights:
             if name in parameters:  # Its buffers never change.
-                parameters[name].data = weight
+                self._put(parameters[name], weight)
+
+    def _put(self, parameter: torch.nn.Parameter, weight: torch.Tensor) -> None:
+        """Later weights go where the first are, since one that is not sent again keeps its whole bucket in memory."""
+        parameter.data = parameter.data.copy_(weight) if parameter.numel() else weight
 
 
 class ActorReplica(PolicyReplica):
@@ -47,3 +51,6 @@ class ActorReplica(PolicyReplica):
     def release(self) -> None:
         self._take((name, parameter.new_empty(0)) for name, parameter in self.model.named_parameters())
         self.device.release_memory()
+
+    def _put(self, parameter: torch.nn.Parameter, weight: torch.Tensor) -> None:
+        parameter.data = weight

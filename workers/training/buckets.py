@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from workers.cluster.devices.device import Device
+from workers.training.changes import Extent
 from workers.training.shard import ModelShard
 
 NamedTensors = list[tuple[str, Tensor]]
@@ -32,13 +33,18 @@ class BucketStream:
         self, device: Device, actor: ModelShard, dtype: str, bucket_bytes: float, as_files: bool, repeat_tied: bool
     ) -> None:
         def buckets() -> Iterator[NamedTensors]:
-            tensors = actor.whole_weights(getattr(torch, dtype), repeat_tied)
+            tensors = actor.whole_weights(getattr(torch, dtype), repeat_tied, extent=self._extent)
             if as_files:
                 tensors = actor.network.origin.in_file_form(actor.skeleton, tensors)
             return in_buckets(tensors, bucket_bytes)
 
         self._start = buckets
         self._buckets: Iterator[NamedTensors] | None = None
+        self._extent = Extent.ALL
+
+    def limit_to(self, extent: Extent) -> None:
+        """From its next start on."""
+        self._extent = extent
 
     def next(self) -> NamedTensors | None:
         """None after the last bucket. The call after that starts again."""

@@ -30,11 +30,12 @@ from workers.model.networks import Network, Outputs
 from workers.model.packing import pack
 from workers.parallel import schedule
 from workers.parallel.dims import ParallelDims
-from workers.parallel.sharded import ShardedNetwork, local
+from workers.parallel.sharded import ShardedNetwork, Weight, local
 from workers.parallel.share import Share
 from workers.tokens.batch import TokenBatch
 from workers.tokens.columns import Columns
 from workers.training.activations import offloading
+from workers.training.changes import Extent, weights_to_send
 from workers.training.objective import Objective
 from workers.training.router_passes import RouterPasses, RouterReport, RouterTask
 
@@ -105,22 +106,37 @@ class ModelShard:
             return self.forward(micro_batches, task)
 
     def whole_weights(
-        self, dtype: torch.dtype, repeat_tied: bool = False, part: str = "model"
+        self, dtype: torch.dtype, repeat_tied: bool = False, part: str = "model", extent: Extent = Extent.ALL
     ) -> Iterator[tuple[str, Tensor]]:
         """The parameters and stored buffers of a part of the network, with any adapter merged into them.
 
-        They come one at a time, and every rank must take them all.
+        They come one at a time, and every rank must take them all. Without an adapter, any extent is all of them.
         """
         self.wake()
         prefix, adapter = f"{part}.", self.network.adapter
-        weights = [weight for weight in self.sharded.weights if weight.names[0].startswith(prefix)]
+        of_part = [weight for weight in self.sharded.weights if weight.names[0].startswith(prefix)]
+        weights = {weight.names[0].removeprefix(prefix): weight for weight in of_part}
+        buffers = dict(self.stored_buffers() if part == "model" else ())
+
+        def gathered(weight: Weight, as_dtype: torch.dtype) -> list[tuple[str, Tensor]]:
+            [(_, tensor)] = self.sharded.whole_weights(as_dtype, [weight])
+            return [(name.removeprefix(prefix), tensor) for name in (weight.names if repeat_tied else weight.names[:1])]
+
+        if adapter is None:
+            yield from (each for weight in weights.values() for each in gathered(weight, dtype))
+            yield from buffers.items()
+            return
+        plain = adapter.plain_names(weights)
+        changed = {plain[name] for name, weight in weights.items() if weight.trains}
+        wanted = weights_to_send([*plain.values(), *buffers], changed, extent)
         tensors = (
-            (name.removeprefix(prefix), tensor)
-            for weight, tensor in self.sharded.whole_weights(torch.float32 if adapter else dtype, weights)
-            for name in (weight.names if repeat_tied else weight.names[:1])
+            each
+            for name, weight in weights.items()
+            if plain[name] in wanted
+            for each in gathered(weight, torch.float32 if plain[name] in changed else dtype)
         )
-        yield from ((name, each.to(dtype)) for name, each in (adapter.merging(tensors) if adapter else tensors))
-        yield from self.stored_buffers() if part == "model" else ()
+        yield from ((name, each.to(dtype)) for name, each in adapter.merging(tensors))
+        yield from ((name, each) for name, each in buffers.items() if name in wanted)
 
     def stored_buffers(self) -> Iterator[tuple[str, Tensor]]:
         stored = self.skeleton.state_dict().keys()

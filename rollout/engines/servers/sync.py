@@ -4,6 +4,7 @@ import contextlib
 import uuid
 from collections.abc import Iterator, Sequence
 
+from rollout.engines.servers.command import users_flags
 from rollout.engines.servers.dialect import ServerSpec
 from rollout.engines.servers.fleet import Fleet
 from rollout.engines.servers.plugins.lockstep_transport import Sender, Ticket
@@ -13,6 +14,7 @@ from workers.cluster.runtime import scratch_folder
 from workers.roles.handles import TrainedRole
 from workers.training.bridge import Bridge, Inlet
 from workers.training.buckets import BucketStream, NamedTensors
+from workers.training.changes import Extent
 
 
 def sender_of(rank: int, transport: str, devices_per_node: int) -> int:
@@ -21,6 +23,17 @@ def sender_of(rank: int, transport: str, devices_per_node: int) -> int:
     if transport == "nccl":
         place = (place + 1) % devices_per_node
     return node * devices_per_node + place
+
+
+def extent_of_updates(spec: ServerSpec, has_experts: bool) -> Extent:
+    """What a server that holds the last weights needs of the next.
+
+    SGLang quantizes and reorders every layer after an update, and would do so twice to one that it was not sent.
+    vLLM puts such a layer back as it was, but that has not been run with quantization.
+    """
+    config = spec.config
+    is_quantized = config.quantization or any("quant" in flag for flag in users_flags(config, spec.section))
+    return Extent.ALL if is_quantized or (config.name == "sglang" and has_experts) else Extent.CHANGED_BLOCKS
 
 
 class _Feeder:
@@ -69,23 +82,28 @@ class WeightSync:
             "weight stream", BucketStream, actor.shards.resident, spec.dtype, size, True, spec.unties_head
         )
         self._bridge = None if pool is actor.pool else Bridge(actor.pool, self._stream, pool)
+        self._later_extent = extent_of_updates(spec, bool(actor.expert_layers))
+        self._has_sent = False
 
     def run(self, version: str) -> None:
         self._fleet.wait_until_usable()
-        self._send(version, range(len(self._senders)))
+        holds_weights = self._has_sent and not self._fleet.asleep
+        self._send(version, range(len(self._senders)), self._later_extent if holds_weights else Extent.ALL)
+        self._has_sent = True
         self._fleet.asleep = False
 
     def refill(self, index: int, version: str) -> None:
         """For a server that was restarted. One that sleeps gets its weights when all wake."""
         self._feeders.call(_Feeder.connect, set(self._senders[index]))
         if not self._fleet.asleep:
-            self._send(version, [index])
+            self._send(version, [index], Extent.ALL)
 
-    def _send(self, version: str, servers: Sequence[int]) -> None:
+    def _send(self, version: str, servers: Sequence[int], extent: Extent) -> None:
         """The servers' caches come back last, when the actor has offloaded and freed the buckets."""
         fleet = self._fleet
         dialect = fleet.dialect
         senders = {index: self._senders[index] for index in servers}
+        self._stream.call(BucketStream.limit_to, extent)
         fleet.tell(dict.fromkeys(servers, dialect.begin_update(fleet.asleep)))
         for offers in self._offers(set().union(*senders.values())):
             tickets = {rank: ticket for rank, ticket in enumerate(offers) if ticket}

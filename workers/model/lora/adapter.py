@@ -28,6 +28,11 @@ class Adapter:
         key = own_name if weight in self.experts else ADAPTER_NAME
         return [f"{module}.lora_{part}.{key}.weight" for part in "AB"]
 
+    def plain_names(self, adapted_names: Iterable[str]) -> dict[str, str]:
+        """For each of an adapted model's parameters, that of the plain model which it goes into."""
+        weight_of = {matrix: weight for weight in self.weights for matrix in self.matrices_of(weight)}
+        return {name: weight_of.get(name, name.replace(".base_layer.", ".")) for name in adapted_names}
+
     def merged(self, name: str, weight: Tensor, first: Tensor, second: Tensor) -> Tensor:
         scale = self.alpha / self.rank
         if name in self.experts:
