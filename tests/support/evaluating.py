@@ -1,15 +1,12 @@
 """Runs `trainer.evaluate` in this process, on warm workers, and reads what it left."""
 
-from unittest import mock
-
 from tests.support import command
 from trainer.evaluate.__main__ import main
 from trainer.tracking.evaluations import Evaluation
 
 
 def evaluate(folder, *words, settings=None, check=True):
-    with mock.patch.object(command, "main", main):
-        return command.run_warm(folder, settings or {}, *words, check=check)
+    return command.run_warm(folder, settings or {}, *words, check=check, main=main)
 
 
 def figures(folder):
