@@ -97,8 +97,10 @@ actor_rollout_ref:
     trust_remote_code: false
     # Values that replace those of the model's config.json
     override_config: {}
-    # Recompute each layer in the backward pass, to save memory
+    # Recompute layers in the backward pass, to save memory
     enable_gradient_checkpointing: true
+    # How many, on each stage; null: as few as memory allows
+    recomputed_layers: null
     # Keep what layers save for the backward pass in host memory
     enable_activation_offload: false
     # Pack sequences in a prefix tree; false runs them in padded batches
@@ -260,6 +262,8 @@ actor_rollout_ref:
       fsdp_size: -1
       # Gather the weights once for all micro-batches; null: if they fit
       keep_gathered: null
+      # On GPUs, compile the layers of the models and layouts that allow it
+      use_torch_compile: true
       # Park the optimizer's state in host memory between phases
       optimizer_offload: false
       # Reduce the gradients once for all micro-batches; null: if they fit
@@ -298,6 +302,8 @@ actor_rollout_ref:
       fsdp_size: -1
       # Gather the weights once for all micro-batches; null: if they fit
       keep_gathered: null
+      # On GPUs, compile the layers of the models and layouts that allow it
+      use_torch_compile: true
 
   rollout:
     _target_: configs.schema.RolloutConfig
@@ -595,8 +601,10 @@ critic:
     trust_remote_code: ${actor_rollout_ref.model.trust_remote_code}
     # Values that replace those of the model's config.json
     override_config: {}
-    # Recompute each layer in the backward pass, to save memory
+    # Recompute layers in the backward pass, to save memory
     enable_gradient_checkpointing: true
+    # How many, on each stage; null: as few as memory allows
+    recomputed_layers: null
     # Keep what layers save for the backward pass in host memory
     enable_activation_offload: false
     # Pack sequences in a prefix tree; false runs them in padded batches
@@ -630,6 +638,8 @@ critic:
     fsdp_size: -1
     # Gather the weights once for all micro-batches; null: if they fit
     keep_gathered: null
+    # On GPUs, compile the layers of the models and layouts that allow it
+    use_torch_compile: true
     # Park the optimizer's state in host memory between phases
     optimizer_offload: false
     # Reduce the gradients once for all micro-batches; null: if they fit

@@ -49,6 +49,9 @@ def switches(config: Config) -> Iterator[Switch]:
     yield from algorithm_switches(config)
     yield from distillation_switches(config)
     yield from _lora_switches(config)
+    for path, model in ((MODEL, config.actor_rollout_ref.model), (f"{CRITIC}.model", config.critic.model)):
+        is_off = not model.enable_gradient_checkpointing
+        yield Switch(is_off, "enable_gradient_checkpointing is false", [f"{path}.recomputed_layers"])
     yield from long_tail_switches(rollout.long_tail)
     yield from speculation_switches(config)
     yield Switch(rollout.name != "embedded", "the servers batch requests as they come", ["trainer.deterministic"])

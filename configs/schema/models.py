@@ -67,7 +67,8 @@ class ModelConfig:
     path: str = setting("", "Hugging Face model id or folder")
     trust_remote_code: bool = setting(False, "Run code that comes with the model or its tokenizer")
     override_config: Mapping[str, Any] = setting({}, "Values that replace those of the model's config.json")
-    enable_gradient_checkpointing: bool = setting(True, "Recompute each layer in the backward pass, to save memory")
+    enable_gradient_checkpointing: bool = setting(True, "Recompute layers in the backward pass, to save memory")
+    recomputed_layers: int | None = setting(None, "How many, on each stage; null: as few as memory allows", at_least=0)
     enable_activation_offload: bool = setting(False, "Keep what layers save for the backward pass in host memory")
     use_remove_padding: bool = setting(True, "Pack sequences in a prefix tree; false runs them in padded batches")
     share_prefixes: bool = setting(True, "false packs every row whole, to measure what sharing saves")
@@ -86,6 +87,12 @@ class ModelConfig:
         """`path`, in a form that holds in any working folder."""
         folder = Path(self.path).expanduser()
         return str(folder.absolute()) if folder.is_dir() else self.path
+
+    def recomputed_of(self, layers: int) -> int:
+        """Of a stage's layers. All of them, until the plan has found room for some."""
+        if not self.enable_gradient_checkpointing:
+            return 0
+        return layers if self.recomputed_layers is None else min(self.recomputed_layers, layers)
 
     @property
     def trains_tower(self) -> bool:
@@ -158,6 +165,7 @@ class FrozenShardingConfig:
     param_offload: bool = setting(False, "Park the weights in host memory between phases")
     fsdp_size: int = setting(-1, "DP and CP ranks that share one copy of the weights; -1 or 0: all", at_least=-1)
     keep_gathered: bool | None = setting(None, "Gather the weights once for all micro-batches; null: if they fit")
+    use_torch_compile: bool = setting(True, "On GPUs, compile the layers of the models and layouts that allow it")
 
 
 @dataclass(frozen=True)

@@ -107,11 +107,11 @@ NO_EFFECT: list[Answer] = [
         "To save memory here, use more devices, optimizer_offload or LoRA",
     ),
     NoEffect(
-        f"{ROLES}.use_torch_compile {{actor,ref}}.{{use_remove_padding,use_prefix_grouper}} "
+        f"{{actor,ref}}.{{use_remove_padding,use_prefix_grouper}} "
         f"{MODELS}.{{use_liger,lora.a2a_experimental}} {MODELS}.override_config.{{,_}}attn_implementation "
-        f"{FSDP}.{{use_torch_compile,forward_prefetch,use_orig_params,wrap_policy.*}} "
+        f"{FSDP}.{{forward_prefetch,use_orig_params,wrap_policy.*}} "
         f"{FSDP}.{{forward_only,use_remove_padding}} "
-        f"{ROLES}.{BACKENDS}.{{forward_only,forward_prefetch,use_remove_padding,use_torch_compile}}",
+        f"{ROLES}.{BACKENDS}.{{forward_only,forward_prefetch,use_remove_padding}}",
         "Lockstep chooses its own kernels, packing and schedule",
     ),
     NoEffect(

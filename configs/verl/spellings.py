@@ -15,6 +15,10 @@ _CONTEXT_SIZES = (
     f"{ROLES}.torchtitan.context_parallel_size",
     f"{ROLES}.engine.cp",
 )
+_COMPILE_SWITCHES = (
+    f"{ROLES}.use_torch_compile",
+    *(f"{ROLES}.{backend}.use_torch_compile" for backend in spelled_out(BACKENDS)),
+)
 _OTHER_LOGGERS = ("file", "mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb")
 _SCHEDULES = {"veomni": "cosine", "automodel": "cosine", "torchtitan": "linear"}
 _LONG_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -210,6 +214,11 @@ SPELLINGS: list[Answer] = [
             (f"{TRAINED}.megatron.override_transformer_config.recompute_granularity", "full"),
         ]
     ),
+    *(
+        Acts(keys, f"{FSDP}.use_torch_compile", only=(False,), clash="wins", note="One false among them is enough")
+        for keys in _COMPILE_SWITCHES
+    ),
+    NoEffect(" ".join(_COMPILE_SWITCHES), "that is the default", only=(True,)),
     NoEffect("actor.{megatron,veomni}.router_replay.mode", "that is the default", only=("disabled",)),
     Acts("actor.{megatron,veomni}.router_replay.mode", "actor.router_replay.mode"),
     Acts(

@@ -28,7 +28,7 @@ PPO = {
 GRPO = {"algorithm.adv_estimator": "grpo"}
 TWO_DEVICES = {"trainer.n_gpus_per_node": 2}
 RUNS = {
-    "ppo": PPO,
+    "ppo": {**PPO, "model.recomputed_layers": 1, "critic.model.recomputed_layers": 2},
     "ppo-two-devices": {**PPO, **TWO_DEVICES, "actor.ppo_micro_batch_size_per_gpu": 2, "actor.use_dynamic_bsz": False},
     "grpo": {**GRPO, "actor.ppo_micro_batch_size_per_gpu": 1, "model.enable_gradient_checkpointing": False},
     "grpo-two-devices": {
@@ -37,6 +37,7 @@ RUNS = {
         "actor.ppo_max_token_len_per_gpu": 45,
         "actor.use_kl_loss": True,
         "actor.kl_loss_coef": 0.5,
+        "model.recomputed_layers": 2,
         "actor.fsdp_config.param_offload": True,
         "actor.fsdp_config.optimizer_offload": True,
         "ref.fsdp_config.param_offload": True,

@@ -17,6 +17,7 @@ from trainer.run.restarts import Restarts
 from workers.roles.handles import PassTooLarge
 
 CLUSTER = Hardware("cuda", "bfloat16", 80 * GIB, PoolShape(8, 8, "trainer"))
+TRAFFIC_KEYS = ("keep_gathered", "reduce_once")
 JOB = {"algorithm.adv_estimator": "grpo", "data.max_response_length": 8000, "rollout.n": 8, "rollout.name": "vllm"}
 JOB |= {"rollout.tensor_model_parallel_size": 4, "data.train_batch_size": 64}
 
@@ -62,14 +63,32 @@ def test_the_traffic_of_four_micro_batches_by_hand(asked, bytes_per_parameter, w
     assert passes.traffic.between_nodes == pytest.approx(32.76e9 * bytes_per_parameter * 63 / 64, rel=0.02)
 
 
-def test_one_device_has_nothing_to_choose(workload):
+def test_one_device_has_no_traffic_to_save(workload):
     alone = dataclasses.replace(CLUSTER, memory=10**4 * GIB, pool=PoolShape(1, 1, "trainer"))
     config = config_with(JOB | {"rollout.tensor_model_parallel_size": 1})
-    assert chosen_roles(config, workload, alone) == roles_of(config)
+    assert chosen_roles(config, workload, alone)[0].sharding == roles_of(config)[0].sharding
+
+
+def test_the_plan_recomputes_as_few_layers_as_fit(workload):
+    def update_with(gib, settings={}, **changes):  # noqa: B006
+        hardware = dataclasses.replace(CLUSTER, memory=gib * GIB, **changes)
+        return update_of({f"actor.fsdp_config.{key}": False for key in TRAFFIC_KEYS} | settings, workload, hardware)
+
+    chosen = update_with(120)
+    count = chosen.role.model.recomputed_layers
+    one_fewer = update_with(120, {"model.recomputed_layers": count - 1})
+    assert 0 < count < 64 and one_fewer.role.model.recomputed_layers == count - 1
+    assert chosen.bytes + chosen.margin <= 0.85 * 120 * GIB < one_fewer.bytes + one_fewer.margin
+    assert chosen.margin > 0  # Its passes have 16,000 tokens, and the budget is 16,384.
+    assert update_with(1000).role.model.recomputed_layers == 0
+    assert update_with(20).role.model.recomputed_of(64) == 64
+    assert update_with(1000, {"model.enable_activation_offload": True}).role.model.recomputed_of(64) == 64
+    assert update_with(1000, device_type="cpu").role.model.recomputed_layers == 0
+    assert update_with(1000, device_type="cpu", free=20 * GIB).role.model.recomputed_of(64) == 64
 
 
 def test_the_choice_goes_before_the_token_budget_when_memory_runs_out():
-    restarts = Restarts(limit=0, spends_memory_on_traffic=True)
+    restarts = Restarts(limit=0, spends_spare_memory=True)
     fault = PassTooLarge("Out of memory.", roles_of(config_with({}))[0], tokens=60)
     restarts.allow(fault)
     assert restarts.has_run_out_of_memory and not restarts.token_caps

@@ -89,6 +89,16 @@ class ShardFootprint:
         node_size = self.pool.devices_per_node
         return Passes(self.role, self._shape, dims, node_size, self._size, count, tokens / dims.context)
 
+    @property
+    def stage_layers(self) -> int:
+        return math.ceil(self._shape.layers / self._dims.pipeline)
+
+    def fullest_pass(self, batch: Responses, limits: PassLimits) -> float:
+        """A rank's tokens. Shorter responses can fill the budget, where the longest are cut into smaller passes."""
+        sequences = min(math.ceil(batch.prompts * batch.samples / self._dims.data), limits.sequences or math.inf)
+        tokens = min(sequences * self._longest, (limits.tokens or math.inf) * self._dims.context)
+        return max(tokens, self._longest) / self._dims.context
+
     def _largest_pass(self, batch: Responses, sequences: float, budget: int | None) -> float:
         """A sequence over the budget runs all the same."""
         tokens = self._tokens_of(batch, sequences)
@@ -127,20 +137,16 @@ class ShardFootprint:
 
     def _saved_activations(self, tokens: float, of_one_layer: bool = False) -> float:
         # The first of several stages holds one micro-batch for each, and so as many layers as the model has.
-        layers = math.ceil(self._shape.layers / self._dims.pipeline) * self._dims.pipeline
-        if self.role.model.enable_gradient_checkpointing:
-            per_layer: float = self._shape.width * self._size / self._sequence_ranks
-            layers_with_scores = 1
-            layers_with_scans = 1
-        else:
-            per_layer = self._layer_activations
-            layers_with_scores = layers
-            layers_with_scans = self._shape.states.layers
+        recomputed = self.role.model.recomputed_of(self.stage_layers) * self._dims.pipeline
+        kept = self.stage_layers * self._dims.pipeline - recomputed
         if of_one_layer:
-            layers = layers_with_scores = layers_with_scans = 1
+            recomputed, kept = (0, 1) if kept else (1, 0)
+        layers_with_scores = kept + min(recomputed, 1)
+        layers_with_scans = min(layers_with_scores, self._shape.states.layers)
         # A layer saves its capped scores and their softmax, and the one in its backward pass has two gradients too.
         per_score = layers_with_scores * (self._size + self._in_both_precisions) + 2 * _FP32
-        per_token = layers * per_layer + 2 * self._layer_activations
+        per_input = self._shape.width * self._size / self._sequence_ranks
+        per_token = recomputed * per_input + (kept + 2) * self._layer_activations
         per_token += layers_with_scans * self._shape.scanned_per_token * _FP32
         return tokens * per_token + self._attention_scores(tokens) * per_score
 

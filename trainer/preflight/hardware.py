@@ -1,5 +1,6 @@
 """The devices that a plan is made for: those of the pool, of this machine, or of a cluster that is not there."""
 
+import math
 from dataclasses import dataclass
 
 import psutil
@@ -11,6 +12,7 @@ from configs.schema import Config, TrainerConfig
 from workers.cluster.devices.device import has_fast_bf16
 from workers.cluster.pool import Pool
 from workers.cluster.processes.cores import usable_cores
+from workers.cluster.processes.memory import free_host_memory
 from workers.cluster.runtime import is_private
 
 GIB = 2**30
@@ -24,13 +26,15 @@ class Hardware:
     memory: float  # Bytes on one device.
     pool: PoolShape  # The trainer's.
     is_here: bool = True
+    free: float = math.inf  # A CPU device's share of what other programs and a container's limit leave.
 
     @classmethod
     def of_pool(cls, config: TrainerConfig, pool: Pool) -> "Hardware":
         device_type = pool.device_type
         sharing = pool.devices_per_node
         memory = min(pool.devices.call(lambda _: _memory(device_type, sharing)))
-        return cls(device_type, pool.dtype, _stated_memory(config) or memory, pool.shape)
+        free = min(pool.devices.call(lambda _: _free(device_type, sharing)))
+        return cls(device_type, pool.dtype, _stated_memory(config) or memory, pool.shape, free=free)
 
     @classmethod
     def assumed(cls, config: Config) -> "Hardware":
@@ -54,7 +58,7 @@ class Hardware:
             is_bf16 = trainer.precision == "bf16"
         dtype = "bfloat16" if is_bf16 else "float32"
         is_here = is_local and (is_cpu or on_node <= gpus)
-        return cls(device_type, dtype, _stated_memory(trainer) or memory, pool, is_here)
+        return cls(device_type, dtype, _stated_memory(trainer) or memory, pool, is_here, _free(device_type, on_node))
 
     def pool_of(self, holder: RoleSpec | EngineSpec) -> PoolShape:
         return holder.pool or self.pool
@@ -69,6 +73,10 @@ def _assumed_device_type(trainer: TrainerConfig, is_local: bool, gpus: int) -> s
 
 def _stated_memory(trainer: TrainerConfig) -> float:
     return (trainer.device_memory_gb or 0) * GIB
+
+
+def _free(device_type: str, devices_on_node: int) -> float:
+    return free_host_memory() / devices_on_node if device_type == "cpu" else math.inf
 
 
 def _memory(device_type: str, devices_on_node: int) -> float:

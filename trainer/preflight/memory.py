@@ -38,6 +38,7 @@ class Phase:
     bytes: float
     passes: Passes | None = None  # Of an update, or of a frozen role.
     on_host: float = 0  # The bytes of one device's offloaded activations.
+    margin: float = 0  # What an update takes beyond `bytes` if a pass is as large as its limits allow.
 
     @property
     def cost(self) -> float:
@@ -130,7 +131,8 @@ class _Step:
         passes = shard.passes(mini_batch, role.limits)
         in_tower = shard.tower(passes.tokens * mini_batch.image_share)
         phase = self._phase(f"{role.name} update", "pass", role, shard, shard.update(passes.tokens) + in_tower)
-        return replace(phase, passes=passes, on_host=shard.offloaded_activations(passes.tokens))
+        margin = shard.update(shard.fullest_pass(mini_batch, role.limits)) - shard.update(passes.tokens)
+        return replace(phase, passes=passes, on_host=shard.offloaded_activations(passes.tokens), margin=max(margin, 0))
 
     def _phase(self, name: str, kind: PhaseKind, role: RoleSpec, worker: _Footprint, working: float) -> Phase:
         """All else on the worker's pool is at rest."""

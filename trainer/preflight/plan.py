@@ -19,7 +19,7 @@ from rollout.prompts import Row
 from rollout.trajectory import Trajectory
 from trainer.data.dialogues import Dialogue
 from trainer.data.rows import Split
-from trainer.preflight.choices import chosen_phases, described, pass_of
+from trainer.preflight.choices import chosen_phases, described, pass_of, recomputation_of
 from trainer.preflight.hardware import GIB, Hardware
 from trainer.preflight.inputs import Inputs
 from trainer.preflight.layouts import LayoutSearch
@@ -207,6 +207,8 @@ class Plan:
         for phase in self._phases:
             yield f"{phase.name:<{width}}  {phase.bytes / GIB:7.2f} GiB  on {phase.pool.section}"
         for phase in self._phases:
+            if phase.kind == "pass" and phase.role.trains:
+                yield f"The {phase.role.name} {recomputation_of(phase.role, self.workload)}."
             if phase.on_host:
                 size = phase.on_host * phase.pool.devices_per_node
                 yield f"The {phase.name}'s activations take {size / GIB:.2f} GiB of pinned host memory per node."

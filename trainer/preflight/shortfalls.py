@@ -115,6 +115,7 @@ def _remedies(config: Config, phase: Phase, workload: Workload) -> Iterator[tupl
     elif phase.kind == "pass":
         if phase.role.trains:
             yield f"{phase.role.model_section}.enable_gradient_checkpointing", [True]
+            yield f"{phase.role.model_section}.recomputed_layers", [workload.shapes[phase.role.name].layers]
         yield f"{ROLLOUT}.free_cache_engine", [True]
         if phase.role.held_by == "shards":
             yield f"{phase.role.sharding_section}.keep_gathered", [False]

@@ -94,7 +94,8 @@ class Passes:
         shape = self.shape
         dims = self.dims
         directions = 2 if self.role.trains else 1
-        runs = 3 if self.role.trains and self.role.model.enable_gradient_checkpointing else directions
+        layers = math.ceil(shape.layers / dims.pipeline)
+        runs = 2 + self.role.model.recomputed_of(layers) / layers if self.role.trains else 1
         per_number = self.count * self.tokens * self.compute_bytes
         in_each_layer = runs * per_number / dims.pipeline
         # Attention and the MLP each gather their tokens, and reduce them.

@@ -11,7 +11,7 @@ from configs.schema import Config
 from trainer.checkpoints.folders.aside import Clearing
 from trainer.checkpoints.resume import Identity, Start
 from trainer.data.stream import PromptStream
-from trainer.preflight.choices import chosen_roles, described
+from trainer.preflight.choices import chosen_roles, described, recomputation_of
 from trainer.preflight.cluster import check_same_source, check_shared_folder
 from trainer.preflight.hardware import Hardware
 from trainer.preflight.inputs import Inputs
@@ -99,8 +99,10 @@ class Attempt:
         if not run.workload or run.restarts.has_run_out_of_memory:
             return asked
         chosen = chosen_roles(run.config, run.workload, self._hardware)
-        run.restarts.spends_memory_on_traffic = chosen != asked
-        for role in chosen:
-            if role not in asked and role.held_by == "shards":
+        run.restarts.spends_spare_memory = chosen != asked
+        for role, as_asked in zip(chosen, asked, strict=True):
+            if role.sharding != as_asked.sharding and role.held_by == "shards":
                 logger.info("The %s %s.", role.name, described(role))
+            if role.model != as_asked.model:
+                logger.info("The %s %s.", role.name, recomputation_of(role, run.workload))
         return chosen

@@ -16,18 +16,20 @@ class Restarts:
     limit: int
     count: int = 0  # Those for memory are not among them: halving ends by itself.
     token_caps: dict[str, int] = field(default_factory=dict)  # By role.
-    spends_memory_on_traffic: bool = False  # By the plan's choice.
+    spends_spare_memory: bool = False  # By the plan's choice, to save traffic or recomputation.
     has_run_out_of_memory: bool = False  # With that choice.
     lost_nodes: Sequence[str] = ()  # The addresses of the latest.
 
     def allow(self, fault: WorkerLost) -> None:
         """Raises if the run has to end."""
-        if isinstance(fault, PassTooLarge) and self.spends_memory_on_traffic and not self.has_run_out_of_memory:
+        if isinstance(fault, PassTooLarge) and self.spends_spare_memory and not self.has_run_out_of_memory:
             self.has_run_out_of_memory = True
-            section = fault.role.sharding_section
+            role = fault.role
             logger.warning(
-                f"{fault}\nGoing on from the last checkpoint, and gathering and reducing for each micro-batch. The "
-                f"update stays the same. To start so next time, turn off keep_gathered and reduce_once in {section}."
+                f"{fault}\nGoing on from the last checkpoint, without what the plan chose to keep in spare memory: "
+                "activations, gathered weights or gradients. The update stays the same. To start so next time, set "
+                f"{role.model_section}.recomputed_layers to the number of layers, and turn off keep_gathered and "
+                f"reduce_once in {role.sharding_section}."
             )
             return
         if isinstance(fault, PassTooLarge) and fault.tokens > 1:

@@ -191,7 +191,7 @@ class TrainedShard(ModelShard):
         if model.enable_gradient_checkpointing:
             contexts = self.routers.checkpoint_contexts if self.routers else noop_context_fn
             # transformers' own switch works only in training mode, which would turn dropout on.
-            for layer in self.sharded.layers:
+            for layer in self._recomputed_layers(model):
                 layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, context_fn=contexts)
         if model.enable_activation_offload:
             for layer in self.sharded.layers:
@@ -209,6 +209,13 @@ class TrainedShard(ModelShard):
             weight_decay=optim.weight_decay,
             fused=True,
         )
+
+    def _recomputed_layers(self, model: ModelConfig) -> list[nn.Module]:
+        """A tower's, and the first of the others: the backward pass has freed the later ones when it comes to them."""
+        in_towers = set(nn.ModuleList(self.network.family.tower_parts(self.network.model)).modules())
+        of_text = [layer for layer in self.sharded.layers if layer not in in_towers]
+        kept = of_text[model.recomputed_of(len(of_text)) :]
+        return [layer for layer in self.sharded.layers if layer not in kept]
 
     def update(
         self, micro_batches: list[TokenBatch], objective: Objective, learning_rate: float, task: RouterTask = _NO_TASK

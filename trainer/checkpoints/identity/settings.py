@@ -31,6 +31,7 @@ _OF_SPEED_AND_MEMORY = (
     "*_per_gpu",
     "*use_dynamic_bsz",
     "*.enable_gradient_checkpointing",
+    "*.recomputed_layers",
     "*.enable_activation_offload",
     "*.use_remove_padding",
     "*.share_prefixes",
