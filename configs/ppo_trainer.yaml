@@ -303,7 +303,7 @@ actor_rollout_ref:
       # Gather the weights once for all micro-batches; null: if they fit
       keep_gathered: null
       # On GPUs, compile the layers of the models and layouts that allow it
-      use_torch_compile: true
+      use_torch_compile: ${actor_rollout_ref.actor.fsdp_config.use_torch_compile}
 
   rollout:
     _target_: configs.schema.RolloutConfig

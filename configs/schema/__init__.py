@@ -111,6 +111,7 @@ _LEADERS = {
     f"{REFERENCE}.pipeline_model_parallel_size": f"{ACTOR}.pipeline_model_parallel_size",
     f"{REFERENCE}.expert_model_parallel_size": f"{ACTOR}.expert_model_parallel_size",
     f"{REFERENCE}.ulysses_sequence_parallel_size": f"{ACTOR}.ulysses_sequence_parallel_size",
+    f"{REFERENCE}.fsdp_config.use_torch_compile": f"{ACTOR}.fsdp_config.use_torch_compile",
     f"{ROLLOUT}.seed": "trainer.seed",
     "reward.reward_kwargs.max_resp_len": f"{ROLLOUT}.response_length",
     f"{ROLLOUT}.prompt_length": "data.max_prompt_length",

@@ -167,12 +167,20 @@ class FrozenShardingConfig:
     keep_gathered: bool | None = setting(None, "Gather the weights once for all micro-batches; null: if they fit")
     use_torch_compile: bool = setting(True, "On GPUs, compile the layers of the models and layouts that allow it")
 
+    @property
+    def offloads(self) -> bool:
+        return self.param_offload
+
 
 @dataclass(frozen=True)
 class ShardingConfig(FrozenShardingConfig):
     optimizer_offload: bool = setting(False, "Park the optimizer's state in host memory between phases")
     reduce_once: bool | None = setting(None, "Reduce the gradients once for all micro-batches; null: if they fit")
     reduce_dtype: Literal["fp32", "bf16"] = setting("fp32", "Gradients add up in this. bf16 halves their traffic")
+
+    @property
+    def offloads(self) -> bool:
+        return self.param_offload or self.optimizer_offload
 
 
 @dataclass(frozen=True)

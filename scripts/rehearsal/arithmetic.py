@@ -33,6 +33,7 @@ from scripts.rehearsal.ppo import FAST_PATHS
 from workers.checks.verdict import relative_error
 from workers.decoding.cache import SlotCache
 from workers.decoding.graphs import CudaCapture
+from workers.decoding.noise import noise_by_numpy, noise_by_torch
 from workers.decoding.requests import Sampling
 from workers.decoding.sampler import sample
 from workers.decoding.shared import SharedPromptDecoder
@@ -63,6 +64,7 @@ def rehearse(quick: bool) -> Iterator[Finding]:
         yield from fused_head(cap=None, keeps_sets=False)
         yield from fused_head(cap=30.0, keeps_sets=True)
     yield from sampler()
+    yield sampling_noise()
     yield from map(replayed_steps, (False, True))
 
 
@@ -122,6 +124,12 @@ def fused_head(cap: float | None, keeps_sets: bool) -> Iterator[Finding]:
     yield within(f"{subject}, log-probs and entropy", relative_error(ours, exact), 1e-4)
     for name, gradient, exact_gradient in zip(("input", "weight"), gradients, exact_gradients, strict=True):
         yield within(f"{subject}, {name}'s gradient", relative_error(gradient, exact_gradient), 0.02)
+
+
+def sampling_noise() -> Finding:
+    keys = np.random.default_rng(1).integers(2**64, size=256, dtype=np.uint64)
+    differing = int((noise_by_torch(keys, 850, torch.device("cpu")).numpy() != noise_by_numpy(keys, 850)).sum())
+    return Finding("the device's sampling noise", f"{differing} of {256 * 850:,} differ from the host's", differing > 0)
 
 
 def sampler() -> Iterator[Finding]:

@@ -1,6 +1,7 @@
 """What the CUDA branches ask of CUDA itself, done on CPU tensors as its documentation says."""
 
 import contextlib
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest.mock import Mock, patch
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from scripts.rehearsal.meta_device import Watching
 from workers.decoding import step
 from workers.model.attention.blocks import attend_block_by_products
+from workers.training import ferry
 
 _HOST_READS = (torch.ops.aten._local_scalar_dense, torch.ops.aten.nonzero, torch.ops.aten.masked_select)
 
@@ -77,3 +79,51 @@ def recorded_graphs() -> Iterator[None]:
         **{name: Mock() for name in idle},
     ):
         yield
+
+
+class LateStream(Watching):
+    """A copy is made only when the host waits for it. Until then its target holds NaN."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._queued: deque[tuple[Tensor, Tensor]] = deque()
+        self._made = 0
+        self._follows_compute = False
+
+    @property
+    def bytes_under_way(self) -> int:
+        return sum(target.nbytes for target, _ in self._queued)
+
+    def wait_stream(self, other: object) -> None:
+        self._follows_compute = True
+
+    def run(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if function is not torch.ops.aten.copy_.default:
+            return function(*args, **kwargs)
+        target, source = args[:2]
+        if self._follows_compute:  # Or it may have read its source too early.
+            self._queued.append((target, source))
+        return target.fill_(torch.nan)
+
+    def record_event(self) -> Mock:
+        self._follows_compute = False
+        last = self._made + len(self._queued)
+
+        def synchronize() -> None:
+            while self._made < last:
+                target, source = self._queued.popleft()
+                target.copy_(source)
+                self._made += 1
+
+        return Mock(synchronize=synchronize)
+
+
+@contextlib.contextmanager
+def late_copies() -> Iterator[LateStream]:
+    """A CPU device offloads, as a GPU does."""
+    stream = LateStream()
+    with (
+        patch.multiple(ferry, offloads_from=lambda _: True, stream_for=lambda _: stream),
+        patch.multiple(torch.cuda, stream=lambda own: own, current_stream=Mock()),
+    ):
+        yield stream

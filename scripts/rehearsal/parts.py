@@ -33,6 +33,9 @@ PARTS = {
     "interpreter": Part("the same kernels' results against dense attention", needs_triton=True, interprets=True),
     "ranks": Part("a step of a 32B model on 64 fake ranks"),
     "placement": Part("no tensor left on the host, in training and decoding"),
+    "layers": Part("the graphs that compiled layers take"),
+    "offloading": Part("updates with parked weights and moments, whose copies arrive as late as they may"),
+    "waits": Part("host synchronisations and kernel launches, for each micro-batch and decoding step"),
 }
 
 

@@ -102,12 +102,12 @@ class _Strays(Watching):
             return function(*args, **kwargs)
         self.on_device += 1
         if any(each.is_cpu and each.dim() for each in tensors):
-            self.places[f"{function.overloadpacket.__name__} at {_place_in_workers()}"] = None
+            self.places[f"{function.overloadpacket.__name__} at {place_in_workers()}"] = None
             args, kwargs = tree_map_only(Tensor, lambda each: each.to(META), (args, kwargs))  # To find the others too.
         return function(*args, **kwargs)
 
 
-def _place_in_workers() -> str:
+def place_in_workers() -> str:
     frames = [frame for frame in traceback.extract_stack() if Path(frame.filename).is_relative_to(_WORKERS)]
     return f"{Path(frames[-1].filename).relative_to(_WORKERS.parent)}:{frames[-1].lineno}"
 

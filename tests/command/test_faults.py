@@ -153,6 +153,8 @@ def test_an_update_without_memory_goes_on_with_smaller_micro_batches(undisturbed
     output = run_command(tmp_path, settings | {"trainer.max_restarts": 0}).output
     caps = [int(cap) for cap in re.findall(r"half the actor's micro-batch budget: (\d+) tokens", output)]
     assert caps and caps == sorted(caps, reverse=True) and "Traceback" not in output
+    first_attempt, later = output.split("without what the plan chose to keep")
+    assert "The actor recomputes 0 of 2 layers." in first_attempt and "recomputes" not in later
     ours, theirs = (read_tensors(folder / "run/global_step_2/actor/model") for folder in (tmp_path, undisturbed))
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
     assert list(read_metrics(tmp_path / "run")) == list(range(7))

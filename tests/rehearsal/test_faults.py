@@ -88,6 +88,39 @@ FAULTS = {
         """,
         [r"collectives: rank 0 is at .*; rank 61 is at "],
     ),
+    "layers": (
+        """
+        import torch
+        compile = torch.compile
+        torch.compile = lambda function, **options: compile(function, **options | {"dynamic": False})
+        from scripts.rehearsal import layers
+        layers.QUICK = [layers.Case("static", sizes=(100, 300))]
+        """,
+        [r"static: \d+ graphs, limit"],
+    ),
+    "offloading": (
+        """
+        from workers.training import parking
+        parking.ParkedMoments.wait = lambda self: None
+        """,
+        [r"pinned, .*: \d+ of \d+ tensors differ"],
+    ),
+    "waits": (
+        """
+        from workers.decoding import sampler
+        from workers.training.objective import Objective
+        evaluate, keep_from = Objective.evaluate, sampler._keep_from
+
+        def evaluate_and_read(*arguments):
+            loss = evaluate(*arguments)
+            loss.total.item()
+            return loss
+
+        Objective.evaluate = evaluate_and_read
+        sampler._keep_from = lambda logits, floor: keep_from(logits, floor + floor.max().item())
+        """,
+        [r"actor's update: 1 synchronisation.* at workers/training/shard.py", r"decoding.*: 1 synchronisation"],
+    ),
     "placement": (
         """
         import dataclasses, torch

@@ -29,6 +29,7 @@ class InProcess:
     """A pool of one device."""
 
     size = 1
+    device_type = "cpu"
     shape = PoolShape(1, 1, "trainer")
 
     def __init__(self, device):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from workers.checks.attention import block_errors, check_tree_attention
+from workers.checks.noise import check_noise
 from workers.checks.recurrence import check_recurrence
 from workers.checks.verdict import Part, Verdict, failed_parts, judge, kernel_limit, without_parts
 from workers.decoding.decoder import Decoder
@@ -28,11 +29,11 @@ Places = list[tuple[int, int]]  # Each is a sequence and a position in it.
 @torch.no_grad()
 def check_decoder(replica: Replica) -> list[Verdict]:
     """Each part is tried with what would replace the failed ones before it."""
+    verdicts = check_noise(replica.device)
     if not replica.fast_paths.packing:
-        return []
+        return verdicts
     device = dataclasses.replace(replica.device, dtype=replica.model.dtype)
     shapes = replica.fast_paths.attention_shapes
-    verdicts = []
     if replica.fast_paths.tree_kernel:
         verdicts += check_tree_attention(device, shapes, trains=False)
     if replica.fast_paths.scan_shapes and replica.fast_paths.fused_scans:

@@ -1,14 +1,18 @@
 """The driver's side of the checks. Each runs once for a model and a kind of device, and all ranks follow it."""
 
+import dataclasses
 import logging
 import math
 from collections.abc import Callable, Hashable
 
+from configs.roles import RoleSpec
 from configs.schema import ModelConfig
 from workers.checks.architecture import choose_fast_paths
 from workers.checks.attention import check_tree_attention
 from workers.checks.decoder import avoid_parts, check_decoder
 from workers.checks.head import check_head
+from workers.checks.layers import check_layers
+from workers.checks.offloading import check_offloading
 from workers.checks.recurrence import check_recurrence
 from workers.checks.verdict import Verdict, failed_parts, without_parts
 from workers.cluster.devices.device import Device
@@ -16,6 +20,7 @@ from workers.cluster.pool import Hosted, Pool
 from workers.decoding.replica import Replica
 from workers.model.fast_paths import AttentionShape, FastPaths
 from workers.model.loading import OpenModel
+from workers.training import compiling, ferry
 
 logger = logging.getLogger("lockstep")
 
@@ -47,6 +52,20 @@ class StartupChecks:
         if allowed.head_shape:
             verdicts += self._on_each_kind(pool, check_head, allowed.head_shape, temperature)
         return without_parts(allowed, failed_parts(verdicts))
+
+    def for_role(self, pool: Pool, paths: FastPaths, open_model: Opener, spec: RoleSpec) -> FastPaths:
+        """With compiled layers and pinned offloading, where the role asks for them and they pass."""
+        verdicts = []
+        if spec.sharding.offloads and ferry.offloads_from(pool.device_type):
+            verdicts += self._on_each_kind(pool, check_offloading)
+        if spec.sharding.use_torch_compile and compiling.compiles_on(pool.device_type):
+            if obstacle := pool.devices.call_on(0, compiling.obstacle, spec, paths):
+                logger.info("The %s's layers are not compiled: %s.", spec.name, obstacle)
+            else:
+                paths = dataclasses.replace(paths, compiled_layers=True)
+                for rank in pool.first_rank_by_kind.values():
+                    verdicts += self._recorded(pool.devices.call_on(rank, check_layers, open_model, spec, paths))
+        return without_parts(paths, failed_parts(verdicts))
 
     def of_decoders(self, pool: Pool, replicas: Hosted[Replica]) -> None:
         """Makes all the replicas avoid a part that fails on any kind of device. They must hold their weights."""

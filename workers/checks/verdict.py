@@ -24,6 +24,9 @@ class Part(Enum):
     RECURRENT_TORCH = "the torch code of recurrent layers", "one sequence a pass"
     FUSED_HEAD = "the fused head", "the same chunks, not compiled"
     CHUNKED_HEAD = "the chunked head", "the model's own head, one sequence a pass"
+    COMPILED_LAYERS = "compiled layers", "the same layers, not compiled"
+    PINNED_OFFLOAD = "pinned offloading", "copies that the host waits for"
+    DEVICE_NOISE = "sampling noise on the device", "the same noise, made on the host"
     DECODER = "the embedded decoder", "the model's own forward, one sequence at a time"
     GRAPHS = "decoding with CUDA graphs", "the same steps without graphs"
 
@@ -56,6 +59,12 @@ def without_parts(fast_paths: FastPaths, failed: Collection[Part]) -> FastPaths:
         fast_paths = dataclasses.replace(fast_paths, fused_scans=False)
     if Part.FUSED_HEAD in failed:
         fast_paths = dataclasses.replace(fast_paths, fused_head=False)
+    if Part.COMPILED_LAYERS in failed:
+        fast_paths = dataclasses.replace(fast_paths, compiled_layers=False)
+    if Part.PINNED_OFFLOAD in failed:
+        fast_paths = dataclasses.replace(fast_paths, pinned_offload=False)
+    if Part.DEVICE_NOISE in failed:
+        fast_paths = dataclasses.replace(fast_paths, device_noise=False)
     if Part.CHUNKED_HEAD in failed:
         fast_paths = dataclasses.replace(fast_paths, chunked_head=False)
     if any(part in failed for part in (Part.SDPA_PER_NODE, Part.RECURRENT_TORCH, Part.CHUNKED_HEAD, Part.DECODER)):

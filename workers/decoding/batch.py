@@ -40,6 +40,7 @@ class Batch:
         self._decoder = decoder
         self._batching = batching
         self._recorder = batching.recorder
+        self._device_noise = batching.fast_paths.device_noise
         self._drafter = Drafter(batching.draft_tokens) if batching.draft_tokens else None
         self._waiting: deque[list[Response]] = deque()
         self._running: list[Response] = []
@@ -111,7 +112,8 @@ class Batch:
         self._running += responses
         self.steps += 1
         media = [request.media for request in requests]
-        extend(responses, self._decoder.start(prompts, [len(group) for group in groups], pasts, media))
+        logits = self._decoder.start(prompts, [len(group) for group in groups], pasts, media)
+        extend(responses, logits, self._device_noise)
         if self._recorder:
             for group, routes in zip(groups, self._recorder.of_prompts, strict=True):
                 for response in group:
@@ -126,16 +128,18 @@ class Batch:
             self.steps += 1
             logits = self._decoder.advance(tokens)
             self._note_routes(running, self._step_routes)
-            extend(running, logits)
+            extend(running, logits, self._device_noise)
             return
         seeds = [response.request.seed for response in running]
         drawn = []
         for ahead in range(min(burst, *(response.room for response in running))):
             self.steps += 1
             positions = [response.position + ahead for response in running]
-            tokens, log_probs, _ = sample(self._decoder.advance(tokens), sampling, seeds, positions)
+            tokens, log_probs, _ = sample(self._decoder.advance(tokens), sampling, seeds, positions, self._device_noise)
             drawn.append((tokens, log_probs, self._step_routes))
-        for tokens, log_probs, routes in drawn:
+        all_tokens, all_log_probs, all_routes = zip(*drawn, strict=True)
+        on_host = torch.stack(all_tokens).cpu(), torch.stack(all_log_probs).cpu()  # Two reads for the whole burst.
+        for tokens, log_probs, routes in zip(*on_host, all_routes, strict=True):
             self._note_routes(running, routes)
             append(running, tokens, log_probs)
 
@@ -160,7 +164,7 @@ class Batch:
             responses = [running[index] for index in following]
             chosen = upload(following, device)
             self._note_routes(responses, None if routes is None else routes[chosen, place])
-            extend(responses, logits[chosen, place])
+            extend(responses, logits[chosen, place], self._device_noise)
             drawn[following] += 1
             following = [
                 index

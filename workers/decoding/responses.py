@@ -70,7 +70,7 @@ class Response:
         return Columns(recorded)
 
 
-def extend(responses: list[Response], logits: Tensor) -> None:
+def extend(responses: list[Response], logits: Tensor, device_noise: bool) -> None:
     """Samples one more token for each response."""
     by_sampling: dict[Sampling, list[int]] = defaultdict(list)
     for index, response in enumerate(responses):
@@ -84,7 +84,7 @@ def extend(responses: list[Response], logits: Tensor) -> None:
         seeds = [response.request.seed for response in chosen]
         positions = [response.position for response in chosen]
         own_logits = logits if len(by_sampling) == 1 else logits[upload(indices, logits.device)]
-        draws = sample(own_logits, sampling, seeds, positions)
+        draws = sample(own_logits, sampling, seeds, positions, device_noise)
         if sampling.records_sets:
             for response, kept in zip(chosen, draws.kept_sets(), strict=True):
                 response.kept_sets.append(kept)

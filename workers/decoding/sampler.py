@@ -7,14 +7,14 @@ is the same distribution, for a few hundred noise values instead of one per toke
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from workers.decoding.noise import gumbel_noise
 from workers.decoding.requests import Sampling
 from workers.tokens.arrays import Ints
 from workers.tokens.upload import upload
@@ -40,7 +40,9 @@ def penalize_repeats(logits: Tensor, seen: Sequence[int], penalty: float) -> Non
     logits[index] = torch.where(of_seen > 0, of_seen / penalty, of_seen * penalty)
 
 
-def sample(logits: Tensor, sampling: Sampling, seeds: Sequence[int], positions: Sequence[int]) -> Draws:
+def sample(
+    logits: Tensor, sampling: Sampling, seeds: Sequence[int], positions: Sequence[int], device_noise: bool = True
+) -> Draws:
     """A token for each response, from fp32 logits."""
     if sampling.banned_ids:
         logits = logits.index_fill(1, upload(sampling.banned_ids, logits.device), -math.inf)
@@ -58,7 +60,7 @@ def sample(logits: Tensor, sampling: Sampling, seeds: Sequence[int], positions: 
     if spare:
         probabilities = functional.pad(probabilities, (0, spare))
     blocks = probabilities.view(len(logits), -1, _BLOCK)
-    noise = upload(_gumbel_noise(seeds, positions, _BLOCK + blocks.shape[1]), logits.device, torch.float32)
+    noise = gumbel_noise(seeds, positions, _BLOCK + blocks.shape[1], logits.device, device_noise)
     block = (blocks.sum(-1).log() + noise[:, _BLOCK:]).argmax(-1)
     inside = blocks[torch.arange(len(logits), device=logits.device), block].log()
     offset = (inside + noise[:, :_BLOCK]).argmax(-1)
@@ -84,18 +86,3 @@ def _likeliest(logits: Tensor, normalizer: Tensor, count: int) -> tuple[Tensor, 
     """The highest logits in order, and the running sum of their probabilities."""
     best = logits.topk(count).values
     return best, (best - normalizer).exp().cumsum(-1)
-
-
-def _mix(state: NDArray[Any]) -> NDArray[Any]:
-    """SplitMix64's output function."""
-    state = state + np.uint64(0x9E3779B97F4A7C15)
-    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return state ^ (state >> np.uint64(31))
-
-
-def _gumbel_noise(seeds: Sequence[int], positions: Sequence[int], width: int) -> NDArray[np.float32]:
-    keys = _mix(_mix(np.array(seeds, np.uint64)) ^ np.array(positions, np.uint64))
-    bits = _mix(keys[:, None] ^ _mix(np.arange(width, dtype=np.uint64)))
-    uniform = ((bits >> np.uint64(12)) + 0.5) / 2.0**52
-    return (-np.log(-np.log(uniform))).astype(np.float32)

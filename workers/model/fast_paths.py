@@ -46,6 +46,9 @@ class FastPaths:
     tree_kernel: bool = True  # If false, a tree's attention is SDPA per node.
     fused_head: bool = True  # If false, the head's chunks are not compiled.
     fused_scans: bool = True  # If false, recurrent layers run transformers' torch code on any device.
+    compiled_layers: bool = False  # In training, and in the passes of a frozen role.
+    device_noise: bool = True  # If false, the sampler's noise is made on the host.
+    pinned_offload: bool = True  # If false, offloading waits for each copy, in pageable memory.
     own_attention: str | None = None  # What the model uses when it does not pack, by its name in transformers.
     attention_shapes: tuple[AttentionShape, ...] = ()
     scan_shapes: tuple[ScanShape, ...] = ()

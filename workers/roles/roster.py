@@ -7,7 +7,7 @@ from typing import Any, cast
 from configs.errors import LockstepError
 from configs.replicas import PoolShape
 from configs.roles import RoleSpec
-from workers.checks.startup import StartupChecks
+from workers.checks.startup import Opener, StartupChecks
 from workers.cluster.pool import Hosted, Pool
 from workers.model.fast_paths import FastPaths
 from workers.model.loading import open_critic, open_language_model
@@ -77,8 +77,7 @@ def start_role(spec: RoleSpec, pool: Pool, dims: ParallelDims, fast_paths: FastP
 
 def allowed_fast_paths(spec: RoleSpec, pool: Pool, checks: StartupChecks, max_length: int) -> FastPaths:
     """By the model's architecture, on any device."""
-    open_model = open_critic if spec.outputs == "values" else open_language_model
-    paths = checks.of_model(pool, open_model, spec.model, spec.path_key, max_length)
+    paths = checks.of_model(pool, _opener(spec), spec.model, spec.path_key, max_length)
     if spec.model.use_images and not paths.packing:
         raise LockstepError(
             f"{spec.path_key}: images need packed sequences, but the {spec.name} takes the plain path: {paths.why_not}."
@@ -94,4 +93,8 @@ def _usable_fast_paths(spec: RoleSpec, pool: Pool, checks: StartupChecks, max_le
             f"{spec.section}.ulysses_sequence_parallel_size needs packed sequences, but the {spec.name} takes the "
             f"plain path: {paths.why_not}. Set it to 1."
         )
-    return paths
+    return checks.for_role(pool, paths, _opener(spec), spec)
+
+
+def _opener(spec: RoleSpec) -> Opener:
+    return open_critic if spec.outputs == "values" else open_language_model

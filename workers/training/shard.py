@@ -35,7 +35,10 @@ from workers.parallel.share import Share
 from workers.tokens.batch import TokenBatch
 from workers.tokens.columns import Columns
 from workers.training.activations import offloading
+from workers.training.compiling import compiled
+from workers.training.ferry import Ferry
 from workers.training.objective import Objective
+from workers.training.parking import ParkedMoments, ParkedWeights
 from workers.training.router_passes import RouterPasses, RouterReport, RouterTask
 
 # How torch's operators refuse their inputs' types. A compiler's error can quote any source, so it never counts.
@@ -63,14 +66,19 @@ class ModelShard:
         pad_id: int,
     ) -> None:
         self.device, self.network, self._pad_id = device, network, pad_id
-        self._offload = sharding.param_offload
         self.skeleton = _without_weights(network.model)
         self.cost = Cost.of(network.model)
         self.expert_layers = [block.layer for block in network.family.expert_blocks(network.model)]
         self.expert_sizes = network.family.expert_sizes if self.expert_layers else None
         self.sharded = ShardedNetwork(network, dims, device, sharding)
         self.routers = Routers(network.model, self.expert_sizes) if self.expert_sizes else None
-        self._parked = False
+        if network.fast_paths.compiled_layers:
+            for layer in self.sharded.layers:
+                layer.forward = compiled(layer.forward)
+        self._ferry = Ferry.to(device.torch_device, network.fast_paths.pinned_offload) if sharding.offloads else None
+        self._parked_weights = None
+        if self._ferry and sharding.param_offload:
+            self._parked_weights = ParkedWeights(network, self.sharded.layers, self._ferry)
         if device.dtype != torch.float32:
             self._check_precision()
 
@@ -90,7 +98,6 @@ class ModelShard:
 
     @torch.no_grad()
     def forward(self, micro_batches: list[TokenBatch], task: RouterTask = _NO_TASK) -> RankReport:
-        self.wake()
         outputs: list[Outputs] = []
 
         def keep(index: int, own: Outputs) -> Tensor:
@@ -129,15 +136,14 @@ class ModelShard:
         )
 
     def wake(self) -> None:
-        if self._parked:
-            self.network.to(self.device.torch_device)
-            self._parked = False
+        if self._parked_weights:
+            self._parked_weights.fetch()
+            self._parked_weights.wait()
 
     def rest(self) -> None:
         """Ends a phase: offloads what the config asks for, and hands cached memory back."""
-        if self._offload:
-            self.network.cpu()
-            self._parked = True
+        if self._parked_weights:
+            self._parked_weights.park()
         self.device.release_memory()
 
     def _run(
@@ -169,7 +175,10 @@ class ModelShard:
                 result = self.network(share.packed, received)
             return result.to(device.dtype) if isinstance(result, Tensor) else finish(index, share.whole_outputs(result))
 
+        if self._parked_weights:
+            self._parked_weights.fetch()  # Each layer waits for its own.
         run_schedule(dims, len(micro_batches), make_buffer, forward)
+        self.wake()  # A layer may not have run.
         self.sharded.reshard()
         return routers.report() if routers else None
 
@@ -197,7 +206,6 @@ class TrainedShard(ModelShard):
             for layer in self.sharded.layers:
                 layer.forward = offloading(layer)
         self._clip_grad = optim.clip_grad
-        self._offload_optimizer = sharding.optimizer_offload
         groups = defaultdict(list)  # One fused step takes tensors of one mesh.
         for name, parameter in self.sharded.trained_parameters().items():
             groups[cast(DTensor, parameter).device_mesh, name in self._frozen].append(parameter)
@@ -209,6 +217,9 @@ class TrainedShard(ModelShard):
             weight_decay=optim.weight_decay,
             fused=True,
         )
+        self._parked_moments = None
+        if self._ferry and sharding.optimizer_offload:
+            self._parked_moments = ParkedMoments(self.optimizer, self._ferry)
 
     def _recomputed_layers(self, model: ModelConfig) -> list[nn.Module]:
         """A tower's, and the first of the others: the backward pass has freed the later ones when it comes to them."""
@@ -221,7 +232,6 @@ class TrainedShard(ModelShard):
         self, micro_batches: list[TokenBatch], objective: Objective, learning_rate: float, task: RouterTask = _NO_TASK
     ) -> RankReport:
         """One optimizer step. It is skipped if the gradient's norm is not finite."""
-        self.wake()
         all_outputs: list[Outputs] = []
         weighted_sums: dict[str, Any] = defaultdict(float)
         plain_sums: dict[str, Any] = defaultdict(float)
@@ -239,7 +249,12 @@ class TrainedShard(ModelShard):
             all_outputs.append({column: tensor.detach() for column, tensor in outputs.items() if tensor.dim() == 1})
             return loss.total * self.sharded.dims.loss_scale
 
-        run_schedule = functools.partial(schedule.forward_and_backward, before_backward=self.sharded.before_backward)
+        def before_backward(is_last: bool) -> None:
+            self.sharded.before_backward(is_last)
+            if is_last and self._parked_moments:
+                self._parked_moments.fetch()  # They travel during that pass.
+
+        run_schedule = functools.partial(schedule.forward_and_backward, before_backward=before_backward)
         routers = self._run(run_schedule, micro_batches, loss_of, task)
         report = _report(all_outputs, routers)
         report.grad_norm = self._step(learning_rate)
@@ -249,13 +264,14 @@ class TrainedShard(ModelShard):
         return report
 
     def rest(self) -> None:
-        if self._offload_optimizer:
-            self.move_optimizer(torch.device("cpu"))
+        if self._parked_moments:
+            self._parked_moments.park()
         super().rest()
 
-    def move_optimizer(self, target: torch.device) -> None:
-        for state in self.optimizer.state.values():
-            state.update({name: tensor.to(target) for name, tensor in state.items()})
+    def wake_optimizer(self) -> None:
+        if self._parked_moments:
+            self._parked_moments.fetch()
+            self._parked_moments.wait()
 
     def peak_memory(self) -> dict[str, float]:
         """In GiB, since the process started."""
@@ -273,8 +289,7 @@ class TrainedShard(ModelShard):
             shrink = self._clip_grad / (norm + 1e-6)
             if gradients and shrink < 1:
                 torch._foreach_mul_(gradients, shrink)
-            if self._offload_optimizer:
-                self.move_optimizer(self.device.torch_device)
+            self.wake_optimizer()
             for group in self.optimizer.param_groups:
                 group["lr"] = 0.0 if group.get("is_frozen") else learning_rate
             self.optimizer.step()

@@ -62,7 +62,7 @@ def live_state(shard: TrainedShard, content: str) -> dict[str, Tensor]:
     parameters = shard.sharded.trained_parameters()
     if content == "model":
         return {name: parameter.detach() for name, parameter in parameters.items()}
-    shard.move_optimizer(shard.device.torch_device)
+    shard.wake_optimizer()
     state = {}
     for name, parameter in parameters.items():
         moments = shard.optimizer.state[parameter]

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, Protocol, cast
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
@@ -90,4 +91,5 @@ def _packed_attention(
     return output.transpose(1, 2).contiguous(), None
 
 
-AttentionInterface.register(PACKED_ATTENTION, _packed_attention)
+# A compiled layer stops here. Its graphs then depend on neither the tree nor the layer's window.
+AttentionInterface.register(PACKED_ATTENTION, torch.compiler.disable(_packed_attention))

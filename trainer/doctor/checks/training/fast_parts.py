@@ -6,7 +6,7 @@ from trainer.doctor.job import Finding, Status
 from workers.checks.verdict import Part, Verdict
 from workers.roles.roster import Roles
 
-_ONLY_ON_GPUS = (Part.FUSED_HEAD, Part.GRAPHS)
+_ONLY_ON_GPUS = (Part.FUSED_HEAD, Part.COMPILED_LAYERS, Part.DEVICE_NOISE, Part.GRAPHS)
 
 
 def fast_part_findings(roles: Roles) -> Iterator[Finding]:
