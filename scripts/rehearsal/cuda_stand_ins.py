@@ -87,7 +87,7 @@ class LateStream(Watching):
     def __init__(self) -> None:
         super().__init__()
         self._queued: deque[tuple[Tensor, Tensor]] = deque()
-        self._made = 0
+        self.copies_made = 0
         self._follows_compute = False
 
     @property
@@ -107,13 +107,13 @@ class LateStream(Watching):
 
     def record_event(self) -> Mock:
         self._follows_compute = False
-        last = self._made + len(self._queued)
+        last = self.copies_made + len(self._queued)
 
         def synchronize() -> None:
-            while self._made < last:
+            while self.copies_made < last:
                 target, source = self._queued.popleft()
                 target.copy_(source)
-                self._made += 1
+                self.copies_made += 1
 
         return Mock(synchronize=synchronize)
 

@@ -1,4 +1,4 @@
-"""Compiled layers on the CPU. Only the tests that say so run Inductor: the others stop after AOTAutograd."""
+"""Compiled layers on the CPU. One test runs Inductor, and the others stop after AOTAutograd."""
 
 import dataclasses
 import logging

@@ -21,7 +21,7 @@ from workers.model.files import load_model_config
 MODEL_TYPES = ("gemma2", "gemma3_text", "granite", "llama", "mistral", "qwen2", "qwen3")
 _SETTINGS = {
     "recompile_limit": 64,  # The roles of a process share it, each with and without gradients.
-    "skip_fsdp_guards": False,  # Or one model's graph would run for another, and for an adapter that is switched off.
+    "skip_fsdp_guards": False,  # Sharded modules do change: an adapter is switched off for the reference.
     "specialize_float": True,  # A norm's epsilon would be an input, on the host.
 }
 
