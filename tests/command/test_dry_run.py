@@ -111,12 +111,13 @@ def test_three_layouts_that_fit_are_printed_to_paste(given, roles, dry_run, tmp_
 def test_offloaded_activations_are_counted_on_the_host(dry_run, tmp_path):
     transformers.Qwen2Config(**LARGE, dtype="bfloat16").save_pretrained(tmp_path / "model")
     job = {"trainer.device": "cuda", "trainer.precision": "bf16", "trainer.n_gpus_per_node": 8, "reward.trial_rows": 0}
-    job |= {"data.max_response_length": 20000, "algorithm.adv_estimator": "grpo"}
+    job |= {"data.max_response_length": 20000, "algorithm.adv_estimator": "grpo", "model.recomputed_layers": 28}
     outputs = [dry_run(job | {"model.enable_activation_offload": offloads})[1] for offloads in (False, True)]
     kept, left = (float(re.search(r"actor update +([\d.]+) GiB", output)[1]) for output in outputs)
     on_host = float(re.search(r"activations take ([\d.]+) GiB of pinned", outputs[1])[1])
     inputs_of_layers = 27 * 20000 * 3584 * 2 / 2**30
     assert [kept - left, on_host / 8] == pytest.approx([inputs_of_layers] * 2, rel=0.01) and "pinned" not in outputs[0]
+    assert "The actor recomputes 28 of 28 layers." in outputs[0]
 
 
 def test_all_problems_are_reported_at_once(dry_run, tmp_path):

@@ -58,7 +58,7 @@ class StartupChecks:
         verdicts = []
         if spec.sharding.offloads and ferry.offloads_from(pool.device_type):
             verdicts += self._on_each_kind(pool, check_offloading)
-        if spec.sharding.use_torch_compile and compiling.compiles_on(pool.device_type):
+        if compiling.is_wanted(spec, pool.device_type):
             if obstacle := pool.devices.call_on(0, compiling.obstacle, spec, paths):
                 logger.info("The %s's layers are not compiled: %s.", spec.name, obstacle)
             else:

@@ -5,7 +5,7 @@ FSDP's hooks and recomputation stay outside, so a layer runs the same kernels wh
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -28,6 +28,10 @@ _SETTINGS = {
 
 def compiles_on(device_type: str) -> bool:
     return device_type == "cuda"
+
+
+def is_wanted(spec: RoleSpec, device_type: str) -> bool:
+    return spec.sharding.use_torch_compile and compiles_on(device_type)
 
 
 def obstacle(device: Device, spec: RoleSpec, fast_paths: FastPaths) -> str:
@@ -53,7 +57,7 @@ def compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
         if hidden_states.shape[1] == 1:  # An idle rank's pad token would take graphs of its own.
             return forward(hidden_states, *args, **kwargs)
         # With duck shapes, a first pass with as many tokens as the model is wide would tie the two together.
-        with torch._dynamo.config.patch(_SETTINGS), shape_config.patch(use_duck_shape=False):
+        with torch._dynamo.config.patch(_SETTINGS), cast(Any, shape_config).patch(use_duck_shape=False):
             return fused(hidden_states, *args, **kwargs)
 
     return run
