@@ -81,5 +81,5 @@ def pack(
 
 
 def _targets(batch: TokenBatch) -> Ints:
-    actions = batch.tokens[batch.is_action][:, None]
+    actions = batch.tokens[batch.is_action].reshape(-1, 1)  # A new axis has a stride of 0, which takes another graph.
     return np.hstack([actions, batch.columns[CANDIDATES]]) if CANDIDATES in batch.columns else actions
