@@ -9,6 +9,7 @@ import torch
 
 from configs.roles import roles_of
 from scripts.rehearsal.compiling import compiled_by
+from scripts.rehearsal.cuda_stand_ins import late_copies
 from tests.support import plain
 from tests.support.in_process import InProcess, start_roles
 from tests.support.models import load_plain
@@ -60,18 +61,21 @@ def test_the_update_of_each_compiled_family_equals_plain_code(name, tiny_model, 
 
 
 @pytest.mark.slow
-def test_inductors_layers_under_fsdp_give_the_same_bits_with_any_recomputation(tiny_model, device):
+def test_inductors_layers_under_fsdp_give_the_same_bits_with_any_recomputation_or_offloading(tiny_model, device):
     device = dataclasses.replace(device, dtype=torch.bfloat16)
 
     def gradients_with(settings):
         roles, prepared = started(tiny_model("qwen2"), device, settings)
         assert roles.actor.fast_paths.compiled_layers == ("actor.use_torch_compile" not in settings)
         update_in_one_pass(roles.actor.shards.shard, prepared, 0.0)
+        roles.actor.rest()
+        roles.actor.shards.shard.wake()
         return gradients(roles.actor.shards.shard)
 
-    with compiled_by("inductor"):
+    with compiled_by("inductor"), late_copies():
         of_all, of_one, of_none = (gradients_with({"model.recomputed_layers": count}) for count in (2, 1, 0))
-    torch.testing.assert_close([of_one, of_none], [of_all] * 2, rtol=0, atol=0)
+        offloaded = gradients_with({"actor.fsdp_config.param_offload": True})
+    torch.testing.assert_close([of_one, of_none, offloaded], [of_all] * 3, rtol=0, atol=0)
     ours, theirs = (
         torch.cat([each.flatten() for each in own.values()])
         for own in (of_all, gradients_with({"actor.use_torch_compile": False}))
