@@ -139,7 +139,7 @@ def test_a_dialogue_with_images_is_learnt_with_its_processors_tokens(name, tiny_
     "engine", ["embedded", *(pytest.param(name, marks=pytest.mark.engine) for name in ("vllm", "sglang"))]
 )
 def test_a_teacher_reads_the_images_too(engine, tiny_vlm, server_python, tmp_path):
-    student, teacher = tiny_vlm("qwen3_vl"), tmp_path / "teacher"
+    student, teacher = tiny_vlm("idefics3" if engine == "vllm" else "qwen3_vl"), tmp_path / "teacher"
     shutil.copytree(student, teacher)
     model = load_vlm(student)
     model.get_output_embeddings().weight.data *= 1.5
@@ -151,13 +151,12 @@ def test_a_teacher_reads_the_images_too(engine, tiny_vlm, server_python, tmp_pat
     alone = {"distillation.distillation_loss.use_task_rewards": False, "trainer.max_restarts": 0}
     run_warm(tmp_path, settings | alone | {"trainer.total_training_steps": 1})
     lines, processor = read_lines(tmp_path / "rollouts/1.jsonl"), own_processor(student)
-    own, theirs = (
-        torch.cat([log_probs_of(line, load_vlm(each), processor, tmp_path / "rollouts") for line in lines])
-        for each in (student, teacher)
+    own, theirs = (  # A server leaves the placeholders their probability.
+        torch.cat([log_probs_of(line, load_vlm(each), processor, tmp_path / "rollouts", bans) for line in lines])
+        for each, bans in [(student, True), (teacher, engine == "embedded")]
     )
     logged = read_metrics(tmp_path / "run")[1]["distillation/reverse_kl"]
-    # A server leaves the placeholders their probability, which in a random model is a few percent.
-    assert logged == pytest.approx((own - theirs).mean().item(), abs=1e-4 if engine == "embedded" else 0.15)
+    assert logged == pytest.approx((own - theirs).mean().item(), abs=1e-4)
 
 
 def test_a_critic_reads_the_images_too(tiny_vlm, tmp_path):

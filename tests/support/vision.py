@@ -201,10 +201,10 @@ def own_inputs(model, processor, ids, images):
     return inputs
 
 
-def own_log_probs(model, processor, prompt, response, mask, images):
+def own_log_probs(model, processor, prompt, response, mask, images, bans=True):
     """Of the sampled tokens, by the model's own forward on this one sequence, among the tokens that it may sample."""
     logits = model(**own_inputs(model, processor, [*prompt, *response], images)).logits[0, len(prompt) - 1 : -1]
-    every = logits.index_fill(1, torch.tensor(banned_ids(model)), -1e9).log_softmax(-1)
+    every = (logits.index_fill(1, torch.tensor(banned_ids(model)), -1e9) if bans else logits).log_softmax(-1)
     return every.gather(1, torch.tensor(list(response))[:, None])[torch.tensor(list(mask)) > 0, 0]
 
 
@@ -247,9 +247,9 @@ def images_of(line, dumps):
     return [Image.open(dumps / "images" / name) for name in (*line["prompt_images"], *line["response_images"])]
 
 
-def log_probs_of(line, model, processor, dumps):
+def log_probs_of(line, model, processor, dumps, bans=True):
     tokens = (line["prompt_ids"], line["response_ids"], line["response_mask"])
-    return own_log_probs(model, processor, *tokens, images_of(line, dumps))
+    return own_log_probs(model, processor, *tokens, images_of(line, dumps), bans)
 
 
 def assert_exact_step(folder, model):
