@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from tests.support.models import tiny_config
+from workers.cluster.devices import products
 from workers.decoding import step_kernel
 from workers.decoding.cache import SlotCache
 from workers.decoding.step import Step, StepAttention
 from workers.model import head
 from workers.model.attention.softmax import Softmax
-from workers.cluster.devices import products
 from workers.model.cpu_layers import use_cpu_kernels
 
 
@@ -25,7 +25,9 @@ def error(ours, exact):
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 2e-5), (torch.bfloat16, 0.05)])
-@pytest.mark.parametrize(("name", "replaced"), [("qwen2", {"Linear", "Qwen2RMSNorm", "Qwen2MLP"}), ("gemma3", {"Linear"})])
+@pytest.mark.parametrize(
+    ("name", "replaced"), [("qwen2", {"Linear", "Qwen2RMSNorm", "Qwen2MLP"}), ("gemma3", {"Linear"})]
+)
 def test_a_model_keeps_its_outputs_and_gradients(name, replaced, dtype, limit, monkeypatch):
     monkeypatch.setattr(products, "_LARGE_WEIGHT", 1)
     monkeypatch.setattr(products, "_ROWS_AT_ONCE", 40)

@@ -70,7 +70,7 @@ def test_only_a_bucket_for_cuda_ipc_is_allocated_without_them(
 @pytest.mark.parametrize(("device_type", "expected"), [("cuda", ["expandable_segments:True"]), ("cpu", [])])
 def test_a_gpus_process_turns_them_on_when_it_joins_its_pool(device_type, expected, settings, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTORCH_ALLOC_CONF", raising=False)
-    for name in ("join_group", "agree_on_dtype", "torch.set_num_threads"):
+    for name in ("join_group", "agree_on_dtype", "torch.set_num_threads", "_add_up_in_one_order"):
         monkeypatch.setattr(f"workers.cluster.devices.joining.{name}", lambda *_: None)
     DeviceHost(0, GroupSpec(1, 1, device_type, "fp32", timedelta(minutes=1), False))._join(tmp_path / "store")
     assert settings == expected
@@ -102,3 +102,16 @@ def test_the_slurm_script_starts_ray_with_the_hard_limit(tmp_path):
     script = Path(__file__).parents[2] / "scripts/cluster/slurm.sbatch"
     done = subprocess.run(["bash", script], env=environment, capture_output=True, text=True, timeout=120)
     assert done.stdout == "limit 300\n", done.stderr
+
+
+def test_on_a_cpu_the_gradient_of_a_shared_row_has_the_same_bits_each_time(cpu_pool):
+    def distinct_gradients(device):
+        """Large enough for torch to use several threads."""
+        threads = torch.get_num_threads()
+        torch.set_num_threads(2)
+        states, direction, places = torch.randn(8, 576, requires_grad=True), torch.randn(1024, 576), torch.arange(1024)
+        gradients = [torch.autograd.grad(states[places % 8], states, direction)[0] for _ in range(30)]
+        torch.set_num_threads(threads)
+        return len({each.numpy().tobytes() for each in gradients})
+
+    assert cpu_pool(1).devices.call(distinct_gradients) == [1]

@@ -25,13 +25,13 @@ from workers.decoding.decoder import Decoder
 from workers.decoding.feeds import Cursor, Feeds
 from workers.decoding.graphs import Capture, CudaCapture
 from workers.decoding.plain import PlainDecoder
+from workers.decoding.prepacked import PrepackedLayers
 from workers.decoding.requests import Ending, Generation, Request, Round
 from workers.decoding.responses import Response
 from workers.decoding.routes import RouteRecorder
 from workers.decoding.shared import SharedPromptDecoder
 from workers.model.attention.interface import using_attention
 from workers.model.fast_paths import FastPaths
-from workers.decoding.prepacked import PrepackedLayers
 
 logger = logging.getLogger("lockstep")
 

@@ -70,7 +70,13 @@ class StepAttention:
     """
 
     def __init__(
-        self, shape: StepShape, indices: Tensor, prompts: SlotCache, responses: SlotCache, width: int = 1, uses_kernel: bool = False
+        self,
+        shape: StepShape,
+        indices: Tensor,
+        prompts: SlotCache,
+        responses: SlotCache,
+        width: int = 1,
+        uses_kernel: bool = False,
     ) -> None:
         """`width` is the new tokens of each response, which lie next to one another. The kernel is the CPU's."""
         self._uses_kernel = uses_kernel

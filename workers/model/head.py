@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from workers.model.attention.flex_tree import RECOMPILE_LIMIT
 from workers.cluster.devices.products import product, weight_gradient
+from workers.model.attention.flex_tree import RECOMPILE_LIMIT
 from workers.model.family import family_of
 from workers.tokens.columns import TokenSets
 from workers.tokens.upload import upload

@@ -28,6 +28,8 @@ def join(store: dist.Store, rank: int, spec: GroupSpec) -> Device:
     mesh = join_group(store, rank, spec.world_size, spec.device_type, spec.timeout)
     if spec.device_type == "cuda":
         prefer_expandable_segments()
+    else:
+        _add_up_in_one_order()
     return Device(
         torch.device(spec.device_type),
         agree_on_dtype(spec.precision, spec.device_type),
@@ -35,6 +37,12 @@ def join(store: dist.Store, rank: int, spec: GroupSpec) -> Device:
         spec.timeout,
         spec.deterministic,
     )
+
+
+def _add_up_in_one_order() -> None:
+    """Otherwise threads race to add the gradients of a row that was indexed twice, such as a shared prompt's last."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
 def forget_the_run(device: Device) -> None:
