@@ -331,7 +331,7 @@ class EngineFootprint:
     @property
     def _weights(self) -> float:
         copies = 0 if self._shares_weights else 1
-        if self._is_embedded and not self._is_on_gpu and self._size == _FP32:
+        if self._is_embedded and not self._is_on_gpu:
             copies += 1  # Prepacked for the CPU's matrix products.
         experts = self._shape.in_experts
         # vLLM divides the experts among its data-parallel ranks too.
