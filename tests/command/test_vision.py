@@ -128,7 +128,7 @@ def test_a_dialogue_with_images_is_learnt_with_its_processors_tokens(name, tiny_
     loss = -log_probs_of(line, load_vlm(tiny_vlm(name)), processor, tmp_path / "rollouts").mean().item()
     assert read_metrics(tmp_path / "run")[1]["train/loss"] == pytest.approx(loss, rel=1e-4)
 
-    dump = {"data.train_files": tmp_path / "rollouts/1.jsonl", "data.min_score": 0}
+    dump = {"data.train_files": tmp_path / "rollouts/1.jsonl", "data.min_score": "-inf"}
     dump["trainer.rollout_data_dir"] = tmp_path / "more"
     run_warm(tmp_path, settings | dump | {"trainer.default_local_dir": tmp_path / "again"}, main=main_sft.main)
     assert read_metrics(tmp_path / "again")[1]["train/loss"] == pytest.approx(loss, rel=1e-4)

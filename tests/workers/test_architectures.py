@@ -23,7 +23,8 @@ from tests.support.sessions import config_with
 from workers.checks.architecture import choose_fast_paths
 from workers.decoding.requests import Request, Sampling
 from workers.decoding.weights import ActorReplica
-from workers.model import head, products
+from workers.cluster.devices import products
+from workers.model import head
 from workers.model.family import ModelFamily
 from workers.model.fast_paths import FastPaths
 from workers.model.flops import Cost, Work

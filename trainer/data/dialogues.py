@@ -1,6 +1,7 @@
 """The rows of supervised training: whole dialogues, prompts with responses, and the lines of a run's dumps."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -190,7 +191,9 @@ def _truth(columns: Mapping[str, Any], key: str) -> bool | None:
 def _filter_by_score(columns: Mapping[str, Any], least: float | None, is_dump: bool) -> None:
     if least is None:
         if is_dump:
-            raise BadRow("this is a dump, with the wrong responses too. Set data.min_score; -inf takes any score.")
+            raise BadRow("this is a dump, with the wrong responses too. Set data.min_score; -inf takes any score, or none.")
+        return
+    if least == -math.inf:
         return
     if "score" not in columns:
         raise missing(columns, "score", "data.min_score reads it.")
