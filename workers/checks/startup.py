@@ -98,11 +98,14 @@ class StartupChecks:
 def _check_architecture(
     device: Device, open_model: Opener, settings: ModelConfig, key: str, max_length: int
 ) -> FastPaths:
-    paths = choose_fast_paths(
-        open_model(settings, key), settings.use_remove_padding, max_length, bool(settings.use_images)
-    )
-    gc.collect()  # The model is in cycles, with its embeddings in fp32 and the pages of its files.
-    return paths
+    gc.freeze()  # Going through all older objects too would take a second.
+    try:
+        return choose_fast_paths(
+            open_model(settings, key), settings.use_remove_padding, max_length, bool(settings.use_images)
+        )
+    finally:
+        gc.collect()  # The model is in cycles, with its embeddings in fp32 and the pages of its files.
+        gc.unfreeze()
 
 
 def _split(shape: AttentionShape, head_ranks: int) -> AttentionShape:
