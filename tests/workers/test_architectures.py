@@ -21,9 +21,9 @@ from tests.support.objectives import policy_sum
 from tests.support.ranks import gradients as gradients_of
 from tests.support.sessions import config_with
 from workers.checks.architecture import choose_fast_paths
+from workers.cluster.devices import products
 from workers.decoding.requests import Request, Sampling
 from workers.decoding.weights import ActorReplica
-from workers.cluster.devices import products
 from workers.model import head
 from workers.model.family import ModelFamily
 from workers.model.fast_paths import FastPaths

@@ -191,7 +191,9 @@ def _truth(columns: Mapping[str, Any], key: str) -> bool | None:
 def _filter_by_score(columns: Mapping[str, Any], least: float | None, is_dump: bool) -> None:
     if least is None:
         if is_dump:
-            raise BadRow("this is a dump, with the wrong responses too. Set data.min_score; -inf takes any score, or none.")
+            raise BadRow(
+                "this is a dump, with the wrong responses too. Set data.min_score; -inf takes any score, or none."
+            )
         return
     if least == -math.inf:
         return
