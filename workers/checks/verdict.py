@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,6 +37,19 @@ class Part(Enum):
         self.fall_back = fall_back
 
 
+# The field of `FastPaths` that a failed part turns off.
+_SWITCHES = {
+    Part.TREE_KERNEL: "tree_kernel",
+    Part.STEP_KERNEL: "step_kernel",
+    Part.RECURRENT_KERNELS: "fused_scans",
+    Part.FUSED_HEAD: "fused_head",
+    Part.COMPILED_LAYERS: "compiled_layers",
+    Part.PINNED_OFFLOAD: "pinned_offload",
+    Part.DEVICE_NOISE: "device_noise",
+    Part.CHUNKED_HEAD: "chunked_head",
+}
+
+
 @dataclass(frozen=True)
 class Verdict:
     part: Part
@@ -54,22 +68,8 @@ def failed_parts(verdicts: Iterable[Verdict]) -> set[Part]:
 
 def without_parts(fast_paths: FastPaths, failed: Collection[Part]) -> FastPaths:
     """With the fall-back of each failed part."""
-    if Part.TREE_KERNEL in failed:
-        fast_paths = dataclasses.replace(fast_paths, tree_kernel=False)
-    if Part.STEP_KERNEL in failed:
-        fast_paths = dataclasses.replace(fast_paths, step_kernel=False)
-    if Part.RECURRENT_KERNELS in failed:
-        fast_paths = dataclasses.replace(fast_paths, fused_scans=False)
-    if Part.FUSED_HEAD in failed:
-        fast_paths = dataclasses.replace(fast_paths, fused_head=False)
-    if Part.COMPILED_LAYERS in failed:
-        fast_paths = dataclasses.replace(fast_paths, compiled_layers=False)
-    if Part.PINNED_OFFLOAD in failed:
-        fast_paths = dataclasses.replace(fast_paths, pinned_offload=False)
-    if Part.DEVICE_NOISE in failed:
-        fast_paths = dataclasses.replace(fast_paths, device_noise=False)
-    if Part.CHUNKED_HEAD in failed:
-        fast_paths = dataclasses.replace(fast_paths, chunked_head=False)
+    switched_off: dict[str, Any] = {switch: False for part, switch in _SWITCHES.items() if part in failed}
+    fast_paths = dataclasses.replace(fast_paths, **switched_off)
     if any(part in failed for part in (Part.SDPA_PER_NODE, Part.RECURRENT_TORCH, Part.CHUNKED_HEAD, Part.DECODER)):
         fast_paths = dataclasses.replace(fast_paths, packing=False, why_not="a check failed")
     return fast_paths

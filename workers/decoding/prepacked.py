@@ -21,9 +21,7 @@ _TYPICAL_TOKENS = 64
 
 
 def _can_prepack(weight: Tensor) -> bool:
-    return suits_onednn(
-        weight, torch.bfloat16 if weight.dtype == torch.bfloat16 and has_fast_bf16("cpu") else torch.float32
-    )
+    return suits_onednn(weight) or (suits_onednn(weight, torch.bfloat16) and has_fast_bf16("cpu"))
 
 
 class _Fused:
