@@ -1,12 +1,14 @@
 """What a worker sets for its whole process: the allocator's options and the limit on open files."""
 
 import os
+import platform
 import subprocess
 import sys
 from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
@@ -16,6 +18,8 @@ from rollout.engines.servers.sync import _Feeder
 from workers.cluster.devices.allocator import prefer_expandable_segments
 from workers.cluster.devices.group import GroupSpec
 from workers.cluster.devices.host import DeviceHost
+from workers.cluster.devices.host_allocator import allocator_variables
+from workers.cluster.devices.joining import forget_the_run
 
 
 @pytest.fixture
@@ -115,3 +119,24 @@ def test_on_a_cpu_the_gradient_of_a_shared_row_has_the_same_bits_each_time(cpu_p
         return len({each.numpy().tobytes() for each in gradients})
 
     assert cpu_pool(1).devices.call(distinct_gradients) == [1]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the options are glibc's")
+def test_on_a_cpu_a_large_tensor_takes_the_pages_of_a_freed_one(cpu_pool):
+    def freed_and_kept(device):
+        resident = psutil.Process().memory_info
+        tensor = torch.ones(2**28, dtype=torch.uint8)
+        with_it = resident().rss
+        del tensor
+        without_it = resident().rss
+        forget_the_run(device)
+        return with_it - without_it, without_it - resident().rss
+
+    [(at_once, after_the_run)] = cpu_pool(1).devices.call(freed_and_kept)
+    assert at_once < 2**24 and after_the_run > 2**27
+
+
+def test_the_users_options_of_glibc_come_last(monkeypatch):
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.hugetlb=0")
+    assert allocator_variables({})["GLIBC_TUNABLES"].endswith("hugetlb=1:glibc.malloc.hugetlb=0")
+    assert allocator_variables({"GLIBC_TUNABLES": "of.the.job=1"})["GLIBC_TUNABLES"].endswith("hugetlb=1:of.the.job=1")

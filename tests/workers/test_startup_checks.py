@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -22,11 +23,13 @@ from tests.support.objectives import policy_sum
 from tests.support.ranks import gradients
 from tests.support.sessions import config_with
 from workers.checks import attention as attention_check
+from workers.checks import cpu_kernels as cpu_kernels_check
 from workers.checks import head as head_check
 from workers.checks.startup import StartupChecks
 from workers.checks.verdict import Part
+from workers.cluster.devices import products
 from workers.cluster.faults import fault_in
-from workers.decoding import step, step_kernel
+from workers.decoding import cpu_kernels, prepacked, step
 from workers.decoding.graphs import CudaCapture
 from workers.decoding.requests import Request, Sampling
 from workers.decoding.weights import ActorReplica
@@ -202,6 +205,14 @@ def stale_replays(run):
     return lambda: first
 
 
+def spoil_products(patch, replica):
+    """On any CPU, and for a tiny model's weights."""
+    wrong = SimpleNamespace(linear=lambda weight, bias: lambda inputs: 0.9 * inputs @ weight.T)
+    patch.setattr(products, "_LARGE_WEIGHT", 0)
+    for module in (prepacked, cpu_kernels_check):
+        patch.setattr(module, "product_kernel", lambda dtype: wrong)
+
+
 DECODING_FAULTS = {
     "none": (lambda patch, replica: None, []),
     "prefill does not compile": (
@@ -211,15 +222,16 @@ DECODING_FAULTS = {
     "a step forgets its prompt": (
         lambda patch, replica: [
             patch.setattr(step, "merge_block", lambda *_: None),
-            patch.setattr(step, "step_kernel", lambda *_: None),
-            patch.setattr(attention_check, "step_kernel", lambda *_: None),
+            patch.setattr(step, "attention_kernel", lambda *_: None),
+            patch.setattr(cpu_kernels_check, "attention_kernel", lambda *_: None),
         ],
         [Part.DECODER],
     ),
     "the CPU's kernel is wrong": (
-        lambda patch, replica: spoil_attention(patch, step_kernel.StepKernel, torch.zeros_like),
+        lambda patch, replica: spoil_attention(patch, cpu_kernels.AttentionKernel, torch.zeros_like),
         [Part.STEP_KERNEL],
     ),
+    "the CPU's products are wrong": (spoil_products, [Part.STEP_KERNEL]),
     "a step cannot be captured": (
         lambda patch, replica: patch.setattr(replica, "capture", fail_to_compile),
         [Part.GRAPHS],

@@ -11,7 +11,6 @@ from workers.checks.verdict import Part, Verdict, judge, kernel_limit, relative_
 from workers.cluster.devices.device import Device
 from workers.decoding.cache import SlotCache
 from workers.decoding.step import Step, StepAttention
-from workers.decoding.step_kernel import step_kernel
 from workers.model.attention.blocks import attend_block, bias_of, widened
 from workers.model.attention.softmax import Softmax
 from workers.model.fast_paths import AttentionShape
@@ -52,15 +51,7 @@ def block_errors(device: Device, shapes: Sequence[AttentionShape]) -> Iterator[f
         yield relative_error(ours, dense_attention(query, key, value, softmax, visible))
 
 
-def check_step_kernel(device: Device, shapes: Sequence[AttentionShape]) -> list[Verdict]:
-    """There is no verdict where there is no such kernel."""
-    is_built = device.torch_device.type == "cpu" and any(step_kernel(each.head_size, device.dtype) for each in shapes)
-    if not is_built:
-        return []
-    return [judge(Part.STEP_KERNEL, device, kernel_limit(device.dtype), lambda: _step_errors(device, shapes))]
-
-
-def _step_errors(device: Device, shapes: Sequence[AttentionShape]) -> Iterator[float]:
+def step_errors(device: Device, shapes: Sequence[AttentionShape]) -> Iterator[float]:
     """Of a response's last token, whose window ends within the prompt."""
     prompt, length = 130, 200
     places = torch.arange(length)

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workers.checks.attention import block_errors, check_step_kernel, check_tree_attention
+from workers.checks.attention import block_errors, check_tree_attention
+from workers.checks.cpu_kernels import check_cpu_kernels
 from workers.checks.noise import check_noise
 from workers.checks.recurrence import check_recurrence
 from workers.checks.verdict import Part, Verdict, failed_parts, judge, kernel_limit, without_parts
@@ -30,13 +31,13 @@ Places = list[tuple[int, int]]  # Each is a sequence and a position in it.
 def check_decoder(replica: Replica) -> list[Verdict]:
     """Each part is tried with what would replace the failed ones before it."""
     verdicts = check_noise(replica.device)
-    if not replica.fast_paths.packing:
-        return verdicts
     device = dataclasses.replace(replica.device, dtype=replica.model.dtype)
+    if not replica.fast_paths.packing:
+        return verdicts + check_cpu_kernels(device, ())
     shapes = replica.fast_paths.attention_shapes
     if replica.fast_paths.tree_kernel:
         verdicts += check_tree_attention(device, shapes, trains=False)
-    verdicts += check_step_kernel(device, shapes)
+    verdicts += check_cpu_kernels(device, shapes)
     if replica.fast_paths.scan_shapes and replica.fast_paths.fused_scans:
         verdicts += check_recurrence(device, replica.fast_paths.scan_shapes, trains=False)
     avoid_parts(replica, failed_parts(verdicts))

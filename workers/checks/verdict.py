@@ -21,7 +21,7 @@ class Part(Enum):
 
     TREE_KERNEL = "tree attention", "SDPA per tree node"
     SDPA_PER_NODE = "SDPA per tree node", "one sequence a pass"
-    STEP_KERNEL = "the CPU's kernel for decoding", "the kernels of torch"
+    STEP_KERNEL = "the CPU's kernels for decoding", "the kernels of torch"
     RECURRENT_KERNELS = "the kernels of recurrent layers", "the torch code of transformers"
     RECURRENT_TORCH = "the torch code of recurrent layers", "one sequence a pass"
     FUSED_HEAD = "the fused head", "the same chunks, not compiled"

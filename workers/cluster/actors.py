@@ -13,6 +13,8 @@ from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
 from ray._private.runtime_env.setup_hook import load_and_execute_setup_hook
 from ray.core.generated.gcs_pb2 import ActorTableData  # type: ignore[attr-defined]
 
+from workers.cluster.devices.host_allocator import allocator_variables
+
 _WORKING_FOLDER = "LOCKSTEP_WORKING_FOLDER"
 _JOBS_HOOK = "LOCKSTEP_JOBS_SETUP_HOOK"
 _END_SECONDS = 10.0
@@ -30,10 +32,9 @@ _scopes = [_Scope()]  # Like Ray's connection, it belongs to the process.
 @contextlib.contextmanager
 def actors_of_a_run(setup_hook: str, variables: Mapping[str, str]) -> Iterator[None]:
     """`setup_hook` names a function that each of their processes runs first. It must call `settle_worker`."""
-    of_the_job = ray.get_runtime_context().runtime_env.get("env_vars") or {}
     own = {
         _WORKING_FOLDER: str(Path.cwd()),
-        _JOBS_HOOK: of_the_job.get(WORKER_PROCESS_SETUP_HOOK_ENV_VAR, ""),
+        _JOBS_HOOK: _variables_of_the_job().get(WORKER_PROCESS_SETUP_HOOK_ENV_VAR, ""),
         WORKER_PROCESS_SETUP_HOOK_ENV_VAR: setup_hook,
     }
     scope = _Scope({**variables, **own})
@@ -45,9 +46,16 @@ def actors_of_a_run(setup_hook: str, variables: Mapping[str, str]) -> Iterator[N
         end_actors(scope.actors)
 
 
-def worker_options() -> dict[str, Any]:
+def _variables_of_the_job() -> dict[str, str]:
+    return ray.get_runtime_context().runtime_env.get("env_vars") or {}
+
+
+def worker_options(computes_on_cpu: bool = False) -> dict[str, Any]:
     """For a task, or an actor that its owner ends."""
-    return {"runtime_env": {"env_vars": dict(_scopes[-1].variables)}}
+    variables = dict(_scopes[-1].variables)
+    if computes_on_cpu:
+        variables |= allocator_variables(_variables_of_the_job() | variables)
+    return {"runtime_env": {"env_vars": variables}}
 
 
 def start_actor(actor_class: type, *args: Any, **options: Any) -> Any:

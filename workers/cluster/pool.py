@@ -148,7 +148,7 @@ class Pool:
         actor: Any = ray.remote(DeviceHost)
         hosts = [
             actor.options(
-                **worker_options(),
+                **worker_options(computes_on_cpu=resource == "CPU"),
                 num_cpus=int(resource == "CPU"),
                 num_gpus=int(resource == "GPU"),
                 max_concurrency=UNBOUNDED_CALLS,

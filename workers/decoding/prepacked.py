@@ -1,19 +1,20 @@
 """Linear layers for products of few tokens on a CPU, without gradients.
 
 BLAS copies a weight into its own layout in every product, which costs as much as multiplying dozens of tokens by it.
-These keep a copy in oneDNN's layout instead.
+These keep a copy in the layout of their kernel instead.
 """
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from workers.cluster.devices.device import has_fast_bf16
-from workers.cluster.devices.products import onednn_product, product, suits_onednn
+from workers.cluster.devices.products import has_onednn, is_large, onednn_product, product
+from workers.decoding.cpu_kernels import product_kernel
 from workers.model.family import family_of
 
 _FEW_TOKENS = 256
@@ -21,19 +22,27 @@ _TYPICAL_TOKENS = 64
 
 
 def _can_prepack(weight: Tensor) -> bool:
-    return suits_onednn(weight) or (suits_onednn(weight, torch.bfloat16) and has_fast_bf16("cpu"))
+    is_fast = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and has_fast_bf16("cpu"))
+    return weight.is_cpu and is_fast and is_large(weight) and has_onednn()
+
+
+def _prepacked(weight: Tensor, bias: Tensor | None, uses_kernel: bool) -> Callable[[Tensor], Tensor]:
+    kernel = product_kernel(weight.dtype) if uses_kernel else None
+    if kernel:
+        return kernel.linear(weight, bias)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_TOKENS)
+    return functools.partial(onednn_product, weight=packed, bias=bias)
 
 
 class _Fused:
     """Layers that are usually given the same tensor. The first to get it computes the outputs of all."""
 
-    def __init__(self, layers: Sequence[nn.Linear]) -> None:
+    def __init__(self, layers: Sequence[nn.Linear], uses_kernel: bool) -> None:
         self.layers = layers
         self._widths = [len(layer.weight) for layer in layers]
         bias = None if layers[0].bias is None else torch.cat([layer.bias.detach() for layer in layers])
         weight = layers[0].weight if len(layers) == 1 else torch.cat([layer.weight for layer in layers])
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_TOKENS)
-        self._product = functools.partial(onednn_product, weight=packed, bias=bias)
+        self._product = _prepacked(weight.detach(), bias, uses_kernel)
         self._inputs: Tensor | None = None
 
     def forward(self, index: int, inputs: Tensor) -> Tensor:
@@ -62,12 +71,12 @@ def _linear_groups(parent: nn.Module, with_one_input: list[tuple[str, ...]]) -> 
 class PrepackedLayers:
     """Of a model's weights as they are now."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, uses_kernel: bool = True) -> None:
         with_one_input = family_of(model.config).layers_with_one_input
         self._groups: list[_Fused] = []
         for parent in model.modules():
             groups = _linear_groups(parent, with_one_input)
-            self._groups += [_Fused(group) for group in groups if _can_prepack(group[0].weight)]
+            self._groups += [_Fused(group, uses_kernel) for group in groups if _can_prepack(group[0].weight)]
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:

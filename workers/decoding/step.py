@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from workers.decoding.cache import SlotCache
-from workers.decoding.step_kernel import step_kernel
+from workers.decoding.cpu_kernels import attention_kernel
 from workers.model.attention.blocks import attend_block, bias_of, merge_block, widened
 from workers.model.attention.softmax import Softmax, after_sinks
 from workers.tokens.arrays import Ints
@@ -100,7 +100,7 @@ class StepAttention:
         self._layer += 1
         values = widened(value, key)[0].transpose(0, 1)
         self._responses.write(layer, self._own_slots, self._places.flatten(), key[0].transpose(0, 1), values)
-        kernel = step_kernel(key.shape[3], key.dtype) if self._uses_kernel else None
+        kernel = attention_kernel(key.shape[3], key.dtype) if self._uses_kernel else None
         if kernel:
             caches = self._responses.whole(layer), self._prompts.whole(layer)
             output = kernel.attend(query[0].transpose(0, 1), self._kernels_places, *caches, softmax)[None]

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from workers.cluster.devices.allocator import prefer_expandable_segments
 from workers.cluster.devices.device import Device, agree_on_dtype, join_group, use_interface_of
 from workers.cluster.devices.group import GroupSpec, Rendezvous
+from workers.cluster.devices.host_allocator import return_freed_memory
 from workers.cluster.devices.ray_store import RayStore
 from workers.cluster.processes.cores import usable_cores
 
@@ -50,6 +51,7 @@ def forget_the_run(device: Device) -> None:
     torch.compiler.reset()
     gc.collect()
     device.release_memory()
+    return_freed_memory()
     if device.torch_device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
     with contextlib.suppress(OSError):  # Only Linux can reset the peak of resident memory.

@@ -1,6 +1,6 @@
 """Matrix products, by oneDNN where that is quicker.
 
-In fp32 torch uses MKL, which leaves the widest instructions of AMD's CPUs unused. oneDNN uses them on every x86.
+In fp32 torch uses MKL, which leaves AVX-512 unused on AMD's CPUs. oneDNN uses it, but with AVX2 it is the slower.
 """
 
 import functools
@@ -14,13 +14,22 @@ _LARGE_WEIGHT = 2**16  # A smaller one does not repay the call.
 _ROWS_AT_ONCE = 1536  # Of a weight's gradient. oneDNN first copies their part of the output's gradient.
 
 
-@functools.cache
-def _has_onednn() -> bool:
+def has_onednn() -> bool:
     return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
-def suits_onednn(weight: Tensor, dtype: torch.dtype = torch.float32) -> bool:
-    return weight.is_cpu and weight.dtype == dtype and weight.numel() >= _LARGE_WEIGHT and _has_onednn()
+def is_large(weight: Tensor) -> bool:
+    return weight.numel() >= _LARGE_WEIGHT
+
+
+@functools.cache
+def _onednn_is_quicker() -> bool:
+    """Not by timing them: they round differently, and a run must repeat."""
+    return has_onednn() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def _suits_onednn(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.dtype == torch.float32 and is_large(weight) and _onednn_is_quicker()
 
 
 def onednn_product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -29,15 +38,17 @@ def onednn_product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`functional.linear`, where no gradient is taken."""
-    if suits_onednn(weight) and inputs.numel():
+    if _suits_onednn(weight) and inputs.numel():
         return onednn_product(inputs, weight, bias)
     return functional.linear(inputs, weight, bias)
 
 
 def weight_gradient(grad: Tensor, inputs: Tensor, weight: Tensor, so_far: Tensor | None = None) -> Tensor:
     """`grad` and `inputs` are [tokens, features]. The result is added to `so_far`, if that is given."""
-    if not (suits_onednn(weight) and len(inputs)):
-        return grad.T @ inputs if so_far is None else so_far.add_(grad.T @ inputs)
+    if not (_suits_onednn(weight) and len(inputs)):
+        if so_far is None:
+            return grad.T @ inputs
+        return so_far.addmm_(grad.T, inputs) if so_far.dtype == grad.dtype else so_far.add_(grad.T @ inputs)
     if so_far is None and len(weight) <= _ROWS_AT_ONCE:
         return onednn_product(grad.T, inputs.T)
     total = torch.zeros_like(weight) if so_far is None else so_far
@@ -47,7 +58,7 @@ def weight_gradient(grad: Tensor, inputs: Tensor, weight: Tensor, so_far: Tensor
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not suits_onednn(weight):
+    if not _suits_onednn(weight):
         return functional.linear(inputs, weight, bias)
     return cast(Tensor, _Linear.apply(inputs, weight, bias))
 
