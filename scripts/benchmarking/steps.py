@@ -18,6 +18,8 @@ from scripts.benchmarking.workloads import SAMPLES, SMOLVLM, Bench
 from workers.cluster.devices.speed import product_rate
 
 PROMPTS_AND_EXAMPLES = {"short": (8, 0), "long": (2, 4)}
+_FILLING_SAMPLES = 15  # With their prompt, they about fill a micro-batch on a CPU.
+_BASELINE = "The baseline"
 _PHASES = ("gen", "values", "update_critic", "update_actor")
 
 
@@ -35,8 +37,8 @@ def compare(bench: Bench, part: str) -> None:
     elif part == "vision" and not bench.options.model:
         bench = dataclasses.replace(bench, model=SMOLVLM)
     sides = _sides(bench, part)
-    if bench.options.baseline and part not in FAMILIES:
-        sides["The baseline"] = partial(sides["Lockstep"], checkout=bench.options.baseline)
+    if bench.options.baseline:
+        sides.setdefault(_BASELINE, partial(sides["Lockstep"], checkout=bench.options.baseline))
     rates = [_product_rate(bench)]
     results: dict[str, list[Run]] = {name: [] for name in sides}
     for _ in range(bench.options.rounds):
@@ -73,7 +75,8 @@ def _sides(bench: Bench, part: str) -> dict[str, Callable[..., Run]]:
         }
         return {"Lockstep": partial(ours, bench.settings(8) | critic | {"algorithm.adv_estimator": "gae"})}
     if part == "scale":
-        return {"Lockstep": partial(ours, bench.settings(1)), "Ten times the batch": partial(ours, bench.settings(10))}
+        one, ten = (bench.settings(prompts) | {f"{ROLLOUT}.n": _FILLING_SAMPLES} for prompts in (1, 10))
+        return {"Lockstep": partial(ours, one), "Ten times the batch": partial(ours, ten)}
     if part == "drafts":
         settings = bench.settings(1) | {f"{ROLLOUT}.n": 2}
         drafting: dict[str, Any] = {f"{MODEL}.mtp.enable_rollout": True, f"{MODEL}.mtp.method": "ngram"}
@@ -91,9 +94,9 @@ def _sides(bench: Bench, part: str) -> dict[str, Callable[..., Run]]:
     else:
         settings = bench.settings(*PROMPTS_AND_EXAMPLES["long" if part in FAMILIES else part])
     sides: dict[str, Callable[..., Run]] = {"Lockstep": partial(ours, settings)}
-    if part in FAMILIES:
+    if part in FAMILIES and bench.options.baseline:  # Version 0.1.0 trains them only on the plain path.
         plain = settings | {f"{MODEL}.use_remove_padding": False}
-        sides["The plain path"] = partial(ours, plain, checkout=bench.options.baseline)
+        sides[_BASELINE] = partial(ours, plain, checkout=bench.options.baseline)
     if bench.options.no_trl:
         return sides
     peer = Peer(bench, part, settings["data.train_files"], settings["data.train_batch_size"] * SAMPLES)

@@ -67,9 +67,8 @@ class Learner:
         total_steps: int,
         goal: Goal | None = None,
         critic_warmup: int = 0,
-        engine_rate: float | None = None,
+        engine_pool: Pool | None = None,
     ) -> None:
-        """`engine_rate` is the FLOP/s of the engine's pool."""
         self.state = state
         self._algorithm = algorithm
         self._policy = policy
@@ -78,7 +77,7 @@ class Learner:
         self._goal = goal or Goal()
         self._total_steps = total_steps
         self._critic_warmup = critic_warmup
-        self._engine_rate = engine_rate
+        self._engine_pool = engine_pool
 
     @cached_property
     def _plan(self) -> UpdatePlan:
@@ -240,7 +239,7 @@ class Learner:
         critic = self._roles.critic
         whole = Work.of(batch, np.arange(len(batch)))
         updated = Work.of(batch, step.updated_sequences)
-        log.work["gen"] = actor.cost.forward(whole), self._engine_rate or actor.pool.peak_rate
+        log.work["gen"] = actor.cost.forward(whole), (self._engine_pool or actor.pool).peak_rate
         for forward in self._plan.forward_passes:
             role = self._role_of(forward)
             log.work[forward.phase] = role.cost.forward(whole), role.pool.peak_rate

@@ -111,5 +111,5 @@ def _learner(attempt: Attempt, roles: Roles, total_steps: int) -> Learner:
         total_steps=total_steps,
         goal=attempt.run.inputs.goal,
         critic_warmup=config.trainer.critic_warmup,
-        engine_rate=attempt.pools.of(engine.pool).peak_rate if engine else None,
+        engine_pool=attempt.pools.of(engine.pool) if engine else None,
     )

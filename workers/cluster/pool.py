@@ -1,5 +1,6 @@
 """A placement group of devices, and typed handles on the objects that live on them."""
 
+import functools
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -131,7 +132,6 @@ class Pool:
         self.shape = PoolShape(config.nnodes, self.devices_per_node, section)
         self.size = config.nnodes * self.devices_per_node
         self.dtype = ""
-        self.peak_rate = 0.0
         self.first_rank_by_kind: dict[str, int] = {}
         resource = _resource_of(self.device_type)
         self._group = _place(self.shape, self.device_type, taken, config.placement_timeout)
@@ -162,8 +162,15 @@ class Pool:
     def nodes(self) -> list[str]:
         return list(ray.util.placement_group_table(self._group)["bundles_to_node_id"].values())
 
+    @functools.cached_property
+    def peak_rate(self) -> float:
+        """The FLOP/s of all the devices. CPUs are measured at first use, since starting processes keep them busy."""
+        from workers.cluster.devices.speed import peak_rate  # A pool starts before the driver has imported torch.
+
+        return sum(self.devices.call(peak_rate))
+
     def connect(self) -> None:
-        """Also learns the name of the compute dtype, the FLOP/s of all the devices, and their kinds."""
+        """Also learns the name of the compute dtype, and the devices' kinds."""
         if self.dtype:  # An earlier run has used it, perhaps from another folder.
             wait_all([host.run.remote(enter_folder, Path.cwd()) for host in self.devices.hosts], _START)
         else:
@@ -172,13 +179,12 @@ class Pool:
         logger.info("Using %d %s device(s)%s, computing in %s.", self.size, self.device_type, purpose, self.dtype)
 
     def _join(self) -> None:
-        from workers.cluster.devices.speed import peak_rate  # A pool starts before the driver has imported torch.
-
         hosts = self.devices.hosts
         [rendezvous] = wait_all([hosts[0].open_rendezvous.remote()], _START)
         wait_all([host.join.remote(rendezvous) for host in hosts], _START)
         self.dtype = self.devices.call(lambda device: str(device.dtype).removeprefix("torch."))[0]
-        self.peak_rate = sum(self.devices.call(peak_rate))
+        if self.device_type == "cuda":
+            _ = self.peak_rate  # While there is memory for a measurement.
         for rank, kind in enumerate(self.devices.call(lambda device: device.kind)):
             self.first_rank_by_kind.setdefault(kind, rank)
 

@@ -88,7 +88,8 @@ class _TiledAttention(torch.autograd.Function):
     ) -> Tensor:
         output = torch.zeros_like(query)
         lse = torch.full(query.shape[:-1], HIDDEN)
-        keys, values = _as_tiles_read_them(query, key, value, softmax)
+        # Only the kernel lets several heads read one key.
+        keys, values = (each if softmax.cap is None else for_each_head(each, query) for each in (key, value))
         for tile in tiles:
             queries = tile.queries
             bias = _bias(tile, positions)
@@ -108,7 +109,8 @@ class _TiledAttention(torch.autograd.Function):
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, sinks, output, lse, positions = ctx.saved_tensors
         [grad_output] = grad_outputs
-        keys, values = _as_tiles_read_them(query, key, value, ctx.softmax)
+        # The kernel's backward pass gives each key head to one thread, and there may be fewer of them than threads.
+        keys, values = (for_each_head(each, query) for each in (key, value))
         grads = [torch.zeros_like(tensor) for tensor in (query, keys, values)]
         gradients_of = _kernel_gradients if ctx.softmax.cap is None else _capped_gradients
         for tile in ctx.tiles:
@@ -126,19 +128,11 @@ class _TiledAttention(torch.autograd.Function):
             )
             for grad, span, share in zip(grads, (queries, tile.keys, tile.keys), shares, strict=True):
                 grad[:, :, span].add_(share)
-        if keys is not key:
-            grads[1:] = [grad.unflatten(1, (key.shape[1], -1)).sum(2) for grad in grads[1:]]
+        grads[1:] = [grad.unflatten(1, (key.shape[1], -1)).sum(2) for grad in grads[1:]]
         grad_sinks = None
         if sinks is not None:
             grad_sinks = -((sinks - lse).exp() * (grad_output * output).sum(-1)).sum((0, 2))[:, None]
         return *grads, grad_sinks, None, None, None
-
-
-def _as_tiles_read_them(query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> tuple[Tensor, Tensor]:
-    """Only the kernel lets several heads read one key."""
-    if softmax.cap is None:
-        return key, value
-    return for_each_head(key, query), for_each_head(value, query)
 
 
 def _kernel_gradients(
