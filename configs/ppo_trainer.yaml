@@ -475,8 +475,8 @@ actor_rollout_ref:
       # The run stops if more of a tool's calls in a batch fail by its own fault
       max_tool_failure_ratio: 0.5
       # Tool and turn rewards; auto: left to a scorer that reads them, else added to the score, but a custom reward
-      # function that does not read them stops the run; ignore: only shown to scorers; score: added; token: added, on
-      # their turn's end [auto, ignore, score, token]
+      # function that takes extra_info and does not read them stops the run; ignore: only shown to scorers; score:
+      # added; token: added, on their turn's end [auto, ignore, score, token]
       turn_rewards: "auto"
       # The address on which the OpenAI-compatible gateway listens
       gateway_host: "127.0.0.1"
@@ -686,7 +686,7 @@ algorithm:
     enable: false
     # A reward extra such as acc; null or seq_reward: the reward itself
     metric: null
-    # The run stops after this many rounds; if not positive, after an epoch of them
+    # The run stops after this many rounds; if not positive, after an epoch or ten batches, whichever is more
     max_num_gen_batches: 0
     # Prompts per round; null: data.train_batch_size
     gen_batch_size: null
@@ -956,8 +956,8 @@ reward:
         # The run stops if more of a tool's calls in a batch fail by its own fault
         max_tool_failure_ratio: 0.5
         # Tool and turn rewards; auto: left to a scorer that reads them, else added to the score, but a custom reward
-        # function that does not read them stops the run; ignore: only shown to scorers; score: added; token: added, on
-        # their turn's end [auto, ignore, score, token]
+        # function that takes extra_info and does not read them stops the run; ignore: only shown to scorers; score:
+        # added; token: added, on their turn's end [auto, ignore, score, token]
         turn_rewards: "auto"
         # The address on which the OpenAI-compatible gateway listens
         gateway_host: "127.0.0.1"

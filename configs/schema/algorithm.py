@@ -41,7 +41,7 @@ class FilterGroupsConfig:
     enable: bool = setting(False, "Drop the groups whose metric is constant, and draw prompts until the batch is full")
     metric: str | None = setting(None, "A reward extra such as acc; null or seq_reward: the reward itself")
     max_num_gen_batches: int = setting(
-        0, "The run stops after this many rounds; if not positive, after an epoch of them"
+        0, "The run stops after this many rounds; if not positive, after an epoch or ten batches, whichever is more"
     )
     gen_batch_size: int | None = setting(None, "Prompts per round; null: data.train_batch_size", at_least=1)
 

@@ -43,7 +43,7 @@ class AgentConfig:
     turn_rewards: Literal["auto", "ignore", "score", "token"] = setting(
         "auto",
         "Tool and turn rewards; auto: left to a scorer that reads them, else added to the score, but a custom reward "
-        "function that does not read them stops the run; ignore: only shown to scorers; "
+        "function that takes extra_info and does not read them stops the run; ignore: only shown to scorers; "
         "score: added; token: added, on their turn's end",
     )
     gateway_host: str = setting("127.0.0.1", "The address on which the OpenAI-compatible gateway listens")
