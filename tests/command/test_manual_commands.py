@@ -66,7 +66,7 @@ NOT_RUN_HERE = {
     r"^scripts/benchmark tail$": "`test_long_tail.py` runs it",
     r"^scripts/benchmark (vision|tail_accuracy|drafts)": "they take long, and download a model",
     r"^scripts/benchmark curves": "`test_benchmark_curves.py` runs it",
-    r"^git worktree add|^scripts/benchmark (long|hybrid)": "they take half an hour, and need the history",
+    r"^git worktree add|^scripts/benchmark (long|hybrid|--)": "they take half an hour, and need the history",
     r"^(docker|sbatch|kubectl) |^scripts/prepare_data gsm8k": "they need Docker, Slurm, Kubernetes or the Hub",
     r"^\w+\.[\w.]+=": "keys alone, which `test_manual.py` composes",
 }

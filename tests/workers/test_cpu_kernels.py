@@ -141,6 +141,6 @@ def test_large_products_go_to_onednn_only_with_avx512(capability, by_onednn, mon
 
 def test_without_a_compiler_there_is_no_kernel_and_the_log_says_so(monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("PATH", str(tmp_path))
-    with caplog.at_level(logging.INFO):
+    with caplog.at_level(logging.WARNING):  # Less does not leave a worker.
         assert cpu_kernels.attention_kernel.__wrapped__(16, torch.float32) is None
     assert "With a C compiler" in caplog.text

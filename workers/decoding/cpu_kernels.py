@@ -107,5 +107,7 @@ def _built(source: str, *flags: str) -> ctypes.CDLL | None:
             subprocess.run(command, check=True, capture_output=True)
             return ctypes.CDLL(library)
         except (OSError, subprocess.CalledProcessError) as error:
-            logger.info("With a C compiler that has OpenMP, decoding would be quicker. %.200s", summarize(error))
+            logger.warning(
+                "With a C compiler that has OpenMP, %s would speed up decoding. %.200s", source, summarize(error)
+            )
             return None

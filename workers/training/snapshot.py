@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from configs.errors import LockstepError
 from workers.cluster.devices.device import Device
+from workers.cluster.devices.host_allocator import return_freed_memory
 from workers.cluster.processes.memory import free_host_memory
 from workers.training.safe_reading import fingerprint
 from workers.training.shard import TrainedShard
@@ -40,6 +41,7 @@ class Snapshot:
     def __init__(
         self, device: Device, shard: TrainedShard, folder: Path, contents: Collection[str], devices_on_node: int
     ) -> None:
+        return_freed_memory()  # Or it would count as used.
         # Now, since no rank copies before all have begun, and offloaded state is still on the host.
         room = _SHARE_OF_FREE_MEMORY * free_host_memory() / devices_on_node
         self._parts = [_planned(shard, content, folder / content) for content in STATES if content in contents]
