@@ -45,7 +45,7 @@ def compute_score(data_source, solution_str, ground_truth, extra_info, **kwargs)
     return {"score": len(solution_str), **kwargs}
 
 def estimator(episodes, config):
-    print("in the driver", KEY)
+    print(f"in the driver {KEY}")  # In one write, or a worker's line may come between the two.
     return episodes.per_action(episodes.totals)
 """
 
