@@ -240,7 +240,9 @@ class ShardFootprint:
         attention = (4 if dims.context > 1 else 3) * (shape.query_width + shape.key_width) / dims.tensor
         # A token is copied for each of its experts, and so is its output. With EP each arrives as another copy.
         copies = shape.chosen_experts * (3 if dims.expert > 1 else 2)
-        mlp = (4 * shape.mlp_width + copies * shape.width) / (self._sequence_ranks if copies else dims.tensor)
+        is_plain = dims.tensor == 1 and not self.role.model.uses_lora
+        wide = 2 if self._device_type == "cpu" and shape.takes_mlp_kernel and is_plain else 4
+        mlp = (wide * shape.mlp_width + copies * shape.width) / (self._sequence_ranks if copies else dims.tensor)
         between_blocks = 2 * shape.width * (self._size + _FP32) / self._sequence_ranks
         return (2 * shape.width + attention + mlp) * self._size + between_blocks
 

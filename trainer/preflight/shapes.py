@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from configs.schema import ModelConfig
+from workers.model.cpu_layers import takes_mlp_kernel
 from workers.model.family import StateMatrices, family_of
 from workers.model.loading import blank_model
 from workers.model.vision.kinds import TowerSizes
@@ -39,6 +40,7 @@ class ModelShape:
     experts: int  # In a layer. 0 for a dense model, like the next.
     chosen_experts: int  # By a token, in a layer.
     tower: TowerSizes
+    takes_mlp_kernel: bool  # On a CPU, where it saves two of its four wide tensors.
 
     @classmethod
     def of(cls, config: Any, settings: ModelConfig = _DEFAULTS) -> "ModelShape":
@@ -81,6 +83,7 @@ class ModelShape:
             sizes.experts if sizes else 0,
             sizes.chosen if sizes else 0,
             family.vision.sizes if family.vision else TowerSizes(),
+            not sizes and any(map(takes_mlp_kernel, family.decoder(model).modules())),
         )
 
     @property

@@ -20,8 +20,12 @@ def use_cpu_kernels(model: nn.Module) -> None:
             module.forward = functools.partial(_linear, module)
         elif _has_code_of(module, LlamaRMSNorm):
             module.forward = functools.partial(_rms_norm, module)
-        elif _has_code_of(module, LlamaMLP) and _is_plain_swiglu(module):
+        elif takes_mlp_kernel(module):
             module.forward = functools.partial(_swiglu, module)
+
+
+def takes_mlp_kernel(module: nn.Module) -> bool:
+    return _has_code_of(module, LlamaMLP) and _is_plain_swiglu(module)
 
 
 def _is_plain_linear(module: nn.Module) -> bool:
