@@ -136,6 +136,23 @@ def test_on_a_cpu_a_large_tensor_takes_the_pages_of_a_freed_one(cpu_pool):
     assert at_once < 2**24 and after_the_run > 2**27
 
 
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the options are glibc's")
+def test_on_a_cpu_the_gaps_that_temporaries_leave_are_used_again(cpu_pool):
+    def heap_over_tensors(device):
+        layers = torch.nn.ModuleList(torch.nn.Linear(256, 256) for _ in range(64))
+        before = psutil.Process().memory_info().rss
+        for _ in range(4):
+            states = torch.ones(2048, 256)
+            for layer in layers:
+                states = states + torch.nn.functional.silu(layer(states)) * 0.01
+            states.sum().backward()
+        saved = 2 * len(layers) * states.nbytes  # Each layer's input and output.
+        return (psutil.Process().memory_info().rss - before) / saved
+
+    [ratio] = cpu_pool(1).devices.call(heap_over_tensors)
+    assert 1 < ratio < 1.9  # With gradients and temporaries it is 1.6, and with glibc's caches of small chunks 2.3.
+
+
 def test_the_users_options_of_glibc_come_last(monkeypatch):
     monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.hugetlb=0")
     assert allocator_variables({})["GLIBC_TUNABLES"].endswith("hugetlb=1:glibc.malloc.hugetlb=0")

@@ -229,9 +229,9 @@ DECODING_FAULTS = {
     ),
     "the CPU's kernel is wrong": (
         lambda patch, replica: spoil_attention(patch, cpu_kernels.AttentionKernel, torch.zeros_like),
-        [Part.STEP_KERNEL],
+        [Part.STEP_ATTENTION],
     ),
-    "the CPU's products are wrong": (spoil_products, [Part.STEP_KERNEL]),
+    "the CPU's products are wrong": (spoil_products, [Part.STEP_PRODUCTS]),
     "a step cannot be captured": (
         lambda patch, replica: patch.setattr(replica, "capture", fail_to_compile),
         [Part.GRAPHS],
@@ -274,7 +274,9 @@ def test_a_faulty_part_of_decoding_is_named_and_left_out(
     replays = tracing.capture.replays
     assert_decodes_exactly(hosted_replica.shard, tiny_model("mistral"))
     assert len(warnings_of(caplog)) == len(failing)
-    assert (tracing.capture.replays > replays) == (failing in ([], [Part.TREE_KERNEL], [Part.STEP_KERNEL]))
+    assert (tracing.capture.replays > replays) == (
+        set(failing) <= {Part.TREE_KERNEL, Part.STEP_ATTENTION, Part.STEP_PRODUCTS}
+    )
     hosted_replica.shard.capture = None  # Only then does a CPU take its kernel.
     assert_decodes_exactly(hosted_replica.shard, tiny_model("mistral"))
 

@@ -16,17 +16,13 @@ def check_cpu_kernels(device: Device, shapes: Sequence[AttentionShape]) -> list[
     """There is no verdict where there is no such kernel."""
     if device.torch_device.type != "cpu":
         return []
-    attended = [shape for shape in shapes if attention_kernel(shape.head_size, device.dtype)]
-    products = product_kernel(device.dtype)
-    if not (attended or products):
-        return []
-
-    def errors() -> Iterator[float]:
-        yield from step_errors(device, attended)
-        if products:
-            yield from _product_errors(products)
-
-    return [judge(Part.STEP_KERNEL, device, kernel_limit(device.dtype), errors)]
+    verdicts = []
+    limit = kernel_limit(device.dtype)
+    if attended := [shape for shape in shapes if attention_kernel(shape.head_size, device.dtype)]:
+        verdicts.append(judge(Part.STEP_ATTENTION, device, limit, lambda: step_errors(device, attended)))
+    if products := product_kernel(device.dtype):
+        verdicts.append(judge(Part.STEP_PRODUCTS, device, limit, lambda: _product_errors(products)))
+    return verdicts
 
 
 def _product_errors(kernel: ProductKernel) -> Iterator[float]:

@@ -21,7 +21,8 @@ class Part(Enum):
 
     TREE_KERNEL = "tree attention", "SDPA per tree node"
     SDPA_PER_NODE = "SDPA per tree node", "one sequence a pass"
-    STEP_KERNEL = "the CPU's kernels for decoding", "the kernels of torch"
+    STEP_ATTENTION = "the C kernel for a decoding step's attention", "the kernels of torch"
+    STEP_PRODUCTS = "the C kernel for a decoding step's products", "those of oneDNN"
     RECURRENT_KERNELS = "the kernels of recurrent layers", "the torch code of transformers"
     RECURRENT_TORCH = "the torch code of recurrent layers", "one sequence a pass"
     FUSED_HEAD = "the fused head", "the same chunks, not compiled"
@@ -40,7 +41,8 @@ class Part(Enum):
 # The field of `FastPaths` that a failed part turns off.
 _SWITCHES = {
     Part.TREE_KERNEL: "tree_kernel",
-    Part.STEP_KERNEL: "step_kernel",
+    Part.STEP_ATTENTION: "attention_in_c",
+    Part.STEP_PRODUCTS: "products_in_c",
     Part.RECURRENT_KERNELS: "fused_scans",
     Part.FUSED_HEAD: "fused_head",
     Part.COMPILED_LAYERS: "compiled_layers",

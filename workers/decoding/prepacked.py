@@ -71,7 +71,7 @@ def _linear_groups(parent: nn.Module, with_one_input: list[tuple[str, ...]]) -> 
 class PrepackedLayers:
     """Of a model's weights as they are now."""
 
-    def __init__(self, model: PreTrainedModel, uses_kernel: bool = True) -> None:
+    def __init__(self, model: PreTrainedModel, uses_kernel: bool) -> None:
         with_one_input = family_of(model.config).layers_with_one_input
         self._groups: list[_Fused] = []
         for parent in model.modules():

@@ -155,7 +155,7 @@ class Replica:
         model = self.model
         device = self.device.torch_device
         if self._prepacked is None:
-            self._prepacked = PrepackedLayers(model, self.fast_paths.step_kernel)
+            self._prepacked = PrepackedLayers(model, self.fast_paths.products_in_c)
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._prepacked.in_use())
             decoder: Decoder

@@ -203,7 +203,7 @@ class SharedPromptDecoder:
         self.response_lengths = self.response_lengths + counts
 
     def _step(self, shape: StepShape, tokens: Tensor, indices: Tensor, width: int = 1) -> Tensor:
-        uses_kernel = self.fast_paths.step_kernel and tokens.is_cpu and not self._replayed
+        uses_kernel = self.fast_paths.attention_in_c and tokens.is_cpu and not self._replayed
         attention = StepAttention(shape, indices, self.prompts, self.responses, width, uses_kernel)
         advances = attention.advances if self._replayed else None
         recurrence = StepRecurrence(self._response_states, advances, self.fast_paths.fused_scans)

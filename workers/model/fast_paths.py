@@ -44,7 +44,8 @@ class FastPaths:
     pads_decoding: bool = False
     sharing: bool = True
     tree_kernel: bool = True  # If false, a tree's attention is SDPA per node.
-    step_kernel: bool = True  # If false, a CPU's decoding steps use torch's kernels, as a GPU's do.
+    attention_in_c: bool = True  # If false, a CPU's decoding steps attend by torch's kernels, as a GPU's do.
+    products_in_c: bool = True  # If false, they multiply by oneDNN.
     fused_head: bool = True  # If false, the head's chunks are not compiled.
     fused_scans: bool = True  # If false, recurrent layers run transformers' torch code on any device.
     compiled_layers: bool = False  # In training, and in the passes of a frozen role.

@@ -38,14 +38,18 @@ class Weight:
     trains: bool
 
 
+def uses_fsdp(devices: int, dtype: torch.dtype, device_type: str) -> bool:
+    """On one fp32 CPU it would shard nothing and cast nothing, and yet copy each weight and gradient in a pass."""
+    return devices > 1 or dtype != torch.float32 or device_type != "cpu"
+
+
 class ShardedNetwork:
     def __init__(self, network: Network, dims: ParallelDims, device: Device, config: FrozenShardingConfig) -> None:
         self.network = network
         self.dims = dims.on(device)
         self._device = device
         self._config = config
-        # On one fp32 CPU, FSDP would shard nothing and cast nothing, and yet copy each weight and gradient in a pass.
-        self._uses_fsdp = dims.devices > 1 or device.dtype != torch.float32 or device.torch_device.type != "cpu"
+        self._uses_fsdp = uses_fsdp(dims.devices, device.dtype, device.torch_device.type)
 
         sources = _take_sources(network, device.dtype, "meta" if self._uses_fsdp else "cpu")
         network.always_runs_tower = dims.devices > 1

@@ -10,12 +10,15 @@ import os
 from collections.abc import Mapping
 
 _VARIABLE = "GLIBC_TUNABLES"
-_OPTIONS = {"arena_max": 1, "mmap_max": 0, "trim_threshold": 2**40, "hugetlb": 1}
+_ONE_HEAP = {"arena_max": 1, "mmap_max": 0, "trim_threshold": 2**40, "hugetlb": 1}
+# Aligning a tensor leaves slivers on both sides. Cached ones never merge with it again, and without them its place is
+# too small for the next tensor of its size. The heap would grow by a third.
+_NO_CACHED_SLIVERS = {"tcache_count": 0, "mxfast": 0}
 
 
 def allocator_variables(given: Mapping[str, str]) -> dict[str, str]:
     """glibc reads them as a process starts. The user's own, in `given` or in this process, come last and so stand."""
-    ours = [f"glibc.malloc.{name}={value}" for name, value in _OPTIONS.items()]
+    ours = [f"glibc.malloc.{name}={value}" for name, value in (_NO_CACHED_SLIVERS | _ONE_HEAP).items()]
     users = given.get(_VARIABLE, os.environ.get(_VARIABLE))
     return {_VARIABLE: ":".join(filter(None, [*ours, users]))}
 
