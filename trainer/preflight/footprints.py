@@ -15,6 +15,7 @@ from workers.decoding.step import StepShape
 from workers.model.fast_paths import COSTLY_PASS_TOKENS
 from workers.model.head import CHUNK_LOGITS, STRIP_LOGITS
 from workers.parallel.dims import ParallelDims
+from workers.parallel.sharded import uses_fsdp
 
 _FP32 = 4
 _SERVER_OVERHEAD = 1.5 * GIB  # Its own context, activations and graphs.
@@ -47,6 +48,7 @@ class ShardFootprint:
         self._device_type = hardware.device_type
         self._offloads = hardware.device_type == "cuda"  # A CPU device's memory is host memory already.
         self._size = _bytes_of(hardware.dtype)
+        self._uses_fsdp = uses_fsdp(self.pool.size, getattr(torch, hardware.dtype), hardware.device_type)
         self._has_head = role.outputs == "log_probs"
         self._packs = role.model.use_remove_padding and shape.packs
         # The TP ranks that divide the tokens between a layer's blocks.
@@ -119,11 +121,14 @@ class ShardFootprint:
         activations += tokens * self._shape.scanned_per_token * _FP32
         return self.awake + self._gathered + max(activations, self._logits(tokens))
 
-    def update(self, tokens: float) -> float:
-        state = self._weights + 3 * _FP32 * self._trained  # With gradients and two moments.
-        gradients = self._outer_gradients + self._expert_gradients + self._unreduced_gradients
+    def update(self, tokens: float, micro_batches: int) -> float:
+        state = self._weights + 2 * _FP32 * self._trained  # With two moments.
+        gradients = _FP32 * self._trained
         activations = self._saved_activations(tokens) - self.offloaded_activations(tokens)
-        return state + self._gathered + gradients + activations + self._logits(tokens)
+        # The first backward pass frees a layer's activations as it makes its gradients. Later passes hold both.
+        in_turn = max(gradients, activations) if micro_batches == 1 else gradients + activations
+        whole_gradients = self._outer_gradients + self._expert_gradients + self._unreduced_gradients
+        return state + self._gathered + in_turn + whole_gradients + self._logits(tokens)
 
     def tower(self, image_tokens: float) -> float:
         model = self.role.model
@@ -210,6 +215,8 @@ class ShardFootprint:
     @property
     def _gathered(self) -> float:
         """The embeddings and the head, and either all layers or the one that runs and the next."""
+        if not self._uses_fsdp:
+            return 0
         in_layers = self._in_stage + self._per_layer if self.role.sharding.keep_gathered else 2 * self._per_layer
         return (self._outer + in_layers) * self._size
 

@@ -130,8 +130,10 @@ class _Step:
         mini_batch = self._batch._replace(prompts=min(self._batch.prompts, role.update.ppo_mini_batch_size))
         passes = shard.passes(mini_batch, role.limits)
         in_tower = shard.tower(passes.tokens * mini_batch.image_share)
-        phase = self._phase(f"{role.name} update", "pass", role, shard, shard.update(passes.tokens) + in_tower)
-        margin = shard.update(shard.fullest_pass(mini_batch, role.limits)) - shard.update(passes.tokens)
+        working = shard.update(passes.tokens, passes.count)
+        phase = self._phase(f"{role.name} update", "pass", role, shard, working + in_tower)
+        # Prompts that are longer than the mean may need another pass.
+        margin = shard.update(shard.fullest_pass(mini_batch, role.limits), passes.count + 1) - working
         return replace(phase, passes=passes, on_host=shard.offloaded_activations(passes.tokens), margin=max(margin, 0))
 
     def _phase(self, name: str, kind: PhaseKind, role: RoleSpec, worker: _Footprint, working: float) -> Phase:
