@@ -175,12 +175,13 @@ class FrozenShardingConfig:
 @dataclass(frozen=True)
 class ShardingConfig(FrozenShardingConfig):
     optimizer_offload: bool = setting(False, "Park the optimizer's state in host memory between phases")
+    optimizer_streaming: bool = setting(False, "Keep that state on the host throughout, and step it part by part")
     reduce_once: bool | None = setting(None, "Reduce the gradients once for all micro-batches; null: if they fit")
     reduce_dtype: Literal["fp32", "bf16"] = setting("fp32", "Gradients add up in this. bf16 halves their traffic")
 
     @property
     def offloads(self) -> bool:
-        return self.param_offload or self.optimizer_offload
+        return self.param_offload or self.optimizer_offload or self.optimizer_streaming
 
 
 @dataclass(frozen=True)

@@ -89,8 +89,8 @@ NO_EFFECT: list[Answer] = [
     NoEffect(
         f"{FSDP}.{{offload_policy,grad_offload}} ref.fsdp_config.optimizer_offload {ROLES}.{BACKENDS}.grad_offload "
         f"{ROLES}.{{veomni.enable_fsdp_offload,torchtitan.offload_policy}}",
-        "gradients are freed after each update, and the optimizer steps on the device. "
-        "To save memory here, set param_offload and optimizer_offload",
+        "gradients are freed after each update, and a pass has its weights on the device. "
+        "To save memory here, set param_offload and optimizer_streaming",
     ),
     NoEffect(
         f"{ROLES}.entropy_{_ENTROPY} {FSDP}.entropy_{_ENTROPY} {ROLES}.{BACKENDS}.entropy_{_ENTROPY} "

@@ -97,7 +97,7 @@ NOT_BUILT: list[Answer] = [
         f"{TRAINED}.optim.override_optimizer_config.{{optimizer_cpu_offload,optimizer_offload_fraction,"
         "offload_fraction,overlap_cpu_optimizer_d2h_h2d,use_precision_aware_optimizer,"
         "main_grads_dtype,exp_avg_dtype,exp_avg_sq_dtype}",
-        "the optimizer steps on the device in fp32. To save memory here, set optimizer_offload",
+        "the optimizer steps on the device in fp32. To keep all its state on the host, set optimizer_streaming",
     ),
     NotBuilt(
         f"{TRAINED}.optim.override_optimizer_config.decoupled_weight_decay", "the optimizer is AdamW", off=(True,)

@@ -19,6 +19,12 @@ _COMPILE_SWITCHES = (
     f"{ROLES}.use_torch_compile",
     *(f"{ROLES}.{backend}.use_torch_compile" for backend in spelled_out(BACKENDS)),
 )
+_HOST_OPTIMIZERS = (
+    f"{TRAINED_FSDP}.offload_policy",
+    f"{TRAINED}.torchtitan.offload_policy",
+    f"{TRAINED}.veomni.enable_fsdp_offload",
+    f"{TRAINED}.optim.override_optimizer_config.optimizer_cpu_offload",
+)
 _OTHER_LOGGERS = ("file", "mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb")
 _SCHEDULES = {"veomni": "cosine", "automodel": "cosine", "torchtitan": "linear"}
 _LONG_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -235,6 +241,10 @@ SPELLINGS: list[Answer] = [
     *(
         Acts(f"{ROLES}.{backend}.{{param,optimizer}}_offload", f"{FSDP}.{{param,optimizer}}_offload")
         for backend in spelled_out(BACKENDS)
+    ),
+    *(
+        Acts(keys, f"{TRAINED_FSDP}.optimizer_streaming", only=(True,), note="Weights and gradients stay on the device")
+        for keys in _HOST_OPTIMIZERS
     ),
     Acts(
         COMPUTE_DTYPES,

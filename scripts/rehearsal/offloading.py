@@ -6,6 +6,7 @@ has to pad.
 
 import dataclasses
 from collections.abc import Iterator
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -29,6 +30,7 @@ from workers.model.networks import PolicyNetwork
 from workers.parallel.dims import ParallelDims
 from workers.parallel.sharded import local
 from workers.tokens.columns import ADVANTAGES
+from workers.training import streaming
 from workers.training.building import shard_network
 from workers.training.objective import Objective
 from workers.training.policy_losses import LOSSES
@@ -37,6 +39,7 @@ from workers.training.storage import STATES, live_state
 
 _RANKS = 3
 _OFFLOADING = [f"{ACTOR}.fsdp_config.{kind}_offload=true" for kind in ("param", "optimizer")]
+_STREAMING = f"{ACTOR}.fsdp_config.optimizer_streaming=true"
 _MODELS = {"all weights": [], "an adapter": [f"{MODEL}.lora_rank=4"]}
 
 
@@ -50,13 +53,20 @@ def rehearse(quick: bool) -> Iterator[Finding]:
             expected, _ = _trained(device, overrides, stream, is_pinned=False)
             for is_pinned in (True, False):
                 state, under_way = _trained(device, [*overrides, *_OFFLOADING], stream, is_pinned)
-                differing = sum(not torch.equal(state[key], tensor) for key, tensor in expected.items())
                 subject = f"{'pinned' if is_pinned else 'the fall-back'}, training {name}"
-                figure = f"{differing} of {len(expected)} tensors differ from those without offloading"
-                yield Finding(subject, figure, differing > 0)
+                yield _compared(subject, state, expected)
                 for moment, size in under_way.items() if is_pinned else ():
                     yield Finding(f"{subject}, {moment}", f"{size:,} bytes are under way", not size)
+            with patch.object(streaming, "PART_PARAMETERS", 500):
+                state, _ = _trained(device, [*overrides, *_OFFLOADING, _STREAMING], stream, is_pinned=True)
+            yield _compared(f"a streamed optimizer, training {name}", state, expected)
     dist.destroy_process_group()
+
+
+def _compared(subject: str, state: dict[str, Tensor], expected: dict[str, Tensor]) -> Finding:
+    differing = sum(not torch.equal(state[key], tensor) for key, tensor in expected.items())
+    figure = f"{differing} of {len(expected)} tensors differ from those without offloading"
+    return Finding(subject, figure, differing > 0)
 
 
 def _trained(

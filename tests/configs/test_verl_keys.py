@@ -68,6 +68,10 @@ def value_of(config, key):
             {"actor.fsdp_config.param_offload": True, "ref.layout.fsdp_size": 4, "critic.fsdp.optimizer_offload": True},
         ),
         (
+            {"actor.fsdp_config.offload_policy": True, "critic.veomni.enable_fsdp_offload": True},
+            {"actor.fsdp_config.optimizer_streaming": True, "critic.fsdp.optimizer_streaming": True},
+        ),
+        (
             {"actor.engine.tp": 2, "actor.engine.pp": 3, "critic.torchtitan.pipeline_parallel_size": 4},
             {"actor.layout.tensor": 2, "actor.layout.pipeline": 3, "critic.layout.pipeline": 4},
         ),

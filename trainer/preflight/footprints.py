@@ -58,8 +58,18 @@ class ShardFootprint:
     def at_rest(self) -> float:
         sharding = self.role.sharding
         parks_moments = self._offloads and isinstance(sharding, ShardingConfig) and sharding.optimizer_offload
-        moments = 2 * _FP32 * self._trained if self._updates and not parks_moments else 0
-        return self._weights - self.parked + moments
+        return self._weights - self.parked + (self._moments if self._updates and not parks_moments else 0)
+
+    @property
+    def _moments(self) -> float:
+        return 2 * _FP32 * self._trained - self.streamed_moments
+
+    @property
+    def streamed_moments(self) -> float:
+        """They are in host memory. The part that steps takes the place of activations, which are freed by then."""
+        sharding = self.role.sharding
+        streams = self._offloads and isinstance(sharding, ShardingConfig) and sharding.optimizer_streaming
+        return 2 * _FP32 * self._trained if streams else 0
 
     @property
     def parked(self) -> float:
@@ -122,7 +132,7 @@ class ShardFootprint:
         return self.awake + self._gathered + max(activations, self._logits(tokens))
 
     def update(self, tokens: float, micro_batches: int) -> float:
-        state = self._weights + 2 * _FP32 * self._trained  # With two moments.
+        state = self._weights + self._moments
         gradients = _FP32 * self._trained
         activations = self._saved_activations(tokens) - self.offloaded_activations(tokens)
         # The first backward pass frees a layer's activations as it makes its gradients. Later passes hold both.

@@ -150,4 +150,6 @@ def _offloads(roles: list[RoleSpec]) -> Iterator[Settings]:
     of_state = {f"{role.sharding_section}.param_offload": True for role in roles}
     of_state |= {f"{role.sharding_section}.optimizer_offload": True for role in trained}
     yield of_state
-    yield of_state | {f"{role.model_section}.enable_activation_offload": True for role in trained}
+    of_activations = {f"{role.model_section}.enable_activation_offload": True for role in trained}
+    yield of_state | of_activations
+    yield of_state | of_activations | {f"{role.sharding_section}.optimizer_streaming": True for role in trained}

@@ -38,6 +38,7 @@ class Phase:
     bytes: float
     passes: Passes | None = None  # Of an update, or of a frozen role.
     on_host: float = 0  # The bytes of one device's offloaded activations.
+    streamed: float = 0  # The bytes of its optimizer's moments that stay on the host.
     margin: float = 0  # What an update takes beyond `bytes` if a pass is as large as its limits allow.
 
     @property
@@ -134,7 +135,8 @@ class _Step:
         phase = self._phase(f"{role.name} update", "pass", role, shard, working + in_tower)
         # Prompts that are longer than the mean may need another pass.
         margin = shard.update(shard.fullest_pass(mini_batch, role.limits), passes.count + 1) - working
-        return replace(phase, passes=passes, on_host=shard.offloaded_activations(passes.tokens), margin=max(margin, 0))
+        on_host = shard.offloaded_activations(passes.tokens)
+        return replace(phase, passes=passes, on_host=on_host, streamed=shard.streamed_moments, margin=max(margin, 0))
 
     def _phase(self, name: str, kind: PhaseKind, role: RoleSpec, worker: _Footprint, working: float) -> Phase:
         """All else on the worker's pool is at rest."""

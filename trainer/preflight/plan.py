@@ -212,6 +212,9 @@ class Plan:
             if phase.on_host:
                 size = phase.on_host * phase.pool.devices_per_node
                 yield f"The {phase.name}'s activations take {size / GIB:.2f} GiB of pinned host memory per node."
+            if phase.streamed:
+                size = phase.streamed * phase.pool.devices_per_node
+                yield f"The {phase.role.name}'s optimizer takes {size / GIB:.2f} GiB of pinned host memory per node."
         for pool, size in snapshots(self.config, self.workload, self.hardware).items():
             yield f"A checkpoint being written takes {size / GIB:.2f} GiB of host memory per node of {pool.section}."
         warnings = list(shortfalls(self.config, self.workload, self.hardware, self.spellings))

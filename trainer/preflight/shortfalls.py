@@ -136,6 +136,7 @@ def _remedies(config: Config, phase: Phase, workload: Workload) -> Iterator[tupl
     yield from ((key, [True]) for key in _OFFLOADS)
     if phase.kind == "pass" and phase.role.trains:
         yield f"{phase.role.model_section}.enable_activation_offload", [True]
+        yield f"{phase.role.sharding_section}.optimizer_streaming", [True]
 
 
 def _larger_expert_sizes(phase: Phase, workload: Workload) -> list[int]:

@@ -36,6 +36,11 @@ class Ferry:
         blank = torch.empty(own.shape, dtype=own.dtype, pin_memory=self._stream is not None and own.is_cuda)
         return _placed_like(tensor, blank)
 
+    def zeros_on_host(self, tensor: Tensor) -> Tensor:
+        zeros = self.blank_on_host(tensor)
+        _local(zeros).zero_()
+        return zeros
+
     def blank_on_device(self, tensor: Tensor) -> Tensor:
         return _placed_like(tensor, torch.empty_like(_local(tensor), device=self._device))
 

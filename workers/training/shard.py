@@ -42,6 +42,7 @@ from workers.training.ferry import Ferry
 from workers.training.objective import Objective
 from workers.training.parking import ParkedMoments, ParkedWeights
 from workers.training.router_passes import RouterPasses, RouterReport, RouterTask
+from workers.training.streaming import StreamedOptimizer
 
 # How torch's operators refuse their inputs' types. A compiler's error can quote any source, so it never counts.
 _DTYPE_MISMATCH = re.compile(r"same (d|data )?type|scalar type|mixed dtype|dtypes (must )?match|not implemented for '")
@@ -237,7 +238,10 @@ class TrainedShard(ModelShard):
             fused=True,
         )
         self._parked_moments = None
-        if self._ferry and sharding.optimizer_offload:
+        self._streamed = None
+        if self._ferry and sharding.optimizer_streaming:
+            self._streamed = StreamedOptimizer(self.optimizer, self._ferry)
+        elif self._ferry and sharding.optimizer_offload:
             self._parked_moments = ParkedMoments(self.optimizer, self._ferry)
 
     def _recomputed_layers(self, model: ModelConfig) -> list[nn.Module]:
@@ -288,6 +292,9 @@ class TrainedShard(ModelShard):
         super().rest()
 
     def wake_optimizer(self) -> None:
+        """Afterwards its state can be read and written."""
+        if self._streamed:
+            self._streamed.make_state()
         if self._parked_moments:
             self._parked_moments.fetch()
             self._parked_moments.wait()
@@ -311,7 +318,7 @@ class TrainedShard(ModelShard):
             self.wake_optimizer()
             for group in self.optimizer.param_groups:
                 group["lr"] = 0.0 if group.get("is_frozen") else learning_rate
-            self.optimizer.step()
+            (self._streamed or self.optimizer).step()
         self.optimizer.zero_grad()
         return norm
 
