@@ -11,8 +11,9 @@ import ray
 import transformers
 
 from tests.support.command import toy_settings, write_rows
+from tests.support.published import published
 from tests.support.sessions import overrides
-from tests.support.verl_scripts import script_parameters
+from tests.support.verl_scripts import NOT_BUILT, script_parameters
 from tests.support.vision import encoded, noise
 from trainer.main_ppo_sync import main
 from trainer.prepare import prepare
@@ -160,27 +161,71 @@ def test_a_gpu_recipe_passes_and_fits(recipe, data, shape, dry_run, tmp_path):
     assert code == 0 and "Warning" not in output and "not fit" not in output, output
 
 
-# The published shape of Qwen3-30B-A3B.
-EXPERTS = {"hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4}
-EXPERTS |= {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
-OF_EXPERTS = ["grpo_trainer/run_qwen3_30b_a3b_megatron.sh", "grpo_trainer/run_qwen3_30b_veomni.sh"]
+OF_KNOWN_SIZE = [
+    each
+    for each in script_parameters(quick="grpo_trainer/run_qwen3_30b_a3b_megatron.sh")
+    if each.values[0] is None or (published(each.values[0].settings["model.path"]) and each.id not in NOT_BUILT)
+]
+NEED_THE_ADVICE = ("sapo_trainer/run_qwen3_30b_a3b_fsdp.sh", "tuning/scaling/run_qwen2_5_32b_megatron.sh")
+NEED_THE_ADVICE += tuple(
+    f"on_policy_distillation_trainer/run_qwen3_8b_{name}.sh" for name in ("fsdp", "mopd_fsdp", "mopd_veomni")
+)
+DO_NOT_FIT = {
+    "grpo_trainer/run_deepseek_v3_671b_megatron.sh": "The nearest layouts that would: TP 1",
+    "grpo_trainer/run_kimi_k2_6_glm5_1_megatron_lite.sh": "No layout fits on these devices.",
+}
 
 
-@pytest.mark.parametrize("nodes", [1, pytest.param(4, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("script", script_parameters(OF_EXPERTS, quick=OF_EXPERTS[0]))
-def test_a_script_of_verls_fits_at_its_real_size(script, nodes, dry_run, tmp_path):
-    transformers.Qwen3MoeConfig(**EXPERTS, dtype="bfloat16").save_pretrained(tmp_path / "shape")
-    rows = write_rows(tmp_path / "rows.jsonl", int(script.settings["data.train_batch_size"]), source="math_dapo")
-    settings = {"trainer.dry_run": True, "trainer.device": "cuda", "trainer.nnodes": nodes, "trainer.logger": "console"}
-    settings |= {
-        "model.path": "shape",
-        "model.tokenizer_path": "model",
-        "data.train_files": rows,
-        "data.val_files": rows,
-    }
+def at_real_size(script, folder):
+    """The settings that give it models without weights, and made-up rows."""
+    rows = folder / "rows.jsonl"
+    row = {"prompt": [{"role": "user", "content": "row"}], "reward_model": {"ground_truth": "1"}}
+    pair = "".join(json.dumps(row | {"data_source": name}) + "\n" for name in ("openai/gsm8k", "hiyouga/geometry3k"))
+    rows.write_text(pair * int(script.settings["data.train_batch_size"]))
+    settings = {"trainer.dry_run": True, "trainer.device": "cuda", "trainer.logger": "console", "reward.trial_rows": 0}
+    settings |= {"data.train_files": rows, "data.val_files": rows} | script.corrections
+    if "reward.custom_reward_function.path" in script.settings:
+        settings["reward.custom_reward_function.path"] = folder / "my_reward.py"
+    for key, name in script.settings.items():
+        if key.endswith(("model.path", ".model_path")):
+            settings[key] = shutil.copytree(folder / "model", folder / key)
+            published(name)[0].save_pretrained(settings[key])
+    return settings
+
+
+@pytest.mark.parametrize("script", OF_KNOWN_SIZE)
+def test_a_script_of_verls_at_its_real_size_fits_or_is_told_what_to_change(script, dry_run, tmp_path):
+    settings = at_real_size(script, tmp_path)
     code, output = dry_run(settings, *script.overrides, base={})
-    assert code == 0 and "30,532,122,624 parameters" in output and "It should fit." in output, output
-    assert f"{nodes} node(s) x 8 cuda device(s) of 80 GiB" in output
+    if script.name in DO_NOT_FIT:
+        assert DO_NOT_FIT[script.name] in output, output
+        return
+    if script.name in NEED_THE_ADVICE:
+        advice = " ".join(re.findall(r"It would take .* with: (.*)", output)).split()
+        assert advice, output
+        changes = dict(word.replace("actor_rollout_ref.", "").split("=") for word in advice)
+        code, output = dry_run(settings | changes, *script.overrides, base={})
+    parameters = int(re.search(r"([\d,]+) parameters", output)[1].replace(",", ""))
+    assert round(parameters / 1e9) == published(script.settings["model.path"])[1]
+    assert code == 0 and "It should fit." in output, output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", script_parameters(["grpo_trainer/run_qwen3_30b_veomni.sh"]))
+def test_a_script_for_30b_of_experts_fits_on_32_gpus(script, dry_run, tmp_path):
+    output = dry_run(at_real_size(script, tmp_path) | {"trainer.nnodes": 4}, *script.overrides, base={})[1]
+    assert "4 node(s) x 8 cuda device(s) of 80 GiB" in output and "It should fit." in output, output
+
+
+def test_a_streamed_optimizer_is_counted_on_the_host(dry_run, tmp_path):
+    transformers.Qwen2Config(**LARGE, dtype="bfloat16").save_pretrained(tmp_path / "model")
+    job = {"trainer.device": "cuda", "trainer.precision": "bf16", "trainer.n_gpus_per_node": 1, "reward.trial_rows": 0}
+    job |= {"algorithm.adv_estimator": "grpo", "model.recomputed_layers": 28}
+    outputs = [dry_run(job | {"actor.fsdp_config.optimizer_streaming": streams})[1] for streams in (False, True)]
+    kept, left = (float(re.search(r"actor update +([\d.]+) GiB", output)[1]) for output in outputs)
+    on_host = float(re.search(r"optimizer takes ([\d.]+) GiB of pinned", outputs[1])[1])
+    assert [kept - left, on_host] == pytest.approx([7_615_616_512 * 8 / 2**30] * 2, rel=0.01)
+    assert "optimizer_streaming=true" in outputs[0]
 
 
 def test_a_server_that_scores_is_advised_a_share_that_holds_it(dry_run, tmp_path):

@@ -237,7 +237,7 @@ def _read_models(given: Config, rows: list[Row], findings: Findings) -> _Models 
     findings.attempt(check_drafts, model, config.actor_rollout_ref.rollout.name, policy)
     findings.attempt(check_sizes, config, configs, known_shape(config.trainer))
     limits = [family_of(each).position_limit for each in configs.values()]
-    context_length = findings.attempt(_context_length, config, [*limits, reconciled.position_limit])
+    context_length = findings.attempt(_context_length, config, limits, reconciled.position_limit)
     return _Models(config, tokenizer, pictures, configs, context_length, reconciled.ends) if context_length else None
 
 
@@ -370,7 +370,7 @@ def _check_folders(trainer: TrainerConfig) -> None:
             raise LockstepError(f"trainer.{key}: cannot make the folder {name}, or write in it. Choose another.")
 
 
-def _context_length(config: Config, limits: list[int | None]) -> int:
+def _context_length(config: Config, limits: list[int | None], teachers_limit: int | None) -> int:
     """The most tokens that a prompt and its response can have together. `limits` are the models'."""
     rollout = config.actor_rollout_ref.rollout
     asked = rollout.max_model_len
@@ -380,7 +380,13 @@ def _context_length(config: Config, limits: list[int | None]) -> int:
         return min(filter(None, [config.data.max_length or wanted, positions]))
     if asked and positions and asked > positions:
         raise LockstepError(f"{ROLLOUT}.max_model_len={asked}, but the model has {positions} positions.")
-    context = min(asked or positions or wanted, wanted)
+    # Not by `asked` alone: verl's scripts give both engines one more than a prompt and its response can take.
+    if asked and teachers_limit and min(asked, wanted) > teachers_limit:
+        raise LockstepError(
+            f"A prompt and its response may have {min(asked, wanted)} tokens, but a teacher can read {teachers_limit}. "
+            f"Lower {ROLLOUT}.max_model_len, or raise the teacher's inference.max_model_len."
+        )
+    context = min(filter(None, [asked, positions, teachers_limit, wanted]))
     if context < wanted:
         logger.warning(
             f"The prompt and response limits add up to {wanted} tokens, but the context holds {context}. "
