@@ -13,7 +13,7 @@ data:
   val_holdout: 0.0
   # Picks those rows. No other seed moves them
   val_holdout_seed: 0
-  # Make data/<this> first, if the files are in it and it is missing [arithmetic, sentiment, calculator,
+  # Make data/<this> first, if the files are in it and it is missing [arithmetic, sentences, sentiment, calculator,
   # calculator_dialogues, tables, shapes, gsm8k, math, geometry3k]
   prepare: null
   # Prompts per step; an epoch's incomplete last batch is left out
@@ -266,6 +266,8 @@ actor_rollout_ref:
       use_torch_compile: true
       # Park the optimizer's state in host memory between phases
       optimizer_offload: false
+      # Keep that state on the host throughout, and step it part by part
+      optimizer_streaming: false
       # Reduce the gradients once for all micro-batches; null: if they fit
       reduce_once: null
       # Gradients add up in this. bf16 halves their traffic [fp32, bf16]
@@ -642,6 +644,8 @@ critic:
     use_torch_compile: true
     # Park the optimizer's state in host memory between phases
     optimizer_offload: false
+    # Keep that state on the host throughout, and step it part by part
+    optimizer_streaming: false
     # Reduce the gradients once for all micro-batches; null: if they fit
     reduce_once: null
     # Gradients add up in this. bf16 halves their traffic [fp32, bf16]

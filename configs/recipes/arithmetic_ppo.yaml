@@ -1,5 +1,5 @@
 # @package _global_
-# The arithmetic task with PPO and a critic, for a CPU. `scripts/quickstart` runs it.
+# The arithmetic task with PPO and a critic, for a CPU.
 defaults:
   - /recipes/arithmetic_grpo
   - _self_

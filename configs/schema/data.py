@@ -9,7 +9,16 @@ from configs.schema.setting import setting
 
 Truncation = Literal["error", "left", "right", "middle"]
 PreparedData = Literal[
-    "arithmetic", "sentiment", "calculator", "calculator_dialogues", "tables", "shapes", "gsm8k", "math", "geometry3k"
+    "arithmetic",
+    "sentences",
+    "sentiment",
+    "calculator",
+    "calculator_dialogues",
+    "tables",
+    "shapes",
+    "gsm8k",
+    "math",
+    "geometry3k",
 ]
 SUPERVISED_KEYS = ("messages_key", "response_key", "tools_key", "enable_thinking_key", "min_score", "max_length")
 

@@ -14,6 +14,7 @@ import pytest
 
 from tests.support.command import read_lines, read_metrics, run_command, run_warm
 from tests.support.manual import BLOCKS, COMMANDS, ROOT, block
+from trainer.prepare import prepare
 
 pytestmark = pytest.mark.extended
 
@@ -101,7 +102,7 @@ def test_no_command_is_left_out():
 def test_the_quickstart_ends_with_its_accuracy_and_its_files(run, tiny_model, tmp_path):
     output = run("quickstart", BRIEF | {"model.path": tiny_model()})
     assert re.search(r"Validation accuracy: .* before \(step 0\), .* after \(step 1\)", output), output
-    assert f"Report:  {tmp_path}/checkpoints/lockstep/arithmetic_ppo/report.html" in output
+    assert f"Report:  {tmp_path}/checkpoints/lockstep/sentences_ppo/report.html" in output
 
 
 @pytest.mark.engine
@@ -164,6 +165,7 @@ def test_a_guides_command_trains_with_its_files(name, metric, tiny_model, tmp_pa
 def test_a_recipe_is_planned_with_changes_and_resumes_in_another_layout(tiny_model, tmp_path):
     settings = BRIEF | {"model.path": tiny_model()}
     run_warm(tmp_path, settings, *command("arithmetic_grpo")[3:])
+    prepare("sentences", tmp_path / "data/sentences")  # As the quickstart has, by then.
     assert "found no problem" in run_warm(tmp_path, settings, *command("dry run")[3:]).output
     output = run_warm(tmp_path, settings | {"trainer.total_training_steps": 2}, *command("resume")[3:]).output
     assert re.search(r"Resum.*global_step_1", output), output

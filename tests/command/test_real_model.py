@@ -3,6 +3,7 @@
 import re
 import subprocess
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 
@@ -15,8 +16,11 @@ ROOT = Path(__file__).parents[2]
 GSM8K = ROOT.parent / "shared/data/gsm8k"
 
 
-def test_the_quickstart_gains_30_points(tmp_path):
+def test_the_quickstart_gains_30_points_with_a_useful_critic_and_no_warning(tmp_path):
     output = subprocess.run([ROOT / "scripts/quickstart"], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert "Warning:" not in output.stdout + output.stderr
+    steps = list(read_metrics(tmp_path / "checkpoints/lockstep/sentences_ppo").values())
+    assert fmean(step["critic/vf_explained_var"] for step in steps[-6:]) > 0.3
     before, after = re.search(r"Validation accuracy: ([\d.]+)% before .*, ([\d.]+)% after", output.stdout).groups()
     assert float(after) - float(before) >= 30
     assert load_plain(re.search(r"Model: +(.*)", output.stdout)[1]).config.num_hidden_layers == 30

@@ -6,6 +6,7 @@ import pytest
 
 from configs.errors import LockstepError
 from configs.schema import DataConfig
+from reward import sentences
 from tests.support.command import read_lines
 from trainer.prepare import prepare, prepare_if_missing
 
@@ -50,3 +51,27 @@ def test_a_recipes_data_is_made_once_and_only_if_it_is_used(tmp_path, monkeypatc
     Path(config.train_files[0]).write_text("edited")
     prepare_if_missing(config, is_dry_run=False)
     assert Path(config.train_files[0]).read_text() == "edited"
+
+
+def test_no_word_of_the_quickstart_is_in_both_files(tmp_path):
+    prepare("sentences", tmp_path / "made")
+    rows = [row for name in ("train", "test") for row in read_lines(tmp_path / f"made/{name}.jsonl")]
+    words = [row["reward_model"]["ground_truth"] for row in rows]
+    assert len(set(words)) == len(words) > 200
+    assert all(f'"{word}"' in row["prompt"][-1]["content"] for word, row in zip(words, rows, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("reply", "stop_reason", "score", "is_right"),
+    [
+        ('"Owls hunt at night."', "completed", 1, True),
+        ("owls hunt at night, when", "length", 0.5, True),
+        ("The owls hunt at night.", "completed", 0, False),
+        ("Owls' eyes are very large.", "completed", 0, False),
+        ("Owls owls owls owls", "completed", 0, False),
+        ("", "completed", 0, False),
+    ],
+)
+def test_the_quickstarts_reward(reply, stop_reason, score, is_right):
+    result = sentences.compute_score("sentences", reply, "owls", {"stop_reason": stop_reason})
+    assert (result["score"], result["acc"]) == (score, is_right)
