@@ -40,6 +40,8 @@ def _nearest_key(path: str) -> str:
             candidates = [inner.path for inner in walk(section, f"{key.path}.{entry}")]
 
     def likeness(known: str) -> float:
+        if known.endswith(f".{path}"):  # Only its first sections were left out.
+            return 2 + len(path) / len(known)
         # The last part counts on its own too, so that a right name in the wrong section is found.
         pairs = [(path, known), (name, known.rpartition(".")[2])]
         return sum(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)

@@ -4,6 +4,8 @@ import json
 import os
 import re
 import shutil
+import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +14,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from tests.support.command import read_lines, read_metrics, run_command, run_warm
+from tests.support.command import read_lines, read_metrics, run_command, run_warm, toy_settings
 from tests.support.manual import BLOCKS, COMMANDS, ROOT, block
 from trainer.prepare import prepare
 
@@ -49,12 +51,15 @@ RUN_HERE = {
     "stragglers": r"experiment_name=stragglers ",
     "resume": r"arithmetic_grpo trainer.total_training_steps=24",
     "edit verl's script": r"^sed .* run_verl.sh",
-    "verl's script": r"^bash run_lockstep.sh",
+    "verl's script": r"^bash run_lockstep.sh trainer.dry_run",
+    "verl's script on a CPU": r"^bash run_lockstep.sh trainer.device=cpu",
+    "serve": r"/vllm serve my_model",
+    "ask": r"^curl .*my_model",
 }
 NOT_RUN_HERE = {
     r"^scripts/(test|gpu_smoke|rehearse_gpu)\b|scripts/install_engine vllm": "`.ci/run` runs them, for a CPU",
     r"^scripts/setup$|^source .venv/bin/activate$": "`.ci/run` makes that environment",
-    r"-cn sums_gpu|^vllm serve": "they need a GPU",
+    r"-cn sums_gpu": "it needs a GPU",
     r"-cn recipes/math_dapo_32b": "it needs the Hub. `test_dry_run.py` plans that recipe",
     r"experiment_name=framework ": "`test_frameworks.py` trains its programs",
     r"-m trainer.doctor": "`test_doctor.py` runs it, and `test_manual.py` parses these",
@@ -162,6 +167,42 @@ def test_a_guides_command_trains_with_its_files(name, metric, tiny_model, tmp_pa
     assert metric in metrics and metrics["rollout/failed/count"] == 0
 
 
+@pytest.mark.slow
+def test_a_system_prompt_tells_the_model_of_a_tool_that_its_template_leaves_out(tmp_path):
+    for file in ("adder.py", "adding.yaml"):
+        (tmp_path / file).write_text(block(f"# {file}"))
+    prepare("arithmetic", tmp_path / "data/arithmetic")
+    words = [word for word in command("tool")[5:] if "model.path" not in word]
+    for config, warns in [(["-cn", "recipes/arithmetic_grpo"], True), (["-cp", ".", "-cn", "adding"], False)]:
+        output = run_command(tmp_path, {"trainer.dry_run": True}, *config, *words).output
+        assert ("tells the model of add" in output) == warns, output
+
+
+@pytest.mark.slow
+@pytest.mark.engine
+def test_an_export_is_served_and_answers_past_the_runs_limit(tiny_model, server_python, tmp_path):
+    run_command(tmp_path, toy_settings(tmp_path, tiny_model("served")) | BRIEF | {"trainer.save_freq": 1})
+    shutil.copytree(tmp_path / "run/global_step_1/actor/huggingface", tmp_path / "my_model")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    program, *words = (word.replace("8000", port) for word in command("serve"))
+    program = program.replace("${python%/*}", str(Path(server_python("vllm")).parent))
+    ask = [word.replace("8000", port) for word in command("ask")]
+    ask[-1] = json.dumps(json.loads(ask[-1]) | {"ignore_eos": True})
+    on_loopback = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
+    options = {"cwd": tmp_path, "env": os.environ | on_loopback, "start_new_session": True}
+    small = ["--gpu-memory-utilization", "0.2", "--max-model-len", "128", "--enforce-eager"]
+    with subprocess.Popen([program, *words, *small], **options) as server:
+        try:
+            waiting = ["--retry-connrefused", "--retry", "100", "--retry-delay", "3", "--noproxy", "*"]
+            reply = json.loads(subprocess.check_output([*ask, *waiting]))
+        finally:
+            os.killpg(server.pid, signal.SIGKILL)
+    limit = json.loads((tmp_path / "my_model/generation_config.json").read_text())["max_new_tokens"]
+    assert reply["usage"]["completion_tokens"] == 16 > limit
+
+
 def test_a_recipe_is_planned_with_changes_and_resumes_in_another_layout(tiny_model, tmp_path):
     settings = BRIEF | {"model.path": tiny_model()}
     run_warm(tmp_path, settings, *command("arithmetic_grpo")[3:])
@@ -172,15 +213,22 @@ def test_a_recipe_is_planned_with_changes_and_resumes_in_another_layout(tiny_mod
     assert list(read_metrics(tmp_path / "checkpoints/lockstep/arithmetic_grpo")) == [0, 1, 2]
 
 
-def test_a_verl_script_is_edited_and_planned(tiny_model, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "printed"),
+    [
+        ("verl's script", "The dry run found no problem"),
+        pytest.param("verl's script on a CPU", "step:1 - ", marks=pytest.mark.slow),
+    ],
+)
+def test_a_verl_script_is_edited_and_run(name, printed, tiny_model, tmp_path):
     row = json.loads(block('{"prompt": [{"role": "user", "content": "What is')) | {"data_source": "openai/gsm8k"}
     (tmp_path / "rows.jsonl").write_text((json.dumps(row) + "\n") * 2)
     keys = f"actor_rollout_ref.model.path={tiny_model()} data.train_files=rows.jsonl data.train_batch_size=2"
     (tmp_path / "run_verl.sh").write_text(f'python3 -m verl.trainer.main_ppo {keys} "$@"\n')
-    lines = "\n".join(" ".join(command(name)) for name in ("edit verl's script", "verl's script"))
+    lines = "\n".join(" ".join(command(each)) for each in ("edit verl's script", name))
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     output = run_command(tmp_path, {}, python="bash", launcher=["-ec", lines], PATH=path).output
-    assert "rows.jsonl" in output and "The dry run found no problem" in output
+    assert printed in output and ("rows.jsonl" in output or "dry run" not in printed), output
 
 
 def test_the_tutorials_program_writes_its_rows(tmp_path):

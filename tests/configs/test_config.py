@@ -101,6 +101,7 @@ def test_overrides_as_verl_scripts_write_them():
         ("trainer.totl_epochs=1", "unknown key trainer.totl_epochs. Did you mean trainer.total_epochs?"),
         ("+trainer.totl_epochs=1", "Did you mean trainer.total_epochs?"),
         ("++actor_rollout_ref.actor.lr=1", "Did you mean actor_rollout_ref.actor.optim.lr?"),
+        ("fsdp_config.optimizer_streaming=true", "Did you mean actor_rollout_ref.actor.fsdp_config.optimizer_str"),
         ("trainer={sead: 1}", "unknown key trainer.sead. Did you mean trainer.seed?"),
         ("trainer.precision=fp16", "trainer.precision must be one of auto, fp32, bf16, but got 'fp16'."),
         ("data.train_batch_size=0", "data.train_batch_size must be at least 1"),

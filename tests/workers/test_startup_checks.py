@@ -319,11 +319,13 @@ def at_start():
     join = DeviceHost._join
 
     def join_and_break(*args):
+        from workers.checks import cpu_kernels
         from workers.decoding import step
         from workers.model.attention.tiled_tree import TiledTreeAttention
 
         TiledTreeAttention.attend = lambda self, query, *others: query
         step.merge_block = lambda *args: None
+        step.attention_kernel = cpu_kernels.attention_kernel = lambda *args: None  # It would not merge blocks.
         return join(*args)
 
     DeviceHost._join = join_and_break

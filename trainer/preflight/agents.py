@@ -131,5 +131,6 @@ def _check_tool_turns(catalog: Catalog, renderer: PromptRenderer, row: Row, stop
     unseen = [name for name in names if name not in prompt]
     if unseen:
         logger.warning(
-            f"Neither the chat template nor the prompt of {row.origin} tells the model of {', '.join(unseen)}. {fix}"
+            f"Neither the chat template nor the prompt of {row.origin} tells the model of {', '.join(unseen)}. {fix} "
+            "Or describe the tools in data.system_prompt."
         )

@@ -70,7 +70,7 @@ def as_overrides(changes: dict[str, Any], spellings: Mapping[str, str]) -> str:
 
 def _advice(overrides: str, needed: float, hardware: Hardware) -> str:
     if needed <= hardware.memory:
-        return f"It would take {_gib(needed)} with: {overrides}"
+        return f"It would take as little as {_gib(needed)} with: {overrides}"
     if math.isinf(needed):
         return "Raise the server's share together with its TP or its PP. A replica may take several whole nodes."
     advice = "Use more devices (trainer.nnodes, trainer.n_gpus_per_node), shorter sequences, or LoRA."
