@@ -76,6 +76,7 @@ class Case:
 QUICK = [Case("TP 2 and CP 2 with offloading", _OFFLOADING, Layout(tensor=2, context=2))]
 WHOLE = [
     *QUICK,
+    Case("a streamed optimizer", [*_OFFLOADING, f"{ACTOR}.fsdp_config.optimizer_streaming=true"]),
     Case("PP 2 with an adapter", [f"{MODEL}.lora_rank=4"], Layout(pipeline=2)),
     Case("TP 2 with EP 4", _OFFLOADING, Layout(tensor=2, expert=4), model_type="qwen3_moe"),
     Case("PP 2 and EP 2 with an adapter", [f"{MODEL}.lora_rank=4"], Layout(pipeline=2, expert=2), model_type="gpt_oss"),

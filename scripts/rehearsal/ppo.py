@@ -38,7 +38,7 @@ _PAD_ID = 0
 
 def blank_model(shape: PreTrainedConfig, fast_paths: FastPaths = FAST_PATHS) -> PreTrainedModel:
     """As loading leaves it: parameters on `meta`, and buffers on the host."""
-    own_attention = "eager" if family_of(shape).needs_eager_attention else fast_paths.own_attention
+    own_attention = "eager" if family_of(shape).needs_eager_attention else None
     kind = transformers.AutoModelForImageTextToText if family_of(shape).vision else transformers.AutoModelForCausalLM
     with META:
         model = kind.from_config(copy.deepcopy(shape), attn_implementation=own_attention)
