@@ -217,6 +217,16 @@ def test_a_script_for_30b_of_experts_fits_on_32_gpus(script, dry_run, tmp_path):
     assert "4 node(s) x 8 cuda device(s) of 80 GiB" in output and "It should fit." in output, output
 
 
+@pytest.mark.parametrize(("limit", "code"), [(41, 0), (40, 1)])
+def test_a_served_teacher_needs_one_more_position_than_the_longest_sequence(limit, code, dry_run, tmp_path):
+    teacher = "distillation.teacher_models.teacher_model"
+    job = {"distillation.enabled": True, f"{teacher}.model_path": tmp_path / "model", "trainer.device": "cuda"}
+    job |= {f"{teacher}.inference.name": "vllm", f"{teacher}.inference.max_model_len": limit}
+    job |= {"data.max_prompt_length": 32, "data.max_response_length": 8, "rollout.max_model_len": 41}
+    result, output = dry_run(job)
+    assert result == code and ("but a teacher can read 39" in output) == bool(code), output
+
+
 def test_a_streamed_optimizer_is_counted_on_the_host(dry_run, tmp_path):
     transformers.Qwen2Config(**LARGE, dtype="bfloat16").save_pretrained(tmp_path / "model")
     job = {"trainer.device": "cuda", "trainer.precision": "bf16", "trainer.n_gpus_per_node": 1, "reward.trial_rows": 0}
