@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from workers.training.ferry import Arrival, Ferry
+from workers.training.moments import replace_state
 
 
 class ParkedWeights:
@@ -79,7 +80,7 @@ class ParkedMoments:
         for key in live.keys() - self._on_host.keys():
             self._on_host[key] = self._ferry.blank_on_host(live[key])
         self._ferry.send((self._on_host[key], tensor) for key, tensor in live.items())()
-        self._replace(self._on_host)
+        replace_state(self._optimizer, self._on_host)
         self._is_parked = True
 
     def fetch(self) -> None:
@@ -87,7 +88,7 @@ class ParkedMoments:
         if not self._is_parked:
             return
         live = {key: self._ferry.blank_on_device(tensor) for key, tensor in self._on_host.items()}
-        self._replace(live)
+        replace_state(self._optimizer, live)
         self._is_parked = False
         self._arrival = self._ferry.send((live[key], tensor) for key, tensor in self._on_host.items())
 
@@ -95,7 +96,3 @@ class ParkedMoments:
         if self._arrival:
             self._arrival()
             self._arrival = None
-
-    def _replace(self, tensors: dict[tuple[Tensor, str], Tensor]) -> None:
-        for (weight, kind), tensor in tensors.items():
-            self._optimizer.state[weight][kind] = tensor

@@ -11,6 +11,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from configs.errors import LockstepError, summarize
 from workers.model.lora.adapter import ADAPTER_NAME
+from workers.training.moments import MOMENTS, make_missing_state
 from workers.training.safe_reading import StateReader
 from workers.training.shard import TrainedShard
 
@@ -53,7 +54,7 @@ def _all_keys(shard: TrainedShard, content: str) -> set[str]:
     names = {weight.names[0] for weight in shard.sharded.weights if weight.trains}
     if content == "model":
         return names
-    return {f"{name}.{kind}" for name, kind in itertools.product(names, ("step", "exp_avg", "exp_avg_sq"))}
+    return {f"{name}.{kind}" for name, kind in itertools.product(names, ("step", *MOMENTS))}
 
 
 def live_state(shard: TrainedShard, content: str) -> dict[str, Tensor]:
@@ -63,15 +64,12 @@ def live_state(shard: TrainedShard, content: str) -> dict[str, Tensor]:
     if content == "model":
         return {name: parameter.detach() for name, parameter in parameters.items()}
     shard.wake_optimizer()
-    state = {}
-    for name, parameter in parameters.items():
-        moments = shard.optimizer.state[parameter]
-        if not moments:  # AdamW makes them in its first step.
-            moments["step"] = torch.zeros((), device=parameter.device)
-            moments["exp_avg"] = torch.zeros_like(parameter)
-            moments["exp_avg_sq"] = torch.zeros_like(parameter)
-        state.update({f"{name}.{kind}": tensor for kind, tensor in moments.items()})
-    return state
+    make_missing_state(shard.optimizer, torch.zeros_like)
+    return {
+        f"{name}.{kind}": tensor
+        for name, parameter in parameters.items()
+        for kind, tensor in shard.optimizer.state[parameter].items()
+    }
 
 
 def first_cause(error: BaseException) -> str:

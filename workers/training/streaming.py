@@ -7,9 +7,9 @@ from torch import Tensor
 
 from workers.parallel.sharded import local
 from workers.training.ferry import Ferry
+from workers.training.moments import MOMENTS, make_missing_state, replace_state
 
 PART_PARAMETERS = 2**27  # Their moments take 1 GiB.
-_KINDS = ("exp_avg", "exp_avg_sq")
 
 
 class StreamedOptimizer:
@@ -21,14 +21,10 @@ class StreamedOptimizer:
         self._weights: list[Tensor] = [weight for group in optimizer.param_groups for weight in group["params"]]
 
     def make_state(self) -> None:
-        """AdamW would make it on the device. The weights must be there."""
-        for weight in self._weights:
-            if not (state := self._optimizer.state[weight]):
-                state["step"] = torch.zeros((), device=weight.device)
-                state |= {kind: self._ferry.zeros_on_host(weight) for kind in _KINDS}
+        make_missing_state(self._optimizer, self._ferry.zeros_on_host)
 
     def step(self) -> None:
-        """After `make_state`. It frees the gradients."""
+        """After `make_state`. It leaves no weight with a gradient."""
         gradients = {weight: weight.grad for weight in self._weights}
         self._optimizer.zero_grad()  # AdamW passes over a weight without a gradient.
         for part in self._parts():
@@ -39,17 +35,13 @@ class StreamedOptimizer:
 
     def _step_part(self, weights: list[Tensor]) -> None:
         ferry = self._ferry
-        on_host = {(weight, kind): self._optimizer.state[weight][kind] for weight in weights for kind in _KINDS}
+        on_host = {(weight, kind): self._optimizer.state[weight][kind] for weight in weights for kind in MOMENTS}
         on_device = {key: ferry.blank_on_device(tensor) for key, tensor in on_host.items()}
         ferry.send((on_device[key], tensor) for key, tensor in on_host.items())()
-        self._use(on_device)
+        replace_state(self._optimizer, on_device)
         self._optimizer.step()
         ferry.send((on_host[key], tensor) for key, tensor in on_device.items())()
-        self._use(on_host)
-
-    def _use(self, moments: dict[tuple[Tensor, str], Tensor]) -> None:
-        for (weight, kind), tensor in moments.items():
-            self._optimizer.state[weight][kind] = tensor
+        replace_state(self._optimizer, on_host)
 
     def _parts(self) -> Iterator[list[Tensor]]:
         """A weight over the size is a part of its own."""
