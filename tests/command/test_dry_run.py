@@ -210,11 +210,15 @@ def test_a_script_of_verls_at_its_real_size_fits_or_is_told_what_to_change(scrip
     assert code == 0 and "It should fit." in output, output
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("script", script_parameters(["grpo_trainer/run_qwen3_30b_veomni.sh"]))
-def test_a_script_for_30b_of_experts_fits_on_32_gpus(script, dry_run, tmp_path):
-    output = dry_run(at_real_size(script, tmp_path) | {"trainer.nnodes": 4}, *script.overrides, base={})[1]
-    assert "4 node(s) x 8 cuda device(s) of 80 GiB" in output and "It should fit." in output, output
+OF_EXPERTS = ["grpo_trainer/run_qwen3_30b_a3b_megatron.sh", "grpo_trainer/run_qwen3_30b_veomni.sh"]
+
+
+@pytest.mark.parametrize("nodes", [1, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("script", script_parameters(OF_EXPERTS, quick=OF_EXPERTS[0]))
+def test_a_script_for_30b_of_experts_fits_on_8_gpus_and_on_32(script, nodes, dry_run, tmp_path):
+    code, output = dry_run(at_real_size(script, tmp_path) | {"trainer.nnodes": nodes}, *script.overrides, base={})
+    assert code == 0 and "30,532,122,624 parameters" in output and "It should fit." in output, output
+    assert f"{nodes} node(s) x 8 cuda device(s) of 80 GiB" in output
 
 
 @pytest.mark.parametrize(("limit", "code"), [(41, 0), (40, 1)])

@@ -216,8 +216,8 @@ def test_a_recipe_is_planned_with_changes_and_resumes_in_another_layout(tiny_mod
 @pytest.mark.parametrize(
     ("name", "printed"),
     [
-        ("verl's script", "The dry run found no problem"),
-        pytest.param("verl's script on a CPU", "step:1 - ", marks=pytest.mark.slow),
+        ("verl's script", ["rows.jsonl", "The dry run found no problem"]),
+        pytest.param("verl's script on a CPU", ["step:1 - "], marks=pytest.mark.slow),
     ],
 )
 def test_a_verl_script_is_edited_and_run(name, printed, tiny_model, tmp_path):
@@ -228,7 +228,7 @@ def test_a_verl_script_is_edited_and_run(name, printed, tiny_model, tmp_path):
     lines = "\n".join(" ".join(command(each)) for each in ("edit verl's script", name))
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     output = run_command(tmp_path, {}, python="bash", launcher=["-ec", lines], PATH=path).output
-    assert printed in output and ("rows.jsonl" in output or "dry run" not in printed), output
+    assert all(text in output for text in printed), output
 
 
 def test_the_tutorials_program_writes_its_rows(tmp_path):
